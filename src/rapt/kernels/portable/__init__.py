@@ -1,0 +1,1 @@
+"""Kernels in plain Triton, for NVIDIA and AMD GPUs and for the interpreter."""

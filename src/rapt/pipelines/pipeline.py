@@ -1,0 +1,51 @@
+"""What a pipeline is: a name, rules that say why it cannot take a problem, and how it runs one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.workspace import Workspace
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Problem, Hardware], bool]
+    reason: str  # shown when the rule does not hold; formatted with `problem` and `hardware`
+    # The outcome can change from step to step over one cache, so an invariant call may not fall back on it.
+    varies_by_step: bool = False
+
+
+class Pipeline(NamedTuple):
+    """`configure` makes the config and `lay_out` the scratch; both are opaque to all but the same pipeline."""
+
+    name: str
+    rules: tuple[Rule, ...]
+    configure: Callable[[Problem, Hardware], Any]
+    lay_out: Callable[[Problem, Any, Workspace], Any]
+    schedule: Callable[[Problem, Any, Any, Lengths], None]
+    launch: Callable[[Problem, Any, Any, Operands], None]
+    # Like rules, but they only steer the automatic choice: a caller may force the pipeline past them.
+    preferences: tuple[Rule, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(".")[0]
+
+
+class Selection(NamedTuple):
+    """A problem's pipeline, with all that follows from the choice."""
+
+    problem: Problem
+    pipeline: Pipeline
+    config: Any
+    workspace_bytes: int
+    rejected: dict[str, str]
+
+    def carve(self, workspace: Workspace) -> Any:
+        return self.pipeline.lay_out(self.problem, self.config, workspace)
+
+    def schedule(self, scratch: Any, lengths: Lengths) -> None:
+        self.pipeline.schedule(self.problem, self.config, scratch, lengths)
+
+    def launch(self, scratch: Any, operands: Operands) -> None:
+        self.pipeline.launch(self.problem, self.config, scratch, operands)

@@ -1,0 +1,1 @@
+"""What is asked: shapes, masks, hardware, validation and errors. Private, and free of Triton."""

@@ -1,0 +1,77 @@
+"""What a pipeline needs to know of the machine, read from a device or looked up by name."""
+
+import importlib.util
+import os
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+class Hardware(NamedTuple):
+    arch: str  # "sm90", "gfx942", "interpreter", or the device type where no kernel runs ("cpu", "mps")
+    processors: int = 1
+    shared_bytes: int = 0  # the most that one program may have
+    l2_bytes: int = 0
+    has_triton: bool = True
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.is_nvidia or self.is_amd
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as 90 for 9.0; 0 on anything else."""
+        return int(self.arch[2:]) if self.is_nvidia else 0
+
+
+# The flagship card of each architecture.
+TARGETS = {
+    hardware.arch: hardware
+    for hardware in (
+        Hardware("cpu"),
+        Hardware("sm80", 108, 163 * KIB, 40 * MIB),
+        Hardware("sm86", 84, 99 * KIB, 6 * MIB),
+        Hardware("sm89", 142, 99 * KIB, 96 * MIB),
+        Hardware("sm90", 132, 227 * KIB, 50 * MIB),
+        Hardware("sm100", 148, 227 * KIB, 126 * MIB),
+        Hardware("sm120", 188, 99 * KIB, 128 * MIB),
+        Hardware("gfx942", 304, 64 * KIB, 32 * MIB),
+        Hardware("gfx950", 256, 160 * KIB, 32 * MIB),
+    )
+}
+# Few processors keep the interpreter quick; more than one makes it split keys as a GPU does.
+INTERPRETER = Hardware("interpreter", 5, 227 * KIB, MIB)
+
+
+def named_hardware(target: str) -> Hardware:
+    if target not in TARGETS:
+        raise ValueError(f"target is {target!r}; it must be one of {', '.join(TARGETS)}")
+    return TARGETS[target]
+
+
+@cache
+def device_hardware(device: torch.device) -> Hardware:
+    has_triton = importlib.util.find_spec("triton") is not None
+    interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if has_triton and interpreting and device.type in ("cpu", "cuda"):
+        return INTERPRETER
+    if device.type != "cuda":
+        return Hardware(device.type, has_triton=has_triton)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch, shared_bytes = card.gcnArchName.split(":")[0], card.shared_memory_per_block
+    else:
+        arch, shared_bytes = f"sm{card.major}{card.minor}", card.shared_memory_per_block_optin
+    return Hardware(arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, has_triton)

@@ -1,0 +1,97 @@
+"""A validated call, in two halves: the hashable `Problem` that decides how it runs, and the tensors it runs on."""
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_HEAD_DIM = 576
+# Kernels add a length to a window's reach in int32, and number a sequence's (token, query head of a group) rows.
+MAX_ROWS = 2**30 - 1
+
+
+class Addressing(Enum):
+    DENSE = "dense"
+    VARLEN = "varlen"
+    PAGED = "paged"
+
+
+class Band(NamedTuple):
+    """Row i sees keys i + shift - left <= j <= i + shift + right. None is unbounded; a bound is at most MAX_ROWS."""
+
+    left: int | None = None
+    right: int | None = None
+    top_left: bool = False  # shift is 0, not kv_len - q_len
+
+
+class Problem(NamedTuple):
+    """All that the host knows of an attention call and that bears on its pipeline, config and workspace."""
+
+    addressing: Addressing
+    dtype: torch.dtype
+    kv_dtype: torch.dtype  # dtype, or float8_e4m3fn for a paged cache
+    batch: int
+    heads: int
+    kv_heads: int
+    dim: int
+    v_dim: int
+    q_rows: int  # stored query tokens: of one batch entry if dense, otherwise of all requests
+    kv_rows: int  # stored keys, likewise; if paged, the table's width times the page size
+    scale: float
+    band: Band = Band()
+    softcap: float | None = None
+    page_size: int = 0
+    ragged_q: bool = False  # query lengths are on the device: q_offsets or q_lens was given
+    ragged_kv: bool = False
+    has_bias: bool = False
+    has_mask: bool = False
+    has_alibi: bool = False
+    tree_width: int = 0  # columns of tree_mask; 0 without one
+    invariant: bool = False
+    # Unit stride along dim; the start and every other stride of an axis longer than 1 are multiples of 16 bytes.
+    q_aligned: bool = True  # of q and of out
+    kv_aligned: bool = True  # of k and v, which also are not empty
+    v_in_k: bool = False  # v is a view of k's first v_dim columns
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def tokens(self) -> int:
+        """Stored query tokens of the whole batch."""
+        return self.q_rows * self.batch if self.addressing is Addressing.DENSE else self.q_rows
+
+    @property
+    def longest_query(self) -> int:
+        """A bound on one request's query tokens."""
+        return 1 if self.addressing is Addressing.PAGED and not self.ragged_q else self.q_rows
+
+
+class Lengths(NamedTuple):
+    """Where each request's rows lie: int32 or int64 vectors of any stride, whose contents are not trusted."""
+
+    q_offsets: Tensor | None = None
+    q_lens: Tensor | None = None
+    kv_offsets: Tensor | None = None
+    kv_lens: Tensor | None = None
+
+
+class Operands(NamedTuple):
+    """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1."""
+
+    q: Tensor  # [batch, tokens, heads, dim]
+    k: Tensor  # [batch, keys, kv_heads, dim], or [pages, page_size, kv_heads, dim]
+    v: Tensor
+    out: Tensor  # [batch, tokens, heads, v_dim]
+    lse: Tensor | None = None  # [batch, tokens, heads], fp32
+    lengths: Lengths = Lengths()
+    page_table: Tensor | None = None  # [requests, width]
+    bias: Tensor | None = None  # expanded to [batch, heads, tokens, keys]; any float dtype
+    mask: Tensor | None = None  # likewise, bool
+    tree_mask: Tensor | None = None  # [tokens, tree_width], bool
+    alibi_slopes: Tensor | None = None  # expanded to [requests, heads]; any float dtype
+    sinks: Tensor | None = None  # [heads]; any float dtype
+    k_scale: Tensor | float | None = None  # a tensor is expanded to [kv_heads]
+    v_scale: Tensor | float | None = None
