@@ -1,0 +1,118 @@
+"""Runs a call in the least forgiving surroundings that the API allows, and judges all that it wrote."""
+
+import math
+from contextlib import contextmanager
+
+import oracle
+import torch
+
+import rapt
+
+GUARD_BYTES = 1040  # leaves the buffer aligned to 16 bytes, as the API asks, and to no more
+GUARD = 0xA5
+
+
+class Guarded:
+    """A tensor of 0xFF bytes, which is NaN in every float type and -1 in every integer, between two guard zones."""
+
+    def __init__(self, shape, dtype, device):
+        size = math.prod(shape) * dtype.itemsize
+        self._bytes = torch.full((size + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=device)
+        self.tensor = self._bytes[GUARD_BYTES:-GUARD_BYTES].fill_(0xFF).view(dtype).view(shape)
+
+    @classmethod
+    def copy_of(cls, tensor):
+        guarded = cls(tensor.shape, tensor.dtype, tensor.device)
+        guarded.tensor.copy_(tensor)
+        return guarded
+
+    def is_intact(self):
+        return bool((self._bytes[:GUARD_BYTES] == GUARD).all() and (self._bytes[-GUARD_BYTES:] == GUARD).all())
+
+
+@contextmanager
+def dirty_allocations():
+    """Fills every `torch.empty` with NaN, as deterministic mode does. No argument lets a caller poison the LSE."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run(backend, call, **options):
+    """Returns (out, lse) from `backend`, having given it a dirty output and a dirty workspace of the exact size."""
+    arguments = call.arguments | options | {"pipeline": backend.name, "return_lse": True}
+    q, v = arguments["q"], arguments.get("v", arguments.get("v_cache"))
+    own_out = Guarded((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
+    arguments.setdefault("out", own_out.tensor)
+    explanation = rapt.explain(call.fn, **arguments)
+    assert explanation.pipeline.startswith(f"{backend.name}.")
+    workspace = Guarded((explanation.workspace_bytes,), torch.uint8, q.device)
+
+    with dirty_allocations():
+        out, lse = call.fn(**arguments, workspace=workspace.tensor)
+
+    assert out is arguments["out"]
+    assert lse.shape == out.shape[:-1]
+    assert own_out.is_intact(), "the call wrote outside its output"
+    assert workspace.is_intact(), "the call wrote outside its workspace"
+    return out, lse
+
+
+def _options_of(call, index, options):
+    """The oracle's options for one sequence, cut from those of the whole call."""
+    (q, k, _), start = call.sequences[index], call.starts[index]
+    own = {name: value for name, value in options.items() if name not in ("invariant", "out") and value is not None}
+    for name in own.keys() & {"bias", "mask"}:
+        whole = own[name][(None,) * (4 - own[name].ndim)]
+        own[name] = whole[index if len(whole) > 1 else 0, :, : len(q), : len(k)]
+    if "alibi_slopes" in own and own["alibi_slopes"].ndim == 2:
+        own["alibi_slopes"] = own["alibi_slopes"][index]
+    if "tree_mask" in own:
+        own["tree_mask"] = own["tree_mask"][start : start + len(q)]
+    return own
+
+
+def assert_right(call, out, lse, *, only=None, **options):
+    """Each sequence (or those in `only`) matches the oracle by itself, and rows that none owns are 0 and -inf."""
+    outs = call.split(out)
+    lses = [None] * len(outs) if lse is None else call.split(lse)
+    shown = {name: value for name, value in options.items() if not isinstance(value, torch.Tensor)}
+    for index in range(len(outs)) if only is None else only:
+        q, k, v = call.sequences[index]
+        name = f"{call.fn.__name__} {shown}, sequence {index} of {len(outs)} ({len(q)} queries, {len(k)} keys)"
+        oracle.assert_matches(outs[index], lses[index], q, k, v, name=name, **_options_of(call, index, options))
+
+    padding = torch.ones(len(call.rows(out)), dtype=torch.bool)
+    for start, (q, _, _) in zip(call.starts, call.sequences, strict=True):
+        padding[start : start + len(q)] = False
+    padding = padding.to(out.device)
+    assert (call.rows(out)[padding] == 0).all(), "a padding row's output is not 0"
+    assert lse is None or (call.rows(lse)[padding] == -math.inf).all(), "a padding row's LSE is not -inf"
+
+
+def check(backend, call, **options):
+    out, lse = run(backend, call, **options)
+    assert_right(call, out, lse, **options)
+    return out, lse
+
+
+def assert_rows_are(result, values):
+    """Every element of `result[i]` is `values[i]`, to the result's precision. Zeros and infinities are exact."""
+    expected = torch.as_tensor(values, dtype=torch.float64, device=result.device)
+    expected = expected[(..., *(None,) * (result.ndim - expected.ndim))].expand(result.shape)
+    if result.dtype == torch.float32:
+        torch.testing.assert_close(result.double(), expected, rtol=1e-5, atol=1e-5)
+    else:
+        torch.testing.assert_close(result.double(), expected, rtol=torch.finfo(result.dtype).eps, atol=0)
+
+
+def assert_same_bits(got, expected, what="the results"):
+    """For two tensors, or two (out, lse) pairs."""
+    pairs = [(got, expected)] if isinstance(got, torch.Tensor) else zip(got, expected, strict=True)
+    for a, b in pairs:
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[a.dtype.itemsize]
+        differ = (a.view(bits) != b.view(bits)).nonzero()
+        assert not len(differ), f"{what} differ in {len(differ)} of {a.numel()} places, first at {differ[0].tolist()}"

@@ -1,0 +1,110 @@
+"""The suite's lanes, and the fixtures that run one test in several of them.
+
+    pytest -m "not (interpreter or offline or gpu)"    the torch back end, and all that needs no kernel
+    TRITON_INTERPRET=1 pytest -m interpreter           portable kernels on CPU tensors
+    pytest -m offline                                  compilation for GPUs that are not there
+    pytest -m gpu -n 14 --dist loadgroup               every back end on a GPU
+
+Triton settles whether a kernel is interpreted when its module is imported, so the lanes cannot share a process.
+"""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("calls", "checks", "offline", "oracle")
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+    @property
+    def on_gpu(self):
+        return self.device.type == "cuda"
+
+    @property
+    def interpreted(self):
+        return self.name != "torch" and not self.on_gpu
+
+
+def _backend(name, device, *marks):
+    return pytest.param(Backend(name, torch.device(device)), marks=marks, id=f"{name}-{device}")
+
+
+TORCH = _backend("torch", "cpu")
+TORCH_GPU = _backend("torch", "cuda", pytest.mark.gpu)
+INTERPRETER = _backend("portable", "cpu", pytest.mark.interpreter)
+PORTABLE = _backend("portable", "cuda", pytest.mark.gpu)
+HOPPER = _backend("hopper", "cuda", pytest.mark.gpu, pytest.mark.hopper)
+
+
+@pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE, HOPPER])
+def backend(request):
+    """Every back end. Asking for this fixture declares that `hopper` must take the test's calls."""
+    return request.param
+
+
+@pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE])
+def general_backend(request):
+    """The back ends that have every feature, for calls that `hopper` does not take."""
+    return request.param
+
+
+@pytest.fixture(params=[INTERPRETER, PORTABLE, HOPPER])
+def kernel_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[PORTABLE, HOPPER])
+def gpu_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[TORCH, TORCH_GPU])
+def torch_backend(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def kernel_device(request):
+    """Where Triton kernels run: the CPU in the interpreter lane, the GPU in the GPU lane."""
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("RAPT_CHECK", raising=False)
+    torch.manual_seed(0)
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def _why_not_here(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if "interpreter" in marks:
+        return None if INTERPRETING else "the interpreter lane needs TRITON_INTERPRET=1"
+    if INTERPRETING:
+        return "only the interpreter lane runs with TRITON_INTERPRET=1"
+    if "offline" in marks and "offline" not in item.config.option.markexpr:
+        return "the offline lane runs by itself, with -m offline"
+    if "gpu" in marks and not torch.cuda.is_available():
+        return "needs a GPU"
+    if "hopper" in marks and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+        return "needs an H100 or H200"
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := _why_not_here(item):
+            item.add_marker(pytest.mark.skip(reason=reason))

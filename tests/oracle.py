@@ -1,0 +1,112 @@
+"""Attention as its definition reads, one sequence at a time, and the error that Rapt promises against it.
+
+Nothing here comes from `rapt`: a fault shared by the library and its judge would pass every test.
+"""
+
+import math
+
+import torch
+
+# An LSE comes from fp32 scores whatever the inputs' dtype. This much tells 1,000 visible keys from 1,001.
+LSE_TOLERANCE = 5e-5
+# A soft cap on 16-bit inputs may use the GPU's own tanh, whose relative error is 2^-11.
+CAPPED_LSE_TOLERANCE = 2.0**-10
+
+
+def attend(
+    q,
+    k,
+    v,
+    *,
+    dtype=torch.float64,
+    causal=False,
+    window=None,
+    align="bottom_right",
+    scale=None,
+    softcap=None,
+    bias=None,
+    mask=None,
+    alibi_slopes=None,
+    sinks=None,
+    tree_mask=None,
+):
+    """Returns out [queries, heads, v_dim] and LSE [queries, heads], with every step rounded to `dtype`.
+
+    q is [queries, heads, dim], and k and v are [keys, kv_heads, dim]. `bias` and `mask` broadcast to
+    [heads, queries, keys], `alibi_slopes` and `sinks` are [heads], and `tree_mask` is [queries, at least queries].
+    """
+    (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
+    kv_head = torch.arange(heads, device=q.device) // (heads // kv_heads)
+    q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k, v))
+
+    scores = q @ k[kv_head].mT * (dim**-0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+
+    shift = {"bottom_right": keys - queries, "top_left": 0}[align]
+    ahead = torch.arange(keys, device=q.device) - torch.arange(queries, device=q.device)[:, None] - shift
+    if bias is not None:
+        scores = scores + bias.to(dtype)
+    if alibi_slopes is not None:
+        scores = scores - (alibi_slopes.double()[:, None, None] * ahead.abs()).to(dtype)
+
+    visible = torch.ones_like(ahead, dtype=torch.bool)
+    left, right = window or (None, None)
+    if left not in (None, -1):
+        visible &= ahead >= -left
+    if right not in (None, -1):
+        visible &= ahead <= right
+    if causal:
+        visible &= ahead <= 0
+    if tree_mask is not None:
+        visible[:, keys - queries :] &= tree_mask[:, :queries]
+    if mask is not None:
+        visible = visible & mask
+    scores = scores.masked_fill(~visible, -math.inf)
+
+    sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(dtype)
+    logits = torch.cat([scores, sink[:, None, None].expand(heads, queries, 1)], dim=-1)
+    lse = logits.logsumexp(-1)
+    weights = logits.softmax(-1)[..., :keys].masked_fill(lse[..., None] == -math.inf, 0)
+    return (weights @ v[kv_head]).transpose(0, 1), lse.T
+
+
+def _relative_error(x, exact, dim=None):
+    error, size = (torch.linalg.vector_norm(y, dim=dim) for y in (x.double() - exact, exact))
+    return torch.where(error == 0, 0, error / size)
+
+
+def assert_matches(out, lse, q, k, v, *, name="the sequence", **options):
+    """Holds one sequence's results to the promised error. `lse` may be None; `options` are those of `attend`."""
+    exact, exact_lse = attend(q, k, v, **options)
+    assert (out.shape, out.dtype) == (exact.shape, q.dtype)
+    if lse is not None:
+        assert (lse.shape, lse.dtype) == (exact_lse.shape, torch.float32)
+    if not len(q):
+        return
+    assert out.isfinite().all(), f"{name}: (row, head) {_where(~out.isfinite().all(-1))} are not finite"
+
+    plain, _ = attend(q, k, v, dtype=q.dtype, **options)
+    assert plain.isfinite().all(), f"{name} overflows plain PyTorch, which then sets no bound"
+    eps = torch.finfo(q.dtype).eps
+    error, allowed = _relative_error(out, exact).item(), 2 * _relative_error(plain, exact).item() + 2 * eps
+    # One wrong row vanishes in the norm of thousands. Rows scatter more than their sum, hence the further factor.
+    # A row that sees no key has norm 0, so anything but exact zeros fails here.
+    row_errors = _relative_error(out, exact, -1)
+    wrong = row_errors > 2 * (2 * _relative_error(plain, exact, -1).max() + 2 * eps)
+    assert not wrong.any(), f"{name}: (row, head) {_where(wrong)} are off by up to {row_errors.max():.3g} of their norm"
+    assert error <= allowed, f"{name}: the relative error is {error:.3g}, and {allowed:.3g} is allowed"
+
+    if lse is not None:
+        capped = options.get("softcap") is not None and q.dtype != torch.float32
+        tolerance = CAPPED_LSE_TOLERANCE if capped else LSE_TOLERANCE
+        wrong = ~torch.isclose(lse.double(), exact_lse, rtol=tolerance, atol=tolerance)
+        assert not wrong.any(), (
+            f"{name}: the LSE at (row, head) {_where(wrong)} is {lse[wrong][:4].tolist()}, "
+            f"not {exact_lse[wrong][:4].tolist()}"
+        )
+
+
+def _where(wrong):
+    places = wrong.nonzero()
+    return f"{places[:4].tolist()} ({len(places)} in all)"
