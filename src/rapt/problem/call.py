@@ -1,0 +1,123 @@
+"""A described attention call, and the checks of heads and sizes that every kind of call shares."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_leading_columns
+from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
+from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
+
+PACKED = "thd"
+AXES = {
+    "bshd": ("batch", "tokens", "heads", "dim"),
+    "bhsd": ("batch", "heads", "tokens", "dim"),
+    "sbhd": ("tokens", "batch", "heads", "dim"),
+    PACKED: ("tokens", "heads", "dim"),
+}
+
+
+def batch_first(tensor: Tensor, layout: str) -> Tensor:
+    """A view whose first three axes are [batch, tokens, heads]."""
+    if layout == "bshd":
+        return tensor
+    if layout == PACKED:
+        return tensor.unsqueeze(0)
+    return tensor.transpose(1, 2) if layout == "bhsd" else tensor.transpose(0, 1)
+
+
+class Call(NamedTuple):
+    """A valid call, which lacks only memory for its results."""
+
+    problem: Problem
+    layout: str  # the caller's, of q and of the results
+    out_shape: tuple[int, ...]
+    inputs: dict[str, Any]  # fields of `Operands`, less out, lse and lengths
+    lengths: Lengths
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs["q"].device
+
+    def named_inputs(self) -> dict[str, Any]:
+        return self.inputs | self.lengths._asdict()
+
+    def operands(self, out: Tensor, lse: Tensor | None) -> Operands:
+        """`out` and `lse` are in the caller's layout."""
+        lse = None if lse is None else batch_first(lse, self.layout)
+        return Operands(out=batch_first(out, self.layout), lse=lse, lengths=self.lengths, **self.inputs)
+
+
+class Storage(NamedTuple):
+    """The fields of `Problem` that follow from addresses and strides, not from shapes."""
+
+    q_aligned: bool
+    kv_aligned: bool
+    v_in_k: bool
+
+
+def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Storage:
+    out_aligned = v.shape[-1] * q.itemsize % VECTOR_BYTES == 0 if out is None else is_aligned(out)
+    return Storage(
+        out_aligned and is_aligned(q), k.numel() > 0 and is_aligned(k) and is_aligned(v), is_leading_columns(v, k)
+    )
+
+
+def check_results(out: Tensor | None, out_shape: tuple[int, ...], inputs: dict[str, Any], lengths: Lengths) -> None:
+    """Checks that the results can be made: that no gradient is due, and that the caller's `out` can hold them."""
+    refuse_gradients(inputs)
+    if out is not None:
+        refuse_gradients({"out": check_out(out, inputs["q"], out_shape, inputs | lengths._asdict())})
+
+
+def check_keys_and_values(k_name: str, k: Tensor, v_name: str, v: Tensor) -> None:
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(
+            f"{v_name} has shape {list(v.shape)} and {k_name} has {list(k.shape)}; "
+            "they must agree in every axis but the last"
+        )
+    for name, dim in ((k_name, k.shape[-1]), (v_name, v.shape[-1])):
+        if not 1 <= dim <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head dim {dim}; it must be from 1 to {MAX_HEAD_DIM}")
+
+
+def check_heads(q: Tensor, k_name: str, k: Tensor) -> None:
+    """Both end in [heads, dim]."""
+    heads, dim = q.shape[-2], q.shape[-1]
+    kv_heads, k_dim = k.shape[-2], k.shape[-1]
+    if dim != k_dim:
+        raise ValueError(f"q has head dim {dim} and {k_name} has {k_dim}; they must be equal")
+    if heads == 0 or kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"q has {heads} heads and {k_name} has {kv_heads}; "
+            "the query heads must be a positive multiple of the KV heads"
+        )
+
+
+def check_row_limits(problem: Problem, keys_name: str) -> None:
+    if problem.q_rows * problem.group > MAX_ROWS:
+        raise ValueError(
+            f"q has {problem.q_rows} tokens and {problem.group} heads for each KV head; "
+            f"their product must be at most {MAX_ROWS}"
+        )
+    if problem.kv_rows > MAX_ROWS:
+        raise ValueError(f"{keys_name} holds {problem.kv_rows} keys; it must hold at most {MAX_ROWS}")
+
+
+def expand_slopes(value: Tensor | None, batch: int, heads: int, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    slopes = check_tensor("alibi_slopes", value, FLOAT_DTYPES, device)
+    if slopes.shape not in ((heads,), (1, heads), (batch, heads)):
+        raise ValueError(
+            f"alibi_slopes has shape {list(slopes.shape)}; "
+            f"it must be [{heads}] or [{batch}, {heads}]: [heads] or [batch, heads]"
+        )
+    return slopes.expand(batch, heads)
+
+
+def check_sinks(sinks: Tensor | None, heads: int, device: torch.device) -> Tensor | None:
+    if sinks is not None:
+        check_shape("sinks", check_tensor("sinks", sinks, FLOAT_DTYPES, device), (heads,), "one logit a query head")
+    return sinks

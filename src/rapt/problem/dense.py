@@ -1,0 +1,94 @@
+"""Describes a call on a padded batch."""
+
+import torch
+from torch import Tensor
+
+from rapt.problem.call import (
+    AXES,
+    Call,
+    batch_first,
+    check_heads,
+    check_keys_and_values,
+    check_results,
+    check_row_limits,
+    check_sinks,
+    describe_storage,
+    expand_slopes,
+)
+from rapt.problem.options import Options, check_options
+from rapt.problem.scalars import check_choice
+from rapt.problem.spec import Addressing, Lengths, Problem
+from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_lengths, check_tensor
+
+LAYOUTS = ("bshd", "bhsd", "sbhd")
+
+
+def describe_dense(
+    q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Tensor | None, kv_lens: Tensor | None, options: Options
+) -> Call:
+    scoring = check_options(options, Addressing.DENSE)
+    check_choice("layout", layout, LAYOUTS)
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[layout])
+    dtype, device = q.dtype, q.device
+    check_tensor("k", k, (dtype,), device, AXES[layout])
+    check_tensor("v", v, (dtype,), device, AXES[layout])
+    check_keys_and_values("k", k, "v", v)
+    out_shape = (*q.shape[:-1], v.shape[-1])
+
+    q, k, v = batch_first(q, layout), batch_first(k, layout), batch_first(v, layout)
+    batch, q_rows, heads, dim = q.shape
+    kv_batch, kv_rows, kv_heads, v_dim = v.shape
+    if kv_batch != batch:
+        raise ValueError(f"q has batch size {batch} and k has {kv_batch} in layout {layout!r}; they must be equal")
+    check_heads(q, "k", k)
+    if q_lens is not None:
+        check_lengths("q_lens", q_lens, batch, device)
+    if kv_lens is not None:
+        check_lengths("kv_lens", kv_lens, batch, device)
+
+    scores_shape = (batch, heads, q_rows, kv_rows)
+    lengths = Lengths(q_lens=q_lens, kv_lens=kv_lens)
+    inputs = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "bias": _expand_to_scores("bias", options.bias, FLOAT_DTYPES, scores_shape, device),
+        "mask": _expand_to_scores("mask", options.mask, (torch.bool,), scores_shape, device),
+        "alibi_slopes": expand_slopes(options.alibi_slopes, batch, heads, device),
+        "sinks": check_sinks(options.sinks, heads, device),
+    }
+    check_results(options.out, out_shape, inputs, lengths)
+    storage = describe_storage(q, k, v, options.out)
+    problem = Problem(
+        addressing=Addressing.DENSE,
+        dtype=dtype,
+        kv_dtype=dtype,
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        v_dim=v_dim,
+        q_rows=q_rows,
+        kv_rows=kv_rows,
+        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        band=scoring.band,
+        softcap=scoring.softcap,
+        ragged_q=q_lens is not None,
+        ragged_kv=kv_lens is not None,
+        has_bias=options.bias is not None,
+        has_mask=options.mask is not None,
+        has_alibi=options.alibi_slopes is not None,
+        q_aligned=storage.q_aligned,
+        kv_aligned=storage.kv_aligned,
+        v_in_k=storage.v_in_k,
+    )
+    check_row_limits(problem, "k")
+    return Call(problem, layout, out_shape, inputs, lengths)
+
+
+def _expand_to_scores(
+    name: str, value: Tensor | None, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    if value is None:
+        return None
+    return broadcast(name, check_tensor(name, value, dtypes, device), shape, "[batch, heads, queries, keys]")

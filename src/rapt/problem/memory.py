@@ -1,0 +1,88 @@
+"""Where a tensor's elements lie: alignment, aliasing and overlap, all from its start and strides."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+VECTOR_BYTES = 16
+
+
+def address(tensor: Tensor) -> int:
+    """A meta tensor has no address, so its storage is taken to start at 0."""
+    return tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every row along the last axis is dense and starts on a 16-byte boundary."""
+    *outer_strides, inner_stride = tensor.stride()
+    if inner_stride != 1 or address(tensor) % VECTOR_BYTES:
+        return False
+    vector = VECTOR_BYTES // tensor.itemsize
+    for size, stride in zip(tensor.shape, outer_strides, strict=False):
+        if stride % vector and size > 1:
+            return False
+    return True
+
+
+def is_leading_columns(part: Tensor, whole: Tensor) -> bool:
+    """Whether `part` is `whole[..., :n]`, given that they agree in dtype and in all sizes but the last."""
+    if address(part) != address(whole) or part.shape[-1] > whole.shape[-1] or whole.numel() == 0:
+        return False
+    if part.is_meta and part.untyped_storage() is not whole.untyped_storage():
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(part.shape, part.stride(), whole.stride(), strict=True))
+
+
+def check_writable(name: str, tensor: Tensor, others: Mapping[str, object]) -> None:
+    """Refuses a destination that shares memory with itself or with any tensor among `others`."""
+    if tensor.numel() == 0:
+        return
+    if _may_overlap_itself(tensor):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} and strides {list(tensor.stride())}, so its elements overlap; "
+            "it is written to, so each needs memory of its own"
+        )
+    if tensor.is_meta:
+        return
+    start = tensor.data_ptr()
+    end = start + _extent(tensor)
+    for other_name, other in others.items():
+        if not isinstance(other, Tensor) or other.data_ptr() >= end or other.numel() == 0:
+            continue
+        if other.data_ptr() + _extent(other) > start and not _interleaved(tensor, other):
+            raise ValueError(f"{name} overlaps {other_name} in memory; it is written to, so it needs memory of its own")
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def _extent(tensor: Tensor) -> int:
+    """Bytes from the start of the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (reach + 1) * tensor.itemsize
+
+
+def _extent_within(tensor: Tensor, period: int) -> int:
+    """Like `_extent`, but without the axes that step by whole periods of this many bytes."""
+    steps = (stride * tensor.itemsize for stride in tensor.stride())
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, steps, strict=True) if step % period)
+    return reach + tensor.itemsize
+
+
+def _interleaved(a: Tensor, b: Tensor) -> bool:
+    """Whether the two keep to separate parts of some repeating period, as slices of one packed tensor do."""
+    for period in {stride * tensor.itemsize for tensor in (a, b) for stride in tensor.stride() if stride}:
+        gap = (b.data_ptr() - a.data_ptr()) % period
+        if _extent_within(a, period) <= gap <= period - _extent_within(b, period):
+            return True
+    return False

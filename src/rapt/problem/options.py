@@ -1,0 +1,98 @@
+"""The keyword options that the attention calls share, and the checks that need no shapes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.scalars import check_choice, check_flag, finite_number, integer, positive_number, wrong_type
+from rapt.problem.spec import MAX_ROWS, Addressing, Band
+
+Window = tuple[int | None, int | None]
+ALIGNMENTS = ("bottom_right", "top_left")
+
+
+class Options(NamedTuple):
+    """As the caller gave them, unchecked."""
+
+    causal: bool = False
+    window: Window | None = None
+    align: str = "bottom_right"
+    scale: float | None = None
+    softcap: float | None = None
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    dropout_p: float = 0.0
+    return_lse: bool = False
+    deterministic: bool | None = None
+    invariant: bool = False
+    out: Tensor | None = None
+    workspace: Tensor | None = None
+    pipeline: str | None = None
+
+
+class Scoring(NamedTuple):
+    band: Band
+    scale: float | None
+    softcap: float | None
+
+
+def check_options(options: Options, addressing: Addressing) -> Scoring:
+    """Checks the options that are not tensors, and refuses those that this kind of call does not have."""
+    check_flag("return_lse", options.return_lse)
+    check_flag("invariant", options.invariant)
+    if options.deterministic is not None:
+        check_flag("deterministic", options.deterministic)
+    check_pipeline_name(options.pipeline)
+    _check_dropout(options.dropout_p)
+    if addressing is not Addressing.DENSE:
+        for name, value in (("bias", options.bias), ("mask", options.mask)):
+            if value is not None:
+                raise UnsupportedError(f"{name} was given to a {addressing.value} call; only rapt.attention takes it")
+    if options.invariant and addressing is not Addressing.PAGED:
+        raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
+    return Scoring(
+        _band(options),
+        None if options.scale is None else finite_number("scale", options.scale),
+        None if options.softcap is None else positive_number("softcap", options.softcap),
+    )
+
+
+def check_pipeline_name(pipeline: object) -> None:
+    if pipeline is not None and not isinstance(pipeline, str):
+        raise wrong_type("pipeline", pipeline, "the name of a pipeline or of a back end, or None")
+
+
+def window_bounds(window: object) -> Window:
+    """(left, right), with None for every way of saying unbounded."""
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list):
+        raise wrong_type("window", window, "a pair (left, right), or None")
+    if len(window) != 2:
+        raise ValueError(f"window is {window!r}; it must be a pair (left, right)")
+    return _bound("window's left bound", window[0]), _bound("window's right bound", window[1])
+
+
+def _bound(name: str, value: object) -> int | None:
+    if value is None:
+        return None
+    bound = integer(name, value, least=-1)
+    return bound if 0 <= bound <= MAX_ROWS else None
+
+
+def _band(options: Options) -> Band:
+    check_flag("causal", options.causal)
+    check_choice("align", options.align, ALIGNMENTS)
+    left, right = window_bounds(options.window)
+    return Band(left, 0 if options.causal else right, options.align == "top_left")
+
+
+def _check_dropout(dropout_p: object) -> None:
+    probability = finite_number("dropout_p", dropout_p)
+    if not 0 <= probability < 1:
+        raise ValueError(f"dropout_p is {probability}; it must be at least 0 and below 1")
+    if probability > 0:
+        raise UnsupportedError(f"dropout_p is {probability}, but dropout is not supported; it must be 0")

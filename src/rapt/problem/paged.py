@@ -1,0 +1,125 @@
+"""Describes a call on a paged cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_table
+from rapt.problem.call import (
+    AXES,
+    PACKED,
+    Call,
+    check_heads,
+    check_results,
+    check_row_limits,
+    check_sinks,
+    describe_storage,
+    expand_slopes,
+)
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import Options, Scoring, check_options, window_bounds
+from rapt.problem.spec import Addressing, Lengths, Problem
+from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_tensor
+
+
+def check_step(
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_offsets: Tensor | None,
+    tree_mask: Tensor | None,
+    options: Options,
+    device: torch.device | None,
+) -> Scoring:
+    """Checks what all layers of a step share, as far as that can be done without a layer's tensors."""
+    scoring = check_options(options, Addressing.PAGED)
+    check_table(page_table, kv_lens, q_offsets, device)
+    if options.alibi_slopes is not None:
+        check_tensor("alibi_slopes", options.alibi_slopes, FLOAT_DTYPES, page_table.device)
+    if tree_mask is not None:
+        check_tensor("tree_mask", tree_mask, (torch.bool,), page_table.device, ("tokens", "new tokens"))
+        # A tree's token does not stand at the position that its row has in the cache, and these two go by position.
+        if window_bounds(options.window) != (None, None):
+            raise UnsupportedError(f"tree_mask was given with window={options.window}; it takes no window")
+        if options.alibi_slopes is not None:
+            raise UnsupportedError("tree_mask was given with alibi_slopes; it takes no ALiBi")
+    return scoring
+
+
+def layer_inputs(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, sinks: Tensor | None, k_scale: Scale | None, v_scale: Scale | None
+) -> dict[str, Any]:
+    """The operands that change from layer to layer, given a valid q and valid caches."""
+    return {
+        "q": q.unsqueeze(0),
+        "k": k_cache,
+        "v": v_cache,
+        "sinks": check_sinks(sinks, q.shape[1], q.device),
+        "k_scale": cache_scale("k_scale", k_scale, k_cache),
+        "v_scale": cache_scale("v_scale", v_scale, v_cache),
+    }
+
+
+def describe_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_offsets: Tensor | None,
+    tree_mask: Tensor | None,
+    options: Options,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
+) -> Call:
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[PACKED])
+    dtype, device = q.dtype, q.device
+    check_caches(k_cache, v_cache, dtype, device)
+    check_heads(q, "k_cache", k_cache)
+    scoring = check_step(page_table, kv_lens, q_offsets, tree_mask, options, device)
+
+    q_rows, heads, dim = q.shape
+    _, page_size, kv_heads, v_dim = v_cache.shape
+    batch, table_width = page_table.shape
+    if q_offsets is None:
+        check_one_token_each("q", q_rows, batch)
+    if tree_mask is not None and (tree_mask.shape[0] != q_rows or (q_rows > 0 and tree_mask.shape[1] == 0)):
+        raise ValueError(
+            f"tree_mask has shape {list(tree_mask.shape)}; it must be [{q_rows}, n]: "
+            "a row for each token of q, and a column for each new token of the request that has most"
+        )
+
+    out_shape = (q_rows, heads, v_dim)
+    lengths = Lengths(q_offsets=q_offsets, kv_lens=kv_lens)
+    inputs = layer_inputs(q, k_cache, v_cache, options.sinks, k_scale, v_scale)
+    inputs["page_table"] = page_table
+    inputs["tree_mask"] = tree_mask
+    inputs["alibi_slopes"] = expand_slopes(options.alibi_slopes, batch, heads, device)
+    check_results(options.out, out_shape, inputs, lengths)
+    storage = describe_storage(q, k_cache, v_cache, options.out)
+    problem = Problem(
+        addressing=Addressing.PAGED,
+        dtype=dtype,
+        kv_dtype=k_cache.dtype,
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        v_dim=v_dim,
+        q_rows=q_rows,
+        kv_rows=table_width * page_size,
+        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        band=scoring.band,
+        softcap=scoring.softcap,
+        page_size=page_size,
+        ragged_q=q_offsets is not None,
+        ragged_kv=True,
+        has_alibi=options.alibi_slopes is not None,
+        tree_width=0 if tree_mask is None else tree_mask.shape[1],
+        invariant=options.invariant,
+        q_aligned=storage.q_aligned,
+        kv_aligned=storage.kv_aligned,
+        v_in_k=storage.v_in_k,
+    )
+    check_row_limits(problem, "a row of page_table")
+    return Call(problem, PACKED, out_shape, inputs, lengths)

@@ -1,0 +1,56 @@
+"""Checks of the arguments that are plain Python values."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import torch
+
+# Kernels take their scalars as fp32.
+FP32_MAX = torch.finfo(torch.float32).max
+FP32_TINY = torch.finfo(torch.float32).tiny
+
+
+def wrong_type(name: str, value: object, needed: str) -> TypeError:
+    if value is None or isinstance(value, bool | int | float | str):
+        return TypeError(f"{name} is {value!r}; it must be {needed}")
+    return TypeError(f"{name} is of type {type(value).__name__}; it must be {needed}")
+
+
+def check_flag(name: str, value: object) -> None:
+    if value is not True and value is not False:
+        raise wrong_type(name, value, "True or False")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, f"one of {', '.join(map(repr, choices))}")
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
+
+
+def integer(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise wrong_type(name, value, "an integer")
+    if int(value) < least:
+        raise ValueError(f"{name} is {value}; it must be at least {least}")
+    return int(value)
+
+
+def finite_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise wrong_type(name, value, "a Python number")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
+    if not abs(number) <= FP32_MAX:
+        raise ValueError(f"{name} is {number}; it must be finite in float32")
+    return number
+
+
+def positive_number(name: str, value: object) -> float:
+    number = finite_number(name, value)
+    if number < FP32_TINY:
+        raise ValueError(f"{name} is {number}; it must be positive in float32")
+    return number

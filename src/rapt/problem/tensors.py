@@ -1,0 +1,83 @@
+"""Checks of one tensor argument: its type, dtype, device and shape."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.memory import check_writable
+from rapt.problem.scalars import wrong_type
+
+FP8 = torch.float8_e4m3fn
+COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None = None,
+    axes: Sequence[str] | None = None,
+) -> Tensor:
+    """`value` as a strided tensor of one of `dtypes`, on `device` and with one axis for each name in `axes`."""
+    if not isinstance(value, Tensor):
+        raise wrong_type(name, value, "a torch.Tensor")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}; it must be on {device}, with the call's other tensors")
+    if axes is not None and value.ndim != len(axes):
+        raise ValueError(f"{name} has shape {list(value.shape)}; it must be {len(axes)}-D: [{', '.join(axes)}]")
+    return value
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}: {meaning}")
+
+
+def check_lengths(name: str, value: object, batch: int, device: torch.device) -> None:
+    check_shape(name, check_tensor(name, value, INDEX_DTYPES, device), (batch,), "one length for each request")
+
+
+def check_offsets(name: str, value: object, batch: int, device: torch.device) -> None:
+    check_shape(name, check_tensor(name, value, INDEX_DTYPES, device), (batch + 1,), "[batch + 1]")
+
+
+def count_requests(name: str, offsets: object, device: torch.device | None) -> int:
+    """The batch size that a vector of offsets stands for."""
+    entries = check_tensor(name, offsets, INDEX_DTYPES, device, ("batch + 1",)).shape[0]
+    if entries == 0:
+        raise ValueError(f"{name} is empty; it must have batch + 1 entries, so one even for an empty batch")
+    return entries - 1
+
+
+def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -> Tensor:
+    trailing = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must broadcast to {list(shape)}: {meaning}")
+    return tensor.expand(shape)
+
+
+def check_out(out: object, like: Tensor, shape: tuple[int, ...], inputs: Mapping[str, object]) -> Tensor:
+    """The caller's output, which takes its dtype and device from `like`."""
+    tensor = check_tensor("out", out, (like.dtype,), like.device)
+    check_shape("out", tensor, shape, "the shape of the result")
+    check_writable("out", tensor, inputs)
+    return tensor
+
+
+def refuse_gradients(arguments: Mapping[str, object]) -> None:
+    if not torch.is_grad_enabled():
+        return
+    for name, value in arguments.items():
+        if value is not None and isinstance(value, Tensor) and value.requires_grad:
+            raise UnsupportedError(
+                f"{name} requires grad, but this call has no backward pass; "
+                "run it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
+            )

@@ -1,0 +1,81 @@
+"""Describes a call on sequences packed along one token axis."""
+
+from torch import Tensor
+
+from rapt.problem.call import (
+    AXES,
+    PACKED,
+    Call,
+    check_heads,
+    check_keys_and_values,
+    check_results,
+    check_row_limits,
+    check_sinks,
+    describe_storage,
+    expand_slopes,
+)
+from rapt.problem.options import Options, check_options
+from rapt.problem.spec import Addressing, Lengths, Problem
+from rapt.problem.tensors import COMPUTE_DTYPES, check_lengths, check_offsets, check_tensor, count_requests
+
+
+def describe_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    kv_offsets: Tensor,
+    q_lens: Tensor | None,
+    kv_lens: Tensor | None,
+    options: Options,
+) -> Call:
+    scoring = check_options(options, Addressing.VARLEN)
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[PACKED])
+    dtype, device = q.dtype, q.device
+    check_tensor("k", k, (dtype,), device, AXES[PACKED])
+    check_tensor("v", v, (dtype,), device, AXES[PACKED])
+    check_keys_and_values("k", k, "v", v)
+    check_heads(q, "k", k)
+    batch = count_requests("q_offsets", q_offsets, device)
+    check_offsets("kv_offsets", kv_offsets, batch, device)
+    if q_lens is not None:
+        check_lengths("q_lens", q_lens, batch, device)
+    if kv_lens is not None:
+        check_lengths("kv_lens", kv_lens, batch, device)
+
+    q_rows, heads, dim = q.shape
+    kv_rows, kv_heads, v_dim = v.shape
+    out_shape = (q_rows, heads, v_dim)
+    lengths = Lengths(q_offsets, q_lens, kv_offsets, kv_lens)
+    inputs = {
+        "q": q.unsqueeze(0),
+        "k": k.unsqueeze(0),
+        "v": v.unsqueeze(0),
+        "alibi_slopes": expand_slopes(options.alibi_slopes, batch, heads, device),
+        "sinks": check_sinks(options.sinks, heads, device),
+    }
+    check_results(options.out, out_shape, inputs, lengths)
+    storage = describe_storage(q, k, v, options.out)
+    problem = Problem(
+        addressing=Addressing.VARLEN,
+        dtype=dtype,
+        kv_dtype=dtype,
+        batch=batch,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        v_dim=v_dim,
+        q_rows=q_rows,
+        kv_rows=kv_rows,
+        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        band=scoring.band,
+        softcap=scoring.softcap,
+        ragged_q=True,
+        ragged_kv=True,
+        has_alibi=options.alibi_slopes is not None,
+        q_aligned=storage.q_aligned,
+        kv_aligned=storage.kv_aligned,
+        v_in_k=storage.v_in_k,
+    )
+    check_row_limits(problem, "k")
+    return Call(problem, PACKED, out_shape, inputs, lengths)
