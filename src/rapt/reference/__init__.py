@@ -1,0 +1,1 @@
+"""The `torch` back end: plain PyTorch in fp32, sharing no arithmetic with the kernels. Private."""
