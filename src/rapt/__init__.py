@@ -1,0 +1,33 @@
+"""Rapt: fast attention kernels for PyTorch, written wholly in Python.
+
+The names below are the public interface. `problem`, `kernels`, `pipelines`, `ops` and the like are private.
+"""
+
+from rapt import schedule
+from rapt.ops.alibi import alibi_slopes
+from rapt.ops.attention import attention, paged_attention, varlen_attention
+from rapt.ops.cache import append_kv, page_table_from_csr
+from rapt.ops.explain import Explanation, explain
+from rapt.ops.merge import merge
+from rapt.ops.plan import PagedPlan
+from rapt.ops.plan_paged import plan_paged
+from rapt.problem.errors import UnsupportedError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "PagedPlan",
+    "UnsupportedError",
+    "__version__",
+    "alibi_slopes",
+    "append_kv",
+    "attention",
+    "explain",
+    "merge",
+    "page_table_from_csr",
+    "paged_attention",
+    "plan_paged",
+    "schedule",
+    "varlen_attention",
+]

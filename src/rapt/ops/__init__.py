@@ -1,0 +1,1 @@
+"""The public calls, which `rapt` exports. The modules themselves are private."""

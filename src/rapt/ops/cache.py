@@ -1,0 +1,92 @@
+"""Keeping a paged cache: writing new tokens, and making its table."""
+
+import torch
+from torch import Tensor
+
+from rapt.ops.launch import on_device
+from rapt.pipelines.auxiliary import APPEND, choose
+from rapt.problem.append import describe_append
+from rapt.problem.audit import audit_append, audit_csr, audit_wanted
+from rapt.problem.hardware import device_hardware
+from rapt.problem.options import check_pipeline_name
+from rapt.problem.scalars import integer
+from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_tensor, count_requests
+
+INT32_MAX = torch.iinfo(torch.int32).max
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    q_offsets: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    pipeline: str | None = None,
+) -> None:
+    """Writes each request's new tokens to its last rows in a paged cache, given the metadata of `paged_attention`.
+
+    A token is dropped if no request owns it, if it would stand before its request's first row (as in a padding
+    request of length 0), if its request's length is past the table, or if its page is not in the cache.
+
+    Args:
+        k: The new keys, [tokens, kv_heads, dim].
+        v: The new values, [tokens, kv_heads, v_dim].
+        k_cache: [pages, page_size, kv_heads, dim], with any strides, in k's dtype or float8_e4m3fn.
+        v_cache: Likewise. If it is a view of k_cache's first columns, v must be the same view of k.
+        page_table: [batch, max_pages], int32 or int64.
+        kv_lens: [batch]: each request's keys, the new tokens included.
+        q_offsets: [batch + 1]: where each request's tokens lie in k and v. Without it, each request has one.
+        k_scale: An FP8 cache stores k / k_scale, rounded to nearest and saturating at 448. A float or a [kv_heads]
+            tensor; 1 by default.
+        v_scale: Likewise for v.
+        pipeline: Forces "portable" or "torch".
+    """
+    check_pipeline_name(pipeline)
+    call = describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale)
+    chosen, _ = choose(APPEND, device_hardware(k.device), pipeline)
+    with on_device(k.device):
+        if audit_wanted(k.device):
+            audit_append(call)
+        if not call.is_empty:
+            chosen.launch(call)
+
+
+def page_table_from_csr(
+    indptr: Tensor, indices: Tensor, last_page_len: Tensor, *, page_size: int, max_pages: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Turns a page table in compressed rows, as FlashInfer takes it, into Rapt's. Nothing is read on the host.
+
+    Args:
+        indptr: [batch + 1]. Request b owns the pages indices[indptr[b]:indptr[b + 1]].
+        indices: Page numbers.
+        last_page_len: [batch]: the keys in each request's last page. A request with no pages has no keys.
+        page_size: The keys that a page holds.
+        max_pages: The table's width, which must cover the longest request. The default, len(indices), always does,
+            but is far too wide for a large batch: give the bound if you know one.
+
+    Returns:
+        (page_table, kv_lens), both int32. Unused entries of the table are 0.
+    """
+    batch = count_requests("indptr", indptr, None)
+    device = indptr.device
+    entries = check_tensor("indices", indices, INDEX_DTYPES, device, ("pages",)).shape[0]
+    check_lengths("last_page_len", last_page_len, batch, device)
+    page_size = integer("page_size", page_size, least=1)
+    width = entries if max_pages is None else integer("max_pages", max_pages, least=0)
+    if audit_wanted(device):
+        audit_csr(indptr, last_page_len, entries, page_size, width)
+
+    edges = indptr.long().clamp(0, entries)
+    counts = edges.diff()
+    kv_lens = ((counts - 1) * page_size + last_page_len.long().clamp(0, page_size)).clamp(0, INT32_MAX).int()
+    if entries == 0:
+        return kv_lens.new_zeros((batch, width)), kv_lens
+    column = torch.arange(width, device=device)
+    # Clamped so that a page number too large for int32 stays a bad one instead of wrapping into the pool.
+    pages = indices.clamp(-1, INT32_MAX).int()[(edges[:-1, None] + column).clamp_(max=entries - 1)]
+    return pages.masked_fill_(column >= counts[:, None], 0), kv_lens

@@ -1,0 +1,74 @@
+"""What every public call does between describing and launching: memory for results and scratch, and the device."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt.pipelines.catalog import select
+from rapt.problem.audit import audit_attention, audit_wanted
+from rapt.problem.call import Call
+from rapt.problem.hardware import device_hardware
+from rapt.problem.memory import address, check_writable
+from rapt.problem.options import Options
+from rapt.problem.tensors import check_tensor
+from rapt.workspace import BASE_ALIGNMENT, Workspace
+
+_STAY = contextlib.nullcontext()
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return _STAY
+
+
+def check_workspace(workspace: object, needed: int, device: torch.device, others: Mapping[str, object]) -> Tensor:
+    """The part of the caller's scratch that the call will use."""
+    buffer = check_tensor("workspace", workspace, (torch.uint8,), device)
+    if not buffer.is_contiguous():
+        raise ValueError(f"workspace has strides {list(buffer.stride())}; it must be contiguous")
+    if excess := address(buffer) % BASE_ALIGNMENT:
+        raise ValueError(f"workspace starts {excess} bytes past a boundary; it must be {BASE_ALIGNMENT}-byte aligned")
+    if buffer.numel() < needed:
+        raise ValueError(f"workspace has {buffer.numel()} bytes; this call needs {needed}")
+    used = buffer.view(-1)[:needed]
+    check_writable("workspace", used, others)
+    return used
+
+
+def scratch_buffer(
+    workspace: Tensor | None, needed: int, device: torch.device, others: Callable[[], Mapping[str, object]]
+) -> Tensor:
+    """`others` lists the call's tensors, which a caller's workspace may not overlap."""
+    if workspace is None:
+        return torch.empty(needed, dtype=torch.uint8, device=device)
+    return check_workspace(workspace, needed, device, others())
+
+
+def allocate_results(
+    q: Tensor, shape: tuple[int, ...], out: Tensor | None, return_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    lse = q.new_empty(shape[:-1], dtype=torch.float32) if return_lse else None
+    return (q.new_empty(shape) if out is None else out), lse
+
+
+def run_attention(call: Call, options: Options) -> Tensor | tuple[Tensor, Tensor]:
+    device = call.device
+    selection = select(call.problem, device_hardware(device), options.pipeline)
+    buffer = scratch_buffer(
+        options.workspace, selection.workspace_bytes, device, lambda: call.named_inputs() | {"out": options.out}
+    )
+    out, lse = allocate_results(call.inputs["q"], call.out_shape, options.out, options.return_lse)
+    operands = call.operands(out, lse)
+    with on_device(device):
+        if audit_wanted(device):
+            audit_attention(call.problem, call.lengths, operands.page_table, operands.k.shape[0])
+        if out.numel():
+            scratch = selection.carve(Workspace(buffer))
+            selection.schedule(scratch, call.lengths)
+            selection.launch(scratch, operands)
+    return out if lse is None else (out, lse)

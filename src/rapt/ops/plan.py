@@ -1,0 +1,175 @@
+"""A step of paged attention, scheduled once and run for each layer."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.ops.launch import allocate_results, on_device, scratch_buffer
+from rapt.pipelines.catalog import select
+from rapt.pipelines.pipeline import Selection
+from rapt.problem.audit import audit_attention, audit_wanted
+from rapt.problem.call import PACKED, Call, Storage, check_results, describe_storage
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.hardware import device_hardware
+from rapt.problem.memory import check_writable
+from rapt.problem.options import Options
+from rapt.problem.paged import check_step, describe_paged, layer_inputs
+from rapt.problem.scalars import check_flag, wrong_type
+from rapt.problem.spec import Lengths
+from rapt.workspace import Workspace
+
+
+class Step(NamedTuple):
+    """What all layers share."""
+
+    page_table: Tensor
+    kv_lens: Tensor
+    q_offsets: Tensor | None
+    tree_mask: Tensor | None
+    options: Options
+
+
+class Layer(NamedTuple):
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+
+
+class _Planned(NamedTuple):
+    """What a plan remembers of one of a layer's tensors."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def check(self, name: str, tensor: object) -> None:
+        if not isinstance(tensor, Tensor):
+            raise wrong_type(name, tensor, "a torch.Tensor")
+        if tensor.shape != self.shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but the plan was made for {list(self.shape)}")
+        if tensor.dtype != self.dtype:
+            raise ValueError(f"{name} has dtype {tensor.dtype}, but the plan was made for {self.dtype}")
+        if tensor.device != self.device:
+            raise ValueError(f"{name} is on device {tensor.device}, but the plan was made for {self.device}")
+
+
+class PagedPlan:
+    """A scheduled step of paged attention, made by `rapt.plan_paged`.
+
+    Its scratch never moves, so `refresh` and `run` can be captured in a CUDA graph, which the plan must outlive.
+    Runs share that scratch: give each stream a plan of its own.
+    """
+
+    _selection: Selection
+    _scratch: Any
+
+    def __init__(self, step: Step, layer: Layer | None) -> None:
+        self._step = step
+        self._planned: tuple[_Planned, ...] = ()
+        if layer is None:
+            check_step(*step, device=None)
+        else:
+            self._bind(layer, None)
+
+    def refresh(self) -> None:
+        """Schedules again, after the metadata changed in place. It runs on the device and can be captured."""
+        if self._planned:
+            self._schedule()
+
+    def run(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        *,
+        sinks: Tensor | None = None,
+        k_scale: Tensor | float | None = None,
+        v_scale: Tensor | float | None = None,
+        out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """One layer's attention, with the arguments and results of `rapt.paged_attention`.
+
+        q and the caches must have the planned shapes, dtypes and device. Their strides may differ from layer to layer.
+        """
+        check_flag("return_lse", return_lse)
+        if not self._planned:
+            self._bind(Layer(q, k_cache, v_cache), out)
+        for planned, name, tensor in zip(self._planned, Layer._fields, (q, k_cache, v_cache), strict=True):
+            planned.check(name, tensor)
+        inputs = layer_inputs(q, k_cache, v_cache, sinks, k_scale, v_scale) | self._shared_inputs
+        check_results(out, self._out_shape, inputs, self._lengths)
+        if self._step.options.workspace is not None:
+            check_writable("workspace", self._buffer, inputs | {"out": out})
+        selection = self._selection_for(describe_storage(q, k_cache, v_cache, out))
+
+        out, lse = allocate_results(q, self._out_shape, out, return_lse)
+        with on_device(self._device):
+            self._audit()
+            if out.numel():
+                call = Call(selection.problem, PACKED, self._out_shape, inputs, self._lengths)
+                selection.launch(self._scratch, call.operands(out, lse))
+        return out if lse is None else (out, lse)
+
+    def _bind(self, layer: Layer, out: Tensor | None) -> None:
+        step, options = self._step, self._step.options
+        # Planning computes nothing from q or the caches, so it is no concern here whether they require grad.
+        with torch.no_grad():
+            call = describe_paged(
+                *layer, step.page_table, step.kv_lens, step.q_offsets, step.tree_mask, options._replace(out=out)
+            )
+        problem = call.problem
+        self._device = call.device
+        self._selection = select(problem, device_hardware(self._device), options.pipeline)
+        self._by_storage = {Storage(problem.q_aligned, problem.kv_aligned, problem.v_in_k): self._selection}
+        self._buffer = scratch_buffer(
+            options.workspace, self._selection.workspace_bytes, self._device, call.named_inputs
+        )
+        self._scratch = self._selection.carve(Workspace(self._buffer))
+        self._shared_inputs = {name: call.inputs[name] for name in ("page_table", "tree_mask", "alibi_slopes")}
+        self._lengths: Lengths = call.lengths
+        self._out_shape: tuple[int, ...] = call.out_shape
+        self._pages: int = layer.k_cache.shape[0]
+        self._schedule()
+        # Set last, so that a first run that fails leaves the plan unbound.
+        self._planned = tuple(_Planned(tensor.shape, tensor.dtype, tensor.device) for tensor in layer)
+
+    def _schedule(self) -> None:
+        with on_device(self._device):
+            self._audit()
+            if math.prod(self._out_shape):
+                self._selection.schedule(self._scratch, self._lengths)
+
+    def _audit(self) -> None:
+        if audit_wanted(self._device):
+            audit_attention(self._selection.problem, self._lengths, self._step.page_table, self._pages)
+
+    def _selection_for(self, storage: Storage) -> Selection:
+        """The planned pipeline and config, told the truth about this layer's addresses and strides."""
+        if storage not in self._by_storage:
+            planned, hardware = self._selection, device_hardware(self._device)
+            problem = planned.problem._replace(
+                q_aligned=storage.q_aligned, kv_aligned=storage.kv_aligned, v_in_k=storage.v_in_k
+            )
+            for rule in planned.pipeline.rules:
+                if not rule.holds(problem, hardware):
+                    raise UnsupportedError(
+                        f"{self._differences(storage)}, and the plan's pipeline {planned.pipeline.name} cannot take "
+                        f"that: {rule.reason.format(problem=problem, hardware=hardware)}. Plan with these tensors, "
+                        'or with pipeline="portable"'
+                    )
+            self._by_storage[storage] = planned._replace(problem=problem)
+        return self._by_storage[storage]
+
+    def _differences(self, storage: Storage) -> str:
+        planned = self._selection.problem
+        differences = []
+        if planned.q_aligned != storage.q_aligned:
+            differences.append("q or out differs from the plan in 16-byte alignment")
+        if planned.kv_aligned != storage.kv_aligned:
+            differences.append("k_cache or v_cache differs from the plan in 16-byte alignment")
+        if planned.v_in_k != storage.v_in_k:
+            differences.append(f"v_cache is {'' if storage.v_in_k else 'not '}a view of k_cache, unlike the plan's")
+        return "; ".join(differences)
