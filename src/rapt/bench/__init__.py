@@ -1,0 +1,1 @@
+"""The benchmark: cases, inputs, contenders, timing and results. `rapt bench` is its public face."""

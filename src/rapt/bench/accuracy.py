@@ -1,0 +1,83 @@
+"""Checks that a contender is right before it is timed."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.bench.cases import Shape
+from rapt.bench.inputs import Inputs
+
+
+class Verdict(NamedTuple):
+    error: float | None  # relative L2, where the result is numerical
+    fault: str | None  # why the result is wrong; None if it is right
+
+
+class SampledReference:
+    """The fp64 output of some query rows, and Rapt's tolerance: twice plain PyTorch's error plus twice epsilon."""
+
+    def __init__(self, inputs: Inputs, requests: int = 6, rows_per_request: int = 12) -> None:
+        shape = inputs.shape
+        extremes = [lens.index(pick(lens)) for lens in (shape.q_lens, shape.kv_lens) for pick in (min, max)]
+        tokens, exact, plain = [], [], []
+        for request in _sample(shape.batch, requests, extremes):
+            rows = _sample(shape.q_lens[request], rows_per_request)
+            tokens += [sum(shape.q_lens[:request]) + row for row in rows]
+            exact.append(_attend(inputs, request, rows, torch.float64))
+            plain.append(_attend(inputs, request, rows, shape.dtype))
+        self._tokens = torch.tensor(tokens, device=inputs.q.device)
+        self._exact = torch.cat(exact)
+        self.tolerance = 2 * self._worst_error(torch.cat(plain)) + 2 * torch.finfo(shape.dtype).eps
+
+    def check(self, out: Tensor) -> Verdict:
+        """`out` is [..., heads, v_dim]."""
+        error = self._worst_error(out.flatten(0, -3)[self._tokens])
+        if error <= self.tolerance:
+            return Verdict(error, None)
+        return Verdict(error, f"relative error {error:.1e} is over the tolerance of {self.tolerance:.1e}")
+
+    def _worst_error(self, rows: Tensor) -> float:
+        # Row by row: rows with few keys have large outputs, and in one norm they would hide errors in the others.
+        errors = (rows.double() - self._exact).flatten(1).norm(dim=1) / self._exact.flatten(1).norm(dim=1)
+        return float(errors.max())
+
+
+def _sample(population: int, count: int, required: Sequence[int] = ()) -> list[int]:
+    """Both ends, whatever else is required, and random others up to `count`."""
+    chosen = {0, population - 1, *required}
+    for candidate in random.Random(population).sample(range(population), min(count, population)):
+        if len(chosen) < count:
+            chosen.add(candidate)
+    return sorted(chosen)
+
+
+def _attend(inputs: Inputs, request: int, rows: list[int], dtype: torch.dtype) -> Tensor:
+    shape = inputs.shape
+    q = inputs.queries(request)[rows].unflatten(1, (shape.kv_heads, -1))
+    k, v = inputs.keys_and_values(request)
+    scores = torch.einsum("qhgd,khd->hgqk", q.to(dtype), k.to(dtype)) * shape.dim**-0.5
+    if shape.softcap is not None:
+        scores = shape.softcap * torch.tanh(scores / shape.softcap)
+    if inputs.bias is not None:
+        scores = scores + inputs.bias[0, 0, rows].to(dtype)
+    first, end = (bound[rows, None].to(q.device) for bound in shape.visible_keys(request))
+    keys = torch.arange(len(k), device=q.device)
+    weights = scores.masked_fill((keys < first) | (keys >= end), -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, v.to(dtype)).flatten(1, 2)
+
+
+def check_tile_assignment(shape: Shape, tile_size: int, assignment: Any) -> Verdict:
+    """Right if the buckets hold each (request, head, tile) exactly once."""
+    count = int(assignment.work_indptr[-1])
+    columns = (column[:count].tolist() for column in (assignment.batches, assignment.heads, assignment.tiles))
+    expected = [
+        (request, head, tile)
+        for request, length in enumerate(shape.q_lens)
+        for head in range(shape.heads)
+        for tile in range(-(-length // tile_size))
+    ]
+    is_right = sorted(zip(*columns, strict=True)) == expected
+    return Verdict(None, None if is_right else f"the buckets do not hold each of the {len(expected)} tiles once")

@@ -1,0 +1,114 @@
+"""What a benchmark case is: a shape, what is measured on it, and who competes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import torch
+
+from rapt.problem.spec import Addressing
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An attention call without its data. A dense batch repeats one query length and one key length."""
+
+    addressing: Addressing
+    q_lens: tuple[int, ...]
+    kv_lens: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    dim: int
+    v_dim: int
+    dtype: torch.dtype = torch.bfloat16
+    fp8_cache: bool = False
+    page_size: int = 16
+    causal: bool = False
+    window_left: int | None = None
+    softcap: float | None = None
+    has_bias: bool = False  # one [1, 1, queries, keys] matrix
+    v_in_k: bool = False  # latent attention: the value is a view of the key's first v_dim columns
+
+    @property
+    def batch(self) -> int:
+        return len(self.q_lens)
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else self.dtype
+
+    @property
+    def is_decode(self) -> bool:
+        return set(self.q_lens) == {1}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments that this shape stands for."""
+        window = None if self.window_left is None else (self.window_left, None)
+        return {"causal": self.causal, "window": window, "softcap": self.softcap}
+
+    def visible_keys(self, request: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """For each of a request's queries, the first key that it sees and one past the last."""
+        q_len, kv_len = self.q_lens[request], self.kv_lens[request]
+        diagonal = torch.arange(kv_len - q_len, kv_len)
+        first = torch.zeros_like(diagonal) if self.window_left is None else diagonal - self.window_left
+        end = diagonal + 1 if self.causal else torch.full_like(diagonal, kv_len)
+        return first.clamp(min=0), end.clamp(min=0)
+
+    def flops(self) -> int:
+        """Two products for each visible (query, key, head); masked pairs do not count."""
+        pairs = sum(int((end - first).sum()) for first, end in map(self.visible_keys, range(self.batch)))
+        return 2 * (self.dim + self.v_dim) * self.heads * pairs
+
+    def bytes_moved(self) -> int:
+        """The least memory traffic: each input that matters read once, and the output written once."""
+        keys = sum(int(end[-1] - first[0]) for first, end in map(self.visible_keys, range(self.batch)) if len(end))
+        kv_width = self.dim if self.v_in_k else self.dim + self.v_dim
+        elements = sum(self.q_lens) * self.heads * (self.dim + self.v_dim)
+        if self.has_bias:
+            elements += self.q_lens[0] * self.kv_lens[0]
+        return elements * self.dtype.itemsize + keys * self.kv_heads * kv_width * self.kv_dtype.itemsize
+
+
+def dense(batch: int, length: int, heads: int, kv_heads: int | None = None, dim: int = 128, **options: Any) -> Shape:
+    lengths = (length,) * batch
+    return Shape(Addressing.DENSE, lengths, lengths, heads, kv_heads or heads, dim, dim, **options)
+
+
+def varlen(lengths: list[int], heads: int, kv_heads: int | None = None, dim: int = 128, **options: Any) -> Shape:
+    return Shape(Addressing.VARLEN, tuple(lengths), tuple(lengths), heads, kv_heads or heads, dim, dim, **options)
+
+
+def paged(requests: list[tuple[int, int]], heads: int = 64, kv_heads: int = 8, dim: int = 128, **options: Any) -> Shape:
+    """`requests` holds (new tokens, total length) pairs."""
+    q_lens, kv_lens = zip(*requests, strict=True)
+    return Shape(Addressing.PAGED, q_lens, kv_lens, heads, kv_heads, dim, **{"v_dim": dim, "causal": True, **options})
+
+
+class Task(StrEnum):
+    """What the contenders compute, and so how their results are checked."""
+
+    FORWARD = "forward"
+    TILE_ASSIGNMENT = "tile assignment"
+
+
+class Measure(StrEnum):
+    DEVICE = "device time"
+    SUSTAINED = "device time under sustained load"
+    HOST = "host time of an eager call"
+    PLANNING = "planning time"
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    label: str
+    shape: Shape
+    peers: tuple[str, ...] = ()
+    measures: tuple[Measure, ...] = (Measure.DEVICE,)
+    task: Task = Task.FORWARD
+    with_invariant: bool = False  # time `invariant=True` beside the default
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.label}"

@@ -1,0 +1,52 @@
+"""A contender, and Rapt's own entries."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import rapt
+from rapt.bench.inputs import Inputs
+from rapt.bench.timing import Call
+from rapt.problem.hardware import device_hardware
+from rapt.problem.spec import Addressing
+
+ASSIGNMENT_TILE_SIZE = 128
+
+
+class Contender(NamedTuple):
+    run: Call
+    replan: Call | None = None  # what a serving step repeats when its lengths change
+    pipeline: str | None = None  # Rapt's only
+    # Turns what `run` returns into [..., heads, v_dim]. It is not timed, so a peer pays nothing for its layout.
+    unpack: Callable[[Any], Any] = lambda result: result
+
+
+def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = False) -> Contender:
+    """The public call; for a paged cache, a plan's `run` and `refresh`."""
+    function, arguments, options = inputs.public_call()
+    options["pipeline"] = pipeline
+    if invariant:
+        options["invariant"] = True
+    chosen = rapt.explain(function, *arguments, **options).pipeline
+    if inputs.shape.addressing is not Addressing.PAGED:
+        return Contender(partial(function, *arguments, **options), pipeline=chosen)
+    plan = rapt.plan_paged(*arguments, **options)
+    return Contender(partial(plan.run, inputs.q, inputs.k, inputs.v), plan.refresh, chosen)
+
+
+def rapt_tile_assignment(inputs: Inputs, policy: str) -> Contender:
+    from rapt.schedule import assign_tiles  # needs Triton
+
+    return Contender(
+        partial(
+            assign_tiles,
+            inputs.q_offsets,
+            inputs.kv_offsets,
+            max_tokens=len(inputs.q),
+            num_heads=inputs.shape.heads,
+            tile_size=ASSIGNMENT_TILE_SIZE,
+            num_buckets=device_hardware(inputs.q.device).processors,
+            causal=inputs.shape.causal,
+            policy=policy,
+        )
+    )

@@ -1,0 +1,113 @@
+"""Random tensors for a shape, made on the device in their final dtype."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.bench.cases import Shape
+from rapt.problem.spec import Addressing
+
+FP8_FILL_ELEMENTS = 1 << 27
+
+
+@dataclass(frozen=True)
+class Inputs:
+    shape: Shape
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_offsets: Tensor
+    kv_offsets: Tensor
+    kv_lens: Tensor
+    page_table: Tensor | None = None
+    bias: Tensor | None = None
+
+    def public_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """Rapt's function for these inputs, with its positional and keyword arguments."""
+        tensors, options = (self.q, self.k, self.v), self.shape.options
+        if self.shape.addressing is Addressing.DENSE:
+            return rapt.attention, tensors, {**options, "bias": self.bias}
+        if self.shape.addressing is Addressing.VARLEN:
+            return rapt.varlen_attention, (*tensors, self.q_offsets, self.kv_offsets), options
+        q_offsets = None if self.shape.is_decode else self.q_offsets
+        return rapt.paged_attention, (*tensors, self.page_table, self.kv_lens), {**options, "q_offsets": q_offsets}
+
+    def queries(self, request: int) -> Tensor:
+        """One request's [tokens, heads, dim]."""
+        start = sum(self.shape.q_lens[:request])
+        return self.q.flatten(0, -3)[start : start + self.shape.q_lens[request]]
+
+    def keys_and_values(self, request: int) -> tuple[Tensor, Tensor]:
+        """One request's [keys, kv_heads, dim] pair, in the queries' dtype."""
+        return self._rows(self.k, request), self._rows(self.v, request)
+
+    def _rows(self, stored: Tensor, request: int) -> Tensor:
+        length = self.shape.kv_lens[request]
+        if self.page_table is None:
+            start = sum(self.shape.kv_lens[:request])
+            return stored.flatten(0, -3)[start : start + length]
+        pages = self.page_table[request, : page_counts(self.shape)[request]]
+        gathered = stored.view(torch.uint8)[pages].view(stored.dtype) if self.shape.fp8_cache else stored[pages]
+        return gathered.flatten(0, 1)[:length].to(self.shape.dtype)
+
+
+def page_counts(shape: Shape) -> list[int]:
+    return [-(-length // shape.page_size) for length in shape.kv_lens]
+
+
+def offsets(lengths: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0) -> Inputs:
+    """On the meta device the tensors have their shapes and no data."""
+    device = torch.device(device)
+    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+
+    def normal(*size: int, dtype: torch.dtype = shape.dtype) -> Tensor:
+        tensor = torch.empty(size, dtype=dtype, device=device)
+        if generator is None:
+            return tensor
+        if dtype.itemsize > 1:
+            return tensor.normal_(generator=generator)
+        # FP8 has no sampler, and a whole wider copy of a large cache may not fit.
+        for part in tensor.view(-1).split(FP8_FILL_ELEMENTS):
+            part.copy_(normal(len(part)))
+        return tensor
+
+    q_axes: tuple[int, ...] = (sum(shape.q_lens),)
+    kv_axes: tuple[int, ...] = (sum(shape.kv_lens),)
+    page_table = None
+    if shape.addressing is Addressing.DENSE:
+        q_axes, kv_axes = (shape.batch, shape.q_lens[0]), (shape.batch, shape.kv_lens[0])
+    elif shape.addressing is Addressing.PAGED:
+        counts = page_counts(shape)
+        kv_axes = (sum(counts), shape.page_size)
+        page_table = _shuffled_page_table(counts, device, generator)
+
+    k = normal(*kv_axes, shape.kv_heads, shape.dim, dtype=shape.kv_dtype)
+    v = k[..., : shape.v_dim] if shape.v_in_k else normal(*kv_axes, shape.kv_heads, shape.v_dim, dtype=shape.kv_dtype)
+    return Inputs(
+        shape,
+        normal(*q_axes, shape.heads, shape.dim),
+        k,
+        v,
+        offsets(shape.q_lens, device),
+        offsets(shape.kv_lens, device),
+        torch.tensor(shape.kv_lens, dtype=torch.int32, device=device),
+        page_table,
+        normal(1, 1, shape.q_lens[0], shape.kv_lens[0]) if shape.has_bias else None,
+    )
+
+
+def _shuffled_page_table(counts: list[int], device: torch.device, generator: torch.Generator | None) -> Tensor:
+    """Every page is used once, in random order, so that no contender gains from locality or sharing."""
+    if generator is None:
+        return torch.empty(len(counts), max(counts), dtype=torch.int32, device=device)
+    order = torch.randperm(sum(counts), dtype=torch.int32, device=device, generator=generator)
+    return torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)

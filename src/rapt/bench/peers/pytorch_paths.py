@@ -1,0 +1,75 @@
+"""The peers that ship with PyTorch: SDPA's back ends, cuDNN among them, and FlexAttention."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from rapt.bench.contenders import Contender
+from rapt.bench.inputs import Inputs
+from rapt.problem.spec import Addressing
+
+
+def _swap_heads_and_tokens(tensor: Tensor) -> Tensor:
+    return tensor.transpose(-3, -2)
+
+
+def _heads_first(inputs: Inputs) -> list[Tensor]:
+    """q, k and v as [batch, heads, tokens, dim]. Requests of equal lengths are gathered into that form beforehand."""
+    tensors = [inputs.q, inputs.k, inputs.v]
+    if inputs.shape.addressing is not Addressing.DENSE:
+        requests = [(inputs.queries(index), *inputs.keys_and_values(index)) for index in range(inputs.shape.batch)]
+        tensors = [torch.stack(parts) for parts in zip(*requests, strict=True)]
+    return [_swap_heads_and_tokens(tensor) for tensor in tensors]
+
+
+def sdpa(inputs: Inputs, backend: SDPBackend | None = None) -> Contender:
+    shape = inputs.shape
+    q, k, v = _heads_first(inputs)
+    # SDPA aligns its mask top left; a decoded token sees every key.
+    causal = shape.causal and not shape.is_decode
+    grouped = shape.heads != shape.kv_heads
+    call = partial(scaled_dot_product_attention, q, k, v, inputs.bias, is_causal=causal, enable_gqa=grouped)
+    if backend is None:
+        return Contender(call, unpack=_swap_heads_and_tokens)
+
+    def call_on_backend() -> Tensor:
+        with sdpa_kernel(backend):
+            return call()
+
+    return Contender(call_on_backend, unpack=_swap_heads_and_tokens)
+
+
+def sdpa_loop(inputs: Inputs) -> Contender:
+    """Causal serving with PyTorch alone: gather each request's pages, then call SDPA on it."""
+    from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+    def attend(request: int) -> Tensor:
+        tensors = inputs.queries(request), *inputs.keys_and_values(request)
+        q, k, v = (_swap_heads_and_tokens(tensor)[None] for tensor in tensors)
+        mask = causal_lower_right(q.shape[2], k.shape[2]) if q.shape[2] > 1 else None
+        return _swap_heads_and_tokens(scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0])
+
+    return Contender(lambda: [attend(request) for request in range(inputs.shape.batch)], unpack=torch.cat)
+
+
+def flex(inputs: Inputs) -> Contender:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # slow to import
+
+    shape = inputs.shape
+    causal, window_left, softcap = shape.causal, shape.window_left, shape.softcap
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        visible = key <= query if causal else key >= 0
+        return visible if window_left is None else visible & (query - key <= window_left)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score if softcap is None else softcap * torch.tanh(score / softcap)
+
+    q, k, v = _heads_first(inputs)
+    block_mask = create_block_mask(is_visible, None, None, q.shape[2], k.shape[2], device=q.device)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    call = partial(compiled, q, k, v, capped, block_mask, enable_gqa=shape.heads != shape.kv_heads)
+    return Contender(call, unpack=_swap_heads_and_tokens)

@@ -1,0 +1,154 @@
+"""What a run found, the figures derived from it, and its JSON form."""
+
+import importlib.metadata
+import json
+import math
+import os
+import platform
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rapt
+from rapt.bench.cases import Case, Measure, Task
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"  # timed, but it does not count
+    REFUSED = "refused"  # Rapt does not take this case on the pipeline that was asked for
+    MISSING = "missing"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_gb_per_s: float
+    matmul_tflop_per_s: float
+    empty_graph_us: float
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender on one case."""
+
+    name: str
+    is_peer: bool
+    status: Status = Status.OK
+    reason: str | None = None
+    pipeline: str | None = None
+    error: float | None = None
+    time_us: float | None = None
+
+    @property
+    def counted_us(self) -> float | None:
+        return self.time_us if self.status is Status.OK else None
+
+
+@dataclass(frozen=True)
+class Result:
+    """One measure of one case."""
+
+    case: Case
+    measure: Measure
+    entries: list[Entry]
+    flops: int
+    bytes_moved: int
+
+    @property
+    def has_rate(self) -> bool:
+        return self.case.task is Task.FORWARD and self.measure in (Measure.DEVICE, Measure.SUSTAINED)
+
+    @property
+    def best_peer(self) -> Entry | None:
+        """The fastest peer that is right."""
+        peers = [entry for entry in self.entries if entry.is_peer and entry.counted_us]
+        return min(peers, key=lambda entry: entry.counted_us or math.inf, default=None)
+
+    def ratio(self, entry: Entry) -> float | None:
+        """The best peer's time over this entry's: above 1, the entry is faster."""
+        peer = self.best_peer
+        return peer.counted_us / entry.counted_us if peer and peer.counted_us and entry.counted_us else None
+
+    def rate(self, time_us: float, ceilings: Ceilings) -> tuple[float, str, float]:
+        """The rate, its unit and its share of the ceiling, for whichever of arithmetic and memory bounds the case."""
+        tflop_per_s, gb_per_s = self.flops / time_us / 1e6, self.bytes_moved / time_us / 1e3
+        arithmetic = tflop_per_s, "TFLOP/s", tflop_per_s / ceilings.matmul_tflop_per_s
+        memory = gb_per_s, "GB/s", gb_per_s / ceilings.read_gb_per_s
+        return max(arithmetic, memory, key=lambda rate: rate[2])
+
+
+@dataclass
+class Run:
+    command: str
+    environment: dict[str, Any]
+    ceilings: Ceilings
+    results: list[Result] = field(default_factory=list)
+    is_complete: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "command": self.command,
+            **self.environment,
+            "complete": self.is_complete,
+            "ceilings": asdict(self.ceilings),
+            "results": [_result_json(result) for result in self.results],
+        }
+
+    def save(self, path: Path) -> None:
+        """Atomic, so that an interruption leaves the last whole file."""
+        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            partial.write_text(json.dumps(self.to_json(), indent=1, default=str) + "\n")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _result_json(result: Result) -> dict[str, Any]:
+    def entry_json(entry: Entry) -> dict[str, Any]:
+        error = entry.error if entry.error is not None and math.isfinite(entry.error) else None  # JSON has no NaN
+        return {**asdict(entry), "error": error, "ratio": None if entry.is_peer else result.ratio(entry)}
+
+    shape = result.case.shape
+    return {
+        "case": result.case.name,
+        "task": result.case.task,
+        "measure": result.measure,
+        "shape": {**asdict(shape), "addressing": shape.addressing.value},
+        "flops": result.flops,
+        "bytes": result.bytes_moved,
+        "best_peer": result.best_peer.name if result.best_peer else None,
+        "entries": [entry_json(entry) for entry in result.entries],
+    }
+
+
+def describe_environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "card": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "versions": {
+            "rapt": rapt.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            "hip": torch.version.hip,
+            "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
+            "triton": _installed_version("triton"),
+            "flashinfer": _installed_version("flashinfer-python"),
+        },
+    }
+
+
+def _installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,151 @@
+"""Runs one case: builds its inputs, checks every contender, then times them side by side."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rapt.bench.accuracy import SampledReference, Verdict, check_tile_assignment
+from rapt.bench.cases import Case, Measure, Task
+from rapt.bench.contenders import ASSIGNMENT_TILE_SIZE, Contender, rapt_forward, rapt_tile_assignment
+from rapt.bench.inputs import Inputs, make_inputs
+from rapt.bench.peers import PEERS
+from rapt.bench.results import Entry, Result, Status
+from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
+from rapt.problem.errors import UnsupportedError
+
+AUTOMATIC = "auto"
+DEFAULT_ENTRY = "rapt"
+INVARIANT_SUFFIX = " invariant"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """Where and how cases run. `Bench.on(device)` picks the clocks that suit a device."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cuda"))
+    pipelines: Sequence[str] = (AUTOMATIC,)
+    with_peers: bool = True
+    with_invariant: bool = True
+    device_clock: Clock = field(default_factory=GraphClock)
+    sustained_clock: Clock = field(default_factory=SustainedClock)
+    host_clock: Clock = field(default_factory=HostClock)
+    wall_clock: Clock = field(default_factory=Clock)
+
+    @classmethod
+    def on(cls, device: torch.device, **settings: Any) -> "Bench":
+        if device.type != "cuda":
+            settings = {"device_clock": Clock(), "sustained_clock": Clock(), **settings}
+        return cls(device, **settings)
+
+    def clock(self, measure: Measure, is_peer: bool) -> Clock:
+        if measure is Measure.PLANNING and is_peer:
+            return self.wall_clock  # the peers plan on the host, which no graph can capture
+        return {Measure.SUSTAINED: self.sustained_clock, Measure.HOST: self.host_clock}.get(measure, self.device_clock)
+
+
+class _Candidate(NamedTuple):
+    name: str
+    is_peer: bool
+    build: Callable[[Inputs], Contender]
+
+
+def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
+    """One result for each of the case's measures. A contender that cannot run is an entry with the reason."""
+    bench = bench or Bench()
+    candidates = list(_candidates(case, bench))
+    try:
+        measured = _measure_all(case, candidates, bench)
+    except torch.OutOfMemoryError:
+        reason = f"the case, with {case.shape.bytes_moved() / 1e9:.1f} GB of tensors, does not fit in free memory"
+        measured = [[Entry(name, is_peer, Status.MISSING, reason) for name, is_peer, _ in candidates]] * len(
+            case.measures
+        )
+    _release_memory(bench.device)
+    work = case.shape.flops(), case.shape.bytes_moved()
+    return [Result(case, measure, entries, *work) for measure, entries in zip(case.measures, measured, strict=True)]
+
+
+def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
+    if case.task is Task.TILE_ASSIGNMENT:
+        for policy in ("parallel", "greedy"):
+            yield _Candidate(f"{DEFAULT_ENTRY} {policy}", False, partial(rapt_tile_assignment, policy=policy))
+        return
+    for pipeline in bench.pipelines:
+        name, forced = (DEFAULT_ENTRY, None) if pipeline == AUTOMATIC else (f"{DEFAULT_ENTRY} {pipeline}", pipeline)
+        yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
+        if case.with_invariant and bench.with_invariant:
+            yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
+    if bench.with_peers:
+        yield from (_Candidate(name, True, PEERS[name]) for name in case.peers)
+
+
+def _measure_all(case: Case, candidates: list[_Candidate], bench: Bench) -> list[list[Entry]]:
+    inputs = make_inputs(case.shape, bench.device)
+    check: Callable[[Any], Verdict]
+    if case.task is Task.TILE_ASSIGNMENT:
+        check = partial(check_tile_assignment, case.shape, ASSIGNMENT_TILE_SIZE)
+    else:
+        check = SampledReference(inputs).check
+    checked = [_build_and_check(candidate, inputs, check) for candidate in candidates]
+    return [_measure(measure, checked, bench) for measure in case.measures]
+
+
+def _build_and_check(
+    candidate: _Candidate, inputs: Inputs, check: Callable[[Any], Verdict]
+) -> tuple[Entry, Contender | None]:
+    entry = Entry(candidate.name, candidate.is_peer)
+    try:
+        contender = candidate.build(inputs)
+        result = contender.unpack(contender.run())
+        error, fault = check(result)
+    except Exception as exception:  # whatever a library raises, the other contenders still run
+        return _unable(entry, exception), None
+    if isinstance(result, torch.Tensor):
+        # The allocator hands this memory to the next contender, which must not inherit a right answer.
+        result.fill_(torch.nan)
+    status = Status.WRONG if fault else Status.OK
+    return replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error), contender
+
+
+def _measure(measure: Measure, checked: list[tuple[Entry, Contender | None]], bench: Bench) -> list[Entry]:
+    entries: list[Entry] = []
+    prepared: dict[Clock, dict[str, Call]] = {}
+    for entry, contender in checked:
+        if contender is not None:
+            call = contender.replan if measure is Measure.PLANNING else contender.run
+            if call is None:
+                continue  # it has no planning step
+            clock = bench.clock(measure, entry.is_peer)
+            try:
+                ready = clock.prepare(call)
+            except Exception as exception:
+                entry = _unable(entry, exception)
+            else:
+                prepared.setdefault(clock, {})[entry.name] = ready
+        entries.append(entry)
+    rivals = [entry.name for entry in entries if entry.is_peer and entry.status is Status.OK]
+    times = {name: time for clock, calls in prepared.items() for name, time in clock.compare(calls, rivals).items()}
+    return [replace(entry, time_us=times.get(entry.name)) for entry in entries]
+
+
+def _unable(entry: Entry, exception: Exception) -> Entry:
+    message = next(iter(str(exception).strip().splitlines()), "")
+    if isinstance(exception, UnsupportedError):
+        return replace(entry, status=Status.REFUSED, reason=" ".join(str(exception).split()))
+    if entry.is_peer and isinstance(exception, ImportError):
+        return replace(entry, status=Status.MISSING, reason=message)
+    # A compiler puts the cause on its last line, under a quotation of the source.
+    last_line = next(reversed(str(exception).strip().splitlines()), "").strip()
+    detail = message if last_line == message else f"{message} ... {last_line}"
+    return replace(entry, status=Status.FAILED, reason=f"{type(exception).__name__}: {detail}")
+
+
+def _release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        synchronize()
+        torch.cuda.empty_cache()

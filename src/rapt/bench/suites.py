@@ -1,0 +1,131 @@
+"""The benchmark's cases, in named suites."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cache
+from itertools import product
+
+import torch
+
+from rapt.bench.cases import Case, Measure, Shape, Task, dense, paged, varlen
+from rapt.problem.spec import Addressing
+
+K = 1024
+DENSE_PEERS = ("cudnn", "fa3")
+RAGGED_PROMPTS = [8192, 3000, 1500, 700, 333, 200, 100, 64, 37, 17]
+# Their cases differ in layout only, so each is also set against the best of its suite.
+SWEEPS = ("bandwidth",)
+
+
+def chat_requests(decodes: int, prefills: int = 0, seed: int = 0) -> list[tuple[int, int]]:
+    """Log-normal lengths, as in chat traffic: most contexts near 1,500 tokens and a few twenty times that."""
+    generator = random.Random(seed)
+
+    def length(median: int, longest: int) -> int:
+        return min(longest, 1 + int(generator.lognormvariate(math.log(median), 1.2)))
+
+    requests = [(1, length(1500, 64 * K)) for _ in range(decodes)]
+    for _ in range(prefills):
+        new_tokens = length(300, 2 * K)
+        requests.append((new_tokens, new_tokens + generator.choice((0, length(1500, 64 * K)))))
+    generator.shuffle(requests)
+    return requests
+
+
+def _full_and_causal(suite: str, shapes: dict[str, Shape], peers: tuple[str, ...]) -> Iterator[Case]:
+    for label, shape in shapes.items():
+        yield Case(suite, f"{label}-full", shape, peers)
+        yield Case(suite, f"{label}-causal", replace(shape, causal=True), peers)
+
+
+def _dense_cases() -> Iterator[Case]:
+    headline = {f"{length}k": dense(16 // length, length * K, 16) for length in (1, 4, 16)}
+    yield from _full_and_causal("dense", {**headline, "4k-64on8": dense(1, 4 * K, 64, 8)}, DENSE_PEERS)
+    yield from _full_and_causal("dim64", {"4k": dense(4, 4 * K, 32, dim=64)}, ("cudnn",))
+    yield from _full_and_causal("dim256", {"4k": dense(4, 4 * K, 8, dim=256)}, ("cudnn",))
+    ragged = {
+        "1100": dense(15, 1100, 16),
+        "5000": dense(3, 5000, 16),
+        "3001-28on4": dense(3, 3001, 28, 4),
+        "4k-40on8": dense(2, 4 * K, 40, 8),
+    }
+    yield from _full_and_causal("ragged", ragged, DENSE_PEERS)
+    small = ((512, 8), (1024, 8), (2048, 4), (256, 32), (777, 12))
+    yield from _full_and_causal("underfilled", {f"{n}-{h}heads": dense(1, n, h) for n, h in small}, DENSE_PEERS)
+    yield from _full_and_causal("varlen", {"10-prompts": varlen(RAGGED_PROMPTS, 16)}, ("fa2", "fa3"))
+
+    yield Case("features", "window-1k", dense(2, 8 * K, 16, causal=True, window_left=K - 1), ("flex",))
+    yield Case("features", "softcap", dense(2, 8 * K, 16, causal=True, softcap=50.0), ("flex",))
+    yield Case("features", "bias", dense(2, 8 * K, 16, has_bias=True), ("cudnn",))
+    yield Case("features", "dim512", dense(1, 8 * K, 8, dim=512, causal=True), ("sdpa-efficient",))
+
+    yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
+    yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
+    yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
+
+
+def _serving_peers(shape: Shape) -> tuple[str, ...]:
+    """Each of FlashInfer's paths that is meant for such a batch."""
+    if shape.fp8_cache:
+        return ("fa2", "fi-decode", "xqa")
+    return ("fa2", "fi-mixed", "fi-decode", "xqa") if shape.is_decode else ("fa2", "fa3", "fi-mixed")
+
+
+def _paged_cases() -> Iterator[Case]:
+    shapes = {
+        "decode-128x16k": paged([(1, 16 * K)] * 128),
+        "decode-64x128000": paged([(1, 128_000)] * 64),
+        "decode-1x512k": paged([(1, 512 * K)]),
+        "decode-1x8k": paged([(1, 8 * K)]),
+        "decode-16x1k": paged([(1, K)] * 16),
+        "decode-skewed": paged([(1, 128 * K)] + [(1, K)] * 127),
+        "speculative": paged([(4, 8 * K)] * 32),
+        "fp8-128x16k": paged([(1, 16 * K)] * 128, fp8_cache=True),
+        "prefill-4k": paged([(4 * K, 4 * K)]),
+        "prefill-ragged": paged([(length, length) for length in RAGGED_PROMPTS]),
+        "mixed": paged([(2 * K, 8 * K)] + [(1, 4 * K)] * 96),
+        "chat-decode": paged(chat_requests(128)),
+        "chat-mixed": paged(chat_requests(120, 8)),
+    }
+    for label, shape in shapes.items():
+        yield Case(
+            "paged", label, shape, _serving_peers(shape), (Measure.DEVICE, Measure.PLANNING), with_invariant=True
+        )
+
+    for label, shape in {"decode": paged(chat_requests(256)), "mixed": paged(chat_requests(240, 16))}.items():
+        yield Case("planning", f"256-{label}", shape, _serving_peers(shape), (Measure.PLANNING,), with_invariant=True)
+        packed = replace(shape, addressing=Addressing.VARLEN, heads=shape.kv_heads)
+        yield Case("planning", f"tiles-256-{label}", packed, task=Task.TILE_ASSIGNMENT)
+
+    dtypes = {"fp16": torch.float16, "bf16": torch.bfloat16}
+    for page_size, dim, dtype in product((1, 16, 32, 256), (64, 128), dtypes):
+        requests = [(1, K * K // dim)] * 64  # 2 GiB of cache at either dim
+        shape = paged(requests, dim=dim, page_size=page_size, dtype=dtypes[dtype])
+        yield Case("bandwidth", f"page{page_size}-dim{dim}-{dtype}", shape)
+
+    for heads in (16, 128):
+        shape = paged([(1, 8 * K)] * 128, heads, 1, 576, v_dim=512, v_in_k=True, page_size=64)
+        yield Case("latent", f"128x8k-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
+
+
+@cache
+def all_cases() -> dict[str, Case]:
+    return {case.name: case for case in (*_dense_cases(), *_paged_cases())}
+
+
+def select_cases(patterns: Sequence[str] = ()) -> list[Case]:
+    """The cases that any pattern names, by suite, by label or in full; shell wildcards work. No pattern means all."""
+    cases = all_cases().values()
+    chosen: dict[str, Case] = {}
+    for pattern in patterns or ("*",):
+        matches = [
+            case for case in cases if any(fnmatchcase(key, pattern) for key in (case.suite, case.label, case.name))
+        ]
+        if not matches:
+            suites = ", ".join(dict.fromkeys(case.suite for case in cases))
+            raise ValueError(f"no case matches {pattern!r}; the suites are {suites}, and --list names their cases")
+        chosen.update((case.name, case) for case in matches)
+    return list(chosen.values())
