@@ -1,0 +1,5 @@
+"""The `rapt` command."""
+
+from rapt.cli.app import main
+
+__all__ = ["main"]

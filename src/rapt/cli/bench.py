@@ -1,0 +1,102 @@
+"""`rapt bench`: time Rapt against its peers on this machine's GPU."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rapt.bench.cases import Case
+from rapt.bench.ceilings import measure_ceilings
+from rapt.bench.results import Run, Status, describe_environment
+from rapt.bench.runner import AUTOMATIC, Bench, run_case
+from rapt.bench.suites import select_cases
+from rapt.cli.bench_report import print_heading, print_suite
+from rapt.cli.lengths import describe_shape
+from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
+from rapt.pipelines.catalog import PIPELINES
+
+PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
+PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."
+
+
+def bench(
+    patterns: Annotated[list[str] | None, typer.Argument(help=PATTERNS_HELP, show_default=False)] = None,
+    pipeline: Annotated[list[str] | None, typer.Option(help=PIPELINE_HELP, show_default=False)] = None,
+    peers: Annotated[bool, typer.Option(help="Time the peers too.")] = True,
+    invariant: Annotated[bool, typer.Option(help="Time invariant=True too, on paged cases.")] = True,
+    list_only: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here, after each case.")] = None,
+) -> None:
+    """Check and time Rapt and its peers on this machine's GPU."""
+    with bad_input_as_error():
+        cases = select_cases(patterns or ())
+    if list_only:
+        rows = [(case.name, describe_shape(case.shape), ", ".join(case.peers)) for case in cases]
+        print_table(("case", "shape", "peers"), rows)
+        return
+    _check_pipelines(pipeline or ())
+    if json_path:
+        require_file_path("--json", json_path)
+    if not torch.cuda.is_available():
+        raise CommandError("the benchmark needs a GPU, and PyTorch finds none; `rapt demo` runs on the CPU")
+    settings = Bench(pipelines=list(dict.fromkeys(pipeline or [AUTOMATIC])), with_peers=peers, with_invariant=invariant)
+    run = Run(shlex.join(["rapt", *sys.argv[1:]]), describe_environment(settings.device), measure_ceilings())
+    if not run_and_report(run, cases, settings, json_path):
+        raise typer.Exit(1)
+
+
+def _check_pipelines(names: Sequence[str]) -> None:
+    known = sorted({AUTOMATIC, *(name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend))})
+    for name in names:
+        if name not in known:
+            raise CommandError(f"--pipeline is {name!r}; it must be one of {', '.join(known)}")
+
+
+def run_and_report(run: Run, cases: Sequence[Case], settings: Bench, json_path: Path | None) -> bool:
+    """Prints each suite as it ends, or as far as it got. True unless Rapt was wrong or failed somewhere."""
+    print_heading(run)
+    _save(run, json_path)
+    for suite in dict.fromkeys(case.suite for case in cases):
+        suite_start = len(run.results)
+        try:
+            with _progress_bar() as progress:
+                done = len({result.case.name for result in run.results})
+                bar = progress.add_task(suite, total=len(cases), completed=done)
+                for case in (case for case in cases if case.suite == suite):
+                    progress.update(bar, description=case.name, refresh=True)
+                    run.results += run_case(case, settings)
+                    _save(run, json_path)
+                    progress.advance(bar)
+        except torch.AcceleratorError as error:
+            cause = str(error).splitlines()[0]
+            raise CommandError(f"the GPU failed during {case.name} and cannot go on: {cause}") from error
+        finally:
+            print_suite(run.results[suite_start:], run.ceilings)
+    run.is_complete = True
+    _save(run, json_path)
+    if json_path:
+        say(f"\nWrote {json_path}")
+    ours = (entry for result in run.results for entry in result.entries if not entry.is_peer)
+    return not any(entry.status in (Status.WRONG, Status.FAILED) for entry in ours)
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    # No refresh thread: it would take the interpreter lock in the middle of host timings.
+    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+
+
+def _save(run: Run, path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        run.save(path)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,101 @@
+"""The benchmark's results as tables."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rapt.bench.cases import Measure
+from rapt.bench.results import Ceilings, Entry, Result, Run, Status
+from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX
+from rapt.bench.suites import SWEEPS
+from rapt.cli.output import microseconds, print_table, say
+
+FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "peer us", "ratio")
+HEADER = ("case", "entry", "pipeline", *FIGURES[:5], "best peer", *FIGURES[5:], "other peers, us")
+
+
+def print_heading(run: Run) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in run.environment["versions"].items() if version)
+    say(f"{run.environment['card']}; {versions}")
+    say(
+        f"Ceilings: reading {run.ceilings.read_gb_per_s:,.0f} GB/s, "
+        f"bf16 matrix product {run.ceilings.matmul_tflop_per_s:,.0f} TFLOP/s, "
+        f"almost empty graph {run.ceilings.empty_graph_us:.1f} us"
+    )
+    say("The ratio is the time of the fastest peer that is right, over Rapt's: above 1, Rapt is faster.")
+
+
+def print_suite(results: Sequence[Result], ceilings: Ceilings) -> None:
+    """One table for each measure of a suite, then whatever went amiss in it."""
+    for measure in dict.fromkeys(result.measure for result in results):
+        measured = [result for result in results if result.measure is measure]
+        method = " (Rapt on the device, peers on the host)" if measure is Measure.PLANNING else ""
+        say(f"\n{measured[0].case.suite}: {measure}{method}")
+        best_rate = max((_bytes_per_us(result, entry) for result in measured for entry in _ours(result)), default=0)
+        rows = [_row(result, entry, ceilings, best_rate) for result in measured for entry in _ours(result)]
+        print_table(HEADER, rows, FIGURES)
+        _print_means(measured)
+    print_notes(results)
+
+
+def _ours(result: Result) -> list[Entry]:
+    return [entry for entry in result.entries if not entry.is_peer]
+
+
+def _bytes_per_us(result: Result, entry: Entry) -> float:
+    return result.bytes_moved / entry.counted_us if entry.counted_us else 0
+
+
+def outcome(entry: Entry) -> str:
+    """The time, or what is the matter, or both."""
+    if entry.status is Status.OK:
+        return microseconds(entry.time_us)
+    return f"{microseconds(entry.time_us)} ({entry.status})".strip()
+
+
+def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> list[str]:
+    cells = dict.fromkeys(HEADER, "")
+    ours, best_peer = _ours(result), result.best_peer
+    cells["entry"] = entry.name.removeprefix(DEFAULT_ENTRY).strip()
+    cells["pipeline"] = entry.pipeline or ""
+    cells["us"] = outcome(entry)
+    if entry.counted_us and result.has_rate:
+        rate, unit, share = result.rate(entry.counted_us, ceilings)
+        cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {unit}", f"{share:.0%}"
+        if result.case.suite in SWEEPS:
+            cells["of best"] = f"{_bytes_per_us(result, entry) / best_rate:.1%}"
+    default = next((other for other in ours if other.name + INVARIANT_SUFFIX == entry.name), None)
+    if default and default.counted_us and entry.counted_us:
+        cells["vs default"] = f"{entry.counted_us / default.counted_us:.2f}x time"
+    if ratio := result.ratio(entry):
+        cells["ratio"] = f"{ratio:.3f}"
+    if entry is ours[0]:
+        cells["case"] = result.case.label
+        if best_peer:
+            cells["best peer"], cells["peer us"] = best_peer.name, outcome(best_peer)
+        others = [peer for peer in result.entries if peer.is_peer and peer is not best_peer]
+        cells["other peers, us"] = "; ".join(f"{peer.name} {outcome(peer)}" for peer in others)
+    return list(cells.values())
+
+
+def _print_means(results: Sequence[Result]) -> None:
+    ratios = defaultdict(list)
+    for result in results:
+        for entry in _ours(result):
+            if ratio := result.ratio(entry):
+                ratios[entry.name].append(ratio)
+    for name, values in ratios.items():
+        mean = statistics.geometric_mean(values)
+        say(f"{name}: geometric mean {mean:.3f}, lowest {min(values):.3f}, on {len(values)} of {len(results)} cases")
+
+
+def print_notes(results: Sequence[Result]) -> None:
+    """Why any contender does not count, each reason once."""
+    notes: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in results:
+        for entry in result.entries:
+            if entry.status is not Status.OK:
+                notes[f"{entry.name} {entry.status}: {entry.reason}"][result.case.label] = None
+    case_count = len({result.case.label for result in results})
+    for note, labels in notes.items():
+        say(f"Note: {note} [{'every case' if len(labels) == case_count > 1 else ', '.join(labels)}]")

@@ -1,0 +1,49 @@
+"""`rapt demo`: two calls on random data, checked and timed, on whatever this machine has."""
+
+import torch
+import typer
+
+from rapt.bench.cases import Case, dense, paged
+from rapt.bench.results import Result, Status
+from rapt.bench.runner import Bench, run_case
+from rapt.cli.bench_report import outcome, print_notes
+from rapt.cli.lengths import describe_shape
+from rapt.cli.output import print_table, say
+
+# fp32, because most CPUs emulate the 16-bit types slowly.
+CPU_CASES = (
+    Case("demo", "dense", dense(2, 512, 8, 2, 64, causal=True, dtype=torch.float32)),
+    Case("demo", "serving", paged([(200, 700), (1, 2048)] + [(1, 300)] * 6, 8, 2, 64, dtype=torch.float32)),
+)
+GPU_CASES = (
+    Case("demo", "dense", dense(4, 4096, 16, causal=True), ("cudnn", "sdpa")),
+    Case("demo", "serving", paged([(2048, 8192)] + [(1, 4096)] * 32), ("sdpa-loop",)),
+)
+
+
+def demo() -> None:
+    """Run a dense call and a mixed prefill/decode batch, and check both against fp64. Needs no GPU."""
+    on_gpu = torch.cuda.is_available()
+    bench = Bench.on(torch.device("cuda" if on_gpu else "cpu"))
+    say(f"Running on {torch.cuda.get_device_name() if on_gpu else 'the CPU; with a GPU, peers are timed too'}.")
+    results = []
+    for case in GPU_CASES if on_gpu else CPU_CASES:
+        say(f"  {case.label}: {describe_shape(case.shape)}")
+        results += run_case(case, bench)
+    say()
+    header = ("call", "pipeline", "error", "us", "peer", "peer us", "peer / Rapt")
+    print_table(header, [_row(result) for result in results], numeric=("error", "us", "peer us", "peer / Rapt"))
+    print_notes(results)
+    say("\nThe error is relative L2 against fp64, on the worst of a sample of rows.")
+    if any(result.entries[0].status is not Status.OK for result in results):
+        say("FAILED: see the notes above.")
+        raise typer.Exit(1)
+    say("Both results are right.")
+
+
+def _row(result: Result) -> list[str]:
+    ours, peer = result.entries[0], result.best_peer
+    error = "" if ours.error is None else f"{ours.error:.1e}"
+    ratio = result.ratio(ours)
+    against = [peer.name, outcome(peer), f"{ratio:.2f}"] if peer and ratio else ["", "", ""]
+    return [result.case.label, ours.pipeline or "", error, outcome(ours), *against]

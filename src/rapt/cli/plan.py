@@ -1,0 +1,116 @@
+"""`rapt plan`: how the device planner deals a batch out to the GPU's workers."""
+
+import importlib.util
+import os
+import statistics
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from rapt.bench.cases import Shape
+from rapt.bench.inputs import make_inputs
+from rapt.cli import shape_flags as flags
+from rapt.cli.lengths import describe_shape
+from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
+from rapt.cli.plan_plot import check_plot_file, draw_loads
+from rapt.problem.options import Options
+from rapt.problem.paged import describe_paged
+from rapt.problem.spec import Addressing, Problem
+
+DEFAULT_PLOT = Path("plan.png")
+
+
+def plan(
+    context: typer.Context,
+    kv_lens: flags.KvLens,
+    q_lens: flags.QLens = None,
+    batch: flags.Batch = 1,
+    heads: flags.Heads = 32,
+    kv_heads: flags.KvHeads = None,
+    dim: flags.Dim = 128,
+    v_dim: flags.VDim = None,
+    dtype: flags.Dtype = "bf16",
+    fp8_cache: flags.Fp8Cache = False,
+    latent: flags.Latent = False,
+    page_size: flags.PageSize = None,
+    causal: flags.Causal = None,
+    window: flags.Window = None,
+    invariant: flags.Invariant = False,
+    pipeline: flags.Pipeline = None,
+    target: flags.Target = None,
+    plot: Annotated[bool, typer.Option("--plot", help="Draw each worker's load into FILE.")] = False,
+    # An argument, because an option cannot both stand alone and take a value.
+    file: Annotated[Path | None, typer.Argument(help=f"Where --plot draws. Default: {DEFAULT_PLOT}.")] = None,
+) -> None:
+    """Show how a paged batch is dealt out to the GPU's workers. Needs no GPU."""
+    if file and not plot:
+        raise CommandError(
+            f"unexpected argument {str(file)!r}; put a list of lengths in quotes, and a file after --plot"
+        )
+    plot_path = file or DEFAULT_PLOT
+    if plot:
+        require_file_path("--plot", plot_path)
+        check_plot_file(plot_path)
+    device = _planner_device()
+    # These may import Triton, which reads TRITON_INTERPRET only once.
+    from rapt.pipelines.catalog import select
+    from rapt.schedule.inspect import worker_items
+
+    with bad_input_as_error():
+        shape = flags.shape_from_flags(Addressing.PAGED, context.params)
+        hardware = flags.target_hardware(target)
+        selection = select(_problem(shape, invariant), hardware, pipeline)
+    tiling = getattr(selection.config, "tiling", None)
+    if tiling is None:
+        raise CommandError(f"{selection.pipeline.name} has no workers to plan for; choose a GPU target and pipeline")
+    workers = worker_items(selection.problem, tiling, list(shape.q_lens), list(shape.kv_lens), device)
+
+    subject = f"{selection.pipeline.name} on {hardware.arch}"
+    say(describe_shape(shape))
+    say(f"{subject}: {len(workers)} workers, tiles of {tiling.rows} rows, blocks of {tiling.keys} keys\n")
+    _print_loads(workers)
+    if plot:
+        draw_loads(workers, f"{describe_shape(shape)}\n{subject}", plot_path)
+        say(f"Wrote {plot_path}")
+
+
+def _planner_device() -> torch.device:
+    """Without a GPU the same planner kernel runs under Triton's interpreter."""
+    if importlib.util.find_spec("triton") is None:
+        raise CommandError("the planner is a Triton kernel, and Triton is not installed")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return torch.device("cpu")
+
+
+def _problem(shape: Shape, invariant: bool) -> Problem:
+    _, (q, k_cache, v_cache, page_table, kv_lens), options = make_inputs(shape, "meta").public_call()
+    q_offsets = options.pop("q_offsets")
+    checked = Options(**options, invariant=invariant)
+    return describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, None, checked).problem
+
+
+def _print_loads(workers: list[list[Any]]) -> None:
+    loads = [sum(item.cost for item in items) for items in workers]
+    heaviest = max(loads)
+    rows = [
+        (
+            str(worker),
+            str(len(items)),
+            str(sum(item.is_split for item in items)),
+            str(sum(item.is_stream for item in items)),
+            f"{sum(item.end_block - item.first_block for item in items):,}",
+            f"{load:,}",
+            "#" * (round(30 * load / heaviest) if heaviest else 0),
+        )
+        for worker, (items, load) in enumerate(zip(workers, loads, strict=True))
+    ]
+    header = ("worker", "items", "split", "streaming", "key blocks", "cost", "load")
+    print_table(header, rows, numeric=header[:-1])
+    say("\nA split item is part of a tile's keys; a streaming item is bound by memory, as decode is.")
+    mean = statistics.fmean(loads)
+    balance = f"; the busiest has {heaviest / mean:.3f} times the mean cost" if mean else ""
+    say(f"{sum(map(len, workers)):,} items on {sum(map(bool, workers))} of {len(workers)} workers{balance}.")

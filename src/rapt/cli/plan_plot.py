@@ -1,0 +1,58 @@
+"""Draws each worker's load. matplotlib is optional."""
+
+import statistics
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from rapt.cli.output import CommandError
+
+# By (is_stream, is_split); the colours stay distinct for colour-blind readers.
+STYLES = {
+    (False, False): ("bound by arithmetic", "#0072b2"),
+    (False, True): ("bound by arithmetic, split keys", "#56b4e9"),
+    (True, False): ("bound by memory", "#d55e00"),
+    (True, True): ("bound by memory, split keys", "#e69f00"),
+}
+
+
+def check_plot_file(path: Path) -> None:
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise CommandError("--plot needs matplotlib: pip install 'rapt-attention[plot]'") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise CommandError(f"--plot is {path}; it must end in a picture format such as .png, .svg or .pdf")
+
+
+def draw_loads(workers: list[list[Any]], title: str, path: Path) -> None:
+    """One bar a worker, with its items stacked in the order in which it runs them."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+
+    boxes: dict[tuple[bool, bool], list[list[tuple[float, float]]]] = {}
+    loads = []
+    for worker, items in enumerate(workers):
+        left, right, bottom = worker - 0.45, worker + 0.45, 0
+        for item in items:
+            top = bottom + item.cost
+            corners = [(left, bottom), (right, bottom), (right, top), (left, top)]
+            boxes.setdefault((bool(item.is_stream), bool(item.is_split)), []).append(corners)
+            bottom = top
+        loads.append(bottom)
+
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    axes = figure.subplots()
+    for style in sorted(boxes):
+        label, color = STYLES[style]
+        axes.add_collection(
+            PolyCollection(boxes[style], facecolor=color, edgecolor="white", linewidth=0.3, label=label)
+        )
+    axes.axhline(statistics.fmean(loads), color="black", linestyle="--", linewidth=1, label="mean")
+    axes.set(xlim=(-1, len(workers)), ylim=(0, 1.05 * max(*loads, 1)), xlabel="worker", ylabel="planned cost")
+    axes.set_title("\n".join(textwrap.fill(line, 130) for line in title.splitlines()), fontsize="medium")
+    figure.legend(loc="outside lower center", ncols=len(boxes) + 1, frameon=False)
+    try:
+        figure.savefig(path, dpi=150)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
