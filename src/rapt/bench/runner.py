@@ -24,7 +24,7 @@ INVARIANT_SUFFIX = " invariant"
 
 @dataclass(frozen=True)
 class Bench:
-    """Where and how cases run. `Bench.on(device)` picks the clocks that suit a device."""
+    """Where and how cases run. The default clocks need a GPU."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cuda"))
     pipelines: Sequence[str] = (AUTOMATIC,)
@@ -34,12 +34,6 @@ class Bench:
     sustained_clock: Clock = field(default_factory=SustainedClock)
     host_clock: Clock = field(default_factory=HostClock)
     wall_clock: Clock = field(default_factory=Clock)
-
-    @classmethod
-    def on(cls, device: torch.device, **settings: Any) -> "Bench":
-        if device.type != "cuda":
-            settings = {"device_clock": Clock(), "sustained_clock": Clock(), **settings}
-        return cls(device, **settings)
 
     def clock(self, measure: Measure, is_peer: bool) -> Clock:
         if measure is Measure.PLANNING and is_peer:

@@ -6,13 +6,14 @@ import typer
 from rapt.bench.cases import Case, dense, paged
 from rapt.bench.results import Result, Status
 from rapt.bench.runner import Bench, run_case
+from rapt.bench.timing import Clock
 from rapt.cli.bench_report import outcome, print_notes
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import print_table, say
 
 # fp32, because most CPUs emulate the 16-bit types slowly.
 CPU_CASES = (
-    Case("demo", "dense", dense(2, 512, 8, 2, 64, causal=True, dtype=torch.float32)),
+    Case("demo", "dense", dense(2, 384, 8, 2, 64, causal=True, dtype=torch.float32)),
     Case("demo", "serving", paged([(200, 700), (1, 2048)] + [(1, 300)] * 6, 8, 2, 64, dtype=torch.float32)),
 )
 GPU_CASES = (
@@ -21,10 +22,14 @@ GPU_CASES = (
 )
 
 
+class _BriefClock(Clock):
+    rounds = 1  # nothing is compared on a CPU, and the demo should be quick on a slow one
+
+
 def demo() -> None:
     """Run a dense call and a mixed prefill/decode batch, and check both against fp64. Needs no GPU."""
     on_gpu = torch.cuda.is_available()
-    bench = Bench.on(torch.device("cuda" if on_gpu else "cpu"))
+    bench = Bench() if on_gpu else Bench(torch.device("cpu"), device_clock=_BriefClock())
     say(f"Running on {torch.cuda.get_device_name() if on_gpu else 'the CPU; with a GPU, peers are timed too'}.")
     results = []
     for case in GPU_CASES if on_gpu else CPU_CASES:
