@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
 
 
 DEFAULT = Geometry()
+SERVING = Geometry(8, 2, 128, dtype=torch.bfloat16)
 
 
 class Sequence(NamedTuple):
@@ -73,6 +74,19 @@ def random_sequences(lengths, device, geometry=DEFAULT, *, sharpness=2.0):
         )
         for queries, keys in lengths
     ]
+
+
+def ragged(backend, geometry=DEFAULT):
+    """A batch of every kind of sequence: square, wide, tall, of one token, without queries and without keys."""
+    lengths = [(1, 1), (37, 37), (0, 5), (3, 150), (20, 9), (2, 0)]
+    if not backend.interpreted:
+        lengths += [(257, 257), (129, 700), (300, 130), (1, 1100)]
+    return random_sequences(lengths, backend.device, geometry)
+
+
+def decodes(backend, geometry=DEFAULT):
+    keys = [1, 17, 0, 300] if backend.interpreted else [1, 17, 0, 300, 128, 2500, 1023]
+    return random_sequences([(1, n) for n in keys], backend.device, geometry)
 
 
 def ramps(lengths, device, geometry=DEFAULT):
@@ -126,17 +140,19 @@ def varlen(sequences, *, gap=None, head=0, tail=0, fill=math.nan):
     return Call(rapt.varlen_attention, arguments, sequences, q_offsets[:-1])
 
 
-def paged(sequences, page_size=16, *, decode=False, tail=0, width=None, fill=math.nan):
+def paged(sequences, page_size=16, *, decode=False, tail=0, width=None, pool=None, fill=math.nan):
     """Scatters pages at random. Page 0 is unused, and so full of `fill`; the table's spare entries point to it.
 
-    With `decode`, every sequence has one query and no offsets are passed.
+    With `decode`, every sequence has one query and no offsets are passed. `width` and `pool` fix the pages of the
+    table and of the cache.
     """
     qs, ks, vs = zip(*sequences, strict=True)
     device = qs[0].device
     counts = [-(-len(k) // page_size) for k in ks]
     first_pages = list(accumulate(counts, initial=0))
     pages = first_pages.pop()
-    places = 1 + torch.randperm(pages + 2)[:pages]
+    pool = pool or pages + 3
+    places = 1 + torch.randperm(pool - 1)[:pages]
     table = torch.zeros(len(counts), width or max(counts) + 1, dtype=torch.int32)
     for row, own in zip(table, places.split(counts), strict=True):
         row[: len(own)] = own
@@ -145,7 +161,7 @@ def paged(sequences, page_size=16, *, decode=False, tail=0, width=None, fill=mat
     arguments = {"q": _store(qs, q_offsets[:-1], q_offsets[-1] + tail, fill)}
     for name, parts in (("k_cache", ks), ("v_cache", vs)):
         in_order = _store(parts, [page * page_size for page in first_pages], pages * page_size, fill)
-        arguments[name] = in_order.new_full((pages + 3, page_size, *in_order.shape[1:]), fill)
+        arguments[name] = in_order.new_full((pool, page_size, *in_order.shape[1:]), fill)
         arguments[name][places.to(device)] = in_order.unflatten(0, (pages, page_size))
     arguments |= {"page_table": table.to(device), "kv_lens": _lens(ks)}
     if not decode:

@@ -74,7 +74,7 @@ def _options_of(call, index, options):
     return own
 
 
-def assert_right(call, out, lse, *, only=None, **options):
+def assert_right(call, out, lse, /, *, only=None, **options):
     """Each sequence (or those in `only`) matches the oracle by itself, and rows that none owns are 0 and -inf."""
     outs = call.split(out)
     lses = [None] * len(outs) if lse is None else call.split(lse)

@@ -78,6 +78,12 @@ def kernel_device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE])
+def device(request):
+    """For calls that take their back end from the device, as `merge` and `append_kv` do."""
+    return request.param.device
+
+
 @pytest.fixture(autouse=True)
 def _same_start(monkeypatch):
     monkeypatch.delenv("RAPT_CHECK", raising=False)

@@ -1,0 +1,67 @@
+"""`invariant=True`: a row's bits depend on its query, its position and its visible keys, and on nothing else."""
+
+import calls
+import torch
+from checks import assert_right, assert_same_bits, run
+
+
+class Conversation:
+    """One long sequence, whose tokens from `first` on are computed in whatever steps a test asks for."""
+
+    def __init__(self, backend, geometry, *, scales=None, **options):
+        self.backend, self.geometry, self.scales = backend, geometry, scales
+        self.options = options | {"causal": True, "invariant": True}
+        self.first, self.keys = (0, 20500) if backend.on_gpu else (1010, 1060)
+        (self.sequence,) = calls.random_sequences([(self.keys, self.keys)], backend.device, geometry)
+        (self.whole,) = self.step([(self.first, self.keys)])
+
+    def call(self, chunks, mates=(), **placement):
+        q, k, v = self.sequence
+        sequences = calls.random_sequences(mates, self.backend.device, self.geometry)
+        sequences += [calls.Sequence(q[start:end], k[:end], v[:end]) for start, end in chunks]
+        call = calls.paged(sequences, **placement)
+        return calls.quantised(call, *self.scales) if self.scales else call
+
+    def step(self, chunks, mates=(), **placement):
+        """Runs each chunk (start, end) as a request, after its mates, over newly placed pages."""
+        call = self.call(chunks, mates, **placement)
+        out, lse = run(self.backend, call, **self.options)
+        return list(zip(call.split(out), call.split(lse), strict=True))[len(mates) :]
+
+    def assert_unchanged(self, chunks, mates=(), **placement):
+        for (start, end), got in zip(chunks, self.step(chunks, mates, **placement), strict=True):
+            expected = [result[start - self.first : end - self.first] for result in self.whole]
+            assert_same_bits(got, expected, f"tokens {start} to {end} in a step of {chunks} and in one prefill")
+
+
+def assert_invariant(conversation):
+    keys, on_gpu = conversation.keys, conversation.backend.on_gpu
+    last = conversation.call([(keys - 3, keys)])
+    assert_right(last, *(result[-3:] for result in conversation.whole), **conversation.options)
+
+    positions = [1023, 1024, keys - 1]
+    chunks = [(1011, 1013), (1013, 1050)]
+    mates = [(1, 5), (9, 70), (0, 0)]
+    if on_gpu:
+        positions += [0, 1, 127, 128, 511, 512, 2047, 2048, 4096, 8191, 8192, 16383, 16384, 20000]
+        chunks += [(0, 1), (1, 130), (500, 2100), (4090, 4097), (8000, 8257), (16380, 16390), (17001, keys)]
+        mates += [(700, 3000)] + [(1, 50 * n) for n in range(1, 140)]
+
+    conversation.assert_unchanged([(keys - 1, keys)], decode=True)
+    conversation.assert_unchanged([(position, position + 1) for position in positions], decode=True)
+    conversation.assert_unchanged(chunks[1:2], width=4096, tail=50)
+    conversation.assert_unchanged([*chunks, (keys - 1, keys)], mates)
+
+
+def test_alone_in_a_batch_decoded_or_in_chunks(backend):
+    assert_invariant(Conversation(backend, calls.SERVING))
+
+
+def test_with_a_window_and_sinks(backend):
+    sinks = torch.linspace(-1, 6, 4, device=backend.device)
+    left = 3000 if backend.on_gpu else 300
+    assert_invariant(Conversation(backend, calls.DEFAULT, window=(left, 0), sinks=sinks))
+
+
+def test_with_an_fp8_cache(general_backend):
+    assert_invariant(Conversation(general_backend, calls.DEFAULT, scales=(0.02, 0.05)))

@@ -1,0 +1,112 @@
+"""Which keys a row sees: causality, windows, alignment, boolean masks and speculative trees."""
+
+import math
+
+import calls
+import pytest
+import torch
+from checks import assert_rows_are, check, run
+
+
+def sliding(backend):
+    """Reaches to the left that put the window's edge on, beside and far from that of a block of keys."""
+    return [0, 17, 64] if backend.interpreted else [0, 1, 17, 63, 64, 65, 127, 128, 129, 500, 5000]
+
+
+def test_sliding_windows_dense(backend):
+    for pair in [(70, 150)] if backend.interpreted else [(304, 304), (144, 704), (304, 144)]:
+        call = calls.dense(calls.random_sequences([pair] * 2, backend.device))
+        for left in sliding(backend):
+            check(backend, call, causal=True, window=(left, None))
+
+
+def test_pages_left_of_every_window_are_never_read(backend):
+    call = calls.paged(calls.ragged(backend) + calls.decodes(backend))
+    for left in sliding(backend):
+        check(backend, calls.without_old_pages(call, left), causal=True, window=(left, 0))
+
+
+def test_two_sided_windows(backend):
+    call = calls.varlen(calls.ragged(backend))
+    for window in [(5, 3), (0, 70)] if backend.interpreted else [(5, 3), (0, 70), (127, 129), (200, 2), (2**40, 2**40)]:
+        check(backend, call, window=window)
+
+
+def test_windows_open_on_one_side(backend):
+    call = calls.varlen(calls.ragged(backend))
+    check(backend, call, window=(-1, 7))
+    check(backend, call, window=(7, -1))
+
+
+def test_top_left_alignment(backend):
+    check(backend, calls.dense(calls.ragged(backend), pad=0), causal=True, align="top_left")
+    check(backend, calls.paged(calls.ragged(backend)), window=(20, 3), align="top_left")
+
+
+def test_spellings_of_one_window(torch_backend):
+    call = calls.dense(calls.random_sequences([(20, 33)], torch_backend.device))
+    for options in (
+        {"window": (-1, -1)},
+        {"window": (None, None)},
+        {"window": (None, 0)},
+        {"window": (4, 9), "causal": True},
+        {"window": (0, 0)},
+        {"align": "top_left"},
+    ):
+        check(torch_backend, call, **options)
+
+
+def test_a_window_holds_left_plus_one_keys(backend):
+    call = calls.paged(calls.ramps([(1, 130), (5, 130), (130, 130)], backend.device))
+    for left, mean in ((3, 127.5), (0, 129)):
+        out, lse = run(backend, call, causal=True, window=(left, 0))
+        last_rows = [0, 5, 135]
+        assert_rows_are(out[last_rows], mean)
+        assert_rows_are(lse[last_rows], math.log(left + 1))
+
+
+def test_boolean_masks_broadcast(general_backend):
+    call = calls.dense(calls.random_sequences([(48, 80)] * 3, general_backend.device))
+    for shape in ((3, 4, 48, 80), (3, 1, 1, 80), (4, 48, 80), (48, 80)):
+        check(general_backend, call, mask=torch.rand(shape, device=general_backend.device) < 0.6)
+
+
+def test_boolean_mask_that_hides_whole_rows_and_blocks(general_backend):
+    mask = torch.rand(2, 4, 48, 400, device=general_backend.device) < 0.6
+    mask[:, :, 5] = False
+    mask[:, 1] = False
+    mask[0, :, :, :300] = False  # the running maximum stays -inf for several blocks
+    mask[1, :, :, 1:] = False
+    check(general_backend, calls.dense(calls.random_sequences([(48, 400)] * 2, general_backend.device)), mask=mask)
+
+
+def random_trees(call, width):
+    """Each new token sees itself and its ancestors. Columns past a request's own tokens hold True, and mean nothing."""
+    mask = torch.ones(len(call.arguments["q"]), width, dtype=torch.bool)
+    for start, (q, _, _) in zip(call.starts, call.sequences, strict=True):
+        tree = mask[start : start + len(q), : len(q)].fill_(False)
+        for token in range(len(q)):
+            if token:
+                tree[token] = tree[torch.randint(token, ())]
+            tree[token, token] = True
+    return mask.to(call.arguments["q"].device)
+
+
+@pytest.mark.parametrize("width", [7, 64])
+def test_tree_masks(backend, width):
+    # New tokens that are the whole sequence, that straddle a block's edge, and that follow keys enough to be split.
+    lengths = [(width, width), (1, 40), (width, 128 + width // 2), (0, 9), (5, 1300), (width - 1, 256)]
+    call = calls.paged(calls.random_sequences(lengths, backend.device), tail=2)
+    check(backend, call, causal=True, tree_mask=random_trees(call, width))
+
+
+def test_tree_mask_need_not_be_causal(backend):
+    call = calls.paged(calls.random_sequences([(7, 7), (6, 131), (7, 30)], backend.device))
+    tree_mask = torch.rand(20, 7, device=backend.device) < 0.5
+    tree_mask[[2, 9]] = False  # one of them then sees no key at all
+    check(backend, call, tree_mask=tree_mask)
+
+
+def test_tree_mask_wider_than_64(general_backend):
+    call = calls.paged(calls.random_sequences([(100, 170), (3, 20)], general_backend.device))
+    check(general_backend, call, causal=True, tree_mask=random_trees(call, 100))

@@ -1,0 +1,64 @@
+"""`rapt.merge` joins results over disjoint keys."""
+
+import math
+
+import calls
+import pytest
+import torch
+from checks import assert_right, assert_rows_are, run
+
+import rapt
+
+
+def attend_in_parts(backend, sequences, cuts, first_part_options):
+    parts = []
+    for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+        call = calls.varlen([calls.Sequence(q, k[start:end], v[start:end]) for q, k, v in sequences], tail=1)
+        parts.append(run(backend, call, **({} if parts else first_part_options)))
+    return zip(*parts, strict=True)
+
+
+def test_parts_merge_into_the_whole(backend):
+    sequences = calls.random_sequences([(5, 150), (20, 30), (2, 0), (1, 7)], backend.device)
+    outs, lses = attend_in_parts(backend, sequences, [10, 100], {})
+    assert_right(calls.varlen(sequences, tail=1), *rapt.merge(outs, lses))
+
+
+def test_sinks_given_to_one_part(torch_backend):
+    sequences = calls.random_sequences([(5, 150), (2, 0)], torch_backend.device, calls.SERVING)
+    options = {"sinks": torch.linspace(0, 8, 8, device=torch_backend.device)}
+    outs, lses = attend_in_parts(torch_backend, sequences, [70], options)
+    assert_right(calls.varlen(sequences, tail=1), *rapt.merge(outs, lses), **options)
+
+
+@pytest.mark.parametrize(
+    ("values", "logs", "value", "log"),
+    [
+        ([0, 4], [math.log(3), 0], 1, math.log(4)),
+        ([0, 0], [-math.inf, -math.inf], 0, -math.inf),
+        ([0, 5], [-math.inf, -1e5], 5, -1e5),
+        ([2, 4], [3e4, 3e4], 3, 3e4 + math.log(2)),
+        ([6], [1.5], 6, 1.5),
+        (range(20), [1] * 20, 9.5, 1 + math.log(20)),
+    ],
+)
+def test_closed_forms(device, values, logs, value, log):
+    outs = [torch.full((2, 3, 5, 24), x, dtype=torch.float16, device=device).transpose(1, 2) for x in values]
+    lses = [torch.full((2, 5, 3), x, dtype=torch.float32, device=device) for x in logs]
+    out, lse = rapt.merge(outs, lses)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((2, 5, 3, 24), torch.float16, (2, 5, 3), torch.float32)
+    assert_rows_are(out, value)
+    assert_rows_are(lse, log)
+
+
+def test_bad_arguments():
+    out, lse = torch.zeros(3, 2, 8), torch.zeros(3, 2)
+    for name, outs, lses in (
+        ("outs", [], []),
+        ("lses", [out, out], [lse]),
+        ("outs", [out, out[:2]], [lse, lse]),
+        ("outs", [out, out.half()], [lse, lse]),
+        ("lses", [out, out], [lse, lse.T]),
+    ):
+        with pytest.raises((ValueError, TypeError), match=name):
+            rapt.merge(outs, lses)
