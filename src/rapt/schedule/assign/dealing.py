@@ -1,0 +1,207 @@
+"""The second kernel: deals the listed items to buckets and writes the result.
+
+Where an item goes is known only once every bucket's count is. To save a third launch, all programs play the same deal,
+and each notes and then writes only its own share of the list.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.schedule.assign import rules
+from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, TILES_MASK, WORK, Items
+from rapt.schedule.assign.records import TileAssignment
+
+INT32_MAX = tl.constexpr(rules.INT32_MAX)
+CAP_MARGIN = tl.constexpr(rules.CAP_MARGIN)
+MATCHED_LAYERS = tl.constexpr(rules.MATCHED_LAYERS)
+MATCHED_SHARE = tl.constexpr(rules.MATCHED_SHARE)
+
+# Entries of the result written at a time.
+BLOCK = tl.constexpr(512)
+# More than any item costs, so a bucket this far over the lightest is never matched.
+FAR_BEHIND = tl.constexpr(1 << 34)
+
+
+class Share(NamedTuple):
+    """The items that this program writes, and where it notes each one's place in its bucket << 32 | its bucket."""
+
+    places: Any
+    first: Any
+    end: Any
+
+
+@triton.jit
+def _deal_greedily(items: Items, share: Share, count: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr) -> Any:
+    """Returns each bucket's number of tiles."""
+    bucket = tl.arange(0, BUCKETS)
+    # Loads are kept relative to the lightest, and so never exceed one tile's cost.
+    loads = tl.zeros([BUCKETS], tl.int32)
+    tiles = tl.zeros([BUCKETS], tl.int32)
+    for index in range(count):
+        cost = (tl.load(items.weights + index) >> COST_SHIFT).to(tl.int32)
+        loads -= tl.min(tl.where(bucket < num_buckets, loads, INT32_MAX))
+        takes = bucket == tl.min(tl.where(loads == 0, bucket, BUCKETS))
+        is_own = (index >= share.first) & (index < share.end)
+        tl.store(share.places + index + 0 * bucket, (tiles.to(tl.int64) << 32) | bucket, takes & is_own)
+        loads += tl.where(takes, cost, 0)
+        tiles += takes.to(tl.int32)
+    return tiles
+
+
+@triton.jit
+def _rank(lag: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+    """Each bucket's place in order of `lag`, the lowest first on a tie. `keys` is this program's scratch."""
+    bucket = tl.arange(0, BUCKETS)
+    key = tl.minimum(lag, FAR_BEHIND) * BUCKETS + bucket
+    tl.store(keys + bucket, key)
+    tl.debug_barrier()
+    rank = tl.zeros([BUCKETS], tl.int32)
+    for first in range(0, num_buckets, ROWS):
+        other = first + tl.arange(0, ROWS)[None, :]
+        other_key = tl.load(keys + other, other < num_buckets, FAR_BEHIND * BUCKETS * 2)
+        rank += tl.sum((other_key < key[:, None]).to(tl.int32), 1)
+    tl.debug_barrier()  # the next round overwrites the keys
+    return rank
+
+
+@triton.jit
+def _deal_layers(
+    items: Items,
+    share: Share,
+    loads: tl.tensor,
+    tiles: tl.tensor,
+    seat: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    cap: tl.tensor,
+    BUCKETS: tl.constexpr,
+    LAYERS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Deals items `start` to `end` back and forth over seats 0 to `width`, until a layer would break the cap.
+
+    The first layer is dealt whatever it costs, so every round advances. Returns loads, tiles and the next item.
+    """
+    # Triton spreads a gather's first axis over threads, so with buckets first each thread sums its own layers.
+    layer = tl.arange(0, LAYERS)[None, :]
+    offset = layer * width + tl.where(layer % 2 == 0, seat[:, None], width - 1 - seat[:, None])
+    limit = tl.where(seat < width, end, -INT32_MAX)[:, None]  # an unseated bucket's index can be negative
+    cursor = start
+    depth = tl.full([], LAYERS, tl.int32)
+    while (depth == LAYERS) & (cursor < end):
+        index = cursor + offset
+        weights = tl.load(items.weights + index, index < limit, 0)
+        taken = tl.sum(weights, 1)
+        if tl.max((loads + (taken >> COST_SHIFT) > cap).to(tl.int32)) != 0:
+            running = loads[:, None] + (tl.cumsum(weights, 1) >> COST_SHIFT)
+            breaks_cap = (running > cap) & (weights != 0) & ((layer > 0) | (cursor > start))
+            depth = tl.min(tl.min(tl.where(breaks_cap, layer, LAYERS), 1))
+            weights = tl.where(layer < depth, weights, 0)
+            taken = tl.sum(weights, 1)
+        if (cursor < share.end) & (cursor + depth * width > share.first):
+            sizes = weights.to(tl.int32) & TILES_MASK
+            place = (tiles[:, None] + tl.cumsum(sizes, 1) - sizes).to(tl.int64) << 32
+            is_own = (sizes != 0) & (index >= share.first) & (index < share.end)
+            tl.store(share.places + index, place | tl.arange(0, BUCKETS)[:, None], is_own)
+        loads += taken >> COST_SHIFT
+        tiles += taken.to(tl.int32) & TILES_MASK
+        cursor = tl.minimum(cursor + depth * width, end)
+    return loads, tiles, cursor
+
+
+@triton.jit
+def _deal_in_rounds(
+    items: Items,
+    share: Share,
+    keys: tl.tensor,
+    count: tl.tensor,
+    work: tl.tensor,
+    num_buckets: tl.tensor,
+    BUCKETS: tl.constexpr,
+    LAYERS: tl.constexpr,
+) -> tl.tensor:
+    """Returns each bucket's number of tiles."""
+    exists = tl.arange(0, BUCKETS) < num_buckets
+    loads = tl.zeros([BUCKETS], tl.int64)
+    tiles = tl.zeros([BUCKETS], tl.int32)
+    target = (work + work // CAP_MARGIN) // num_buckets
+    cursor = tl.zeros([], tl.int32)
+    while cursor < count:
+        next_cost = tl.load(items.weights + cursor) >> COST_SHIFT
+        lightest, cap = tl.zeros([], tl.int64), tl.maximum(target, next_cost)
+        seat, width, end = tl.arange(0, BUCKETS), num_buckets, count
+        if cursor > 0:  # the first round seats everyone, and can skip these reductions
+            heaviest = tl.max(loads)
+            lightest = tl.min(tl.where(exists, loads, heaviest))
+            cap = tl.maximum(tl.maximum(target, heaviest), lightest + next_cost)
+            if (count - cursor <= MATCHED_LAYERS * num_buckets) & (next_cost * MATCHED_SHARE > cap):
+                seat = tl.where(exists, _rank(loads - lightest, keys, num_buckets, BUCKETS, 2 * LAYERS), num_buckets)
+                has_item = exists & (cursor + seat < count)
+                cost = tl.load(items.weights + cursor + seat, has_item, 0) >> COST_SHIFT
+                # Seating stops at a bucket so heavy that the lightest had better take a second item.
+                width = tl.min(tl.where(has_item & (loads <= lightest + cost), num_buckets, seat))
+                end = cursor + width
+            else:
+                seated = (exists & (loads + tl.maximum(next_cost, (cap - lightest) >> 1) <= cap)).to(tl.int32)
+                seat = tl.where(seated != 0, tl.cumsum(seated) - 1, num_buckets)
+                width = tl.sum(seated)
+        loads, tiles, cursor = _deal_layers(items, share, loads, tiles, seat, width, cursor, end, cap, BUCKETS, LAYERS)
+    return tiles
+
+
+@triton.jit
+def _store_entries(
+    result: TileAssignment, position: tl.tensor, tile: tl.tensor, head: tl.tensor, request: tl.tensor, mask: tl.tensor
+) -> None:
+    tl.store(result.tiles + position, tile, mask)
+    tl.store(result.heads + position, head, mask)
+    tl.store(result.batches + position, request, mask)
+
+
+@triton.jit
+def _write_share(result: TileAssignment, items: Items, share: Share) -> None:
+    for first in range(share.first, share.end, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        mask = index < share.end
+        place = tl.load(share.places + index, mask, 0)
+        head, request = tl.load(items.heads + index, mask), tl.load(items.requests + index, mask)
+        tile, partner = tl.load(items.tiles + index, mask), tl.load(items.partners + index, mask, -1)
+        position = tl.load(result.work_indptr + place.to(tl.int32), mask, 0) + (place >> 32).to(tl.int32)
+        _store_entries(result, position, tile, head, request, mask)
+        _store_entries(result, position + 1, partner, head, request, partner >= 0)
+
+
+@triton.jit(do_not_specialize=["capacity", "num_buckets"])
+def deal_items(
+    result: TileAssignment,
+    items: Items,
+    places: tl.tensor,
+    keys: tl.tensor,
+    capacity: tl.tensor,
+    num_buckets: tl.tensor,
+    GREEDY: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    LAYERS: tl.constexpr,
+) -> None:
+    """`BUCKETS` is `num_buckets` rounded up to a power of two; `LAYERS`, which is even, are dealt at a time."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    count = tl.load(items.summary + ITEM_COUNT).to(tl.int32)
+    work, is_greedy = tl.load(items.summary + WORK), tl.load(items.summary + IS_GREEDY) != 0
+    share_size = tl.cdiv(count, programs)
+    share = Share(places, program * share_size, tl.minimum((program + 1) * share_size, count))
+    if GREEDY or is_greedy:
+        tiles = _deal_greedily(items, share, count, num_buckets, BUCKETS)
+    else:
+        tiles = _deal_in_rounds(items, share, keys + program * BUCKETS, count, work, num_buckets, BUCKETS, LAYERS)
+
+    # Every program stores the same offsets, so none has to wait for another's.
+    bucket = tl.arange(0, BUCKETS)
+    tl.store(result.work_indptr, 0)
+    tl.store(result.work_indptr + 1 + bucket, tl.cumsum(tiles), bucket < num_buckets)
+    tl.debug_barrier()  # other threads read the offsets and the places
+    _write_share(result, items, share)
+    for first in range(tl.sum(tiles) + program * BLOCK, capacity, programs * BLOCK):
+        unused = first + tl.arange(0, BLOCK)
+        _store_entries(result, unused, -1, -1, -1, unused < capacity)

@@ -1,0 +1,154 @@
+"""Both policies in plain Python, for tensors on devices that run no kernel."""
+
+import heapq
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from rapt.schedule.assign import rules
+from rapt.schedule.assign.records import Job, TileAssignment
+
+
+class Item(NamedTuple):
+    """One or two tiles that go to the same bucket."""
+
+    cost: int
+    request: int
+    head: int
+    tiles: tuple[int, ...]
+
+
+class Request(NamedTuple):
+    rows: int
+    keys: int
+    tiles: int
+    step: int  # how many more keys a tile sees than the one before it
+
+    def classic_cost(self, tile: int) -> int:
+        """Negative for a causal tile before the first key."""
+        return self.keys - (self.tiles - 1 - tile) * self.step
+
+    def cost(self, tile: int) -> int:
+        visible = self.keys - (max(self.rows - (tile + 1) * self.step, 0) if self.step else 0)
+        return visible + rules.TILE_OVERHEAD if visible > 0 else rules.BLIND_TILE_COST
+
+
+def assign_on_host(job: Job, result: TileAssignment) -> None:
+    requests = _read_requests(job)
+    tiles = job.num_heads * sum(request.tiles for request in requests)
+    if job.greedy or job.num_buckets < tiles <= rules.FEW_TILES:
+        buckets = _deal_greedily(_list_in_classic_order(requests, job.num_heads), job.num_buckets)
+    else:
+        buckets = _deal_in_rounds(_list_by_cost(requests, job.num_heads, job.num_buckets), job.num_buckets)
+
+    lists = [[(tile, item.head, item.request) for item in items for tile in item.tiles] for items in buckets]
+    result.work_indptr.copy_(torch.tensor([0, *accumulate(map(len, lists))], device="cpu"))
+    for column, output in enumerate((result.tiles, result.heads, result.batches)):
+        output[:tiles] = torch.tensor([entry[column] for entries in lists for entry in entries], device="cpu")
+        output[tiles:] = -1
+
+
+def _read_requests(job: Job) -> list[Request]:
+    q_lens = [max(length, 0) for length in job.q.read()]
+    if sum(q_lens) > job.max_tokens:
+        return []
+    step = job.tile_size if job.causal else 0
+    return [
+        Request(rows, min(max(keys, 0), rules.INT32_MAX), -(-rows // job.tile_size), step)
+        for rows, keys in zip(q_lens, job.kv.read(), strict=True)
+    ]
+
+
+def _list_in_classic_order(requests: list[Request], num_heads: int) -> list[Item]:
+    return [
+        Item(max(request.classic_cost(tile), 0), index, head, (tile,))
+        for head in range(num_heads)
+        for index, request in enumerate(requests)
+        for tile in reversed(range(request.tiles))
+    ]
+
+
+def _deal_greedily(items: list[Item], num_buckets: int) -> list[list[Item]]:
+    buckets: list[list[Item]] = [[] for _ in range(num_buckets)]
+    heap = [(0, bucket) for bucket in range(num_buckets)]
+    for item in items:
+        load, bucket = heap[0]
+        heapq.heapreplace(heap, (load + item.cost, bucket))
+        buckets[bucket].append(item)
+    return buckets
+
+
+def _groups(request: Request, work: int, num_buckets: int) -> list[tuple[int, list[tuple[int, ...]]]]:
+    """A request's run and its singles, each as (priority, the tiles of one head's items)."""
+    last = request.tiles - 1
+    spread = last * request.step
+    if spread * rules.FLAT_SPREAD <= request.keys:
+        return [(request.keys - spread // 2, [(tile,) for tile in range(last, -1, -1)])]
+
+    paired = min(request.tiles, -(-request.keys // request.step))
+    pair_on_each = (request.keys + max(request.classic_cost(0), 0) + 2 * rules.TILE_OVERHEAD) * num_buckets
+    if pair_on_each * rules.ALL_SINGLE_BELOW > work:
+        paired = 0
+    elif pair_on_each * rules.HALF_SINGLE_BELOW > work:
+        paired //= 2
+    elif pair_on_each * rules.QUARTER_SINGLE_BELOW > work:
+        paired -= -(-paired // 4)
+    singles = request.tiles - paired // 2 * 2
+    priority = request.keys + request.classic_cost(singles) + rules.TILE_OVERHEAD
+    run: list[tuple[int, ...]] = [(last - pair, singles + pair) for pair in range(paired // 2)]
+    return [(priority, run), *((request.classic_cost(tile), [(tile,)]) for tile in range(singles))]
+
+
+def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> list[Item]:
+    work = num_heads * sum(request.cost(tile) for request in requests for tile in range(request.tiles))
+    groups = [
+        (-priority, index, members)
+        for index, request in enumerate(requests)
+        for priority, members in _groups(request, work, num_buckets)
+    ]
+    items = []
+    for _, index, members in sorted(groups):
+        costs = [sum(map(requests[index].cost, tiles)) for tiles in members]
+        for head in range(num_heads):
+            items += [Item(cost, index, head, tiles) for cost, tiles in zip(costs, members, strict=True)]
+    return items
+
+
+def _deal_in_rounds(items: list[Item], num_buckets: int) -> list[list[Item]]:
+    buckets: list[list[Item]] = [[] for _ in range(num_buckets)]
+    loads = [0] * num_buckets
+    work = sum(item.cost for item in items)
+    target = (work + work // rules.CAP_MARGIN) // num_buckets
+    cursor = 0
+    while cursor < len(items):
+        lightest, next_cost, left = min(loads), items[cursor].cost, len(items) - cursor
+        cap = max(target, max(loads), lightest + next_cost)
+        if cursor and left <= rules.MATCHED_LAYERS * num_buckets and next_cost * rules.MATCHED_SHARE > cap:
+            seated = _match(loads, items[cursor : cursor + num_buckets])
+            end = cursor + len(seated)
+        else:
+            room = max(next_cost, (cap - lightest) // 2)
+            seated = [bucket for bucket, load in enumerate(loads) if load + room <= cap]
+            end = len(items)
+
+        first = cursor
+        while cursor < end:
+            layer = list(zip(seated, items[cursor : cursor + len(seated)], strict=False))
+            if cursor > first and any(loads[bucket] + item.cost > cap for bucket, item in layer):
+                break
+            for bucket, item in layer:
+                loads[bucket] += item.cost
+                buckets[bucket].append(item)
+            cursor += len(layer)
+            seated.reverse()
+    return buckets
+
+
+def _match(loads: list[int], items: list[Item]) -> list[int]:
+    """Buckets from the lightest up, until one is so heavy that the lightest had better take a second item."""
+    order = sorted(range(len(loads)), key=loads.__getitem__)[: len(items)]
+    for seat, bucket in enumerate(order):
+        if loads[bucket] > loads[order[0]] + items[seat].cost:
+            return order[:seat]
+    return order

@@ -1,0 +1,79 @@
+"""Sizes and launches the two kernels."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.problem.hardware import Hardware
+from rapt.schedule.assign import dealing, listing
+from rapt.schedule.assign.items import SUMMARY_SIZE, Items
+from rapt.schedule.assign.records import Job, TileAssignment
+
+WARPS = 8
+# Listing programs that a processor runs at once. More parts than fit would only make a second wave.
+LISTERS_PER_PROCESSOR = 4
+MAX_PARTS = 32
+# Every dealing program reads the whole list, so more of them would compete for L2.
+MAX_DEALERS = 32
+# Items that a dealing program holds in registers, padding included.
+DEALT_AT_A_TIME = 4096
+MAX_LAYERS = 128
+
+
+class Scratch(NamedTuple):
+    items: Items
+    places: Tensor
+    keys: Tensor
+
+
+def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> None:
+    device = result.tiles.device
+    parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // job.batch, 1), MAX_PARTS)
+    dealers = min(triton.cdiv(job.capacity, dealing.BLOCK.value), hardware.processors, MAX_DEALERS)
+    buckets = max(triton.next_power_of_2(job.num_buckets), 32)
+    scratch = _allocate(job.capacity, dealers * buckets, device)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        listing.list_items[(job.batch, parts)](
+            scratch.items,
+            job.q.values,
+            job.q.values.stride(0),
+            job.kv.values,
+            job.kv.values.stride(0),
+            job.batch,
+            job.max_tokens,
+            job.num_heads,
+            job.num_buckets,
+            _listing_config(job.tile_size, job.causal, job.greedy, job.q.is_offsets, job.kv.is_offsets),
+            num_warps=WARPS,
+            num_stages=1,
+        )
+        dealing.deal_items[(dealers,)](
+            result,
+            *scratch,
+            job.capacity,
+            job.num_buckets,
+            job.greedy,
+            buckets,
+            min(max(DEALT_AT_A_TIME // buckets, 2), MAX_LAYERS),
+            # Within one warp, the greedy rule's two reductions a tile need no barrier.
+            num_warps=1 if job.greedy and buckets <= 512 else WARPS,
+            num_stages=1,
+        )
+
+
+@cache
+def _listing_config(*fields: int) -> listing.Config:
+    return listing.Config(*map(tl.constexpr, fields))
+
+
+def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:
+    # Triton would compile anew for a vector that is not 16-byte aligned.
+    size = triton.cdiv(capacity, 4) * 4
+    wide = torch.empty(2 * size + keys + SUMMARY_SIZE, dtype=torch.int64, device=device)
+    weights, places, key_scratch, summary = wide.split([size, size, keys, SUMMARY_SIZE])
+    narrow = torch.empty((4, size), dtype=torch.int32, device=device)
+    return Scratch(Items(summary, weights, *narrow.unbind()), places, key_scratch)

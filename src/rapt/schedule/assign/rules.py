@@ -1,0 +1,24 @@
+"""The constants that the kernels and their host version share. Costs are in keys."""
+
+INT32_MAX = 2**31 - 1
+
+# What a tile costs beyond its visible keys: loading queries, filling the pipeline and storing the result.
+TILE_OVERHEAD = 64
+# A tile that sees no key only stores zeros.
+BLIND_TILE_COST = 16
+
+# A request's tiles count as equal if they differ by at most 1 / FLAT_SPREAD of its keys.
+FLAT_SPREAD = 8
+# With fewer than this many of a request's pairs to a mean load, all, half or a quarter of its tiles stay single.
+ALL_SINGLE_BELOW = 3
+HALF_SINGLE_BELOW = 8
+QUARTER_SINGLE_BELOW = 32
+
+# Buckets are filled to 1 / CAP_MARGIN over the mean load. A tighter cap takes more rounds.
+CAP_MARGIN = 48
+# The last MATCHED_LAYERS layers are matched to buckets by load, if their items exceed 1 / MATCHED_SHARE of the cap.
+MATCHED_LAYERS = 2
+MATCHED_SHARE = 24
+
+# The parallel policy hands over to the greedy rule up to this many tiles, unless each can have a bucket to itself.
+FEW_TILES = 128
