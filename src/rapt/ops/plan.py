@@ -43,11 +43,12 @@ class _Planned(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    first_fixed_axis: int  # 1 for a cache: nothing in a plan depends on the number of pages
 
     def check(self, name: str, tensor: object) -> None:
         if not isinstance(tensor, Tensor):
             raise wrong_type(name, tensor, "a torch.Tensor")
-        if tensor.shape != self.shape:
+        if tensor.shape[self.first_fixed_axis :] != self.shape[self.first_fixed_axis :]:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but the plan was made for {list(self.shape)}")
         if tensor.dtype != self.dtype:
             raise ValueError(f"{name} has dtype {tensor.dtype}, but the plan was made for {self.dtype}")
@@ -64,6 +65,7 @@ class PagedPlan:
 
     _selection: Selection
     _scratch: Any
+    _pages: int  # in the last cache seen, for RAPT_CHECK
 
     def __init__(self, step: Step, layer: Layer | None) -> None:
         self._step = step
@@ -92,13 +94,16 @@ class PagedPlan:
     ) -> Tensor | tuple[Tensor, Tensor]:
         """One layer's attention, with the arguments and results of `rapt.paged_attention`.
 
-        q and the caches must have the planned shapes, dtypes and device. Their strides may differ from layer to layer.
+        q and the caches must have the planned shapes, dtypes and device. Their strides, and the number of
+        pages, may differ from layer to layer.
         """
         check_flag("return_lse", return_lse)
         if not self._planned:
             self._bind(Layer(q, k_cache, v_cache), out)
         for planned, name, tensor in zip(self._planned, Layer._fields, (q, k_cache, v_cache), strict=True):
             planned.check(name, tensor)
+        if k_cache.shape[0] != v_cache.shape[0]:
+            raise ValueError(f"k_cache has {len(k_cache)} pages and v_cache has {len(v_cache)}; they must be equal")
         inputs = layer_inputs(q, k_cache, v_cache, sinks, k_scale, v_scale) | self._shared_inputs
         check_results(out, self._out_shape, inputs, self._lengths)
         if self._step.options.workspace is not None:
@@ -106,6 +111,7 @@ class PagedPlan:
         selection = self._selection_for(describe_storage(q, k_cache, v_cache, out))
 
         out, lse = allocate_results(q, self._out_shape, out, return_lse)
+        self._pages = k_cache.shape[0]
         with on_device(self._device):
             self._audit()
             if out.numel():
@@ -131,10 +137,12 @@ class PagedPlan:
         self._shared_inputs = {name: call.inputs[name] for name in ("page_table", "tree_mask", "alibi_slopes")}
         self._lengths: Lengths = call.lengths
         self._out_shape: tuple[int, ...] = call.out_shape
-        self._pages: int = layer.k_cache.shape[0]
+        self._pages = layer.k_cache.shape[0]
         self._schedule()
         # Set last, so that a first run that fails leaves the plan unbound.
-        self._planned = tuple(_Planned(tensor.shape, tensor.dtype, tensor.device) for tensor in layer)
+        self._planned = tuple(
+            _Planned(t.shape, t.dtype, t.device, axis) for t, axis in zip(layer, (0, 1, 1), strict=True)
+        )
 
     def _schedule(self) -> None:
         with on_device(self._device):

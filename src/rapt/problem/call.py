@@ -79,7 +79,7 @@ def check_keys_and_values(k_name: str, k: Tensor, v_name: str, v: Tensor) -> Non
         )
     for name, dim in ((k_name, k.shape[-1]), (v_name, v.shape[-1])):
         if not 1 <= dim <= MAX_HEAD_DIM:
-            raise ValueError(f"{name} has head dim {dim}; it must be from 1 to {MAX_HEAD_DIM}")
+            raise ValueError(f"{name} has head dim {dim}; those of q, keys and values must be from 1 to {MAX_HEAD_DIM}")
 
 
 def check_heads(q: Tensor, k_name: str, k: Tensor) -> None:

@@ -9,7 +9,7 @@ VECTOR_BYTES = 16
 
 def address(tensor: Tensor) -> int:
     """A meta tensor has no address, so its storage is taken to start at 0."""
-    return tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+    return int(tensor.storage_offset()) * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -94,6 +94,7 @@ def append_kernel(
     tokens: tl.tensor,
     capacity: tl.tensor,
     pages: tl.tensor,
+    WRITES: tl.constexpr,  # Triton 3.6 cannot take the len() of a tuple with a None inside
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -116,7 +117,7 @@ def append_kernel(
         entry = page_table + request * table_row_stride + position // PAGE_SIZE * table_column_stride
         page = tl.load(entry).to(tl.int64)
         if (page >= 0) & (page < pages):
-            for index in tl.static_range(len(writes)):
+            for index in tl.static_range(WRITES):
                 _copy(writes[index], token, page, position % PAGE_SIZE, head, head < KV_HEADS)
 
 
@@ -139,6 +140,7 @@ def append(call: Append) -> None:
         tokens,
         table_width * page_size,
         pages,
+        WRITES=len(call.writes),
         PAGE_SIZE=page_size,
         KV_HEADS=kv_heads,
         HEADS=heads,
