@@ -1,0 +1,102 @@
+"""The records that attention kernels take, and how the host fills them."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.problem.spec import Problem
+from rapt.problem.tiling import Tiling, reach
+
+
+def opaque(value: int) -> int:
+    """Hides a length or stride from Triton, which would compile anew for 1 and for multiples of 16.
+
+    `do_not_specialize` does not reach inside tuples. The code is odd and negative, and fits int32 below 2**30.
+    """
+    return ~(2 * value)
+
+
+@triton.jit
+def reveal(code: tl.tensor) -> tl.tensor:
+    return ~code >> 1
+
+
+class View(NamedTuple):
+    """A tensor of up to four axes. Triton specialises on these strides, which lets it vectorise loads."""
+
+    data: Any
+    strides: Any
+
+
+class Table(NamedTuple):
+    """A small tensor whose strides follow the batch's shape, and so are opaque."""
+
+    data: Any
+    strides: Any
+
+
+def view(tensor: Tensor | None) -> View | None:
+    if tensor is None:
+        return None
+    # Zero suits any index into an axis of one entry, so packed tokens need no batch case in a kernel.
+    return View(tensor, tuple(0 if size == 1 else s for size, s in zip(tensor.shape, tensor.stride(), strict=True)))
+
+
+def table(tensor: Tensor | None) -> Table | None:
+    strided = view(tensor)
+    return None if strided is None else Table(tensor, tuple(map(opaque, strided.strides)))
+
+
+@triton.jit
+def locate(tensor: View, outer: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers to the rows of a [batch or page, token, head, dim] view."""
+    strides = tensor.strides
+    offset = tl.cast(outer, tl.int64) * strides[0] + tl.cast(token, tl.int64) * strides[1]
+    return tensor.data + (offset + tl.cast(head, tl.int64) * strides[2])
+
+
+@triton.jit
+def entry(tensor: Table, index: tl.tuple) -> tl.tensor:
+    """Pointers to a table's entries; `index` has one item an axis."""
+    pointer = tensor.data
+    for axis in tl.static_range(len(index)):
+        pointer = pointer + tl.cast(index[axis], tl.int64) * reveal(tensor.strides[axis])
+    return pointer
+
+
+class Reach(NamedTuple):
+    """A band for kernels, opaque. `anchor` is 1 where the band is aligned bottom right, and 0 for top left."""
+
+    left: Any
+    right: Any
+    anchor: Any
+
+
+def band_reach(problem: Problem) -> Reach:
+    band = problem.band
+    return Reach(opaque(reach(band.left)), opaque(reach(band.right)), opaque(0 if band.top_left else 1))
+
+
+class Geometry(NamedTuple):
+    """The compile-time constants of every kernel that reads or writes a work list."""
+
+    ROWS: Any
+    KEYS: Any
+    GROUP: Any
+    WINDOWED: Any  # the band has a left edge
+    INVARIANT: Any
+    CHAINED: Any
+
+
+@lru_cache(maxsize=1024)
+def constants(record: type, *values: object) -> Any:
+    """A record of compile-time constants. Triton needs each field wrapped."""
+    return record(*map(tl.constexpr, values))
+
+
+def geometry(problem: Problem, tiling: Tiling) -> Geometry:
+    windowed = problem.band.left is not None
+    return constants(Geometry, tiling.rows, tiling.keys, problem.group, windowed, problem.invariant, tiling.chained)

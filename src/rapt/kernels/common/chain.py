@@ -1,0 +1,21 @@
+"""Programmatic dependent launch: a chained kernel may start while the one before it still runs."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def wait_for_previous_kernel(G: tl.constexpr) -> None:
+    if G.CHAINED:
+        tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def let_next_kernel_start(G: tl.constexpr) -> None:
+    if G.CHAINED:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+def launch_options(chained: bool) -> dict[str, bool]:
+    """Options for every kernel of a chain. Only NVIDIA's back end knows `launch_pdl`."""
+    return {"enable_fp_fusion": False, "launch_pdl": True} if chained else {"enable_fp_fusion": False}

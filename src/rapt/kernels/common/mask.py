@@ -1,0 +1,78 @@
+"""Which keys a row sees. This is the kernels' and the planner's only definition of the band."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import Reach, Table, entry, reveal
+
+
+class Sequence(NamedTuple):
+    """Where a request's tokens and keys lie. The planner has clamped all four to the storage."""
+
+    q_start: Any
+    q_len: Any
+    kv_start: Any
+    kv_len: Any
+
+
+@triton.jit
+def diagonal(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+    """The key that a token is aligned with."""
+    return token + (sequence.kv_len - sequence.q_len) * reveal(band.anchor)
+
+
+@triton.jit
+def first_key(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+    return tl.maximum(diagonal(token, sequence, band) - reveal(band.left), 0)
+
+
+@triton.jit
+def end_key(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+    return tl.maximum(tl.minimum(diagonal(token, sequence, band) + reveal(band.right) + 1, sequence.kv_len), 0)
+
+
+@triton.jit
+def token_span(row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, G: tl.constexpr) -> tl.tuple:
+    """The first and the last real token among ROWS rows."""
+    return row // G.GROUP, tl.minimum((row + ROWS - 1) // G.GROUP, sequence.q_len - 1)
+
+
+@triton.jit
+def tile_blocks(tile: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -> tl.tuple:
+    """The blocks that a tile visits. One that sees nothing gets a block all the same, and so writes its zeros."""
+    first, last = token_span(tile * G.ROWS, G.ROWS, sequence, G)
+    first_block = first_key(first, sequence, band) // G.KEYS
+    return first_block, tl.maximum((end_key(last, sequence, band) + G.KEYS - 1) // G.KEYS, first_block + 1)
+
+
+@triton.jit
+def inner_blocks(
+    row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, band: Reach, tree: Table | None, G: tl.constexpr
+) -> tl.tuple:
+    """The blocks that ROWS rows all see whole, which need no mask. The range may be empty or reversed."""
+    first, last = token_span(row, ROWS, sequence, G)
+    end = end_key(first, sequence, band)
+    if tree is not None:
+        end = tl.minimum(end, tl.maximum(sequence.kv_len - sequence.q_len, 0))
+    return (first_key(last, sequence, band) + G.KEYS - 1) // G.KEYS, end // G.KEYS
+
+
+@triton.jit
+def in_band(
+    token: tl.tensor, key: tl.tensor, origin: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr
+) -> tl.tensor:
+    """Whether each token sees key `origin + key`. Moving the origin to the bounds leaves one comparison a score."""
+    seen = key < end_key(token, sequence, band) - origin
+    if G.WINDOWED:
+        seen = seen & (key >= first_key(token, sequence, band) - origin)
+    return seen
+
+
+@triton.jit
+def in_tree(token: tl.tensor, key: tl.tensor, sequence: Sequence, tree: Table, width: tl.tensor) -> tl.tensor:
+    """Whether the tree mask lets each token see each key. It has no say over the keys before the new tokens."""
+    column = key - (sequence.kv_len - sequence.q_len)
+    stored = (column >= 0) & (column < reveal(width)) & (token < sequence.q_len)
+    return (column < 0) | (tl.load(entry(tree, (sequence.q_start + token, column)), stored, 0) != 0)

@@ -1,0 +1,103 @@
+"""Where a tile's result goes: folded with an earlier part, into a partial slot, or out to the caller."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import entry, locate, table, view
+from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.numbers import narrow
+from rapt.kernels.common.softmax import fold, fold_weights
+from rapt.kernels.common.work import Partials, partial_rows
+from rapt.problem.spec import Operands
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    sinks: Any
+
+
+def results(operands: Operands) -> Results:
+    return Results(view(operands.out), table(operands.lse), table(operands.sinks))
+
+
+class Rows(NamedTuple):
+    """Some rows of a tile."""
+
+    in_tile: Any
+    token: Any  # within the request
+    head: Any  # query head
+    real: Any
+
+
+@triton.jit
+def tile_rows(first: tl.tensor, in_tile: tl.tensor, kv_head: tl.tensor, sequence: Sequence, G: tl.constexpr) -> Rows:
+    row = (first + in_tile).to(tl.uint32)
+    token = (row // G.GROUP).to(tl.int32)
+    return Rows(in_tile, token, kv_head * G.GROUP + (row % G.GROUP).to(tl.int32), token < sequence.q_len)
+
+
+@triton.jit
+def store_partial(
+    partials: Partials, slot: tl.tensor, rows: Rows, columns: tl.tensor, out: tl.tensor, V_DIM: tl.constexpr
+) -> None:
+    at = partial_rows(partials, slot, rows.in_tile)[:, None] * V_DIM + columns[None, :]
+    tl.store(partials.out + at, out, rows.real[:, None] & (columns < V_DIM)[None, :])
+
+
+@triton.jit
+def store_partial_lse(partials: Partials, slot: tl.tensor, rows: Rows, lse: tl.tensor) -> None:
+    tl.store(partials.lse + partial_rows(partials, slot, rows.in_tile), lse, rows.real)
+
+
+@triton.jit
+def fold_after(
+    partials: Partials,
+    slot: tl.tensor,
+    rows: Rows,
+    columns: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    V_DIM: tl.constexpr,
+) -> tl.tuple:
+    """The result in a slot, with this one folded in after it."""
+    earlier, earlier_lse = load_partial(partials, slot, rows, columns, V_DIM)
+    return fold(earlier, earlier_lse, out, lse)
+
+
+@triton.jit
+def load_partial(partials: Partials, slot: tl.tensor, rows: Rows, columns: tl.tensor, V_DIM: tl.constexpr) -> tl.tuple:
+    row = partial_rows(partials, slot, rows.in_tile)
+    stored = rows.real[:, None] & (columns < V_DIM)[None, :]
+    out = tl.load(partials.out + row[:, None] * V_DIM + columns[None, :], stored, 0.0)
+    return out, tl.load(partials.lse + row, rows.real, float("-inf"))
+
+
+@triton.jit
+def conclude(results: Results, request: tl.tensor, sequence: Sequence, rows: Rows, lse: tl.tensor) -> tl.tensor:
+    """Counts the sink and stores the LSE of finished rows. Returns the share of their weight that the keys keep."""
+    share = 1.0
+    if results.sinks is not None:
+        sinks = tl.load(entry(results.sinks, (rows.head,))).to(tl.float32)
+        share, _, lse = fold_weights(lse, sinks)
+        share = share[:, None]
+    if results.lse is not None:
+        tl.store(entry(results.lse, (request, sequence.q_start + rows.token, rows.head)), lse, rows.real)
+    return share
+
+
+@triton.jit
+def store_output(
+    results: Results,
+    request: tl.tensor,
+    sequence: Sequence,
+    rows: Rows,
+    columns: tl.tensor,
+    out: tl.tensor,
+    V_DIM: tl.constexpr,
+) -> None:
+    starts = locate(results.out, request, sequence.q_start + rows.token, rows.head)
+    pointers = starts[:, None] + columns[None, :] * tl.cast(results.out.strides[3], tl.int64)
+    tl.store(pointers, narrow(out, pointers.dtype.element_ty), rows.real[:, None] & (columns < V_DIM)[None, :])

@@ -1,0 +1,20 @@
+"""The fixed key segments of an invariant call, in blocks. `problem.tiling.segment_count` is the host's side."""
+
+import triton
+import triton.language as tl
+
+from rapt.problem import tiling
+
+_SEGMENT_KEYS = tl.constexpr(tiling.SEGMENT_KEYS)
+_OCTAVE_BITS = tl.constexpr(tiling.OCTAVE_BITS)
+
+
+@triton.jit
+def segment_at(block: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """The number, first block and end block of the segment that holds a block."""
+    SHORTEST: tl.constexpr = _SEGMENT_KEYS // G.KEYS
+    position = block // SHORTEST
+    log2 = (position.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+    octave = tl.maximum(log2 - _OCTAVE_BITS, 0)
+    step = position >> octave
+    return step + (octave << _OCTAVE_BITS), (step << octave) * SHORTEST, ((step + 1) << octave) * SHORTEST

@@ -1,0 +1,93 @@
+"""Online softmax, and the folding of results over disjoint keys.
+
+Kernels compile with multiply-add fusion off and name each fused operation, so that the same formula gives the same
+bits in every kernel.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+# A row's running maximum starts at the least finite float, so that no step meets -inf minus -inf.
+NO_KEY_YET = tl.constexpr(-3.4028234663852886e38)
+# From here on, the rounding error of score * unit exceeds 1.
+_COARSE = tl.constexpr(2.0**24)
+
+
+class Unit(NamedTuple):
+    """What turns a raw score into a base-2 exponent: a positive factor, and the next power of two above it."""
+
+    exact: Any
+    coarse: Any
+
+
+def score_unit(factor: float) -> Unit:
+    exact = factor * math.log2(math.e)
+    return Unit(exact, math.ldexp(1.0, math.frexp(exact)[1]))
+
+
+@triton.jit
+def _factor(exponent: tl.tensor, unit: Unit) -> tl.tensor:
+    return tl.where(tl.abs(exponent) < _COARSE, unit.exact, unit.coarse)
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, peak: tl.tensor, unit: Unit | None, SLACK: tl.constexpr = 0) -> tl.tuple:
+    """A block's weights, the factor that brings earlier sums to their scale, and the new peak.
+
+    With a unit, scores are raw, the peak is a base-2 exponent and a weight costs one multiply-add. That leaves the
+    product's rounding error in the exponent, which for huge scores would overflow; those rows use a power of two for
+    a unit, which is exact, and are one-hot either way. Without a unit, scores and peak are natural logits.
+    """
+    top = tl.max(scores, 1)
+    if unit is None:
+        new_peak = tl.maximum(peak, top)
+        weights = tl.exp2((scores - new_peak[:, None]) * LOG2_E)
+        decay = tl.exp2((peak - new_peak) * LOG2_E)
+    else:
+        top = top * _factor(top * unit.exact, unit)
+        if SLACK > 0:
+            new_peak = tl.where(top > peak + SLACK, top, peak)
+        else:
+            new_peak = tl.maximum(peak, top)
+        weights = tl.exp2(fma(scores, _factor(new_peak, unit)[:, None], -new_peak[:, None]))
+        decay = tl.exp2(peak - new_peak)
+    return weights, decay, new_peak
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`tl.fma`, which does not broadcast by itself."""
+    a, b = tl.broadcast(a, b)
+    a, c = tl.broadcast(a, c)
+    a, b = tl.broadcast(a, b)
+    return tl.fma(a, b, c)
+
+
+@triton.jit
+def softmax_end(peak: tl.tensor, total: tl.tensor, unit: Unit | None) -> tl.tuple:
+    """The factor that normalises a row's output, and its natural-log LSE: -inf where it saw no key."""
+    if unit is not None:
+        peak = tl.where(tl.abs(peak) < _COARSE, peak, peak * (unit.exact / unit.coarse)) * LN_2
+    empty = total == 0
+    total = tl.where(empty, 1.0, total)
+    return 1.0 / total, tl.where(empty, float("-inf"), peak + tl.log2(total) * LN_2)
+
+
+@triton.jit
+def fold_weights(lse: tl.tensor, other: tl.tensor) -> tl.tuple:
+    """The shares of two results over disjoint keys, and their joint LSE. Beside an empty one, a result keeps its bits."""
+    peak = tl.maximum(tl.maximum(lse, other), NO_KEY_YET)
+    weight, other_weight = tl.exp2((lse - peak) * LOG2_E), tl.exp2((other - peak) * LOG2_E)
+    normaliser, joint = softmax_end(peak, weight + other_weight, None)
+    return weight * normaliser, other_weight * normaliser, joint
+
+
+@triton.jit
+def fold(out: tl.tensor, lse: tl.tensor, other_out: tl.tensor, other_lse: tl.tensor) -> tl.tuple:
+    share, other_share, joint = fold_weights(lse, other_lse)
+    return fma(other_out, other_share[:, None], out * share[:, None]), joint

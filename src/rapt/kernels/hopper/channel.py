@@ -1,0 +1,120 @@
+"""Rings of shared-memory buffers between warps. All barrier phases live here.
+
+Both sides count the buffers that have passed, and name one by that count.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from rapt.kernels.hopper.compat import reinterpret
+
+# A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
+PANEL = gl.constexpr(64)
+_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
+
+
+class Channel(NamedTuple):
+    buffers: Any  # [stages, rows, columns]
+    full: Any
+    empty: Any
+
+
+@gluon.jit
+def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def open_channel(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, READERS: gl.constexpr
+) -> Channel:
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
+    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, READERS))
+
+
+@gluon.jit
+def _stage(channel: Channel, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % channel.buffers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // channel.buffers.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return channel.buffers.index(_stage(channel, count))
+
+
+@gluon.jit
+def strip(
+    channel: Channel,
+    count: gl.tensor,
+    panel: gl.tensor,
+    index: gl.tensor,
+    ROWS: gl.constexpr,
+    AS_BOX: gl.constexpr = False,
+) -> gl.shared_memory_descriptor:
+    """The index-th run of ROWS rows in one panel of a buffer; as a TMA box, it has four axes."""
+    STRIPS: gl.constexpr = channel.buffers.shape[1] // ROWS
+    PANELS: gl.constexpr = channel.buffers.shape[2] // PANEL
+    ALL: gl.constexpr = channel.buffers.shape[0] * PANELS * STRIPS
+    if AS_BOX:
+        strips = reinterpret(channel.buffers, (ALL, 1, 1, ROWS, PANEL), BOX_LAYOUT)
+    else:
+        strips = reinterpret(channel.buffers, (ALL, ROWS, PANEL), _SWIZZLED)
+    return strips.index((_stage(channel, count) * PANELS + panel) * STRIPS + index)
+
+
+@gluon.jit
+def wait_empty(channel: Channel, count: gl.tensor) -> None:
+    """Until the readers have released the buffer's previous contents, if it had any."""
+    mbarrier.wait(channel.empty.index(_stage(channel, count)), _phase(channel, count) ^ 1)
+
+
+@gluon.jit
+def expect_copies(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """The barrier on which TMA copies that fill the whole buffer publish it."""
+    barrier = channel.full.index(_stage(channel, count))
+    BYTES: gl.constexpr = channel.buffers.shape[1] * channel.buffers.shape[2] * 2
+    mbarrier.expect(barrier, BYTES)
+    return barrier
+
+
+@gluon.jit
+def publish(channel: Channel, count: gl.tensor) -> None:
+    mbarrier.arrive(channel.full.index(_stage(channel, count)))
+
+
+@gluon.jit
+def wait_full(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(channel.full.index(_stage(channel, count)), _phase(channel, count), wanted)
+
+
+@gluon.jit
+def release(channel: Channel, count: gl.tensor) -> None:
+    mbarrier.arrive(channel.empty.index(_stage(channel, count)))
+
+
+# Two warpgroups take turns at the tensor cores through named barriers 8 and 9. Triton's own stop below 8.
+@gluon.jit
+def _run(ASSEMBLY: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(ASSEMBLY, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def take_turn(WARPGROUP: gl.constexpr) -> None:
+    _run("bar.sync 8, 256; mov.u32 $0, 0;" if WARPGROUP == 0 else "bar.sync 9, 256; mov.u32 $0, 0;")
+
+
+@gluon.jit
+def pass_turn(WARPGROUP: gl.constexpr) -> None:
+    _run("bar.arrive 9, 256; mov.u32 $0, 0;" if WARPGROUP == 0 else "bar.arrive 8, 256; mov.u32 $0, 0;")

@@ -1,0 +1,222 @@
+"""A warpgroup of the forward kernel: 64 rows of each tile, from scores to output."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from rapt.kernels.common.call import Call
+from rapt.kernels.common.mask import inner_blocks
+from rapt.kernels.common.results import conclude, fold_after, store_partial, store_partial_lse, tile_rows
+from rapt.kernels.common.softmax import fma, softmax_end, softmax_step
+from rapt.kernels.common.work import NONE, Cursor, Job, first_cursor, job_at
+from rapt.kernels.hopper.channel import Channel, buffer, pass_turn, release, take_turn, wait_full
+from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
+
+ROWS = gl.constexpr(64)
+
+
+class Scoring(NamedTuple):
+    unit: Any
+    tanh_scale: Any  # scale / softcap, or None
+
+
+class Softmax(NamedTuple):
+    peak: Any
+    totals: Any  # [rows, 8]: each thread sums its own columns, and they meet once, at the end
+
+
+@gluon.constexpr_function
+def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def consume(
+    call: Call,
+    scoring: Scoring,
+    tiles: Channel,
+    keys: Channel,
+    values: Channel,
+    WARPGROUP: gl.constexpr,
+    G: gl.constexpr,
+    X: gl.constexpr,
+) -> None:
+    """Each turn at the tensor cores issues one block's scores and the previous block's product with V.
+
+    That holds across jobs too, given a second query buffer, so the tensor cores do not drain between tiles.
+    """
+    DIM: gl.constexpr = values.buffers.shape[2]
+    OUT: gl.constexpr = _accumulator(DIM)
+    SCORES: gl.constexpr = _accumulator(G.KEYS)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
+    if WARPGROUP == 1:
+        pass_turn(WARPGROUP)
+    job = job_at(call.work, first_cursor(call.work), call.band, G)
+    jobs = 0
+    count = 0
+    scores = warpgroup_mma_wait(0, deps=[_start_job(tiles, jobs, keys, count, True)])
+    more = True
+    while more:
+        row = job.row + WARPGROUP * ROWS
+        inner = inner_blocks(row, ROWS, job.sequence, call.band, call.tree, G)
+        release(keys, count)
+        state = Softmax(
+            gl.full([ROWS], -3.4028234663852886e38, gl.float32, gl.SliceLayout(1, SCORES)),
+            gl.zeros([ROWS, 8], gl.float32, SCORES),
+        )
+        scores = _prepare(scores, call, scoring, job, row, job.end_block - 1, inner, values, count, G)
+        fresh, decay, state = _weigh(scores, state, scoring, X)
+        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
+        out = gl.zeros([ROWS, DIM], gl.float32, OUT)
+        for step in range(2, job.end_block - job.first_block + 1):
+            wait_full(keys, count + 1)
+            take_turn(WARPGROUP)
+            pending_scores = _issue_scores(tiles, jobs, keys, count + 1)
+            wait_full(values, count)
+            pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
+            pass_turn(WARPGROUP)
+            scores = warpgroup_mma_wait(1, deps=[pending_scores])
+            release(keys, count + 1)
+            scores = _prepare(scores, call, scoring, job, row, job.end_block - step, inner, values, count + 1, G)
+            fresh, decay, state = _weigh(scores, state, scoring, X)
+            if X & 1:
+                wait_full(values, count)
+            out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
+            release(values, count)
+            weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
+            out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)), X)
+            count += 1
+
+        more = job.next.index != NONE
+        wait_full(values, count)
+        take_turn(WARPGROUP)
+        pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
+        OVERLAP: gl.constexpr = tiles.buffers.shape[0] > 1 and not X & 4
+        if OVERLAP:
+            pending_scores = _start_job(tiles, jobs + 1, keys, count + 1, more)
+        pass_turn(WARPGROUP)
+        following = job_at(call.work, Cursor(gl.maximum(job.next.index, 0), job.next.block), call.band, G)
+        out, weights = warpgroup_mma_wait(1 if OVERLAP else 0, deps=[pending_out, weights])
+        release(values, count)
+        _finish(out, state, call, scoring, job, buffer(tiles, jobs), WARPGROUP, G)
+        release(tiles, jobs)
+        if not OVERLAP:
+            pending_scores = _start_job(tiles, jobs + 1, keys, count + 1, more)
+        elif X & 8:
+            wait_full(keys, count + 1, more)
+        scores = warpgroup_mma_wait(0, deps=[pending_scores])
+        job = following
+        jobs += 1
+        count += 1
+
+
+@gluon.jit
+def _issue_scores(tiles: Channel, jobs: gl.tensor, keys: Channel, count: gl.tensor) -> Any:
+    KEYS: gl.constexpr = keys.buffers.shape[1]
+    unused = gl.zeros([ROWS, KEYS], gl.float32, _accumulator(KEYS))
+    return warpgroup_mma(buffer(tiles, jobs), buffer(keys, count).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_job(tiles: Channel, jobs: gl.tensor, keys: Channel, count: gl.tensor, exists: gl.tensor) -> Any:
+    """A job's first scores. After the last job they come from stale buffers, and are dropped."""
+    wait_full(tiles, jobs, exists)
+    wait_full(keys, count, exists)
+    return _issue_scores(tiles, jobs, keys, count)
+
+
+@gluon.jit
+def _prepare(
+    scores: gl.tensor,
+    call: Call,
+    scoring: Scoring,
+    job: Job,
+    row: gl.tensor,
+    block: gl.tensor,
+    inner: gl.tuple,
+    values: Channel,
+    count: gl.tensor,
+    G: gl.constexpr,
+) -> gl.tensor:
+    if scoring.tanh_scale is not None:
+        scores = gl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [scores * scoring.tanh_scale], gl.float32, True, 1
+        )
+    on_edge = block >= inner[1]
+    if G.WINDOWED:
+        on_edge |= block < inner[0]
+    if on_edge:
+        scores = mask_scores(scores, call, job.sequence, row, block * G.KEYS, G)
+        # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
+        if call.work.items is not None or G.WINDOWED:
+            clear_foreign_values(values, count, call, job.sequence, block * G.KEYS, G)
+    return scores
+
+
+@gluon.jit
+def _weigh(scores: gl.tensor, state: Softmax, scoring: Scoring, X: gl.constexpr) -> gl.tuple:
+    weights, decay, peak = softmax_step(scores, state.peak, scoring.unit, 6 if X & 2 else 0)
+    sums = gl.sum(weights.reshape([ROWS, scores.shape[1] // 8, 8]), 1)
+    totals = fma(state.totals, decay[:, None], gl.convert_layout(sums, scores.type.layout, assert_trivial=True))
+    return weights, decay, Softmax(peak, totals)
+
+
+@gluon.constexpr_function
+def _rescale_assembly(registers: int) -> str:
+    # An accumulator's registers alternate between a thread's two rows, two at a time.
+    first, second = f"${2 * registers}", f"${2 * registers + 2}"
+    products = " ".join(f"mul.f32 ${i}, ${i}, {second if i & 2 else first};" for i in range(registers))
+    return (
+        f"{{ .reg .pred p; setp.eq.f32 p, {first}, 1.0; setp.eq.and.f32 p, {second}, 1.0, p; "
+        f"vote.sync.all.pred p, p, 0xffffffff; @p bra.uni unchanged; {products} unchanged: }}"
+    )
+
+
+@gluon.constexpr_function
+def _rescale_constraints(registers: int) -> str:
+    return ",".join(["=f"] * registers + [str(i) for i in range(registers)] + ["f"] * registers)
+
+
+@gluon.jit
+def _rescale(out: gl.tensor, decay: gl.tensor, X: gl.constexpr) -> gl.tensor:
+    if X & 2:
+        N: gl.constexpr = out.shape[1] // 2
+        out = gl.inline_asm_elementwise(
+            _rescale_assembly(N), _rescale_constraints(N), [out, decay[:, None]], gl.float32, False, N
+        )
+    else:
+        out = out * decay[:, None]
+    return out
+
+
+@gluon.jit
+def _finish(
+    out: gl.tensor,
+    state: Softmax,
+    call: Call,
+    scoring: Scoring,
+    job: Job,
+    staging: gl.shared_memory_descriptor,
+    WARPGROUP: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    DIM: gl.constexpr = out.shape[1]
+    ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
+    normaliser, lse = softmax_end(state.peak, gl.sum(state.totals, 1), scoring.unit)
+    out = out * gl.convert_layout(normaliser, ROW)[:, None]
+    lse = gl.convert_layout(lse, ROW)
+    rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)
+    columns = gl.arange(0, DIM, gl.SliceLayout(0, out.type.layout))
+    partials = call.work.partials
+    if G.INVARIANT:  # noqa: SIM102
+        if job.source != NONE:
+            out, lse = fold_after(partials, job.source, rows, columns, out, lse, DIM)
+            thread_barrier()
+    if job.slot == NONE:
+        staging.store((out * conclude(call.results, job.request, job.sequence, rows, lse)).to(staging.dtype))
+    elif partials is not None:
+        store_partial(partials, job.slot, rows, columns, out, DIM)
+        store_partial_lse(partials, job.slot, rows, lse)

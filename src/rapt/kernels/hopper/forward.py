@@ -1,0 +1,91 @@
+"""The Hopper forward kernel and its launcher.
+
+One program an SM walks a work list. A warp streams K and V by TMA; two warpgroups own 64 rows of the tile each and
+take turns at the tensor cores; each has a warp that brings its queries and takes away its output.
+"""
+
+import math
+import os
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from rapt.kernels.common.arguments import geometry
+from rapt.kernels.common.call import Call, call_record
+from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.softmax import score_unit
+from rapt.kernels.common.work import Work
+from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel
+from rapt.kernels.hopper.consumer import ROWS, Scoring, consume
+from rapt.kernels.hopper.transfer import move_rows, stream_keys
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.tiling import Tiling
+
+
+@gluon.jit
+def hopper_forward(
+    call: Call,
+    scoring: Scoring,
+    k_source: tma.tensor_descriptor,
+    v_source: tma.tensor_descriptor,
+    G: gl.constexpr,
+    DIM: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+    Q_STAGES: gl.constexpr,
+    K_STAGES: gl.constexpr,
+    V_STAGES: gl.constexpr,
+    X: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = k_source.dtype
+    upper = open_channel(DTYPE, Q_STAGES, ROWS, DIM, 1)
+    lower = open_channel(DTYPE, Q_STAGES, ROWS, DIM, 1)
+    keys = open_channel(DTYPE, K_STAGES, G.KEYS, DIM, 2)
+    values = open_channel(DTYPE, V_STAGES, G.KEYS, DIM, 2)
+    wait_for_previous_kernel(G)
+    let_next_kernel_start(G)
+    gl.warp_specialize(
+        [
+            (consume, (call, scoring, upper, keys, values, 0, G, X)),
+            (consume, (call, scoring, lower, keys, values, 1, G, X)),
+            (stream_keys, (call, k_source, v_source, keys, values, G, PAGE_SIZE)),
+            (move_rows, (call, upper, 0, G)),
+            (move_rows, (call, lower, 1, G)),
+        ],
+        [4, 1, 1, 1],
+        [224, 56, 56, 56],
+    )
+
+
+def _descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
+    outer, rows, heads, dim = tensor.shape
+    # The stride of an axis of one entry may be anything, but TMA checks its alignment.
+    strides = [stride if size > 1 else dim for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    shape, box = [outer, heads, rows, dim], [1, 1, box_rows, PANEL.value]
+    return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, BOX_LAYOUT.value)
+
+
+def launch(
+    problem: Problem, tiling: Tiling, stages: tuple[int, int, int], operands: Operands, work: Work, workers: int
+) -> None:
+    if problem.softcap is None:
+        scoring = Scoring(score_unit(problem.scale), None)
+    else:
+        scoring = Scoring(score_unit(problem.softcap), problem.scale / problem.softcap)
+    box_rows = math.gcd(problem.page_size, tiling.keys)
+    hopper_forward[(workers,)](
+        call_record(problem, operands, work),
+        scoring,
+        _descriptor(operands.k, box_rows),
+        _descriptor(operands.v, box_rows),
+        geometry(problem, tiling),
+        problem.dim,
+        problem.page_size,
+        *stages,
+        int(os.environ.get("RAPT_X", "1")),
+        num_warps=4,
+        maxnreg=168,
+        **launch_options(tiling.chained),
+    )

@@ -1,0 +1,260 @@
+"""The portable forward kernel and its launcher: every option, in every addressing mode."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import View, constants, entry, geometry, locate, opaque, reveal, table, view
+from rapt.kernels.common.call import Call, call_record
+from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
+from rapt.kernels.common.numbers import INTERPRETING, widen
+from rapt.kernels.common.results import (
+    Rows,
+    conclude,
+    fold_after,
+    store_output,
+    store_partial,
+    store_partial_lse,
+    tile_rows,
+)
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, score_unit, softmax_end, softmax_step
+from rapt.kernels.common.work import NONE, Job, Work, first_cursor, job_at
+from rapt.kernels.portable.scores import Scoring, head_scale, logits
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.tiling import Tiling, Tuning, head_chunks
+
+
+class Shape(NamedTuple):
+    """Compile-time constants. A head dim is covered by one or two power-of-two chunks: 576 is 512 and 64."""
+
+    DIM: Any
+    V_DIM: Any
+    K_CHUNK: Any
+    K_REST: Any  # 0 if the first chunk is enough
+    V_CHUNK: Any
+    V_REST: Any
+    V_IS_K: Any  # V is K's first chunk, and is not loaded again
+    PAGE_SIZE: Any
+    OPERAND: Any  # the dtype that products are taken in
+    ONE_LOOP: Any  # mask every block, so that short lists of blocks fill one software pipeline only
+
+
+class Cache(NamedTuple):
+    k: Any
+    v: Any
+    pages: Any  # opaque
+    k_scale: Any
+    v_scale: Any
+
+
+class State(NamedTuple):
+    out: Any  # a tensor for each chunk
+    peak: Any
+    total: Any
+
+
+@triton.jit
+def portable_forward(call: Call, cache: Cache, scoring: Scoring, G: tl.constexpr, S: tl.constexpr) -> None:
+    wait_for_previous_kernel(G)
+    let_next_kernel_start(G)
+    cursor = first_cursor(call.work)
+    if call.work.items is None:
+        _attend(call, cache, scoring, job_at(call.work, cursor, call.band, G), G, S)
+    else:
+        while cursor.index != NONE:
+            job = job_at(call.work, cursor, call.band, G)
+            _attend(call, cache, scoring, job, G, S)
+            cursor = job.next
+
+
+@triton.jit
+def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexpr, S: tl.constexpr) -> None:
+    rows = tile_rows(job.row, tl.arange(0, G.ROWS), job.head, job.sequence, G)
+    q, scale = _load_queries(call, job, rows, S)
+    scale = scale * (scoring.scale * head_scale(cache.k_scale, job.head))
+    out = [tl.zeros([G.ROWS, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
+    state = State(out, tl.full([G.ROWS], NO_KEY_YET, tl.float32), tl.zeros([G.ROWS], tl.float32))
+    inner_first, inner_end = job.end_block, job.end_block
+    if not S.ONE_LOOP:
+        inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.band, call.tree, G)
+        inner_first = tl.minimum(tl.maximum(inner_first, job.first_block), job.end_block)
+        inner_end = tl.minimum(tl.maximum(inner_end, inner_first), job.end_block)
+        for block in range(inner_first, inner_end):
+            state = _visit(state, q, scale, call, cache, scoring, job, rows, block, False, G, S)
+    for edge in range(job.first_block, job.end_block - (inner_end - inner_first)):
+        block = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
+        state = _visit(state, q, scale, call, cache, scoring, job, rows, block, True, G, S)
+    _store(state, call, cache, scoring, job, rows, G, S)
+
+
+@triton.jit
+def _chunks(CHUNK: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
+    columns = (tl.arange(0, CHUNK),)
+    if REST > 0:
+        columns = (columns[0], CHUNK + tl.arange(0, REST))
+    return columns
+
+
+@triton.jit
+def _load_rows(
+    tensor: View, starts: tl.tensor, wanted: tl.tensor | None, CHUNK: tl.constexpr, REST: tl.constexpr, DIM: tl.constexpr
+) -> tl.tuple:
+    loaded = ()
+    chunks = _chunks(CHUNK, REST)
+    for chunk in tl.static_range(len(chunks)):
+        columns = chunks[chunk][None, :]
+        pointers = starts[:, None] + columns * tl.cast(tensor.strides[3], tl.int64)
+        if wanted is not None:
+            values = tl.load(pointers, wanted[:, None] & (columns < DIM), 0.0)
+        elif CHUNK + REST > DIM:
+            values = tl.load(pointers, columns < DIM, 0.0)
+        else:
+            values = tl.load(pointers)
+        loaded = loaded + (values,)  # noqa: RUF005
+    return loaded
+
+
+@triton.jit
+def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple:
+    """The queries' chunks, and a factor that their products need."""
+    starts = locate(call.q, job.request, job.sequence.q_start + rows.token, rows.head)
+    q = _load_rows(call.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
+    factor = 1.0
+    if q[0].dtype == tl.bfloat16 and S.OPERAND == tl.float16:
+        # FP8 widens to fp16 far faster than to bf16. A power of two brings each row into fp16's range.
+        q = [chunk.to(tl.float32) for chunk in q]
+        largest = tl.max(tl.abs(q[0]), 1)
+        if S.K_REST > 0:
+            largest = tl.maximum(largest, tl.max(tl.abs(q[1]), 1))
+        exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)[:, None]
+        factor = (exponent << 23).to(tl.float32, bitcast=True)
+        q = [chunk * ((254 - exponent) << 23).to(tl.float32, bitcast=True) for chunk in q]
+    return [chunk.to(S.OPERAND) for chunk in q], factor
+
+
+@triton.jit
+def _visit(
+    state: State,
+    q: tl.tuple,
+    scale: tl.tensor,
+    call: Call,
+    cache: Cache,
+    scoring: Scoring,
+    job: Job,
+    rows: Rows,
+    block: tl.tensor,
+    ON_EDGE: tl.constexpr,
+    G: tl.constexpr,
+    S: tl.constexpr,
+) -> State:
+    sequence = job.sequence
+    keys = block * G.KEYS + tl.arange(0, G.KEYS)
+    wanted = None
+    if ON_EDGE:
+        # Keys that no row sees are not even loaded: a zero weight would not stop their NaN.
+        first, last = token_span(job.row, G.ROWS, sequence, G)
+        wanted = keys < end_key(last, sequence, call.band)
+        if G.WINDOWED:
+            wanted = wanted & (keys >= first_key(first, sequence, call.band))
+    if call.page_table is None:
+        outer, row = job.request, sequence.kv_start + keys
+    else:
+        page = tl.load(entry(call.page_table, (job.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
+        outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
+        row = keys.to(tl.uint32) % S.PAGE_SIZE
+    k = _load_rows(cache.k, locate(cache.k, outer, row, job.head), wanted, S.K_CHUNK, S.K_REST, S.DIM)
+    if S.V_IS_K:
+        v = (k[0],)
+    else:
+        v = _load_rows(cache.v, locate(cache.v, outer, row, job.head), wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
+
+    products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
+    for chunk in tl.static_range(len(k)):
+        products = tl.dot(q[chunk], widen(k[chunk], S.OPERAND).T, products, input_precision="ieee")
+    scores = logits(products, scale, call, scoring, job, rows, keys, ON_EDGE, G)
+    weights, decay, peak = softmax_step(scores, state.peak, scoring.unit)
+    out = ()
+    for chunk in tl.static_range(len(v)):
+        earlier = state.out[chunk] * decay[:, None]
+        later = tl.dot(weights.to(S.OPERAND), widen(v[chunk], S.OPERAND), earlier, input_precision="ieee")
+        out = out + (later,)  # noqa: RUF005
+    return State(out, peak, fma(state.total, decay, tl.sum(weights, 1)))
+
+
+@triton.jit
+def _store(
+    state: State, call: Call, cache: Cache, scoring: Scoring, job: Job, rows: Rows, G: tl.constexpr, S: tl.constexpr
+) -> None:
+    normaliser, lse = softmax_end(state.peak, state.total, scoring.unit)
+    normaliser = normaliser * head_scale(cache.v_scale, job.head)
+    out = [chunk * normaliser[:, None] for chunk in state.out]
+    columns = _chunks(S.V_CHUNK, S.V_REST)
+    partials = call.work.partials
+    if G.INVARIANT:  # noqa: SIM102
+        if job.source != NONE:
+            # Other threads wrote the running fold, and will overwrite it below.
+            tl.debug_barrier()
+            folded = ()
+            for chunk in tl.static_range(len(out)):
+                both = fold_after(partials, job.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
+                folded = folded + (both,)  # noqa: RUF005
+            out, lse = [both[0] for both in folded], folded[0][1]
+            tl.debug_barrier()
+    if job.slot == NONE:
+        share = conclude(call.results, job.request, job.sequence, rows, lse)
+        for chunk in tl.static_range(len(out)):
+            store_output(call.results, job.request, job.sequence, rows, columns[chunk], out[chunk] * share, S.V_DIM)
+    elif partials is not None:
+        for chunk in tl.static_range(len(out)):
+            store_partial(partials, job.slot, rows, columns[chunk], out[chunk], S.V_DIM)
+        store_partial_lse(partials, job.slot, rows, lse)
+
+
+def _operand_dtype(problem: Problem) -> tl.dtype:
+    if problem.dtype == torch.float32:
+        return tl.float32
+    if problem.kv_dtype != torch.bfloat16:
+        return tl.float16
+    # The interpreter's bf16 arithmetic is wrong.
+    return tl.float32 if INTERPRETING else tl.bfloat16
+
+
+def _shape(problem: Problem, tiling: Tiling) -> Shape:
+    k_chunks, v_chunks = head_chunks(problem.dim), head_chunks(problem.v_dim)
+    v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0]
+    one_loop = problem.invariant or tiling.rows < 64
+    facts = v_is_k, problem.page_size, _operand_dtype(problem), one_loop
+    return constants(Shape, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
+
+
+def _scoring(problem: Problem, operands: Operands) -> Scoring:
+    plain = problem.scale > 0 and problem.softcap is None and not (problem.has_bias or problem.has_alibi)
+    unit = score_unit(problem.scale) if plain and problem.kv_dtype.itemsize == 2 else None
+    tables = view(operands.bias), view(operands.mask), table(operands.alibi_slopes)
+    return Scoring(unit, problem.scale, problem.softcap, *tables)
+
+
+def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
+    if isinstance(scale, Tensor):
+        return table(scale)
+    return None if scale is None else (float(scale),)
+
+
+def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:
+    k, v = operands.k, operands.v
+    if problem.kv_dtype.itemsize == 1 and not tuning.native_fp8:
+        k, v = k.view(torch.uint8), v.view(torch.uint8)
+    portable_forward[(workers,)](
+        call_record(problem, operands, work),
+        Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
+        _scoring(problem, operands),
+        geometry(problem, tiling),
+        _shape(problem, tiling),
+        num_warps=tuning.warps,
+        num_stages=tuning.stages,
+        **launch_options(tiling.chained),
+    )

@@ -1,0 +1,56 @@
+"""The attention pipelines, best first, and the choice among them."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from rapt.pipelines import hopper, portable, reference
+from rapt.pipelines.pipeline import Pipeline, Rule, Selection
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Problem
+from rapt.workspace import measure
+
+PIPELINES = (hopper.FORWARD, portable.FORWARD, reference.FORWARD)
+
+
+@lru_cache(maxsize=4096)
+def select(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
+    """The first pipeline that takes the problem; with `forced`, the first of that name or back end."""
+    candidates = _named(forced)
+    chosen = None
+    rejected: dict[str, str] = {}
+    for pipeline in PIPELINES:
+        rules = pipeline.rules + (pipeline.preferences if forced is None else ())
+        broken = [rule for rule in rules if not rule.holds(problem, hardware)]
+        if broken:
+            rejected[pipeline.name] = _reasons(broken, problem, hardware)
+            would_have_run = chosen is None and pipeline in candidates and all(rule.varies_by_step for rule in broken)
+            if problem.invariant and would_have_run:
+                raise UnsupportedError(
+                    f"invariant=True ties this cache to {pipeline.name}, which {rejected[pipeline.name]}"
+                )
+        elif pipeline not in candidates:
+            rejected[pipeline.name] = f"pipeline={forced!r} was asked for"
+        elif chosen is not None:
+            rejected[pipeline.name] = f"{chosen.name} is preferred"
+        else:
+            chosen = pipeline
+    if chosen is None:
+        reasons = "".join(f"\n  {pipeline.name}: {rejected[pipeline.name]}" for pipeline in candidates)
+        subject = "no pipeline can" if forced is None else f"pipeline={forced!r} cannot"
+        raise UnsupportedError(f"{subject} run this call on {hardware.arch}:{reasons}")
+    config = chosen.configure(problem, hardware)
+    size = measure(lambda workspace: chosen.lay_out(problem, config, workspace))
+    return Selection(problem, chosen, config, size, rejected)
+
+
+def _named(forced: str | None) -> tuple[Pipeline, ...]:
+    matches = tuple(pipeline for pipeline in PIPELINES if forced in (None, pipeline.name, pipeline.backend))
+    if not matches:
+        names = sorted({name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend)})
+        raise ValueError(f"pipeline is {forced!r}; it must be None or one of {', '.join(names)}")
+    return matches
+
+
+def _reasons(broken: Iterable[Rule], problem: Problem, hardware: Hardware) -> str:
+    return "; ".join(rule.reason.format(problem=problem, hardware=hardware) for rule in broken)

@@ -1,0 +1,57 @@
+"""The `hopper` back end's attention pipeline."""
+
+import torch
+
+from rapt.pipelines import tiled
+from rapt.pipelines.pipeline import Pipeline, Rule
+from rapt.pipelines.portable import HAS_TRITON
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.tiling import Tiling, WorkLists
+from rapt.schedule.lists import persistent_order
+
+# Head dim: keys of a block, and the buffers for queries, keys and values, which together fill shared memory.
+_BLOCKS = {64: (128, (2, 4, 4)), 128: (128, (2, 2, 3)), 256: (64, (1, 2, 3))}
+
+RULES = (
+    Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
+    HAS_TRITON,
+    Rule(lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"),
+    Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
+    Rule(
+        lambda problem, _: problem.dim in _BLOCKS and problem.v_dim == problem.dim,
+        "takes head dims 64, 128 and 256, equal for keys and values, not {problem.dim} and {problem.v_dim}",
+    ),
+    Rule(
+        lambda problem, _: problem.page_size % 16 == 0,
+        "takes page sizes that are multiples of 16, not {problem.page_size}",
+    ),
+    Rule(lambda problem, _: not problem.has_bias, "takes no bias"),
+    Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
+    Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes"),
+    Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}"),
+    Rule(
+        lambda problem, _: problem.kv_aligned,
+        "needs k and v that are not empty, with contiguous rows aligned to 16 bytes",
+    ),
+    Rule(
+        lambda problem, _: problem.q_aligned,
+        "needs q and out with contiguous rows aligned to 16 bytes",
+        varies_by_step=True,
+    ),
+)
+
+
+def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
+    keys, stages = _BLOCKS[problem.dim]
+    tiling = Tiling(128, keys, hardware.processors, overhead=1, shortest_span=2, stream_cost=27, chained=True)
+    return tiled.Config(tiling, stages, None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling))
+
+
+def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
+    from rapt.kernels.hopper import forward
+
+    tiled.launch(forward.launch, problem, config, lists, operands)
+
+
+FORWARD = Pipeline("hopper.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch)

@@ -1,0 +1,61 @@
+"""What the kernel families' forward pipelines share: when to plan, and the chain of plan, attention and finish.
+
+Kernel modules import Triton, so they are imported only to launch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Addressing, Lengths, Operands, Problem
+from rapt.problem.tiling import DenseOrder, Tiling, WorkLists, reach, tiles_per_head
+from rapt.schedule.lists import lay_out_lists
+from rapt.workspace import Workspace
+
+# Planning and merging take about as long as a worker needs for this many keys.
+_PLANNING_KEYS = 1536
+
+
+class Config(NamedTuple):
+    tiling: Tiling
+    tuning: Any  # the kernel's own
+    order: DenseOrder | None  # None if the planner makes the work lists
+
+
+def needs_plan(problem: Problem, tiling: Tiling) -> bool:
+    """Whether lengths are on the device, or so few tiles read so many keys that splitting them pays."""
+    if problem.addressing is not Addressing.DENSE or problem.ragged_q or problem.ragged_kv:
+        return True
+    tiles = problem.batch * problem.kv_heads * tiles_per_head(problem, tiling)
+    idle = -tiles % tiling.workers  # workers, in the last round
+    keys = min(problem.kv_rows, reach(problem.band.left) + reach(problem.band.right) + tiling.rows)
+    return 4 * idle > tiles and idle * keys > _PLANNING_KEYS * tiling.workers
+
+
+def can_chain(hardware: Hardware) -> bool:
+    return hardware.capability >= 90
+
+
+def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists | None:
+    return lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
+
+
+def schedule(problem: Problem, config: Config, lists: WorkLists | None, lengths: Lengths) -> None:
+    if lists is not None:
+        from rapt.schedule import planner
+
+        planner.launch(problem, config.tiling, lists, lengths)
+
+
+def launch(
+    attend: Callable[..., None], problem: Problem, config: Config, lists: WorkLists | None, operands: Operands
+) -> None:
+    from rapt.kernels.common.work import dense_work, planned_work
+    from rapt.kernels.portable import finish
+
+    tiling, tuning, order = config
+    if lists is not None:
+        attend(problem, tiling, tuning, operands, planned_work(problem, lists), tiling.workers)
+        finish.launch(problem, tiling, lists, operands)
+    elif order is not None:
+        attend(problem, tiling, tuning, operands, dense_work(problem, tiling, order), order.workers)

@@ -1,0 +1,105 @@
+"""How a problem is cut into work, as the planner and the kernels must agree on it. Host arithmetic only.
+
+A request's *rows* are its (token, query head of one group) pairs, token-major, so that a tile of rows reads one KV
+head whatever the group size. Its keys are cut into *blocks* at multiples of `Tiling.keys`.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rapt.problem.spec import MAX_ROWS, Problem
+
+# A work item's int32 words, padded to a multiple of 16 bytes.
+ITEM_WORDS = 12
+# Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
+SEGMENT_KEYS = 1024
+OCTAVE_BITS = 3
+SEGMENTS_PER_OCTAVE = 1 << OCTAVE_BITS
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    workers: int  # programs that the GPU holds at once
+    # What a tile costs beyond its key blocks, in blocks.
+    overhead: int = 1
+    # The fewest blocks that a worker is given before the next one gets any: below this, a split does not pay.
+    shortest_span: int = 2
+    # The time of a block that comes from memory with the bandwidth saturated, in sixteenths of one served by L2.
+    stream_cost: int = 16
+    # Kernels are chained by programmatic dependent launch.
+    chained: bool = False
+
+
+class Tuning(NamedTuple):
+    """The portable kernel's settings that the planner need not know."""
+
+    warps: int
+    stages: int
+    native_fp8: bool
+
+
+class DenseOrder(NamedTuple):
+    """The work list of equal requests, which is computed and needs no planner. See `kernels.common.work`."""
+
+    workers: int
+    paired_heads: int  # leading (request, KV head) pairs whose tiles go out two by two, a long with a short
+    section: int  # the others go out this many at a time, longest tile first
+
+
+class WorkLists(NamedTuple):
+    """The scratch memory of a planned call. `kernels.common.work` describes items and partial results."""
+
+    items: Tensor  # [capacity, ITEM_WORDS]
+    # [3, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
+    # that it continues, which are equal if it continues none, and 0 and 1 if the call is not invariant.
+    cuts: Tensor
+    dealt: Tensor  # [requests]; the planner's own
+    padded: Tensor  # [1]; whether any query token belongs to no request
+    partial_out: Tensor
+    partial_lse: Tensor
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def head_chunks(dim: int) -> tuple[int, int]:
+    """Two powers of two that cover a head dim, as 64 and 16 for 80. The second is 0 where one wastes no more."""
+    whole = max(next_power_of_2(dim), 16)  # no matrix product is narrower
+    rest = max(next_power_of_2(dim - whole // 2), 16)
+    return (whole, 0) if rest >= whole // 2 else (whole // 2, rest)
+
+
+def reach(bound: int | None) -> int:
+    """One side of a band, as kernels take it."""
+    return MAX_ROWS if bound is None else bound
+
+
+def tiles_per_head(problem: Problem, tiling: Tiling) -> int:
+    """Of the longest request."""
+    return ceil_div(problem.longest_query * problem.group, tiling.rows)
+
+
+def most_tiles(problem: Problem, tiling: Tiling) -> int:
+    """A bound on the tiles of any batch that fits the problem's storage."""
+    all_longest = problem.batch * tiles_per_head(problem, tiling)
+    each_ragged = problem.tokens * problem.group // tiling.rows + problem.batch
+    return problem.kv_heads * min(all_longest, each_ragged)
+
+
+def segment_count(keys: int) -> int:
+    """The segments of an invariant call that hold the first `keys` keys; at least one."""
+    last = max(keys - 1, 0) // SEGMENT_KEYS
+    octave = max(last.bit_length() - 1 - OCTAVE_BITS, 0)
+    return (last >> octave) + octave * SEGMENTS_PER_OCTAVE + 1
+
+
+def slots_per_worker(problem: Problem) -> int:
+    """The slots for partial results that a worker has beside the one for the tile that it starts."""
+    return 1 + segment_count(problem.kv_rows) if problem.invariant else 1
