@@ -11,6 +11,7 @@ Triton settles whether a kernel is interpreted when its module is imported, so t
 import os
 from typing import NamedTuple
 
+import interpreter
 import pytest
 import torch
 
@@ -93,6 +94,8 @@ def _same_start(monkeypatch):
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+    if INTERPRETING:
+        interpreter.hasten()
 
 
 def _why_not_here(item):

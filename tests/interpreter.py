@@ -1,0 +1,32 @@
+"""Spares Triton's interpreter work that changes no result, which is two thirds of its time on Rapt's kernels."""
+
+import dataclasses
+import importlib.metadata
+
+# This reaches into the interpreter's private parts, so any other release is left as it is.
+KNOWN_RELEASE = "3.6.0"
+
+
+def hasten():
+    if importlib.metadata.version("triton") != KNOWN_RELEASE:
+        return
+    from triton.runtime import interpreter
+
+    # Each integer operation is repeated in int64 to feed an assertion that only debug mode makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # Each call of a jit function patches the whole language anew. Once a module in each launch does the same.
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(fn):
+        if fn.__module__ in patched:
+            return None
+        patched.add(fn.__module__)
+        return patch_language(fn)
+
+    def launch_afresh(executor, /, *args, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
