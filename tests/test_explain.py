@@ -64,10 +64,6 @@ BEYOND_HOPPER = {
     "stride": ("16|align", lambda device: (misaligned(device, pad=1), {"causal": True})),
     "scale_0": ("scale", lambda device: (calls.paged(batch(device)), {"scale": 0.0})),
     "negative_scale": ("scale", lambda device: (calls.paged(batch(device)), {"scale": -1.0})),
-    "tree": (
-        "tree",
-        lambda device: (calls.paged(batch(device)), {"tree_mask": torch.ones(128, 128, device=device) > 0}),
-    ),
 }
 
 

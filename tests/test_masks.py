@@ -107,6 +107,6 @@ def test_tree_mask_need_not_be_causal(backend):
     check(backend, call, tree_mask=tree_mask)
 
 
-def test_tree_mask_wider_than_64(general_backend):
-    call = calls.paged(calls.random_sequences([(100, 170), (3, 20)], general_backend.device))
-    check(general_backend, call, causal=True, tree_mask=random_trees(call, 100))
+def test_tree_mask_wider_than_64(backend):
+    call = calls.paged(calls.random_sequences([(100, 170), (3, 20)], backend.device))
+    check(backend, call, causal=True, tree_mask=random_trees(call, 100))
