@@ -4,7 +4,7 @@ import importlib.util
 import os
 import statistics
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -15,9 +15,11 @@ from rapt.cli import shape_flags as flags
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
+from rapt.pipelines.catalog import select
 from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
 from rapt.problem.spec import Addressing, Problem
+from rapt.schedule.inspect import Item, worker_items
 
 DEFAULT_PLOT = Path("plan.png")
 
@@ -54,10 +56,6 @@ def plan(
         require_file_path("--plot", plot_path)
         check_plot_file(plot_path)
     device = _planner_device()
-    # These may import Triton, which reads TRITON_INTERPRET only once.
-    from rapt.pipelines.catalog import select
-    from rapt.schedule.inspect import worker_items
-
     with bad_input_as_error():
         shape = flags.shape_from_flags(Addressing.PAGED, context.params)
         hardware = flags.target_hardware(target)
@@ -65,6 +63,8 @@ def plan(
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
         raise CommandError(f"{selection.pipeline.name} has no workers to plan for; choose a GPU target and pipeline")
+    if device.type == "cpu":
+        typer.echo("No GPU: the planner runs under Triton's interpreter, which can take a minute.", err=True)
     workers = worker_items(selection.problem, tiling, list(shape.q_lens), list(shape.kv_lens), device)
 
     subject = f"{selection.pipeline.name} on {hardware.arch}"
@@ -77,7 +77,7 @@ def plan(
 
 
 def _planner_device() -> torch.device:
-    """Without a GPU the same planner kernel runs under Triton's interpreter."""
+    """Without a GPU the same planner kernel runs under Triton's interpreter, which is chosen before its import."""
     if importlib.util.find_spec("triton") is None:
         raise CommandError("the planner is a Triton kernel, and Triton is not installed")
     if torch.cuda.is_available():
@@ -93,7 +93,7 @@ def _problem(shape: Shape, invariant: bool) -> Problem:
     return describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, None, checked).problem
 
 
-def _print_loads(workers: list[list[Any]]) -> None:
+def _print_loads(workers: list[list[Item]]) -> None:
     loads = [sum(item.cost for item in items) for items in workers]
     heaviest = max(loads)
     rows = [

@@ -3,9 +3,9 @@
 import statistics
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from rapt.cli.output import CommandError
+from rapt.schedule.inspect import Item
 
 # By (is_stream, is_split); the colours stay distinct for colour-blind readers.
 STYLES = {
@@ -25,7 +25,7 @@ def check_plot_file(path: Path) -> None:
         raise CommandError(f"--plot is {path}; it must end in a picture format such as .png, .svg or .pdf")
 
 
-def draw_loads(workers: list[list[Any]], title: str, path: Path) -> None:
+def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
     """One bar a worker, with its items stacked in the order in which it runs them."""
     from matplotlib.collections import PolyCollection
     from matplotlib.figure import Figure
@@ -37,7 +37,7 @@ def draw_loads(workers: list[list[Any]], title: str, path: Path) -> None:
         for item in items:
             top = bottom + item.cost
             corners = [(left, bottom), (right, bottom), (right, top), (left, top)]
-            boxes.setdefault((bool(item.is_stream), bool(item.is_split)), []).append(corners)
+            boxes.setdefault((item.is_stream, item.is_split), []).append(corners)
             bottom = top
         loads.append(bottom)
 
