@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import rapt
 from rapt.bench.inputs import Inputs
@@ -34,7 +34,7 @@ def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = 
     return Contender(partial(plan.run, inputs.q, inputs.k, inputs.v), plan.refresh, chosen)
 
 
-def rapt_tile_assignment(inputs: Inputs, policy: str) -> Contender:
+def rapt_tile_assignment(inputs: Inputs, policy: Literal["parallel", "greedy"]) -> Contender:
     from rapt.schedule import assign_tiles  # needs Triton
 
     return Contender(

@@ -30,7 +30,7 @@ def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.figure import Figure
 
-    boxes: dict[tuple[bool, bool], list[list[tuple[float, float]]]] = {}
+    boxes: dict[tuple[bool, bool], list[list[tuple[float, int]]]] = {}
     loads = []
     for worker, items in enumerate(workers):
         left, right, bottom = worker - 0.45, worker + 0.45, 0
