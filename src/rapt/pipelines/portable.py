@@ -61,9 +61,10 @@ def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
             break
     accumulator = rows * sum(head_chunks(problem.v_dim))
     warps = 8 if rows == 128 or accumulator > 64 * 256 else 4
-    resident = 1 if warps == 8 else min(max(hardware.shared_bytes // _shared_bytes(problem, rows, keys, stages), 1), 2)
+    resident = 1 if warps == 8 or not hardware.is_gpu else min(max(hardware.shared_bytes // _shared_bytes(problem, rows, keys, stages), 1), 2)
     tiling = Tiling(rows, keys, hardware.processors * resident, overhead=2, chained=tiled.can_chain(hardware))
-    tuning = Tuning(warps, stages, native_fp8=hardware.capability >= 89 or hardware.arch == "gfx950")
+    native_fp8 = hardware.capability >= 89 or hardware.arch == "gfx950"
+    tuning = Tuning(warps, stages, native_fp8, min(2048 // (warps * resident), 255) if hardware.is_nvidia else None)
     order = None if tiled.needs_plan(problem, tiling) else queued_order(problem, tiling, hardware.l2_bytes)
     return tiled.Config(tiling, tuning, order)
 

@@ -38,6 +38,7 @@ class Tuning(NamedTuple):
     warps: int
     stages: int
     native_fp8: bool
+    registers: int | None  # a thread's limit, so that all workers are resident; NVIDIA only
 
 
 class DenseOrder(NamedTuple):

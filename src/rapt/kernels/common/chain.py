@@ -16,6 +16,11 @@ def let_next_kernel_start(G: tl.constexpr) -> None:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
-def launch_options(chained: bool) -> dict[str, bool]:
-    """Options for every kernel of a chain. Only NVIDIA's back end knows `launch_pdl`."""
-    return {"enable_fp_fusion": False, "launch_pdl": True} if chained else {"enable_fp_fusion": False}
+def launch_options(chained: bool, registers: int | None = None) -> dict[str, bool | int]:
+    """Options for every kernel of a chain. Only NVIDIA's back end knows the optional ones."""
+    options: dict[str, bool | int] = {"enable_fp_fusion": False}
+    if chained:
+        options["launch_pdl"] = True
+    if registers is not None:
+        options["maxnreg"] = registers
+    return options

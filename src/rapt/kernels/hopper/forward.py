@@ -20,6 +20,7 @@ from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.work import Work
 from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel
 from rapt.kernels.hopper.consumer import ROWS, Scoring, consume
+from rapt.kernels.hopper.partition import partition
 from rapt.kernels.hopper.transfer import move_rows, stream_keys
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling
@@ -48,11 +49,11 @@ def hopper_forward(
     let_next_kernel_start(G)
     gl.warp_specialize(
         [
-            (consume, (call, scoring, upper, keys, values, 0, G, X)),
-            (consume, (call, scoring, lower, keys, values, 1, G, X)),
-            (stream_keys, (call, k_source, v_source, keys, values, G, PAGE_SIZE)),
-            (move_rows, (call, upper, 0, G)),
-            (move_rows, (call, lower, 1, G)),
+            (partition, (gl.constexpr(consume), call, (scoring, upper, keys, values, 0, G, X))),
+            (partition, (gl.constexpr(consume), call, (scoring, lower, keys, values, 1, G, X))),
+            (partition, (gl.constexpr(stream_keys), call, (k_source, v_source, keys, values, G, PAGE_SIZE))),
+            (partition, (gl.constexpr(move_rows), call, (upper, 0, G))),
+            (partition, (gl.constexpr(move_rows), call, (lower, 1, G))),
         ],
         [4, 1, 1, 1],
         [224, 56, 56, 56],
@@ -86,6 +87,5 @@ def launch(
         *stages,
         int(os.environ.get("RAPT_X", "1")),
         num_warps=4,
-        maxnreg=168,
-        **launch_options(tiling.chained),
+        **launch_options(tiling.chained, registers=168),
     )

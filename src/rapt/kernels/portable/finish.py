@@ -23,12 +23,12 @@ _PADDING_TOKENS = tl.constexpr(64)
 
 
 class Padding(NamedTuple):
-    """Counts are opaque."""
+    """Counts are opaque. Empty where every stored token has a request."""
 
-    batch: Any
-    any: Any
-    tokens: Any
-    heads: Any
+    batch: Any = None
+    any: Any = None
+    tokens: Any = None
+    heads: Any = None
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def finish(
     work: Work,
     cuts: tl.tensor,
     results: Results,
-    padding: Padding | None,
+    padding: Padding,
     G: tl.constexpr,
     V_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -46,7 +46,7 @@ def finish(
     worker, workers = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, COLUMNS)
     started = tl.load(cuts + worker)
-    if padding is not None:  # noqa: SIM102
+    if padding.any is not None:  # noqa: SIM102
         if (tl.load(padding.any) != 0) & (tl.program_id(1) == 0):
             _clear_padding(results, padding, columns, V_DIM)
     if started != NONE:
@@ -190,7 +190,7 @@ def _clear_padding(results: Results, padding: Padding, columns: tl.tensor, V_DIM
 
 
 def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operands) -> None:
-    padding = None
+    padding = Padding()
     if problem.ragged_q:
         batch = batch_record(problem, operands.lengths)
         padding = Padding(batch, lists.padded, opaque(problem.tokens), opaque(problem.heads))

@@ -191,7 +191,7 @@ def _store(
 ) -> None:
     normaliser, lse = softmax_end(state.peak, state.total, scoring.unit)
     normaliser = normaliser * head_scale(cache.v_scale, job.head)
-    out = [chunk * normaliser[:, None] for chunk in state.out]
+    out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
     partials = call.work.partials
     if G.INVARIANT:  # noqa: SIM102
@@ -202,7 +202,7 @@ def _store(
             for chunk in tl.static_range(len(out)):
                 both = fold_after(partials, job.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
                 folded = folded + (both,)  # noqa: RUF005
-            out, lse = [both[0] for both in folded], folded[0][1]
+            out, lse = [pair[0] for pair in folded], folded[0][1]
             tl.debug_barrier()
     if job.slot == NONE:
         share = conclude(call.results, job.request, job.sequence, rows, lse)
@@ -256,5 +256,5 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
         _shape(problem, tiling),
         num_warps=tuning.warps,
         num_stages=tuning.stages,
-        **launch_options(tiling.chained),
+        **launch_options(tiling.chained, tuning.registers),
     )
