@@ -11,7 +11,8 @@ of a request goes in one *run* of items that cost about the same, and can theref
 
 The heavier a pair is beside a bucket's mean load, the more of the request's first tiles are left as *singles*, to fill
 the gaps that pairs leave. Runs and singles are ordered by cost. Their costs are arithmetic sequences, so each finds its
-place by counting what is ahead of it in every other request, and nothing is sorted.
+place by counting what is ahead of it in every request. That needs no sort, but its work grows with the square of the
+batch size.
 
 **Dealing** (`dealing.py`). The cap is 2% over the mean load, or what the loads so far and the next item make
 unavoidable. A round seats the buckets that have at least half the largest room under the cap, and deals to them back

@@ -41,7 +41,7 @@ def assign_tiles(
         max_tokens: A bound on the sum of the query lengths, which sets the size of the result.
         num_heads: Each query tile is assigned once for each head.
         tile_size: Query rows in a tile.
-        num_buckets: Usually the number of programs in the consuming kernel.
+        num_buckets: Usually the number of programs in the consuming kernel. At most 16384 on a GPU.
         q_lens, kv_lens: [batch]. If given, they are used in place of the offsets' differences.
         causal: Whether a row sees only the keys up to its own, the last row being aligned with the last key.
         policy: "parallel" balances visible keys plus an overhead for each tile, and has tiles of one (request, head)

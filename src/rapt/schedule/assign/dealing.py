@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from rapt.kernels.common.chain import wait_for_previous_kernel
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, TILES_MASK, WORK, Items
 from rapt.schedule.assign.records import TileAssignment
@@ -17,11 +18,21 @@ INT32_MAX = tl.constexpr(rules.INT32_MAX)
 CAP_MARGIN = tl.constexpr(rules.CAP_MARGIN)
 MATCHED_LAYERS = tl.constexpr(rules.MATCHED_LAYERS)
 MATCHED_SHARE = tl.constexpr(rules.MATCHED_SHARE)
+STUB_SHARE = tl.constexpr(rules.STUB_SHARE)
 
 # Entries of the result written at a time.
 BLOCK = tl.constexpr(512)
 # More than any item costs, so a bucket this far over the lightest is never matched.
 FAR_BEHIND = tl.constexpr(1 << 34)
+
+
+class Config(NamedTuple):
+    """Every field is a `tl.constexpr`."""
+
+    GREEDY: Any
+    BUCKETS: Any  # `num_buckets` rounded up to a power of two
+    LAYERS: Any  # dealt at a time; even, so that each batch of layers starts in the same direction
+    CHAINED: Any
 
 
 class Share(NamedTuple):
@@ -112,6 +123,15 @@ def _deal_layers(
 
 
 @triton.jit
+def _opening_width(items: Items, count: tl.tensor, target: tl.tensor, num_buckets: tl.tensor) -> tl.tensor:
+    layers = tl.where(count < 3 * num_buckets, 2, 3)
+    stub = count - layers * num_buckets
+    has_stub = (stub > 0) & (stub <= num_buckets // STUB_SHARE)
+    last_cost = tl.load(items.weights + count - 1, has_stub, 0) >> COST_SHIFT
+    return num_buckets - tl.where((layers + 1) * last_cost > target, stub, 0)
+
+
+@triton.jit
 def _deal_in_rounds(
     items: Items,
     share: Share,
@@ -130,9 +150,11 @@ def _deal_in_rounds(
     cursor = tl.zeros([], tl.int32)
     while cursor < count:
         next_cost = tl.load(items.weights + cursor) >> COST_SHIFT
-        lightest, cap = tl.zeros([], tl.int64), tl.maximum(target, next_cost)
-        seat, width, end = tl.arange(0, BUCKETS), num_buckets, count
-        if cursor > 0:  # the first round seats everyone, and can skip these reductions
+        end = count
+        if cursor == 0:
+            cap = tl.maximum(target, next_cost)
+            seat, width = tl.arange(0, BUCKETS), _opening_width(items, count, target, num_buckets)
+        else:
             heaviest = tl.max(loads)
             lightest = tl.min(tl.where(exists, loads, heaviest))
             cap = tl.maximum(tl.maximum(target, heaviest), lightest + next_cost)
@@ -181,20 +203,19 @@ def deal_items(
     keys: tl.tensor,
     capacity: tl.tensor,
     num_buckets: tl.tensor,
-    GREEDY: tl.constexpr,
-    BUCKETS: tl.constexpr,
-    LAYERS: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """`BUCKETS` is `num_buckets` rounded up to a power of two; `LAYERS`, which is even, are dealt at a time."""
+    BUCKETS: tl.constexpr = C.BUCKETS
+    wait_for_previous_kernel(C)
     program, programs = tl.program_id(0), tl.num_programs(0)
     count = tl.load(items.summary + ITEM_COUNT).to(tl.int32)
     work, is_greedy = tl.load(items.summary + WORK), tl.load(items.summary + IS_GREEDY) != 0
     share_size = tl.cdiv(count, programs)
     share = Share(places, program * share_size, tl.minimum((program + 1) * share_size, count))
-    if GREEDY or is_greedy:
+    if C.GREEDY or is_greedy:
         tiles = _deal_greedily(items, share, count, num_buckets, BUCKETS)
     else:
-        tiles = _deal_in_rounds(items, share, keys + program * BUCKETS, count, work, num_buckets, BUCKETS, LAYERS)
+        tiles = _deal_in_rounds(items, share, keys + program * BUCKETS, count, work, num_buckets, BUCKETS, C.LAYERS)
 
     # Every program stores the same offsets, so none has to wait for another's.
     bucket = tl.arange(0, BUCKETS)

@@ -1,6 +1,7 @@
 """Both policies in plain Python, for tensors on devices that run no kernel."""
 
 import heapq
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ def _deal_greedily(items: list[Item], num_buckets: int) -> list[list[Item]]:
     return buckets
 
 
-def _groups(request: Request, work: int, num_buckets: int) -> list[tuple[int, list[tuple[int, ...]]]]:
+def _groups(request: Request, index: int, work: int, num_buckets: int) -> list[tuple[int, Sequence[tuple[int, ...]]]]:
     """A request's run and its singles, each as (priority, the tiles of one head's items)."""
     last = request.tiles - 1
     spread = last * request.step
@@ -88,16 +89,17 @@ def _groups(request: Request, work: int, num_buckets: int) -> list[tuple[int, li
 
     paired = min(request.tiles, -(-request.keys // request.step))
     pair_on_each = (request.keys + max(request.classic_cost(0), 0) + 2 * rules.TILE_OVERHEAD) * num_buckets
+    gives_quarter = request.tiles >= rules.SHORT_REQUEST_TILES or index % 4 == 0
     if pair_on_each * rules.ALL_SINGLE_BELOW > work:
         paired = 0
     elif pair_on_each * rules.HALF_SINGLE_BELOW > work:
         paired //= 2
-    elif pair_on_each * rules.QUARTER_SINGLE_BELOW > work:
+    elif pair_on_each * rules.QUARTER_SINGLE_BELOW > work and gives_quarter:
         paired -= -(-paired // 4)
     singles = request.tiles - paired // 2 * 2
     priority = request.keys + request.classic_cost(singles) + rules.TILE_OVERHEAD
-    run: list[tuple[int, ...]] = [(last - pair, singles + pair) for pair in range(paired // 2)]
-    return [(priority, run), *((request.classic_cost(tile), [(tile,)]) for tile in range(singles))]
+    run = [(last - pair, singles + pair) for pair in range(paired // 2)]
+    return [(priority, run), *[(request.classic_cost(tile), [(tile,)]) for tile in range(singles)]]
 
 
 def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> list[Item]:
@@ -105,7 +107,7 @@ def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> 
     groups = [
         (-priority, index, members)
         for index, request in enumerate(requests)
-        for priority, members in _groups(request, work, num_buckets)
+        for priority, members in _groups(request, index, work, num_buckets)
     ]
     items = []
     for _, index, members in sorted(groups):
@@ -124,7 +126,9 @@ def _deal_in_rounds(items: list[Item], num_buckets: int) -> list[list[Item]]:
     while cursor < len(items):
         lightest, next_cost, left = min(loads), items[cursor].cost, len(items) - cursor
         cap = max(target, max(loads), lightest + next_cost)
-        if cursor and left <= rules.MATCHED_LAYERS * num_buckets and next_cost * rules.MATCHED_SHARE > cap:
+        if cursor == 0:
+            seated, end = list(range(_opening_width(items, target, num_buckets))), len(items)
+        elif left <= rules.MATCHED_LAYERS * num_buckets and next_cost * rules.MATCHED_SHARE > cap:
             seated = _match(loads, items[cursor : cursor + num_buckets])
             end = cursor + len(seated)
         else:
@@ -143,6 +147,12 @@ def _deal_in_rounds(items: list[Item], num_buckets: int) -> list[list[Item]]:
             cursor += len(layer)
             seated.reverse()
     return buckets
+
+
+def _opening_width(items: list[Item], target: int, num_buckets: int) -> int:
+    layers, stub = divmod(len(items), num_buckets)
+    sits_out = layers in (2, 3) and stub * rules.STUB_SHARE <= num_buckets and (layers + 1) * items[-1].cost > target
+    return num_buckets - stub if sits_out else num_buckets
 
 
 def _match(loads: list[int], items: list[Item]) -> list[int]:

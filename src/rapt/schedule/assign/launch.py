@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.kernels.common.chain import launch_options
+from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.schedule.assign import dealing, listing
 from rapt.schedule.assign.items import SUMMARY_SIZE, Items
@@ -22,6 +24,8 @@ MAX_DEALERS = 32
 # Items that a dealing program holds in registers, padding included.
 DEALT_AT_A_TIME = 4096
 MAX_LAYERS = 128
+# A dealing program holds every bucket's load. This is more programs than any GPU runs at once, and compiles in 25 s.
+MAX_BUCKETS = 16384
 
 
 class Scratch(NamedTuple):
@@ -31,10 +35,14 @@ class Scratch(NamedTuple):
 
 
 def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> None:
+    if job.num_buckets > MAX_BUCKETS:
+        raise UnsupportedError(f"num_buckets is {job.num_buckets}; on a GPU it must be at most {MAX_BUCKETS}")
     device = result.tiles.device
     parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // job.batch, 1), MAX_PARTS)
     dealers = min(triton.cdiv(job.capacity, dealing.BLOCK.value), hardware.processors, MAX_DEALERS)
     buckets = max(triton.next_power_of_2(job.num_buckets), 32)
+    layers = min(max(DEALT_AT_A_TIME // buckets, 2), MAX_LAYERS)
+    chained = hardware.capability >= 90  # the dealer's launch then overlaps the listing
     scratch = _allocate(job.capacity, dealers * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         listing.list_items[(job.batch, parts)](
@@ -47,7 +55,7 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
             job.max_tokens,
             job.num_heads,
             job.num_buckets,
-            _listing_config(job.tile_size, job.causal, job.greedy, job.q.is_offsets, job.kv.is_offsets),
+            _listing_config(job.tile_size, job.causal, job.greedy, job.q.is_offsets, job.kv.is_offsets, chained),
             num_warps=WARPS,
             num_stages=1,
         )
@@ -56,18 +64,22 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
             *scratch,
             job.capacity,
             job.num_buckets,
-            job.greedy,
-            buckets,
-            min(max(DEALT_AT_A_TIME // buckets, 2), MAX_LAYERS),
+            _dealing_config(job.greedy, buckets, layers, chained),
             # Within one warp, the greedy rule's two reductions a tile need no barrier.
             num_warps=1 if job.greedy and buckets <= 512 else WARPS,
             num_stages=1,
+            **launch_options(chained),
         )
 
 
 @cache
 def _listing_config(*fields: int) -> listing.Config:
     return listing.Config(*map(tl.constexpr, fields))
+
+
+@cache
+def _dealing_config(*fields: int) -> dealing.Config:
+    return dealing.Config(*map(tl.constexpr, fields))
 
 
 def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:

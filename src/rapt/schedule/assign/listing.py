@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from rapt.kernels.common.chain import let_next_kernel_start
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, WORK, Items
 
@@ -15,6 +16,7 @@ FLAT_SPREAD = tl.constexpr(rules.FLAT_SPREAD)
 ALL_SINGLE_BELOW = tl.constexpr(rules.ALL_SINGLE_BELOW)
 HALF_SINGLE_BELOW = tl.constexpr(rules.HALF_SINGLE_BELOW)
 QUARTER_SINGLE_BELOW = tl.constexpr(rules.QUARTER_SINGLE_BELOW)
+SHORT_REQUEST_TILES = tl.constexpr(rules.SHORT_REQUEST_TILES)
 FEW_TILES = tl.constexpr(rules.FEW_TILES)
 
 # Requests read, and items written, at a time.
@@ -30,11 +32,12 @@ LOWEST_PRIORITY = tl.constexpr(-(1 << 40))
 class Config(NamedTuple):
     """Every field is a `tl.constexpr`."""
 
-    tile_size: Any
-    causal: Any
-    greedy: Any
-    q_is_offsets: Any
-    kv_is_offsets: Any
+    TILE_SIZE: Any
+    CAUSAL: Any
+    GREEDY: Any
+    Q_IS_OFFSETS: Any
+    KV_IS_OFFSETS: Any
+    CHAINED: Any
 
 
 class Batch(NamedTuple):
@@ -77,40 +80,40 @@ def _read_length(
 
 @triton.jit
 def _read_request(batch: Batch, index: tl.tensor, C: Config) -> Request:
-    rows = _read_length(batch.q, batch.q_stride, index, index < batch.size, C.q_is_offsets).to(tl.int32)
-    keys = _read_length(batch.kv, batch.kv_stride, index, index < batch.size, C.kv_is_offsets)
+    rows = _read_length(batch.q, batch.q_stride, index, index < batch.size, C.Q_IS_OFFSETS).to(tl.int32)
+    keys = _read_length(batch.kv, batch.kv_stride, index, index < batch.size, C.KV_IS_OFFSETS)
     tiles = _tiles_in(rows, C)
-    spread = tl.maximum(tiles - 1, 0) * (C.tile_size if C.causal else 0)
+    spread = tl.maximum(tiles - 1, 0) * (C.TILE_SIZE if C.CAUSAL else 0)
     return Request(rows, keys, tiles, spread)
 
 
 @triton.jit
 def _tiles_in(length: tl.tensor, C: Config) -> tl.tensor:
     """Rounds up. Takes 0 to 2**31 - 1, where unsigned 32-bit arithmetic is exact and far quicker than 64-bit."""
-    return ((length.to(tl.uint32) + (C.tile_size - 1)) // C.tile_size).to(tl.int32)
+    return ((length.to(tl.uint32) + (C.TILE_SIZE - 1)) // C.TILE_SIZE).to(tl.int32)
 
 
 @triton.jit
 def _classic_cost(request: Request, tile: tl.tensor, C: Config) -> tl.tensor:
     """Negative for a causal tile before the first key."""
-    return request.keys - (request.spread - tile * (C.tile_size if C.causal else 0))
+    return request.keys - (request.spread - tile * (C.TILE_SIZE if C.CAUSAL else 0))
 
 
 @triton.jit
 def _cost(request: Request, tile: tl.tensor, C: Config) -> tl.tensor:
-    rows_after = tl.maximum(request.rows - tile * C.tile_size - C.tile_size, 0)
-    visible = request.keys - (rows_after if C.causal else 0 * rows_after)
+    rows_after = tl.maximum(request.rows - tile * C.TILE_SIZE - C.TILE_SIZE, 0)
+    visible = request.keys - (rows_after if C.CAUSAL else 0 * rows_after)
     return tl.where(visible > 0, visible + TILE_OVERHEAD, BLIND_TILE_COST)
 
 
 @triton.jit
 def _work(request: Request, C: Config) -> tl.tensor:
     """The sum of `_cost` over one head's tiles."""
-    if C.causal:
+    if C.CAUSAL:
         # The last tile sees every key. Those before it see an arithmetic sequence, from `most` down.
         most = tl.maximum(request.keys - (request.rows - request.spread), 0)
         terms = tl.minimum(_tiles_in(most, C), request.tiles - 1)
-        visible = request.keys + (terms * (2 * most - (terms - 1) * C.tile_size) >> 1)
+        visible = request.keys + (terms * (2 * most - (terms - 1) * C.TILE_SIZE) >> 1)
         seeing = terms + 1
     else:
         visible = request.keys * request.tiles
@@ -121,11 +124,12 @@ def _work(request: Request, C: Config) -> tl.tensor:
 
 
 @triton.jit
-def _groups(request: Request, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> Groups:
+def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> Groups:
     is_paired = request.spread > request.keys // FLAT_SPREAD
     paired = tl.minimum(request.tiles, _tiles_in(request.keys, C))
     pair_on_each = (request.keys + tl.maximum(request.keys - request.spread, 0) + 2 * TILE_OVERHEAD) * num_buckets
-    most_paired = tl.where(pair_on_each * QUARTER_SINGLE_BELOW > work, paired - ((paired + 3) >> 2), paired)
+    quarter = tl.where((request.tiles >= SHORT_REQUEST_TILES) | (index % 4 == 0), (paired + 3) >> 2, 0)
+    most_paired = tl.where(pair_on_each * QUARTER_SINGLE_BELOW > work, paired - quarter, paired)
     paired = tl.where(pair_on_each * HALF_SINGLE_BELOW > work, paired >> 1, most_paired)
     pairs = tl.where(pair_on_each * ALL_SINGLE_BELOW > work, 0, paired >> 1)
     singles = tl.where(is_paired, request.tiles - 2 * pairs, 0)
@@ -160,12 +164,12 @@ def _count_ahead(
     for first in range(0, batch.size, BLOCK):
         index = first + tl.arange(0, BLOCK)[None, :]
         request = _read_request(batch, index, C)
-        groups = _groups(request, work, num_buckets, C)
+        groups = _groups(request, index, work, num_buckets, C)
         wins_ties = (index < own).to(tl.int32)
         ahead += tl.where(groups.run_priority + wins_ties > priorities[:, None], groups.run_items, 0)
-        if C.causal:
+        if C.CAUSAL:
             lead = _classic_cost(request, groups.singles - 1, C) + wins_ties - priorities[:, None]
-            ahead += _tiles_in(tl.minimum(tl.maximum(lead, 0), groups.singles * C.tile_size), C)
+            ahead += _tiles_in(tl.minimum(tl.maximum(lead, 0), groups.singles * C.TILE_SIZE), C)
     return tl.sum(ahead, 1)
 
 
@@ -212,7 +216,7 @@ def _list_by_cost(
 ) -> tl.tensor:
     """Returns the length of the whole list."""
     own, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    groups = _groups(request, work, num_buckets, C)
+    groups = _groups(request, own, work, num_buckets, C)
     lane = tl.arange(0, LANES)
     starts = tl.zeros([LANES], tl.int32)
     # Every part makes one pass at least, to learn where the run starts.
@@ -222,7 +226,7 @@ def _list_by_cost(
         priorities = tl.where(lane == END_LANE, LOWEST_PRIORITY, _classic_cost(request, single, C))
         priorities = tl.where(lane == RUN_LANE, groups.run_priority, priorities)
         starts = _count_ahead(batch, own, priorities, work, num_buckets, C) * num_heads
-        if C.causal:
+        if C.CAUSAL:
             cost = _cost(request, single, C)[:, None]
             for first_head in range(0, num_heads, BLOCK // LANES):
                 heads = first_head + tl.arange(0, BLOCK // LANES)[None, :]
@@ -257,6 +261,7 @@ def list_items(
     C: tl.constexpr,
 ) -> None:
     """The grid is (requests, parts). A long request's parts share its items; a short one needs only the first."""
+    let_next_kernel_start(C)
     own, part = tl.program_id(0), tl.program_id(1)
     batch = Batch(q, q_stride, kv, kv_stride, batch_size, max_tokens)
     request = _read_request(batch, own, C)
@@ -267,7 +272,7 @@ def list_items(
         count, work = head_tiles * num_heads, head_work * num_heads
         is_greedy = (count > num_buckets) & (count <= FEW_TILES)
         if count > 0:
-            if C.greedy or is_greedy:
+            if C.GREEDY or is_greedy:
                 _list_in_classic_order(items, request, earlier, head_tiles, num_heads, C)
             else:
                 count = _list_by_cost(items, batch, request, work, num_heads, num_buckets, C)

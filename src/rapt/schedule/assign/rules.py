@@ -13,12 +13,17 @@ FLAT_SPREAD = 8
 ALL_SINGLE_BELOW = 3
 HALF_SINGLE_BELOW = 8
 QUARTER_SINGLE_BELOW = 32
+# A short request's singles share keys with no other tile, so only every fourth such request gives up its quarter.
+SHORT_REQUEST_TILES = 16
 
 # Buckets are filled to 1 / CAP_MARGIN over the mean load. A tighter cap takes more rounds.
 CAP_MARGIN = 48
 # The last MATCHED_LAYERS layers are matched to buckets by load, if their items exceed 1 / MATCHED_SHARE of the cap.
 MATCHED_LAYERS = 2
 MATCHED_SHARE = 24
+# With two or three layers and at most 1 / STUB_SHARE of another, the buckets that must take the extra item sit out the
+# first round if even the lightest items would put them over the cap. They then get only the lightest.
+STUB_SHARE = 4
 
 # The parallel policy hands over to the greedy rule up to this many tiles, unless each can have a bucket to itself.
 FEW_TILES = 128
