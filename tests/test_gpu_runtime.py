@@ -85,21 +85,30 @@ def step_of(kind, backend, batch, queries, keys):
 
 @pytest.mark.parametrize("kind", ["dense", "varlen", "paged", "decode"])
 def test_new_batch_sizes_lengths_and_table_widths_compile_nothing(gpu_backend, kind, monkeypatch):
-    from triton import knobs
+    from triton.runtime import JITFunction
 
+    # Counting the kernels launched, and not compilations, makes this independent of the tests that ran before.
+    launched, real_run = set(), JITFunction.run
+
+    def recording_run(*args, **kwargs):
+        kernel = real_run(*args, **kwargs)
+        launched.add((kernel.name, kernel.hash))
+        return kernel
+
+    monkeypatch.setattr(JITFunction, "run", recording_run)
     # A config may follow the regime (few rows or many, keys split or not), but never a particular size.
     for batch in (2, 70):
         for queries in (2, 10, 22, 300):
             for keys in (40, 5000):
                 step_of(kind, gpu_backend, batch, queries, keys)
 
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda *, repr, **_: compiled.append(repr))
+    warm = set(launched)
+    assert warm
     pick = random.Random(0).choice
     for _ in range(200):
         batch, queries = pick([1, 2, 3, 15, 16, 17, 64, 257]), pick([1, 2, 15, 16, 17, 128, 333])
         step_of(kind, gpu_backend, batch, queries, pick([1, 16, 17, 240, 256, 272, 1000, 4096]))
-        assert not compiled, f"a batch of {batch} with {queries} queries each compiled {compiled}"
+        assert launched == warm, f"a batch of {batch} with {queries} queries each needed a new kernel"
 
 
 def stall():
