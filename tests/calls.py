@@ -59,6 +59,10 @@ def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
+def strided_int64(metadata):
+    return torch.stack([torch.full_like(metadata, -7), metadata], dim=-1).long()[..., 1]
+
+
 def random_sequences(lengths, device, geometry=DEFAULT, *, sharpness=2.0):
     """One sequence for each (queries, keys). Scores deviate by `sharpness`: flat ones would hide a bad rescaling."""
     heads, kv_heads, dim, v_dim, dtype = geometry

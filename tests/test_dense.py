@@ -24,10 +24,10 @@ def test_lengths_mark_right_padding(backend):
 
 
 @pytest.mark.parametrize("given", ["q_lens", "kv_lens"])
-def test_lengths_of_one_side_only(backend, given):
+def test_lengths_of_one_side_only(general_backend, given):
     lengths = [(n, 40) if given == "q_lens" else (40, n) for n in (40, 0, 17)]
-    call = calls.dense(calls.random_sequences(lengths, backend.device), pad=0)
-    check(backend, call.replace(**{"kv_lens" if given == "q_lens" else "q_lens": None}), causal=True)
+    call = calls.dense(calls.random_sequences(lengths, general_backend.device), pad=0)
+    check(general_backend, call.replace(**{"kv_lens" if given == "q_lens" else "q_lens": None}), causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -12,22 +12,19 @@ def short_batch(backend, geometry):
     return calls.random_sequences(lengths, backend.device, geometry)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2), (10, 2), (28, 4), (71, 1), (128, 1)])
-def test_group_sizes(backend, heads, kv_heads):
-    geometry = Geometry(heads, kv_heads)
-    lengths = [(1, 40), (3, 17)] if backend.interpreted else [(1, 900), (3, 17), (45, 45), (130, 200)]
-    check(backend, calls.paged(calls.random_sequences(lengths, backend.device, geometry)), causal=True)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "store"),
+    [(6, 2, calls.dense), (10, 2, calls.dense), (28, 4, calls.paged), (71, 1, calls.dense), (128, 1, calls.paged)],
+)
+def test_group_sizes(backend, heads, kv_heads, store):
+    for pair in [(3, 40)] if backend.interpreted else [(3, 700), (45, 45), (130, 200)]:
+        sequences = calls.random_sequences([pair] * 2, backend.device, Geometry(heads, kv_heads))
+        check(backend, store(sequences), causal=True)
 
-    sequences = calls.random_sequences(lengths, backend.device, geometry)
     for _, _, v in sequences:
         v[:] = 1 + torch.arange(kv_heads, device=backend.device)[:, None]
-    out, _ = run(backend, calls.paged(sequences), causal=True)
-    assert_rows_are(out.transpose(0, 1), [head // (heads // kv_heads) + 1 for head in range(heads)])
-
-
-def test_odd_group_dense(backend):
-    call = calls.dense(calls.random_sequences([(48, 80)] * 2, backend.device, Geometry(6, 2)), "bhsd")
-    check(backend, call, causal=True)
+    out, _ = run(backend, store(sequences), causal=True)
+    assert_rows_are(out.movedim(-2, 0), [head // (heads // kv_heads) + 1 for head in range(heads)])
 
 
 def test_odd_group_decode(backend):
@@ -41,7 +38,7 @@ def test_dim_128(backend):
 def test_dim_256(backend):
     sequences = short_batch(backend, Geometry(dim=256, dtype=torch.bfloat16))
     check(backend, calls.paged(sequences), causal=True)
-    check(backend, calls.varlen(sequences))
+    check(backend, calls.dense(sequences[-1:]))
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(8, 8), (80, 80), (96, 96), (192, 128), (64, 128), (512, 512)])

@@ -1,8 +1,21 @@
 """`invariant=True`: a row's bits depend on its query, its position and its visible keys, and on nothing else."""
 
 import calls
+import numpy
+import pytest
 import torch
 from checks import assert_right, assert_same_bits, run
+
+
+@pytest.fixture(autouse=True)
+def _products_that_treat_all_rows_alike(request, monkeypatch):
+    """The interpreter multiplies through BLAS, which sums a row in an order that follows its place. A GPU does not."""
+
+    def matmul(a, b, dtype):
+        return numpy.einsum("...ik,...kj->...ij", a.astype(dtype), b.astype(dtype))
+
+    if request.node.get_closest_marker("interpreter"):
+        monkeypatch.setattr(numpy, "matmul", matmul)
 
 
 class Conversation:

@@ -15,10 +15,6 @@ def with_metadata(call, convert):
     return call.replace(**{name: convert(x) for name, x in integers.items()})
 
 
-def strided_int64(tensor):
-    return torch.stack([torch.full_like(tensor, -7), tensor], dim=-1).long()[..., 1]
-
-
 def three_calls(sequences, **placement):
     return {
         "dense": calls.dense(sequences, pad=1, **placement),
@@ -27,16 +23,21 @@ def three_calls(sequences, **placement):
     }
 
 
-@pytest.mark.parametrize("kind", ["dense", "varlen", "paged"])
-def test_strided_int64_metadata(backend, kind):
-    check(backend, with_metadata(three_calls(calls.ragged(backend))[kind], strided_int64), causal=True)
+def test_strided_int64_page_tables(backend):
+    check(backend, with_metadata(calls.paged(calls.ragged(backend)), calls.strided_int64), causal=True)
 
 
-def test_int32_metadata_sliced_from_larger_buffers(backend):
+@pytest.mark.parametrize("kind", ["dense", "varlen"])
+def test_strided_int64_offsets_and_lengths(general_backend, kind):
+    call = three_calls(calls.ragged(general_backend))[kind]
+    check(general_backend, with_metadata(call, calls.strided_int64), causal=True)
+
+
+def test_int32_metadata_sliced_from_larger_buffers(general_backend):
     def sliced(tensor):
         return torch.cat([tensor[..., :1], tensor], dim=-1)[..., 1:]
 
-    check(backend, with_metadata(calls.paged(calls.ragged(backend)), sliced), causal=True)
+    check(general_backend, with_metadata(calls.paged(calls.ragged(general_backend)), sliced), causal=True)
 
 
 def between(tensor, value):

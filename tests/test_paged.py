@@ -87,7 +87,8 @@ def test_requests_share_a_prefix(backend):
 
 
 def test_few_tokens_in_a_large_padded_buffer(backend):
-    check(backend, calls.paged(calls.random_sequences([(6, 40), (6, 6)], backend.device), tail=2036), causal=True)
+    tail = 244 if backend.interpreted else 2036
+    check(backend, calls.paged(calls.random_sequences([(6, 40), (6, 6)], backend.device), tail=tail), causal=True)
 
 
 def test_as_many_tokens_as_requests_is_not_decode(backend):

@@ -61,9 +61,9 @@ def test_scales_belong_to_the_run(general_backend):
         assert_right(layer, *plan.run(*tensors(layer), **scales, return_lse=True), causal=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_refresh_follows_metadata_changed_in_place(backend, dtype):
-    """A plan that kept an int32 copy of int64 metadata would miss the change."""
+@pytest.mark.parametrize("hold", [torch.clone, calls.strided_int64])
+def test_refresh_follows_metadata_changed_in_place(backend, hold):
+    """A plan that kept a contiguous int32 copy of its metadata would miss the change."""
     steps = [
         [(1, 40), (30, 30), (1, 5)],
         [(1, 1200), (0, 0), (2, 7)],
@@ -75,7 +75,7 @@ def test_refresh_follows_metadata_changed_in_place(backend, dtype):
         sequences = calls.random_sequences(lengths, backend.device)
         call = calls.paged(sequences, width=80, pool=90, tail=32 - sum(queries for queries, _ in lengths))
         if plan is None:
-            held = {name: tensor.to(dtype) for name, tensor in metadata(call).items()}
+            held = {name: hold(tensor) for name, tensor in metadata(call).items()}
             plan = rapt.plan_paged(*tensors(call), **held, causal=True, pipeline=backend.name)
         for name, tensor in held.items():
             tensor.copy_(call.arguments[name])

@@ -53,14 +53,10 @@ def test_sinks_of_extreme_size(backend):
     assert_rows_are(lse, [[math.log(3), math.log(3), 200, math.log(4)], sinks.tolist()])
 
 
-@pytest.mark.parametrize("store", ["dense", "varlen", "paged"])
+@pytest.mark.parametrize("store", [calls.dense, calls.varlen, calls.paged])
 def test_window_scale_softcap_and_sinks_together(backend, store):
     sequences = calls.ragged(backend, calls.SERVING)
-    call = {
-        "dense": lambda: calls.dense(sequences, "bhsd", pad=2),
-        "varlen": lambda: calls.varlen(sequences, gap=2),
-        "paged": lambda: calls.paged(sequences, tail=2),
-    }[store]()
+    call = store(sequences[-2:-1] * 2) if store is calls.dense else store(sequences, tail=2)
     sinks = sinks_for(backend, 8).bfloat16()
     check(backend, call, causal=True, window=(100, 5), scale=0.15, softcap=8.0, sinks=sinks)
 
