@@ -44,7 +44,7 @@ RULES = (
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     keys, stages = _BLOCKS[problem.dim]
-    tiling = Tiling(128, keys, hardware.processors, overhead=1, shortest_span=2, stream_cost=27, chained=True)
+    tiling = Tiling(128, keys, hardware.processors, overhead=1, shortest_span=2, stream_costs=(13, 29), chained=True)
     return tiled.Config(tiling, stages, None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling))
 
 

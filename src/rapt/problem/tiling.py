@@ -26,8 +26,8 @@ class Tiling(NamedTuple):
     overhead: int = 1
     # The fewest blocks that a worker is given before the next one gets any: below this, a split does not pay.
     shortest_span: int = 2
-    # The time of a block that comes from memory with the bandwidth saturated, in sixteenths of one served by L2.
-    stream_cost: int = 16
+    # The time of a stream's block, in sixteenths of a full tile's: with bandwidth to spare, and with none.
+    stream_costs: tuple[int, int] = (16, 16)
     # Kernels are chained by programmatic dependent launch.
     chained: bool = False
 

@@ -83,7 +83,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
 
     # While other workers compute, a stream gets more than its share of the bandwidth.
     relief = _STEP * shared // tl.maximum(streamed, 1)
-    stream_step = tl.maximum(reveal(plan.stream_cost) - relief, _STEP).to(tl.int32)
+    stream_step = tl.maximum(reveal(plan.most_stream_cost) - relief, reveal(plan.least_stream_cost)).to(tl.int32)
     step = tl.where(shared > 0, _STEP, stream_step)
     overhead = reveal(plan.overhead)
     mean = tl.cdiv(streamed * stream_step + shared * _STEP, workers)
@@ -240,7 +240,7 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         slots_per_worker(problem),
         tiling.overhead,
         tiling.shortest_span,
-        tiling.stream_cost,
+        *tiling.stream_costs,
     )
     outputs = work.items, work.cuts, work.dealt, work.padded
     plan = Planning(batch_record(problem, lengths), band_reach(problem), *map(opaque, counts), *outputs)

@@ -29,7 +29,8 @@ class Planning(NamedTuple):
     slot_stride: Any
     overhead: Any
     shortest_span: Any
-    stream_cost: Any
+    least_stream_cost: Any
+    most_stream_cost: Any
     items: Any
     cuts: Any
     dealt: Any

@@ -10,10 +10,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from rapt.kernels.hopper.compat import reinterpret
+from rapt.kernels.hopper.steering import instruction
 
 # A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
 PANEL = gl.constexpr(64)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 
 
@@ -36,6 +38,13 @@ def open_channel(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, READERS: gl.constexpr
 ) -> Channel:
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
+    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, READERS))
+
+
+@gluon.jit
+def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    """A channel of int32 scalars."""
+    buffers = gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR)
     return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, READERS))
 
 
@@ -75,6 +84,29 @@ def strip(
 
 
 @gluon.jit
+def _cell(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
+    WORDS: gl.constexpr = words.numel
+    return reinterpret(words, (gl.constexpr(WORDS), 1), VECTOR).index(index)
+
+
+@gluon.jit
+def word_of(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
+    """A scalar from an int32 buffer, by its flat index."""
+    return _cell(words, index).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item()
+
+
+@gluon.jit
+def read_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
+    return word_of(channel.buffers, _stage(channel, count) * channel.buffers.shape[1] + WORD)
+
+
+@gluon.jit
+def write_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
+    word = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    _cell(channel.buffers, _stage(channel, count) * channel.buffers.shape[1] + WORD).store(word)
+
+
+@gluon.jit
 def wait_empty(channel: Channel, count: gl.tensor) -> None:
     """Until the readers have released the buffer's previous contents, if it had any."""
     mbarrier.wait(channel.empty.index(_stage(channel, count)), _phase(channel, count) ^ 1)
@@ -106,15 +138,10 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 # Two warpgroups take turns at the tensor cores through named barriers 8 and 9. Triton's own stop below 8.
 @gluon.jit
-def _run(ASSEMBLY: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(ASSEMBLY, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def take_turn(WARPGROUP: gl.constexpr) -> None:
-    _run("bar.sync 8, 256; mov.u32 $0, 0;" if WARPGROUP == 0 else "bar.sync 9, 256; mov.u32 $0, 0;")
+    instruction("bar.sync 8, 256;" if WARPGROUP == 0 else "bar.sync 9, 256;")
 
 
 @gluon.jit
 def pass_turn(WARPGROUP: gl.constexpr) -> None:
-    _run("bar.arrive 9, 256; mov.u32 $0, 0;" if WARPGROUP == 0 else "bar.arrive 8, 256; mov.u32 $0, 0;")
+    instruction("bar.arrive 9, 256;" if WARPGROUP == 0 else "bar.arrive 8, 256;")

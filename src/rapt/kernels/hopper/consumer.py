@@ -7,15 +7,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.mask import inner_blocks
 from rapt.kernels.common.results import conclude, fold_after, store_partial, store_partial_lse, tile_rows
 from rapt.kernels.common.softmax import fma, softmax_end, softmax_step
-from rapt.kernels.common.work import NONE, Cursor, Job, first_cursor, job_at
+from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.channel import Channel, buffer, pass_turn, release, take_turn, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
-
-ROWS = gl.constexpr(64)
+from rapt.kernels.hopper.jobs import CONSUMER_ROWS as ROWS
+from rapt.kernels.hopper.jobs import posted_inner_blocks, posted_job
+from rapt.kernels.hopper.steering import keep_loop_rolled
 
 
 class Scoring(NamedTuple):
@@ -37,6 +37,7 @@ def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
 def consume(
     call: Call,
     scoring: Scoring,
+    jobs: Channel,
     tiles: Channel,
     keys: Channel,
     values: Channel,
@@ -54,14 +55,15 @@ def consume(
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     if WARPGROUP == 1:
         pass_turn(WARPGROUP)
-    job = job_at(call.work, first_cursor(call.work), call.band, G)
-    jobs = 0
+    number = 0
     count = 0
-    scores = warpgroup_mma_wait(0, deps=[_start_job(tiles, jobs, keys, count, True)])
+    scores = warpgroup_mma_wait(0, deps=[_start_job(tiles, number, keys, count, True)])
     more = True
     while more:
+        # The queries are here, so their job is posted.
+        job = posted_job(jobs, number)
+        inner = posted_inner_blocks(jobs, number, WARPGROUP)
         row = job.row + WARPGROUP * ROWS
-        inner = inner_blocks(row, ROWS, job.sequence, call.band, call.tree, G)
         release(keys, count)
         state = Softmax(
             gl.full([ROWS], -3.4028234663852886e38, gl.float32, gl.SliceLayout(1, SCORES)),
@@ -71,10 +73,15 @@ def consume(
         fresh, decay, state = _weigh(scores, state, scoring, X)
         weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
         out = gl.zeros([ROWS, DIM], gl.float32, OUT)
-        for step in range(2, job.end_block - job.first_block + 1):
+        blocks = job.end_block - job.first_block
+        if WARPGROUP == 1:  # noqa: SIM102
+            if row >= job.sequence.q_len * G.GROUP:
+                count = _stand_by(keys, values, count, blocks - 1, WARPGROUP)
+                blocks = 1
+        for step in range(2, blocks + 1):
             wait_full(keys, count + 1)
             take_turn(WARPGROUP)
-            pending_scores = _issue_scores(tiles, jobs, keys, count + 1)
+            pending_scores = _issue_scores(tiles, number, keys, count + 1)
             wait_full(values, count)
             pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
             pass_turn(WARPGROUP)
@@ -90,42 +97,55 @@ def consume(
             out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)), X)
             count += 1
 
-        more = job.next.index != NONE
+        more = job.next != NONE
         wait_full(values, count)
         take_turn(WARPGROUP)
         pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
         OVERLAP: gl.constexpr = tiles.buffers.shape[0] > 1 and not X & 4
         if OVERLAP:
-            pending_scores = _start_job(tiles, jobs + 1, keys, count + 1, more)
+            pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
         pass_turn(WARPGROUP)
-        following = job_at(call.work, Cursor(gl.maximum(job.next.index, 0), job.next.block), call.band, G)
         out, weights = warpgroup_mma_wait(1 if OVERLAP else 0, deps=[pending_out, weights])
         release(values, count)
-        _finish(out, state, call, scoring, job, buffer(tiles, jobs), WARPGROUP, G)
-        release(tiles, jobs)
+        _finish(out, state, call, scoring, posted_job(jobs, number), buffer(tiles, number), WARPGROUP, G)
+        release(tiles, number)
         if not OVERLAP:
-            pending_scores = _start_job(tiles, jobs + 1, keys, count + 1, more)
+            pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
         elif X & 8:
             wait_full(keys, count + 1, more)
         scores = warpgroup_mma_wait(0, deps=[pending_scores])
-        job = following
-        jobs += 1
+        number += 1
         count += 1
 
 
 @gluon.jit
-def _issue_scores(tiles: Channel, jobs: gl.tensor, keys: Channel, count: gl.tensor) -> Any:
-    KEYS: gl.constexpr = keys.buffers.shape[1]
-    unused = gl.zeros([ROWS, KEYS], gl.float32, _accumulator(KEYS))
-    return warpgroup_mma(buffer(tiles, jobs), buffer(keys, count).permute((1, 0)), unused, use_acc=False, is_async=True)
+def _stand_by(keys: Channel, values: Channel, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
+    """The main loop's waits and releases alone, for a warpgroup with no real row, as in decoding."""
+    for _ in range(steps):
+        keep_loop_rolled()
+        wait_full(keys, count + 1)
+        take_turn(WARPGROUP)
+        pass_turn(WARPGROUP)
+        release(keys, count + 1)
+        wait_full(values, count)
+        release(values, count)
+        count += 1
+    return count
 
 
 @gluon.jit
-def _start_job(tiles: Channel, jobs: gl.tensor, keys: Channel, count: gl.tensor, exists: gl.tensor) -> Any:
+def _issue_scores(tiles: Channel, number: gl.tensor, keys: Channel, count: gl.tensor) -> Any:
+    KEYS: gl.constexpr = keys.buffers.shape[1]
+    unused = gl.zeros([ROWS, KEYS], gl.float32, _accumulator(KEYS))
+    return warpgroup_mma(buffer(tiles, number), buffer(keys, count).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_job(tiles: Channel, number: gl.tensor, keys: Channel, count: gl.tensor, exists: gl.tensor) -> Any:
     """A job's first scores. After the last job they come from stale buffers, and are dropped."""
-    wait_full(tiles, jobs, exists)
+    wait_full(tiles, number, exists)
     wait_full(keys, count, exists)
-    return _issue_scores(tiles, jobs, keys, count)
+    return _issue_scores(tiles, number, keys, count)
 
 
 @gluon.jit

@@ -19,9 +19,10 @@ from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wai
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.work import Work
 from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel
-from rapt.kernels.hopper.consumer import ROWS, Scoring, consume
-from rapt.kernels.hopper.partition import partition
-from rapt.kernels.hopper.transfer import move_rows, stream_keys
+from rapt.kernels.hopper.consumer import Scoring, consume
+from rapt.kernels.hopper.jobs import CONSUMER_ROWS, open_jobs, post_jobs
+from rapt.kernels.hopper.keys import stream_keys
+from rapt.kernels.hopper.rows import move_rows
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling
 
@@ -41,22 +42,25 @@ def hopper_forward(
     X: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
-    upper = open_channel(DTYPE, Q_STAGES, ROWS, DIM, 1)
-    lower = open_channel(DTYPE, Q_STAGES, ROWS, DIM, 1)
+    upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM, 1)
+    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM, 1)
     keys = open_channel(DTYPE, K_STAGES, G.KEYS, DIM, 2)
     values = open_channel(DTYPE, V_STAGES, G.KEYS, DIM, 2)
+    # A consumer does not release a job: the warp that stores its output does, later.
+    jobs = open_jobs(READERS=3)
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
     gl.warp_specialize(
         [
-            (partition, (gl.constexpr(consume), call, (scoring, upper, keys, values, 0, G, X))),
-            (partition, (gl.constexpr(consume), call, (scoring, lower, keys, values, 1, G, X))),
-            (partition, (gl.constexpr(stream_keys), call, (k_source, v_source, keys, values, G, PAGE_SIZE))),
-            (partition, (gl.constexpr(move_rows), call, (upper, 0, G))),
-            (partition, (gl.constexpr(move_rows), call, (lower, 1, G))),
+            (consume, (call, scoring, jobs, upper, keys, values, 0, G, X)),
+            (consume, (call, scoring, jobs, lower, keys, values, 1, G, X)),
+            (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE, X)),
+            (post_jobs, (call, jobs, G)),
+            (move_rows, (call, jobs, upper, 0, G)),
+            (move_rows, (call, jobs, lower, 1, G)),
         ],
-        [4, 1, 1, 1],
-        [224, 56, 56, 56],
+        [4, 1, 1, 1, 1],
+        [224, 56, 56, 56, 56],
     )
 
 
@@ -85,7 +89,7 @@ def launch(
         problem.dim,
         problem.page_size,
         *stages,
-        int(os.environ.get("RAPT_X", "1")),
+        int(os.environ.get("RAPT_X", "3")),
         num_warps=4,
         **launch_options(tiling.chained, registers=168),
     )

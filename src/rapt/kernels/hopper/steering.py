@@ -1,0 +1,22 @@
+"""Inline assembly that computes nothing, and steers the compiler."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def instruction(ASSEMBLY: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(ASSEMBLY + " mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def keep_loop_rolled() -> None:
+    """For a helper warp's loop, whose unrolled code would push the main loop out of the instruction cache."""
+    instruction('.pragma "nounroll";')
+
+
+@gluon.jit
+def pinned(value: gl.tensor) -> gl.tensor:
+    """The same int32, through a shuffle: the compiler can neither fold it nor hoist what is derived from it."""
+    SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+    return gl.inline_asm_elementwise(SHUFFLE, "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
