@@ -9,6 +9,7 @@ Triton settles whether a kernel is interpreted when its module is imported, so t
 """
 
 import os
+import zlib
 from typing import NamedTuple
 
 import interpreter
@@ -18,6 +19,8 @@ import torch
 pytest.register_assert_rewrite("calls", "checks", "offline", "oracle")
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+MOST_COMPILING = ("test_geometry", "test_invariance")
 
 
 class Backend(NamedTuple):
@@ -92,7 +95,7 @@ def _same_start(monkeypatch):
 
 
 def pytest_configure():
-    if "PYTEST_XDIST_WORKER" in os.environ:
+    if IN_WORKER:
         torch.set_num_threads(1)
     if INTERPRETING:
         interpreter.hasten()
@@ -113,7 +116,10 @@ def _why_not_here(item):
     return None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if IN_WORKER and config.option.markexpr.startswith("gpu"):
+        # Neighbouring tests share kernels, which workers would all compile at once. Scattered, they find them cached.
+        items.sort(key=lambda item: (item.path.stem not in MOST_COMPILING, zlib.crc32(item.nodeid.encode())))
     for item in items:
         if reason := _why_not_here(item):
             item.add_marker(pytest.mark.skip(reason=reason))

@@ -84,27 +84,28 @@ def assert_matches(out, lse, q, k, v, *, name="the sequence", **options):
         assert (lse.shape, lse.dtype) == (exact_lse.shape, torch.float32)
     if not len(q):
         return
-    assert out.isfinite().all(), f"{name}: (row, head) {_where(~out.isfinite().all(-1))} are not finite"
 
     plain, _ = attend(q, k, v, dtype=q.dtype, **options)
-    assert plain.isfinite().all(), f"{name} overflows plain PyTorch, which then sets no bound"
     eps = torch.finfo(q.dtype).eps
-    error, allowed = _relative_error(out, exact).item(), 2 * _relative_error(plain, exact).item() + 2 * eps
+    error, allowed = _relative_error(out, exact), 2 * _relative_error(plain, exact) + 2 * eps
     # One wrong row vanishes in the norm of thousands. Rows scatter more than their sum, hence the further factor.
-    # A row that sees no key has norm 0, so anything but exact zeros fails here.
+    # A row that sees no key has norm 0, so anything but exact zeros is wrong there. So is NaN anywhere.
     row_errors = _relative_error(out, exact, -1)
-    wrong = row_errors > 2 * (2 * _relative_error(plain, exact, -1).max() + 2 * eps)
-    assert not wrong.any(), f"{name}: (row, head) {_where(wrong)} are off by up to {row_errors.max():.3g} of their norm"
-    assert error <= allowed, f"{name}: the relative error is {error:.3g}, and {allowed:.3g} is allowed"
+    wrong_rows = ~(row_errors <= 2 * (2 * _relative_error(plain, exact, -1).max() + 2 * eps))
+    capped = options.get("softcap") is not None and q.dtype != torch.float32
+    tolerance = CAPPED_LSE_TOLERANCE if capped else LSE_TOLERANCE
+    wrong_lses = ~torch.isclose(exact_lse if lse is None else lse.double(), exact_lse, rtol=tolerance, atol=tolerance)
 
-    if lse is not None:
-        capped = options.get("softcap") is not None and q.dtype != torch.float32
-        tolerance = CAPPED_LSE_TOLERANCE if capped else LSE_TOLERANCE
-        wrong = ~torch.isclose(lse.double(), exact_lse, rtol=tolerance, atol=tolerance)
-        assert not wrong.any(), (
-            f"{name}: the LSE at (row, head) {_where(wrong)} is {lse[wrong][:4].tolist()}, "
-            f"not {exact_lse[wrong][:4].tolist()}"
-        )
+    # Read in one go: with many test processes on one GPU, every wait for it is long.
+    verdicts = allowed.isfinite(), ~wrong_rows.any(), error <= allowed, ~wrong_lses.any()
+    bounded, rows_are_right, within_bound, lse_is_right = torch.stack(verdicts).tolist()
+    assert bounded, f"{name} overflows plain PyTorch, which then sets no bound"
+    assert rows_are_right, f"{name}: (row, head) {_where(wrong_rows)} err by up to {row_errors.max():.3g}"
+    assert within_bound, f"{name}: the relative error is {error:.3g}, and {allowed:.3g} is allowed"
+    assert lse_is_right, (
+        f"{name}: the LSE at (row, head) {_where(wrong_lses)} is {lse[wrong_lses][:4].tolist()}, "
+        f"not {exact_lse[wrong_lses][:4].tolist()}"
+    )
 
 
 def _where(wrong):
