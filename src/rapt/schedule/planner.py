@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import band_reach, geometry, opaque, reveal
+from rapt.kernels.common.arguments import Geometry, band_reach, geometry, opaque, reveal
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.work import END_BLOCK_WORD, ITEM_WORDS, LINK_WORD, NONE
@@ -38,7 +38,7 @@ class Budget(NamedTuple):
 
 
 @triton.jit
-def plan_work(plan: Planning, G: tl.constexpr) -> None:
+def plan_work(plan: Planning, G: Geometry) -> None:
     let_next_kernel_start(G)
     worker, workers = tl.program_id(0), tl.num_programs(0)
     row = tl.arange(0, 4)

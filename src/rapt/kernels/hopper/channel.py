@@ -17,12 +17,15 @@ PANEL = gl.constexpr(64)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
+# Of the 16 named barriers, Triton takes two and one for each worker partition.
+_FIRST_RING_BARRIER = gl.constexpr(7)
+_RING_BARRIERS = gl.constexpr(7)
 
 
 class Channel(NamedTuple):
     buffers: Any  # [stages, rows, columns]
     full: Any
-    empty: Any
+    empty: Any  # mbarriers; in a ring, the first named barrier
 
 
 @gluon.jit
@@ -34,11 +37,24 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def open_channel(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, READERS: gl.constexpr
-) -> Channel:
+def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """For one reader, which gives a buffer back by `release`."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
-    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, READERS))
+    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, 1))
+
+
+@gluon.jit
+def open_ring(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
+) -> Channel:
+    """From one warp to both warpgroups, which give a buffer back by `hand_back`.
+
+    That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
+    stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
+    """
+    gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
+    return Channel(buffers, _barriers(STAGES, 1), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
 
 
 @gluon.jit
@@ -136,12 +152,28 @@ def release(channel: Channel, count: gl.tensor) -> None:
     mbarrier.arrive(channel.empty.index(_stage(channel, count)))
 
 
-# Two warpgroups take turns at the tensor cores through named barriers 8 and 9. Triton's own stop below 8.
+@gluon.jit
+def hand_back(ring: Channel, count: gl.tensor) -> None:
+    _named_barrier("bar.arrive $1, 288; mov.u32 $0, 0;", ring.empty + _stage(ring, count))
+
+
+@gluon.jit
+def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
+    if count >= ring.buffers.shape[0]:
+        _named_barrier("bar.sync $1, 288; mov.u32 $0, 0;", ring.empty + _stage(ring, count))
+
+
+@gluon.jit
+def _named_barrier(ASSEMBLY: gl.constexpr, barrier: gl.tensor) -> None:
+    gl.inline_asm_elementwise(ASSEMBLY, "=r,r", [barrier], gl.int32, False, 1)
+
+
+# The two warpgroups take turns at the tensor cores through the last two named barriers.
 @gluon.jit
 def take_turn(WARPGROUP: gl.constexpr) -> None:
-    instruction("bar.sync 8, 256;" if WARPGROUP == 0 else "bar.sync 9, 256;")
+    instruction("bar.sync 14, 256;" if WARPGROUP == 0 else "bar.sync 15, 256;")
 
 
 @gluon.jit
 def pass_turn(WARPGROUP: gl.constexpr) -> None:
-    instruction("bar.arrive 9, 256;" if WARPGROUP == 0 else "bar.arrive 8, 256;")
+    instruction("bar.arrive 15, 256;" if WARPGROUP == 0 else "bar.arrive 14, 256;")

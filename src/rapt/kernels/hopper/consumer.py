@@ -8,24 +8,22 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.results import conclude, fold_after, store_partial, store_partial_lse, tile_rows
-from rapt.kernels.common.softmax import fma, softmax_end, softmax_step
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
-from rapt.kernels.hopper.channel import Channel, buffer, pass_turn, release, take_turn, wait_full
+from rapt.kernels.hopper.channel import Channel, buffer, hand_back, pass_turn, release, take_turn, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.jobs import posted_inner_blocks, posted_job
-from rapt.kernels.hopper.steering import keep_loop_rolled
+from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+
+# Weights may reach 2**_SLACK, which fp16 still holds.
+_SLACK = gl.constexpr(6)
 
 
 class Scoring(NamedTuple):
     unit: Any
     tanh_scale: Any  # scale / softcap, or None
-
-
-class Softmax(NamedTuple):
-    peak: Any
-    totals: Any  # [rows, 8]: each thread sums its own columns, and they meet once, at the end
 
 
 @gluon.constexpr_function
@@ -64,20 +62,18 @@ def consume(
         job = posted_job(jobs, number)
         inner = posted_inner_blocks(jobs, number, WARPGROUP)
         row = job.row + WARPGROUP * ROWS
-        release(keys, count)
-        state = Softmax(
-            gl.full([ROWS], -3.4028234663852886e38, gl.float32, gl.SliceLayout(1, SCORES)),
-            gl.zeros([ROWS, 8], gl.float32, SCORES),
-        )
+        hand_back(keys, count)
+        peak = gl.full([ROWS], NO_KEY_YET, gl.float32, gl.SliceLayout(1, SCORES))
         scores = _prepare(scores, call, scoring, job, row, job.end_block - 1, inner, values, count, G)
-        fresh, decay, state = _weigh(scores, state, scoring, X)
-        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
+        exponents, _, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
+        weights, totals = _weigh(exponents, values.buffers.dtype, WEIGHTS)
         out = gl.zeros([ROWS, DIM], gl.float32, OUT)
         blocks = job.end_block - job.first_block
         if WARPGROUP == 1:  # noqa: SIM102
             if row >= job.sequence.q_len * G.GROUP:
                 count = _stand_by(keys, values, count, blocks - 1, WARPGROUP)
                 blocks = 1
+        thread_barrier()
         for step in range(2, blocks + 1):
             wait_full(keys, count + 1)
             take_turn(WARPGROUP)
@@ -86,33 +82,33 @@ def consume(
             pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
             pass_turn(WARPGROUP)
             scores = warpgroup_mma_wait(1, deps=[pending_scores])
-            release(keys, count + 1)
+            hand_back(keys, count + 1)
             scores = _prepare(scores, call, scoring, job, row, job.end_block - step, inner, values, count + 1, G)
-            fresh, decay, state = _weigh(scores, state, scoring, X)
-            if X & 1:
-                wait_full(values, count)
+            exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
+            # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
+            thread_barrier()
+            scheduling_fence(count)
             out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
-            release(values, count)
-            weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
-            out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)), X)
+            hand_back(values, count)
+            out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
+            weights, sums = _weigh(exponents, values.buffers.dtype, WEIGHTS)
+            totals = fma(totals, decay[:, None], sums)
             count += 1
 
         more = job.next != NONE
         wait_full(values, count)
         take_turn(WARPGROUP)
         pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
-        OVERLAP: gl.constexpr = tiles.buffers.shape[0] > 1 and not X & 4
+        OVERLAP: gl.constexpr = tiles.buffers.shape[0] > 1
         if OVERLAP:
             pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
         pass_turn(WARPGROUP)
         out, weights = warpgroup_mma_wait(1 if OVERLAP else 0, deps=[pending_out, weights])
-        release(values, count)
-        _finish(out, state, call, scoring, posted_job(jobs, number), buffer(tiles, number), WARPGROUP, G)
+        hand_back(values, count)
+        _finish(out, peak, totals, call, scoring, posted_job(jobs, number), buffer(tiles, number), WARPGROUP, G)
         release(tiles, number)
         if not OVERLAP:
             pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
-        elif X & 8:
-            wait_full(keys, count + 1, more)
         scores = warpgroup_mma_wait(0, deps=[pending_scores])
         number += 1
         count += 1
@@ -126,9 +122,9 @@ def _stand_by(keys: Channel, values: Channel, count: gl.tensor, steps: gl.tensor
         wait_full(keys, count + 1)
         take_turn(WARPGROUP)
         pass_turn(WARPGROUP)
-        release(keys, count + 1)
+        hand_back(keys, count + 1)
         wait_full(values, count)
-        release(values, count)
+        hand_back(values, count)
         count += 1
     return count
 
@@ -177,11 +173,18 @@ def _prepare(
 
 
 @gluon.jit
-def _weigh(scores: gl.tensor, state: Softmax, scoring: Scoring, X: gl.constexpr) -> gl.tuple:
-    weights, decay, peak = softmax_step(scores, state.peak, scoring.unit, 6 if X & 2 else 0)
-    sums = gl.sum(weights.reshape([ROWS, scores.shape[1] // 8, 8]), 1)
-    totals = fma(state.totals, decay[:, None], gl.convert_layout(sums, scores.type.layout, assert_trivial=True))
-    return weights, decay, Softmax(peak, totals)
+def _row_maxima(scores: gl.tensor) -> gl.tensor:
+    """In two stages, since one would be a single chain of dependent instructions for each row."""
+    maxima = gl.max(gl.max(scores.reshape([ROWS, scores.shape[1] // 16, 16]), 1), 1)
+    return gl.convert_layout(maxima, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _weigh(exponents: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """The weights as an operand, and their sums as [rows, 8]: threads add their own columns, and meet at the end."""
+    weights = gl.exp2(exponents)
+    sums = gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 8]), 1)
+    return gl.convert_layout(weights.to(DTYPE), LAYOUT), gl.convert_layout(sums, weights.type.layout, True)
 
 
 @gluon.constexpr_function
@@ -201,21 +204,18 @@ def _rescale_constraints(registers: int) -> str:
 
 
 @gluon.jit
-def _rescale(out: gl.tensor, decay: gl.tensor, X: gl.constexpr) -> gl.tensor:
-    if X & 2:
-        N: gl.constexpr = out.shape[1] // 2
-        out = gl.inline_asm_elementwise(
-            _rescale_assembly(N), _rescale_constraints(N), [out, decay[:, None]], gl.float32, False, N
-        )
-    else:
-        out = out * decay[:, None]
-    return out
+def _rescale(out: gl.tensor, decay: gl.tensor) -> gl.tensor:
+    """Multiplies the rows, unless all of the warp's factors are 1. Gluon has no branch for a single warp."""
+    N: gl.constexpr = out.shape[1] // 2
+    operands = [out, decay[:, None]]
+    return gl.inline_asm_elementwise(_rescale_assembly(N), _rescale_constraints(N), operands, gl.float32, False, N)
 
 
 @gluon.jit
 def _finish(
     out: gl.tensor,
-    state: Softmax,
+    peak: gl.tensor,
+    totals: gl.tensor,
     call: Call,
     scoring: Scoring,
     job: Job,
@@ -225,7 +225,7 @@ def _finish(
 ) -> None:
     DIM: gl.constexpr = out.shape[1]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
-    normaliser, lse = softmax_end(state.peak, gl.sum(state.totals, 1), scoring.unit)
+    normaliser, lse = softmax_end(peak, gl.sum(totals, 1), scoring.unit)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
     rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)

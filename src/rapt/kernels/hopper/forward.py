@@ -13,12 +13,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.common.arguments import geometry
+from rapt.kernels.common.arguments import Geometry, geometry
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.work import Work
-from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel
+from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel, open_ring
 from rapt.kernels.hopper.consumer import Scoring, consume
 from rapt.kernels.hopper.jobs import CONSUMER_ROWS, open_jobs, post_jobs
 from rapt.kernels.hopper.keys import stream_keys
@@ -33,7 +33,7 @@ def hopper_forward(
     scoring: Scoring,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
-    G: gl.constexpr,
+    G: Geometry,
     DIM: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     Q_STAGES: gl.constexpr,
@@ -42,10 +42,10 @@ def hopper_forward(
     X: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
-    upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM, 1)
-    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM, 1)
-    keys = open_channel(DTYPE, K_STAGES, G.KEYS, DIM, 2)
-    values = open_channel(DTYPE, V_STAGES, G.KEYS, DIM, 2)
+    upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
+    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
+    keys = open_ring(DTYPE, K_STAGES, G.KEYS, DIM, 0)
+    values = open_ring(DTYPE, V_STAGES, G.KEYS, DIM, K_STAGES)
     # A consumer does not release a job: the warp that stores its output does, later.
     jobs = open_jobs(READERS=3)
     wait_for_previous_kernel(G)
@@ -54,7 +54,7 @@ def hopper_forward(
         [
             (consume, (call, scoring, jobs, upper, keys, values, 0, G, X)),
             (consume, (call, scoring, jobs, lower, keys, values, 1, G, X)),
-            (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE, X)),
+            (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
             (post_jobs, (call, jobs, G)),
             (move_rows, (call, jobs, upper, 0, G)),
             (move_rows, (call, jobs, lower, 1, G)),
@@ -89,7 +89,7 @@ def launch(
         problem.dim,
         problem.page_size,
         *stages,
-        int(os.environ.get("RAPT_X", "3")),
+        int(os.environ.get("RAPT_X", "1")),
         num_warps=4,
         **launch_options(tiling.chained, registers=168),
     )

@@ -15,8 +15,8 @@ from rapt.kernels.hopper.channel import (
     expect_copies,
     release,
     strip,
-    wait_empty,
     wait_full,
+    wait_handed_back,
     word_of,
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
@@ -37,7 +37,6 @@ def stream_keys(
     values: Channel,
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
@@ -58,25 +57,13 @@ def stream_keys(
                 _fill(values, count, v_source, outer, job.head, job.sequence.kv_start + block * G.KEYS)
             else:
                 first = _WINDOW - (step % (_WINDOW // BOXES) + 1) * BOXES
-                if not X & 16:
-                    if first == _WINDOW - BOXES:
-                        _look_up(window, call, job, (block + 1) * BOXES - _WINDOW, BOX, G, PAGE_SIZE)
-                _gather(keys, count, k_source, window, first, job, block * G.KEYS, PAGE_SIZE, call, G, X)
-                _gather(values, count, v_source, window, first, job, block * G.KEYS, PAGE_SIZE, call, G, X)
+                if first == _WINDOW - BOXES:
+                    _look_up(window, call, job, (block + 1) * BOXES - _WINDOW, BOX, G, PAGE_SIZE)
+                _gather(keys, count, k_source, window, first, job.head, block * G.KEYS, PAGE_SIZE)
+                _gather(values, count, v_source, window, first, job.head, block * G.KEYS, PAGE_SIZE)
             count += 1
         more = job.next != NONE
         number += 1
-
-
-@gluon.jit
-def _pages(
-    call: Call, job: Job, key: gl.tensor, BOX: gl.constexpr, G: gl.constexpr, PAGE_SIZE: gl.constexpr
-) -> gl.tensor:
-    """The page of each box. One that the job does not need gets -1, which TMA reads as zeros, like any bad page."""
-    used = (key >= job.first_block * G.KEYS) & (key < job.sequence.kv_len)
-    if G.WINDOWED:
-        used = used & (key + BOX > first_key(0, job.sequence, call.band))
-    return gl.load(entry(call.page_table, (job.request, key.to(gl.uint32) // PAGE_SIZE)), used, -1).to(gl.int32)
 
 
 @gluon.jit
@@ -89,8 +76,12 @@ def _look_up(
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
-    box = first_box + gl.arange(0, _WINDOW, gl.BlockedLayout([1], [32], [1], [0]))
-    pages = _pages(call, job, box * BOX, BOX, G, PAGE_SIZE)
+    """Stages each box's page. One that the job does not need gets -1, which TMA reads as zeros, like any bad page."""
+    key = (first_box + gl.arange(0, _WINDOW, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
+    used = (key >= job.first_block * G.KEYS) & (key < job.sequence.kv_len)
+    if G.WINDOWED:
+        used = used & (key + BOX > first_key(0, job.sequence, call.band))
+    pages = gl.load(entry(call.page_table, (job.request, key.to(gl.uint32) // PAGE_SIZE)), used, -1).to(gl.int32)
     thread_barrier()
     window.store(pages)
     thread_barrier()
@@ -114,7 +105,7 @@ def _copy_box(
 def _fill(
     channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, outer: gl.tensor, head: gl.tensor, row: gl.tensor
 ) -> None:
-    wait_empty(channel, count)
+    wait_handed_back(channel, count)
     _copy_box(channel, count, expect_copies(channel, count), source, 0, (outer, head, row))
 
 
@@ -125,22 +116,15 @@ def _gather(
     source: tma.tensor_descriptor,
     window: gl.shared_memory_descriptor,
     first: gl.tensor,
-    job: Job,
+    head: gl.tensor,
     key: gl.tensor,
     PAGE_SIZE: gl.constexpr,
-    call: Call,
-    G: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
-    U: gl.constexpr = 1 << (X >> 5)
-    wait_empty(channel, count)
+    wait_handed_back(channel, count)
     barrier = expect_copies(channel, count)
     # Unrolled, the coordinates of all boxes overflow the uniform registers, and this warp falls behind.
-    for group in range(pinned(G.KEYS // BOX // U)):
+    for box in range(pinned(channel.buffers.shape[1] // BOX)):
         keep_loop_rolled()
-        for u in gl.static_range(U):
-            box = group * U + u
-            page = _pages(call, job, key + box * BOX, BOX, G, PAGE_SIZE) if X & 16 else word_of(window, first + box)
-            row = 0 if PAGE_SIZE == BOX else ((key + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
-            _copy_box(channel, count, barrier, source, box, (page, job.head, row))
+        row = 0 if PAGE_SIZE == BOX else ((key + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
+        _copy_box(channel, count, barrier, source, box, (word_of(window, first + box), head, row))

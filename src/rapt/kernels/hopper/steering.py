@@ -20,3 +20,12 @@ def pinned(value: gl.tensor) -> gl.tensor:
     """The same int32, through a shuffle: the compiler can neither fold it nor hoist what is derived from it."""
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
     return gl.inline_asm_elementwise(SHUFFLE, "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
+
+
+@gluon.jit
+def scheduling_fence(not_negative: gl.tensor) -> None:
+    """A branch that is never taken. ptxas moves a wait for a matrix product up to the last branch before it."""
+    SPIN: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.s32 p, $1, -1; @p bra.uni go; nap: nanosleep.u32 1; bra.uni nap; go: mov.u32 $0, 0; }"
+    )
+    gl.inline_asm_elementwise(SPIN, "=r,r", [not_negative], gl.int32, False, 1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import entry, geometry, locate, opaque, reveal
+from rapt.kernels.common.arguments import Geometry, entry, geometry, locate, opaque, reveal
 from rapt.kernels.common.chain import launch_options, wait_for_previous_kernel
 from rapt.kernels.common.lengths import Batch, batch_record, span
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
@@ -37,7 +37,7 @@ def finish(
     cuts: tl.tensor,
     results: Results,
     padding: Padding,
-    G: tl.constexpr,
+    G: Geometry,
     V_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
     WORKERS: tl.constexpr,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, constants, entry, geometry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import Geometry, View, constants, entry, geometry, locate, opaque, reveal, table, view
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
     V_REST: Any
     V_IS_K: Any  # V is K's first chunk, and is not loaded again
     PAGE_SIZE: Any
-    OPERAND: Any  # the dtype that products are taken in
+    OPERAND: Any  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
     ONE_LOOP: Any  # mask every block, so that short lists of blocks fill one software pipeline only
 
 
@@ -58,7 +58,7 @@ class State(NamedTuple):
 
 
 @triton.jit
-def portable_forward(call: Call, cache: Cache, scoring: Scoring, G: tl.constexpr, S: tl.constexpr) -> None:
+def portable_forward(call: Call, cache: Cache, scoring: Scoring, G: Geometry, S: Shape) -> None:
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
     cursor = first_cursor(call.work)
@@ -95,7 +95,7 @@ def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexp
 def _chunks(CHUNK: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
     columns = (tl.arange(0, CHUNK),)
     if REST > 0:
-        columns = (columns[0], CHUNK + tl.arange(0, REST))
+        columns = (columns[0], tl.arange(0, REST) + CHUNK)
     return columns
 
 
@@ -124,7 +124,7 @@ def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple
     starts = locate(call.q, job.request, job.sequence.q_start + rows.token, rows.head)
     q = _load_rows(call.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
     factor = 1.0
-    if q[0].dtype == tl.bfloat16 and S.OPERAND == tl.float16:
+    if q[0].dtype == tl.bfloat16 and S.OPERAND == "fp16":
         # FP8 widens to fp16 far faster than to bf16. A power of two brings each row into fp16's range.
         q = [chunk.to(tl.float32) for chunk in q]
         largest = tl.max(tl.abs(q[0]), 1)
@@ -133,7 +133,7 @@ def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple
         exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)[:, None]
         factor = (exponent << 23).to(tl.float32, bitcast=True)
         q = [chunk * ((254 - exponent) << 23).to(tl.float32, bitcast=True) for chunk in q]
-    return [chunk.to(S.OPERAND) for chunk in q], factor
+    return [chunk.to(tl.dtype(S.OPERAND)) for chunk in q], factor
 
 
 @triton.jit
@@ -174,13 +174,14 @@ def _visit(
 
     products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
     for chunk in tl.static_range(len(k)):
-        products = tl.dot(q[chunk], widen(k[chunk], S.OPERAND).T, products, input_precision="ieee")
+        products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
     scores = logits(products, scale, call, scoring, job, rows, keys, ON_EDGE, G)
-    weights, decay, peak = softmax_step(scores, state.peak, scoring.unit)
+    exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), state.peak, scoring.unit)
+    weights = tl.exp2(exponents)
     out = ()
     for chunk in tl.static_range(len(v)):
         earlier = state.out[chunk] * decay[:, None]
-        later = tl.dot(weights.to(S.OPERAND), widen(v[chunk], S.OPERAND), earlier, input_precision="ieee")
+        later = tl.dot(weights.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee")
         out = out + (later,)  # noqa: RUF005
     return State(out, peak, fma(state.total, decay, tl.sum(weights, 1)))
 
@@ -214,13 +215,13 @@ def _store(
         store_partial_lse(partials, job.slot, rows, lse)
 
 
-def _operand_dtype(problem: Problem) -> tl.dtype:
+def _operand_dtype(problem: Problem) -> str:
     if problem.dtype == torch.float32:
-        return tl.float32
+        return "fp32"
     if problem.kv_dtype != torch.bfloat16:
-        return tl.float16
+        return "fp16"
     # The interpreter's bf16 arithmetic is wrong.
-    return tl.float32 if INTERPRETING else tl.bfloat16
+    return "fp32" if INTERPRETING else "bf16"
 
 
 def _shape(problem: Problem, tiling: Tiling) -> Shape:
