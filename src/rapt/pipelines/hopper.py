@@ -11,7 +11,7 @@ from rapt.problem.tiling import Tiling, WorkLists
 from rapt.schedule.lists import persistent_order
 
 # Head dim: keys of a block, and the buffers for queries, keys and values, which together fill shared memory.
-_BLOCKS = {64: (128, (3, 3, 4)), 128: (128, (2, 2, 3)), 256: (64, (1, 2, 3))}
+_BLOCKS = {64: (128, (3, 3, 4)), 128: (128, (3, 2, 2)), 256: (64, (1, 2, 3))}
 
 RULES = (
     Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),

@@ -88,7 +88,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     overhead = reveal(plan.overhead)
     mean = tl.cdiv(streamed * stream_step + shared * _STEP, workers)
     mean = tl.maximum(mean, (reveal(plan.shortest_span) + overhead) * step)
-    slack = (overhead + 1) * step + (mean >> 7)
+    slack = (overhead + 1) * step + (mean * tl.where(shared > 0, 1, reveal(plan.stream_slack)) >> 7)
     # A long unit in the first round would end the dealing early, unless that round is the only one.
     one_round = (units <= workers) & (tl.max(longest).to(tl.int64) * step <= mean + slack)
     dealable = tl.where(one_round, mean, mean >> 1) + slack
@@ -241,8 +241,10 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         tiling.overhead,
         tiling.shortest_span,
         *tiling.stream_costs,
+        tiling.stream_slack,
     )
     outputs = work.items, work.cuts, work.dealt, work.padded
     plan = Planning(batch_record(problem, lengths), band_reach(problem), *map(opaque, counts), *outputs)
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
-    plan_work[(tiling.workers,)](plan, geometry(problem, tiling), num_warps=8, num_stages=1, **launch_options(False))
+    options = launch_options(chained=False, registers=128 if tiling.chained else None)
+    plan_work[(tiling.workers,)](plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

@@ -31,6 +31,7 @@ class Planning(NamedTuple):
     shortest_span: Any
     least_stream_cost: Any
     most_stream_cost: Any
+    stream_slack: Any
     items: Any
     cuts: Any
     dealt: Any

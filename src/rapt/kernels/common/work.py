@@ -162,6 +162,12 @@ def _planned_job(work: Work, cursor: Cursor, G: tl.constexpr) -> Job:
 
 
 @triton.jit
+def _quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of counts. Unsigned division is the shorter code."""
+    return (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def paired_tile(pair: tl.tensor, second: tl.tensor, tiles: tl.tensor, heads: tl.tensor) -> tl.tuple:
     """The head and tile of a pair's first or second member, and whether that member exists.
 
@@ -169,7 +175,7 @@ def paired_tile(pair: tl.tensor, second: tl.tensor, tiles: tl.tensor, heads: tl.
     two heads, which leaves one tile alone if the heads are odd too.
     """
     span = tiles << (tiles & 1)
-    group = pair // (span >> 1)
+    group = _quotient(pair, span >> 1)
     place = pair - group * (span >> 1)
     mirror = tl.minimum(span, tiles * heads - group * span) - 1 - place
     member = tl.where(second, mirror, place)
@@ -193,17 +199,19 @@ def _dense_job(dense: DenseList, cursor: Cursor, band: Reach, G: tl.constexpr) -
     else:
         single = place - pairs
         section = reveal(dense.section)
-        first_head = single // (section * tiles) * section
+        first_head = _quotient(single, section * tiles) * section
         width = tl.minimum(section, heads - paired_heads - first_head)
         within = single - first_head * tiles
-        head, tile = paired_heads + first_head + within % width, tiles - 1 - within // width
+        rank = _quotient(within, width)
+        head, tile = paired_heads + first_head + within - rank * width, tiles - 1 - rank
     following = tl.where((place < pairs) & ~second, cursor.index + 1, (cursor.index | 1) + 1)
     following = tl.where(_place(following >> 1) < heads * tiles - pairs, following, NONE)
     zero, none = cursor.block, tl.cast(NONE, tl.int32)
     sequence = Sequence(zero, reveal(dense.q_len), zero, reveal(dense.kv_len))
     first, end = tile_blocks(tile, sequence, band, G)
-    kv_heads = reveal(dense.kv_heads)
-    return Job(head // kv_heads, head % kv_heads, tile * G.ROWS, first, end, sequence, none, none, Cursor(following, zero))
+    request = _quotient(head, reveal(dense.kv_heads))
+    head -= request * reveal(dense.kv_heads)
+    return Job(request, head, tile * G.ROWS, first, end, sequence, none, none, Cursor(following, zero))
 
 
 @triton.jit

@@ -153,19 +153,20 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def hand_back(ring: Channel, count: gl.tensor) -> None:
-    _named_barrier("bar.arrive $1, 288; mov.u32 $0, 0;", ring.empty + _stage(ring, count))
+def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
+    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted)
 
 
 @gluon.jit
 def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
-    if count >= ring.buffers.shape[0]:
-        _named_barrier("bar.sync $1, 288; mov.u32 $0, 0;", ring.empty + _stage(ring, count))
+    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0])
 
 
 @gluon.jit
-def _named_barrier(ASSEMBLY: gl.constexpr, barrier: gl.tensor) -> None:
-    gl.inline_asm_elementwise(ASSEMBLY, "=r,r", [barrier], gl.int32, False, 1)
+def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
+    """For two warpgroups and one warp."""
+    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 
 # The two warpgroups take turns at the tensor cores through the last two named barriers.

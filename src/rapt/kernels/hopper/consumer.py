@@ -43,133 +43,126 @@ def consume(
     G: gl.constexpr,
     X: gl.constexpr,
 ) -> None:
-    """Each turn at the tensor cores issues one block's scores and the previous block's product with V.
+    """Each step issues one block's scores and the previous block's product with V, across jobs too.
 
-    That holds across jobs too, given a second query buffer, so the tensor cores do not drain between tiles.
+    It is one flat loop, with no separate code for a job's first or last block, because the instruction cache holds
+    little more than that for two warpgroups. A step that lacks either block computes on stale buffers and drops the
+    result: the first, which warms that cache while the data is on its way, and the last.
     """
     DIM: gl.constexpr = values.buffers.shape[2]
     OUT: gl.constexpr = _accumulator(DIM)
     SCORES: gl.constexpr = _accumulator(G.KEYS)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
+    out = gl.zeros([ROWS, DIM], gl.float32, OUT)
+    weights = gl.zeros([ROWS, G.KEYS], values.buffers.dtype, WEIGHTS)
+    peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
+    started, finished, count = 0, 0, 0  # jobs, jobs and blocks
+    block, first_block, inner = 0, 0, (0, 0)
+    scoring_one, weighing_one = False, False  # whether this step has a block for each product
+    opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a job
+    more = True
     if WARPGROUP == 1:
         pass_turn(WARPGROUP)
-    number = 0
-    count = 0
-    scores = warpgroup_mma_wait(0, deps=[_start_job(tiles, number, keys, count, True)])
-    more = True
-    while more:
-        # The queries are here, so their job is posted.
-        job = posted_job(jobs, number)
-        inner = posted_inner_blocks(jobs, number, WARPGROUP)
-        row = job.row + WARPGROUP * ROWS
-        hand_back(keys, count)
-        peak = gl.full([ROWS], NO_KEY_YET, gl.float32, gl.SliceLayout(1, SCORES))
-        scores = _prepare(scores, call, scoring, job, row, job.end_block - 1, inner, values, count, G)
-        exponents, _, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
-        weights, totals = _weigh(exponents, values.buffers.dtype, WEIGHTS)
-        out = gl.zeros([ROWS, DIM], gl.float32, OUT)
-        blocks = job.end_block - job.first_block
-        if WARPGROUP == 1:  # noqa: SIM102
-            if row >= job.sequence.q_len * G.GROUP:
-                count = _stand_by(keys, values, count, blocks - 1, WARPGROUP)
-                blocks = 1
-        thread_barrier()
-        for step in range(2, blocks + 1):
-            wait_full(keys, count + 1)
-            take_turn(WARPGROUP)
-            pending_scores = _issue_scores(tiles, number, keys, count + 1)
-            wait_full(values, count)
-            pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
-            pass_turn(WARPGROUP)
-            scores = warpgroup_mma_wait(1, deps=[pending_scores])
-            hand_back(keys, count + 1)
-            scores = _prepare(scores, call, scoring, job, row, job.end_block - step, inner, values, count + 1, G)
-            exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
-            # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
-            thread_barrier()
-            scheduling_fence(count)
-            out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
-            hand_back(values, count)
-            out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-            weights, sums = _weigh(exponents, values.buffers.dtype, WEIGHTS)
-            totals = fma(totals, decay[:, None], sums)
-            count += 1
-
-        more = job.next != NONE
-        wait_full(values, count)
+    thread_barrier()
+    while more | scoring_one | weighing_one:
+        wait_full(keys, count, scoring_one)
         take_turn(WARPGROUP)
-        pending_out = warpgroup_mma(weights, buffer(values, count), out, is_async=True)
-        OVERLAP: gl.constexpr = tiles.buffers.shape[0] > 1
-        if OVERLAP:
-            pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
+        unused = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
+        k = buffer(keys, count).permute((1, 0))
+        pending_scores = warpgroup_mma(buffer(tiles, started - 1), k, unused, use_acc=False, is_async=True)
+        wait_full(values, count - 1, weighing_one)
+        pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
         pass_turn(WARPGROUP)
-        out, weights = warpgroup_mma_wait(1 if OVERLAP else 0, deps=[pending_out, weights])
-        hand_back(values, count)
-        _finish(out, peak, totals, call, scoring, posted_job(jobs, number), buffer(tiles, number), WARPGROUP, G)
-        release(tiles, number)
-        if not OVERLAP:
-            pending_scores = _start_job(tiles, number + 1, keys, count + 1, more)
-        scores = warpgroup_mma_wait(0, deps=[pending_scores])
-        number += 1
-        count += 1
+
+        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        hand_back(keys, count, scoring_one)
+        scores = _cap(scores, scoring)
+        if scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0])):
+            scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
+        old_peak = peak
+        peak = gl.where(opening, NO_KEY_YET, peak)
+        exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
+        # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
+        thread_barrier()
+        scheduling_fence(count)
+
+        out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
+        hand_back(values, count - 1, weighing_one)
+        count += scoring_one.to(gl.int32)
+        decay = gl.where(opening, 1.0, decay)
+        closing = block == first_block
+        block -= (~closing).to(gl.int32)
+        scored = scoring_one
+        # All that is rare sits behind one branch, and before the weights, which ptxas only schedules well in one piece.
+        if opening | closing:
+            if opening:
+                if weighing_one:
+                    job = posted_job(jobs, finished)
+                    _finish(out, old_peak, totals, call, scoring, job, buffer(tiles, finished), WARPGROUP, G)
+                    release(tiles, finished)
+                    finished += 1
+                totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
+            if WARPGROUP == 1:  # noqa: SIM102
+                if ~closing:
+                    job = posted_job(jobs, started - 1)
+                    if job.row + ROWS >= job.sequence.q_len * G.GROUP:
+                        count = _stand_by(keys, values, count, block + 1 - first_block, WARPGROUP)
+                        block, closing = first_block, True
+            if closing:
+                # With one query buffer, the next job's queries come only after this job's output has left.
+                scoring_one = more & (started - finished < tiles.buffers.shape[0])
+                if scoring_one:
+                    wait_full(tiles, started)
+                    job = posted_job(jobs, started)
+                    block, first_block, more = job.end_block - 1, job.first_block, job.next != NONE
+                    inner = posted_inner_blocks(jobs, started, WARPGROUP)
+                    started += 1
+            thread_barrier()
+        opened, opening, weighing_one = opening, closing, scored
+        out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
+        weights, sums = _weigh(exponents, values.buffers.dtype, WEIGHTS)
+        totals = fma(totals, decay[:, None], sums)
 
 
 @gluon.jit
 def _stand_by(keys: Channel, values: Channel, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
-    """The main loop's waits and releases alone, for a warpgroup with no real row, as in decoding."""
+    """The main loop's waits and turns alone, for a warpgroup with no real row, as in decoding."""
     for _ in range(steps):
         keep_loop_rolled()
-        wait_full(keys, count + 1)
+        wait_full(keys, count)
         take_turn(WARPGROUP)
         pass_turn(WARPGROUP)
-        hand_back(keys, count + 1)
-        wait_full(values, count)
-        hand_back(values, count)
+        hand_back(keys, count, True)
+        wait_full(values, count - 1)
+        hand_back(values, count - 1, True)
         count += 1
     return count
 
 
 @gluon.jit
-def _issue_scores(tiles: Channel, number: gl.tensor, keys: Channel, count: gl.tensor) -> Any:
-    KEYS: gl.constexpr = keys.buffers.shape[1]
-    unused = gl.zeros([ROWS, KEYS], gl.float32, _accumulator(KEYS))
-    return warpgroup_mma(buffer(tiles, number), buffer(keys, count).permute((1, 0)), unused, use_acc=False, is_async=True)
+def _cap(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
+    if scoring.tanh_scale is not None:
+        TANH: gl.constexpr = "tanh.approx.f32 $0, $1;"
+        scores = gl.inline_asm_elementwise(TANH, "=f,f", [scores * scoring.tanh_scale], gl.float32, True, 1)
+    return scores
 
 
 @gluon.jit
-def _start_job(tiles: Channel, number: gl.tensor, keys: Channel, count: gl.tensor, exists: gl.tensor) -> Any:
-    """A job's first scores. After the last job they come from stale buffers, and are dropped."""
-    wait_full(tiles, number, exists)
-    wait_full(keys, count, exists)
-    return _issue_scores(tiles, number, keys, count)
-
-
-@gluon.jit
-def _prepare(
+def _treat_edge(
     scores: gl.tensor,
     call: Call,
-    scoring: Scoring,
     job: Job,
-    row: gl.tensor,
     block: gl.tensor,
-    inner: gl.tuple,
     values: Channel,
     count: gl.tensor,
+    WARPGROUP: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tensor:
-    if scoring.tanh_scale is not None:
-        scores = gl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [scores * scoring.tanh_scale], gl.float32, True, 1
-        )
-    on_edge = block >= inner[1]
-    if G.WINDOWED:
-        on_edge |= block < inner[0]
-    if on_edge:
-        scores = mask_scores(scores, call, job.sequence, row, block * G.KEYS, G)
-        # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
-        if call.work.items is not None or G.WINDOWED:
-            clear_foreign_values(values, count, call, job.sequence, block * G.KEYS, G)
-    return scores
+    # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
+    if call.work.items is not None or G.WINDOWED:
+        clear_foreign_values(values, count, call, job.sequence, block * G.KEYS, G)
+    return mask_scores(scores, call, job.sequence, job.row + WARPGROUP * ROWS, block * G.KEYS, G)
 
 
 @gluon.jit

@@ -79,6 +79,8 @@ def _store_output(
     strips = gl.where(job.slot == NONE, _real_strips(job, tiles, FIRST_ROW, G), 0)
     wait_empty(tiles, count)
     for index in range(strips):
+        keep_loop_rolled()
+        thread_barrier()  # free within one warp, and keeps LLVM from unrolling the loop
         pointers, real = _strip_pointers(out, job, FIRST_ROW + index * _STRIP_ROWS, G)
         for panel in gl.static_range(tiles.buffers.shape[2] // PANEL):
             gl.store(pointers + panel * PANEL, strip(tiles, count, panel, index, _STRIP_ROWS).load(_STRIP), real)
