@@ -168,6 +168,10 @@ class PagedPlan:
                         f"that: {rule.reason.format(problem=problem, hardware=hardware)}. Plan with these tensors, "
                         'or with pipeline="portable"'
                     )
+            if planned.pipeline.configure(problem, hardware) != planned.config:
+                raise UnsupportedError(
+                    f"{self._differences(storage)}, which needs other tiles. Plan with these tensors"
+                )
             self._by_storage[storage] = planned._replace(problem=problem)
         return self._by_storage[storage]
 

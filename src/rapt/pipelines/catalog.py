@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from rapt.pipelines import hopper, portable, reference
+from rapt.pipelines.hopper import FORWARD as HOPPER_FORWARD
 from rapt.pipelines.pipeline import Pipeline, Rule, Selection
+from rapt.pipelines.portable import FORWARD as PORTABLE_FORWARD
+from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
 from rapt.workspace import measure
 
-PIPELINES = (hopper.FORWARD, portable.FORWARD, reference.FORWARD)
+PIPELINES = (HOPPER_FORWARD, PORTABLE_FORWARD, TORCH_FORWARD)
 
 
 @lru_cache(maxsize=4096)

@@ -16,7 +16,9 @@ _BLOCKS = {64: (128, (3, 3, 4)), 128: (128, (3, 2, 2)), 256: (64, (1, 2, 3))}
 RULES = (
     Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
     HAS_TRITON,
-    Rule(lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"),
+    Rule(
+        lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
+    ),
     Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
     Rule(
         lambda problem, _: problem.dim in _BLOCKS and problem.v_dim == problem.dim,
@@ -42,10 +44,22 @@ RULES = (
 )
 
 
+PREFERENCES = (
+    Rule(
+        lambda problem, _: problem.invariant or problem.longest_query > 1 or problem.ragged_q or problem.group > 16,
+        "starts up more slowly than the portable kernel, which reads as fast when each request has one token",
+    ),
+)
+
+
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     keys, stages = _BLOCKS[problem.dim]
-    tiling = Tiling(128, keys, hardware.processors, overhead=1, shortest_span=2, stream_costs=(13, 29), chained=True)
-    return tiled.Config(tiling, stages, None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling))
+    tiling = Tiling(
+        128, keys, hardware.processors, overhead=1, shortest_span=2, stream_costs=(14, 29), stream_slack=8, chained=True
+    )
+    return tiled.Config(
+        tiling, stages, None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
+    )
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
@@ -54,4 +68,4 @@ def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, ope
     tiled.launch(forward.launch, problem, config, lists, operands)
 
 
-FORWARD = Pipeline("hopper.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch)
+FORWARD = Pipeline("hopper.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch, PREFERENCES)

@@ -73,5 +73,5 @@ def device_hardware(device: torch.device) -> Hardware:
     if torch.version.hip:
         arch, shared_bytes = card.gcnArchName.split(":")[0], card.shared_memory_per_block
     else:
-        arch, shared_bytes = f"sm{card.major}{card.minor}", card.shared_memory_per_block_optin
+        arch, shared_bytes = f"sm{card.major}{card.minor}", card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Hardware(arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, has_triton)

@@ -34,6 +34,7 @@ class Budget(NamedTuple):
     mean: Any  # each worker's share of the cost
     slack: Any  # an excess over it that costs less than splitting would
     dealable: Any  # the most that a dealt unit may cost
+    any_streams: Any
     mixed: Any  # there are streams and other requests
 
 
@@ -61,8 +62,9 @@ def plan_work(plan: Planning, G: Geometry) -> None:
     if left_over > 0:
         poured_at, poured = _pour(plan, budget, start, stop, G)
         tl.debug_barrier()
-    # Streams are bound by memory and the rest by arithmetic, so the workers stream at different times.
-    _link(plan, dealt_at, dealt, poured_at, poured, tl.where(budget.mixed, worker % (dealt + 1), dealt))
+    # The workers take their poured streams at different times, so that some draw on memory while others compute or
+    # start a tile.
+    _link(plan, dealt_at, dealt, poured_at, poured, tl.where(budget.any_streams, worker % (dealt + 1), dealt))
 
 
 @triton.jit
@@ -93,7 +95,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     one_round = (units <= workers) & (tl.max(longest).to(tl.int64) * step <= mean + slack)
     dealable = tl.where(one_round, mean, mean >> 1) + slack
     requests_to_plan = tl.where(units <= reveal(plan.most_tiles), reveal(plan.batch.requests), 0)
-    return Budget(requests_to_plan, stream_step, mean, slack, dealable, (streamed > 0) & (shared > 0))
+    return Budget(requests_to_plan, stream_step, mean, slack, dealable, streamed > 0, (streamed > 0) & (shared > 0))
 
 
 @triton.jit
@@ -198,7 +200,10 @@ def _pour(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: 
             unit = place - tl.gather(starts, owner, 0)
             steps = tl.gather(requests.steps, owner, 0)
             lead = unit.to(tl.int64) * steps
-            taken = _within(tl.gather(from_step, owner, 0) - lead, steps), _within(tl.gather(to_step, owner, 0) - lead, steps)
+            taken = (
+                _within(tl.gather(from_step, owner, 0) - lead, steps),
+                _within(tl.gather(to_step, owner, 0) - lead, steps),
+            )
             unit += tl.gather(dealt, owner, 0)
             count += append_items(plan, at + count, first + owner, unit, lane & 1 == 1, place < end_place, taken, G)
         if first + _CHUNK < budget.requests:
@@ -232,19 +237,24 @@ def _link(
 
 
 def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) -> None:
-    counts = (
-        problem.kv_heads,
-        problem.tokens,
-        most_tiles(problem, tiling),
-        lists.dealt_capacity(problem, tiling),
-        slots_per_worker(problem),
-        tiling.overhead,
-        tiling.shortest_span,
-        *tiling.stream_costs,
-        tiling.stream_slack,
+    plan = Planning(
+        batch=batch_record(problem, lengths),
+        band=band_reach(problem),
+        kv_heads=opaque(problem.kv_heads),
+        tokens=opaque(problem.tokens),
+        most_tiles=opaque(most_tiles(problem, tiling)),
+        dealt_capacity=opaque(lists.dealt_capacity(problem, tiling)),
+        slot_stride=opaque(slots_per_worker(problem)),
+        overhead=opaque(tiling.overhead),
+        shortest_span=opaque(tiling.shortest_span),
+        least_stream_cost=opaque(tiling.stream_costs[0]),
+        most_stream_cost=opaque(tiling.stream_costs[1]),
+        stream_slack=opaque(tiling.stream_slack),
+        items=work.items,
+        cuts=work.cuts,
+        dealt=work.dealt,
+        padded=work.padded,
     )
-    outputs = work.items, work.cuts, work.dealt, work.padded
-    plan = Planning(batch_record(problem, lengths), band_reach(problem), *map(opaque, counts), *outputs)
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
-    options = launch_options(chained=False, registers=128 if tiling.chained else None)
+    options = launch_options(chained=False)
     plan_work[(tiling.workers,)](plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

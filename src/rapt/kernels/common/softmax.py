@@ -23,11 +23,13 @@ class Unit(NamedTuple):
 
     exact: Any
     coarse: Any
+    ratio: Any  # exact / coarse
 
 
 def score_unit(factor: float) -> Unit:
     exact = factor * math.log2(math.e)
-    return Unit(exact, math.ldexp(1.0, math.frexp(exact)[1]))
+    ratio, exponent = math.frexp(exact)
+    return Unit(exact, math.ldexp(1.0, exponent), ratio)
 
 
 @triton.jit
@@ -72,7 +74,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 def softmax_end(peak: tl.tensor, total: tl.tensor, unit: Unit | None) -> tl.tuple:
     """The factor that normalises a row's output, and its natural-log LSE: -inf where it saw no key."""
     if unit is not None:
-        peak = tl.where(tl.abs(peak) < _COARSE, peak, peak * (unit.exact / unit.coarse)) * LN_2
+        peak = tl.where(tl.abs(peak) < _COARSE, peak, peak * unit.ratio) * LN_2
     empty = total == 0
     total = tl.where(empty, 1.0, total)
     return 1.0 / total, tl.where(empty, float("-inf"), peak + tl.log2(total) * LN_2)
@@ -80,7 +82,7 @@ def softmax_end(peak: tl.tensor, total: tl.tensor, unit: Unit | None) -> tl.tupl
 
 @triton.jit
 def fold_weights(lse: tl.tensor, other: tl.tensor) -> tl.tuple:
-    """The shares of two results over disjoint keys, and their joint LSE. Beside an empty one, a result keeps its bits."""
+    """The shares of two results over disjoint keys, and their joint LSE. Folding an empty result changes no bit."""
     peak = tl.maximum(tl.maximum(lse, other), NO_KEY_YET)
     weight, other_weight = tl.exp2((lse - peak) * LOG2_E), tl.exp2((other - peak) * LOG2_E)
     normaliser, joint = softmax_end(peak, weight + other_weight, None)

@@ -45,9 +45,9 @@ def load_item(items: tl.tensor, index: tl.tensor) -> Item:
 @triton.jit
 def store_items(items: tl.tensor, index: tl.tensor, item: Item, wanted: tl.tensor) -> None:
     at = items + tl.cast(index, tl.int64) * ITEM_WORDS
-    sequence = item.sequence
-    words = (item.request, item.head, item.tile, item.first_block, item.end_block, item.slot)
-    words = words + (sequence.q_start, sequence.q_len, sequence.kv_start, sequence.kv_len, item.link)  # noqa: RUF005
+    words: tl.tuple = (item.request, item.head, item.tile, item.first_block, item.end_block, item.slot)
+    words += item.sequence
+    words += (item.link,)
     for word in tl.static_range(len(words)):
         tl.store(at + word, words[word], wanted)
 

@@ -7,12 +7,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.results import conclude, fold_after, store_partial, store_partial_lse, tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.channel import Channel, buffer, hand_back, pass_turn, release, take_turn, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.epilogue import accumulator_layout, deliver
 from rapt.kernels.hopper.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
@@ -26,11 +26,6 @@ class Scoring(NamedTuple):
     tanh_scale: Any  # scale / softcap, or None
 
 
-@gluon.constexpr_function
-def _accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
 @gluon.jit
 def consume(
     call: Call,
@@ -41,7 +36,6 @@ def consume(
     values: Channel,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     """Each step issues one block's scores and the previous block's product with V, across jobs too.
 
@@ -50,8 +44,8 @@ def consume(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     DIM: gl.constexpr = values.buffers.shape[2]
-    OUT: gl.constexpr = _accumulator(DIM)
-    SCORES: gl.constexpr = _accumulator(G.KEYS)
+    OUT: gl.constexpr = accumulator_layout(DIM)
+    SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
     out = gl.zeros([ROWS, DIM], gl.float32, OUT)
     weights = gl.zeros([ROWS, G.KEYS], values.buffers.dtype, WEIGHTS)
@@ -89,21 +83,22 @@ def consume(
 
         out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
         hand_back(values, count - 1, weighing_one)
-        count += scoring_one.to(gl.int32)
+        count += gl.cast(scoring_one, gl.int32)
         decay = gl.where(opening, 1.0, decay)
         closing = block == first_block
-        block -= (~closing).to(gl.int32)
+        block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
         # All that is rare sits behind one branch, and before the weights, which ptxas only schedules well in one piece.
         if opening | closing:
             if opening:
                 if weighing_one:
                     job = posted_job(jobs, finished)
-                    _finish(out, old_peak, totals, call, scoring, job, buffer(tiles, finished), WARPGROUP, G)
+                    normaliser, lse = softmax_end(old_peak, gl.sum(totals, 1), scoring.unit)
+                    out = deliver(out, normaliser, lse, call, job, buffer(tiles, finished), WARPGROUP, G)
                     release(tiles, finished)
                     finished += 1
                 totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
-            if WARPGROUP == 1:  # noqa: SIM102
+            if WARPGROUP == 1:
                 if ~closing:
                     job = posted_job(jobs, started - 1)
                     if job.row + ROWS >= job.sequence.q_len * G.GROUP:
@@ -202,34 +197,3 @@ def _rescale(out: gl.tensor, decay: gl.tensor) -> gl.tensor:
     N: gl.constexpr = out.shape[1] // 2
     operands = [out, decay[:, None]]
     return gl.inline_asm_elementwise(_rescale_assembly(N), _rescale_constraints(N), operands, gl.float32, False, N)
-
-
-@gluon.jit
-def _finish(
-    out: gl.tensor,
-    peak: gl.tensor,
-    totals: gl.tensor,
-    call: Call,
-    scoring: Scoring,
-    job: Job,
-    staging: gl.shared_memory_descriptor,
-    WARPGROUP: gl.constexpr,
-    G: gl.constexpr,
-) -> None:
-    DIM: gl.constexpr = out.shape[1]
-    ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
-    normaliser, lse = softmax_end(peak, gl.sum(totals, 1), scoring.unit)
-    out = out * gl.convert_layout(normaliser, ROW)[:, None]
-    lse = gl.convert_layout(lse, ROW)
-    rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)
-    columns = gl.arange(0, DIM, gl.SliceLayout(0, out.type.layout))
-    partials = call.work.partials
-    if G.INVARIANT:  # noqa: SIM102
-        if job.source != NONE:
-            out, lse = fold_after(partials, job.source, rows, columns, out, lse, DIM)
-            thread_barrier()
-    if job.slot == NONE:
-        staging.store((out * conclude(call.results, job.request, job.sequence, rows, lse)).to(staging.dtype))
-    elif partials is not None:
-        store_partial(partials, job.slot, rows, columns, out, DIM)
-        store_partial_lse(partials, job.slot, rows, lse)

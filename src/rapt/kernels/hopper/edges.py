@@ -8,6 +8,7 @@ from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, first_key, in_band, in_tree
 from rapt.kernels.hopper.channel import PANEL, Channel, strip, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.steering import pinned_band
 
 _STRIP_ROWS = gl.constexpr(16)
 _STRIP = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -21,7 +22,7 @@ def mask_scores(
     token = (row + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))).to(gl.uint32) // G.GROUP
     column = gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT))[None, :]
     # Bits 1 and 2 of a column come from the lane. Without them it is an immediate, and takes no register.
-    seen = in_band(token.to(gl.int32)[:, None], column & ~6, key + (column & 6), sequence, call.band, G)
+    seen = in_band(token.to(gl.int32)[:, None], column & ~6, key + (column & 6), sequence, pinned_band(call), G)
     scores = gl.where(seen, scores, float("-inf"))
     if call.tree is not None:
         scores = _mask_tree(scores, call, sequence, row, key, G)
@@ -56,7 +57,7 @@ def clear_foreign_values(
 
     Both warpgroups do this, each before its own product, and write the same bytes.
     """
-    first = first_key(0, sequence, call.band) - key if G.WINDOWED else 0
+    first = first_key(0, sequence, pinned_band(call)) - key if G.WINDOWED else 0
     end = sequence.kv_len - key
     if (first > 0) | (end < G.KEYS):
         wait_full(values, count)

@@ -5,7 +5,6 @@ take turns at the tensor cores; each has a warp that brings its queries and take
 """
 
 import math
-import os
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -39,7 +38,6 @@ def hopper_forward(
     Q_STAGES: gl.constexpr,
     K_STAGES: gl.constexpr,
     V_STAGES: gl.constexpr,
-    X: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
     upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
@@ -52,8 +50,8 @@ def hopper_forward(
     let_next_kernel_start(G)
     gl.warp_specialize(
         [
-            (consume, (call, scoring, jobs, upper, keys, values, 0, G, X)),
-            (consume, (call, scoring, jobs, lower, keys, values, 1, G, X)),
+            (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
+            (consume, (call, scoring, jobs, lower, keys, values, 1, G)),
             (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
             (post_jobs, (call, jobs, G)),
             (move_rows, (call, jobs, upper, 0, G)),
@@ -89,7 +87,6 @@ def launch(
         problem.dim,
         problem.page_size,
         *stages,
-        int(os.environ.get("RAPT_X", "1")),
         num_warps=4,
         **launch_options(tiling.chained, registers=168),
     )

@@ -6,12 +6,11 @@ Finding a job takes about a microsecond of divisions or trips to memory, which n
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, inner_blocks
 from rapt.kernels.common.work import NONE, DenseList, Job, Work, first_cursor, job_at
 from rapt.kernels.hopper.channel import Channel, open_words, publish, read_word, wait_empty, write_word
-from rapt.kernels.hopper.steering import pinned
+from rapt.kernels.hopper.steering import pinned, pinned_band
 
 # A job stays posted until its output is stored, while the queries of the next two are fetched.
 _STAGES = gl.constexpr(4)
@@ -27,8 +26,7 @@ def open_jobs(READERS: gl.constexpr) -> Channel:
 
 @gluon.jit
 def post_jobs(call: Call, jobs: Channel, G: gl.constexpr) -> None:
-    # Unpinned, ptxas hoists arithmetic on these to the kernel's entry, where it outlives every partition and spills.
-    work, band = call.work, Reach(*[pinned(field) for field in call.band])
+    work, band = call.work, pinned_band(call)
     if call.work.dense is not None:
         work = Work(None, None, DenseList(*[pinned(field) for field in call.work.dense]))
     cursor = first_cursor(work)

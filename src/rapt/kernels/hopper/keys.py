@@ -21,7 +21,7 @@ from rapt.kernels.hopper.channel import (
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.jobs import posted_job
-from rapt.kernels.hopper.steering import keep_loop_rolled, pinned
+from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band
 
 # The TMA boxes whose pages are looked up at a time.
 _WINDOW = gl.constexpr(128)
@@ -41,6 +41,7 @@ def stream_keys(
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
     window = gl.allocate_shared_memory(gl.int32, [_WINDOW], VECTOR)
+    last_outer = pinned(k_source.shape[0]) - 1
     number = 0
     count = 0
     more = True
@@ -52,7 +53,7 @@ def stream_keys(
             keep_loop_rolled()
             block = job.end_block - 1 - step
             if call.page_table is None:
-                outer = gl.minimum(job.request, k_source.shape[0] - 1)
+                outer = gl.minimum(job.request, last_outer)
                 _fill(keys, count, k_source, outer, job.head, job.sequence.kv_start + block * G.KEYS)
                 _fill(values, count, v_source, outer, job.head, job.sequence.kv_start + block * G.KEYS)
             else:
@@ -80,7 +81,7 @@ def _look_up(
     key = (first_box + gl.arange(0, _WINDOW, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
     used = (key >= job.first_block * G.KEYS) & (key < job.sequence.kv_len)
     if G.WINDOWED:
-        used = used & (key + BOX > first_key(0, job.sequence, call.band))
+        used = used & (key + BOX > first_key(0, job.sequence, pinned_band(call)))
     pages = gl.load(entry(call.page_table, (job.request, key.to(gl.uint32) // PAGE_SIZE)), used, -1).to(gl.int32)
     thread_barrier()
     window.store(pages)

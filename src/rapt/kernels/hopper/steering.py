@@ -3,6 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from rapt.kernels.common.arguments import Reach
+from rapt.kernels.common.call import Call
+
 
 @gluon.jit
 def instruction(ASSEMBLY: gl.constexpr) -> None:
@@ -29,3 +32,9 @@ def scheduling_fence(not_negative: gl.tensor) -> None:
         "{ .reg .pred p; setp.ne.s32 p, $1, -1; @p bra.uni go; nap: nanosleep.u32 1; bra.uni nap; go: mov.u32 $0, 0; }"
     )
     gl.inline_asm_elementwise(SPIN, "=r,r", [not_negative], gl.int32, False, 1)
+
+
+@gluon.jit
+def pinned_band(call: Call) -> Reach:
+    """Unpinned, arithmetic on arguments is hoisted to the kernel's entry, outlives every partition, and spills."""
+    return Reach(*[pinned(field) for field in call.band])

@@ -46,7 +46,7 @@ def finish(
     worker, workers = tl.program_id(0), tl.num_programs(0)
     columns = tl.arange(0, COLUMNS)
     started = tl.load(cuts + worker)
-    if padding.any is not None:  # noqa: SIM102
+    if padding.any is not None:
         if (tl.load(padding.any) != 0) & (tl.program_id(1) == 0):
             _clear_padding(results, padding, columns, V_DIM)
     if started != NONE:
@@ -55,7 +55,10 @@ def finish(
         other = tl.arange(0, WORKERS)
         later = (other > worker) & (other < workers)
         starts_one = tl.load(cuts + other, later, NONE) != NONE
-        first_segment, end_segment = tl.load(cuts + workers + other, later, 0), tl.load(cuts + 2 * workers + other, later, 0)
+        first_segment, end_segment = (
+            tl.load(cuts + workers + other, later, 0),
+            tl.load(cuts + 2 * workers + other, later, 0),
+        )
         continues = (other <= tl.min(tl.where(starts_one, other, workers))) & (first_segment < end_segment)
         last = tl.max(tl.where(continues, other, worker))
         rows = tl.minimum(item.sequence.q_len * G.GROUP - item.tile * G.ROWS, G.ROWS)
@@ -96,7 +99,7 @@ def _fold_rows(
         first, end = worker + 1, last + 1
     for batch in range(first, end, _FOLD_PARTS):
         # All of a batch's loads are under way before its first fold waits for one.
-        parts = ()
+        parts: tl.tuple = ()
         for offset in tl.static_range(_FOLD_PARTS):
             part = batch + offset
             if G.INVARIANT:
@@ -107,7 +110,7 @@ def _fold_rows(
                 slot = own_slots(part, workers, partials.stride)
                 exists = tl.load(cuts + 2 * workers + part, part < end, 0) != 0
             present = Rows(rows.in_tile, rows.token, rows.head, rows.real & exists)
-            parts = parts + (load_partial(partials, slot, present, columns, V_DIM),)  # noqa: RUF005
+            parts += (load_partial(partials, slot, present, columns, V_DIM),)
         for offset in tl.static_range(_FOLD_PARTS):
             out, lse = fold(out, lse, parts[offset][0], parts[offset][1])
     out = out * conclude(results, item.request, item.sequence, rows, lse)
@@ -136,7 +139,9 @@ def _sum_row(
         at = partial_rows(partials, tl.where(part == worker, worker, own_slots(part, workers, partials.stride)), row)
         # Loading before `exists` is known saves a trip to memory; a slot that holds nothing is dropped below.
         lse = tl.load(partials.lse + at, stored)
-        outs = tl.load(partials.out + at[:, None] * V_DIM + columns[None, :], stored[:, None] & (columns < V_DIM)[None, :])
+        outs = tl.load(
+            partials.out + at[:, None] * V_DIM + columns[None, :], stored[:, None] & (columns < V_DIM)[None, :]
+        )
         lse = tl.where(exists, lse, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(lse))
         weights, decay = tl.exp2((lse - new_peak) * LOG2_E), tl.exp2((peak - new_peak) * LOG2_E)

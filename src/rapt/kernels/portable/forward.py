@@ -7,7 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Geometry, View, constants, entry, geometry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import (
+    Geometry,
+    View,
+    constants,
+    entry,
+    geometry,
+    locate,
+    opaque,
+    reveal,
+    table,
+    view,
+)
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
@@ -93,7 +104,7 @@ def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexp
 
 @triton.jit
 def _chunks(CHUNK: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
-    columns = (tl.arange(0, CHUNK),)
+    columns: tl.tuple = (tl.arange(0, CHUNK),)
     if REST > 0:
         columns = (columns[0], tl.arange(0, REST) + CHUNK)
     return columns
@@ -101,9 +112,14 @@ def _chunks(CHUNK: tl.constexpr, REST: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _load_rows(
-    tensor: View, starts: tl.tensor, wanted: tl.tensor | None, CHUNK: tl.constexpr, REST: tl.constexpr, DIM: tl.constexpr
+    tensor: View,
+    starts: tl.tensor,
+    wanted: tl.tensor | None,
+    CHUNK: tl.constexpr,
+    REST: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tl.tuple:
-    loaded = ()
+    loaded: tl.tuple = ()
     chunks = _chunks(CHUNK, REST)
     for chunk in tl.static_range(len(chunks)):
         columns = chunks[chunk][None, :]
@@ -114,7 +130,7 @@ def _load_rows(
             values = tl.load(pointers, columns < DIM, 0.0)
         else:
             values = tl.load(pointers)
-        loaded = loaded + (values,)  # noqa: RUF005
+        loaded += (values,)
     return loaded
 
 
@@ -178,11 +194,13 @@ def _visit(
     scores = logits(products, scale, call, scoring, job, rows, keys, ON_EDGE, G)
     exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), state.peak, scoring.unit)
     weights = tl.exp2(exponents)
-    out = ()
+    out: tl.tuple = ()
     for chunk in tl.static_range(len(v)):
         earlier = state.out[chunk] * decay[:, None]
-        later = tl.dot(weights.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee")
-        out = out + (later,)  # noqa: RUF005
+        later = tl.dot(
+            weights.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
+        )
+        out += (later,)
     return State(out, peak, fma(state.total, decay, tl.sum(weights, 1)))
 
 
@@ -195,14 +213,14 @@ def _store(
     out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
     partials = call.work.partials
-    if G.INVARIANT:  # noqa: SIM102
+    if G.INVARIANT:
         if job.source != NONE:
             # Other threads wrote the running fold, and will overwrite it below.
             tl.debug_barrier()
-            folded = ()
+            folded: tl.tuple = ()
             for chunk in tl.static_range(len(out)):
                 both = fold_after(partials, job.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
-                folded = folded + (both,)  # noqa: RUF005
+                folded += (both,)
             out, lse = [pair[0] for pair in folded], folded[0][1]
             tl.debug_barrier()
     if job.slot == NONE:

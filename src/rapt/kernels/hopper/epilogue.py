@@ -1,0 +1,96 @@
+"""What a consumer does with a job's accumulator."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import Table
+from rapt.kernels.common.call import Call
+from rapt.kernels.common.results import Results, Rows, conclude, fold_after, store_partial, store_partial_lse, tile_rows
+from rapt.kernels.common.work import NONE, Job, Partials
+from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.steering import pinned, scheduling_fence
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def deliver(
+    out: gl.tensor,
+    normaliser: gl.tensor,
+    lse: gl.tensor,
+    call: Call,
+    job: Job,
+    staging: gl.shared_memory_descriptor,
+    WARPGROUP: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tensor:
+    """Leaves a final result in `staging`, or a partial one in its slot.
+
+    Returns the spent accumulator: were the caller to keep the old one, it could not be scaled in place.
+    """
+    ROWS: gl.constexpr = out.shape[0]
+    DIM: gl.constexpr = out.shape[1]
+    ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
+    out = out * gl.convert_layout(normaliser, ROW)[:, None]
+    lse = gl.convert_layout(lse, ROW)
+    rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)
+    if G.INVARIANT:
+        if job.source != NONE:
+            out, lse = _fold_columns(_pinned_partials(call), job.source, rows, 0, out, lse, DIM)
+            thread_barrier()  # all have read the LSE that is overwritten below
+    if job.slot == NONE:
+        lse_table = None if call.results.lse is None else _pinned_table(call.results.lse)
+        sinks = None if call.results.sinks is None else _pinned_table(call.results.sinks)
+        out = out * conclude(Results(call.results.out, lse_table, sinks), job.request, job.sequence, rows, lse)
+        staging.store(out.to(staging.dtype))
+    elif call.work.partials is not None:
+        partials = _pinned_partials(call)
+        store_partial(partials, job.slot, rows, gl.arange(0, DIM, gl.SliceLayout(0, out.type.layout)), out, DIM)
+        store_partial_lse(partials, job.slot, rows, lse)
+    return out
+
+
+@gluon.jit
+def _pinned_table(table: Table) -> Table:
+    return Table(table.data, [pinned(stride) for stride in table.strides])
+
+
+@gluon.jit
+def _pinned_partials(call: Call) -> Partials:
+    partials = call.work.partials
+    return Partials(partials.out, partials.lse, pinned(partials.rows), partials.stride)
+
+
+@gluon.jit
+def _fold_columns(
+    partials: Partials,
+    slot: gl.tensor,
+    rows: Rows,
+    FIRST: gl.constexpr,
+    out: gl.tensor,
+    lse: gl.tensor,
+    DIM: gl.constexpr,
+) -> gl.tuple:
+    ROWS: gl.constexpr = out.shape[0]
+    COLUMNS: gl.constexpr = out.shape[1]
+    LAYOUT: gl.constexpr = out.type.layout
+    # The widest accumulator leaves registers to load only a part of the earlier result at a time.
+    if DIM <= 128 or COLUMNS <= 32:
+        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+        shifted = Partials(partials.out + FIRST, partials.lse, partials.rows, partials.stride)
+        ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+        own_rows = Rows(*[gl.convert_layout(field, ROW, True) for field in rows])
+        folded, joint = fold_after(shifted, slot, own_rows, columns, out, gl.convert_layout(lse, ROW, True), DIM)
+        joint = gl.convert_layout(joint, lse.type.layout, True)
+        scheduling_fence(slot)
+    else:
+        HALF: gl.constexpr = accumulator_layout(COLUMNS // 2)
+        left, right = out.reshape([ROWS, 2, COLUMNS // 2]).permute([0, 2, 1]).split()
+        left, joint = _fold_columns(partials, slot, rows, FIRST, gl.convert_layout(left, HALF, True), lse, DIM)
+        right = gl.convert_layout(right, HALF, True)
+        right, _ = _fold_columns(partials, slot, rows, FIRST + COLUMNS // 2, right, lse, DIM)
+        folded = gl.convert_layout(gl.join(left, right).permute([0, 2, 1]).reshape([ROWS, COLUMNS]), LAYOUT, True)
+    return folded, joint
