@@ -90,7 +90,7 @@ def _fitted_blocking(problem: Problem, hardware: Hardware) -> _Blocking:
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     rows, keys, depth = blocking = _fitted_blocking(problem, hardware)
-    warps = 8 if rows == 128 or rows * _widths(problem)[1] > 64 * 256 else 4
+    warps = 8 if rows == 128 or max(_widths(problem)) > 256 else 4
     fits_twice = 2 * _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes
     resident = 2 if hardware.is_gpu and warps == 4 and fits_twice else 1
     tiling = Tiling(rows, keys, hardware.processors * resident, overhead=2, chained=tiled.can_chain(hardware))
