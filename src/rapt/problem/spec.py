@@ -53,6 +53,11 @@ class Problem(NamedTuple):
     q_aligned: bool = True  # of q and of out
     kv_aligned: bool = True  # of k and v, which also are not empty
     v_in_k: bool = False  # v is a view of k's first v_dim columns
+    dropout_p: float = 0.0
+    # The rest describes a backward pass, and keeps its defaults in a forward one.
+    deterministic: bool = False
+    bias_grad_shape: tuple[int, int, int, int] | None = None  # if the bias needs a gradient; 1 on broadcast axes
+    grads_aligned: bool = True  # of the output's gradient and of dq, dk and dv, in the sense above
 
     @property
     def group(self) -> int:
@@ -78,6 +83,21 @@ class Lengths(NamedTuple):
     kv_lens: Tensor | None = None
 
 
+class Gradients(NamedTuple):
+    """A backward pass's own tensors, each shaped like its namesake in `Operands`, with strides of its own.
+
+    The pipeline writes every element of the results, zeros in rows that no request owns, and assumes none is cleared.
+    """
+
+    out: Tensor  # given
+    lse: Tensor | None  # given, if the loss used the LSE; fp32
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # of `Problem.bias_grad_shape`, in the bias's dtype
+    sinks: Tensor | None = None  # in the sinks' dtype
+
+
 class Operands(NamedTuple):
     """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1."""
 
@@ -95,3 +115,10 @@ class Operands(NamedTuple):
     sinks: Tensor | None = None  # [heads]; any float dtype
     k_scale: Tensor | float | None = None  # a tensor is expanded to [kv_heads]
     v_scale: Tensor | float | None = None
+    dropout_seed: Tensor | None = None  # [4], int32, on the device; see `kernels.common.dropout`
+    gradients: Gradients | None = None  # makes this a backward pass, which reads `out` and `lse`
+
+
+def dropout_threshold(probability: float) -> int:
+    """An element is dropped if the top 30 bits of its hash are below this."""
+    return min(round(probability * 2**30), 2**30 - 1)
