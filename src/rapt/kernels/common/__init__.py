@@ -6,7 +6,19 @@ create one: callers pass in indices and initial state.
 
 from triton.runtime import JITFunction
 
-from rapt.kernels.common import arguments, chain, dropout, lengths, mask, numbers, results, segments, softmax, work
+from rapt.kernels.common import (
+    arguments,
+    chain,
+    dropout,
+    lengths,
+    mask,
+    numbers,
+    results,
+    segments,
+    softmax,
+    tiles,
+    work,
+)
 
 
 def _settle_cache_keys() -> None:
@@ -15,7 +27,7 @@ def _settle_cache_keys() -> None:
     Hashing the shared ones in a fixed order lets a process reuse the binaries of another that launched the kernels in
     a different order.
     """
-    for module in (arguments, chain, dropout, lengths, mask, numbers, results, segments, softmax, work):
+    for module in (arguments, chain, dropout, lengths, mask, numbers, results, segments, softmax, tiles, work):
         for function in vars(module).values():
             if isinstance(function, JITFunction):
                 _ = function.cache_key

@@ -34,6 +34,18 @@ def end_key(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
 
 
 @triton.jit
+def first_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+    """With `end_token`, the tokens that see a key. The range may be empty or reversed."""
+    return tl.maximum(key - diagonal(0, sequence, band) - reveal(band.right), 0)
+
+
+@triton.jit
+def end_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+    aligned = tl.minimum(key - diagonal(0, sequence, band), sequence.q_len)  # keeps the sum below inside int32
+    return tl.maximum(tl.minimum(aligned + reveal(band.left) + 1, sequence.q_len), 0)
+
+
+@triton.jit
 def token_span(row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, G: tl.constexpr) -> tl.tuple:
     """The first and the last real token among ROWS rows."""
     return row // G.GROUP, tl.minimum((row + ROWS - 1) // G.GROUP, sequence.q_len - 1)

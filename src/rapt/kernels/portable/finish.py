@@ -7,10 +7,11 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import Geometry, entry, geometry, locate, opaque, reveal
 from rapt.kernels.common.chain import launch_options, wait_for_previous_kernel
-from rapt.kernels.common.lengths import Batch, batch_record, span
+from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fold, softmax_end
 from rapt.kernels.common.work import NONE, Item, Partials, Work, load_item, own_slots, partial_rows, planned_work
+from rapt.kernels.portable.ownership import owned
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, next_power_of_2
 
@@ -154,25 +155,6 @@ def _sum_row(
 
 
 @triton.jit
-def _owned(batch: Batch, token: tl.tensor) -> tl.tensor:
-    """Whether each stored token belongs to a request."""
-    requests = reveal(batch.requests)
-    if batch.queries.offsets is None:
-        stored = reveal(batch.queries.longest)
-        request, token = (token // stored).to(tl.int32), token % stored
-    else:
-        request = tl.zeros(token.shape, tl.int32)
-        candidates = requests
-        while candidates > 1:
-            half = candidates >> 1
-            start = tl.load(entry(batch.queries.offsets, (request + half,)))
-            request = tl.where(start <= token, request + half, request)
-            candidates -= half
-    start, length = span(batch.queries, request, request < requests)
-    return (token >= start) & (token < start + length)
-
-
-@triton.jit
 def _clear_padding(results: Results, padding: Padding, columns: tl.tensor, V_DIM: tl.constexpr) -> None:
     tokens, heads = tl.cast(reveal(padding.tokens), tl.int64), reveal(padding.heads)
     stored = reveal(padding.batch.queries.longest)
@@ -181,7 +163,7 @@ def _clear_padding(results: Results, padding: Padding, columns: tl.tensor, V_DIM
     workers = tl.num_programs(0)
     for first in range(tl.cast(tl.program_id(0), tl.int64), tokens, workers * _PADDING_TOKENS):
         token = first + lane * workers
-        remaining = (token < tokens) & ~_owned(padding.batch, token)
+        remaining = (token < tokens) & ~owned(padding.batch, padding.batch.queries, token)
         at = tl.min(tl.where(remaining, token, tokens))
         while at < tokens:
             for first_head in range(0, heads, _FOLD_ROWS):

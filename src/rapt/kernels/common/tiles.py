@@ -1,0 +1,45 @@
+"""Numbers a ragged batch's tiles with no prefix table. `problem.places` is the host's side.
+
+With offsets, request r's tiles of T rows take the *places* from `start_r // T + r` on: the spare place that each
+request adds makes room for its last, partial tile. Without offsets, every request has the places of the longest.
+"""
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import entry, reveal
+from rapt.kernels.common.lengths import Axis, Batch
+
+
+@triton.jit
+def _most_tiles(axis: Axis, T: tl.constexpr) -> tl.tensor:
+    return (reveal(axis.longest) + (T - 1)) // T
+
+
+@triton.jit
+def first_place(axis: Axis, request: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """Of a request from 0 up to the batch size."""
+    if axis.offsets is None:
+        place = request * _most_tiles(axis, T)
+    else:
+        start = tl.load(entry(axis.offsets, (request,)))
+        place = tl.minimum(tl.maximum(start, 0), reveal(axis.longest)).to(tl.int32) // T + request
+    return place
+
+
+@triton.jit
+def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The request and the tile at a place. The place is vacant unless `tile * T` is below the request's length."""
+    most = _most_tiles(axis, T)
+    if axis.offsets is None:
+        request = place // tl.maximum(most, 1)
+    else:
+        request = place * 0
+        candidates = reveal(batch.requests)
+        while candidates > 1:
+            half = candidates >> 1
+            request = tl.where(first_place(axis, request + half, T) <= place, request + half, request)
+            candidates -= half
+    tile = place - first_place(axis, request, T)
+    # Places before the first request are vacant too, and no tile may overflow the caller's product.
+    return request, tl.where(tile < 0, most, tl.minimum(tile, most))

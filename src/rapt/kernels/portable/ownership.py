@@ -1,0 +1,26 @@
+"""Which stored rows belong to a request. The others are padding, and are cleared in every result."""
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import entry, reveal
+from rapt.kernels.common.lengths import Axis, Batch, span
+
+
+@triton.jit
+def owned(batch: Batch, axis: Axis, row: tl.tensor) -> tl.tensor:
+    """Rows are numbered through the whole batch."""
+    requests = reveal(batch.requests)
+    if axis.offsets is None:
+        stored = reveal(axis.longest)
+        request, row = (row // stored).to(tl.int32), row % stored
+    else:
+        request = tl.zeros(row.shape, tl.int32)
+        candidates = requests
+        while candidates > 1:
+            half = candidates >> 1
+            start = tl.load(entry(axis.offsets, (request + half,)))
+            request = tl.where(start <= row, request + half, request)
+            candidates -= half
+    start, length = span(axis, request, request < requests)
+    return (row >= start) & (row < start + length)
