@@ -69,7 +69,7 @@ def shrunk(shape):
     return replace(shape, q_lens=q_lens, kv_lens=kv_lens, window_left=window_left, softcap=shape.softcap and 1.0)
 
 
-@pytest.mark.parametrize("suite", sorted({case.suite for case in all_cases().values()}))
+@pytest.mark.parametrize("suite", sorted({case.suite for case in all_cases().values() if case.task is Task.FORWARD}))
 def test_rapt_is_right_on_a_small_copy_of_every_case(suite, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     for case in select_cases([suite]):

@@ -55,18 +55,22 @@ def _sample(population: int, count: int, required: Sequence[int] = ()) -> list[i
 
 
 def _attend(inputs: Inputs, request: int, rows: list[int], dtype: torch.dtype) -> Tensor:
-    shape = inputs.shape
-    q = inputs.queries(request)[rows].unflatten(1, (shape.kv_heads, -1))
     k, v = inputs.keys_and_values(request)
-    scores = torch.einsum("qhgd,khd->hgqk", q.to(dtype), k.to(dtype)) * shape.dim**-0.5
+    return plain_attention(inputs, request, rows, inputs.queries(request)[rows].to(dtype), k.to(dtype), v.to(dtype))
+
+
+def plain_attention(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Some rows of a request, whose queries are `q`, against all its keys. Each tensor is [tokens, heads, dim]."""
+    shape = inputs.shape
+    scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k) * shape.dim**-0.5
     if shape.softcap is not None:
         scores = shape.softcap * torch.tanh(scores / shape.softcap)
     if inputs.bias is not None:
-        scores = scores + inputs.bias[0, 0, rows].to(dtype)
+        scores = scores + inputs.bias[0, 0, rows].to(q.dtype)
     first, end = (bound[rows, None].to(q.device) for bound in shape.visible_keys(request))
     keys = torch.arange(len(k), device=q.device)
     weights = scores.masked_fill((keys < first) | (keys >= end), -torch.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, v.to(dtype)).flatten(1, 2)
+    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
 
 
 def check_tile_assignment(shape: Shape, tile_size: int, assignment: Any) -> Verdict:

@@ -89,6 +89,8 @@ class Task(StrEnum):
     """What the contenders compute, and so how their results are checked."""
 
     FORWARD = "forward"
+    BACKWARD = "backward"
+    FORWARD_AND_BACKWARD = "forward and backward"
     TILE_ASSIGNMENT = "tile assignment"
 
 
@@ -97,6 +99,7 @@ class Measure(StrEnum):
     SUSTAINED = "device time under sustained load"
     HOST = "host time of an eager call"
     PLANNING = "planning time"
+    MEMORY = "peak memory beyond the inputs"
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,13 @@ class Case:
     measures: tuple[Measure, ...] = (Measure.DEVICE,)
     task: Task = Task.FORWARD
     with_invariant: bool = False  # time `invariant=True` beside the default
+    deterministic: tuple[bool, ...] = (False,)  # the modes in which Rapt computes gradients
 
     @property
     def name(self) -> str:
         return f"{self.suite}/{self.label}"
+
+    def work(self) -> tuple[int, int]:
+        """FLOPs and bytes. Backward has five products to forward's two, and moves each tensor and its gradient."""
+        products, passes = {Task.BACKWARD: (5, 2), Task.FORWARD_AND_BACKWARD: (7, 3)}.get(self.task, (2, 1))
+        return self.shape.flops() * products // 2, self.shape.bytes_moved() * passes

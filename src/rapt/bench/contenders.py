@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 import rapt
 from rapt.bench.inputs import Inputs
-from rapt.bench.timing import Call
+from rapt.bench.timing import Call, on_capture_stream
 from rapt.problem.hardware import device_hardware
 from rapt.problem.spec import Addressing
 
@@ -32,6 +34,39 @@ def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = 
         return Contender(partial(function, *arguments, **options), pipeline=chosen)
     plan = rapt.plan_paged(*arguments, **options)
     return Contender(partial(plan.run, inputs.q, inputs.k, inputs.v), plan.refresh, chosen)
+
+
+Build = Callable[[Inputs], Contender]
+
+
+def rapt_training(inputs: Inputs, pipeline: str | None = None, deterministic: bool = False) -> Contender:
+    """The forward call of a training step, under the name of its backward pipeline."""
+    function, arguments, options = inputs.public_call()
+    options.update(pipeline=pipeline, deterministic=deterministic)
+    chosen = rapt.explain(function, *arguments, **options).backward_pipeline
+    return Contender(partial(function, *arguments, **options), pipeline=chosen)
+
+
+def backward_only(build_forward: Build, inputs: Inputs) -> Contender:
+    """Runs the forward once, now. The contender repeats its backward, and returns (dq, dk, dv)."""
+    out_grad = inputs.out_grad
+    with on_capture_stream(inputs.q.device):
+        # A leaf also remembers the stream on which it was first used, so contenders share none.
+        leaves = inputs.with_new_leaves()
+        forward = build_forward(leaves)
+        out = forward.unpack(forward.run())
+    run = partial(torch.autograd.grad, out, (leaves.q, leaves.k, leaves.v), out_grad, retain_graph=True)
+    return Contender(run, pipeline=forward.pipeline)
+
+
+def forward_and_backward(build_forward: Build, inputs: Inputs) -> Contender:
+    """The contender runs both passes, and returns (dq, dk, dv)."""
+    out_grad, leaves = inputs.out_grad, inputs.with_new_leaves()
+    forward = build_forward(leaves)
+    return Contender(
+        lambda: torch.autograd.grad(forward.unpack(forward.run()), (leaves.q, leaves.k, leaves.v), out_grad),
+        pipeline=forward.pipeline,
+    )
 
 
 def rapt_tile_assignment(inputs: Inputs, policy: Literal["parallel", "greedy"]) -> Contender:

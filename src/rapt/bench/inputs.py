@@ -1,7 +1,8 @@
 """Random tensors for a shape, made on the device in their final dtype."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,7 @@ from rapt.bench.cases import Shape
 from rapt.problem.spec import Addressing
 
 FP8_FILL_ELEMENTS = 1 << 27
+OUT_GRAD_SEED = 12345  # not that of the inputs, or the gradient would equal k
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,17 @@ class Inputs:
     kv_lens: Tensor
     page_table: Tensor | None = None
     bias: Tensor | None = None
+
+    @cached_property
+    def out_grad(self) -> Tensor:
+        """The gradient that a backward pass is given."""
+        gradient = self.q.new_empty(*self.q.shape[:-1], self.shape.v_dim)
+        return gradient.normal_(generator=torch.Generator(gradient.device).manual_seed(OUT_GRAD_SEED))
+
+    def with_new_leaves(self) -> "Inputs":
+        """The same memory, with q, k and v that need gradients and belong to no autograd graph yet."""
+        q, k, v = (tensor.detach().requires_grad_() for tensor in (self.q, self.k, self.v))
+        return replace(self, q=q, k=k, v=v)
 
     def public_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         """Rapt's function for these inputs, with its positional and keyword arguments."""

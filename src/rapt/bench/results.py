@@ -45,10 +45,16 @@ class Entry:
     pipeline: str | None = None
     error: float | None = None
     time_us: float | None = None
+    peak_bytes: int | None = None
 
     @property
     def counted_us(self) -> float | None:
         return self.time_us if self.status is Status.OK else None
+
+    @property
+    def cost(self) -> float | None:
+        """The time or the memory, whichever was measured, if the contender was right."""
+        return (self.time_us or self.peak_bytes) if self.status is Status.OK else None
 
 
 @dataclass(frozen=True)
@@ -63,18 +69,18 @@ class Result:
 
     @property
     def has_rate(self) -> bool:
-        return self.case.task is Task.FORWARD and self.measure in (Measure.DEVICE, Measure.SUSTAINED)
+        return self.case.task is not Task.TILE_ASSIGNMENT and self.measure in (Measure.DEVICE, Measure.SUSTAINED)
 
     @property
     def best_peer(self) -> Entry | None:
-        """The fastest peer that is right."""
-        peers = [entry for entry in self.entries if entry.is_peer and entry.counted_us]
-        return min(peers, key=lambda entry: entry.counted_us or math.inf, default=None)
+        """The fastest or leanest peer that is right."""
+        peers = [entry for entry in self.entries if entry.is_peer and entry.cost]
+        return min(peers, key=lambda entry: entry.cost or math.inf, default=None)
 
     def ratio(self, entry: Entry) -> float | None:
-        """The best peer's time over this entry's: above 1, the entry is faster."""
+        """The best peer's cost over this entry's: above 1, the entry is better."""
         peer = self.best_peer
-        return peer.counted_us / entry.counted_us if peer and peer.counted_us and entry.counted_us else None
+        return peer.cost / entry.cost if peer and peer.cost and entry.cost else None
 
     def rate(self, time_us: float, ceilings: Ceilings) -> tuple[float, str, float]:
         """The rate, its unit and its share of the ceiling, for whichever of arithmetic and memory bounds the case."""

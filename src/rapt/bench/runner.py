@@ -10,8 +10,19 @@ import torch
 
 from rapt.bench.accuracy import SampledReference, Verdict, check_tile_assignment
 from rapt.bench.cases import Case, Measure, Task
-from rapt.bench.contenders import ASSIGNMENT_TILE_SIZE, Contender, rapt_forward, rapt_tile_assignment
+from rapt.bench.contenders import (
+    ASSIGNMENT_TILE_SIZE,
+    Build,
+    Contender,
+    backward_only,
+    forward_and_backward,
+    rapt_forward,
+    rapt_tile_assignment,
+    rapt_training,
+)
+from rapt.bench.gradient_accuracy import GradientReference
 from rapt.bench.inputs import Inputs, make_inputs
+from rapt.bench.memory import peak_memory
 from rapt.bench.peers import PEERS
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
@@ -20,6 +31,10 @@ from rapt.problem.errors import UnsupportedError
 AUTOMATIC = "auto"
 DEFAULT_ENTRY = "rapt"
 INVARIANT_SUFFIX = " invariant"
+DETERMINISTIC_SUFFIX = " deterministic"
+GRADIENT_TASKS = {Task.BACKWARD: backward_only, Task.FORWARD_AND_BACKWARD: forward_and_backward}
+
+Gauge = Callable[[Call], tuple[Any, int | None]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,7 @@ class Bench:
     sustained_clock: Clock = field(default_factory=SustainedClock)
     host_clock: Clock = field(default_factory=HostClock)
     wall_clock: Clock = field(default_factory=Clock)
+    memory_gauge: Gauge = peak_memory
 
     def clock(self, measure: Measure, is_peer: bool) -> Clock:
         if measure is Measure.PLANNING and is_peer:
@@ -44,7 +60,7 @@ class Bench:
 class _Candidate(NamedTuple):
     name: str
     is_peer: bool
-    build: Callable[[Inputs], Contender]
+    build: Build
 
 
 def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
@@ -59,7 +75,7 @@ def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
             case.measures
         )
     _release_memory(bench.device)
-    work = case.shape.flops(), case.shape.bytes_moved()
+    work = case.work()
     return [Result(case, measure, entries, *work) for measure, entries in zip(case.measures, measured, strict=True)]
 
 
@@ -68,8 +84,19 @@ def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
         for policy in ("parallel", "greedy"):
             yield _Candidate(f"{DEFAULT_ENTRY} {policy}", False, partial(rapt_tile_assignment, policy=policy))
         return
+    differentiate = GRADIENT_TASKS.get(case.task)
+    for name, is_peer, build in _forward_candidates(case, bench):
+        yield _Candidate(name, is_peer, partial(differentiate, build) if differentiate else build)
+
+
+def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
     for pipeline in bench.pipelines:
         name, forced = (DEFAULT_ENTRY, None) if pipeline == AUTOMATIC else (f"{DEFAULT_ENTRY} {pipeline}", pipeline)
+        if case.task in GRADIENT_TASKS:
+            for deterministic in case.deterministic:
+                build = partial(rapt_training, pipeline=forced, deterministic=deterministic)
+                yield _Candidate(name + DETERMINISTIC_SUFFIX if deterministic else name, False, build)
+            continue
         yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
         if case.with_invariant and bench.with_invariant:
             yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
@@ -82,30 +109,39 @@ def _measure_all(case: Case, candidates: list[_Candidate], bench: Bench) -> list
     check: Callable[[Any], Verdict]
     if case.task is Task.TILE_ASSIGNMENT:
         check = partial(check_tile_assignment, case.shape, ASSIGNMENT_TILE_SIZE)
+    elif case.task in GRADIENT_TASKS:
+        check = GradientReference(inputs).check
     else:
         check = SampledReference(inputs).check
-    checked = [_build_and_check(candidate, inputs, check) for candidate in candidates]
+    # Memory is read during the run that is checked: at the longest lengths a second one would take seconds.
+    gauge: Gauge = bench.memory_gauge if Measure.MEMORY in case.measures else lambda call: (call(), None)
+    checked = [_build_and_check(candidate, inputs, check, gauge) for candidate in candidates]
     return [_measure(measure, checked, bench) for measure in case.measures]
 
 
 def _build_and_check(
-    candidate: _Candidate, inputs: Inputs, check: Callable[[Any], Verdict]
+    candidate: _Candidate, inputs: Inputs, check: Callable[[Any], Verdict], gauge: Gauge
 ) -> tuple[Entry, Contender | None]:
     entry = Entry(candidate.name, candidate.is_peer)
     try:
         contender = candidate.build(inputs)
-        result = contender.unpack(contender.run())
+        returned, peak_bytes = gauge(contender.run)
+        result = contender.unpack(returned)
         error, fault = check(result)
     except Exception as exception:  # whatever a library raises, the other contenders still run
         return _unable(entry, exception), None
-    if isinstance(result, torch.Tensor):
-        # The allocator hands this memory to the next contender, which must not inherit a right answer.
-        result.fill_(torch.nan)
+    # The allocator hands this memory to the next contender, which must not inherit a right answer.
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, torch.Tensor) and part.is_floating_point():
+            part.fill_(torch.nan)
     status = Status.WRONG if fault else Status.OK
-    return replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error), contender
+    entry = replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error, peak_bytes=peak_bytes)
+    return entry, contender
 
 
 def _measure(measure: Measure, checked: list[tuple[Entry, Contender | None]], bench: Bench) -> list[Entry]:
+    if measure is Measure.MEMORY:
+        return [entry for entry, _ in checked]
     entries: list[Entry] = []
     prepared: dict[Clock, dict[str, Call]] = {}
     for entry, contender in checked:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -35,10 +36,10 @@ def chat_requests(decodes: int, prefills: int = 0, seed: int = 0) -> list[tuple[
     return requests
 
 
-def _full_and_causal(suite: str, shapes: dict[str, Shape], peers: tuple[str, ...]) -> Iterator[Case]:
+def _full_and_causal(suite: str, shapes: dict[str, Shape], peers: tuple[str, ...], **settings: Any) -> Iterator[Case]:
     for label, shape in shapes.items():
-        yield Case(suite, f"{label}-full", shape, peers)
-        yield Case(suite, f"{label}-causal", replace(shape, causal=True), peers)
+        yield Case(suite, f"{label}-full", shape, peers, **settings)
+        yield Case(suite, f"{label}-causal", replace(shape, causal=True), peers, **settings)
 
 
 def _dense_cases() -> Iterator[Case]:
@@ -65,6 +66,24 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
     yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
+
+
+def _training_cases() -> Iterator[Case]:
+    headline = {f"{length}k": dense(16 // length, length * K, 16) for length in (1, 4, 16)}
+    suites = {
+        "backward": {**headline, "4k-64on8": dense(1, 4 * K, 64, 8)},
+        "backward-dim64": {"4k": dense(4, 4 * K, 32, dim=64)},
+        "backward-dim256": {"4k": dense(4, 4 * K, 8, dim=256)},
+        "backward-ragged": {"1100": dense(15, 1100, 16), "3001-28on4": dense(3, 3001, 28, 4)},
+    }
+    for suite, shapes in suites.items():
+        yield from _full_and_causal(suite, shapes, ("cudnn",), task=Task.BACKWARD)
+    # The peer stays in its usual mode, so the ratio shows what determinism costs against the fastest alternative.
+    shapes = {"4k": headline["4k"]}
+    yield from _full_and_causal("deterministic", shapes, ("cudnn",), task=Task.BACKWARD, deterministic=(True,))
+    for length in (16, 40, 80, 160):
+        shape, task = dense(1, length * K, 16, causal=True), Task.FORWARD_AND_BACKWARD
+        yield Case("memory", f"{length}k", shape, ("cudnn",), (Measure.MEMORY,), task, deterministic=(False, True))
 
 
 def _serving_peers(shape: Shape) -> tuple[str, ...]:
@@ -113,7 +132,7 @@ def _paged_cases() -> Iterator[Case]:
 
 @cache
 def all_cases() -> dict[str, Case]:
-    return {case.name: case for case in (*_dense_cases(), *_paged_cases())}
+    return {case.name: case for case in (*_dense_cases(), *_training_cases(), *_paged_cases())}
 
 
 def select_cases(patterns: Sequence[str] = ()) -> list[Case]:

@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -93,7 +94,7 @@ class GraphClock(Clock):
         super().prepare(call)
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=_capture_stream(torch.cuda.current_device())):
                 call()
         finally:
             torch.cuda.set_stream(stream)  # a failed capture leaves its side stream current
@@ -142,6 +143,23 @@ class _Replay:
 
     def __call__(self) -> None:
         self._graph.replay()
+
+
+@cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device_index)
+
+
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Autograd runs each backward step on the stream of its forward, so only a forward run here can be captured."""
+    if device.type != "cuda":
+        yield
+        return
+    synchronize()
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+        yield
+    synchronize()
 
 
 def _event() -> torch.cuda.Event:

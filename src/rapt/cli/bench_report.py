@@ -12,6 +12,8 @@ from rapt.cli.output import microseconds, print_table, say
 
 FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "peer us", "ratio")
 HEADER = ("case", "entry", "pipeline", *FIGURES[:5], "best peer", *FIGURES[5:], "other peers, us")
+MEMORY_FIGURES = ("MiB", "bytes a token", "peer MiB", "ratio")
+MEMORY_HEADER = ("case", "entry", "pipeline", *MEMORY_FIGURES[:2], "best peer", *MEMORY_FIGURES[2:])
 
 
 def print_heading(run: Run) -> None:
@@ -22,7 +24,7 @@ def print_heading(run: Run) -> None:
         f"bf16 matrix product {run.ceilings.matmul_tflop_per_s:,.0f} TFLOP/s, "
         f"almost empty graph {run.ceilings.empty_graph_us:.1f} us"
     )
-    say("The ratio is the time of the fastest peer that is right, over Rapt's: above 1, Rapt is faster.")
+    say("The ratio is the time or memory of the best peer that is right, over Rapt's: above 1, Rapt is better.")
 
 
 def print_suite(results: Sequence[Result], ceilings: Ceilings) -> None:
@@ -31,9 +33,12 @@ def print_suite(results: Sequence[Result], ceilings: Ceilings) -> None:
         measured = [result for result in results if result.measure is measure]
         method = " (Rapt on the device, peers on the host)" if measure is Measure.PLANNING else ""
         say(f"\n{measured[0].case.suite}: {measure}{method}")
-        best_rate = max((_bytes_per_us(result, entry) for result in measured for entry in _ours(result)), default=0)
-        rows = [_row(result, entry, ceilings, best_rate) for result in measured for entry in _ours(result)]
-        print_table(HEADER, rows, FIGURES)
+        ours = [(result, entry) for result in measured for entry in _ours(result)]
+        if measure is Measure.MEMORY:
+            print_table(MEMORY_HEADER, [_memory_row(*pair) for pair in ours], MEMORY_FIGURES)
+        else:
+            best_rate = max((_bytes_per_us(*pair) for pair in ours), default=0)
+            print_table(HEADER, [_row(*pair, ceilings, best_rate) for pair in ours], FIGURES)
         _print_means(measured)
     print_notes(results)
 
@@ -76,6 +81,24 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
         others = [peer for peer in result.entries if peer.is_peer and peer is not best_peer]
         cells["other peers, us"] = "; ".join(f"{peer.name} {outcome(peer)}" for peer in others)
     return list(cells.values())
+
+
+def _memory_row(result: Result, entry: Entry) -> list[str]:
+    def mebibytes(contender: Entry) -> str:
+        size = f"{contender.peak_bytes / 2**20:,.0f}" if contender.peak_bytes else ""
+        return size if contender.status is Status.OK else f"{size} ({contender.status})".strip()
+
+    peer, ratio = result.best_peer, result.ratio(entry)
+    return [
+        result.case.label if entry is _ours(result)[0] else "",
+        entry.name.removeprefix(DEFAULT_ENTRY).strip(),
+        entry.pipeline or "",
+        mebibytes(entry),
+        f"{entry.peak_bytes / sum(result.case.shape.q_lens):,.0f}" if entry.peak_bytes else "",
+        peer.name if peer else "",
+        mebibytes(peer) if peer else "",
+        f"{ratio:.3f}" if ratio else "",
+    ]
 
 
 def _print_means(results: Sequence[Result]) -> None:

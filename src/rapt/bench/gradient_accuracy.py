@@ -1,0 +1,73 @@
+"""Checks that a contender's gradients are right before it is measured."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool1d
+
+from rapt.bench.accuracy import Verdict, plain_attention
+from rapt.bench.inputs import Inputs
+
+NAMES = ("dq", "dk", "dv")
+SCORES_PER_STEP = 1 << 26
+BLOCK_ROWS = 64
+# A key's gradient needs every query that sees it. Under a causal mask the last rows are therefore cheap to check.
+LONGEST_CHECKED_WHOLE = 16 << 10
+TAIL_ROWS = 1024
+
+
+class GradientReference:
+    """A dense batch's fp64 gradients for the first request's first KV head and the last request's last."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        shape = inputs.shape
+        is_long = shape.causal and shape.q_lens[0] > LONGEST_CHECKED_WHOLE
+        self._first_row = shape.q_lens[0] - TAIL_ROWS if is_long else 0
+        self._first_key = shape.kv_lens[0] - TAIL_ROWS if is_long else 0
+        self._group = shape.heads // shape.kv_heads
+        self._places = [(0, 0), (shape.batch - 1, shape.kv_heads - 1)]
+        self._exact = [self._differentiate(inputs, *place, torch.float64) for place in self._places]
+        plain = [self._differentiate(inputs, *place, shape.dtype) for place in self._places]
+        self.tolerances = [2 * error + 2 * torch.finfo(shape.dtype).eps for error in self._worst_errors(plain)]
+
+    def check(self, gradients: Sequence[Tensor]) -> Verdict:
+        """`gradients` is (dq, dk, dv), each [batch, tokens, heads, dim]."""
+        samples = [self._checked_rows(*self._heads(gradients, *place)) for place in self._places]
+        errors = self._worst_errors(samples)
+        for name, error, tolerance in zip(NAMES, errors, self.tolerances, strict=True):
+            if not error <= tolerance:
+                return Verdict(error, f"{name}'s relative error {error:.1e} is over the tolerance of {tolerance:.1e}")
+        return Verdict(max(errors), None)
+
+    def _heads(self, tensors: Sequence[Tensor], request: int, kv_head: int) -> list[Tensor]:
+        """One request's [tokens, heads, dim] part of each tensor, cut down to one KV head and its group."""
+        widths = (self._group, 1, 1)
+        return [t[request].narrow(1, kv_head * width, width) for t, width in zip(tensors, widths, strict=False)]
+
+    def _checked_rows(self, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Tensor]:
+        return [dq[self._first_row :], dk[self._first_key :], dv[self._first_key :]]
+
+    def _differentiate(self, inputs: Inputs, request: int, kv_head: int, dtype: torch.dtype) -> list[Tensor]:
+        parts = self._heads((inputs.q, inputs.k, inputs.v), request, kv_head)
+        q, k, v = leaves = [part.detach().to(dtype).requires_grad_() for part in parts]
+        (out_grad,) = self._heads([inputs.out_grad], request, kv_head)
+        totals = [torch.zeros_like(leaf, dtype=torch.float64) for leaf in leaves]
+        step = max(1, SCORES_PER_STEP // (len(k) * self._group))
+        for start in range(self._first_row, len(q), step):
+            rows = slice(start, start + step)
+            out = plain_attention(inputs, request, rows, q[rows], k, v)
+            for total, part in zip(totals, torch.autograd.grad(out, leaves, out_grad[rows].to(dtype)), strict=True):
+                total += part
+        return self._checked_rows(*totals)
+
+    def _worst_errors(self, samples: list[list[Tensor]]) -> list[float]:
+        errors = [list(map(_worst_block, found, exact)) for found, exact in zip(samples, self._exact, strict=True)]
+        return torch.tensor(errors).amax(0).tolist()  # unlike Python's max, this keeps a NaN
+
+
+def _worst_block(found: Tensor, exact: Tensor) -> float:
+    # In one norm, the large rows would hide errors in the others; row by row, some true gradients are zero.
+    squares = torch.stack([found.double() - exact, exact]).square().flatten(2).sum(2)
+    error, size = adaptive_avg_pool1d(squares, -(-len(exact) // BLOCK_ROWS))
+    return float((error / size).max().sqrt())
