@@ -54,12 +54,11 @@ PREFERENCES = (
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     keys, stages = _BLOCKS[problem.dim]
-    tiling = Tiling(
-        128, keys, hardware.processors, overhead=1, shortest_span=2, stream_costs=(14, 29), stream_slack=8, chained=True
-    )
-    return tiled.Config(
-        tiling, stages, None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    )
+    if problem.page_size and problem.dim == 128:
+        stages = (2, 3, 2)  # a block of pages takes longer to ask for
+    tiling = Tiling(128, keys, hardware.processors, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
+    return tiled.Config(tiling, stages, order)
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:

@@ -50,8 +50,9 @@ def _preferred_blocking(problem: Problem, hardware: Hardware) -> _Blocking:
     if problem.dtype == torch.float32:
         return _Blocking(32 if max(k_width, v_width) <= 128 else _SHORTEST, 32, depth)
     rows = 128 if v_width <= 128 and problem.kv_dtype == problem.dtype else 64
-    if problem.invariant:  # prefill and decode must share a kernel
-        rows = min(rows, 64)
+    if problem.invariant:
+        # Prefill and decode must share a kernel. Widening FP8 for a tall tile is too slow for decode.
+        rows = 64 if problem.kv_dtype == problem.dtype else 32
     elif problem.longest_query == 1 and not problem.ragged_q:
         rows = min(max(next_power_of_2(problem.group), _SHORTEST), rows)
     if rows >= 64:
@@ -93,7 +94,14 @@ def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     warps = 8 if rows == 128 or max(_widths(problem)) > 256 else 4
     fits_twice = 2 * _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes
     resident = 2 if hardware.is_gpu and warps == 4 and fits_twice else 1
-    tiling = Tiling(rows, keys, hardware.processors * resident, overhead=2, chained=tiled.can_chain(hardware))
+    tiling = Tiling(
+        rows,
+        keys,
+        hardware.processors * resident,
+        overhead=2,
+        chained=tiled.can_chain(hardware),
+        planner_registers=128 if hardware.is_nvidia and resident == 2 else None,
+    )
     # Triton shares its stages between the load of a page number and the loads that depend on it.
     stages = 1 + depth * (2 if problem.page_size and hardware.is_nvidia else 1)
     native_fp8 = hardware.capability >= 89 or hardware.arch == "gfx950"

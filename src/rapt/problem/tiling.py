@@ -33,6 +33,8 @@ class Tiling(NamedTuple):
     stream_slack: int = 1
     # Kernels are chained by programmatic dependent launch.
     chained: bool = False
+    # A limit for the planner's threads, where an NVIDIA SM must hold two of its programs.
+    planner_registers: int | None = None
 
 
 class Tuning(NamedTuple):

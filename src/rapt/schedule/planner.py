@@ -23,17 +23,20 @@ from rapt.schedule import lists
 from rapt.schedule.units import Planning, Requests, append_items, survey
 
 _CHUNK = tl.constexpr(lists.CHUNK)
-_LANES = tl.constexpr(32)
+_LANES = tl.constexpr(64)
 # The cost of a step whose block comes from L2.
 _STEP = tl.constexpr(16)
+# A sort key holds the steps and the request in 31 bits.
+_MOST_SORTED_STEPS = tl.constexpr(2**31 // lists.CHUNK - 1)
 
 
 class Budget(NamedTuple):
     requests: Any  # 0 if the metadata asks for more tiles than the storage can hold
     stream_step: Any  # the cost of a stream's step
+    dealt_step: Any  # the cost of a step of what is dealt
     mean: Any  # each worker's share of the cost
-    slack: Any  # an excess over it that costs less than splitting would
-    dealable: Any  # the most that a dealt unit may cost
+    slack: Any  # an excess over it, in steps, that costs less than splitting would
+    dealable: Any  # the most steps that a dealt unit may have
     any_streams: Any
     mixed: Any  # there are streams and other requests
 
@@ -80,7 +83,10 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
         units += requests.units
         tokens += requests.sequence.q_len
         longest = tl.maximum(longest, tl.where(requests.units > 0, requests.steps, 0))
-    streamed, shared, units, tokens = tl.sum(streamed), tl.sum(shared), tl.sum(units), tl.sum(tokens)
+    totals = tl.sum(tl.join(tl.join(streamed, shared), tl.join(units, tokens)), 0)
+    costs, counts = tl.split(totals)
+    streamed, shared = tl.split(costs)
+    units, tokens = tl.split(counts)
     tl.store(plan.padded, (tokens != reveal(plan.tokens)).to(tl.int32))
 
     # While other workers compute, a stream gets more than its share of the bandwidth.
@@ -90,12 +96,15 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     overhead = reveal(plan.overhead)
     mean = tl.cdiv(streamed * stream_step + shared * _STEP, workers)
     mean = tl.maximum(mean, (reveal(plan.shortest_span) + overhead) * step)
-    slack = (overhead + 1) * step + (mean * tl.where(shared > 0, 1, reveal(plan.stream_slack)) >> 7)
+    mean_steps = mean // step
+    slack = overhead + 1 + (mean_steps * tl.where(shared > 0, 1, reveal(plan.stream_slack)) >> 7)
     # A long unit in the first round would end the dealing early, unless that round is the only one.
-    one_round = (units <= workers) & (tl.max(longest).to(tl.int64) * step <= mean + slack)
-    dealable = tl.where(one_round, mean, mean >> 1) + slack
+    one_round = (units <= workers) & (tl.max(longest) <= mean_steps + slack)
+    dealable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
     requests_to_plan = tl.where(units <= reveal(plan.most_tiles), reveal(plan.batch.requests), 0)
-    return Budget(requests_to_plan, stream_step, mean, slack, dealable, streamed > 0, (streamed > 0) & (shared > 0))
+    return Budget(
+        requests_to_plan, stream_step, step, mean, slack, dealable, streamed > 0, (streamed > 0) & (shared > 0)
+    )
 
 
 @triton.jit
@@ -111,22 +120,15 @@ def _places_below(place: tl.tensor, worker: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sorted_starts(steps: tl.tensor, units: tl.tensor, requests: tl.tensor) -> tl.tensor:
-    """Each request's first place, when the units are in falling order of cost."""
-    lane = tl.arange(0, _CHUNK)
-    starts = lane * 0
-    for first in range(0, requests, _LANES):
-        other = first + tl.arange(0, _LANES)
-        ahead = tl.gather(steps, other, 0)[:, None] + (other[:, None] < lane[None, :]) > steps[None, :]
-        starts += tl.sum(tl.where(ahead, tl.gather(units, other, 0)[:, None], 0), 0)
-    return starts
+def _sums(first: tl.tensor, second: tl.tensor) -> tl.tuple:
+    """Two sums for one trip through shared memory, which is most of what a sum costs here."""
+    return tl.split(tl.sum(tl.join(first, second), 0))
 
 
 @triton.jit
-def _owner(place: tl.tensor, starts: tl.tensor, units: tl.tensor) -> tl.tensor:
-    """The lane of the request that holds each place; 0 if none does."""
-    holds = (place[None, :] - starts[:, None]).to(tl.uint32) < units[:, None].to(tl.uint32)
-    return tl.sum(tl.where(holds, tl.arange(0, _CHUNK)[:, None], 0), 0)
+def _owner(place: tl.tensor, ends: tl.tensor) -> tl.tensor:
+    """The lane whose units hold each place, given where each lane's end."""
+    return tl.minimum(tl.sum((ends[:, None] <= place[None, :]).to(tl.int32), 0), _CHUNK - 1)
 
 
 @triton.jit
@@ -136,39 +138,46 @@ def _deal(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl
     Returns the items stored, the cost dealt to all earlier workers and to this one, and the units left over.
     """
     worker, workers = tl.program_id(0), tl.num_programs(0)
-    request = first + tl.arange(0, _CHUNK)
-    requests = survey(plan, request, G)
-    cost = requests.steps.to(tl.int64) * _step_cost(requests, budget)
-    units = tl.where((cost <= budget.dealable) & ~(budget.mixed & (requests.tiles == 1)), requests.units, 0)
-    places, all_units = tl.sum(units), tl.sum(requests.units)
-    starts = _sorted_starts(requests.steps, units, tl.where(places > 0, tl.minimum(budget.requests - first, _CHUNK), 0))
-
+    request = tl.arange(0, _CHUNK)
+    requests = survey(plan, first + request, G)
+    fit = (requests.steps <= budget.dealable) & ~(budget.mixed & (requests.tiles == 1))
+    units = tl.where(fit, requests.units, 0)
+    places, all_units = _sums(units, requests.units)
     allowance = budget.mean
     if budget.requests > _CHUNK:
-        allowance = tl.sum(cost * requests.units) // workers
-    first_round, end_round = tl.cdiv(starts, workers), tl.cdiv(starts + units, workers)
-    rounds, too_many = tl.cdiv(places, workers), tl.cdiv(places, workers)
-    spare = tl.where((places == all_units) & (budget.requests <= _CHUNK), budget.slack, 0)
-    if tl.sum(cost * (end_round - first_round)) > allowance + spare:
-        rounds = rounds * 0
-        while too_many - rounds > 1:
-            trial = (rounds + too_many) >> 1
-            fits = tl.sum(cost * (tl.minimum(end_round, trial) - tl.minimum(first_round, trial))) <= allowance
-            rounds, too_many = tl.where(fits, trial, rounds), tl.where(fits, too_many, trial)
-    places = tl.minimum(places, rounds * workers)
-    units = tl.maximum(tl.minimum(units, places - starts), 0)
-    tl.store(plan.dealt + request, units, request < budget.requests)
+        allowance = tl.sum(requests.steps.to(tl.int64) * _step_cost(requests, budget) * requests.units) // workers
+    count, before, own = worker * 0, allowance * 0, allowance * 0
+    if places > 0:
+        keys = tl.sort(tl.where(units > 0, requests.steps, 0) * _CHUNK + (_CHUNK - 1 - request), descending=True)
+        request, steps = _CHUNK - 1 - keys % _CHUNK, (keys // _CHUNK).to(tl.int64)
+        units = tl.gather(units, request, 0)
+        ends = tl.cumsum(units, 0)
+        starts = ends - units
 
-    count = worker * 0
-    lane = tl.arange(0, _LANES)
-    for turn in range(0, rounds, _LANES // 2):
-        place = (turn + (lane >> 1)) * workers + worker
-        owner = _owner(place, starts, units)
-        unit = place - tl.gather(starts, owner, 0)
-        count += append_items(plan, at + count, first + owner, unit, lane & 1 == 1, place < places, None, G)
-    before = _places_below(starts + units, worker) - _places_below(starts, worker)
-    through = _places_below(starts + units, worker + 1) - _places_below(starts, worker + 1)
-    return count, tl.sum(cost * before), tl.sum(cost * (through - before)), all_units - places
+        # Worker 0 has the first place of each round. The rounds stop where its load would pass the allowance.
+        first_round, rounds = tl.cdiv(starts, workers), tl.cdiv(ends, workers) - tl.cdiv(starts, workers)
+        load = tl.cumsum(steps * rounds, 0)
+        limit = allowance // budget.dealt_step
+        room = tl.minimum(tl.maximum(limit - (load - steps * rounds), 0), steps * rounds) // tl.maximum(steps, 1)
+        spare = tl.where((places == all_units) & (budget.requests <= _CHUNK), budget.slack, 0)
+        if tl.max(load) > limit + spare:
+            stop = tl.min(tl.where(load > limit, first_round + room.to(tl.int32), places))
+            places = tl.minimum(places, stop * workers)
+        starts, ends = tl.minimum(starts, places), tl.minimum(ends, places)
+        units = ends - starts
+
+        lane = tl.arange(0, _LANES)
+        for turn in range(0, tl.cdiv(places, workers), _LANES // 2):
+            place = (turn + (lane >> 1)) * workers + worker
+            owner = _owner(place, ends)
+            found = tl.gather(starts.to(tl.int64) * _CHUNK + request, owner, 0)
+            unit, holder = place - (found // _CHUNK).to(tl.int32), first + (found % _CHUNK).to(tl.int32)
+            count += append_items(plan, at + count, holder, unit, lane & 1 == 1, place < places, None, G)
+        earlier = _places_below(ends, worker) - _places_below(starts, worker)
+        through = _places_below(ends, worker + 1) - _places_below(starts, worker + 1)
+        before, own = _sums(steps * earlier, steps * (through - earlier))
+    tl.store(plan.dealt + first + request, units, first + request < budget.requests)
+    return count, before * budget.dealt_step, own * budget.dealt_step, all_units - places
 
 
 @triton.jit
@@ -186,35 +195,28 @@ def _pour(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: 
         cost = requests.steps.to(tl.int64) * step_cost
         dealt = tl.load(plan.dealt + request, request < budget.requests, 0)
         units = requests.units - dealt
-        starts = tl.cumsum(units, 0) - units
-        origin = tl.cumsum(cost * units, 0) - cost * units
+        ends, spent = tl.split(tl.cumsum(tl.join(units.to(tl.int64), cost * units), 0))
+        ends, origin = ends.to(tl.int32), spent - cost * units
         # The two points within each request, in its steps.
         from_step = tl.minimum(tl.maximum(start - origin, 0), cost * units) // step_cost
         to_step = tl.minimum(tl.maximum(stop - origin, 0), cost * units) // step_cost
-        first_place = tl.sum((from_step // requests.steps).to(tl.int32))
-        end_place = tl.sum(tl.cdiv(to_step, requests.steps).to(tl.int32))
+        from_unit, to_unit = (from_step // requests.steps).to(tl.int32), tl.cdiv(to_step, requests.steps).to(tl.int32)
+        first_place, end_place = _sums(from_unit, to_unit)
+        # Only the first and the last place can be taken in part, and only one request has either point inside it.
+        from_rest = (from_step - from_unit.to(tl.int64) * requests.steps).to(tl.int32)
+        to_rest = (to_unit.to(tl.int64) * requests.steps - to_step).to(tl.int32)
+        left_out = _sums(from_rest, to_rest)
         at = tl.where(count == 0, base + 2 * first_place, at)
         for turn in range(first_place, end_place, _LANES // 2):
             place = turn + (lane >> 1)
-            owner = _owner(place, starts, units)
-            unit = place - tl.gather(starts, owner, 0)
-            steps = tl.gather(requests.steps, owner, 0)
-            lead = unit.to(tl.int64) * steps
-            taken = (
-                _within(tl.gather(from_step, owner, 0) - lead, steps),
-                _within(tl.gather(to_step, owner, 0) - lead, steps),
-            )
-            unit += tl.gather(dealt, owner, 0)
-            count += append_items(plan, at + count, first + owner, unit, lane & 1 == 1, place < end_place, taken, G)
+            owner = _owner(place, ends)
+            unit = place + tl.gather(requests.units - ends, owner, 0)
+            cuts = tl.where(place == first_place, left_out[0], 0), tl.where(place == end_place - 1, left_out[1], 0)
+            count += append_items(plan, at + count, first + owner, unit, lane & 1 == 1, place < end_place, cuts, G)
         if first + _CHUNK < budget.requests:
             total = tl.sum(cost * units)
             start, stop, base = start - total, stop - total, base + 2 * tl.sum(units)
     return at, count
-
-
-@triton.jit
-def _within(step: tl.tensor, steps: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(step, 0), steps).to(tl.int32)
 
 
 @triton.jit
@@ -256,5 +258,5 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         padded=work.padded,
     )
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
-    options = launch_options(chained=False)
+    options = launch_options(chained=False, registers=tiling.planner_registers)
     plan_work[(tiling.workers,)](plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

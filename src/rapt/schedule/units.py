@@ -83,12 +83,12 @@ def append_items(
     unit: tl.tensor,
     second: tl.tensor,
     wanted: tl.tensor,
-    steps: tl.tuple | None,
+    left_out: tl.tuple | None,
     G: tl.constexpr,
 ) -> tl.tensor:
     """Stores a unit's first or second tile for each lane, from item `at` on, and returns how many there were.
 
-    `steps`, if given, is the range of each unit's steps that this worker takes.
+    `left_out`, if given, counts the steps at each unit's start and at its end that other workers take.
     """
     requests = survey(plan, request, G)
     tiles = tl.maximum(requests.tiles, 1)
@@ -97,13 +97,13 @@ def append_items(
     wanted = wanted & tl.where(tiles == 1, ~second, exists)
     first, end = tile_blocks(tile, requests.sequence, plan.band, G)
     start, stop, slot = first, end, NONE
-    if steps is not None:
+    if left_out is not None:
         lead = tl.where(second, requests.steps - (end - first), reveal(plan.overhead))
-        start = _cut(steps[0], requests.steps, lead, first, end, G)
-        stop = _cut(steps[1], requests.steps, lead, first, end, G)
+        start = _cut(left_out[0], requests.steps, lead, first, end, G)
+        stop = _cut(requests.steps - left_out[1], requests.steps, lead, first, end, G)
         wanted = wanted & (start < stop)
     index = at + tl.cumsum(wanted.to(tl.int32), 0) - 1
-    if steps is not None:
+    if left_out is not None:
         slot = _note_cuts(plan, index, wanted & (start > first), wanted & (stop < end), start, stop, G)
     item = Item(request, head, tile, start, stop, slot, requests.sequence, index + 1)
     store_items(plan.items, index, item, wanted)

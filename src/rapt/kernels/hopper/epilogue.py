@@ -77,8 +77,8 @@ def _fold_columns(
     ROWS: gl.constexpr = out.shape[0]
     COLUMNS: gl.constexpr = out.shape[1]
     LAYOUT: gl.constexpr = out.type.layout
-    # The widest accumulator leaves registers to load only a part of the earlier result at a time.
-    if DIM <= 128 or COLUMNS <= 32:
+    # A wide accumulator leaves registers to load only a part of the earlier result at a time.
+    if COLUMNS * DIM <= 8192:
         columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
         shifted = Partials(partials.out + FIRST, partials.lse, partials.rows, partials.stride)
         ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)

@@ -1,5 +1,7 @@
 """The warp that feeds the forward kernel its blocks of K and V by TMA, last block first."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -27,6 +29,12 @@ from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band
 _WINDOW = gl.constexpr(128)
 
 
+class _Block(NamedTuple):
+    outer: Any  # the batch entry; if paged, where the pages of its boxes start in the windows
+    head: Any
+    row: Any
+
+
 @gluon.jit
 def stream_keys(
     call: Call,
@@ -38,33 +46,44 @@ def stream_keys(
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
+    """Runs K one block ahead of V, the order in which the consumers need them and give their buffers back."""
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
-    window = gl.allocate_shared_memory(gl.int32, [_WINDOW], VECTOR)
+    # Two windows, since V still reads the last one when K starts on the next.
+    windows = gl.allocate_shared_memory(gl.int32, [2, _WINDOW], VECTOR)
     last_outer = pinned(k_source.shape[0]) - 1
-    number = 0
-    count = 0
-    more = True
-    while more:
-        wait_full(jobs, number)
-        job = posted_job(jobs, number)
-        release(jobs, number)
-        for step in range(job.end_block - job.first_block):
-            keep_loop_rolled()
+    number, count, lookups = 0, 0, 0
+    step, steps, more = 0, 0, True
+    behind = _Block(0, 0, 0)
+    flushed = False
+    while ~flushed:
+        keep_loop_rolled()
+        if (step == steps) & more:
+            wait_full(jobs, number)
+            job = posted_job(jobs, number)
+            step, steps, more = 0, job.end_block - job.first_block, job.next != NONE
+            number += 1
+        flushed = step == steps
+        ahead = behind
+        if ~flushed:
+            job = posted_job(jobs, number - 1)
             block = job.end_block - 1 - step
             if call.page_table is None:
-                outer = gl.minimum(job.request, last_outer)
-                _fill(keys, count, k_source, outer, job.head, job.sequence.kv_start + block * G.KEYS)
-                _fill(values, count, v_source, outer, job.head, job.sequence.kv_start + block * G.KEYS)
+                ahead = _Block(gl.minimum(job.request, last_outer), job.head, job.sequence.kv_start + block * G.KEYS)
             else:
-                first = _WINDOW - (step % (_WINDOW // BOXES) + 1) * BOXES
-                if first == _WINDOW - BOXES:
-                    _look_up(window, call, job, (block + 1) * BOXES - _WINDOW, BOX, G, PAGE_SIZE)
-                _gather(keys, count, k_source, window, first, job.head, block * G.KEYS, PAGE_SIZE)
-                _gather(values, count, v_source, window, first, job.head, block * G.KEYS, PAGE_SIZE)
-            count += 1
-        more = job.next != NONE
-        number += 1
+                used = step % (_WINDOW // BOXES) * BOXES
+                if used == 0:
+                    lookups += 1
+                    _look_up(windows.index(lookups & 1), call, job, (block + 1) * BOXES - _WINDOW, BOX, G, PAGE_SIZE)
+                ahead = _Block(((lookups & 1) + 1) * _WINDOW - used - BOXES, job.head, block * G.KEYS)
+            step += 1
+            if step == steps:
+                release(jobs, number - 1)
+            _fill(keys, count, k_source, ahead, windows, PAGE_SIZE)
+        if count > 0:
+            _fill(values, count - 1, v_source, behind, windows, PAGE_SIZE)
+        behind = ahead
+        count += 1
 
 
 @gluon.jit
@@ -104,28 +123,25 @@ def _copy_box(
 
 @gluon.jit
 def _fill(
-    channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, outer: gl.tensor, head: gl.tensor, row: gl.tensor
-) -> None:
-    wait_handed_back(channel, count)
-    _copy_box(channel, count, expect_copies(channel, count), source, 0, (outer, head, row))
-
-
-@gluon.jit
-def _gather(
-    channel: Channel,
+    ring: Channel,
     count: gl.tensor,
     source: tma.tensor_descriptor,
-    window: gl.shared_memory_descriptor,
-    first: gl.tensor,
-    head: gl.tensor,
-    key: gl.tensor,
+    block: _Block,
+    windows: gl.shared_memory_descriptor,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
-    wait_handed_back(channel, count)
-    barrier = expect_copies(channel, count)
-    # Unrolled, the coordinates of all boxes overflow the uniform registers, and this warp falls behind.
-    for box in range(pinned(channel.buffers.shape[1] // BOX)):
-        keep_loop_rolled()
-        row = 0 if PAGE_SIZE == BOX else ((key + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
-        _copy_box(channel, count, barrier, source, box, (word_of(window, first + box), head, row))
+    BOXES: gl.constexpr = ring.buffers.shape[1] // BOX
+    wait_handed_back(ring, count)
+    barrier = expect_copies(ring, count)
+    if PAGE_SIZE == 0:
+        _copy_box(ring, count, barrier, source, 0, block)
+    else:
+        # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
+        UNROLL: gl.constexpr = min(BOXES, 4)
+        for first in range(0, pinned(BOXES), UNROLL):
+            keep_loop_rolled()
+            for offset in gl.static_range(UNROLL):
+                box = first + offset
+                row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
+                _copy_box(ring, count, barrier, source, box, (word_of(windows, block.outer + box), block.head, row))

@@ -203,7 +203,7 @@ def deal_items(
     keys: tl.tensor,
     capacity: tl.tensor,
     num_buckets: tl.tensor,
-    C: tl.constexpr,
+    C: Config,
 ) -> None:
     BUCKETS: tl.constexpr = C.BUCKETS
     wait_for_previous_kernel(C)

@@ -258,7 +258,7 @@ def list_items(
     max_tokens: tl.tensor,
     num_heads: tl.tensor,
     num_buckets: tl.tensor,
-    C: tl.constexpr,
+    C: Config,
 ) -> None:
     """The grid is (requests, parts). A long request's parts share its items; a short one needs only the first."""
     let_next_kernel_start(C)

@@ -1,0 +1,103 @@
+"""The private planner's lists: every visible block exactly once, even loads, and few splits."""
+
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from rapt.problem.spec import Addressing, Band, Problem
+from rapt.problem.tiling import SEGMENT_KEYS, Tiling, segment_count
+from rapt.schedule.inspect import worker_items
+
+HEADS, KV_HEADS = 6, 3
+CAUSAL = Band(right=0)
+
+
+def plan(requests, workers, device, band=CAUSAL, invariant=False):
+    q_lens, kv_lens = map(list, zip(*requests, strict=True))
+    sizes = len(requests), HEADS, KV_HEADS, 64, 64, sum(q_lens), max(kv_lens)
+    facts = {"page_size": 16, "ragged_q": True, "ragged_kv": True, "invariant": invariant}
+    problem = Problem(Addressing.PAGED, torch.float16, torch.float16, *sizes, 0.125, band, **facts)
+    return worker_items(problem, Tiling(128, 128, workers), q_lens, kv_lens, device)
+
+
+def visible_blocks(q_len, kv_len, tile, band):
+    """Counted key by key from the design's formula. A tile is 64 tokens of a group of two."""
+    first, last = 64 * tile + kv_len - q_len, min(64 * tile + 63, q_len - 1) + kv_len - q_len
+    low = 0 if band.left is None else max(first - band.left, 0)
+    high = kv_len if band.right is None else min(last + band.right + 1, kv_len)
+    return sorted({key // 128 for key in range(low, high)})
+
+
+def assert_covers(lists, requests, band):
+    blocks, splits = defaultdict(list), defaultdict(list)
+    for item in (item for items in lists for item in items):
+        blocks[item[:3]] += range(item.first_block, item.end_block)
+        splits[item[:3]].append(item.is_split)
+    expected = {
+        (request, head, tile): visible_blocks(q_len, kv_len, tile, band)
+        for request, (q_len, kv_len) in enumerate(requests)
+        for tile in range(-(-q_len // 64))
+        for head in range(KV_HEADS)
+    }
+    assert blocks.keys() == expected.keys()
+    for tile, visible in expected.items():
+        assert sorted(blocks[tile]) == visible if visible else len(blocks[tile]) == 1, tile
+        assert splits[tile] == [len(splits[tile]) > 1] * len(splits[tile]), tile
+    assert all(sum(item.is_split for item in items) <= 2 for items in lists)
+
+
+def long_tailed(count, seed, prefills):
+    generator = random.Random(seed)
+    contexts = [int(generator.lognormvariate(7, 1.2)) for _ in range(count)]
+    new = [generator.choice((0, 1, 1, 3, 70, 500)) if index < prefills else 1 for index in range(count)]
+    return [(tokens, context + tokens) for tokens, context in zip(new, contexts, strict=True)]
+
+
+BATCHES = {
+    "one-long-decode": [(1, 100_000)],
+    "skewed": [(1, 40_000)] + [(1, 700)] * 30,
+    "prefill": [(2000, 2000), (700, 700), (65, 65), (0, 9), (130, 5)],
+    "chunk-on-long-context": [(100, 50_000)],
+    "mixed": long_tailed(40, 0, prefills=20),
+    "two-chunks-of-requests": long_tailed(300, 1, prefills=8),
+}
+
+
+def worker_counts(device):
+    return (1, 7, 132, 304) if device.type == "cuda" else (7,)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_lists_cover_the_batch_with_even_loads(kernel_device, batch):
+    for workers in worker_counts(kernel_device):
+        lists = plan(BATCHES[batch], workers, kernel_device)
+        assert_covers(lists, BATCHES[batch], CAUSAL)
+        loads = [sum(item.cost for item in items) for items in lists]
+        assert max(loads) <= 1.05 * sum(loads) / workers + 4
+
+
+def test_a_window_schedules_no_block_left_of_it(kernel_device):
+    band = Band(left=300, right=20)
+    for workers in worker_counts(kernel_device):
+        assert_covers(plan(BATCHES["mixed"], workers, kernel_device, band), BATCHES["mixed"], band)
+
+
+def test_equal_streams_that_fit_are_not_split(kernel_device):
+    lists = plan([(1, 4096)] * 4, 6, kernel_device)
+    assert [[item.is_split for item in items] for items in lists] == [[False, False]] * 6
+
+
+def test_tiles_that_start_together_share_their_keys(kernel_device):
+    lists = plan([(2048, 2048)] * 2, 8, kernel_device)
+    assert len({(items[0].request, items[0].head) for items in lists}) == 1
+
+
+def test_invariant_plans_cut_only_between_segments(kernel_device):
+    requests = [(1, 70_000), (3, 9000)]
+    lists = plan(requests, 7, kernel_device, invariant=True)
+    assert_covers(lists, requests, CAUSAL)
+    cuts = {item.first_block * 128 for items in lists for item in items} - {0}
+    assert cuts
+    assert all(key % SEGMENT_KEYS == 0 and segment_count(key + 1) > segment_count(key) for key in cuts)
