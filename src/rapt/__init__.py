@@ -5,7 +5,7 @@ The names below are the public interface. `problem`, `kernels`, `pipelines`, `op
 
 from rapt import schedule
 from rapt.ops.alibi import alibi_slopes
-from rapt.ops.attention import attention, paged_attention, varlen_attention
+from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
 from rapt.ops.cache import append_kv, page_table_from_csr
 from rapt.ops.explain import Explanation, explain
 from rapt.ops.merge import merge
@@ -25,6 +25,7 @@ __all__ = [
     "attention",
     "explain",
     "merge",
+    "packed_attention",
     "page_table_from_csr",
     "paged_attention",
     "plan_paged",

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from rapt.ops.launch import run_attention
-from rapt.problem.dense import describe_dense
+from rapt.ops.autograd import attend
+from rapt.ops.paged import attend_paged
 from rapt.problem.options import Options, Window
-from rapt.problem.paged import describe_paged
-from rapt.problem.varlen import describe_varlen
+from rapt.problem.unpaged import dense_inputs, packed_inputs, varlen_inputs
 
 
 def attention(
@@ -39,6 +38,9 @@ def attention(
     A row that sees no key, and any padding row, gives output 0 and LSE -inf (a real row with a sink gives the sink's
     logit). Nothing is read back from the device, so the call can be captured in a CUDA graph.
 
+    The output and the LSE are differentiable, once, in q, k, v, bias and sinks. Padding gets gradient 0. Under autocast
+    q, k and v are cast to its dtype.
+
     Args:
         q: Queries, [batch, tokens, heads, dim] in the default layout; fp16, bf16 or fp32, with any strides.
         k: Keys, [batch, keys, kv_heads, dim]. Query head h reads KV head h // (heads // kv_heads).
@@ -55,21 +57,25 @@ def attention(
         mask: Boolean, True attends; broadcasts like bias.
         alibi_slopes: [heads] or [batch, heads]; adds -slope * |i + shift - j|. See `rapt.alibi_slopes`.
         sinks: [heads]: one more logit in each row's denominator, with no value.
-        dropout_p: Must be 0.
+        dropout_p: The chance, below 1, that a weight is dropped; the others are divided by 1 - dropout_p. It applies
+            whenever it is not 0, follows torch.manual_seed, and leaves the LSE as it is.
         return_lse: Also return each row's log-sum-exp: fp32, natural log, of shape out.shape[:-1].
-        deterministic: Concerns gradients. The forward pass gives the same bits on every run, whatever this is.
+        deterministic: Gives the same gradient bits on every run, as the forward pass always does. None follows
+            torch.use_deterministic_algorithms at the time of the backward pass.
         invariant: For paged calls only; must be False here.
-        out: Where to write the output. It may have any strides, but may share no memory with an input.
+        out: Where to write the output. It may have any strides, but may share no memory with an input. Like
+            workspace, it is refused where a gradient is recorded.
         workspace: Scratch to use instead of allocating: contiguous uint8, 16-byte aligned, with any contents, of at
             least the size that `rapt.explain` reports.
-        pipeline: Forces a pipeline ("hopper.forward") or a back end ("hopper", "portable" or "torch").
+        pipeline: Forces a pipeline ("hopper.forward") or a back end ("hopper", "portable" or "torch"). The backward
+            pass then runs on the same back end.
 
     Returns:
         The output, shaped like q but with v's head dim, or (output, LSE) with return_lse.
 
     Raises:
         TypeError, ValueError: An argument is bad. Nothing has been launched.
-        UnsupportedError: Rapt cannot run this combination, or the call would have to record a gradient.
+        UnsupportedError: Rapt cannot run this combination, or alibi_slopes requires grad.
     """
     options = Options(
         causal=causal,
@@ -89,7 +95,7 @@ def attention(
         workspace=workspace,
         pipeline=pipeline,
     )
-    return run_attention(describe_dense(q, k, v, layout, q_lens, kv_lens, options), options)
+    return attend(dense_inputs(q, k, v, layout, q_lens, kv_lens), options)
 
 
 def varlen_attention(
@@ -153,7 +159,76 @@ def varlen_attention(
         workspace=workspace,
         pipeline=pipeline,
     )
-    return run_attention(describe_varlen(q, k, v, q_offsets, kv_offsets, q_lens, kv_lens, options), options)
+    inputs = varlen_inputs(q, k, v, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lens=q_lens, kv_lens=kv_lens)
+    return attend(inputs, options)
+
+
+def packed_attention(
+    *tensors: Tensor,
+    layout: str,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
+    q_lens: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str = "bottom_right",
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool | None = None,
+    invariant: bool = False,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    pipeline: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over q, k and v stacked in one, two or three tensors, in any non-paged layout of TransformerEngine.
+
+    The tensors are read in place, and each gets one gradient, written in place. The options not listed here are those
+    of `rapt.attention`; where the queries are packed along t, bias and mask are refused.
+
+    Args:
+        tensors: (qkv,), (q, kv) or (q, k, v), as the layout has one, two or three parts.
+        layout: Each tensor's axes, joined by "_": b batch, s tokens, t packed tokens, h heads, d dim, and 3 or 2 the
+            axis along which (q, k, v) or (k, v) are stacked. One of
+            "bs3hd", "sb3hd", "t3hd", "bsh3d", "sbh3d", "th3d",
+            "bshd_bs2hd", "sbhd_sb2hd", "thd_t2hd", "bshd_bsh2d", "sbhd_sbh2d", "thd_th2d",
+            "bshd_bshd_bshd", "sbhd_sbhd_sbhd", "thd_thd_thd",
+            "sbhd_bshd_bshd", "bshd_sbhd_sbhd", "thd_bshd_bshd" and "thd_sbhd_sbhd".
+        q_offsets: [batch + 1], as for `rapt.varlen_attention`. Needed if the queries have a t axis, else refused.
+        kv_offsets: Likewise for keys. In "t3hd" and "th3d" it may be left out: the keys then take q_offsets and,
+            unless kv_lens is given, q_lens.
+        q_lens: [batch]. Stored query rows past a length are padding.
+        kv_lens: Likewise for keys.
+
+    Returns:
+        The output in the queries' format (bshd, sbhd or thd), or (output, LSE) with return_lse.
+    """
+    options = Options(
+        causal=causal,
+        window=window,
+        align=align,
+        scale=scale,
+        softcap=softcap,
+        bias=bias,
+        mask=mask,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+        deterministic=deterministic,
+        invariant=invariant,
+        out=out,
+        workspace=workspace,
+        pipeline=pipeline,
+    )
+    inputs = packed_inputs(tensors, layout, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lens=q_lens, kv_lens=kv_lens)
+    return attend(inputs, options)
 
 
 def paged_attention(
@@ -187,8 +262,9 @@ def paged_attention(
     """Attention over a paged cache, for any mix of prefill, decode and speculative steps.
 
     The new tokens' keys must be in the cache already (see `rapt.append_kv`). To plan once for all the layers of a
-    step, use `rapt.plan_paged`. The options not listed here are those of `rapt.attention`, except that bias and mask
-    are refused. As there, causal is False unless given.
+    step, use `rapt.plan_paged`. The options not listed here are those of `rapt.attention`, except that bias, mask
+    and dropout are refused. As there, causal is False unless given. There is no backward pass. Under autocast q is
+    cast to the cache's dtype, or to autocast's if the cache is FP8.
 
     Args:
         q: The new tokens' queries, [tokens, heads, dim].
@@ -225,5 +301,4 @@ def paged_attention(
         workspace=workspace,
         pipeline=pipeline,
     )
-    call = describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)
-    return run_attention(call, options)
+    return attend_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)

@@ -56,14 +56,21 @@ def allocate_results(
     return (q.new_empty(shape) if out is None else out), lse
 
 
-def run_attention(call: Call, options: Options) -> Tensor | tuple[Tensor, Tensor]:
+def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:
+    """Drawn on the device, so that each replay of a graph gets a new one."""
+    if dropout_p == 0:
+        return None
+    return torch.randint(-(2**31), 2**31 - 1, (4,), dtype=torch.int32, device=device)
+
+
+def run_attention(call: Call, options: Options, dropout_seed: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     device = call.device
     selection = select(call.problem, device_hardware(device), options.pipeline)
     buffer = scratch_buffer(
         options.workspace, selection.workspace_bytes, device, lambda: call.named_inputs() | {"out": options.out}
     )
     out, lse = allocate_results(call.inputs["q"], call.out_shape, options.out, options.return_lse)
-    operands = call.operands(out, lse)
+    operands = call.operands(out, lse, dropout_seed=dropout_seed)
     with on_device(device):
         if audit_wanted(device):
             audit_attention(call.problem, call.lengths, operands.page_table, operands.k.shape[0])
@@ -71,4 +78,4 @@ def run_attention(call: Call, options: Options) -> Tensor | tuple[Tensor, Tensor
             scratch = selection.carve(Workspace(buffer))
             selection.schedule(scratch, call.lengths)
             selection.launch(scratch, operands)
-    return out if lse is None else (out, lse)
+    return out, lse

@@ -1,15 +1,20 @@
 """`merge`: combines attention results over disjoint keys."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rapt.ops.launch import on_device, scratch_buffer
+from rapt.ops.launch import allocate_results, on_device, scratch_buffer
+from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
 from rapt.pipelines.auxiliary import MERGE, choose
 from rapt.problem.hardware import device_hardware
-from rapt.problem.merge import Part, describe_merge
+from rapt.problem.merge import Part, check_part_counts, describe_merge
 from rapt.problem.options import check_pipeline_name
+from rapt.problem.tensors import refuse_gradients
+from rapt.problem.unpaged import records_gradient
+from rapt.reference.merge import differentiate_merge
 from rapt.workspace import Workspace, measure
 
 
@@ -24,13 +29,14 @@ def merge(
     """Combines the results of the same queries over disjoint sets of keys into their result over all the keys.
 
     Sums are in fp32 and are rounded once, however many parts there are. Give sinks to one part only, or they are
-    counted more than once.
+    counted more than once. Both results are differentiable in every part; an empty part gets gradient 0.
 
     Args:
         outs: Each part's output, [..., dim], with any strides; all of one shape and dtype.
         lses: Each part's fp32 log-sum-exp, [...], as return_lse gives it. Where it is -inf the part is empty, and its
             output there is ignored, NaN included. A row that is empty in every part gives 0 and -inf.
-        out: Where to write the output. It may share no memory with a part.
+        out: Where to write the output. It may share no memory with a part. Like workspace, it is refused where a
+            gradient is recorded.
         workspace: Scratch, as for `rapt.attention`. Only a merge of more than eight parts needs any.
         pipeline: Forces "portable" or "torch".
 
@@ -38,6 +44,19 @@ def merge(
         (output, LSE), which can itself be a part of another merge.
     """
     check_pipeline_name(pipeline)
+    check_part_counts(outs, lses)
+    recorded = records_gradient((*outs, *lses), out, workspace)
+    if is_traced(outs[0]):
+        for name, parts in (("outs", outs), ("lses", lses)):
+            check_are_tensors({f"{name}[{index}]": part for index, part in enumerate(parts)}, {})
+        refuse_gradients({"out": out})
+        return call_operator(_OPERATORS, (list(outs), list(lses), pipeline), out, workspace)
+    return _Merge.apply(pipeline, *outs, *lses) if recorded else _run(outs, lses, pipeline, out, workspace)
+
+
+def _run(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], pipeline: str | None, out: Tensor | None, workspace: Tensor | None
+) -> tuple[Tensor, Tensor]:
     call = describe_merge(outs, lses, out)
     first = call.parts[0].out
     chosen, _ = choose(MERGE, device_hardware(first.device), pipeline)
@@ -49,3 +68,42 @@ def merge(
         with on_device(first.device):
             chosen.launch(call, chosen.lay_out(call, Workspace(buffer)), Part(out, lse))
     return out, lse
+
+
+def _fake(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], pipeline: str | None, out: Tensor | None, workspace: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    first = describe_merge(outs, lses, out).parts[0].out
+    return allocate_results(first, first.shape, out, return_lse=True)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    outs, lses, _ = inputs
+    ctx.save_for_backward(*outs, *lses)
+
+
+def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[Tensor], list[Tensor], None]:
+    saved = ctx.saved_tensors
+    count = len(saved) // 2
+    parts = [Part(out, lse) for out, lse in zip(saved[:count], saved[count:], strict=True)]
+    gradients = differentiate_merge(parts, Part(grad_out, grad_lse))
+    return [part.out for part in gradients], [part.lse for part in gradients], None
+
+
+class _Merge(torch.autograd.Function):
+    """The operator's autograd without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, pipeline: str | None, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*parts)
+        count = len(parts) // 2
+        return _run(parts[:count], parts[count:], pipeline, None, None)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        of_outs, of_lses, _ = _backward(ctx, *gradients)
+        return None, *of_outs, *of_lses
+
+
+_OPERATORS = define_operators("merge", "Tensor[] outs, Tensor[] lses, str? pipeline", _run, _fake)
+_OPERATORS.pure.register_autograd(_backward, setup_context=_save)

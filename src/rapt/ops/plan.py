@@ -18,6 +18,7 @@ from rapt.problem.options import Options
 from rapt.problem.paged import check_step, describe_paged, layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Lengths
+from rapt.problem.tensors import refuse_gradients
 from rapt.workspace import Workspace
 
 
@@ -105,6 +106,7 @@ class PagedPlan:
         if k_cache.shape[0] != v_cache.shape[0]:
             raise ValueError(f"k_cache has {len(k_cache)} pages and v_cache has {len(v_cache)}; they must be equal")
         inputs = layer_inputs(q, k_cache, v_cache, sinks, k_scale, v_scale) | self._shared_inputs
+        refuse_gradients(inputs)
         check_results(out, self._out_shape, inputs, self._lengths)
         if self._step.options.workspace is not None:
             check_writable("workspace", self._buffer, inputs | {"out": out})

@@ -6,6 +6,7 @@ from functools import lru_cache
 from rapt.pipelines.hopper import FORWARD as HOPPER_FORWARD
 from rapt.pipelines.pipeline import Pipeline, Rule, Selection
 from rapt.pipelines.portable import FORWARD as PORTABLE_FORWARD
+from rapt.pipelines.reference import BACKWARD as TORCH_BACKWARD
 from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
@@ -13,15 +14,34 @@ from rapt.problem.spec import Problem
 from rapt.workspace import measure
 
 PIPELINES = (HOPPER_FORWARD, PORTABLE_FORWARD, TORCH_FORWARD)
+BACKWARD_PIPELINES = (TORCH_BACKWARD,)
 
 
 @lru_cache(maxsize=4096)
 def select(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
     """The first pipeline that takes the problem; with `forced`, the first of that name or back end."""
-    candidates = _named(forced)
+    return _select(PIPELINES, _named(PIPELINES, forced), problem, hardware, forced)
+
+
+@lru_cache(maxsize=4096)
+def select_backward(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
+    """Likewise for a backward pass. Forcing any pipeline of a back end, forward ones too, forces that back end."""
+    backends = {pipeline.backend for pipeline in _named(PIPELINES + BACKWARD_PIPELINES, forced)}
+    candidates = tuple(pipeline for pipeline in BACKWARD_PIPELINES if pipeline.backend in backends)
+    return _select(BACKWARD_PIPELINES, candidates, problem, hardware, forced, "this call's backward pass")
+
+
+def _select(
+    pipelines: tuple[Pipeline, ...],
+    candidates: tuple[Pipeline, ...],
+    problem: Problem,
+    hardware: Hardware,
+    forced: str | None,
+    task: str = "this call",
+) -> Selection:
     chosen = None
     rejected: dict[str, str] = {}
-    for pipeline in PIPELINES:
+    for pipeline in pipelines:
         rules = pipeline.rules + (pipeline.preferences if forced is None else ())
         broken = [rule for rule in rules if not rule.holds(problem, hardware)]
         if broken:
@@ -40,16 +60,16 @@ def select(problem: Problem, hardware: Hardware, forced: str | None = None) -> S
     if chosen is None:
         reasons = "".join(f"\n  {pipeline.name}: {rejected[pipeline.name]}" for pipeline in candidates)
         subject = "no pipeline can" if forced is None else f"pipeline={forced!r} cannot"
-        raise UnsupportedError(f"{subject} run this call on {hardware.arch}:{reasons}")
+        raise UnsupportedError(f"{subject} run {task} on {hardware.arch}:{reasons}")
     config = chosen.configure(problem, hardware)
     size = measure(lambda workspace: chosen.lay_out(problem, config, workspace))
     return Selection(problem, chosen, config, size, rejected)
 
 
-def _named(forced: str | None) -> tuple[Pipeline, ...]:
-    matches = tuple(pipeline for pipeline in PIPELINES if forced in (None, pipeline.name, pipeline.backend))
+def _named(pipelines: tuple[Pipeline, ...], forced: str | None) -> tuple[Pipeline, ...]:
+    matches = tuple(pipeline for pipeline in pipelines if forced in (None, pipeline.name, pipeline.backend))
     if not matches:
-        names = sorted({name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend)})
+        names = sorted({name for pipeline in pipelines for name in (pipeline.name, pipeline.backend)})
         raise ValueError(f"pipeline is {forced!r}; it must be None or one of {', '.join(names)}")
     return matches
 

@@ -1,7 +1,8 @@
-"""The `torch` back end's attention pipeline."""
+"""The `torch` back end's attention pipelines."""
 
 from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.reference.attention import attend
+from rapt.reference.backward import differentiate
 
 NOT_ON_A_GPU = Rule(
     lambda problem, hardware: not hardware.is_gpu,
@@ -17,4 +18,7 @@ FORWARD = Pipeline(
     schedule=lambda problem, config, scratch, lengths: None,
     launch=lambda problem, config, scratch, operands: attend(problem, operands),
     preferences=(NOT_ON_A_GPU,),
+)
+BACKWARD = FORWARD._replace(
+    name="torch.backward", launch=lambda problem, config, scratch, operands: differentiate(problem, operands)
 )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_leading_columns
+from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake, is_leading_columns
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
 from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
 
@@ -43,10 +43,10 @@ class Call(NamedTuple):
     def named_inputs(self) -> dict[str, Any]:
         return self.inputs | self.lengths._asdict()
 
-    def operands(self, out: Tensor, lse: Tensor | None) -> Operands:
+    def operands(self, out: Tensor, lse: Tensor | None, **others: Any) -> Operands:
         """`out` and `lse` are in the caller's layout."""
         lse = None if lse is None else batch_first(lse, self.layout)
-        return Operands(out=batch_first(out, self.layout), lse=lse, lengths=self.lengths, **self.inputs)
+        return Operands(out=batch_first(out, self.layout), lse=lse, lengths=self.lengths, **self.inputs, **others)
 
 
 class Storage(NamedTuple):
@@ -58,6 +58,8 @@ class Storage(NamedTuple):
 
 
 def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Storage:
+    if is_fake(q):
+        return Storage(True, True, False)
     out_aligned = v.shape[-1] * q.itemsize % VECTOR_BYTES == 0 if out is None else is_aligned(out)
     return Storage(
         out_aligned and is_aligned(q), k.numel() > 0 and is_aligned(k) and is_aligned(v), is_leading_columns(v, k)
@@ -65,8 +67,7 @@ def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Sto
 
 
 def check_results(out: Tensor | None, out_shape: tuple[int, ...], inputs: dict[str, Any], lengths: Lengths) -> None:
-    """Checks that the results can be made: that no gradient is due, and that the caller's `out` can hold them."""
-    refuse_gradients(inputs)
+    """Checks that the caller's `out` can hold the result."""
     if out is not None:
         refuse_gradients({"out": check_out(out, inputs["q"], out_shape, inputs | lengths._asdict())})
 
@@ -121,3 +122,13 @@ def check_sinks(sinks: Tensor | None, heads: int, device: torch.device) -> Tenso
     if sinks is not None:
         check_shape("sinks", check_tensor("sinks", sinks, FLOAT_DTYPES, device), (heads,), "one logit a query head")
     return sinks
+
+
+def check_seed(call: Call, seed: Tensor | None) -> None:
+    if call.problem.dropout_p == 0:
+        if seed is not None:
+            raise ValueError("dropout_seed was given, but dropout_p is 0; it must be None")
+        return
+    words = check_tensor("dropout_seed", seed, (torch.int32,), call.device)
+    if words.shape != (4,) or not words.is_contiguous():
+        raise ValueError(f"dropout_seed has shape {list(words.shape)}; it must be [4], and contiguous")

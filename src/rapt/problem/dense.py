@@ -16,38 +16,35 @@ from rapt.problem.call import (
     expand_slopes,
 )
 from rapt.problem.options import Options, check_options
-from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Addressing, Lengths, Problem
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_lengths, check_tensor
 
-LAYOUTS = ("bshd", "bhsd", "sbhd")
-
 
 def describe_dense(
-    q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Tensor | None, kv_lens: Tensor | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, layout: str, kv_layout: str, lengths: Lengths, options: Options
 ) -> Call:
+    """`layout` is that of q and the results."""
     scoring = check_options(options, Addressing.DENSE)
-    check_choice("layout", layout, LAYOUTS)
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[layout])
     dtype, device = q.dtype, q.device
-    check_tensor("k", k, (dtype,), device, AXES[layout])
-    check_tensor("v", v, (dtype,), device, AXES[layout])
+    check_tensor("k", k, (dtype,), device, AXES[kv_layout])
+    check_tensor("v", v, (dtype,), device, AXES[kv_layout])
     check_keys_and_values("k", k, "v", v)
     out_shape = (*q.shape[:-1], v.shape[-1])
 
-    q, k, v = batch_first(q, layout), batch_first(k, layout), batch_first(v, layout)
+    q, k, v = batch_first(q, layout), batch_first(k, kv_layout), batch_first(v, kv_layout)
     batch, q_rows, heads, dim = q.shape
     kv_batch, kv_rows, kv_heads, v_dim = v.shape
     if kv_batch != batch:
-        raise ValueError(f"q has batch size {batch} and k has {kv_batch} in layout {layout!r}; they must be equal")
+        raise ValueError(f"q has batch size {batch} and k has {kv_batch} in layout {kv_layout!r}; they must be equal")
     check_heads(q, "k", k)
+    q_lens, kv_lens = lengths.q_lens, lengths.kv_lens
     if q_lens is not None:
         check_lengths("q_lens", q_lens, batch, device)
     if kv_lens is not None:
         check_lengths("kv_lens", kv_lens, batch, device)
 
     scores_shape = (batch, heads, q_rows, kv_rows)
-    lengths = Lengths(q_lens=q_lens, kv_lens=kv_lens)
     inputs = {
         "q": q,
         "k": k,
@@ -81,6 +78,7 @@ def describe_dense(
         q_aligned=storage.q_aligned,
         kv_aligned=storage.kv_aligned,
         v_in_k=storage.v_in_k,
+        dropout_p=scoring.dropout_p,
     )
     check_row_limits(problem, "k")
     return Call(problem, layout, out_shape, inputs, lengths)

@@ -3,8 +3,14 @@
 from collections.abc import Mapping
 
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 VECTOR_BYTES = 16
+
+
+def is_fake(tensor: object) -> bool:
+    """A tracer's stand-in. Where it lies is unknown, so such questions wait for the real call."""
+    return isinstance(tensor, FakeTensor)
 
 
 def address(tensor: Tensor) -> int:
@@ -26,6 +32,8 @@ def is_aligned(tensor: Tensor) -> bool:
 
 def is_leading_columns(part: Tensor, whole: Tensor) -> bool:
     """Whether `part` is `whole[..., :n]`, given that they agree in dtype and in all sizes but the last."""
+    if is_fake(whole):
+        return False
     if address(part) != address(whole) or part.shape[-1] > whole.shape[-1] or whole.numel() == 0:
         return False
     if part.is_meta and part.untyped_storage() is not whole.untyped_storage():
@@ -35,7 +43,7 @@ def is_leading_columns(part: Tensor, whole: Tensor) -> bool:
 
 def check_writable(name: str, tensor: Tensor, others: Mapping[str, object]) -> None:
     """Refuses a destination that shares memory with itself or with any tensor among `others`."""
-    if tensor.numel() == 0:
+    if is_fake(tensor) or tensor.numel() == 0:
         return
     if _may_overlap_itself(tensor):
         raise ValueError(

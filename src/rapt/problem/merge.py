@@ -23,12 +23,16 @@ class Merge(NamedTuple):
         return outs | {f"lses[{index}]": part.lse for index, part in enumerate(self.parts)}
 
 
-def describe_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> Merge:
+def check_part_counts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     for name, value in (("outs", outs), ("lses", lses)):
         if not isinstance(value, Sequence):
             raise wrong_type(name, value, "a list or tuple of tensors, one for each part")
     if len(outs) != len(lses) or not outs:
         raise ValueError(f"outs has {len(outs)} parts and lses has {len(lses)}; they must have as many, at least one")
+
+
+def describe_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> Merge:
+    check_part_counts(outs, lses)
     first = check_tensor("outs[0]", outs[0], COMPUTE_DTYPES)
     if first.ndim == 0 or first.shape[-1] == 0:
         raise ValueError(f"outs[0] has shape {list(first.shape)}; it must be [..., dim], with dim at least 1")
@@ -41,7 +45,6 @@ def describe_merge(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor |
         check_tensor(lse_name, part.lse, (torch.float32,), first.device)
         check_shape(lse_name, part.lse, first.shape[:-1], "the shape of outs[0] without its last axis")
     inputs = merge.named_inputs()
-    refuse_gradients(inputs)
     if out is not None:
         refuse_gradients({"out": check_out(out, first, first.shape, inputs)})
     return merge

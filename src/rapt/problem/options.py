@@ -37,6 +37,7 @@ class Scoring(NamedTuple):
     band: Band
     scale: float | None
     softcap: float | None
+    dropout_p: float
 
 
 def check_options(options: Options, addressing: Addressing) -> Scoring:
@@ -46,7 +47,7 @@ def check_options(options: Options, addressing: Addressing) -> Scoring:
     if options.deterministic is not None:
         check_flag("deterministic", options.deterministic)
     check_pipeline_name(options.pipeline)
-    _check_dropout(options.dropout_p)
+    dropout_p = _dropout(options.dropout_p, addressing)
     if addressing is not Addressing.DENSE:
         for name, value in (("bias", options.bias), ("mask", options.mask)):
             if value is not None:
@@ -57,6 +58,7 @@ def check_options(options: Options, addressing: Addressing) -> Scoring:
         _band(options),
         None if options.scale is None else finite_number("scale", options.scale),
         None if options.softcap is None else positive_number("softcap", options.softcap),
+        dropout_p,
     )
 
 
@@ -90,9 +92,10 @@ def _band(options: Options) -> Band:
     return Band(left, 0 if options.causal else right, options.align == "top_left")
 
 
-def _check_dropout(dropout_p: object) -> None:
+def _dropout(dropout_p: object, addressing: Addressing) -> float:
     probability = finite_number("dropout_p", dropout_p)
     if not 0 <= probability < 1:
         raise ValueError(f"dropout_p is {probability}; it must be at least 0 and below 1")
-    if probability > 0:
-        raise UnsupportedError(f"dropout_p is {probability}, but dropout is not supported; it must be 0")
+    if probability > 0 and addressing is Addressing.PAGED:
+        raise UnsupportedError(f"dropout_p is {probability}, but a paged call has no dropout; it must be 0")
+    return probability

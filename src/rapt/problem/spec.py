@@ -37,7 +37,7 @@ class Problem(NamedTuple):
     dim: int
     v_dim: int
     q_rows: int  # stored query tokens: of one batch entry if dense, otherwise of all requests
-    kv_rows: int  # stored keys, likewise; if paged, the table's width times the page size
+    kv_rows: int  # stored keys, likewise (but see `padded_kv`); if paged, the table's width times the page size
     scale: float
     band: Band = Band()
     softcap: float | None = None
@@ -55,6 +55,8 @@ class Problem(NamedTuple):
     v_in_k: bool = False  # v is a view of k's first v_dim columns
     batched_kv: bool = False  # varlen without kv_offsets: k is [batch, keys, ...], and kv_rows counts one entry
     dropout_p: float = 0.0
+    # A varlen call whose queries alone are packed: k and v have an entry of kv_rows keys for each request, no offsets.
+    padded_kv: bool = False
     # The rest describes a backward pass, and keeps its defaults in a forward one.
     deterministic: bool = False
     bias_grad_shape: tuple[int, int, int, int] | None = None  # if the bias needs a gradient; 1 on broadcast axes
@@ -68,6 +70,11 @@ class Problem(NamedTuple):
     def tokens(self) -> int:
         """Stored query tokens of the whole batch."""
         return self.q_rows * self.batch if self.addressing is Addressing.DENSE else self.q_rows
+
+    @property
+    def kv_entries(self) -> int:
+        """The size of the batch axis of k and v, if they are not paged."""
+        return self.batch if self.addressing is Addressing.DENSE or self.padded_kv else 1
 
     @property
     def longest_query(self) -> int:
@@ -100,7 +107,10 @@ class Gradients(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1."""
+    """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1.
+
+    Queries may be packed while keys are not: see `Problem.padded_kv`.
+    """
 
     q: Tensor  # [batch, tokens, heads, dim]
     k: Tensor  # [batch, keys, kv_heads, dim], or [pages, page_size, kv_heads, dim]

@@ -19,3 +19,19 @@ def merge(parts: Sequence[Part], result: Part) -> None:
         weighted += weight[..., None] * part.out.float().masked_fill((part.lse == -math.inf)[..., None], 0)
     result.out.copy_(weighted / total.masked_fill(total == 0, 1)[..., None])
     result.lse.copy_(peak + total.log())
+
+
+def differentiate_merge(parts: Sequence[Part], incoming: Part) -> list[Part]:
+    """Each part's gradients, from the result's. Every back end uses this."""
+    lses = torch.stack([part.lse for part in parts])
+    empty = lses == -math.inf
+    dead = empty.all(0)
+    weights = lses.masked_fill(dead, 0).softmax(0)
+    grad_out = incoming.out.float().masked_fill(dead[..., None], 0)
+    # How fast the loss grows with each part's weight. Their mean stands in for the merged output, which was rounded.
+    gains = torch.stack([(grad_out * part.out).sum(-1) for part in parts]).masked_fill(empty, 0)
+    grad_lses = (weights * (gains - (weights * gains).sum(0) + incoming.lse)).masked_fill(empty, 0)
+    return [
+        Part((weight[..., None] * grad_out).to(part.out.dtype), grad_lse)
+        for part, weight, grad_lse in zip(parts, weights, grad_lses, strict=True)
+    ]

@@ -1,0 +1,70 @@
+"""What the `torch.library` operators share. The dispatcher is slow, so a call takes an operator only when traced."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.memory import is_fake
+from rapt.problem.scalars import wrong_type
+
+# Takes an operator's arguments, then `out` and `workspace`. Returns the output and, if one was made, the LSE.
+Runner = Callable[..., tuple[Tensor, Tensor | None]]
+
+
+def is_traced(tensor: object) -> bool:
+    """Whether something watches operators, and would miss a kernel launched behind its back."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or is_fake(tensor)
+
+
+def check_are_tensors(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
+    """The dispatcher would refuse these too, but less clearly."""
+    for name, value in {**required, **optional}.items():
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise wrong_type(name, value, "a torch.Tensor")
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *mutated: str) -> Any:
+    operator = torch.library.custom_op(f"rapt::{name}", run, mutates_args=mutated, schema=schema)
+    operator.register_fake(fake)
+    return operator
+
+
+class Operators(NamedTuple):
+    """A call that gives (output, LSE), twice: autograd needs an operator that writes to none of its arguments.
+
+    An operator can return neither None nor an argument, so an empty tensor stands for each.
+    """
+
+    pure: Any
+    into: Any  # also takes the caller's out and workspace
+
+
+def define_operators(name: str, parameters: str, run: Runner, fake: Runner) -> Operators:
+    def into(runner: Runner) -> Callable[..., tuple[Tensor, Tensor]]:
+        def call(*arguments: Any) -> tuple[Tensor, Tensor]:
+            out, lse = runner(*arguments)
+            return out if arguments[-2] is None else out.new_empty(0), out.new_empty(0) if lse is None else lse
+
+        return call
+
+    def pure(runner: Runner) -> Callable[..., tuple[Tensor, Tensor]]:
+        return lambda *arguments: into(runner)(*arguments, None, None)
+
+    results = "(Tensor, Tensor)"
+    into_schema = f"({parameters}, Tensor(a!)? out, Tensor(b!)? workspace) -> {results}"
+    return Operators(
+        define(name, f"({parameters}) -> {results}", pure(run), pure(fake)),
+        define(f"{name}_into", into_schema, into(run), into(fake), "out", "workspace"),
+    )
+
+
+def call_operator(
+    operators: Operators, arguments: tuple[Any, ...], out: Tensor | None, workspace: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if out is None and workspace is None:
+        return operators.pure(*arguments)
+    check_are_tensors({}, {"out": out, "workspace": workspace})
+    made, lse = operators.into(*arguments, out, workspace)
+    return made if out is None else out, lse

@@ -1,0 +1,107 @@
+"""The two routes of `paged_attention`: straight to the kernels, or as an operator."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rapt.ops.autocast import autocast
+from rapt.ops.launch import allocate_results, run_attention
+from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
+from rapt.problem.cache import Scale
+from rapt.problem.call import Call
+from rapt.problem.options import Options, check_options, window_bounds
+from rapt.problem.paged import describe_paged
+from rapt.problem.scalars import positive_number
+from rapt.problem.spec import Addressing
+from rapt.problem.tensors import refuse_gradients
+
+# A schema has no unions, so each scale takes two places, of which at most one is filled.
+SCALE_PARAMETERS = "Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale"
+_PARAMETERS = (
+    "Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor kv_lens, Tensor? q_offsets, "
+    f"Tensor? tree_mask, Tensor? alibi_slopes, Tensor? sinks, {SCALE_PARAMETERS}, bool causal, SymInt? left, "
+    "SymInt? right, str align, float? scale, float? softcap, bool return_lse, bool invariant, str? pipeline"
+)
+
+
+def split_scales(k_scale: Scale | None, v_scale: Scale | None) -> tuple[Any, ...]:
+    return (*_split_scale("k_scale", k_scale), *_split_scale("v_scale", v_scale))
+
+
+def _split_scale(name: str, scale: Scale | None) -> tuple[Tensor | None, float | None]:
+    return (scale, None) if scale is None or isinstance(scale, Tensor) else (None, positive_number(name, scale))
+
+
+def join_scales(
+    k_scales: Tensor | None, k_scale: float | None, v_scales: Tensor | None, v_scale: float | None
+) -> tuple[Scale | None, Scale | None]:
+    return k_scale if k_scales is None else k_scales, v_scale if v_scales is None else v_scales
+
+
+def attend_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_offsets: Tensor | None,
+    tree_mask: Tensor | None,
+    options: Options,
+    k_scale: Scale | None,
+    v_scale: Scale | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    (q,) = autocast((q,), k_cache)
+    if not is_traced(q):
+        call = describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)
+        out, lse = run_attention(call, options)
+        return out if lse is None else (out, lse)
+
+    required = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
+    optional = {"q_offsets": q_offsets, "tree_mask": tree_mask}
+    optional |= {"alibi_slopes": options.alibi_slopes, "sinks": options.sinks}
+    check_are_tensors(required, optional)
+    refuse_gradients({**required, **optional, "k_scale": k_scale, "v_scale": v_scale, "out": options.out})
+    scoring = check_options(options, Addressing.PAGED)
+    arguments = (
+        *(*required.values(), *optional.values(), *split_scales(k_scale, v_scale)),
+        *(options.causal, *window_bounds(options.window), options.align, scoring.scale, scoring.softcap),
+        *(options.return_lse, options.invariant, options.pipeline),
+    )
+    results = call_operator(_OPERATORS, arguments, options.out, options.workspace)
+    return results if options.return_lse else results[0]
+
+
+def _describe(flat: tuple[Any, ...], with_window: bool) -> tuple[Call, Options]:
+    q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, alibi_slopes, sinks, *rest = flat
+    *scales, causal, left, right, align, scale, softcap, return_lse, invariant, pipeline, out, workspace = rest
+    options = Options(
+        causal=causal,
+        window=(left, right) if with_window else None,
+        align=align,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        return_lse=return_lse,
+        invariant=invariant,
+        out=out,
+        workspace=workspace,
+        pipeline=pipeline,
+    )
+    call = describe_paged(
+        q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, *join_scales(*scales)
+    )
+    return call, options
+
+
+def _run(*flat: Any) -> tuple[Tensor, Tensor | None]:
+    return run_attention(*_describe(flat, with_window=True))
+
+
+def _fake(*flat: Any) -> tuple[Tensor, Tensor | None]:
+    # The window has no bearing on shapes, and checking symbolic bounds would tie the graph to their values.
+    call, options = _describe(flat, with_window=False)
+    return allocate_results(call.inputs["q"], call.out_shape, options.out, options.return_lse)
+
+
+_OPERATORS = define_operators("paged_attention", _PARAMETERS, _run, _fake)

@@ -1,0 +1,105 @@
+"""What the forward and backward passes share: a tile's rows, and its keys, scores and mask in one block of keys.
+
+Scores have the axes [requests, kv_heads, group, rows, keys].
+"""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from rapt.problem.spec import Addressing, Operands, Problem
+from rapt.reference.tiling import Tile
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def query_rows(problem: Problem, tile: Tile) -> tuple[Tensor, Tensor]:
+    """The batch entry and the token, each [requests, rows], at which a tile's rows are stored."""
+    token = (tile.queries.start[:, None] + indices(tile.rows, tile)).clamp(max=problem.q_rows - 1)
+    return _batch_entry(tile, problem.addressing is Addressing.DENSE).expand_as(token), token
+
+
+def key_rows(problem: Problem, tile: Tile, block: range) -> tuple[Tensor, Tensor]:
+    """Likewise for a block's keys, before any page table."""
+    row = (tile.keys.start[:, None] + indices(block, tile)).clamp(max=problem.kv_rows - 1)
+    return _batch_entry(tile, problem.kv_entries > 1).expand_as(row), row
+
+
+def load_keys(problem: Problem, operands: Operands, tile: Tile, block: range) -> tuple[Tensor, Tensor]:
+    """Copies of K and V, [requests, kv_heads, keys, dim] in fp32. Keys that a request lacks hold anything."""
+    entry, row = key_rows(problem, tile, block)
+    if operands.page_table is None:
+        where = entry, row
+    else:
+        page = operands.page_table[tile.requests[:, None], row // problem.page_size]
+        where = page.long().clamp(0, operands.k.shape[0] - 1), row % problem.page_size
+    return _true_values(operands.k[where], operands.k_scale), _true_values(operands.v[where], operands.v_scale)
+
+
+def _true_values(stored: Tensor, scale: Tensor | float | None) -> Tensor:
+    values = stored.float()
+    if scale is not None:
+        values *= scale.float()[:, None] if isinstance(scale, Tensor) else scale
+    return values.transpose(1, 2)
+
+
+def products(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
+    """The scores, scaled and capped."""
+    scores = (q.flatten(2, 3) @ k.mT).unflatten(2, q.shape[2:4]).mul_(problem.scale)
+    if problem.softcap is not None:
+        scores.div_(problem.softcap).tanh_().mul_(problem.softcap)
+    return scores
+
+
+def add_biases(problem: Problem, operands: Operands, tile: Tile, block: range, scores: Tensor) -> Tensor:
+    """Works in place."""
+    if operands.bias is not None:
+        scores += _dense_block(problem, operands.bias, tile, block).float()
+    if operands.alibi_slopes is not None:
+        slopes = split_heads(problem, operands.alibi_slopes[tile.requests].float()[..., None, None])
+        scores -= slopes * (tile.diagonal[..., None] - indices(block, tile)).abs()[:, None, None]
+    return scores
+
+
+def visible(problem: Problem, operands: Operands, tile: Tile, block: range, token: Tensor) -> Tensor:
+    key = indices(block, tile)
+    visible = (tile.first_key[..., None] <= key) & (key < tile.end_key[..., None])
+    if operands.tree_mask is not None:
+        column = key - (tile.keys.length - tile.queries.length)[:, None, None]
+        allowed = operands.tree_mask[token[..., None], column.clamp(0, problem.tree_width - 1)]
+        visible &= (column < 0) | (allowed & (column < problem.tree_width))
+    visible = visible[:, None, None]
+    return visible if operands.mask is None else visible & _dense_block(problem, operands.mask, tile, block)
+
+
+def _dense_block(problem: Problem, tensor: Tensor, tile: Tile, block: range) -> Tensor:
+    return split_heads(problem, tensor[tile.requests, :, tile.rows.start : tile.rows.stop, block.start : block.stop])
+
+
+def _batch_entry(tile: Tile, padded: bool) -> Tensor:
+    """[requests, 1]: where each request lies along a tensor's batch axis."""
+    requests = tile.requests[:, None]
+    return requests if padded else torch.zeros_like(requests)
+
+
+def indices(span: range, tile: Tile) -> Tensor:
+    return torch.arange(span.start, span.stop, device=tile.requests.device)
+
+
+def split_heads(problem: Problem, tensor: Tensor) -> Tensor:
+    return tensor.unflatten(1, (problem.kv_heads, problem.group))
+
+
+def by_head(problem: Problem, rows: Tensor) -> Tensor:
+    """[requests, rows, heads, n] as [requests, kv_heads, group, rows, n] in fp32."""
+    return split_heads(problem, rows.float().transpose(1, 2)).contiguous()
+
+
+def by_token(tensor: Tensor) -> Tensor:
+    """[requests, kv_heads, group, rows, n] as [requests * rows, heads, n]."""
+    return tensor.flatten(1, 2).transpose(1, 2).flatten(0, 1)
