@@ -22,7 +22,7 @@ from rapt.kernels.common.arguments import (
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
-from rapt.kernels.common.numbers import INTERPRETING, widen
+from rapt.kernels.common.numbers import widen
 from rapt.kernels.common.results import (
     Rows,
     conclude,
@@ -32,9 +32,9 @@ from rapt.kernels.common.results import (
     store_partial_lse,
     tile_rows,
 )
-from rapt.kernels.common.softmax import NO_KEY_YET, fma, score_unit, softmax_end, softmax_step
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job, Work, first_cursor, job_at
-from rapt.kernels.portable.scores import Scoring, head_scale, logits
+from rapt.kernels.portable.scores import Pairs, Scoring, head_scale, logits, operand_dtype, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, Tuning, head_chunks
 
@@ -191,14 +191,17 @@ def _visit(
     products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
     for chunk in tl.static_range(len(k)):
         products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
-    scores = logits(products, scale, call, scoring, job, rows, keys, ON_EDGE, G)
+    pairs = Pairs(job.request, sequence, rows, keys)
+    scores = logits(products, scale, call, scoring, pairs, ON_EDGE, G)
     exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), state.peak, scoring.unit)
     weights = tl.exp2(exponents)
+    # The total, and so the LSE, counts dropped weights too.
+    kept = weights if scoring.dropout.seed is None else tl.where(survivors(scoring.dropout, pairs, 1), weights, 0.0)
     out: tl.tuple = ()
     for chunk in tl.static_range(len(v)):
         earlier = state.out[chunk] * decay[:, None]
         later = tl.dot(
-            weights.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
+            kept.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
         )
         out += (later,)
     return State(out, peak, fma(state.total, decay, tl.sum(weights, 1)))
@@ -210,6 +213,8 @@ def _store(
 ) -> None:
     normaliser, lse = softmax_end(state.peak, state.total, scoring.unit)
     normaliser = normaliser * head_scale(cache.v_scale, job.head)
+    if scoring.dropout.seed is not None:
+        normaliser = normaliser * scoring.dropout.gain
     out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
     partials = call.work.partials
@@ -233,28 +238,12 @@ def _store(
         store_partial_lse(partials, job.slot, rows, lse)
 
 
-def _operand_dtype(problem: Problem) -> str:
-    if problem.dtype == torch.float32:
-        return "fp32"
-    if problem.kv_dtype != torch.bfloat16:
-        return "fp16"
-    # The interpreter's bf16 arithmetic is wrong.
-    return "fp32" if INTERPRETING else "bf16"
-
-
 def _shape(problem: Problem, tiling: Tiling) -> Shape:
     k_chunks, v_chunks = head_chunks(problem.dim), head_chunks(problem.v_dim)
     v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0]
     one_loop = problem.invariant or tiling.rows < 64
-    facts = v_is_k, problem.page_size, _operand_dtype(problem), one_loop
+    facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop
     return constants(Shape, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
-
-
-def _scoring(problem: Problem, operands: Operands) -> Scoring:
-    plain = problem.scale > 0 and problem.softcap is None and not (problem.has_bias or problem.has_alibi)
-    unit = score_unit(problem.scale) if plain and problem.kv_dtype.itemsize == 2 else None
-    tables = view(operands.bias), view(operands.mask), table(operands.alibi_slopes)
-    return Scoring(unit, problem.scale, problem.softcap, *tables)
 
 
 def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
@@ -270,7 +259,7 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
     portable_forward[(workers,)](
         call_record(problem, operands, work),
         Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
-        _scoring(problem, operands),
+        scoring_record(problem, operands),
         geometry(problem, tiling),
         _shape(problem, tiling),
         num_warps=tuning.warps,

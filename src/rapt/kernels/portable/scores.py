@@ -1,20 +1,25 @@
-"""From a product of queries and keys to logits: scale, soft cap, biases, then masks."""
+"""From a product of queries and keys to logits: scale, soft cap, biases, then masks. Forward and backward share it.
+
+A block's keys lie along `KEY_AXIS`, and its rows along the other axis.
+"""
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Table, View, entry
+from rapt.kernels.common.arguments import Reach, Table, View, entry, table, view
 from rapt.kernels.common.call import Call
+from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
 from rapt.kernels.common.mask import diagonal, in_band, in_tree
-from rapt.kernels.common.results import Rows
-from rapt.kernels.common.softmax import LOG2_E, fma
-from rapt.kernels.common.work import Job
+from rapt.kernels.common.numbers import INTERPRETING
+from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
+from rapt.problem.spec import Operands, Problem
 
 
 class Scoring(NamedTuple):
-    """With `unit`, raw products go to the softmax, and the only other field in use is `mask`."""
+    """With `unit`, raw products go to the softmax, and of the other fields only `mask` and `dropout` act."""
 
     unit: Any
     scale: Any
@@ -22,6 +27,33 @@ class Scoring(NamedTuple):
     bias: Any
     mask: Any
     slopes: Any
+    dropout: Any
+
+
+class Pairs(NamedTuple):
+    """The rows and the keys of a block of scores."""
+
+    request: Any
+    sequence: Any
+    rows: Any
+    keys: Any
+
+
+def scoring_record(problem: Problem, operands: Operands) -> Scoring:
+    plain = problem.scale > 0 and problem.softcap is None and not (problem.has_bias or problem.has_alibi)
+    unit = score_unit(problem.scale) if plain and problem.kv_dtype.itemsize == 2 else None
+    tables = view(operands.bias), view(operands.mask), table(operands.alibi_slopes)
+    return Scoring(unit, problem.scale, problem.softcap, *tables, dropout_record(problem, operands))
+
+
+def operand_dtype(problem: Problem) -> str:
+    """The dtype that products are taken in, by name: Triton's compile hooks need plain values."""
+    if problem.dtype == torch.float32:
+        return "fp32"
+    if problem.kv_dtype != torch.bfloat16:
+        return "fp16"
+    # The interpreter's bf16 arithmetic is wrong.
+    return "fp32" if INTERPRETING else "bf16"
 
 
 @triton.jit
@@ -47,12 +79,53 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_pairs(pairs: View, job: Job, rows: Rows, keys: tl.tensor, stored: tl.tensor) -> tl.tensor:
+def cap(products: tl.tensor, scale: tl.tensor, scoring: Scoring) -> tl.tuple:
+    """Scaled and capped scores, and the cap's derivative."""
+    scores, slope = products, 1.0
+    if scoring.unit is None:
+        scores = scores * scale
+    if scoring.softcap is not None:
+        ratio = _tanh(scores * (1 / scoring.softcap))
+        scores, slope = ratio * scoring.softcap, 1 - ratio * ratio
+    return scores, slope
+
+
+@triton.jit
+def _load_pairs(tensor: View, pairs: Pairs, stored: tl.tensor, KEY_AXIS: tl.constexpr) -> tl.tensor:
     """A block of a [batch, heads, tokens, keys] tensor."""
-    strides = pairs.strides
-    start = job.request.to(tl.int64) * strides[0] + rows.head.to(tl.int64) * strides[1]
-    start += rows.token.to(tl.int64) * strides[2]
-    return tl.load(pairs.data + start[:, None] + keys.to(tl.int64)[None, :] * strides[3], stored, 0)
+    strides = tensor.strides
+    start = tl.cast(pairs.request, tl.int64) * strides[0] + pairs.rows.head.to(tl.int64) * strides[1]
+    start += pairs.rows.token.to(tl.int64) * strides[2]
+    key = tl.expand_dims(pairs.keys.to(tl.int64), 1 - KEY_AXIS)
+    return tl.load(tensor.data + tl.expand_dims(start, KEY_AXIS) + key * strides[3], stored, 0)
+
+
+@triton.jit
+def bias_and_mask(
+    scores: tl.tensor,
+    scoring: Scoring,
+    pairs: Pairs,
+    band: Reach,
+    ON_EDGE: tl.constexpr,
+    KEY_AXIS: tl.constexpr,
+    G: tl.constexpr,
+) -> tl.tensor:
+    """Off the edge, every key is stored and lies in the band of every real row."""
+    token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
+    stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
+    if ON_EDGE:
+        stored = stored & (key < pairs.sequence.kv_len)
+    if scoring.bias is not None:
+        scores += _load_pairs(scoring.bias, pairs, stored, KEY_AXIS).to(tl.float32)
+    if scoring.slopes is not None:
+        slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head))).to(tl.float32)
+        distance = tl.abs(diagonal(token, pairs.sequence, band) - key).to(tl.float32)
+        scores = fma(-tl.expand_dims(slopes, KEY_AXIS), distance, scores)
+    if scoring.mask is not None:
+        scores = tl.where(_load_pairs(scoring.mask, pairs, stored, KEY_AXIS) != 0, scores, float("-inf"))
+    if ON_EDGE:
+        scores = tl.where(in_band(token, key, 0, pairs.sequence, band, G), scores, float("-inf"))
+    return scores
 
 
 @triton.jit
@@ -61,32 +134,21 @@ def logits(
     scale: tl.tensor,
     call: Call,
     scoring: Scoring,
-    job: Job,
-    rows: Rows,
-    keys: tl.tensor,
+    pairs: Pairs,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    token, key = rows.token[:, None], keys[None, :]
-    stored = rows.real[:, None]
-    if ON_EDGE:
-        stored = stored & (key < job.sequence.kv_len)
-    scores = products
-    if scoring.unit is None:
-        scores = scores * scale
-    if scoring.softcap is not None:
-        scores = _tanh(scores * (1 / scoring.softcap)) * scoring.softcap
-    if scoring.bias is not None:
-        scores += _load_pairs(scoring.bias, job, rows, keys, stored).to(tl.float32)
-    if scoring.slopes is not None:
-        slopes = tl.load(entry(scoring.slopes, (job.request, rows.head))).to(tl.float32)
-        distance = tl.abs(diagonal(token, job.sequence, call.band) - key).to(tl.float32)
-        scores = fma(-slopes[:, None], distance, scores)
-    if scoring.mask is not None:
-        scores = tl.where(_load_pairs(scoring.mask, job, rows, keys, stored) != 0, scores, float("-inf"))
-    if ON_EDGE:
-        seen = in_band(token, key, 0, job.sequence, call.band, G)
-        if call.tree is not None:
-            seen = seen & in_tree(token, key, job.sequence, call.tree, call.tree_width)
+    """Of a forward kernel's [rows, keys] block."""
+    scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, call.band, ON_EDGE, 1, G)
+    if ON_EDGE and call.tree is not None:
+        seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, call.tree, call.tree_width)
         scores = tl.where(seen, scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def survivors(dropout: Dropout, pairs: Pairs, KEY_AXIS: tl.constexpr) -> tl.tensor:
+    """Which weights dropout keeps."""
+    rows = row_codes(dropout, pairs.request, pairs.rows.head, pairs.rows.token)
+    columns = column_codes(dropout, pairs.request, pairs.keys)
+    return kept(dropout, tl.expand_dims(rows, KEY_AXIS), tl.expand_dims(columns, 1 - KEY_AXIS))

@@ -1,0 +1,62 @@
+"""The kernel for dK and dV. A program takes a block of keys and visits the rows that see it, of all the group's heads.
+
+Its scores are [keys, rows], so that both products that follow take them as they lie in registers.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import Geometry, Reach, View, locate, view
+from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.mask import Sequence, end_token, first_token
+from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.portable.backward.blocks import Width, accumulate, store_sums, zero_sums
+from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.problem.places import key_places
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.sweeps import Sweep
+
+
+@triton.jit(do_not_specialize=["places"])
+def backward_keys(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+    kv_head, place = tl.program_id(0) // places, tl.program_id(0) % places
+    request, block = tile_at(inputs.batch, inputs.batch.keys, place, G.KEYS)
+    sequence = load_sequences(inputs.batch, request)
+    if block * G.KEYS < sequence.kv_len:
+        key = tl.arange(0, G.KEYS) + block * G.KEYS
+        keys = load_keys(inputs, request, sequence, kv_head, key, (0, sequence.q_len - 1), K, V)
+        first_row, end_row, inner_first, inner_end = _row_ranges(block * G.KEYS, sequence, inputs.band, G)
+
+        dk_sums, dv_sums = zero_sums(G.KEYS, K), zero_sums(G.KEYS, V)
+        for row in range(first_row, end_row, G.ROWS):
+            rows = tile_rows(row, tl.arange(0, G.ROWS), kv_head, sequence, G)
+            queries = load_queries(inputs, request, sequence, rows, K, V)
+            on_edge = (inner_first > row) | (inner_end < row + G.ROWS)
+            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 0, G, K, V)
+            dv_sums = accumulate(dv_sums, derivatives.weights, queries.d_out, V)
+            dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)
+
+        scoring, stored, real = inputs.scoring, sequence.kv_start + key, key < sequence.kv_len
+        gain = 1.0 if scoring.dropout.seed is None else scoring.dropout.gain
+        store_sums(dk, locate(dk, request, stored, kv_head), real, dk_sums, scoring.scale, K)
+        store_sums(dv, locate(dv, request, stored, kv_head), real, dv_sums, gain, V)
+
+
+@triton.jit
+def _row_ranges(first: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -> tl.tuple:
+    """The rows that see any of the block of keys from `first` on, and those that see all of it, if all is stored."""
+    last = tl.minimum(first + G.KEYS, sequence.kv_len) - 1
+    inner_end = tl.where(first + G.KEYS <= sequence.kv_len, end_token(first, sequence, band), 0)
+    any_seen = first_token(first, sequence, band) * G.GROUP, end_token(last, sequence, band) * G.GROUP
+    return any_seen[0], any_seen[1], first_token(last, sequence, band) * G.GROUP, inner_end * G.GROUP
+
+
+def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
+    gradients = operands.gradients
+    assert gradients is not None
+    if places := key_places(problem, sweep.keys):
+        arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
+        grid = places * problem.kv_heads, sweep.slices
+        backward_keys[grid](view(gradients.k), view(gradients.v), places, **arguments)

@@ -1,0 +1,140 @@
+"""What every backward kernel does with a block of rows and a block of keys: recompute its weights and differentiate."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import Geometry, band_reach, constants, locate, view
+from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.mask import Sequence, end_key, first_key
+from rapt.kernels.common.results import Rows
+from rapt.kernels.common.softmax import LOG2_E, fma
+from rapt.kernels.portable.backward.blocks import load_block, row_products, widths
+from rapt.kernels.portable.backward.rows import locate_stats, stats_record
+from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.sweeps import Sweep
+
+
+class Inputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    d_out: Any
+    stats: Any
+    batch: Any
+    band: Any
+    scoring: Any
+
+
+def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, group: int) -> dict[str, Any]:
+    """Of every backward kernel, launch options included. A block's rows interleave `group` query heads."""
+    assert operands.gradients is not None
+    inputs = Inputs(
+        view(operands.q),
+        view(operands.k),
+        view(operands.v),
+        view(operands.gradients.out),
+        stats_record(problem, operands, stats),
+        batch_record(problem, operands.lengths),
+        band_reach(problem),
+        scoring_record(problem, operands),
+    )
+    geometry = constants(Geometry, sweep.rows, sweep.keys, group, problem.band.left is not None, False, False)
+    k_width, v_width = widths(problem, sweep)
+    options = {"num_warps": sweep.warps, "num_stages": sweep.stages} | launch_options(False, sweep.registers)
+    return {"inputs": inputs, "G": geometry, "K": k_width, "V": v_width} | options
+
+
+class Queries(NamedTuple):
+    """Rows that are not real have an LSE of +inf, and so no weight."""
+
+    rows: Any
+    q: Any
+    d_out: Any
+    lse: Any
+    delta: Any
+
+
+class Keys(NamedTuple):
+    keys: Any
+    k: Any
+    v: Any
+
+
+@triton.jit
+def load_queries(
+    inputs: Inputs, request: tl.tensor, sequence: Sequence, rows: Rows, K: tl.constexpr, V: tl.constexpr
+) -> Queries:
+    token = sequence.q_start + rows.token
+    q = load_block(inputs.q, locate(inputs.q, request, token, rows.head), rows.real, K)
+    d_out = load_block(inputs.d_out, locate(inputs.d_out, request, token, rows.head), rows.real, V)
+    lse_at, delta_at = locate_stats(inputs.stats, request, token, rows.head)
+    return Queries(rows, q, d_out, tl.load(lse_at, rows.real, float("inf")), tl.load(delta_at, rows.real, 0.0))
+
+
+@triton.jit
+def load_keys(
+    inputs: Inputs,
+    request: tl.tensor,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    tokens: tl.tuple,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> Keys:
+    """Keys that no token from the first to the last of `tokens` sees read as 0: a zero weight would not stop NaN."""
+    wanted = (keys >= first_key(tokens[0], sequence, inputs.band)) & (keys < end_key(tokens[1], sequence, inputs.band))
+    row = sequence.kv_start + keys
+    k = load_block(inputs.k, locate(inputs.k, request, row, kv_head), wanted, K)
+    return Keys(keys, k, load_block(inputs.v, locate(inputs.v, request, row, kv_head), wanted, V))
+
+
+class Derivatives(NamedTuple):
+    weights: Any  # after dropout, less its gain
+    logits: Any  # the gradient of the logits, which is the bias's
+    products: Any  # the gradient of q . k, less the scale
+
+
+@triton.jit
+def differentiate(
+    inputs: Inputs,
+    request: tl.tensor,
+    sequence: Sequence,
+    queries: Queries,
+    keys: Keys,
+    on_edge: tl.tensor,
+    KEY_AXIS: tl.constexpr,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> Derivatives:
+    scoring = inputs.scoring
+    pairs = Pairs(request, sequence, queries.rows, keys.keys)
+    products = row_products(queries.q, keys.k, K) if KEY_AXIS == 1 else row_products(keys.k, queries.q, K)
+    scores, slope = cap(products, scoring.scale, scoring)
+    # A branch around the masks alone keeps the caller to one loop, and so to one software pipeline.
+    if on_edge:
+        scores = bias_and_mask(scores, scoring, pairs, inputs.band, True, KEY_AXIS, G)
+    else:
+        scores = bias_and_mask(scores, scoring, pairs, inputs.band, False, KEY_AXIS, G)
+    lse = tl.expand_dims(queries.lse, KEY_AXIS)
+    if scoring.unit is None:
+        exponents = (scores - lse) * LOG2_E
+    else:
+        exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse * -LOG2_E)
+    # The rounding error of a huge LSE could overflow the weight.
+    weights = tl.exp2(tl.minimum(exponents, 0.0))
+
+    d_weights = row_products(queries.d_out, keys.v, V) if KEY_AXIS == 1 else row_products(keys.v, queries.d_out, V)
+    kept = weights
+    if scoring.dropout.seed is not None:
+        survives = survivors(scoring.dropout, pairs, KEY_AXIS)
+        kept = tl.where(survives, weights, 0.0)
+        d_weights = tl.where(survives, d_weights * scoring.dropout.gain, 0.0)
+    d_logits = weights * (d_weights - tl.expand_dims(queries.delta, KEY_AXIS))
+    return Derivatives(kept, d_logits, d_logits if scoring.softcap is None else d_logits * slope)

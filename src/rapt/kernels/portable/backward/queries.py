@@ -1,0 +1,49 @@
+"""The kernel for dQ. A program takes a tile of rows, as in the forward, and visits the key blocks in its band."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import Geometry, View, locate, view
+from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.mask import inner_blocks, tile_blocks, token_span
+from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.portable.backward.blocks import Width, accumulate, store_sums, zero_sums
+from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.problem.places import query_places
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.sweeps import Sweep
+
+
+@triton.jit(do_not_specialize=["places"])
+def backward_queries(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+    # Last tile first, since a causal band makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
+    work = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head, place = work // G.GROUP // places, work // G.GROUP % places
+    request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.ROWS)
+    sequence = load_sequences(inputs.batch, request)
+    tile = token_tile * G.GROUP + work % G.GROUP
+    if tile * G.ROWS < sequence.q_len * G.GROUP:
+        rows = tile_rows(tile * G.ROWS, tl.arange(0, G.ROWS), kv_head, sequence, G)
+        queries = load_queries(inputs, request, sequence, rows, K, V)
+        tokens = token_span(tile * G.ROWS, G.ROWS, sequence, G)
+        first_block, end_block = tile_blocks(tile, sequence, inputs.band, G)
+        inner_first, inner_end = inner_blocks(tile * G.ROWS, G.ROWS, sequence, inputs.band, None, G)
+
+        sums = zero_sums(G.ROWS, K)
+        for block in range(first_block, end_block):
+            keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + block * G.KEYS, tokens, K, V)
+            on_edge = (inner_first > block) | (inner_end <= block)
+            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V)
+            sums = accumulate(sums, derivatives.products, keys.k, K)
+
+        starts = locate(dq, request, sequence.q_start + rows.token, rows.head)
+        store_sums(dq, starts, rows.real, sums, inputs.scoring.scale, K)
+
+
+def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
+    assert operands.gradients is not None
+    if places := query_places(problem, sweep.rows):
+        arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
+        backward_queries[places * problem.heads, sweep.slices](view(operands.gradients.q), places, **arguments)

@@ -1,0 +1,125 @@
+"""The `portable` back end's backward pipeline. Each gradient has one writer, so it is always deterministic."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.pipelines.pipeline import Pipeline
+from rapt.pipelines.portable import RULES
+from rapt.problem.hardware import KIB, Hardware
+from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.problem.sweeps import Sweep, bias_blocks
+from rapt.problem.tiling import ceil_div, head_chunks
+from rapt.workspace import Workspace
+
+_BIAS_PROGRAMS_PER_PROCESSOR = 2
+
+
+class Config(NamedTuple):
+    keys: Sweep
+    queries: Sweep
+    bias: Sweep
+    bias_parts: int  # 0 if its sums are not split
+
+
+class Scratch(NamedTuple):
+    stats: Tensor
+    bias_partials: Tensor | None
+
+
+class _Blocking(NamedTuple):
+    held: int  # the keys or rows whose gradient a program sums
+    visited: int  # the rows or keys that it takes at a time
+    warps: int
+    stages: int
+
+
+def _width(dim: int) -> int:
+    return sum(head_chunks(dim))
+
+
+def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[_Blocking]:
+    """For whole rows on chip, best first. `summed_width` is that of a program's fp32 sums, which fill its registers."""
+    width = max(_width(problem.dim), _width(problem.v_dim))
+    if problem.dtype == torch.float32 or width > 256:
+        return []
+    plain = not (problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p)
+    visited = 64 if plain and summed_width <= 128 else 32
+    if summed_width > 320:
+        shapes = [(32, 32, 8)]
+    else:
+        shapes = [(128, visited, 8), (64, visited, 4), (64, 32, 4), (32, 32, 4)]
+    stages = (2, 1) if hardware.is_amd else (3, 2)
+    return [_Blocking(*shape, count) for shape in shapes for count in stages]
+
+
+def _shared_bytes(problem: Problem, blocking: _Blocking) -> int:
+    """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
+    held, visited, _, stages = blocking
+    row_bytes = (_width(problem.dim) + _width(problem.v_dim)) * problem.dtype.itemsize
+    return (held + stages * visited) * row_bytes + held * visited * 4 + 2 * KIB
+
+
+def _registers(hardware: Hardware) -> int | None:
+    """No config has over 256 threads, so all may have the most; left to itself, ptxas spills earlier."""
+    return 255 if hardware.is_nvidia else None
+
+
+def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> Sweep:
+    """Fits any head in little shared memory. It also shortens fp32 products, which compile to unrolled code."""
+    slices = ceil_div(summed_dim, 128)
+    if problem.dtype == torch.float32:
+        return Sweep(32, 32, 4, 2, _registers(hardware), 16 if hardware.is_gpu else 64, slices)
+    return Sweep(64, 64, 4, 2, _registers(hardware), 64, slices)
+
+
+def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
+    summed = (problem.dim, problem.v_dim) if holds_keys else (problem.dim,)
+    for blocking in _blockings(problem, hardware, sum(map(_width, summed))):
+        if _shared_bytes(problem, blocking) <= hardware.shared_bytes:
+            held, visited, warps, stages = blocking
+            rows, keys = (visited, held) if holds_keys else (held, visited)
+            return Sweep(rows, keys, warps, stages, _registers(hardware))
+    return _stepped(problem, hardware, max(summed))
+
+
+def _bias_parts(problem: Problem, hardware: Hardware, sweep: Sweep) -> int:
+    if problem.bias_grad_shape is None:
+        return 0
+    programs, terms = map(math.prod, bias_blocks(problem, sweep))
+    parts = min(terms, hardware.processors * _BIAS_PROGRAMS_PER_PROCESSOR // max(programs, 1))
+    return parts if parts > 1 else 0
+
+
+def configure(problem: Problem, hardware: Hardware) -> Config:
+    bias = _stepped(problem, hardware, 1)
+    keys, queries = _sweep(problem, hardware, holds_keys=True), _sweep(problem, hardware, holds_keys=False)
+    return Config(keys, queries, bias, _bias_parts(problem, hardware, bias))
+
+
+def lay_out(problem: Problem, config: Config, workspace: Workspace) -> Scratch:
+    stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
+    if problem.bias_grad_shape is None:
+        return Scratch(stats, None)
+    return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
+
+
+def _schedule(problem: Problem, config: Config, scratch: Scratch, lengths: Lengths) -> None:
+    """Programs find their tiles from the offsets, so there is nothing to plan."""
+
+
+def _launch(problem: Problem, config: Config, scratch: Scratch, operands: Operands) -> None:
+    from rapt.kernels.portable.backward import bias, keys, padding, queries, rows, sinks
+
+    rows.launch(problem, operands, scratch.stats)
+    keys.launch(problem, config.keys, operands, scratch.stats)
+    queries.launch(problem, config.queries, operands, scratch.stats)
+    if scratch.bias_partials is not None:
+        bias.launch(problem, config.bias, operands, scratch.stats, scratch.bias_partials)
+    sinks.launch(problem, operands, scratch.stats)
+    padding.launch(problem, operands)
+
+
+BACKWARD = Pipeline("portable.backward", RULES, configure, lay_out, _schedule, _launch)
