@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from rapt.pipelines.hopper import FORWARD as HOPPER_FORWARD
+from rapt.pipelines.hopper_backward import BACKWARD as HOPPER_BACKWARD
 from rapt.pipelines.pipeline import Pipeline, Rule, Selection
 from rapt.pipelines.portable import FORWARD as PORTABLE_FORWARD
+from rapt.pipelines.portable_backward import BACKWARD as PORTABLE_BACKWARD
 from rapt.pipelines.reference import BACKWARD as TORCH_BACKWARD
 from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
 from rapt.problem.errors import UnsupportedError
@@ -14,7 +16,7 @@ from rapt.problem.spec import Problem
 from rapt.workspace import measure
 
 PIPELINES = (HOPPER_FORWARD, PORTABLE_FORWARD, TORCH_FORWARD)
-BACKWARD_PIPELINES = (TORCH_BACKWARD,)
+BACKWARD_PIPELINES = (HOPPER_BACKWARD, PORTABLE_BACKWARD, TORCH_BACKWARD)
 
 
 @lru_cache(maxsize=4096)

@@ -62,9 +62,9 @@ def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
-    from rapt.kernels.hopper import forward
+    from rapt.kernels.hopper.forward import kernel
 
-    tiled.launch(forward.launch, problem, config, lists, operands)
+    tiled.launch(kernel.launch, problem, config, lists, operands)
 
 
 FORWARD = Pipeline("hopper.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch, PREFERENCES)

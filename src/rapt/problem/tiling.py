@@ -12,6 +12,8 @@ from rapt.problem.spec import MAX_ROWS, Problem
 
 # A work item's int32 words, padded to a multiple of 16 bytes.
 ITEM_WORDS = 12
+# The query tokens of a step of the Hopper backward kernel.
+BACKWARD_TOKENS = 64
 # Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
 SEGMENT_KEYS = 1024
 OCTAVE_BITS = 3
@@ -44,6 +46,15 @@ class Tuning(NamedTuple):
     stages: int
     native_fp8: bool
     registers: int | None  # a thread's limit, so that all workers are resident; NVIDIA only
+
+
+class KeySweep(NamedTuple):
+    """The Hopper backward kernel's settings. See `kernels.hopper.backward.work`."""
+
+    keys: int
+    stages: tuple[int, int, int]
+    shares: int
+    section: int
 
 
 class DenseOrder(NamedTuple):

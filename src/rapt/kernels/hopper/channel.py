@@ -14,7 +14,8 @@ from rapt.kernels.hopper.steering import instruction
 
 # A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
 PANEL = gl.constexpr(64)
-_SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 # Of the 16 named barriers, Triton takes two and one for each worker partition.
@@ -37,9 +38,15 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+def open_channel(
+    DTYPE: gl.constexpr,
+    STAGES: gl.constexpr,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    LAYOUT: gl.constexpr = SWIZZLED,
+) -> Channel:
     """For one reader, which gives a buffer back by `release`."""
-    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], LAYOUT)
     return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, 1))
 
 
@@ -52,9 +59,28 @@ def open_ring(
     That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
     stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
     """
+    return _ring(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
+
+
+@gluon.jit
+def _ring(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Channel:
+    STAGES: gl.constexpr = buffers.shape[0]
     gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
-    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], _SWIZZLED)
     return Channel(buffers, _barriers(STAGES, 1), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
+
+
+@gluon.jit
+def open_statistics(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Channel:
+    """A ring of two fp32 numbers a row."""
+    return _ring(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
+
+
+@gluon.jit
+def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
+    VECTORS: gl.constexpr = 2 * ring.buffers.shape[0]
+    ROWS: gl.constexpr = ring.buffers.shape[1] // 2
+    vectors = reinterpret(ring.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
+    return vectors.index(2 * _stage(ring, count) + WHICH)
 
 
 @gluon.jit
@@ -95,7 +121,7 @@ def strip(
     if AS_BOX:
         strips = reinterpret(channel.buffers, (ALL, 1, 1, ROWS, PANEL), BOX_LAYOUT)
     else:
-        strips = reinterpret(channel.buffers, (ALL, ROWS, PANEL), _SWIZZLED)
+        strips = reinterpret(channel.buffers, (ALL, ROWS, PANEL), SWIZZLED)
     return strips.index((_stage(channel, count) * PANELS + panel) * STRIPS + index)
 
 

@@ -10,19 +10,18 @@ from rapt.kernels.common.arguments import entry
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import first_key
 from rapt.kernels.common.work import NONE, Job
+from rapt.kernels.hopper.boxes import copy_box
 from rapt.kernels.hopper.channel import (
-    PANEL,
     VECTOR,
     Channel,
     expect_copies,
     release,
-    strip,
     wait_full,
     wait_handed_back,
     word_of,
 )
-from rapt.kernels.hopper.compat import thread_barrier, tma_load
-from rapt.kernels.hopper.jobs import posted_job
+from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.forward.jobs import posted_job
 from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band
 
 # The TMA boxes whose pages are looked up at a time.
@@ -108,20 +107,6 @@ def _look_up(
 
 
 @gluon.jit
-def _copy_box(
-    channel: Channel,
-    count: gl.tensor,
-    barrier: gl.shared_memory_descriptor,
-    source: tma.tensor_descriptor,
-    box: gl.tensor,
-    at: gl.tuple,
-) -> None:
-    for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
-        target = strip(channel, count, panel, box, source.block_shape[2], AS_BOX=True)
-        tma_load(source, [at[0], at[1], at[2], panel * PANEL], barrier, target)
-
-
-@gluon.jit
 def _fill(
     ring: Channel,
     count: gl.tensor,
@@ -135,7 +120,7 @@ def _fill(
     wait_handed_back(ring, count)
     barrier = expect_copies(ring, count)
     if PAGE_SIZE == 0:
-        _copy_box(ring, count, barrier, source, 0, block)
+        copy_box(ring, count, barrier, source, 0, block)
     else:
         # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
         UNROLL: gl.constexpr = min(BOXES, 4)
@@ -144,4 +129,4 @@ def _fill(
             for offset in gl.static_range(UNROLL):
                 box = first + offset
                 row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
-                _copy_box(ring, count, barrier, source, box, (word_of(windows, block.outer + box), block.head, row))
+                copy_box(ring, count, barrier, source, box, (word_of(windows, block.outer + box), block.head, row))

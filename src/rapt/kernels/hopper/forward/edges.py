@@ -2,16 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, first_key, in_band, in_tree
-from rapt.kernels.hopper.channel import PANEL, Channel, strip, wait_full
-from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.boxes import clear_rows_outside
+from rapt.kernels.hopper.channel import Channel, wait_full
 from rapt.kernels.hopper.steering import pinned_band
-
-_STRIP_ROWS = gl.constexpr(16)
-_STRIP = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -53,7 +49,7 @@ def _mask_tree(
 def clear_foreign_values(
     values: Channel, count: gl.tensor, call: Call, sequence: Sequence, key: gl.tensor, G: gl.constexpr
 ) -> None:
-    """Zeroes the rows of a V block that hold none of the request's keys: a zero weight would not stop their NaN.
+    """Zeroes the rows of a V block that hold none of the request's keys.
 
     Both warpgroups do this, each before its own product, and write the same bytes.
     """
@@ -61,12 +57,4 @@ def clear_foreign_values(
     end = sequence.kv_len - key
     if (first > 0) | (end < G.KEYS):
         wait_full(values, count)
-        for index in range(G.KEYS // _STRIP_ROWS):
-            top = index * _STRIP_ROWS
-            if (top < first) | (top + _STRIP_ROWS > end):
-                row = top + gl.arange(0, _STRIP_ROWS, gl.SliceLayout(1, _STRIP))[:, None]
-                for panel in gl.static_range(values.buffers.shape[2] // PANEL):
-                    rows = strip(values, count, panel, index, _STRIP_ROWS)
-                    rows.store(gl.where((row >= first) & (row < end), rows.load(_STRIP), 0.0))
-        fence_async_shared()
-        thread_barrier()
+        clear_rows_outside(values, count, first, end)

@@ -6,22 +6,21 @@ take turns at the tensor cores; each has a warp that brings its queries and take
 
 import math
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rapt.kernels.common.arguments import Geometry, geometry
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.work import Work
-from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, open_channel, open_ring
-from rapt.kernels.hopper.consumer import Scoring, consume
-from rapt.kernels.hopper.jobs import CONSUMER_ROWS, open_jobs, post_jobs
-from rapt.kernels.hopper.keys import stream_keys
-from rapt.kernels.hopper.rows import move_rows
+from rapt.kernels.hopper.boxes import descriptor
+from rapt.kernels.hopper.channel import open_channel, open_ring
+from rapt.kernels.hopper.forward.consumer import consume
+from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, open_jobs, post_jobs
+from rapt.kernels.hopper.forward.keys import stream_keys
+from rapt.kernels.hopper.forward.rows import move_rows
+from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling
 
@@ -62,27 +61,15 @@ def hopper_forward(
     )
 
 
-def _descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
-    outer, rows, heads, dim = tensor.shape
-    # The stride of an axis of one entry may be anything, but TMA checks its alignment.
-    strides = [stride if size > 1 else dim for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    shape, box = [outer, heads, rows, dim], [1, 1, box_rows, PANEL.value]
-    return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, BOX_LAYOUT.value)
-
-
 def launch(
     problem: Problem, tiling: Tiling, stages: tuple[int, int, int], operands: Operands, work: Work, workers: int
 ) -> None:
-    if problem.softcap is None:
-        scoring = Scoring(score_unit(problem.scale), None)
-    else:
-        scoring = Scoring(score_unit(problem.softcap), problem.scale / problem.softcap)
     box_rows = math.gcd(problem.page_size, tiling.keys)
     hopper_forward[(workers,)](
         call_record(problem, operands, work),
-        scoring,
-        _descriptor(operands.k, box_rows),
-        _descriptor(operands.v, box_rows),
+        scoring_record(problem, operands),
+        descriptor(operands.k, box_rows),
+        descriptor(operands.v, box_rows),
         geometry(problem, tiling),
         problem.dim,
         problem.page_size,

@@ -1,29 +1,25 @@
 """A warpgroup of the forward kernel: 64 rows of each tile, from scores to output."""
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from rapt.kernels.common.call import Call
+from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
+from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.channel import Channel, buffer, hand_back, pass_turn, release, take_turn, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
-from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
-from rapt.kernels.hopper.epilogue import accumulator_layout, deliver
-from rapt.kernels.hopper.jobs import CONSUMER_ROWS as ROWS
-from rapt.kernels.hopper.jobs import posted_inner_blocks, posted_job
+from rapt.kernels.hopper.forward.edges import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.forward.epilogue import accumulator_layout, deliver
+from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
+from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
+from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
 
 # Weights may reach 2**_SLACK, which fp16 still holds.
 _SLACK = gl.constexpr(6)
-
-
-class Scoring(NamedTuple):
-    unit: Any
-    tanh_scale: Any  # scale / softcap, or None
 
 
 @gluon.jit
@@ -71,7 +67,7 @@ def consume(
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         hand_back(keys, count, scoring_one)
-        scores = _cap(scores, scoring)
+        scores = cap(scores, scoring)
         if scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0])):
             scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
         old_peak = peak
@@ -85,6 +81,7 @@ def consume(
         hand_back(values, count - 1, weighing_one)
         count += gl.cast(scoring_one, gl.int32)
         decay = gl.where(opening, 1.0, decay)
+        scored_job, scored_block = posted_job(jobs, started - 1), block
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
@@ -94,6 +91,8 @@ def consume(
                 if weighing_one:
                     job = posted_job(jobs, finished)
                     normaliser, lse = softmax_end(old_peak, gl.sum(totals, 1), scoring.unit)
+                    if scoring.dropout.seed is not None:
+                        normaliser *= scoring.dropout.gain
                     out = deliver(out, normaliser, lse, call, job, buffer(tiles, finished), WARPGROUP, G)
                     release(tiles, finished)
                     finished += 1
@@ -116,8 +115,11 @@ def consume(
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
         out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-        weights, sums = _weigh(exponents, values.buffers.dtype, WEIGHTS)
-        totals = fma(totals, decay[:, None], sums)
+        fresh = gl.exp2(exponents)
+        totals = fma(totals, decay[:, None], _column_sums(fresh))
+        if scoring.dropout.seed is not None:
+            fresh = _drop(fresh, scoring.dropout, scored_job, scored_block, WARPGROUP, G)
+        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
 
 
 @gluon.jit
@@ -133,14 +135,6 @@ def _stand_by(keys: Channel, values: Channel, count: gl.tensor, steps: gl.tensor
         hand_back(values, count - 1, True)
         count += 1
     return count
-
-
-@gluon.jit
-def _cap(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
-    if scoring.tanh_scale is not None:
-        TANH: gl.constexpr = "tanh.approx.f32 $0, $1;"
-        scores = gl.inline_asm_elementwise(TANH, "=f,f", [scores * scoring.tanh_scale], gl.float32, True, 1)
-    return scores
 
 
 @gluon.jit
@@ -168,11 +162,22 @@ def _row_maxima(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _weigh(exponents: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """The weights as an operand, and their sums as [rows, 8]: threads add their own columns, and meet at the end."""
-    weights = gl.exp2(exponents)
+def _column_sums(weights: gl.tensor) -> gl.tensor:
+    """[rows, 8]: each thread adds its own columns, and the threads meet once, at the job's end."""
     sums = gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 8]), 1)
-    return gl.convert_layout(weights.to(DTYPE), LAYOUT), gl.convert_layout(sums, weights.type.layout, True)
+    return gl.convert_layout(sums, weights.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _drop(
+    weights: gl.tensor, dropout: Dropout, job: Job, block: gl.tensor, WARPGROUP: gl.constexpr, G: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = weights.type.layout
+    in_tile = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    rows = tile_rows(job.row, in_tile, job.head, job.sequence, G)
+    keys = column_codes(dropout, job.request, block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
+    tokens = row_codes(dropout, job.request, rows.head, rows.token)
+    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)
 
 
 @gluon.constexpr_function

@@ -10,7 +10,7 @@ from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.channel import PANEL, Channel, publish, release, strip, wait_empty, wait_full
 from rapt.kernels.hopper.compat import async_load, thread_barrier
-from rapt.kernels.hopper.jobs import posted_job
+from rapt.kernels.hopper.forward.jobs import posted_job
 from rapt.kernels.hopper.steering import keep_loop_rolled
 
 _STRIP_ROWS = gl.constexpr(8)

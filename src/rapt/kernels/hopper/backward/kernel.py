@@ -1,0 +1,158 @@
+"""The Hopper backward kernel and its launcher.
+
+A program keeps a block of keys, and the gradients of its K and V, on chip. It sweeps the query tiles of its heads and
+adds each one's share of dQ to fp32 sums in L2; in a fixed order of key blocks, if the bits must repeat.
+"""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from rapt.kernels.common.arguments import View, band_reach, constants, locate, opaque, view
+from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.hopper.backward.consumer import consume
+from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
+from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
+from rapt.kernels.hopper.boxes import descriptor
+from rapt.kernels.hopper.channel import UNSWIZZLED, open_channel, open_ring, open_statistics
+from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.scoring import Scoring, scoring_record
+from rapt.kernels.portable.backward.rows import Stats, stats_record
+from rapt.problem.places import has_kv_offsets, key_places, query_places
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.tiling import KeySweep
+
+# The sums are added as rows of the widest TMA box.
+_SUM_COLUMNS = 256
+
+
+class Shape(NamedTuple):
+    """Compile-time constants."""
+
+    KEYS: Any
+    DIM: Any
+    Q_STAGES: Any
+    D_OUT_STAGES: Any
+    D_Q_STAGES: Any
+    WINDOWED: Any
+    RAGGED: Any
+
+
+@gluon.jit(do_not_specialize=["share_stride"])
+def hopper_backward(
+    grid: Grid,
+    scoring: Scoring,
+    stats: Stats,
+    turns: Turns,
+    d_k: View,
+    d_v: View,
+    share_stride: gl.tensor,
+    scale: gl.tensor,
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    d_out: tma.tensor_descriptor,
+    sums: tma.tensor_descriptor,
+    S: Shape,
+) -> None:
+    DTYPE: gl.constexpr = k.dtype
+    channels = Channels(
+        open_channel(DTYPE, 1, S.KEYS, S.DIM),
+        open_channel(DTYPE, 1, S.KEYS, S.DIM),
+        open_ring(DTYPE, S.Q_STAGES, TOKENS, S.DIM, 0),
+        open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.DIM, S.Q_STAGES),
+        open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES),
+        open_channel(gl.float32, S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1], UNSWIZZLED),
+    )
+    block = own_block(grid, S.KEYS, turns.counters is not None)
+    gl.warp_specialize(
+        [
+            (_consume_and_store, (block, grid, scoring, channels, d_k, d_v, share_stride, scale, S)),
+            (stream_tiles, (block, channels, q, k, v, d_out)),
+            (stream_stats, (block, channels.stats, stats)),
+            (add_query_gradients, (block, channels.d_q, sums, turns, 0, S.KEYS)),
+            (add_query_gradients, (block, channels.d_q, sums, turns, 1, S.KEYS)),
+        ],
+        [1, 1, 1, 1],
+        [24, 24, 24, 24],
+    )
+
+
+@gluon.jit
+def _consume_and_store(
+    block: Block,
+    grid: Grid,
+    scoring: Scoring,
+    channels: Channels,
+    d_k: View,
+    d_v: View,
+    share_stride: gl.tensor,
+    scale: gl.tensor,
+    S: Shape,
+) -> None:
+    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED, S.RAGGED)
+    if scoring.dropout.seed is not None:
+        v_sums = v_sums * scoring.dropout.gain
+    thread_barrier()
+    _store(d_k, share_stride, k_sums * scale, channels.k.buffers.index(0), block)
+    _store(d_v, share_stride, v_sums, channels.v.buffers.index(0), block)
+
+
+@gluon.jit
+def _store(
+    target: View, share_stride: gl.tensor, sums: gl.tensor, staging: gl.shared_memory_descriptor, block: Block
+) -> None:
+    if target.data.dtype.element_ty != gl.float32:
+        # Through shared memory, so that each thread stores 16 bytes at a time.
+        staging.store(sums.to(staging.dtype))
+        thread_barrier()
+        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+    LAYOUT: gl.constexpr = sums.type.layout
+    key = block.key + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
+    starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
+    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_stride, 16)
+    columns = gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
+    gl.store(starts[:, None] + columns[None, :], sums, (key < block.sequence.kv_len)[:, None])
+
+
+def launch(
+    problem: Problem,
+    sweep: KeySweep,
+    operands: Operands,
+    stats: Tensor,
+    sums: Tensor,
+    counters: Tensor | None,
+    shares: Tensor | None,
+) -> None:
+    """`sums` and `counters` start at zero. With `shares`, [2, shares, *k.shape], dK and dV go there."""
+    gradients = operands.gradients
+    assert gradients is not None
+    entries = 1 if has_kv_offsets(problem) else problem.batch
+    lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
+    counts = entries * lanes, lanes, places, sweep.section, sweep.shares, problem.group // sweep.shares
+    d_k, d_v = (gradients.k, gradients.v) if shares is None else shares[:, 0]
+    box = [TOKENS.value * problem.dim // _SUM_COLUMNS, _SUM_COLUMNS]
+    flags = problem.band.left is not None, problem.ragged_q or problem.ragged_kv
+    hopper_backward[(entries * lanes * places,)](
+        Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
+        scoring_record(problem, operands),
+        stats_record(problem, operands, stats),
+        Turns(counters, opaque(query_places(problem, TOKENS.value))),
+        view(d_k),
+        view(d_v),
+        gradients.k.numel(),
+        problem.scale,
+        descriptor(operands.q, TOKENS.value),
+        descriptor(operands.k, sweep.keys),
+        descriptor(operands.v, sweep.keys),
+        descriptor(gradients.out, TOKENS.value),
+        TensorDescriptor.from_tensor(sums.view(-1, _SUM_COLUMNS), box, UNSWIZZLED.value),
+        constants(Shape, sweep.keys, problem.dim, *sweep.stages, *flags),
+        num_warps=8,
+        **launch_options(chained=False, registers=168),
+    )

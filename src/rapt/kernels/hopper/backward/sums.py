@@ -1,0 +1,63 @@
+"""The passes after the backward kernel, which turn its fp32 sums into gradients. They are plain Triton."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import View, locate, opaque, reveal, view
+from rapt.kernels.common.lengths import Batch, batch_record, span
+from rapt.kernels.common.tiles import tile_at
+from rapt.problem import tiling
+from rapt.problem.places import query_places
+from rapt.problem.spec import Lengths, Problem
+
+_TOKENS = tl.constexpr(tiling.BACKWARD_TOKENS)
+_SHARE_ROWS = tl.constexpr(16)
+
+
+@triton.jit
+def register_order(tile: tl.tensor) -> tl.tensor:
+    """A 64-row accumulator, flattened so that each thread's four neighbours, and then a warp's, lie together."""
+    return tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2]).permute([0, 3, 2, 4, 1, 5]).reshape([tile.numel])
+
+
+@triton.jit
+def query_gradients(
+    sums: tl.tensor, d_q: View, batch: Batch, counts: tl.tuple, scale: tl.tensor, DIM: tl.constexpr
+) -> None:
+    heads, places = reveal(counts[0]), reveal(counts[1])
+    place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * DIM) + tl.arange(0, _TOKENS * DIM))
+    request, tile = tile_at(batch, batch.queries, place, _TOKENS)
+    start, length = span(batch.queries, request, True)
+    flat = (flat * scale).to(d_q.data.dtype.element_ty)
+    rows = flat.reshape([4, DIM // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, DIM])
+    token = tile * _TOKENS + tl.arange(0, _TOKENS)
+    pointers = locate(d_q, request, start + token, head)[:, None] + tl.arange(0, DIM)[None, :]
+    tl.store(pointers, rows, (token < length)[:, None])
+
+
+def convert_queries(problem: Problem, lengths: Lengths, sums: Tensor, d_q: Tensor) -> None:
+    places = query_places(problem, _TOKENS.value)
+    arguments = view(d_q), batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
+    query_gradients[(places * problem.heads,)](sums, *arguments, problem.dim, num_warps=problem.dim // 32)
+
+
+@triton.jit
+def key_gradients(shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr) -> None:
+    stored, kv_heads, rows = reveal(counts[1]), reveal(counts[2]), tl.cast(reveal(counts[3]), tl.int64)
+    row = tl.program_id(0).to(tl.int64) * _SHARE_ROWS + tl.arange(0, _SHARE_ROWS)
+    columns, real = tl.arange(0, DIM)[None, :], (row < rows)[:, None]
+    total = tl.zeros([_SHARE_ROWS, DIM], tl.float32)
+    for share in range(reveal(counts[0])):
+        total += tl.load(shares + (share * rows + row)[:, None] * DIM + columns, real, 0.0)
+    key = row // kv_heads
+    tl.store(locate(gradient, key // stored, key % stored, row % kv_heads)[:, None] + columns, total, real)
+
+
+def add_shares(shares: Tensor, gradient: Tensor) -> None:
+    """Sums [shares, *gradient.shape] in order. Rows that no request owns come out dirty."""
+    _, stored, kv_heads, dim = gradient.shape
+    rows = gradient.numel() // dim
+    counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
+    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim)

@@ -1,0 +1,122 @@
+"""The warps that move the backward kernel's data: tiles in, row statistics in, and query gradients out."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.softmax import LOG2_E
+from rapt.kernels.hopper.backward.work import TOKENS, Block, step_at
+from rapt.kernels.hopper.boxes import copy_box
+from rapt.kernels.hopper.channel import (
+    Channel,
+    buffer,
+    expect_copies,
+    publish,
+    release,
+    statistic,
+    wait_full,
+    wait_handed_back,
+)
+from rapt.kernels.hopper.compat import thread_barrier, tma_add
+from rapt.kernels.hopper.steering import instruction, keep_loop_rolled
+from rapt.kernels.portable.backward.rows import Stats, locate_stats
+
+
+class Channels(NamedTuple):
+    k: Any
+    v: Any
+    q: Any
+    d_out: Any
+    stats: Any  # a tile's base-2 LSEs, and its deltas
+    d_q: Any
+
+
+class Turns(NamedTuple):
+    """`counters`, None unless the order is fixed, holds for each head and query tile the key blocks added so far."""
+
+    counters: Any
+    places: Any  # query tiles of one head; opaque
+
+
+@gluon.jit
+def _fill(
+    channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, block: Block, head: gl.tensor, row: gl.tensor
+) -> None:
+    outer = gl.minimum(block.request, source.shape[0] - 1)
+    copy_box(channel, count, expect_copies(channel, count), source, 0, (outer, head, row))
+
+
+@gluon.jit
+def stream_tiles(
+    block: Block,
+    channels: Channels,
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    d_out: tma.tensor_descriptor,
+) -> None:
+    once = gl.to_tensor(0)
+    _fill(channels.k, once, k, block, block.kv_head, block.sequence.kv_start + block.key)
+    _fill(channels.v, once, v, block, block.kv_head, block.sequence.kv_start + block.key)
+    for step in range(block.steps):
+        keep_loop_rolled()
+        tile, head = step_at(block, step)
+        wait_handed_back(channels.q, step)
+        _fill(channels.q, step, q, block, head, block.sequence.q_start + tile * TOKENS)
+        wait_handed_back(channels.d_out, step)
+        _fill(channels.d_out, step, d_out, block, head, block.sequence.q_start + tile * TOKENS)
+
+
+@gluon.jit
+def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
+    """A row past the request's end gets an infinite LSE, and so no weight."""
+    lanes = gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [1], [0]))
+    for step in range(block.steps):
+        keep_loop_rolled()
+        tile, head = step_at(block, step)
+        token = tile * TOKENS + lanes
+        lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
+        real = token < block.sequence.q_len
+        lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
+        wait_handed_back(ring, step)
+        statistic(ring, step, 0).store(lse * -LOG2_E)
+        statistic(ring, step, 1).store(delta)
+        thread_barrier()
+        publish(ring, step)
+
+
+@gluon.jit
+def add_query_gradients(
+    block: Block, d_q: Channel, sums: tma.tensor_descriptor, turns: Turns, STAGE: gl.constexpr, KEYS: gl.constexpr
+) -> None:
+    """Adds one stage's tiles to the fp32 sums in L2. Each stage has a warp, since a fixed order means long waits."""
+    STAGES: gl.constexpr = d_q.buffers.shape[0]
+    for step in range(STAGE, block.steps if STAGE < STAGES else 0, STAGES):
+        keep_loop_rolled()
+        tile, head = step_at(block, step)
+        place = head * reveal(turns.places) + block.first_place + tile
+        if turns.counters is not None:
+            if tile < block.previous_end_tile:
+                _wait_for_count(turns.counters + place, block.key // KEYS)
+        wait_full(d_q, step)
+        tma_add(sums, [place * d_q.buffers.shape[1], 0], buffer(d_q, step))
+        tma.store_wait(0)
+        release(d_q, step)
+        if turns.counters is not None:
+            instruction("cp.async.bulk.wait_group 0; fence.proxy.async;")
+            thread_barrier()
+            gl.atomic_max(turns.counters + place, block.key // KEYS + 1, sem="release", scope="gpu")
+
+
+@gluon.jit
+def _wait_for_count(counter: gl.tensor, count: gl.tensor) -> None:
+    """The program that this waits for has a lower index, so it has started."""
+    SPIN: gl.constexpr = (
+        "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; } "
+        "fence.proxy.async;"
+    )
+    gl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, count], gl.int32, False, 1)
+    thread_barrier()

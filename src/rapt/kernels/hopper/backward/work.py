@@ -1,0 +1,90 @@
+"""What one program of the backward kernel does: a block of keys against every query tile in its band."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.mask import Sequence, end_token, first_token
+from rapt.kernels.common.tiles import first_place, tile_at
+from rapt.problem import tiling
+
+TOKENS = gl.constexpr(tiling.BACKWARD_TOKENS)
+
+
+class Grid(NamedTuple):
+    """Counts are opaque. A *lane* is a KV head, or one share of its group; without offsets, of one request."""
+
+    batch: Any
+    band: Any
+    lanes: Any  # of all requests
+    request_lanes: Any
+    places: Any  # key blocks of one lane
+    section: Any  # lanes that go out together, first blocks first, since under a causal band those take longest
+    shares: Any  # of one group
+    share_heads: Any
+
+
+class Block(NamedTuple):
+    request: Any
+    kv_head: Any
+    share: Any
+    first_head: Any
+    heads: Any
+    key: Any
+    sequence: Any
+    first_place: Any  # of the request's query tiles
+    end_tile: Any
+    steps: Any
+    previous_end_tile: Any  # of the block before this one, which visits every earlier tile that this one does
+
+
+@gluon.jit
+def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -> gl.tuple:
+    first = first_token(key, sequence, grid.band)
+    end = end_token(gl.minimum(key + KEYS, sequence.kv_len) - 1, sequence, grid.band)
+    any_pair = (key < sequence.kv_len) & (first < end)
+    return gl.where(any_pair, first // TOKENS, 0), gl.where(any_pair, gl.cdiv(end, TOKENS), 0)
+
+
+@gluon.jit
+def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
+    places, section = reveal(grid.places), reveal(grid.section)
+    first_lane = gl.program_id(0) // (section * places) * section
+    width = gl.minimum(section, reveal(grid.lanes) - first_lane)
+    within = gl.program_id(0) - first_lane * places
+    lane = first_lane + within % width
+    place = lane // reveal(grid.request_lanes) * places + within // width
+    lane %= reveal(grid.request_lanes)
+    request, block = tile_at(grid.batch, grid.batch.keys, place, KEYS)
+    sequence = load_sequences(grid.batch, request)
+    first_tile, end_tile = _tiles(block * KEYS, sequence, grid, KEYS)
+    previous_end_tile = 0
+    if ORDERED:
+        # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
+        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), KEYS)
+        follows = (previous[0] == request) & (previous[1] == block - 1)
+        previous_end_tile = gl.where(follows, _tiles((block - 1) * KEYS, sequence, grid, KEYS)[1], 0)
+    shares, heads = reveal(grid.shares), reveal(grid.share_heads)
+    return Block(
+        request,
+        lane // shares,
+        lane % shares,
+        lane * heads,
+        heads,
+        block * KEYS,
+        sequence,
+        first_place(grid.batch.queries, request, TOKENS),
+        end_tile,
+        (end_tile - first_tile) * heads,
+        previous_end_tile,
+    )
+
+
+@gluon.jit
+def step_at(block: Block, step: gl.tensor) -> gl.tuple:
+    """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
+    tiles_done = step // block.heads
+    return block.end_tile - 1 - tiles_done, block.first_head + step - tiles_done * block.heads

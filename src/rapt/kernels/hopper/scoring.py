@@ -1,0 +1,31 @@
+"""How the Hopper kernels turn a product of query and key into a base-2 exponent."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.dropout import dropout_record
+from rapt.kernels.common.softmax import score_unit
+from rapt.problem.spec import Operands, Problem
+
+
+class Scoring(NamedTuple):
+    unit: Any  # of what `cap` returns
+    tanh_scale: Any  # scale / softcap, or None
+    dropout: Any
+
+
+def scoring_record(problem: Problem, operands: Operands) -> Scoring:
+    dropout = dropout_record(problem, operands)
+    if problem.softcap is None:
+        return Scoring(score_unit(problem.scale), None, dropout)
+    return Scoring(score_unit(problem.softcap), problem.scale / problem.softcap, dropout)
+
+
+@gluon.jit
+def cap(products: gl.tensor, scoring: Scoring) -> gl.tensor:
+    if scoring.tanh_scale is not None:
+        TANH: gl.constexpr = "tanh.approx.f32 $0, $1;"
+        products = gl.inline_asm_elementwise(TANH, "=f,f", [products * scoring.tanh_scale], gl.float32, True, 1)
+    return products
