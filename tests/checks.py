@@ -10,6 +10,7 @@ import rapt
 
 GUARD_BYTES = 1040  # leaves the buffer aligned to 16 bytes, as the API asks, and to no more
 GUARD = 0xA5
+NOT_FOR_THE_ORACLE = ("invariant", "out", "deterministic", "dropout_p")
 
 
 class Guarded:
@@ -60,10 +61,10 @@ def run(backend, call, **options):
     return out, lse
 
 
-def _options_of(call, index, options):
+def options_of(call, index, options):
     """The oracle's options for one sequence, cut from those of the whole call."""
     (q, k, _), start = call.sequences[index], call.starts[index]
-    own = {name: value for name, value in options.items() if name not in ("invariant", "out") and value is not None}
+    own = {name: value for name, value in options.items() if name not in NOT_FOR_THE_ORACLE and value is not None}
     for name in own.keys() & {"bias", "mask"}:
         whole = own[name][(None,) * (4 - own[name].ndim)]
         own[name] = whole[index if len(whole) > 1 else 0, :, : len(q), : len(k)]
@@ -71,6 +72,8 @@ def _options_of(call, index, options):
         own["alibi_slopes"] = own["alibi_slopes"][index]
     if "tree_mask" in own:
         own["tree_mask"] = own["tree_mask"][start : start + len(q)]
+    if "gains" in own:
+        own["gains"] = own["gains"][index]
     return own
 
 
@@ -78,11 +81,11 @@ def assert_right(call, out, lse, /, *, only=None, **options):
     """Each sequence (or those in `only`) matches the oracle by itself, and rows that none owns are 0 and -inf."""
     outs = call.split(out)
     lses = [None] * len(outs) if lse is None else call.split(lse)
-    shown = {name: value for name, value in options.items() if not isinstance(value, torch.Tensor)}
+    shown = {name: value for name, value in options.items() if not isinstance(value, torch.Tensor | list)}
     for index in range(len(outs)) if only is None else only:
         q, k, v = call.sequences[index]
         name = f"{call.fn.__name__} {shown}, sequence {index} of {len(outs)} ({len(q)} queries, {len(k)} keys)"
-        oracle.assert_matches(outs[index], lses[index], q, k, v, name=name, **_options_of(call, index, options))
+        oracle.assert_matches(outs[index], lses[index], q, k, v, name=name, **options_of(call, index, options))
 
     padding = torch.ones(len(call.rows(out)), dtype=torch.bool)
     for start, (q, _, _) in zip(call.starts, call.sequences, strict=True):

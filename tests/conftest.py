@@ -3,7 +3,7 @@
     pytest -m "not (interpreter or offline or gpu)"    the torch back end, and all that needs no kernel
     TRITON_INTERPRET=1 pytest -m interpreter           portable kernels on CPU tensors
     pytest -m offline                                  compilation for GPUs that are not there
-    pytest -m gpu -n 14 --dist loadgroup               every back end on a GPU
+    pytest -m gpu -n 14 --dist loadgroup               every back end on a GPU; "gpu and training" for gradients alone
 
 Triton settles whether a kernel is interpreted when its module is imported, so the lanes cannot share a process.
 """
@@ -16,7 +16,7 @@ import interpreter
 import pytest
 import torch
 
-pytest.register_assert_rewrite("calls", "checks", "offline", "oracle")
+pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracle")
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
@@ -66,6 +66,12 @@ def kernel_backend(request):
 
 @pytest.fixture(params=[PORTABLE, HOPPER])
 def gpu_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=[TORCH, INTERPRETER])
+def cpu_backend(request):
+    """For variations that would each cost a GPU another compilation, and that other tests cover there in kind."""
     return request.param
 
 

@@ -29,17 +29,19 @@ def attend(
     alibi_slopes=None,
     sinks=None,
     tree_mask=None,
+    gains=None,
 ):
     """Returns out [queries, heads, v_dim] and LSE [queries, heads], with every step rounded to `dtype`.
 
     q is [queries, heads, dim], and k and v are [keys, kv_heads, dim]. `bias` and `mask` broadcast to
     [heads, queries, keys], `alibi_slopes` and `sinks` are [heads], and `tree_mask` is [queries, at least queries].
+    `gains` is dropout's factor for each weight, [heads, queries, keys].
     """
     (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
-    kv_head = torch.arange(heads, device=q.device) // (heads // kv_heads)
     q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k, v))
+    k, v = (x.repeat_interleave(heads // kv_heads, 0) for x in (k, v))
 
-    scores = q @ k[kv_head].mT * (dim**-0.5 if scale is None else scale)
+    scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
 
@@ -66,9 +68,13 @@ def attend(
 
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(dtype)
     logits = torch.cat([scores, sink[:, None, None].expand(heads, queries, 1)], dim=-1)
-    lse = logits.logsumexp(-1)
-    weights = logits.softmax(-1)[..., :keys].masked_fill(lse[..., None] == -math.inf, 0)
-    return (weights @ v[kv_head]).transpose(0, 1), lse.T
+    blind = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(blind, 0)  # or the NaNs of such a row would reach the gradients
+    lse = logits.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    weights = logits.softmax(-1)[..., :keys].masked_fill(blind, 0)
+    if gains is not None:
+        weights = weights * gains.to(dtype)
+    return (weights @ v).transpose(0, 1), lse.T
 
 
 def _relative_error(x, exact, dim=None):
@@ -100,14 +106,14 @@ def assert_matches(out, lse, q, k, v, *, name="the sequence", **options):
     verdicts = allowed.isfinite(), ~wrong_rows.any(), error <= allowed, ~wrong_lses.any()
     bounded, rows_are_right, within_bound, lse_is_right = torch.stack(verdicts).tolist()
     assert bounded, f"{name} overflows plain PyTorch, which then sets no bound"
-    assert rows_are_right, f"{name}: (row, head) {_where(wrong_rows)} err by up to {row_errors.max():.3g}"
+    assert rows_are_right, f"{name}: (row, head) {where(wrong_rows)} err by up to {row_errors.max():.3g}"
     assert within_bound, f"{name}: the relative error is {error:.3g}, and {allowed:.3g} is allowed"
     assert lse_is_right, (
-        f"{name}: the LSE at (row, head) {_where(wrong_lses)} is {lse[wrong_lses][:4].tolist()}, "
+        f"{name}: the LSE at (row, head) {where(wrong_lses)} is {lse[wrong_lses][:4].tolist()}, "
         f"not {exact_lse[wrong_lses][:4].tolist()}"
     )
 
 
-def _where(wrong):
+def where(wrong):
     places = wrong.nonzero()
     return f"{places[:4].tolist()} ({len(places)} in all)"

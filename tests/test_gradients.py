@@ -1,0 +1,169 @@
+"""dQ, dK and dV for every way to store a batch: layouts, lengths, gaps, the edges of tiles and empty sequences."""
+
+import math
+
+import calls
+import gradients
+import pytest
+import torch
+from calls import Geometry
+from checks import assert_right, assert_rows_are, assert_same_bits
+
+import rapt
+
+pytestmark = pytest.mark.training
+
+EMPTIES = [(0, 7), (5, 5), (3, 0), (0, 0)]
+
+
+def test_layouts(backend):
+    sequences = calls.random_sequences([(48, 80)] * 3, backend.device)
+    for layout in ("bshd", "bhsd", "sbhd"):
+        call = calls.dense(sequences, layout)
+        done = gradients.check(backend, call, causal=True)
+        assert_right(call, done.out, done.lse, causal=True)
+
+
+def test_lengths_mark_right_padding(backend):
+    sequences = calls.ragged(backend)
+    gradients.check(backend, calls.dense(sequences, "bhsd", pad=0), causal=True)
+    gradients.check(backend, calls.dense(sequences, "sbhd", pad=3), through_lse=True)
+
+
+@pytest.mark.parametrize("given", ["q_lens", "kv_lens"])
+def test_lengths_of_one_side_only(cpu_backend, given):
+    lengths = [(n, 40) if given == "q_lens" else (40, n) for n in (40, 0, 17)]
+    call = calls.dense(calls.random_sequences(lengths, "cpu"), pad=0)
+    gradients.check(cpu_backend, call.replace(**{"kv_lens" if given == "q_lens" else "q_lens": None}), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_tile_edges(backend, causal):
+    lengths = [(63, 65), (64, 64), (65, 63), (1, 127), (129, 1), (33, 129)]
+    if not backend.interpreted:
+        lengths += [(n, n) for n in (1, 127, 128, 129, 255, 256, 257)] + [(127, 257), (257, 128), (128, 641)]
+    for pair in lengths:
+        sequences = calls.random_sequences([pair] * (1 if backend.interpreted else 2), backend.device)
+        gradients.check(backend, calls.dense(sequences), causal=causal)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences(backend, causal):
+    gradients.check(backend, calls.varlen(calls.ragged(backend)), causal=causal, through_lse=causal)
+
+
+def test_rows_outside_the_offsets_get_zeros(backend):
+    sequences = calls.random_sequences([(3, 3), (5, 5)], backend.device)
+    for head, tail in ((0, 2), (7, 0), (130, 300)):
+        gradients.check(backend, calls.varlen(sequences, head=head, tail=tail), causal=True)
+
+
+def test_gaps_get_zeros(cpu_backend):
+    sequences = calls.random_sequences([(5, 70), (0, 0), (9, 3)], "cpu")
+    for gap in (1, 140):
+        gradients.check(cpu_backend, calls.varlen(sequences, gap=gap, head=1, tail=2), causal=True, through_lse=True)
+
+
+def test_empty_sequences(backend):
+    for lengths in (EMPTIES, [(0, 4), (1, 9), (0, 2), (1, 20)], [(0, 3), (0, 0)]):
+        gradients.check(backend, calls.varlen(calls.random_sequences(lengths, backend.device), tail=2), causal=True)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 7), (2, 0, 7), (2, 5, 0), (0, 0, 0)])
+def test_empty_tensors(cpu_backend, batch, queries, keys):
+    q, k, v = (torch.ones(batch, rows, heads, 64).half() for rows, heads in ((queries, 4), (keys, 2), (keys, 2)))
+    call = calls.Call(
+        rapt.attention,
+        {"q": q, "k": k, "v": v, "layout": "bshd"},
+        [calls.Sequence(*entry) for entry in zip(q, k, v, strict=True)],
+        [entry * queries for entry in range(batch)],
+    )
+    for name, grad in gradients.run(cpu_backend, call, causal=True).grads.items():
+        assert_same_bits(grad.abs(), torch.zeros_like(call.arguments[name]))
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_neighbouring_sequences_never_leak_in(backend, poison):
+    sequences = calls.random_sequences([(4, 4), (21, 21), (30, 90), (3, 70), (9, 9)], backend.device)
+    for index in (0, 2, 4):
+        for tensor in sequences[index]:
+            tensor.fill_(poison)
+    call = calls.varlen(sequences)
+
+    def poisoned(gradient):
+        for rows in call.split(gradient)[::2]:
+            rows.fill_(poison)
+        return gradient
+
+    gradients.assert_right(call, gradients.run(backend, call, restride=poisoned), only=[1, 3])
+
+
+def test_many_short_sequences(gpu_backend):
+    lengths = [*torch.randint(0, 40, (599, 2)).tolist(), (70, 90)]
+    call = calls.varlen(calls.random_sequences(lengths, gpu_backend.device), tail=1)
+    done = gradients.run(gpu_backend, call, causal=True)
+    gradients.assert_right(call, done, only=[*range(0, 600, 37), 599], causal=True)
+
+
+INCOMING_FORMS = {
+    "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "sliced": lambda x: calls.embedded(x, pad=16),
+    "misaligned": lambda x: calls.embedded(x, offset=1, pad=1),
+    "of a sum": lambda x: x.new_ones(()).expand(x.shape),
+}
+
+
+def test_incoming_gradients_of_any_strides(backend):
+    call = calls.dense(calls.random_sequences([(33, 33)] * 2, backend.device))
+    for restride in INCOMING_FORMS.values():
+        gradients.check(backend, call, through_lse=True, restride=restride)
+
+
+def test_misaligned_inputs(cpu_backend):
+    call = calls.dense(calls.random_sequences([(40, 40)], "cpu", Geometry(2, 2)))
+    views = {name: calls.embedded(call.arguments[name], offset=1, pad=1) for name in "qkv"}
+    gradients.check(cpu_backend, call.replace(**views), causal=True)
+
+
+def test_a_loss_on_the_lse_alone(backend):
+    q, k, v = (
+        torch.full((1, rows, heads, 64), value, dtype=torch.float16, device=backend.device, requires_grad=True)
+        for rows, heads, value in ((16, 4, 0.0), (4, 2, 1.0), (4, 2, 3.0))
+    )
+    _, lse = rapt.attention(q, k, v, return_lse=True, pipeline=backend.name)
+    lse.sum().backward()
+    for tensor, value in ((q, 0.125), (k, 0), (v, 0)):
+        assert_rows_are(tensor.grad, value)
+
+
+@pytest.mark.parametrize("wanted", "qkv")
+def test_one_gradient_alone(wanted):
+    call = calls.dense(calls.random_sequences([(9, 20)], "cpu"))
+    leaves = gradients.leaves_of(call.arguments)
+    done = gradients.backpropagate(call, *call.fn(**call.arguments | leaves, return_lse=True), leaves)
+    out = call.fn(**call.arguments | {wanted: leaves[wanted]})
+    assert_same_bits(torch.autograd.grad(out, leaves[wanted], done.out_grad)[0], done.grads[wanted])
+
+
+def test_backward_changes_nothing_that_it_is_given(backend):
+    call = calls.dense(calls.random_sequences([(48, 80)], backend.device))
+    leaves = gradients.leaves_of(call.arguments)
+    out, lse = call.fn(**call.arguments | leaves, return_lse=True, pipeline=backend.name)
+    given = gradients.incoming(call, out), gradients.incoming(call, lse)
+    watched = [tensor.detach() for tensor in (*leaves.values(), out, lse, *given)]
+    before = [tensor.clone() for tensor in watched]
+    torch.autograd.backward((out, lse), given)
+    assert_same_bits(watched, before)
+
+
+def test_the_judge_sees_one_wrong_row_a_small_bias_and_a_stray_value():
+    call = calls.varlen(calls.random_sequences([(300, 300), (4, 0)], "cpu"), tail=1)
+    leaves = gradients.leaves_of(call.arguments)
+    done = gradients.backpropagate(call, *call.fn(**call.arguments | leaves, return_lse=True), leaves)
+    gradients.assert_right(call, done)
+    damages = [(name, rows, factor, 0) for name in "qkv" for rows, factor in (((150, 0), 1.1), (..., 1.01))]
+    for name, rows, factor, offset in [*damages, ("q", 301, 1, 1e-6), ("k", 300, 1, 1e-6), ("v", 0, math.nan, 0)]:
+        grad = done.grads[name].clone()
+        grad[rows] = grad[rows] * factor + offset
+        with pytest.raises(AssertionError, match=f"d{name}"):
+            gradients.assert_right(call, done._replace(grads=done.grads | {name: grad}))
