@@ -19,7 +19,7 @@ def _cast(tensor: object, cache: object) -> object:
     if not isinstance(tensor, Tensor) or tensor.dtype not in COMPUTE_DTYPES:
         return tensor
     device_type = tensor.device.type
-    if not torch.amp.is_autocast_available(device_type) or not torch.is_autocast_enabled(device_type):
+    if tensor.is_meta or not torch.is_autocast_enabled(device_type):
         return tensor
     if isinstance(cache, Tensor) and cache.dtype in COMPUTE_DTYPES:
         return tensor.to(cache.dtype)

@@ -1,16 +1,21 @@
 """Keeping a paged cache: writing new tokens, and making its table."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from rapt.ops.autocast import autocast
 from rapt.ops.launch import on_device
+from rapt.ops.library import check_are_tensors, define, is_traced
+from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
 from rapt.pipelines.auxiliary import APPEND, choose
-from rapt.problem.append import describe_append
+from rapt.problem.append import Append, describe_append
 from rapt.problem.audit import audit_append, audit_csr, audit_wanted
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.scalars import integer
-from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_tensor, count_requests
+from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_tensor, count_requests, refuse_gradients
 
 INT32_MAX = torch.iinfo(torch.int32).max
 
@@ -31,7 +36,8 @@ def append_kv(
     """Writes each request's new tokens to its last rows in a paged cache, given the metadata of `paged_attention`.
 
     A token is dropped if no request owns it, if it would stand before its request's first row (as in a padding
-    request of length 0), if its request's length is past the table, or if its page is not in the cache.
+    request of length 0), if its request's length is past the table, or if its page is not in the cache. There is no
+    backward pass. Under autocast k and v are cast to the cache's dtype, or to autocast's if the cache is FP8.
 
     Args:
         k: The new keys, [tokens, kv_heads, dim].
@@ -47,13 +53,48 @@ def append_kv(
         pipeline: Forces "portable" or "torch".
     """
     check_pipeline_name(pipeline)
-    call = describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale)
-    chosen, _ = choose(APPEND, device_hardware(k.device), pipeline)
-    with on_device(k.device):
-        if audit_wanted(k.device):
+    k, v = autocast((k, v), k_cache)
+    if not is_traced(k):
+        _write(describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), pipeline)
+        return
+    tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
+    check_are_tensors(tensors, {"q_offsets": q_offsets})
+    refuse_gradients({**tensors, "k_scale": k_scale, "v_scale": v_scale})
+    _APPEND_KV(*tensors.values(), q_offsets, *split_scales(k_scale, v_scale), pipeline)
+
+
+def _write(call: Append, pipeline: str | None) -> None:
+    device = call.page_table.device
+    chosen, _ = choose(APPEND, device_hardware(device), pipeline)
+    with on_device(device):
+        if audit_wanted(device):
             audit_append(call)
         if not call.is_empty:
             chosen.launch(call)
+
+
+def _describe(flat: tuple[Any, ...]) -> Append:
+    k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *scales, _ = flat
+    return describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *join_scales(*scales))
+
+
+def _run(*flat: Any) -> None:
+    _write(_describe(flat), pipeline=flat[-1])
+
+
+def _fake(*flat: Any) -> None:
+    _describe(flat)
+
+
+_APPEND_KV = define(
+    "append_kv",
+    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor page_table, Tensor kv_lens, "
+    f"Tensor? q_offsets, {SCALE_PARAMETERS}, str? pipeline) -> ()",
+    _run,
+    _fake,
+    "k_cache",
+    "v_cache",
+)
 
 
 def page_table_from_csr(

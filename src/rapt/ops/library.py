@@ -31,11 +31,14 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     return operator
 
 
-class Operators(NamedTuple):
-    """A call that gives (output, LSE), twice: autograd needs an operator that writes to none of its arguments.
+def as_returned(results: tuple[Tensor, Tensor | None], callers_out: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An operator can return neither None nor one of its arguments, so an empty tensor stands for each."""
+    out, lse = results
+    return out if callers_out is None else out.new_empty(0), out.new_empty(0) if lse is None else lse
 
-    An operator can return neither None nor an argument, so an empty tensor stands for each.
-    """
+
+class Operators(NamedTuple):
+    """A call that gives (output, LSE), twice: autograd needs an operator that writes to none of its arguments."""
 
     pure: Any
     into: Any  # also takes the caller's out and workspace
@@ -43,14 +46,10 @@ class Operators(NamedTuple):
 
 def define_operators(name: str, parameters: str, run: Runner, fake: Runner) -> Operators:
     def into(runner: Runner) -> Callable[..., tuple[Tensor, Tensor]]:
-        def call(*arguments: Any) -> tuple[Tensor, Tensor]:
-            out, lse = runner(*arguments)
-            return out if arguments[-2] is None else out.new_empty(0), out.new_empty(0) if lse is None else lse
-
-        return call
+        return lambda *arguments: as_returned(runner(*arguments), arguments[-2])
 
     def pure(runner: Runner) -> Callable[..., tuple[Tensor, Tensor]]:
-        return lambda *arguments: into(runner)(*arguments, None, None)
+        return lambda *arguments: as_returned(runner(*arguments, None, None), None)
 
     results = "(Tensor, Tensor)"
     into_schema = f"({parameters}, Tensor(a!)? out, Tensor(b!)? workspace) -> {results}"

@@ -1,15 +1,21 @@
 """A step of paged attention, scheduled once and run for each layer."""
 
+import itertools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
+from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
+from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
 from rapt.pipelines.catalog import select
 from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
+from rapt.problem.cache import Scale
 from rapt.problem.call import PACKED, Call, Storage, check_results, describe_storage
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware
@@ -57,14 +63,32 @@ class _Planned(NamedTuple):
             raise ValueError(f"{name} is on device {tensor.device}, but the plan was made for {self.device}")
 
 
+class _Shared(NamedTuple):
+    """The tensors that a plan keeps. Its operators take them as arguments, so that a tracer sees what they touch."""
+
+    buffer: Tensor
+    page_table: Tensor
+    kv_lens: Tensor
+    q_offsets: Tensor | None
+    tree_mask: Tensor | None
+    alibi_slopes: Tensor | None
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(q_offsets=self.q_offsets, kv_lens=self.kv_lens)
+
+
 class PagedPlan:
     """A scheduled step of paged attention, made by `rapt.plan_paged`.
 
     Its scratch never moves, so `refresh` and `run` can be captured in a CUDA graph, which the plan must outlive.
     Runs share that scratch: give each stream a plan of its own.
+
+    Both also work under `torch.compile`, once the plan knows its shapes. Making a plan breaks the graph.
     """
 
     _selection: Selection
+    _shared: _Shared
     _scratch: Any
     _pages: int  # in the last cache seen, for RAPT_CHECK
 
@@ -74,12 +98,16 @@ class PagedPlan:
         if layer is None:
             check_step(*step, device=None)
         else:
-            self._bind(layer, None)
+            self._bind_outside_graphs(layer, None)
 
     def refresh(self) -> None:
         """Schedules again, after the metadata changed in place. It runs on the device and can be captured."""
-        if self._planned:
-            self._schedule()
+        if not self._planned:
+            return
+        if is_traced(self._shared.buffer):
+            _REFRESH(self._number, *self._shared)
+        else:
+            self._schedule(self._shared, self._scratch)
 
     def run(
         self,
@@ -99,30 +127,63 @@ class PagedPlan:
         pages, may differ from layer to layer.
         """
         check_flag("return_lse", return_lse)
+        (q,) = autocast((q,), k_cache)
         if not self._planned:
-            self._bind(Layer(q, k_cache, v_cache), out)
-        for planned, name, tensor in zip(self._planned, Layer._fields, (q, k_cache, v_cache), strict=True):
+            self._bind_outside_graphs(Layer(q, k_cache, v_cache), out)
+        if not is_traced(q):
+            layer = Layer(q, k_cache, v_cache)
+            result, lse = self._run(self._shared, self._scratch, layer, sinks, (k_scale, v_scale), out, return_lse)
+            return result if lse is None else (result, lse)
+
+        tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
+        check_are_tensors(tensors, {"sinks": sinks, "out": out})
+        refuse_gradients({**tensors, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale, "out": out})
+        refuse_gradients({"alibi_slopes": self._step.options.alibi_slopes})
+        scales = split_scales(k_scale, v_scale)
+        made, lse = _RUN(self._number, *self._shared, q, k_cache, v_cache, sinks, *scales, out, return_lse)
+        result = made if out is None else out
+        return (result, lse) if return_lse else result
+
+    def _run(
+        self,
+        shared: _Shared,
+        scratch: Any,
+        layer: Layer,
+        sinks: Tensor | None,
+        scales: tuple[Scale | None, Scale | None],
+        out: Tensor | None,
+        return_lse: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k_cache, v_cache = layer
+        for planned, name, tensor in zip(self._planned, Layer._fields, layer, strict=True):
             planned.check(name, tensor)
         if k_cache.shape[0] != v_cache.shape[0]:
             raise ValueError(f"k_cache has {len(k_cache)} pages and v_cache has {len(v_cache)}; they must be equal")
-        inputs = layer_inputs(q, k_cache, v_cache, sinks, k_scale, v_scale) | self._shared_inputs
+        inputs = layer_inputs(q, k_cache, v_cache, sinks, *scales)
+        inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=shared.alibi_slopes)
+        lengths = shared.lengths
         refuse_gradients(inputs)
-        check_results(out, self._out_shape, inputs, self._lengths)
+        check_results(out, self._out_shape, inputs, lengths)
         if self._step.options.workspace is not None:
-            check_writable("workspace", self._buffer, inputs | {"out": out})
+            check_writable("workspace", shared.buffer, inputs | {"out": out})
         selection = self._selection_for(describe_storage(q, k_cache, v_cache, out))
 
         out, lse = allocate_results(q, self._out_shape, out, return_lse)
         self._pages = k_cache.shape[0]
         with on_device(self._device):
-            self._audit()
+            self._audit(shared)
             if out.numel():
-                call = Call(selection.problem, PACKED, self._out_shape, inputs, self._lengths)
-                selection.launch(self._scratch, call.operands(out, lse))
-        return out if lse is None else (out, lse)
+                call = Call(selection.problem, PACKED, self._out_shape, inputs, lengths)
+                selection.launch(scratch, call.operands(out, lse))
+        return out, lse
+
+    def _bind_outside_graphs(self, layer: Layer, out: Tensor | None) -> None:
+        bind = torch.compiler.disable(self._bind) if torch.compiler.is_compiling() else self._bind
+        bind(layer, out)
 
     def _bind(self, layer: Layer, out: Tensor | None) -> None:
         step, options = self._step, self._step.options
+        layer = layer._replace(q=autocast((layer.q,), layer.k_cache)[0])
         # Planning computes nothing from q or the caches, so it is no concern here whether they require grad.
         with torch.no_grad():
             call = describe_paged(
@@ -132,29 +193,33 @@ class PagedPlan:
         self._device = call.device
         self._selection = select(problem, device_hardware(self._device), options.pipeline)
         self._by_storage = {Storage(problem.q_aligned, problem.kv_aligned, problem.v_in_k): self._selection}
-        self._buffer = scratch_buffer(
-            options.workspace, self._selection.workspace_bytes, self._device, call.named_inputs
+        buffer = scratch_buffer(options.workspace, self._selection.workspace_bytes, self._device, call.named_inputs)
+        self._shared = _Shared(
+            buffer, step.page_table, step.kv_lens, step.q_offsets, step.tree_mask, call.inputs["alibi_slopes"]
         )
-        self._scratch = self._selection.carve(Workspace(self._buffer))
-        self._shared_inputs = {name: call.inputs[name] for name in ("page_table", "tree_mask", "alibi_slopes")}
-        self._lengths: Lengths = call.lengths
+        self._scratch = self._carve(self._shared)
         self._out_shape: tuple[int, ...] = call.out_shape
         self._pages = layer.k_cache.shape[0]
-        self._schedule()
+        self._schedule(self._shared, self._scratch)
+        self._number = next(_NUMBERS)
+        _PLANS[self._number] = self
         # Set last, so that a first run that fails leaves the plan unbound.
         self._planned = tuple(
             _Planned(t.shape, t.dtype, t.device, axis) for t, axis in zip(layer, (0, 1, 1), strict=True)
         )
 
-    def _schedule(self) -> None:
-        with on_device(self._device):
-            self._audit()
-            if math.prod(self._out_shape):
-                self._selection.schedule(self._scratch, self._lengths)
+    def _carve(self, shared: _Shared) -> Any:
+        return self._selection.carve(Workspace(shared.buffer))
 
-    def _audit(self) -> None:
+    def _schedule(self, shared: _Shared, scratch: Any) -> None:
+        with on_device(self._device):
+            self._audit(shared)
+            if math.prod(self._out_shape):
+                self._selection.schedule(scratch, shared.lengths)
+
+    def _audit(self, shared: _Shared) -> None:
         if audit_wanted(self._device):
-            audit_attention(self._selection.problem, self._lengths, self._step.page_table, self._pages)
+            audit_attention(self._selection.problem, shared.lengths, shared.page_table, self._pages)
 
     def _selection_for(self, storage: Storage) -> Selection:
         """The planned pipeline and config, told the truth about this layer's addresses and strides."""
@@ -187,3 +252,42 @@ class PagedPlan:
         if planned.v_in_k != storage.v_in_k:
             differences.append(f"v_cache is {'' if storage.v_in_k else 'not '}a view of k_cache, unlike the plan's")
         return "; ".join(differences)
+
+
+# An operator cannot take an object, so it finds its plan by number.
+_PLANS: weakref.WeakValueDictionary[int, PagedPlan] = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count(2)  # torch.compile would specialise a graph for 0 and for 1
+_SHARED = len(_Shared._fields)
+_PARAMETERS = (
+    "SymInt plan, Tensor(a!) buffer, Tensor page_table, Tensor kv_lens, Tensor? q_offsets, Tensor? tree_mask, "
+    "Tensor? alibi_slopes"
+)
+
+
+def _refresh(number: int, *flat: Any) -> None:
+    plan, shared = _PLANS[number], _Shared(*flat)
+    plan._schedule(shared, plan._carve(shared))
+
+
+def _run(number: int, *flat: Any) -> tuple[Tensor, Tensor]:
+    plan, shared = _PLANS[number], _Shared(*flat[:_SHARED])
+    q, k_cache, v_cache, sinks, *scales, out, return_lse = flat[_SHARED:]
+    layer = Layer(q, k_cache, v_cache)
+    return as_returned(plan._run(shared, plan._carve(shared), layer, sinks, join_scales(*scales), out, return_lse), out)
+
+
+def _fake_run(number: int, *flat: Any) -> tuple[Tensor, Tensor]:
+    q, _, v_cache, *_, out, return_lse = flat[_SHARED:]
+    return as_returned(allocate_results(q, (*q.shape[:-1], v_cache.shape[-1]), out, return_lse), out)
+
+
+_REFRESH = define("plan_refresh", f"({_PARAMETERS}) -> ()", _refresh, lambda *_: None, "buffer")
+_RUN = define(
+    "plan_run",
+    f"({_PARAMETERS}, Tensor q, Tensor k_cache, Tensor v_cache, Tensor? sinks, {SCALE_PARAMETERS}, Tensor(b!)? out, "
+    "bool return_lse) -> (Tensor, Tensor)",
+    _run,
+    _fake_run,
+    "buffer",
+    "out",
+)
