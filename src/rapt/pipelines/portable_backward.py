@@ -14,6 +14,7 @@ from rapt.problem.sweeps import Sweep, bias_blocks
 from rapt.problem.tiling import ceil_div, head_chunks
 from rapt.workspace import Workspace
 
+_SLICE_COLUMNS = 128
 _BIAS_PROGRAMS_PER_PROCESSOR = 2
 
 
@@ -42,24 +43,33 @@ def _width(dim: int) -> int:
 
 def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[_Blocking]:
     """For whole rows on chip, best first. `summed_width` is that of a program's fp32 sums, which fill its registers."""
-    width = max(_width(problem.dim), _width(problem.v_dim))
-    if problem.dtype == torch.float32 or width > 256:
+    if problem.dtype == torch.float32:  # its products compile to unrolled scalar code, which steps keep short
         return []
-    plain = not (problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p)
-    visited = 64 if plain and summed_width <= 128 else 32
-    if summed_width > 320:
-        shapes = [(32, 32, 8)]
-    else:
-        shapes = [(128, visited, 8), (64, visited, 4), (64, 32, 4), (32, 32, 4)]
+    width = _width(problem.dim) + _width(problem.v_dim)
+    options = problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p
+    plain = not options and problem.q_aligned and problem.kv_aligned and problem.grads_aligned
+    # Only Hopper's and Blackwell's large tensor cores read the held rows in shared memory, and not in registers.
+    from_shared = hardware.capability in range(90, 120) or not hardware.is_gpu
+    most_warps = 4 if hardware.is_amd else 8  # 256 threads
+    shapes = []
+    if from_shared and summed_width <= 320 and width <= 512:
+        shapes.append((128, 64 if plain and summed_width <= 128 else 32, 8))
+    if summed_width <= 256 and width <= 384:
+        shapes.append((64, 64 if plain and summed_width <= 64 else 32, 4))
+    if summed_width <= 512:
+        shapes.append((32, 32, most_warps))
+    shapes.append((16, 32, most_warps))
     stages = (2, 1) if hardware.is_amd else (3, 2)
     return [_Blocking(*shape, count) for shape in shapes for count in stages]
 
 
-def _shared_bytes(problem: Problem, blocking: _Blocking) -> int:
+def _shared_bytes(problem: Problem, hardware: Hardware, blocking: _Blocking) -> int:
     """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
     held, visited, _, stages = blocking
     row_bytes = (_width(problem.dim) + _width(problem.v_dim)) * problem.dtype.itemsize
-    return (held + stages * visited) * row_bytes + held * visited * 4 + 2 * KIB
+    # On AMD, the held rows only pass through on their way to registers.
+    rows = max(held, stages * visited) if hardware.is_amd else held + stages * visited
+    return rows * row_bytes + held * visited * 8 + 2 * KIB
 
 
 def _registers(hardware: Hardware) -> int | None:
@@ -68,17 +78,17 @@ def _registers(hardware: Hardware) -> int | None:
 
 
 def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> Sweep:
-    """Fits any head in little shared memory. It also shortens fp32 products, which compile to unrolled code."""
-    slices = ceil_div(summed_dim, 128)
+    """Fits any head in little shared memory, at the price of computing the scores once for each slice."""
+    slices = ceil_div(summed_dim, _SLICE_COLUMNS)
     if problem.dtype == torch.float32:
         return Sweep(32, 32, 4, 2, _registers(hardware), 16 if hardware.is_gpu else 64, slices)
-    return Sweep(64, 64, 4, 2, _registers(hardware), 64, slices)
+    return Sweep(32, 64, 4, 2, _registers(hardware), 64, slices)
 
 
 def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
     summed = (problem.dim, problem.v_dim) if holds_keys else (problem.dim,)
     for blocking in _blockings(problem, hardware, sum(map(_width, summed))):
-        if _shared_bytes(problem, blocking) <= hardware.shared_bytes:
+        if _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes:
             held, visited, warps, stages = blocking
             rows, keys = (visited, held) if holds_keys else (held, visited)
             return Sweep(rows, keys, warps, stages, _registers(hardware))
@@ -94,7 +104,7 @@ def _bias_parts(problem: Problem, hardware: Hardware, sweep: Sweep) -> int:
 
 
 def configure(problem: Problem, hardware: Hardware) -> Config:
-    bias = _stepped(problem, hardware, 1)
+    bias = _stepped(problem, hardware, 1)  # it holds no rows, since its queries and its keys both change
     keys, queries = _sweep(problem, hardware, holds_keys=True), _sweep(problem, hardware, holds_keys=False)
     return Config(keys, queries, bias, _bias_parts(problem, hardware, bias))
 

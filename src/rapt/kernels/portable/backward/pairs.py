@@ -33,6 +33,10 @@ class Inputs(NamedTuple):
 def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, group: int) -> dict[str, Any]:
     """Of every backward kernel, launch options included. A block's rows interleave `group` query heads."""
     assert operands.gradients is not None
+    scoring = scoring_record(problem, operands)
+    if problem.has_mask:
+        # Raw scores would be used only inside `differentiate`'s branches, which Triton's Hopper pipeliner fails on.
+        scoring = scoring._replace(unit=None)
     inputs = Inputs(
         view(operands.q),
         view(operands.k),
@@ -41,7 +45,7 @@ def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: 
         stats_record(problem, operands, stats),
         batch_record(problem, operands.lengths),
         band_reach(problem),
-        scoring_record(problem, operands),
+        scoring,
     )
     geometry = constants(Geometry, sweep.rows, sweep.keys, group, problem.band.left is not None, False, False)
     k_width, v_width = widths(problem, sweep)
