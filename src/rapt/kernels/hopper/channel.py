@@ -189,6 +189,17 @@ def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
+def hand_over(channel: Channel, count: gl.tensor) -> None:
+    """Like `publish`, from both warpgroups to one warp, with no stall. For two stages, in a kernel with no turns."""
+    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), True)
+
+
+@gluon.jit
+def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
+    _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), True)
+
+
+@gluon.jit
 def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
     """For two warpgroups and one warp."""
     ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"

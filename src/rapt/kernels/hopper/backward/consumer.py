@@ -14,10 +14,9 @@ from rapt.kernels.hopper.backward.sums import register_order
 from rapt.kernels.hopper.backward.transfer import Channels
 from rapt.kernels.hopper.backward.work import TOKENS, Block
 from rapt.kernels.hopper.boxes import clear_rows_outside
-from rapt.kernels.hopper.channel import SWIZZLED, Channel, buffer, hand_back, publish, statistic, wait_empty, wait_full
+from rapt.kernels.hopper.channel import SWIZZLED, Channel, buffer, hand_back, hand_over, statistic, wait_empty, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, cap
-from rapt.kernels.hopper.steering import scheduling_fence
 
 
 @gluon.constexpr_function
@@ -37,11 +36,11 @@ def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descript
 
 
 @gluon.jit
-def _receive(channel: Channel, count: gl.tensor, rows: gl.tensor, exists: gl.tensor, RAGGED: gl.constexpr) -> Any:
+def _receive(channel: Channel, count: gl.tensor, rows: gl.tensor, RAGGED: gl.constexpr) -> Any:
     """A buffer of which `rows` are the request's. Where a request ends with its axis, TMA has cleared the others."""
-    wait_full(channel, count, exists)
+    wait_full(channel, count)
     if RAGGED:
-        if exists & (rows < channel.buffers.shape[1]):
+        if rows < channel.buffers.shape[1]:
             clear_rows_outside(channel, count, 0, rows)
     return buffer(channel, count)
 
@@ -50,12 +49,15 @@ def _receive(channel: Channel, count: gl.tensor, rows: gl.tensor, exists: gl.ten
 def consume(
     block: Block, band: Reach, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr, RAGGED: gl.constexpr
 ) -> gl.tuple:
-    """Returns dK and dV, unscaled. Each elementwise phase runs under the product that was issued before it."""
+    """Returns dK and dV, unscaled.
+
+    A product with both operands in shared memory takes all its bandwidth, and loads and stores wait. So those three
+    run over arithmetic, and loads and stores go under the two products that take an operand from registers.
+    """
     KEYS: gl.constexpr = channels.k.buffers.shape[1]
     DIM: gl.constexpr = channels.k.buffers.shape[2]
     DTYPE: gl.constexpr = channels.k.buffers.dtype
     SUMS: gl.constexpr = _accumulator(KEYS, DIM)
-    COLUMN: gl.constexpr = gl.SliceLayout(0, _accumulator(KEYS, TOKENS))
     # Where the warpgroups share the columns, each needs the other's scores, and takes them from shared memory.
     IN_REGISTERS: gl.constexpr = KEYS == 128
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
@@ -66,23 +68,25 @@ def consume(
     d_k, d_v = gl.zeros([KEYS, DIM], gl.float32, SUMS), gl.zeros([KEYS, DIM], gl.float32, SUMS)
     token, head, zero = (block.end_tile - 1) * TOKENS, block.first_head, gl.to_tensor(0)
 
-    keys = _receive(channels.k, zero, sequence.kv_len - block.key, True, RAGGED)
-    q = _receive(channels.q, zero, sequence.q_len - token, block.steps > 0, RAGGED)
-    pending_scores = _product(keys, q.permute((1, 0)))
-    _receive(channels.v, zero, sequence.kv_len - block.key, True, RAGGED)
-    scores = warpgroup_mma_wait(0, deps=[pending_scores])
+    _receive(channels.k, zero, sequence.kv_len - block.key, RAGGED)
+    _receive(channels.v, zero, sequence.kv_len - block.key, RAGGED)
+    offsets, deltas = _statistics(channels, zero, block.steps > 0, head >> 31)
     thread_barrier()
     for step in range(block.steps):
         # Zero, unknown to the compiler, which would keep every descriptor of a fixed buffer in registers, and spill.
         fixed = head >> 31
-        k, v, shared_d_scores = channels.k.buffers.index(fixed), channels.v.buffers.index(fixed), shared.index(fixed)
-        d_out = _receive(channels.d_out, step, sequence.q_len - token, True, RAGGED)
-        pending_d_weights = _product(v, d_out.permute((1, 0)))
-        wait_full(channels.stats, step)
+        q = _receive(channels.q, step, sequence.q_len - token, RAGGED)
+        pending_scores = _product(channels.k.buffers.index(fixed), q.permute((1, 0)))
+        d_out = _receive(channels.d_out, step, sequence.q_len - token, RAGGED)
+        v = channels.v.buffers.index(fixed)
+        if scoring.dropout.seed is None:
+            pending_d_weights = warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
+        else:
+            pending_d_weights = _product(v, d_out.permute((1, 0)))
+
+        scores = warpgroup_mma_wait(1, deps=[pending_scores])
         scores = cap(scores, scoring)
-        exponents = fma(scores, scoring.unit.exact, statistic(channels.stats, step, 0).load(COLUMN)[None, :])
-        # Rounding in huge scores, and the zeros that stand for keys past the end, can exceed the LSE.
-        exponents = gl.minimum(exponents, 0.0)
+        exponents = fma(scores, scoring.unit.exact, offsets[None, :])
         if (token < inner_first) | (WINDOWED and token + TOKENS > inner_end):
             exponents = _mask(exponents, block, band, token, WINDOWED)
         weights, slopes = _weigh(exponents, scores, scoring, block, token, head)
@@ -90,46 +94,54 @@ def consume(
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND)
             pending_d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
         else:
-            pending_d_v = warpgroup_mma(_share(shared.index(fixed + 1), weights.to(DTYPE)), d_out, d_v, is_async=True)
+            left = _share(shared.index(fixed + 1), weights.to(DTYPE))
+            pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)
 
         d_weights = warpgroup_mma_wait(1, deps=[pending_d_weights])
-        deltas = statistic(channels.stats, step, 1).load(COLUMN)[None, :]
         if scoring.dropout.seed is not None:
             d_weights = gl.where(slopes > 0, d_weights * scoring.dropout.gain, 0.0)
+            d_weights += statistic(channels.stats, step, 1).load(offsets.type.layout)[None, :]
             slopes = gl.abs(slopes)
-        d_scores = (slopes * (d_weights - deltas)).to(DTYPE)
+        d_scores = (slopes * d_weights).to(DTYPE)
+        left = _share(shared.index(fixed), d_scores)
+        pending_d_q = _product(left.permute((1, 0)), channels.k.buffers.index(fixed))
         if IN_REGISTERS:
-            operand = gl.convert_layout(d_scores, OPERAND)
-            pending_d_k = warpgroup_mma(operand, buffer(channels.q, step), d_k, is_async=True)
-            _share(shared_d_scores, d_scores)
             d_v, weights = warpgroup_mma_wait(1, deps=[pending_d_v, weights])
+            operand = gl.convert_layout(d_scores, OPERAND)
+            pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
         else:
-            operand = _share(shared_d_scores, d_scores)
-            pending_d_k = warpgroup_mma(operand, buffer(channels.q, step), d_k, is_async=True)
             d_v = warpgroup_mma_wait(1, deps=[pending_d_v])
-        pending_d_q = _product(shared_d_scores.permute((1, 0)), k)
+            pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
         hand_back(channels.stats, step, True)
         hand_back(channels.d_out, step, True)
-        if IN_REGISTERS:
-            d_k, operand = warpgroup_mma_wait(1, deps=[pending_d_k, operand])
-        else:
-            d_k = warpgroup_mma_wait(1, deps=[pending_d_k])
-        hand_back(channels.q, step, True)
-
+        wait_empty(channels.d_q, step)
+        d_q = warpgroup_mma_wait(1, deps=[pending_d_q])
+        staging = buffer(channels.d_q, step)
+        staging.store(register_order(d_q).reshape(staging.shape))
+        offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
         last_head = head == block.first_head + block.heads - 1
         token, head = gl.where(last_head, token - TOKENS, token), gl.where(last_head, block.first_head, head + 1)
-        # After the last step, these scores come from a stale buffer and are dropped.
-        following = _receive(channels.q, step + 1, sequence.q_len - token, step + 1 < block.steps, RAGGED)
-        pending_scores = _product(k, following.permute((1, 0)))
-        wait_empty(channels.d_q, step)
-        staging = buffer(channels.d_q, step)
-        staging.store(register_order(warpgroup_mma_wait(1, deps=[pending_d_q])).reshape(staging.shape))
         fence_async_shared()
-        thread_barrier()
-        publish(channels.d_q, step)
-        scheduling_fence(step)
-        scores = warpgroup_mma_wait(0, deps=[pending_scores])
+        hand_over(channels.d_q, step)
+        if IN_REGISTERS:
+            d_k, operand = warpgroup_mma_wait(0, deps=[pending_d_k, operand])
+        else:
+            d_k = warpgroup_mma_wait(0, deps=[pending_d_k])
+        hand_back(channels.q, step, True)
     return d_k, d_v
+
+
+@gluon.jit
+def _statistics(channels: Channels, step: gl.tensor, exists: gl.tensor, fixed: gl.tensor) -> gl.tuple:
+    """A step's negated base-2 LSEs, and its negated deltas as the accumulator that the weights' gradient starts from."""
+    KEYS: gl.constexpr = channels.k.buffers.shape[1]
+    LAYOUT: gl.constexpr = _accumulator(KEYS, TOKENS)
+    wait_full(channels.stats, step, exists)
+    offsets = statistic(channels.stats, step, 0).load(gl.SliceLayout(0, LAYOUT))
+    deltas = statistic(channels.stats, step, 1).load(gl.SliceLayout(0, LAYOUT))
+    # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
+    zeros = (gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT)) & fixed).to(gl.float32, bitcast=True)
+    return offsets, deltas[None, :] + zeros[:, None]
 
 
 @gluon.jit
@@ -159,7 +171,9 @@ def _weigh(
 ) -> gl.tuple:
     """The weights that met V, and each weight's slope against its product, negated where it was dropped."""
     LAYOUT: gl.constexpr = exponents.type.layout
-    weights = gl.exp2(exponents)
+    # Rounding in huge scores, and the zeros that stand for keys past the end, can exceed the LSE.
+    SATURATE: gl.constexpr = "cvt.sat.f32.f32 $0, $1;"
+    weights = gl.inline_asm_elementwise(SATURATE, "=f,f", [gl.exp2(exponents)], gl.float32, True, 1)
     slopes = weights if scoring.tanh_scale is None else weights * fma(-scores, scores, gl.to_tensor(1.0))
     if scoring.dropout.seed is not None:
         tokens = row_codes(

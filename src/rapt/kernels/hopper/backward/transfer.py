@@ -17,7 +17,7 @@ from rapt.kernels.hopper.channel import (
     publish,
     release,
     statistic,
-    wait_full,
+    wait_handed_over,
     wait_handed_back,
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_add
@@ -30,7 +30,7 @@ class Channels(NamedTuple):
     v: Any
     q: Any
     d_out: Any
-    stats: Any  # a tile's base-2 LSEs, and its deltas
+    stats: Any  # a tile's base-2 LSEs and its deltas, both negated
     d_q: Any
 
 
@@ -83,7 +83,7 @@ def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
         wait_handed_back(ring, step)
         statistic(ring, step, 0).store(lse * -LOG2_E)
-        statistic(ring, step, 1).store(delta)
+        statistic(ring, step, 1).store(-delta)
         thread_barrier()
         publish(ring, step)
 
@@ -101,7 +101,7 @@ def add_query_gradients(
         if turns.counters is not None:
             if tile < block.previous_end_tile:
                 _wait_for_count(turns.counters + place, block.key // KEYS)
-        wait_full(d_q, step)
+        wait_handed_over(d_q, step)
         tma_add(sums, [place * d_q.buffers.shape[1], 0], buffer(d_q, step))
         tma.store_wait(0)
         release(d_q, step)
