@@ -111,6 +111,7 @@ PARALLEL_CASES = {
     "stub_layer": ([2100], [9000], 16, 132, True),
     "not_causal": ([1000, 0, 257, 128], [1000, 9, 0, 5000], 32, 304, False),
     "huge_costs": ([1000, 1, 300], [INT32_MAX, INT32_MAX, 2**30], 20, 9, True),
+    "halved_costs": ([3000, 1, 700], [3000, 2**28, 40], 20, 9, True),
     "one_bucket": ([2000, 129], [2000, 129], 9, 1, True),
     "fewer_tiles_than_buckets": ([500, 1], [500, 80], 4, 132, True),
     "over_1024_buckets": ([3000, 700], [3000, 1500], 37, 1100, True),
@@ -178,6 +179,13 @@ def test_negative_lengths_count_as_zero_and_huge_key_counts_saturate(device, pol
     bad = plan([300, -5, 200, 1], [-(2**40), 7, 2**50, 9], device, 2, 20, policy=policy, max_tokens=600)
     clamped = plan([300, 0, 200, 1], [0, 7, INT32_MAX, 9], device, 2, 20, policy=policy, max_tokens=600)
     assert bucket_lists(bad) == bucket_lists(clamped)
+
+
+def test_int32_offsets_may_differ_by_more_than_int32_holds(device):
+    options = {"max_tokens": 2000, "num_heads": 2, "tile_size": 100, "num_buckets": 20, "causal": True}
+    q, kv = offsets([900] * 2, device, torch.int32), torch.tensor([-INT32_MAX, INT32_MAX, -9], dtype=torch.int32)
+    wanted = heap_plan([900] * 2, [INT32_MAX, 0], 2, 20, tile=100)
+    assert bucket_lists(assign_tiles(q, kv.to(device), **options)) == wanted
 
 
 @policies

@@ -128,6 +128,11 @@ def test_a_giant_request_keeps_its_buckets_to_itself():
     assert batch.busiest("parallel")[0] == 131072
 
 
+def test_work_beyond_int32_is_still_balanced():
+    lengths = [131072, 70000, *long_tail(np.random.default_rng(0), 6, 1.2, 30)]
+    assert Batch(lengths, lengths, heads=32).against_greedy().max() < 1.03
+
+
 def prefill_batches():
     rng = np.random.default_rng(0)
     tail, ragged, chunks = long_tail(rng, 6.5, 1.1, 256), rng.integers(1, 4096, 64), rng.integers(256, 2048, 16)

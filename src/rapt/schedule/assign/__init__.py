@@ -14,11 +14,13 @@ the gaps that pairs leave. Runs and singles are ordered by cost. Their costs are
 place by counting what is ahead of it in every request. That needs no sort, but its work grows with the square of the
 batch size.
 
-**Dealing** (`dealing.py`). The cap is 2% over the mean load, or what the loads so far and the next item make
-unavoidable. A round seats the buckets that have at least half the largest room under the cap, and deals to them back
+**Dealing** (`dealing.py`). The cap starts 2% over the mean load, or at a heavier item, and rises when the next item
+fits no bucket. A round seats the buckets that have at least half the largest room under the cap, and deals to them back
 and forth, one layer of consecutive items at a time, until a layer would break the cap. Back and forth over a sorted
-list is nearly even, so most batches take one or two rounds. Where the last two layers hold items large enough to
-matter, each round deals one layer only, the heaviest item to the lightest bucket.
+list is nearly even, so even lengths take one or two rounds, and long-tailed ones four or five. Where the last two
+layers hold items large enough to matter, each round deals one layer only, the heaviest item to the lightest bucket.
+
+Both kernels take about as long as one warp needs to run through them, so they keep to int32 and to few reductions.
 
 A few tiles on fewer buckets balance mostly by luck, and are quick to assign one by one, so they go to the greedy rule.
 

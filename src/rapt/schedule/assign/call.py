@@ -45,8 +45,9 @@ def assign_tiles(
         q_lens, kv_lens: [batch]. If given, they are used in place of the offsets' differences.
         causal: Whether a row sees only the keys up to its own, the last row being aligned with the last key.
         policy: "parallel" balances visible keys plus an overhead for each tile, and has tiles of one (request, head)
-            run at the same time. "greedy" is the classic rule, and takes one serial step a tile: by head, then by
-            request, then from the last tile to the first, each goes to the lightest bucket, the lowest on a tie.
+            run at the same time. It counts at most 2**28 keys of a request.
+            "greedy" is the classic rule, and takes one serial step a tile: by head, then by request, then from the
+            last tile to the first, each goes to the lightest bucket, the lowest on a tie.
             There tile t of n costs kv_len, or max(kv_len - (n - 1 - t) * tile_size, 0) if causal.
 
     Negative lengths count as 0, and a batch of more than `max_tokens` query rows leaves every bucket empty.

@@ -16,14 +16,14 @@ from rapt.schedule.assign.records import TileAssignment
 
 INT32_MAX = tl.constexpr(rules.INT32_MAX)
 CAP_MARGIN = tl.constexpr(rules.CAP_MARGIN)
+SAMPLED_ITEMS = tl.constexpr(rules.SAMPLED_ITEMS)
+SAMPLE_STEP = tl.constexpr(rules.SAMPLE_STEP)
 MATCHED_LAYERS = tl.constexpr(rules.MATCHED_LAYERS)
 MATCHED_SHARE = tl.constexpr(rules.MATCHED_SHARE)
 STUB_SHARE = tl.constexpr(rules.STUB_SHARE)
 
 # Entries of the result written at a time.
-BLOCK = tl.constexpr(512)
-# More than any item costs, so a bucket this far over the lightest is never matched.
-FAR_BEHIND = tl.constexpr(1 << 34)
+BLOCK = tl.constexpr(256)
 
 
 class Config(NamedTuple):
@@ -51,7 +51,7 @@ def _deal_greedily(items: Items, share: Share, count: tl.tensor, num_buckets: tl
     loads = tl.zeros([BUCKETS], tl.int32)
     tiles = tl.zeros([BUCKETS], tl.int32)
     for index in range(count):
-        cost = (tl.load(items.weights + index) >> COST_SHIFT).to(tl.int32)
+        cost = tl.load(items.weights + index)
         loads -= tl.min(tl.where(bucket < num_buckets, loads, INT32_MAX))
         takes = bucket == tl.min(tl.where(loads == 0, bucket, BUCKETS))
         is_own = (index >= share.first) & (index < share.end)
@@ -62,16 +62,22 @@ def _deal_greedily(items: Items, share: Share, count: tl.tensor, num_buckets: tl
 
 
 @triton.jit
-def _rank(lag: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr, ROWS: tl.constexpr) -> Any:
-    """Each bucket's place in order of `lag`, the lowest first on a tie. `keys` is this program's scratch."""
+def _last(values: tl.tensor) -> tl.tensor:
+    """Of a running sum, this is the total for fewer instructions than a reduction takes."""
+    return tl.sum(tl.gather(values, tl.full([1], values.shape[0] - 1, tl.int32), 0))
+
+
+@triton.jit
+def _rank(loads: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+    """Each bucket's place in order of load, the lowest first on a tie. `keys` is this program's scratch."""
     bucket = tl.arange(0, BUCKETS)
-    key = tl.minimum(lag, FAR_BEHIND) * BUCKETS + bucket
+    key = loads.to(tl.int64) * BUCKETS + bucket
     tl.store(keys + bucket, key)
     tl.debug_barrier()
     rank = tl.zeros([BUCKETS], tl.int32)
     for first in range(0, num_buckets, ROWS):
         other = first + tl.arange(0, ROWS)[None, :]
-        other_key = tl.load(keys + other, other < num_buckets, FAR_BEHIND * BUCKETS * 2)
+        other_key = tl.load(keys + other, other < num_buckets, INT32_MAX * BUCKETS)
         rank += tl.sum((other_key < key[:, None]).to(tl.int32), 1)
     tl.debug_barrier()  # the next round overwrites the keys
     return rank
@@ -104,20 +110,17 @@ def _deal_layers(
     while (depth == LAYERS) & (cursor < end):
         index = cursor + offset
         weights = tl.load(items.weights + index, index < limit, 0)
-        taken = tl.sum(weights, 1)
-        if tl.max((loads + (taken >> COST_SHIFT) > cap).to(tl.int32)) != 0:
-            running = loads[:, None] + (tl.cumsum(weights, 1) >> COST_SHIFT)
-            breaks_cap = (running > cap) & (weights != 0) & ((layer > 0) | (cursor > start))
-            depth = tl.min(tl.min(tl.where(breaks_cap, layer, LAYERS), 1))
-            weights = tl.where(layer < depth, weights, 0)
-            taken = tl.sum(weights, 1)
+        room = tl.where(seat < width, cap - loads, 0)[:, None]
+        first_over = tl.min(tl.where(tl.cumsum(weights >> COST_SHIFT, 1) > room, layer, LAYERS), 1)
+        depth = tl.maximum(tl.min(first_over), (cursor == start).to(tl.int32))
+        weights = tl.where(layer < depth, weights, 0)
+        sizes = weights & TILES_MASK
         if (cursor < share.end) & (cursor + depth * width > share.first):
-            sizes = weights.to(tl.int32) & TILES_MASK
             place = (tiles[:, None] + tl.cumsum(sizes, 1) - sizes).to(tl.int64) << 32
             is_own = (sizes != 0) & (index >= share.first) & (index < share.end)
             tl.store(share.places + index, place | tl.arange(0, BUCKETS)[:, None], is_own)
-        loads += taken >> COST_SHIFT
-        tiles += taken.to(tl.int32) & TILES_MASK
+        loads += tl.sum(weights >> COST_SHIFT, 1)
+        tiles += tl.sum(sizes, 1)
         cursor = tl.minimum(cursor + depth * width, end)
     return loads, tiles, cursor
 
@@ -138,37 +141,37 @@ def _deal_in_rounds(
     keys: tl.tensor,
     count: tl.tensor,
     work: tl.tensor,
+    sample: tl.tensor,
     num_buckets: tl.tensor,
     BUCKETS: tl.constexpr,
     LAYERS: tl.constexpr,
 ) -> tl.tensor:
-    """Returns each bucket's number of tiles."""
+    """Returns each bucket's number of tiles. `sample` holds the weights that the cap must start above."""
     exists = tl.arange(0, BUCKETS) < num_buckets
-    loads = tl.zeros([BUCKETS], tl.int64)
+    loads = tl.zeros([BUCKETS], tl.int32)
     tiles = tl.zeros([BUCKETS], tl.int32)
     target = (work + work // CAP_MARGIN) // num_buckets
+    cap = tl.maximum(target, tl.max(sample) >> COST_SHIFT)
     cursor = tl.zeros([], tl.int32)
     while cursor < count:
-        next_cost = tl.load(items.weights + cursor) >> COST_SHIFT
         end = count
         if cursor == 0:
-            cap = tl.maximum(target, next_cost)
             seat, width = tl.arange(0, BUCKETS), _opening_width(items, count, target, num_buckets)
         else:
-            heaviest = tl.max(loads)
-            lightest = tl.min(tl.where(exists, loads, heaviest))
-            cap = tl.maximum(tl.maximum(target, heaviest), lightest + next_cost)
-            if (count - cursor <= MATCHED_LAYERS * num_buckets) & (next_cost * MATCHED_SHARE > cap):
-                seat = tl.where(exists, _rank(loads - lightest, keys, num_buckets, BUCKETS, 2 * LAYERS), num_buckets)
+            next_cost = tl.load(items.weights + cursor) >> COST_SHIFT
+            lightest = tl.min(tl.where(exists, loads, INT32_MAX))
+            cap = tl.maximum(cap, lightest + next_cost)
+            if (count - cursor <= MATCHED_LAYERS * num_buckets) & (next_cost > cap // MATCHED_SHARE):
+                seat = tl.where(exists, _rank(loads, keys, num_buckets, BUCKETS, 2 * LAYERS), num_buckets)
                 has_item = exists & (cursor + seat < count)
                 cost = tl.load(items.weights + cursor + seat, has_item, 0) >> COST_SHIFT
                 # Seating stops at a bucket so heavy that the lightest had better take a second item.
                 width = tl.min(tl.where(has_item & (loads <= lightest + cost), num_buckets, seat))
                 end = cursor + width
             else:
-                seated = (exists & (loads + tl.maximum(next_cost, (cap - lightest) >> 1) <= cap)).to(tl.int32)
-                seat = tl.where(seated != 0, tl.cumsum(seated) - 1, num_buckets)
-                width = tl.sum(seated)
+                seated = exists & (loads + tl.maximum(next_cost, (cap - lightest) >> 1) <= cap)
+                seats_taken = tl.cumsum(seated.to(tl.int32))
+                seat, width = tl.where(seated, seats_taken - 1, num_buckets), _last(seats_taken)
         loads, tiles, cursor = _deal_layers(items, share, loads, tiles, seat, width, cursor, end, cap, BUCKETS, LAYERS)
     return tiles
 
@@ -183,14 +186,14 @@ def _store_entries(
 
 
 @triton.jit
-def _write_share(result: TileAssignment, items: Items, share: Share) -> None:
+def _write_share(result: TileAssignment, items: Items, share: Share, starts: tl.tensor) -> None:
     for first in range(share.first, share.end, BLOCK):
         index = first + tl.arange(0, BLOCK)
         mask = index < share.end
         place = tl.load(share.places + index, mask, 0)
         head, request = tl.load(items.heads + index, mask), tl.load(items.requests + index, mask)
         tile, partner = tl.load(items.tiles + index, mask), tl.load(items.partners + index, mask, -1)
-        position = tl.load(result.work_indptr + place.to(tl.int32), mask, 0) + (place >> 32).to(tl.int32)
+        position = tl.gather(starts, place.to(tl.int32), 0) + (place >> 32).to(tl.int32)
         _store_entries(result, position, tile, head, request, mask)
         _store_entries(result, position + 1, partner, head, request, partner >= 0)
 
@@ -208,21 +211,24 @@ def deal_items(
     BUCKETS: tl.constexpr = C.BUCKETS
     wait_for_previous_kernel(C)
     program, programs = tl.program_id(0), tl.num_programs(0)
-    count = tl.load(items.summary + ITEM_COUNT).to(tl.int32)
+    # Masked by the capacity, so as not to wait for the count.
+    sampled = tl.arange(0, SAMPLED_ITEMS // SAMPLE_STEP) * SAMPLE_STEP
+    sample = tl.load(items.weights + sampled, sampled < capacity, 0)
+    count = tl.load(items.summary + ITEM_COUNT)
     work, is_greedy = tl.load(items.summary + WORK), tl.load(items.summary + IS_GREEDY) != 0
     share_size = tl.cdiv(count, programs)
     share = Share(places, program * share_size, tl.minimum((program + 1) * share_size, count))
     if C.GREEDY or is_greedy:
         tiles = _deal_greedily(items, share, count, num_buckets, BUCKETS)
     else:
-        tiles = _deal_in_rounds(items, share, keys + program * BUCKETS, count, work, num_buckets, BUCKETS, C.LAYERS)
+        own_keys, sample = keys + program * BUCKETS, tl.where(sampled < count, sample, 0)
+        tiles = _deal_in_rounds(items, share, own_keys, count, work, sample, num_buckets, BUCKETS, C.LAYERS)
 
-    # Every program stores the same offsets, so none has to wait for another's.
-    bucket = tl.arange(0, BUCKETS)
-    tl.store(result.work_indptr, 0)
-    tl.store(result.work_indptr + 1 + bucket, tl.cumsum(tiles), bucket < num_buckets)
-    tl.debug_barrier()  # other threads read the offsets and the places
-    _write_share(result, items, share)
-    for first in range(tl.sum(tiles) + program * BLOCK, capacity, programs * BLOCK):
+    bucket, ends = tl.arange(0, BUCKETS), tl.cumsum(tiles)
+    tl.store(result.work_indptr, 0, program == 0)
+    tl.store(result.work_indptr + 1 + bucket, ends, (bucket < num_buckets) & (program == 0))
+    tl.debug_barrier()  # other threads read the places
+    _write_share(result, items, share, ends - tiles)
+    for first in range(_last(ends) + program * BLOCK, capacity, programs * BLOCK):
         unused = first + tl.arange(0, BLOCK)
         _store_entries(result, unused, -1, -1, -1, unused < capacity)

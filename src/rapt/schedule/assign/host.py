@@ -41,7 +41,7 @@ def assign_on_host(job: Job, result: TileAssignment) -> None:
     if job.greedy or job.num_buckets < tiles <= rules.FEW_TILES:
         buckets = _deal_greedily(_list_in_classic_order(requests, job.num_heads), job.num_buckets)
     else:
-        buckets = _deal_in_rounds(_list_by_cost(requests, job.num_heads, job.num_buckets), job.num_buckets)
+        buckets = _deal_in_rounds(*_list_by_cost(requests, job.num_heads, job.num_buckets), job.num_buckets)
 
     lists = [[(tile, item.head, item.request) for item in items for tile in item.tiles] for items in buckets]
     result.work_indptr.copy_(torch.tensor([0, *accumulate(map(len, lists))], device="cpu"))
@@ -102,8 +102,11 @@ def _groups(request: Request, index: int, work: int, num_buckets: int) -> list[t
     return [(priority, run), *[(request.classic_cost(tile), [(tile,)]) for tile in range(singles)]]
 
 
-def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> list[Item]:
+def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> tuple[list[Item], int]:
+    """Returns the items and the work, in the same units."""
+    requests = [request._replace(keys=min(request.keys, rules.MAX_KEYS)) for request in requests]
     work = num_heads * sum(request.cost(tile) for request in requests for tile in range(request.tiles))
+    halvings = (work // (rules.MAX_WORK + 1)).bit_length()
     groups = [
         (-priority, index, members)
         for index, request in enumerate(requests)
@@ -111,21 +114,21 @@ def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> 
     ]
     items = []
     for _, index, members in sorted(groups):
-        costs = [sum(map(requests[index].cost, tiles)) for tiles in members]
+        costs = [sum(map(requests[index].cost, tiles)) >> halvings for tiles in members]
         for head in range(num_heads):
             items += [Item(cost, index, head, tiles) for cost, tiles in zip(costs, members, strict=True)]
-    return items
+    return items, work >> halvings
 
 
-def _deal_in_rounds(items: list[Item], num_buckets: int) -> list[list[Item]]:
+def _deal_in_rounds(items: list[Item], work: int, num_buckets: int) -> list[list[Item]]:
     buckets: list[list[Item]] = [[] for _ in range(num_buckets)]
     loads = [0] * num_buckets
-    work = sum(item.cost for item in items)
     target = (work + work // rules.CAP_MARGIN) // num_buckets
+    cap = max([target, *(item.cost for item in items[: rules.SAMPLED_ITEMS : rules.SAMPLE_STEP])])
     cursor = 0
     while cursor < len(items):
         lightest, next_cost, left = min(loads), items[cursor].cost, len(items) - cursor
-        cap = max(target, max(loads), lightest + next_cost)
+        cap = max(cap, lightest + next_cost)
         if cursor == 0:
             seated, end = list(range(_opening_width(items, target, num_buckets))), len(items)
         elif left <= rules.MATCHED_LAYERS * num_buckets and next_cost * rules.MATCHED_SHARE > cap:
@@ -136,10 +139,11 @@ def _deal_in_rounds(items: list[Item], num_buckets: int) -> list[list[Item]]:
             seated = [bucket for bucket, load in enumerate(loads) if load + room <= cap]
             end = len(items)
 
-        first = cursor
-        while cursor < end:
+        first, fits = cursor, True
+        while fits and cursor < end:
             layer = list(zip(seated, items[cursor : cursor + len(seated)], strict=False))
-            if cursor > first and any(loads[bucket] + item.cost > cap for bucket, item in layer):
+            fits = all(loads[bucket] + item.cost <= cap for bucket, item in layer)
+            if cursor > first and not fits:
                 break
             for bucket, item in layer:
                 loads[bucket] += item.cost

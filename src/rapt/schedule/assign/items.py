@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-# A weight is cost << COST_SHIFT | tiles, so that one sum of weights gives a bucket's load and its tile count.
-COST_SHIFT = tl.constexpr(16)
-TILES_MASK = tl.constexpr((1 << 16) - 1)
+# A weight is cost << COST_SHIFT | tiles. For the greedy rule, whose costs take all 31 bits, it is the cost alone.
+COST_SHIFT = tl.constexpr(2)
+TILES_MASK = tl.constexpr(3)
 
 # The entries of `Items.summary`.
 ITEM_COUNT = tl.constexpr(0)
@@ -16,10 +16,10 @@ SUMMARY_SIZE = 3
 
 
 class Items(NamedTuple):
-    """Parallel vectors with an entry for each item, in the order of dealing, and their summary."""
+    """Parallel int32 vectors with an entry for each item, in the order of dealing, and their summary."""
 
-    summary: Any  # int64
-    weights: Any  # int64
+    summary: Any
+    weights: Any
     requests: Any
     heads: Any
     tiles: Any

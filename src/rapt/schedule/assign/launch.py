@@ -20,10 +20,11 @@ WARPS = 8
 LISTERS_PER_PROCESSOR = 4
 MAX_PARTS = 32
 # Every dealing program reads the whole list, so more of them would compete for L2.
-MAX_DEALERS = 32
-# Items that a dealing program holds in registers, padding included.
-DEALT_AT_A_TIME = 4096
-MAX_LAYERS = 128
+MAX_DEALERS = 64
+# Items that a dealing program holds in registers, padding included. A round pays for all, however few it deals.
+DEALT_AT_A_TIME = 2048
+# No real limit. Without one, ptxas spills to fit more programs on a processor than there ever are.
+DEALER_REGISTERS = 255
 # A dealing program holds every bucket's load. This is more programs than any GPU runs at once, and compiles in 25 s.
 MAX_BUCKETS = 16384
 
@@ -41,7 +42,7 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
     parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // job.batch, 1), MAX_PARTS)
     dealers = min(triton.cdiv(job.capacity, dealing.BLOCK.value), hardware.processors, MAX_DEALERS)
     buckets = max(triton.next_power_of_2(job.num_buckets), 32)
-    layers = min(max(DEALT_AT_A_TIME // buckets, 2), MAX_LAYERS)
+    layers = max(DEALT_AT_A_TIME // buckets, 2)
     chained = hardware.capability >= 90  # the dealer's launch then overlaps the listing
     scratch = _allocate(job.capacity, dealers * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -68,7 +69,7 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
             # Within one warp, the greedy rule's two reductions a tile need no barrier.
             num_warps=1 if job.greedy and buckets <= 512 else WARPS,
             num_stages=1,
-            **launch_options(chained),
+            **launch_options(chained, None if hardware.is_amd else DEALER_REGISTERS),
         )
 
 
@@ -85,7 +86,7 @@ def _dealing_config(*fields: int) -> dealing.Config:
 def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:
     # Triton would compile anew for a vector that is not 16-byte aligned.
     size = triton.cdiv(capacity, 4) * 4
-    wide = torch.empty(2 * size + keys + SUMMARY_SIZE, dtype=torch.int64, device=device)
-    weights, places, key_scratch, summary = wide.split([size, size, keys, SUMMARY_SIZE])
-    narrow = torch.empty((4, size), dtype=torch.int32, device=device)
-    return Scratch(Items(summary, weights, *narrow.unbind()), places, key_scratch)
+    places, key_scratch = torch.empty(size + keys, dtype=torch.int64, device=device).split([size, keys])
+    narrow = torch.empty(5 * size + SUMMARY_SIZE, dtype=torch.int32, device=device)
+    *vectors, summary = narrow.split([size] * 5 + [SUMMARY_SIZE])
+    return Scratch(Items(summary, *vectors), places, key_scratch)

@@ -10,6 +10,8 @@ from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, WORK, Items
 
 INT32_MAX = tl.constexpr(rules.INT32_MAX)
+MAX_KEYS = tl.constexpr(rules.MAX_KEYS)
+MAX_WORK = tl.constexpr(rules.MAX_WORK)
 TILE_OVERHEAD = tl.constexpr(rules.TILE_OVERHEAD)
 BLIND_TILE_COST = tl.constexpr(rules.BLIND_TILE_COST)
 FLAT_SPREAD = tl.constexpr(rules.FLAT_SPREAD)
@@ -21,12 +23,8 @@ FEW_TILES = tl.constexpr(rules.FEW_TILES)
 
 # Requests read, and items written, at a time.
 BLOCK = tl.constexpr(256)
-# One pass over the batch places LANES priorities: the run's, one below all others, and those of some singles.
+# Singles placed by one pass over the batch.
 LANES = tl.constexpr(8)
-RUN_LANE = tl.constexpr(0)
-END_LANE = tl.constexpr(1)
-SINGLES_PER_PASS = tl.constexpr(6)
-LOWEST_PRIORITY = tl.constexpr(-(1 << 40))
 
 
 class Config(NamedTuple):
@@ -53,7 +51,7 @@ class Request(NamedTuple):
     """One request or a block of them."""
 
     rows: Any
-    keys: Any  # int64
+    keys: Any
     tiles: Any
     spread: Any  # the classic cost of the last tile less that of the first
 
@@ -72,19 +70,23 @@ def _read_length(
     values: tl.tensor, stride: tl.tensor, index: tl.tensor, present: tl.tensor, IS_OFFSETS: tl.constexpr
 ) -> tl.tensor:
     entry = values + index.to(tl.int64) * stride
-    length = tl.load(entry, present, 0).to(tl.int64)
+    start, end = 0, tl.load(entry, present, 0)
     if IS_OFFSETS:
-        length = tl.load(entry + stride, present, 0).to(tl.int64) - length
-    return tl.minimum(tl.maximum(length, 0), INT32_MAX)
+        start, end = end, tl.load(entry + stride, present, 0)
+    if end.dtype == tl.int32:  # the difference can exceed int32, but not uint32
+        length = tl.minimum((tl.maximum(end, start) - start).to(tl.uint32), INT32_MAX)
+    else:
+        length = tl.minimum(tl.maximum(end - start, 0), INT32_MAX)
+    return length.to(tl.int32)
 
 
 @triton.jit
-def _read_request(batch: Batch, index: tl.tensor, C: Config) -> Request:
-    rows = _read_length(batch.q, batch.q_stride, index, index < batch.size, C.Q_IS_OFFSETS).to(tl.int32)
+def _read_request(batch: Batch, index: tl.tensor, C: Config, MOST_KEYS: tl.constexpr = MAX_KEYS) -> Request:
+    rows = _read_length(batch.q, batch.q_stride, index, index < batch.size, C.Q_IS_OFFSETS)
     keys = _read_length(batch.kv, batch.kv_stride, index, index < batch.size, C.KV_IS_OFFSETS)
     tiles = _tiles_in(rows, C)
     spread = tl.maximum(tiles - 1, 0) * (C.TILE_SIZE if C.CAUSAL else 0)
-    return Request(rows, keys, tiles, spread)
+    return Request(rows, tl.minimum(keys, MOST_KEYS), tiles, spread)
 
 
 @triton.jit
@@ -113,10 +115,10 @@ def _work(request: Request, C: Config) -> tl.tensor:
         # The last tile sees every key. Those before it see an arithmetic sequence, from `most` down.
         most = tl.maximum(request.keys - (request.rows - request.spread), 0)
         terms = tl.minimum(_tiles_in(most, C), request.tiles - 1)
-        visible = request.keys + (terms * (2 * most - (terms - 1) * C.TILE_SIZE) >> 1)
+        visible = request.keys + (terms.to(tl.int64) * (2 * most - (terms - 1) * C.TILE_SIZE) >> 1)
         seeing = terms + 1
     else:
-        visible = request.keys * request.tiles
+        visible = request.keys.to(tl.int64) * request.tiles
         seeing = request.tiles
     seeing = tl.where(request.keys > 0, seeing, 0).to(tl.int64)
     work = visible + seeing * TILE_OVERHEAD + (request.tiles - seeing) * BLIND_TILE_COST
@@ -127,7 +129,8 @@ def _work(request: Request, C: Config) -> tl.tensor:
 def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> Groups:
     is_paired = request.spread > request.keys // FLAT_SPREAD
     paired = tl.minimum(request.tiles, _tiles_in(request.keys, C))
-    pair_on_each = (request.keys + tl.maximum(request.keys - request.spread, 0) + 2 * TILE_OVERHEAD) * num_buckets
+    pair_cost = request.keys + tl.maximum(request.keys - request.spread, 0) + 2 * TILE_OVERHEAD
+    pair_on_each = pair_cost.to(tl.int64) * num_buckets
     quarter = tl.where((request.tiles >= SHORT_REQUEST_TILES) | (index % 4 == 0), (paired + 3) >> 2, 0)
     most_paired = tl.where(pair_on_each * QUARTER_SINGLE_BELOW > work, paired - quarter, paired)
     paired = tl.where(pair_on_each * HALF_SINGLE_BELOW > work, paired >> 1, most_paired)
@@ -138,70 +141,106 @@ def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl
 
 
 @triton.jit
-def _survey(batch: Batch, own: tl.tensor, C: Config) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For one head: the batch's tiles, those of the requests before `own`, and the work."""
+def _survey(batch: Batch, C: Config) -> tuple[tl.tensor, tl.tensor]:
+    """For one head: the batch's tiles, exact only up to FEW_TILES, and its work."""
     rows = tl.zeros([BLOCK], tl.int64)
     work = tl.zeros([BLOCK], tl.int64)
     tiles = tl.zeros([BLOCK], tl.int32)
-    earlier = tl.zeros([BLOCK], tl.int32)
     for first in range(0, batch.size, BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        request = _read_request(batch, index, C)
+        request = _read_request(batch, first + tl.arange(0, BLOCK), C)
         rows += request.rows
         work += _work(request, C)
         tiles += request.tiles
-        earlier += tl.where(index < own, request.tiles, 0)
+    # Packed, to share one reduction. The mask keeps a tile count that overflowed from changing the rows.
+    sizes = (tl.minimum(rows, INT32_MAX) << 16) + (tl.minimum(tiles, FEW_TILES + 1) & 0xFF)
+    sizes, work = tl.split(tl.sum(tl.join(sizes, work), 0))
     # More rows than promised would overrun the list, so such a batch has no tiles.
-    return tl.where(tl.sum(rows) <= batch.max_tokens, tl.sum(tiles), 0), tl.sum(earlier), tl.sum(work)
+    return tl.where(sizes >> 16 <= batch.max_tokens, sizes & 0xFFFF, 0), work
 
 
 @triton.jit
-def _count_ahead(
-    batch: Batch, own: tl.tensor, priorities: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config
-) -> tl.tensor:
-    """For one head: how many items come before each of request `own`'s `priorities`. Earlier requests win ties."""
-    ahead = tl.zeros([LANES, BLOCK], tl.int32)
+def _ahead(request: Request, groups: Groups, wins_ties: tl.tensor, priority: tl.tensor, C: Config) -> tl.tensor:
+    """For one head: how many of a request's items come before an item of `priority`."""
+    ahead = tl.where(groups.run_priority + wins_ties > priority, groups.run_items, 0)
+    if C.CAUSAL:
+        lead = _classic_cost(request, groups.singles - 1, C) + wins_ties - priority
+        ahead += _tiles_in(tl.minimum(tl.maximum(lead, 0), groups.singles * C.TILE_SIZE), C)
+    return ahead
+
+
+@triton.jit
+def _count_ahead(batch: Batch, priorities: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> tl.tensor:
+    """For one head: how many items come before each of this request's `priorities`. Earlier requests win ties."""
+    ahead = tl.zeros([priorities.shape[0], BLOCK], tl.int32)
     for first in range(0, batch.size, BLOCK):
         index = first + tl.arange(0, BLOCK)[None, :]
         request = _read_request(batch, index, C)
         groups = _groups(request, index, work, num_buckets, C)
-        wins_ties = (index < own).to(tl.int32)
-        ahead += tl.where(groups.run_priority + wins_ties > priorities[:, None], groups.run_items, 0)
-        if C.CAUSAL:
-            lead = _classic_cost(request, groups.singles - 1, C) + wins_ties - priorities[:, None]
-            ahead += _tiles_in(tl.minimum(tl.maximum(lead, 0), groups.singles * C.TILE_SIZE), C)
+        ahead += _ahead(request, groups, (index < tl.program_id(0)).to(tl.int32), priorities[:, None], C)
     return tl.sum(ahead, 1)
+
+
+@triton.jit
+def _place_run(
+    batch: Batch, priority: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config
+) -> tuple[tl.tensor, tl.tensor]:
+    """For one head: how many items come before this request's run, and how many there are in all."""
+    ahead = tl.zeros([BLOCK], tl.int32)
+    count = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, batch.size, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        request = _read_request(batch, index, C)
+        groups = _groups(request, index, work, num_buckets, C)
+        ahead += _ahead(request, groups, (index < tl.program_id(0)).to(tl.int32), priority, C)
+        count += groups.singles + groups.run_items
+    ahead, count = tl.split(tl.sum(tl.join(ahead, count), 0))
+    return ahead, count
 
 
 @triton.jit
 def _store_items(
     items: Items,
     position: tl.tensor,
-    cost: tl.tensor,
-    own: tl.tensor,
+    weight: tl.tensor,
     head: tl.tensor,
     tile: tl.tensor,
     partner: tl.tensor,
     mask: tl.tensor,
 ) -> None:
-    tl.store(items.weights + position, (cost << COST_SHIFT) + tl.where(partner < 0, 1, 2), mask)
-    tl.store(items.requests + position, own, mask)
+    tl.store(items.weights + position, weight, mask)
+    tl.store(items.requests + position, tl.program_id(0), mask)
     tl.store(items.heads + position, head, mask)
     tl.store(items.tiles + position, tile, mask)
     tl.store(items.partners + position, partner, mask)
 
 
 @triton.jit
-def _list_in_classic_order(
-    items: Items, request: Request, earlier: tl.tensor, head_tiles: tl.tensor, num_heads: tl.tensor, C: Config
-) -> None:
+def _list_in_classic_order(items: Items, batch: Batch, num_heads: tl.tensor, C: Config) -> tl.tensor:
+    """Returns the length of the whole list."""
     own, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    tiles = tl.zeros([BLOCK], tl.int32)
+    earlier = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, batch.size, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        other_tiles = _read_request(batch, index, C).tiles
+        tiles += other_tiles
+        earlier += tl.where(index < own, other_tiles, 0)
+    head_tiles, start = tl.split(tl.sum(tl.join(tiles, earlier), 0))
+
+    request = _read_request(batch, own, C, INT32_MAX)
     for first in range(part * BLOCK, request.tiles * num_heads, parts * BLOCK):
         index = first + tl.arange(0, BLOCK)
         head, from_last = index // request.tiles, index % request.tiles
         tile = request.tiles - 1 - from_last
         cost = tl.maximum(_classic_cost(request, tile, C), 0)
-        _store_items(items, head * head_tiles + earlier + from_last, cost, own, head, tile, -1, head < num_heads)
+        _store_items(items, head * head_tiles + start + from_last, cost, head, tile, -1, head < num_heads)
+    return head_tiles * num_heads
+
+
+@triton.jit
+def _first_single() -> tl.tensor:
+    """Singles start from the last part and the run from the first, so that the two are placed at the same time."""
+    return (tl.num_programs(1) - 1 - tl.program_id(1)) * LANES
 
 
 @triton.jit
@@ -213,35 +252,39 @@ def _list_by_cost(
     num_heads: tl.tensor,
     num_buckets: tl.tensor,
     C: Config,
-) -> tl.tensor:
-    """Returns the length of the whole list."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the length of the whole list, which only a first part is sure to know, and the work in its units."""
     own, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     groups = _groups(request, own, work, num_buckets, C)
-    lane = tl.arange(0, LANES)
-    starts = tl.zeros([LANES], tl.int32)
-    # Every part makes one pass at least, to learn where the run starts.
-    first_single = part * SINGLES_PER_PASS
-    for first in range(first_single, tl.maximum(groups.singles, first_single + 1), parts * SINGLES_PER_PASS):
-        single = first + lane - (LANES - SINGLES_PER_PASS)
-        priorities = tl.where(lane == END_LANE, LOWEST_PRIORITY, _classic_cost(request, single, C))
-        priorities = tl.where(lane == RUN_LANE, groups.run_priority, priorities)
-        starts = _count_ahead(batch, own, priorities, work, num_buckets, C) * num_heads
-        if C.CAUSAL:
-            cost = _cost(request, single, C)[:, None]
-            for first_head in range(0, num_heads, BLOCK // LANES):
-                heads = first_head + tl.arange(0, BLOCK // LANES)[None, :]
-                mask = ((single >= first) & (single < groups.singles))[:, None] & (heads < num_heads)
-                _store_items(items, starts[:, None] + heads, cost, own, heads, single[:, None], -1, mask)
+    halvings = tl.zeros([], tl.int32)
+    while work >> halvings > MAX_WORK:
+        halvings += 1
 
-    run_start = tl.sum(tl.where(lane == RUN_LANE, starts, 0))
-    for first in range(part * BLOCK, groups.run_items * num_heads, parts * BLOCK):
-        index = first + tl.arange(0, BLOCK)
-        head, from_last = index // groups.run_items, index % groups.run_items
-        tile = request.tiles - 1 - from_last
-        partner = tl.where(groups.is_paired, groups.singles + from_last, -1)
-        run_cost = _cost(request, tile, C) + tl.where(groups.is_paired, _cost(request, partner, C), 0)
-        _store_items(items, run_start + index, run_cost, own, head, tile, partner, head < num_heads)
-    return tl.sum(tl.where(lane == END_LANE, starts, 0))
+    if C.CAUSAL:
+        for first in range(_first_single(), groups.singles, parts * LANES):
+            priorities = _classic_cost(request, first + tl.arange(0, LANES), C)
+            # Broadcasting would do, but Triton then passes every store's pointers through shared memory.
+            lane = tl.arange(0, BLOCK) % LANES
+            start = tl.gather(_count_ahead(batch, priorities, work, num_buckets, C), lane, 0) * num_heads
+            single = first + lane
+            weight = (_cost(request, single, C) >> halvings << COST_SHIFT) + 1
+            for first_head in range(0, num_heads, BLOCK // LANES):
+                heads = first_head + tl.arange(0, BLOCK) // LANES
+                mask = (single < groups.singles) & (heads < num_heads)
+                _store_items(items, start + heads, weight, heads, single, -1, mask)
+
+    count = tl.zeros([], tl.int32)
+    if (part == 0) | (groups.run_items * num_heads > part * BLOCK):
+        run_start, count = _place_run(batch, groups.run_priority, work, num_buckets, C)
+        for first in range(part * BLOCK, groups.run_items * num_heads, parts * BLOCK):
+            index = first + tl.arange(0, BLOCK)
+            head, from_last = index // groups.run_items, index % groups.run_items
+            tile = request.tiles - 1 - from_last
+            partner = tl.where(groups.is_paired, groups.singles + from_last, -1)
+            cost = _cost(request, tile, C) + tl.where(groups.is_paired, _cost(request, partner, C), 0)
+            run_weight = (cost >> halvings << COST_SHIFT) + tl.where(groups.is_paired, 2, 1)
+            _store_items(items, run_start * num_heads + index, run_weight, head, tile, partner, head < num_heads)
+    return count * num_heads, (work >> halvings).to(tl.int32)
 
 
 @triton.jit(
@@ -260,22 +303,22 @@ def list_items(
     num_buckets: tl.tensor,
     C: Config,
 ) -> None:
-    """The grid is (requests, parts). A long request's parts share its items; a short one needs only the first."""
+    """The grid is (requests, parts). A long request's parts share its items; a short one needs one or two."""
     let_next_kernel_start(C)
     own, part = tl.program_id(0), tl.program_id(1)
     batch = Batch(q, q_stride, kv, kv_stride, batch_size, max_tokens)
     request = _read_request(batch, own, C)
     writes_summary = (own == 0) & (part == 0)
-    may_have_singles = (request.spread > 0) & (request.tiles > part * SINGLES_PER_PASS)
+    may_have_singles = (request.spread > 0) & (request.tiles > _first_single())
     if writes_summary | may_have_singles | (request.tiles.to(tl.int64) * num_heads > part * BLOCK):
-        head_tiles, earlier, head_work = _survey(batch, own, C)
-        count, work = head_tiles * num_heads, head_work * num_heads
-        is_greedy = (count > num_buckets) & (count <= FEW_TILES)
-        if count > 0:
+        head_tiles, head_work = _survey(batch, C)
+        is_greedy = (head_tiles * num_heads > num_buckets) & (head_tiles * num_heads <= FEW_TILES)
+        count, work = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+        if head_tiles > 0:
             if C.GREEDY or is_greedy:
-                _list_in_classic_order(items, request, earlier, head_tiles, num_heads, C)
+                count = _list_in_classic_order(items, batch, num_heads, C)
             else:
-                count = _list_by_cost(items, batch, request, work, num_heads, num_buckets, C)
+                count, work = _list_by_cost(items, batch, request, head_work * num_heads, num_heads, num_buckets, C)
         tl.store(items.summary + ITEM_COUNT, count, writes_summary)
         tl.store(items.summary + WORK, work, writes_summary)
         tl.store(items.summary + IS_GREEDY, is_greedy, writes_summary)

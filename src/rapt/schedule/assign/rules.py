@@ -7,6 +7,11 @@ TILE_OVERHEAD = 64
 # A tile that sees no key only stores zeros.
 BLIND_TILE_COST = 16
 
+# So that its arithmetic fits int32, the parallel policy counts at most MAX_KEYS keys of a request, and halves all costs
+# until their sum is at most MAX_WORK.
+MAX_KEYS = 2**28
+MAX_WORK = 2**29 - 1
+
 # A request's tiles count as equal if they differ by at most 1 / FLAT_SPREAD of its keys.
 FLAT_SPREAD = 8
 # With fewer than this many of a request's pairs to a mean load, all, half or a quarter of its tiles stay single.
@@ -18,6 +23,10 @@ SHORT_REQUEST_TILES = 16
 
 # Buckets are filled to 1 / CAP_MARGIN over the mean load. A tighter cap takes more rounds.
 CAP_MARGIN = 48
+# The cap starts no lower than every SAMPLE_STEP-th of the first SAMPLED_ITEMS items. That is one in each 32 bytes of
+# the list, so reading them also brings it into L1 for the rounds.
+SAMPLED_ITEMS = 4096
+SAMPLE_STEP = 8
 # The last MATCHED_LAYERS layers are matched to buckets by load, if their items exceed 1 / MATCHED_SHARE of the cap.
 MATCHED_LAYERS = 2
 MATCHED_SHARE = 24
