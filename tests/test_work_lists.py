@@ -14,29 +14,30 @@ HEADS, KV_HEADS = 6, 3
 CAUSAL = Band(right=0)
 
 
-def plan(requests, workers, device, band=CAUSAL, invariant=False):
+def plan(requests, workers, device, band=CAUSAL, invariant=False, keys=128):
     q_lens, kv_lens = map(list, zip(*requests, strict=True))
     sizes = len(requests), HEADS, KV_HEADS, 64, 64, sum(q_lens), max(kv_lens)
     facts = {"page_size": 16, "ragged_q": True, "ragged_kv": True, "invariant": invariant}
     problem = Problem(Addressing.PAGED, torch.float16, torch.float16, *sizes, 0.125, band, **facts)
-    return worker_items(problem, Tiling(128, 128, workers), q_lens, kv_lens, device)
+    return worker_items(problem, Tiling(128, keys, workers), q_lens, kv_lens, device)
 
 
-def visible_blocks(q_len, kv_len, tile, band):
+def visible_blocks(q_len, kv_len, tile, band, keys):
     """Counted key by key from the design's formula. A tile is 64 tokens of a group of two."""
-    first, last = 64 * tile + kv_len - q_len, min(64 * tile + 63, q_len - 1) + kv_len - q_len
+    shift = 0 if band.top_left else kv_len - q_len
+    first, last = 64 * tile + shift, min(64 * tile + 63, q_len - 1) + shift
     low = 0 if band.left is None else max(first - band.left, 0)
     high = kv_len if band.right is None else min(last + band.right + 1, kv_len)
-    return sorted({key // 128 for key in range(low, high)})
+    return sorted({key // keys for key in range(low, high)})
 
 
-def assert_covers(lists, requests, band):
+def assert_covers(lists, requests, band, keys=128):
     blocks, splits = defaultdict(list), defaultdict(list)
     for item in (item for items in lists for item in items):
         blocks[item[:3]] += range(item.first_block, item.end_block)
         splits[item[:3]].append(item.is_split)
     expected = {
-        (request, head, tile): visible_blocks(q_len, kv_len, tile, band)
+        (request, head, tile): visible_blocks(q_len, kv_len, tile, band, keys)
         for request, (q_len, kv_len) in enumerate(requests)
         for tile in range(-(-q_len // 64))
         for head in range(KV_HEADS)
@@ -45,7 +46,11 @@ def assert_covers(lists, requests, band):
     for tile, visible in expected.items():
         assert sorted(blocks[tile]) == visible if visible else len(blocks[tile]) == 1, tile
         assert splits[tile] == [len(splits[tile]) > 1] * len(splits[tile]), tile
-    assert all(sum(item.is_split for item in items) <= 2 for items in lists)
+    for items in lists:
+        # A worker has one slot for a tile that it starts, and one for a tile that it continues.
+        starts = [item.first_block == min(blocks[item[:3]]) for item in items if item.is_split]
+        assert starts.count(True) <= 1
+        assert starts.count(False) <= 1
 
 
 def long_tailed(count, seed, prefills):
@@ -82,6 +87,15 @@ def test_a_window_schedules_no_block_left_of_it(kernel_device):
     band = Band(left=300, right=20)
     for workers in worker_counts(kernel_device):
         assert_covers(plan(BATCHES["mixed"], workers, kernel_device, band), BATCHES["mixed"], band)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "band"),
+    [((1024, 512), Band(right=0, top_left=True)), ((768, 768), Band(right=384)), ((193, 482), CAUSAL)],
+)
+def test_a_cut_splits_one_tile_where_pairs_outgrow_their_estimate(kernel_device, lengths, band):
+    for workers in (5, 11, 132) if kernel_device.type == "cuda" else (11,):
+        assert_covers(plan([lengths], workers, kernel_device, band, keys=16), [lengths], band, keys=16)
 
 
 def test_equal_streams_that_fit_are_not_split(kernel_device):

@@ -8,7 +8,7 @@ from torch import Tensor
 from rapt.pipelines.hopper import RULES as FORWARD_RULES
 from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.problem.hardware import Hardware
-from rapt.problem.places import has_kv_offsets, key_places, query_places
+from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, ceil_div
 from rapt.workspace import Workspace
@@ -44,11 +44,10 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
     keys, stages = _BLOCKS[problem.dim]
     shares = _shares(problem, hardware, keys)
-    entries = 1 if has_kv_offsets(problem) else problem.batch
     # Under a causal band, two waves of programs are enough for the short ones to level out the long.
     places = key_places(problem, keys) // max(problem.batch, 1)
     section = 1 if problem.band.right is None else ceil_div(2 * hardware.processors, max(places, 1))
-    return KeySweep(keys, stages, shares, min(section, entries * problem.kv_heads * shares))
+    return KeySweep(keys, stages, shares, min(section, problem.kv_entries * problem.kv_heads * shares))
 
 
 def _tiles(problem: Problem) -> int:
@@ -61,7 +60,7 @@ def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if sweep.shares == 1:
         return Scratch(stats, zeroed, None)
-    keys = (1 if has_kv_offsets(problem) else problem.batch), problem.kv_rows, problem.kv_heads, problem.dim
+    keys = problem.kv_entries, problem.kv_rows, problem.kv_heads, problem.dim
     return Scratch(stats, zeroed, workspace.take("shares", (2, sweep.shares, *keys), torch.float32))
 
 

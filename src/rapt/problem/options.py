@@ -56,8 +56,8 @@ def check_options(options: Options, addressing: Addressing) -> Scoring:
         raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
     return Scoring(
         _band(options),
-        None if options.scale is None else finite_number("scale", options.scale),
-        None if options.softcap is None else positive_number("softcap", options.softcap),
+        None if options.scale is None else _moderate("scale", finite_number("scale", options.scale)),
+        None if options.softcap is None else _moderate("softcap", positive_number("softcap", options.softcap)),
         dropout_p,
     )
 
@@ -99,3 +99,10 @@ def _dropout(dropout_p: object, addressing: Addressing) -> float:
     if probability > 0 and addressing is Addressing.PAGED:
         raise UnsupportedError(f"dropout_p is {probability}, but a paged call has no dropout; it must be 0")
     return probability
+
+
+def _moderate(name: str, number: float) -> float:
+    """Kernels take the scale, the cap and their quotient as normal float32 numbers."""
+    if number != 0 and not 1e-18 <= abs(number) <= 1e18:
+        raise ValueError(f"{name} is {number}; its magnitude must be from 1e-18 to 1e18")
+    return number

@@ -16,7 +16,7 @@ def has_q_offsets(problem: Problem) -> bool:
 
 
 def has_kv_offsets(problem: Problem) -> bool:
-    return problem.addressing is Addressing.VARLEN and not problem.batched_kv
+    return problem.addressing is Addressing.VARLEN and not problem.padded_kv
 
 
 def stored_keys(problem: Problem) -> int:

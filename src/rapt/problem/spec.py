@@ -53,7 +53,6 @@ class Problem(NamedTuple):
     q_aligned: bool = True  # of q and of out
     kv_aligned: bool = True  # of k and v, which also are not empty
     v_in_k: bool = False  # v is a view of k's first v_dim columns
-    batched_kv: bool = False  # varlen without kv_offsets: k is [batch, keys, ...], and kv_rows counts one entry
     dropout_p: float = 0.0
     # A varlen call whose queries alone are packed: k and v have an entry of kv_rows keys for each request, no offsets.
     padded_kv: bool = False

@@ -26,8 +26,6 @@ class Tiling(NamedTuple):
     workers: int  # programs that the GPU holds at once
     # What a tile costs beyond its key blocks, in blocks.
     overhead: int = 1
-    # The fewest blocks that a worker is given before the next one gets any: below this, a split does not pay.
-    shortest_span: int = 2
     # The time of a stream's block, in sixteenths of a full tile's: with bandwidth to spare, and with none.
     stream_costs: tuple[int, int] = (16, 16)
     # Streams alone stay whole if that loads no worker more than this many 128ths over the mean, since the bandwidth

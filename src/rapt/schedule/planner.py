@@ -26,6 +26,8 @@ _CHUNK = tl.constexpr(lists.CHUNK)
 _LANES = tl.constexpr(64)
 # The cost of a step whose block comes from L2.
 _STEP = tl.constexpr(16)
+# The fewest blocks that a worker is given before the next one gets any: below this, a split does not pay.
+_SHORTEST_SPAN = tl.constexpr(2)
 # A sort key holds the steps and the request in 31 bits.
 _MOST_SORTED_STEPS = tl.constexpr(2**31 // lists.CHUNK - 1)
 
@@ -95,7 +97,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     step = tl.where(shared > 0, _STEP, stream_step)
     overhead = reveal(plan.overhead)
     mean = tl.cdiv(streamed * stream_step + shared * _STEP, workers)
-    mean = tl.maximum(mean, (reveal(plan.shortest_span) + overhead) * step)
+    mean = tl.maximum(mean, (_SHORTEST_SPAN + overhead) * step)
     mean_steps = mean // step
     slack = overhead + 1 + (mean_steps * tl.where(shared > 0, 1, reveal(plan.stream_slack)) >> 7)
     # A long unit in the first round would end the dealing early, unless that round is the only one.
@@ -248,7 +250,6 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         dealt_capacity=opaque(lists.dealt_capacity(problem, tiling)),
         slot_stride=opaque(slots_per_worker(problem)),
         overhead=opaque(tiling.overhead),
-        shortest_span=opaque(tiling.shortest_span),
         least_stream_cost=opaque(tiling.stream_costs[0]),
         most_stream_cost=opaque(tiling.stream_costs[1]),
         stream_slack=opaque(tiling.stream_slack),

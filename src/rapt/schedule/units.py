@@ -28,7 +28,6 @@ class Planning(NamedTuple):
     dealt_capacity: Any
     slot_stride: Any
     overhead: Any
-    shortest_span: Any
     least_stream_cost: Any
     most_stream_cost: Any
     stream_slack: Any
@@ -42,7 +41,7 @@ class Requests(NamedTuple):
     sequence: Any
     tiles: Any  # of one head
     units: Any
-    steps: Any  # of one unit; where a window bends the ramp, of about the longest
+    steps: Any  # of one unit; an estimate where the band bends the ramp
 
 
 @triton.jit
@@ -65,14 +64,14 @@ def survey(plan: Planning, request: tl.tensor, G: tl.constexpr) -> Requests:
 
 
 @triton.jit
-def _cut(step: tl.tensor, steps: tl.tensor, lead: tl.tensor, first: tl.tensor, end: tl.tensor, G: tl.constexpr) -> Any:
-    """The block at which a unit's step falls in one of its tiles, whose blocks begin at step `lead`."""
+def _cut(step: tl.tensor, lead: tl.tensor, last: tl.tensor, first: tl.tensor, end: tl.tensor, G: tl.constexpr) -> Any:
+    """The block at which a unit's step falls in one of its tiles, whose blocks lie from step `lead` to `last`."""
     block = tl.minimum(tl.maximum(first + step - lead, first), end)
     if G.INVARIANT:
         _, below, above = segment_at(block, G)
         below, above = tl.maximum(below, first), tl.minimum(above, end)
         block = tl.where(block - below < above - block, below, above)
-    return tl.where(step <= 0, first, tl.where(step >= steps, end, block))
+    return tl.where(step <= 0, first, tl.where(step >= last, end, block))
 
 
 @triton.jit
@@ -98,9 +97,13 @@ def append_items(
     first, end = tile_blocks(tile, requests.sequence, plan.band, G)
     start, stop, slot = first, end, NONE
     if left_out is not None:
-        lead = tl.where(second, requests.steps - (end - first), reveal(plan.overhead))
-        start = _cut(left_out[0], requests.steps, lead, first, end, G)
-        stop = _cut(requests.steps - left_out[1], requests.steps, lead, first, end, G)
+        # A unit's steps are an estimate. The first tile ends where the second begins, whatever it still has left, so
+        # that no cut falls inside both.
+        second_blocks = tl.where(second, end - first, _blocks(tiles - 1 - tile, requests.sequence, plan.band, G))
+        lead = tl.where(second, requests.steps - second_blocks, reveal(plan.overhead))
+        last = tl.where(second | (tiles == 1), requests.steps, requests.steps - second_blocks)
+        start = _cut(left_out[0], lead, last, first, end, G)
+        stop = _cut(requests.steps - left_out[1], lead, last, first, end, G)
         wanted = wanted & (start < stop)
     index = at + tl.cumsum(wanted.to(tl.int32), 0) - 1
     if left_out is not None:

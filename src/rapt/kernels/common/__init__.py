@@ -16,6 +16,7 @@ from rapt.kernels.common import (
     results,
     segments,
     softmax,
+    stats,
     tiles,
     work,
 )
@@ -27,7 +28,7 @@ def _settle_cache_keys() -> None:
     Hashing the shared ones in a fixed order lets a process reuse the binaries of another that launched the kernels in
     a different order.
     """
-    for module in (arguments, chain, dropout, lengths, mask, numbers, results, segments, softmax, tiles, work):
+    for module in (arguments, chain, dropout, lengths, mask, numbers, results, segments, softmax, stats, tiles, work):
         for function in vars(module).values():
             if isinstance(function, JITFunction):
                 _ = function.cache_key

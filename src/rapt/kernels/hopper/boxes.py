@@ -1,22 +1,66 @@
-"""Tiles that come by TMA: their descriptors, their copies, and the clearing of rows that belong to someone else."""
+"""Tiles that come by TMA: their descriptors and their copies."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.hopper.channel import BOX_LAYOUT, PANEL, Channel, strip
-from rapt.kernels.hopper.compat import thread_barrier, tma_load
+from rapt.kernels.hopper.channel import PANEL, Channel, strip, swizzled
+from rapt.kernels.hopper.compat import tma_load
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    """The stride of an axis of one entry may be anything, but TMA checks its alignment."""
+    return [
+        stride if size > 1 else tensor.shape[-1] for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
 
 
 def descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
-    """Of an [outer, rows, heads, dim] view, addressed as (outer, head, row, column)."""
-    outer, rows, heads, dim = tensor.shape
-    # The stride of an axis of one entry may be anything, but TMA checks its alignment.
-    strides = [stride if size > 1 else dim for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    """Of an [outer, rows, heads, dim] view, addressed as (outer, head, row)."""
+    (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
     shape, box = [outer, heads, rows, dim], [1, 1, box_rows, PANEL.value]
-    return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, BOX_LAYOUT.value)
+    return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, swizzled(4))
+
+
+class _Before(NamedTuple):
+    """Stands for a tensor that starts some elements before a real one."""
+
+    tensor: Tensor
+    elements: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() - self.elements * self.tensor.element_size()
+
+
+def bounded_descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
+    """Likewise, for boxes that end anywhere in zeros: see `bounded_box`.
+
+    TMA only clears what lies past an axis's end. So one axis picks the row at which a box's data ends, and another,
+    one box long, counts up to that row. Nothing before the tensor's start is ever read.
+    """
+    (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
+    shape, box = [outer, heads, rows + 1, box_rows, dim], [1, 1, 1, box_rows, PANEL.value]
+    steps = [strides[0], strides[2], strides[1], strides[1], 1]
+    return TensorDescriptor(_Before(tensor, box_rows * strides[1]), shape, steps, box, swizzled(5))
+
+
+@gluon.jit
+def bounded_box(
+    source: tma.tensor_descriptor, request: gl.tensor, head: gl.tensor, row: gl.tensor, rows: gl.tensor
+) -> gl.tuple:
+    """The place of a box that has `rows` rows from `row` on, and then zeros."""
+    BOX: gl.constexpr = source.block_shape[3]
+    rows = gl.minimum(gl.maximum(rows, 0), BOX)
+    return gl.minimum(request, source.shape[0] - 1), head, row + rows, BOX - rows
 
 
 @gluon.jit
@@ -28,23 +72,7 @@ def copy_box(
     box: gl.tensor,
     at: gl.tuple,
 ) -> None:
-    """Fills a buffer's box-th run of rows from (outer, head, row). What lies outside the tensor arrives as zeros."""
+    """Fills a buffer's box-th run of rows from the place `at`. What lies outside the tensor arrives as zeros."""
     for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
-        target = strip(channel, count, panel, box, source.block_shape[2], AS_BOX=True)
-        tma_load(source, [at[0], at[1], at[2], panel * PANEL], barrier, target)
-
-
-@gluon.jit
-def clear_rows_outside(channel: Channel, count: gl.tensor, first: gl.tensor, end: gl.tensor) -> None:
-    """Zeroes all of a full buffer but rows `first` to `end`: a zero weight would not stop their NaN."""
-    ROWS: gl.constexpr = 4 * gl.num_warps()
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
-    for index in range(channel.buffers.shape[1] // ROWS):
-        top = index * ROWS
-        if (top < first) | (top + ROWS > end):
-            row = top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-            for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
-                rows = strip(channel, count, panel, index, ROWS)
-                rows.store(gl.where((row >= first) & (row < end), rows.load(LAYOUT), 0.0))
-    fence_async_shared()
-    thread_barrier()
+        target = strip(channel, count, panel, box, source.block_shape[len(at) - 1], len(at) + 1)
+        tma_load(source, at + (gl.to_tensor(panel * PANEL),), barrier, target)  # noqa: RUF005

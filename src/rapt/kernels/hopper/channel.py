@@ -17,10 +17,14 @@ PANEL = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 # Of the 16 named barriers, Triton takes two and one for each worker partition.
 _FIRST_RING_BARRIER = gl.constexpr(7)
 _RING_BARRIERS = gl.constexpr(7)
+
+
+@gluon.constexpr_function
+def swizzled(axes: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank=axes)
 
 
 class Channel(NamedTuple):
@@ -105,6 +109,11 @@ def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
     return channel.buffers.index(_stage(channel, count))
 
 
+@gluon.constexpr_function
+def _strips_shape(strips: int, rows: int, axes: int) -> list[int]:
+    return [strips, *[1] * (axes - 2), rows, PANEL.value]
+
+
 @gluon.jit
 def strip(
     channel: Channel,
@@ -112,16 +121,14 @@ def strip(
     panel: gl.tensor,
     index: gl.tensor,
     ROWS: gl.constexpr,
-    AS_BOX: gl.constexpr = False,
+    AXES: gl.constexpr = 2,
 ) -> gl.shared_memory_descriptor:
-    """The index-th run of ROWS rows in one panel of a buffer; as a TMA box, it has four axes."""
+    """The index-th run of ROWS rows in one panel of a buffer, with leading axes of one entry up to AXES."""
     STRIPS: gl.constexpr = channel.buffers.shape[1] // ROWS
     PANELS: gl.constexpr = channel.buffers.shape[2] // PANEL
     ALL: gl.constexpr = channel.buffers.shape[0] * PANELS * STRIPS
-    if AS_BOX:
-        strips = reinterpret(channel.buffers, (ALL, 1, 1, ROWS, PANEL), BOX_LAYOUT)
-    else:
-        strips = reinterpret(channel.buffers, (ALL, ROWS, PANEL), SWIZZLED)
+    SHAPE: gl.constexpr = _strips_shape(ALL, ROWS, AXES)
+    strips = reinterpret(channel.buffers, SHAPE, swizzled(AXES))
     return strips.index((_stage(channel, count) * PANELS + panel) * STRIPS + index)
 
 

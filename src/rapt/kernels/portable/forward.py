@@ -21,7 +21,7 @@ from rapt.kernels.common.arguments import (
 )
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
+from rapt.kernels.common.mask import Sequence, end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import widen
 from rapt.kernels.common.results import (
     Rows,
@@ -84,6 +84,8 @@ def portable_forward(call: Call, cache: Cache, scoring: Scoring, G: Geometry, S:
 
 @triton.jit
 def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexpr, S: tl.constexpr) -> None:
+    if call.page_table is not None:
+        job = _without_keys_if(reveal(cache.pages) == 0, job)
     rows = tile_rows(job.row, tl.arange(0, G.ROWS), job.head, job.sequence, G)
     q, scale = _load_queries(call, job, rows, S)
     scale = scale * (scoring.scale * head_scale(cache.k_scale, job.head))
@@ -100,6 +102,14 @@ def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexp
         block = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
         state = _visit(state, q, scale, call, cache, scoring, job, rows, block, True, G, S)
     _store(state, call, cache, scoring, job, rows, G, S)
+
+
+@triton.jit
+def _without_keys_if(condition: tl.tensor, job: Job) -> Job:
+    """A pool of no pages has none that a bad page number could be clamped to."""
+    old = job.sequence
+    sequence = Sequence(old.q_start, old.q_len, old.kv_start, tl.where(condition, 0, old.kv_len))
+    return Job(job.request, job.head, job.row, job.first_block, job.end_block, sequence, job.source, job.slot, job.next)
 
 
 @triton.jit

@@ -118,7 +118,7 @@ def bias_and_mask(
     if scoring.bias is not None:
         scores += _load_pairs(scoring.bias, pairs, stored, KEY_AXIS).to(tl.float32)
     if scoring.slopes is not None:
-        slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head))).to(tl.float32)
+        slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head)), pairs.rows.real, 0.0).to(tl.float32)
         distance = tl.abs(diagonal(token, pairs.sequence, band) - key).to(tl.float32)
         scores = fma(-tl.expand_dims(slopes, KEY_AXIS), distance, scores)
     if scoring.mask is not None:

@@ -8,13 +8,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
-from rapt.kernels.common.mask import end_token, first_token
+from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.hopper.backward.sums import register_order
 from rapt.kernels.hopper.backward.transfer import Channels
 from rapt.kernels.hopper.backward.work import TOKENS, Block
-from rapt.kernels.hopper.boxes import clear_rows_outside
-from rapt.kernels.hopper.channel import SWIZZLED, Channel, buffer, hand_back, hand_over, statistic, wait_empty, wait_full
+from rapt.kernels.hopper.channel import (
+    SWIZZLED,
+    Channel,
+    buffer,
+    hand_back,
+    hand_over,
+    statistic,
+    wait_empty,
+    wait_full,
+)
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, cap
 
@@ -36,19 +44,13 @@ def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descript
 
 
 @gluon.jit
-def _receive(channel: Channel, count: gl.tensor, rows: gl.tensor, RAGGED: gl.constexpr) -> Any:
-    """A buffer of which `rows` are the request's. Where a request ends with its axis, TMA has cleared the others."""
+def _receive(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
     wait_full(channel, count)
-    if RAGGED:
-        if rows < channel.buffers.shape[1]:
-            clear_rows_outside(channel, count, 0, rows)
     return buffer(channel, count)
 
 
 @gluon.jit
-def consume(
-    block: Block, band: Reach, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr, RAGGED: gl.constexpr
-) -> gl.tuple:
+def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr) -> gl.tuple:
     """Returns dK and dV, unscaled.
 
     A product with both operands in shared memory takes all its bandwidth, and loads and stores wait. So those three
@@ -68,16 +70,16 @@ def consume(
     d_k, d_v = gl.zeros([KEYS, DIM], gl.float32, SUMS), gl.zeros([KEYS, DIM], gl.float32, SUMS)
     token, head, zero = (block.end_tile - 1) * TOKENS, block.first_head, gl.to_tensor(0)
 
-    _receive(channels.k, zero, sequence.kv_len - block.key, RAGGED)
-    _receive(channels.v, zero, sequence.kv_len - block.key, RAGGED)
+    wait_full(channels.k, zero)
+    wait_full(channels.v, zero)
     offsets, deltas = _statistics(channels, zero, block.steps > 0, head >> 31)
     thread_barrier()
     for step in range(block.steps):
         # Zero, unknown to the compiler, which would keep every descriptor of a fixed buffer in registers, and spill.
         fixed = head >> 31
-        q = _receive(channels.q, step, sequence.q_len - token, RAGGED)
+        q = _receive(channels.q, step)
         pending_scores = _product(channels.k.buffers.index(fixed), q.permute((1, 0)))
-        d_out = _receive(channels.d_out, step, sequence.q_len - token, RAGGED)
+        d_out = _receive(channels.d_out, step)
         v = channels.v.buffers.index(fixed)
         if scoring.dropout.seed is None:
             pending_d_weights = warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
@@ -86,10 +88,9 @@ def consume(
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         scores = cap(scores, scoring)
-        exponents = fma(scores, scoring.unit.exact, offsets[None, :])
         if (token < inner_first) | (WINDOWED and token + TOKENS > inner_end):
-            exponents = _mask(exponents, block, band, token, WINDOWED)
-        weights, slopes = _weigh(exponents, scores, scoring, block, token, head)
+            scores = _mask(scores, block.key + fixed, sequence, band, token, WINDOWED)
+        weights, slopes = _weigh(scores, offsets, scoring, block, token, head)
         if IN_REGISTERS:
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND)
             pending_d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
@@ -104,18 +105,24 @@ def consume(
             slopes = gl.abs(slopes)
         d_scores = (slopes * d_weights).to(DTYPE)
         left = _share(shared.index(fixed), d_scores)
-        pending_d_q = _product(left.permute((1, 0)), channels.k.buffers.index(fixed))
+        k = channels.k.buffers.index(fixed)
         if IN_REGISTERS:
+            pending_d_q = _product(left.permute((1, 0)), k)
             d_v, weights = warpgroup_mma_wait(1, deps=[pending_d_v, weights])
             operand = gl.convert_layout(d_scores, OPERAND)
             pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
+            hand_back(channels.d_out, step, True)
         else:
-            d_v = warpgroup_mma_wait(1, deps=[pending_d_v])
+            # There is room for one tile of Q only, so its last use comes first.
             pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
+            d_v = warpgroup_mma_wait(1, deps=[pending_d_v])
+            hand_back(channels.d_out, step, True)
+            pending_d_q = _product(left.permute((1, 0)), k)
+            d_k = warpgroup_mma_wait(1, deps=[pending_d_k])
+            hand_back(channels.q, step, True)
         hand_back(channels.stats, step, True)
-        hand_back(channels.d_out, step, True)
         wait_empty(channels.d_q, step)
-        d_q = warpgroup_mma_wait(1, deps=[pending_d_q])
+        d_q = warpgroup_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
         staging = buffer(channels.d_q, step)
         staging.store(register_order(d_q).reshape(staging.shape))
         offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
@@ -125,15 +132,13 @@ def consume(
         hand_over(channels.d_q, step)
         if IN_REGISTERS:
             d_k, operand = warpgroup_mma_wait(0, deps=[pending_d_k, operand])
-        else:
-            d_k = warpgroup_mma_wait(0, deps=[pending_d_k])
-        hand_back(channels.q, step, True)
+            hand_back(channels.q, step, True)
     return d_k, d_v
 
 
 @gluon.jit
 def _statistics(channels: Channels, step: gl.tensor, exists: gl.tensor, fixed: gl.tensor) -> gl.tuple:
-    """A step's negated base-2 LSEs, and its negated deltas as the accumulator that the weights' gradient starts from."""
+    """A step's negated base-2 LSEs, and its negated deltas as the start of the weights' gradient."""
     KEYS: gl.constexpr = channels.k.buffers.shape[1]
     LAYOUT: gl.constexpr = _accumulator(KEYS, TOKENS)
     wait_full(channels.stats, step, exists)
@@ -153,33 +158,45 @@ def _share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_
 
 
 @gluon.jit
-def _mask(exponents: gl.tensor, block: Block, band: Reach, token: gl.tensor, WINDOWED: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = exponents.type.layout
-    key = block.key + gl.arange(0, exponents.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+def _mask(
+    scores: gl.tensor,
+    first_key: gl.tensor,
+    sequence: Sequence,
+    band: Reach,
+    token: gl.tensor,
+    WINDOWED: gl.constexpr,
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = scores.type.layout
+    key = first_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT))[None, :]
     # Bits 1 and 2 of a column come from the lane. Without them it is an immediate, and takes no register.
     column, origin = column & ~6, token + (column & 6)
-    seen = column >= first_token(key, block.sequence, band) - origin
+    seen = column >= first_token(key, sequence, band) - origin
     if WINDOWED:
-        seen = seen & (column < end_token(key, block.sequence, band) - origin)
-    return gl.where(seen, exponents, float("-inf"))
+        seen = seen & (column < end_token(key, sequence, band) - origin)
+    return gl.where(seen, scores, float("-inf"))
 
 
 @gluon.jit
 def _weigh(
-    exponents: gl.tensor, scores: gl.tensor, scoring: Scoring, block: Block, token: gl.tensor, head: gl.tensor
+    scores: gl.tensor, offsets: gl.tensor, scoring: Scoring, block: Block, token: gl.tensor, head: gl.tensor
 ) -> gl.tuple:
     """The weights that met V, and each weight's slope against its product, negated where it was dropped."""
-    LAYOUT: gl.constexpr = exponents.type.layout
+    LAYOUT: gl.constexpr = scores.type.layout
     # Rounding in huge scores, and the zeros that stand for keys past the end, can exceed the LSE.
-    SATURATE: gl.constexpr = "cvt.sat.f32.f32 $0, $1;"
-    weights = gl.inline_asm_elementwise(SATURATE, "=f,f", [gl.exp2(exponents)], gl.float32, True, 1)
-    slopes = weights if scoring.tanh_scale is None else weights * fma(-scores, scores, gl.to_tensor(1.0))
+    weights = gl.exp2(fma(scores, scoring.unit.exact, offsets[None, :]))
+    weights = gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [weights], gl.float32, True, 1)
+    slopes = weights
+    if scoring.tanh_scale is not None:
+        # weight * (1 - tanh²), saturated so that a masked score's is 0. Not pure, or LLVM would put it off until its
+        # use, and keep both factors in registers.
+        SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
+        slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, weights], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
         tokens = row_codes(
             scoring.dropout, block.request, head, token + gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT))
         )
-        key = block.key + gl.arange(0, exponents.shape[0], gl.SliceLayout(1, LAYOUT))
+        key = block.key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
         keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])
         weights, slopes = gl.where(keep, weights, 0.0), gl.where(keep, slopes, -slopes)
     return weights, slopes

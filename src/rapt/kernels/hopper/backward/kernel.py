@@ -15,15 +15,15 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from rapt.kernels.common.arguments import View, band_reach, constants, locate, opaque, view
 from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.hopper.backward.consumer import consume
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
-from rapt.kernels.hopper.boxes import descriptor
+from rapt.kernels.hopper.boxes import bounded_descriptor
 from rapt.kernels.hopper.channel import UNSWIZZLED, open_channel, open_ring, open_statistics
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
-from rapt.kernels.portable.backward.rows import Stats, stats_record
-from rapt.problem.places import has_kv_offsets, key_places, query_places
+from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import KeySweep
 
@@ -40,7 +40,6 @@ class Shape(NamedTuple):
     D_OUT_STAGES: Any
     D_Q_STAGES: Any
     WINDOWED: Any
-    RAGGED: Any
 
 
 @gluon.jit(do_not_specialize=["share_stride"])
@@ -95,7 +94,7 @@ def _consume_and_store(
     scale: gl.tensor,
     S: Shape,
 ) -> None:
-    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED, S.RAGGED)
+    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED)
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
     thread_barrier()
@@ -132,12 +131,11 @@ def launch(
     """`sums` and `counters` start at zero. With `shares`, [2, shares, *k.shape], dK and dV go there."""
     gradients = operands.gradients
     assert gradients is not None
-    entries = 1 if has_kv_offsets(problem) else problem.batch
+    entries = problem.kv_entries
     lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
     counts = entries * lanes, lanes, places, sweep.section, sweep.shares, problem.group // sweep.shares
     d_k, d_v = (gradients.k, gradients.v) if shares is None else shares[:, 0]
     box = [TOKENS.value * problem.dim // _SUM_COLUMNS, _SUM_COLUMNS]
-    flags = problem.band.left is not None, problem.ragged_q or problem.ragged_kv
     hopper_backward[(entries * lanes * places,)](
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
@@ -147,12 +145,12 @@ def launch(
         view(d_v),
         gradients.k.numel(),
         problem.scale,
-        descriptor(operands.q, TOKENS.value),
-        descriptor(operands.k, sweep.keys),
-        descriptor(operands.v, sweep.keys),
-        descriptor(gradients.out, TOKENS.value),
+        bounded_descriptor(operands.q, TOKENS.value),
+        bounded_descriptor(operands.k, sweep.keys),
+        bounded_descriptor(operands.v, sweep.keys),
+        bounded_descriptor(gradients.out, TOKENS.value),
         TensorDescriptor.from_tensor(sums.view(-1, _SUM_COLUMNS), box, UNSWIZZLED.value),
-        constants(Shape, sweep.keys, problem.dim, *sweep.stages, *flags),
+        constants(Shape, sweep.keys, problem.dim, *sweep.stages, problem.band.left is not None),
         num_warps=8,
         **launch_options(chained=False, registers=168),
     )

@@ -8,8 +8,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.softmax import LOG2_E
+from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.hopper.backward.work import TOKENS, Block, step_at
-from rapt.kernels.hopper.boxes import copy_box
+from rapt.kernels.hopper.boxes import bounded_box, copy_box
 from rapt.kernels.hopper.channel import (
     Channel,
     buffer,
@@ -17,12 +18,11 @@ from rapt.kernels.hopper.channel import (
     publish,
     release,
     statistic,
-    wait_handed_over,
     wait_handed_back,
+    wait_handed_over,
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_add
 from rapt.kernels.hopper.steering import instruction, keep_loop_rolled
-from rapt.kernels.portable.backward.rows import Stats, locate_stats
 
 
 class Channels(NamedTuple):
@@ -42,11 +42,8 @@ class Turns(NamedTuple):
 
 
 @gluon.jit
-def _fill(
-    channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, block: Block, head: gl.tensor, row: gl.tensor
-) -> None:
-    outer = gl.minimum(block.request, source.shape[0] - 1)
-    copy_box(channel, count, expect_copies(channel, count), source, 0, (outer, head, row))
+def _fill(channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, box: gl.tuple) -> None:
+    copy_box(channel, count, expect_copies(channel, count), source, 0, box)
 
 
 @gluon.jit
@@ -58,16 +55,19 @@ def stream_tiles(
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
 ) -> None:
-    once = gl.to_tensor(0)
-    _fill(channels.k, once, k, block, block.kv_head, block.sequence.kv_start + block.key)
-    _fill(channels.v, once, v, block, block.kv_head, block.sequence.kv_start + block.key)
+    """Rows past a request's end arrive as zeros, whatever memory holds there."""
+    sequence, once = block.sequence, gl.to_tensor(0)
+    box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
+    _fill(channels.k, once, k, box)
+    _fill(channels.v, once, v, box)
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
+        box = bounded_box(q, block.request, head, sequence.q_start + tile * TOKENS, sequence.q_len - tile * TOKENS)
         wait_handed_back(channels.q, step)
-        _fill(channels.q, step, q, block, head, block.sequence.q_start + tile * TOKENS)
+        _fill(channels.q, step, q, box)
         wait_handed_back(channels.d_out, step)
-        _fill(channels.d_out, step, d_out, block, head, block.sequence.q_start + tile * TOKENS)
+        _fill(channels.d_out, step, d_out, box)
 
 
 @gluon.jit

@@ -2,11 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.mask import Sequence, first_key, in_band, in_tree
-from rapt.kernels.hopper.boxes import clear_rows_outside
-from rapt.kernels.hopper.channel import Channel, wait_full
+from rapt.kernels.common.mask import Sequence, end_key, first_key, in_band, in_tree
+from rapt.kernels.hopper.channel import PANEL, Channel, strip, wait_full
+from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.steering import pinned_band
 
 
@@ -49,12 +50,29 @@ def _mask_tree(
 def clear_foreign_values(
     values: Channel, count: gl.tensor, call: Call, sequence: Sequence, key: gl.tensor, G: gl.constexpr
 ) -> None:
-    """Zeroes the rows of a V block that hold none of the request's keys.
+    """Zeroes the rows of a V block that hold no key that any of the request's rows sees.
 
     Both warpgroups do this, each before its own product, and write the same bytes.
     """
-    first = first_key(0, sequence, pinned_band(call)) - key if G.WINDOWED else 0
-    end = sequence.kv_len - key
+    band = pinned_band(call)
+    first = first_key(0, sequence, band) - key if G.WINDOWED else 0
+    end = end_key(sequence.q_len - 1, sequence, band) - key
     if (first > 0) | (end < G.KEYS):
         wait_full(values, count)
-        clear_rows_outside(values, count, first, end)
+        _clear_rows_outside(values, count, first, end)
+
+
+@gluon.jit
+def _clear_rows_outside(channel: Channel, count: gl.tensor, first: gl.tensor, end: gl.tensor) -> None:
+    """Zeroes all of a full buffer but rows `first` to `end`: a zero weight would not stop their NaN."""
+    ROWS: gl.constexpr = 4 * gl.num_warps()
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    for index in range(channel.buffers.shape[1] // ROWS):
+        top = index * ROWS
+        if (top < first) | (top + ROWS > end):
+            row = top + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+            for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
+                rows = strip(channel, count, panel, index, ROWS)
+                rows.store(gl.where((row >= first) & (row < end), rows.load(LAYOUT), 0.0))
+    fence_async_shared()
+    thread_barrier()

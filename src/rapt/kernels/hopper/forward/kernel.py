@@ -1,7 +1,8 @@
 """The Hopper forward kernel and its launcher.
 
-One program an SM walks a work list. A warp streams K and V by TMA; two warpgroups own 64 rows of the tile each and
-take turns at the tensor cores; each has a warp that brings its queries and takes away its output.
+There is one program an SM. A warp walks its work list and posts the jobs, and another streams K and V by TMA. Two
+warpgroups own 64 rows of the tile each and take turns at the tensor cores; each has a warp that brings its queries and
+takes away its output.
 """
 
 import math

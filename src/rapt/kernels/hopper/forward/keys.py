@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import entry
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.mask import first_key
+from rapt.kernels.common.mask import end_key, first_key
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.boxes import copy_box
 from rapt.kernels.hopper.channel import (
@@ -97,9 +97,10 @@ def _look_up(
 ) -> None:
     """Stages each box's page. One that the job does not need gets -1, which TMA reads as zeros, like any bad page."""
     key = (first_box + gl.arange(0, _WINDOW, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
-    used = (key >= job.first_block * G.KEYS) & (key < job.sequence.kv_len)
+    band = pinned_band(call)
+    used = (key >= job.first_block * G.KEYS) & (key < end_key(job.sequence.q_len - 1, job.sequence, band))
     if G.WINDOWED:
-        used = used & (key + BOX > first_key(0, job.sequence, pinned_band(call)))
+        used = used & (key + BOX > first_key(0, job.sequence, band))
     pages = gl.load(entry(call.page_table, (job.request, key.to(gl.uint32) // PAGE_SIZE)), used, -1).to(gl.int32)
     thread_barrier()
     window.store(pages)

@@ -11,34 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import View, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import ceil_div, next_power_of_2
 
 _TILE_ELEMENTS = 4096
 _CLEAR_CHUNK = tl.constexpr(2048)
 _MOST_CHUNKS_PER_PROGRAM = 16
-
-
-class Stats(NamedTuple):
-    """fp32 [2, heads, tokens of the whole batch]. Counts are opaque."""
-
-    data: Any
-    heads: Any
-    tokens: Any
-    stored: Any  # tokens of one batch entry, or 0 where all requests share one
-
-
-def stats_record(problem: Problem, operands: Operands, stats: Tensor) -> Stats:
-    entries, stored = operands.q.shape[:2]
-    return Stats(stats, opaque(problem.heads), opaque(problem.tokens), opaque(stored if entries > 1 else 0))
-
-
-@triton.jit
-def locate_stats(stats: Stats, request: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """Pointers to the LSE and to the delta of stored rows."""
-    tokens = tl.cast(reveal(stats.tokens), tl.int64)
-    lse = stats.data + (head * tokens + tl.cast(request, tl.int64) * reveal(stats.stored) + token)
-    return lse, lse + reveal(stats.heads) * tokens
 
 
 class Given(NamedTuple):

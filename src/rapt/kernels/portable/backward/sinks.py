@@ -10,7 +10,7 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Table, entry, reveal, table
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.softmax import LOG2_E
-from rapt.kernels.portable.backward.rows import Stats, locate_stats, stats_record
+from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.problem.spec import Operands, Problem
 
 _TOKENS = tl.constexpr(4096)
