@@ -111,7 +111,7 @@ def test_sizing_and_the_real_pass_agree(backend):
         deadline=None,
         derandomize=True,
         database=None,
-        phases=[Phase.generate] if backend.on_gpu else list(Phase),
+        phases=list(Phase) if backend.name == "torch" else [Phase.generate],  # shrinking takes kernels minutes
         suppress_health_check=[HealthCheck.too_slow],
     )
     @given(cases(backend))

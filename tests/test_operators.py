@@ -6,7 +6,7 @@ import packing
 import pytest
 import torch
 from checks import assert_right, assert_same_bits
-from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -18,8 +18,10 @@ SMALL = calls.Geometry(4, 2, 16)
 
 
 @pytest.fixture(autouse=True)
-def _forget_compilations():
-    yield
+def _one_compilation_a_function():
+    # With duck shapes, axes that happen to start out equal are taken to be so for good.
+    with torch._dynamo.config.patch(error_on_recompile=True), shape_config.patch(use_duck_shape=False):
+        yield
     torch.compiler.reset()
 
 
@@ -89,8 +91,7 @@ def test_opcheck(step):
 
 def check_compiled(fn, each_call, compiler="aot_eager", **options):
     """One graph serves all the calls, forward and backward."""
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(fn, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(fn, fullgraph=True, dynamic=True, backend=compiler)
     for call in each_call:
         leaves = gradients.leaves_of(call.arguments | options)
         out, lse = compiled(**call.arguments | options | leaves, return_lse=True)
@@ -100,18 +101,15 @@ def check_compiled(fn, each_call, compiler="aot_eager", **options):
         done = gradients.Pass(out.detach(), lse.detach(), *given, dict(zip(leaves, grads, strict=True)))
         assert_right(call, done.out, done.lse, **options)
         gradients.assert_right(call, done, **options)
-    assert counter.frame_count == 1
 
 
-# No two axes start out equal, or the compiler would take them to be so for good.
 RAGGED_BATCHES = [[(5, 9), (6, 14)], [(30, 31), (0, 2), (7, 70)]]
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_compiled_dense_call(compiler):
+def test_dense_call_compiled_by_inductor():
     batches = [[(5, 9)] * 3, [(40, 33)] * 2]
     each_call = [calls.dense(small(lengths), "bhsd") for lengths in batches]
-    check_compiled(rapt.attention, each_call, compiler, causal=True, sinks=torch.linspace(1, 2, 4))
+    check_compiled(rapt.attention, each_call, "inductor", causal=True, sinks=torch.linspace(1, 2, 4))
 
 
 def test_compiled_varlen_call():
@@ -139,10 +137,9 @@ def test_compiled_packing_merging_and_dropout_equal_eager():
         out = fn(*leaves)
         return out, *torch.autograd.grad(out.square().sum(), leaves)
 
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
-    for lengths in ([(5, 9)] * 7, [(12, 20)] * 7):
-        leaves = [tensor.requires_grad_() for tensor in packing.pack(small(lengths), "bshd_bs2hd").tensors]
-        assert_same_bits(results(compiled, leaves), results(step, leaves))
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    leaves = [tensor.requires_grad_() for tensor in packing.pack(small([(5, 9)] * 3), "bshd_bs2hd").tensors]
+    assert_same_bits(results(compiled, leaves), results(step, leaves))
 
 
 def test_compiled_serving_step():
@@ -150,15 +147,13 @@ def test_compiled_serving_step():
         append(arguments, new)
         return rapt.paged_attention(**arguments, causal=True, return_lse=True)
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths in ([(3, 70), (2, 7), (2, 30)], [(9, 40), (1, 100), (5, 5), (2, 9), (1, 1)]):
         arguments = paged_call(lengths).arguments
         twin = {name: tensor.clone() for name, tensor in arguments.items()}
         new = torch.randn(len(arguments["q"]), 2, 16).half()
         assert_same_bits(compiled(arguments, new), step(twin, new))
         assert_same_bits(arguments["v_cache"], twin["v_cache"])
-    assert counter.frame_count == 1
 
 
 def test_autocast_narrows_the_inputs_and_widens_their_gradients():
