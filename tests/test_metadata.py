@@ -115,3 +115,19 @@ def test_rapt_check_finds_more_new_tokens_than_the_tree_has_columns(monkeypatch)
     call = calls.paged(calls.random_sequences([(2, 9), (5, 9)], "cpu"))
     with pytest.raises(ValueError, match="tree_mask"):
         rapt.paged_attention(**call.arguments, tree_mask=torch.ones(7, 4, dtype=torch.bool))
+
+
+def test_a_pool_of_no_pages_is_never_read(general_backend):
+    call = calls.paged(calls.random_sequences([(2, 5), (70, 200)], general_backend.device))
+    empty = {
+        name: call.arguments[name].new_empty(0, *call.arguments[name].shape[1:]) for name in ("k_cache", "v_cache")
+    }
+    out, _ = run(general_backend, call.replace(**empty))
+    assert (out == 0).all()
+
+
+def test_no_request_reads_no_slope(general_backend):
+    q, none = torch.ones(1, 2, 64, device=general_backend.device).half(), calls.ints([0], general_backend.device)
+    slopes = rapt.alibi_slopes(2, device=q.device)
+    out = rapt.varlen_attention(q, q, q, none, none, alibi_slopes=slopes, pipeline=general_backend.name)
+    assert (out == 0).all()

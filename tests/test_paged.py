@@ -121,3 +121,10 @@ def test_table_of_no_pages(general_backend):
 def test_plain_call():
     call = calls.paged(calls.random_sequences([(1, 8), (1, 40)], "cpu"), decode=True)
     assert_right(call, rapt.paged_attention(*call.arguments.values()), None)
+
+
+def test_pages_past_a_top_left_band_are_never_read(backend):
+    call = calls.paged(calls.random_sequences([(20, 300), (1, 40)], backend.device))
+    table = call.arguments["page_table"].clone()
+    table[0, 2:] = table[1, 1:] = 0  # the page of NaN
+    check(backend, call.replace(page_table=table), causal=True, align="top_left")

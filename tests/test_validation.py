@@ -49,6 +49,8 @@ BAD_OPTIONS = [
     {"align": "top_right"},
     {"scale": math.nan},
     {"scale": math.inf},
+    {"scale": 1e-40},
+    {"scale": 3e38},
     {"scale": "1"},
     {"softcap": 0.0},
     {"softcap": -1.0},
