@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
 
 
 DEFAULT = Geometry()
+PAIR = Geometry(2, 1)
 SERVING = Geometry(8, 2, 128, dtype=torch.bfloat16)
 
 
@@ -78,6 +79,11 @@ def random_sequences(lengths, device, geometry=DEFAULT, *, sharpness=2.0):
         )
         for queries, keys in lengths
     ]
+
+
+def lean(backend):
+    """The default geometry, or half its heads in the interpreter, where each head of a backward pass is costly."""
+    return PAIR if backend.interpreted else DEFAULT
 
 
 def ragged(backend, geometry=DEFAULT):

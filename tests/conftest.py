@@ -75,6 +75,12 @@ def cpu_backend(request):
     return request.param
 
 
+@pytest.fixture(params=[TORCH, PORTABLE, HOPPER])
+def native_backend(request):
+    """Leaves out the interpreter, which takes seconds for the smallest backward pass."""
+    return request.param
+
+
 @pytest.fixture(params=[TORCH, TORCH_GPU])
 def torch_backend(request):
     return request.param

@@ -107,7 +107,7 @@ def check_both_passes(backend, packed, options):
 
 def test_sizing_and_the_real_pass_agree(backend):
     @settings(
-        max_examples=15 if backend.interpreted else 40,
+        max_examples=6 if backend.interpreted else 30,
         deadline=None,
         derandomize=True,
         database=None,

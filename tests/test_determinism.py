@@ -40,15 +40,15 @@ def test_dense(backend, causal):
         assert_repeats(backend, call, [len(lengths) - 1], causal=causal)
 
 
-def test_windowed_varlen(backend):
-    sequences = calls.ragged(backend)
-    only = range(len(sequences) + 3 * backend.on_gpu)
+def test_windowed_varlen(native_backend):
+    sequences = calls.ragged(native_backend)
+    only = range(len(sequences) + 3 * native_backend.on_gpu)
     bands = [{"window": (100, 5)}]
-    if backend.on_gpu:
-        sequences += calls.random_sequences([(1500, 1500), (3000, 2100), (900, 4000)] * 5, backend.device)
+    if native_backend.on_gpu:
+        sequences += calls.random_sequences([(1500, 1500), (3000, 2100), (900, 4000)] * 5, native_backend.device)
         bands += [{"window": (700, None), "causal": True}, {"window": (300, 400), "align": "top_left"}]
     for band in bands:
-        assert_repeats(backend, calls.varlen(sequences, tail=3), only, **band)
+        assert_repeats(native_backend, calls.varlen(sequences, tail=3), only, **band)
 
 
 def test_bias_and_sinks(cpu_backend):

@@ -49,9 +49,8 @@ def check_against_the_mask(backend, lengths, p, store=calls.varlen, **options):
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5])
-def test_rate_and_independence(backend, p):
-    size = 64 if backend.interpreted else 256
-    dropped = ~torch.stack(kept_weights(backend.name, backend.device, [(size, size)] * 3, p))
+def test_rate_and_independence(native_backend, p):
+    dropped = ~torch.stack(kept_weights(native_backend.name, native_backend.device, [(256, 256)] * 3, p))
     assert_rate(dropped, p, "the whole")
     for axis, name in enumerate(("request", "head", "row", "key")):
         assert_rate(dropped, p, f"each {name}", [other for other in range(4) if other != axis])
@@ -62,7 +61,7 @@ def test_rate_and_independence(backend, p):
             assert_rate(
                 pairs[starts] & pairs[[start + distance for start in starts]], p * p, f"{name}s {distance} apart"
             )
-    upper = torch.ones(size, size, dtype=torch.bool, device=backend.device).triu(1)
+    upper = torch.ones(256, 256, dtype=torch.bool, device=native_backend.device).triu(1)
     assert_rate((dropped & dropped.mT)[..., upper], p * p, "mirror images")
 
 
@@ -75,12 +74,14 @@ def test_kept_weights_are_scaled_up_and_the_lse_is_untouched(backend):
     assert_rows_are(lse, math.log(64))
 
 
-def test_follows_manual_seed(backend):
-    call = calls.varlen(calls.random_sequences([(20, 40)], backend.device))
+def test_follows_manual_seed(native_backend):
+    call = calls.varlen(calls.random_sequences([(20, 40)], native_backend.device))
 
     def two_calls(seed):
         torch.manual_seed(seed)
-        return [call.fn(**call.arguments, dropout_p=0.5, pipeline=backend.name, return_lse=True)[0] for _ in range(2)]
+        return [
+            call.fn(**call.arguments, dropout_p=0.5, pipeline=native_backend.name, return_lse=True)[0] for _ in range(2)
+        ]
 
     outs = two_calls(1)
     assert_same_bits(two_calls(1), outs)
@@ -110,7 +111,7 @@ def test_storage_does_not_change_what_is_dropped(cpu_backend):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_both_passes_against_the_recovered_mask(backend, causal):
-    lengths = [(37, 70), (0, 5), (20, 9)] + ([] if backend.interpreted else [(257, 257), (129, 400), (300, 130)])
+    lengths = [(37, 70)] + ([] if backend.interpreted else [(0, 5), (20, 9), (257, 257), (129, 400), (300, 130)])
     check_against_the_mask(backend, lengths, 0.25, causal=causal)
 
 

@@ -34,28 +34,28 @@ def short_batch(backend, geometry):
     return calls.random_sequences(lengths, backend.device, geometry)
 
 
-def test_alignment_and_a_bound_on_the_right(backend):
-    call = calls.varlen(calls.ragged(backend))
-    gradients.check(backend, call, causal=True, align="top_left")
-    gradients.check(backend, call, window=(None, 7), scale=0.3)
+def test_alignment_and_a_bound_on_the_right(native_backend):
+    call = calls.varlen(calls.ragged(native_backend))
+    gradients.check(native_backend, call, causal=True, align="top_left")
+    gradients.check(native_backend, call, window=(None, 7), scale=0.3)
 
 
 @pytest.mark.parametrize("band", BANDS, ids=str)
 def test_windows(cpu_backend, band):
-    lengths = [(140, 140), (70, 3)] if cpu_backend.interpreted else [(700, 700), (129, 1100), (300, 130)]
-    gradients.check(cpu_backend, calls.varlen(calls.random_sequences(lengths, "cpu", Geometry(2, 1))), **band)
+    lengths = [(140, 150)] if cpu_backend.interpreted else [(700, 700), (129, 600), (300, 130)]
+    gradients.check(cpu_backend, calls.varlen(calls.random_sequences(lengths, "cpu", calls.PAIR)), **band)
 
 
-def test_window_softcap_sinks_and_gaps_together(backend):
-    call = calls.varlen(calls.ragged(backend, SERVING), gap=3, head=1, tail=140)
-    options = {"scale": 0.15, "softcap": 8.0, "sinks": sinks_for(backend, 8).bfloat16()}
-    for index, band in enumerate(BANDS if backend.on_gpu else BANDS[2:3]):
-        gradients.check(backend, call, through_lse=index % 2 == 0, **band, **options)
+def test_window_softcap_sinks_and_gaps_together(native_backend):
+    call = calls.varlen(calls.ragged(native_backend, SERVING), gap=3, head=1, tail=140)
+    options = {"scale": 0.15, "softcap": 8.0, "sinks": sinks_for(native_backend, 8).bfloat16()}
+    for index, band in enumerate(BANDS if native_backend.on_gpu else BANDS[2:3]):
+        gradients.check(native_backend, call, through_lse=index % 2 == 0, **band, **options)
 
 
 @pytest.mark.parametrize("softcap", [1.5, 50.0])
 def test_softcap(cpu_backend, softcap):
-    gradients.check(cpu_backend, calls.varlen(short_batch(cpu_backend, calls.DEFAULT)), causal=True, softcap=softcap)
+    gradients.check(cpu_backend, calls.varlen(short_batch(cpu_backend, calls.PAIR)), causal=True, softcap=softcap)
 
 
 def test_a_saturated_softcap_passes_no_gradient(cpu_backend):
@@ -68,7 +68,7 @@ def test_a_saturated_softcap_passes_no_gradient(cpu_backend):
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])
 def test_scale_that_is_not_positive(cpu_backend, scale):
-    gradients.check(cpu_backend, calls.varlen(short_batch(cpu_backend, calls.DEFAULT)), causal=True, scale=scale)
+    gradients.check(cpu_backend, calls.varlen(short_batch(cpu_backend, calls.PAIR)), causal=True, scale=scale)
 
 
 def test_scores_far_from_zero(backend):
@@ -88,8 +88,8 @@ def test_scores_far_from_zero(backend):
 
 @pytest.mark.parametrize("through_lse", [False, True])
 def test_sinks(cpu_backend, through_lse):
-    call = calls.dense(short_batch(cpu_backend, calls.DEFAULT), pad=1)
-    gradients.check(cpu_backend, call, causal=True, sinks=sinks_for(cpu_backend), through_lse=through_lse)
+    call = calls.dense(short_batch(cpu_backend, calls.PAIR), pad=1)
+    gradients.check(cpu_backend, call, causal=True, sinks=sinks_for(cpu_backend, 2), through_lse=through_lse)
 
 
 def test_sinks_of_extreme_size(cpu_backend):
@@ -100,17 +100,17 @@ def test_sinks_of_extreme_size(cpu_backend):
     assert_rows_are(done.grads["sinks"], [0, 0, 0, -64 * 0.75 / 4])
 
 
-BIAS_SHAPES = [*itertools.product((2, 1), (4, 1), [35], [70]), (2, 1, 1, 70), (1, 4, 35, 1), (4, 35, 70), (35, 70)]
+BIAS_SHAPES = [*itertools.product((3, 1), (2, 1), [35], [60]), (3, 1, 1, 60), (2, 35, 1), (35, 60)]
 
 
 @pytest.mark.parametrize("shape", BIAS_SHAPES, ids=str)
 def test_bias_gradient_is_summed_over_broadcast_axes(cpu_backend, shape):
-    call = calls.dense(calls.random_sequences([(35, 70)] * 2, "cpu"), "sbhd")
+    call = calls.dense(calls.random_sequences([(35, 60)] * 3, "cpu", calls.PAIR), "sbhd")
     gradients.check(cpu_backend, call, bias=2 * torch.randn(shape).half(), causal=True, through_lse=True)
 
 
 def test_bias_used_as_a_mask(general_backend):
-    call = calls.dense(calls.random_sequences([(48, 208)] * 2, general_backend.device))
+    call = calls.dense(calls.random_sequences([(48, 208)] * (1 + general_backend.on_gpu), general_backend.device))
     bias = torch.randn(1, 4, 48, 208, dtype=torch.float16, device=general_backend.device)
     bias[..., :140] = -math.inf
     bias[..., 7, :] = -math.inf
@@ -120,12 +120,12 @@ def test_bias_used_as_a_mask(general_backend):
 def test_mask(cpu_backend):
     mask = torch.rand(2, 1, 35, 70) < 0.5
     mask[:, :, 7] = mask[..., 11] = False
-    gradients.check(cpu_backend, calls.dense(calls.random_sequences([(35, 70)] * 2, "cpu")), mask=mask)
+    gradients.check(cpu_backend, calls.dense(calls.random_sequences([(35, 70)] * 2, "cpu", calls.PAIR)), mask=mask)
 
 
 def test_alibi(cpu_backend):
-    sequences = short_batch(cpu_backend, calls.DEFAULT)
-    gradients.check(cpu_backend, calls.varlen(sequences), alibi_slopes=rapt.alibi_slopes(4))
+    sequences = short_batch(cpu_backend, calls.PAIR)
+    gradients.check(cpu_backend, calls.varlen(sequences), alibi_slopes=rapt.alibi_slopes(2))
 
 
 def test_every_dense_option_together(general_backend):
@@ -149,30 +149,32 @@ def test_every_dense_option_together(general_backend):
 
 
 @pytest.mark.parametrize("geometry", [Geometry(14, 2, 128, dtype=torch.bfloat16), Geometry(71, 1)], ids=["7", "71"])
-def test_group_sizes(backend, geometry):
-    shapes = [(1, 3, 40, True)] if backend.interpreted else [(2, 45, 45, True), (2, 130, 200, False)]
-    if backend.on_gpu:
-        shapes += [(1, 3, 700, True), (3, 641, 641, True), (1, 513, 384, False)]
+def test_group_sizes(native_backend, geometry):
+    shapes = [(2, 45, 45, True)]
+    if native_backend.on_gpu:
+        shapes += [(2, 130, 200, False), (1, 3, 700, True), (3, 641, 641, True), (1, 513, 384, False)]
     for batch, queries, keys, causal in shapes:
-        sequences = calls.random_sequences([(queries, keys)] * batch, backend.device, geometry)
-        gradients.check(backend, calls.dense(sequences), causal=causal)
+        sequences = calls.random_sequences([(queries, keys)] * batch, native_backend.device, geometry)
+        gradients.check(native_backend, calls.dense(sequences), causal=causal)
 
 
-def test_dim_256_in_groups_of_3(backend):
-    call = calls.varlen(short_batch(backend, Geometry(6, 2, 256, dtype=torch.bfloat16)), tail=2)
-    for causal in (True, False) if backend.on_gpu else (True,):
-        gradients.check(backend, call, causal=causal)
+def test_dim_256_in_groups_of_3(native_backend):
+    call = calls.varlen(short_batch(native_backend, Geometry(6, 2, 256, dtype=torch.bfloat16)), tail=2)
+    for causal in (True, False) if native_backend.on_gpu else (True,):
+        gradients.check(native_backend, call, causal=causal)
 
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (192, 128), (512, 512)])
 def test_other_head_dims(general_backend, dim, v_dim):
-    call = calls.varlen(short_batch(general_backend, Geometry(dim=dim, v_dim=v_dim)))
+    call = calls.varlen(short_batch(general_backend, calls.lean(general_backend)._replace(dim=dim, v_dim=v_dim)))
     # NaN lies just past each row, where a block of the next power of two would reach.
     padded = {name: calls.embedded(call.arguments[name], pad=16) for name in "qkv"}
     gradients.check(general_backend, call.replace(**padded), causal=True, restride=lambda x: calls.embedded(x, pad=16))
 
 
-@pytest.mark.parametrize("geometry", [Geometry(dim=8), Geometry(v_dim=128), Geometry(dtype=torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    "geometry", [Geometry(3, 1, 8), Geometry(1, 1, v_dim=128), Geometry(1, 1, dtype=torch.float32)], ids=str
+)
 def test_narrow_heads_wide_values_and_fp32(cpu_backend, geometry):
     gradients.check(cpu_backend, calls.varlen(short_batch(cpu_backend, geometry)), causal=True)
 

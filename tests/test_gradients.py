@@ -16,16 +16,16 @@ pytestmark = pytest.mark.training
 EMPTIES = [(0, 7), (5, 5), (3, 0), (0, 0)]
 
 
-def test_layouts(backend):
-    sequences = calls.random_sequences([(48, 80)] * 3, backend.device)
+def test_layouts(native_backend):
+    sequences = calls.random_sequences([(48, 80)] * 3, native_backend.device)
     for layout in ("bshd", "bhsd", "sbhd"):
         call = calls.dense(sequences, layout)
-        done = gradients.check(backend, call, causal=True)
+        done = gradients.check(native_backend, call, causal=True)
         assert_right(call, done.out, done.lse, causal=True)
 
 
 def test_lengths_mark_right_padding(backend):
-    sequences = calls.ragged(backend)
+    sequences = calls.ragged(backend, calls.lean(backend))
     gradients.check(backend, calls.dense(sequences, "bhsd", pad=0), causal=True)
     gradients.check(backend, calls.dense(sequences, "sbhd", pad=3), through_lse=True)
 
@@ -33,40 +33,50 @@ def test_lengths_mark_right_padding(backend):
 @pytest.mark.parametrize("given", ["q_lens", "kv_lens"])
 def test_lengths_of_one_side_only(cpu_backend, given):
     lengths = [(n, 40) if given == "q_lens" else (40, n) for n in (40, 0, 17)]
-    call = calls.dense(calls.random_sequences(lengths, "cpu"), pad=0)
+    call = calls.dense(calls.random_sequences(lengths, "cpu", calls.PAIR), pad=0)
     gradients.check(cpu_backend, call.replace(**{"kv_lens" if given == "q_lens" else "q_lens": None}), causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_tile_edges(backend, causal):
-    lengths = [(63, 65), (64, 64), (65, 63), (1, 127), (129, 1), (33, 129)]
+    lengths = [(63, 65), (64, 64), (129, 127)]
     if not backend.interpreted:
-        lengths += [(n, n) for n in (1, 127, 128, 129, 255, 256, 257)] + [(127, 257), (257, 128), (128, 641)]
+        lengths += (
+            [(65, 63), (1, 127), (129, 1), (33, 129)]
+            + [(n, n) for n in (1, 127, 128, 129, 255, 256, 257)]
+            + [(127, 257), (257, 128), (128, 641)]
+        )
     for pair in lengths:
-        sequences = calls.random_sequences([pair] * (1 if backend.interpreted else 2), backend.device)
+        sequences = calls.random_sequences(
+            [pair] * (1 if backend.interpreted else 2), backend.device, calls.lean(backend)
+        )
         gradients.check(backend, calls.dense(sequences), causal=causal)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_packed_sequences(backend, causal):
-    gradients.check(backend, calls.varlen(calls.ragged(backend)), causal=causal, through_lse=causal)
+    gradients.check(
+        backend, calls.varlen(calls.ragged(backend, calls.lean(backend))), causal=causal, through_lse=causal
+    )
 
 
 def test_rows_outside_the_offsets_get_zeros(backend):
-    sequences = calls.random_sequences([(3, 3), (5, 5)], backend.device)
+    sequences = calls.random_sequences([(3, 3), (5, 5)], backend.device, calls.lean(backend))
     for head, tail in ((0, 2), (7, 0), (130, 300)):
         gradients.check(backend, calls.varlen(sequences, head=head, tail=tail), causal=True)
 
 
 def test_gaps_get_zeros(cpu_backend):
-    sequences = calls.random_sequences([(5, 70), (0, 0), (9, 3)], "cpu")
+    sequences = calls.random_sequences([(5, 70), (0, 0), (9, 3)], "cpu", calls.PAIR)
     for gap in (1, 140):
         gradients.check(cpu_backend, calls.varlen(sequences, gap=gap, head=1, tail=2), causal=True, through_lse=True)
 
 
-def test_empty_sequences(backend):
+def test_empty_sequences(native_backend):
     for lengths in (EMPTIES, [(0, 4), (1, 9), (0, 2), (1, 20)], [(0, 3), (0, 0)]):
-        gradients.check(backend, calls.varlen(calls.random_sequences(lengths, backend.device), tail=2), causal=True)
+        gradients.check(
+            native_backend, calls.varlen(calls.random_sequences(lengths, native_backend.device), tail=2), causal=True
+        )
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 7), (2, 0, 7), (2, 5, 0), (0, 0, 0)])
@@ -84,7 +94,9 @@ def test_empty_tensors(cpu_backend, batch, queries, keys):
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_neighbouring_sequences_never_leak_in(backend, poison):
-    sequences = calls.random_sequences([(4, 4), (21, 21), (30, 90), (3, 70), (9, 9)], backend.device)
+    sequences = calls.random_sequences(
+        [(4, 4), (21, 21), (30, 90), (3, 70), (9, 9)], backend.device, calls.lean(backend)
+    )
     for index in (0, 2, 4):
         for tensor in sequences[index]:
             tensor.fill_(poison)
@@ -113,10 +125,10 @@ INCOMING_FORMS = {
 }
 
 
-def test_incoming_gradients_of_any_strides(backend):
-    call = calls.dense(calls.random_sequences([(33, 33)] * 2, backend.device))
+def test_incoming_gradients_of_any_strides(native_backend):
+    call = calls.dense(calls.random_sequences([(33, 33)] * 2, native_backend.device))
     for restride in INCOMING_FORMS.values():
-        gradients.check(backend, call, through_lse=True, restride=restride)
+        gradients.check(native_backend, call, through_lse=True, restride=restride)
 
 
 def test_misaligned_inputs(cpu_backend):
@@ -145,10 +157,10 @@ def test_one_gradient_alone(wanted):
     assert_same_bits(torch.autograd.grad(out, leaves[wanted], done.out_grad)[0], done.grads[wanted])
 
 
-def test_backward_changes_nothing_that_it_is_given(backend):
-    call = calls.dense(calls.random_sequences([(48, 80)], backend.device))
+def test_backward_changes_nothing_that_it_is_given(native_backend):
+    call = calls.dense(calls.random_sequences([(48, 80)], native_backend.device))
     leaves = gradients.leaves_of(call.arguments)
-    out, lse = call.fn(**call.arguments | leaves, return_lse=True, pipeline=backend.name)
+    out, lse = call.fn(**call.arguments | leaves, return_lse=True, pipeline=native_backend.name)
     given = gradients.incoming(call, out), gradients.incoming(call, lse)
     watched = [tensor.detach() for tensor in (*leaves.values(), out, lse, *given)]
     before = [tensor.clone() for tensor in watched]

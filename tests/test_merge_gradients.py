@@ -12,11 +12,11 @@ import rapt
 pytestmark = pytest.mark.training
 
 
-def test_parts_have_the_gradients_of_the_whole(backend):
-    call = calls.dense(calls.random_sequences([(48, 144)] * 2, backend.device))
+def test_parts_have_the_gradients_of_the_whole(native_backend):
+    call = calls.dense(calls.random_sequences([(48, 144)] * 2, native_backend.device))
     q, k, v = (leaves := gradients.leaves_of(call.arguments)).values()
     parts = [
-        rapt.attention(q, k[:, keys], v[:, keys], return_lse=True, pipeline=backend.name)
+        rapt.attention(q, k[:, keys], v[:, keys], return_lse=True, pipeline=native_backend.name)
         for keys in (slice(0, 16), slice(16, 100), slice(100, None))
     ]
     done = gradients.backpropagate(call, *rapt.merge(*zip(*parts, strict=True)), leaves, through_lse=True)

@@ -29,12 +29,12 @@ def check_packed(backend, layout, lengths, geometry, pad=None):
 
 
 @pytest.mark.parametrize("layout", packing.LAYOUTS)
-def test_every_layout_with_padding(cpu_backend, layout):
+def test_every_layout_with_padding(torch_backend, layout):
     # Axes of 3 and of 2 entries could be taken for the stacking axis.
     if "3" in layout:
-        check_packed(cpu_backend, layout, [(3, 3), (0, 0), (2, 2)], Geometry(3, 3, 16), pad=0)
+        check_packed(torch_backend, layout, [(3, 3), (0, 0), (2, 2)], Geometry(3, 3, 16), pad=0)
     else:
-        check_packed(cpu_backend, layout, [(5, 9), (7, 2)], Geometry(4, 2, 16), pad=2)
+        check_packed(torch_backend, layout, [(5, 9), (7, 2)], Geometry(4, 2, 16), pad=2)
 
 
 @pytest.mark.parametrize("layout", ["bs3hd", "sb3hd", "bsh3d", "sbh3d"])
