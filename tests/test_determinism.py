@@ -79,3 +79,20 @@ def test_workspace_is_linear_in_length(target, pipeline, kind):
     assert 0 < long <= 10.1 * short
     # One fp32 copy each of dq and of dk and dv for every query head is the most that a linear scheme needs.
     assert long <= 1.1 * (160 << 10) * 16 * 3 * 128 * 4
+
+
+@pytest.mark.parametrize("name", ["q_offsets", "kv_offsets"])
+def test_bad_offsets_neither_hang_nor_leave_the_tensors(native_backend, name):
+    """V is 0 inside its tensor and 1,000 around it, so a stray read shows in dq."""
+    call = calls.varlen(calls.random_sequences([(400, 400)] * 3, native_backend.device))
+    v = call.arguments["v"]
+    call = call.replace(v=torch.stack([torch.full_like(v, 1000), torch.zeros_like(v), torch.full_like(v, 1000)])[1])
+    options = {"window": (700, None), "deterministic": True, "pipeline": native_backend.name, "return_lse": True}
+    huge = 2**31 - 1
+    for offsets in ([0, 900, 300, 1200], [-600, 150, 700, 1200], [0, 600, 1300, 2700], [0, huge, -huge - 1, huge]):
+        arguments = call.arguments | {name: calls.ints(offsets, native_backend.device)}
+        q = arguments.pop("q").detach().requires_grad_()
+        with dirty_allocations():
+            out, _ = call.fn(q, **arguments, **options)
+            (d_q,) = torch.autograd.grad(out, q, torch.ones_like(out))
+        assert not (d_q.abs() > 0).any(), offsets  # rows that overlapping requests skip stay NaN

@@ -8,6 +8,7 @@ import pytest
 import torch
 from calls import Geometry
 from checks import assert_right, assert_rows_are, assert_same_bits
+from torch.autograd import forward_ad
 
 import rapt
 
@@ -121,6 +122,7 @@ INCOMING_FORMS = {
     "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
     "sliced": lambda x: calls.embedded(x, pad=16),
     "misaligned": lambda x: calls.embedded(x, offset=1, pad=1),
+    "of a sum over tokens": lambda x: x[:, :1].expand(x.shape),
     "of a sum": lambda x: x.new_ones(()).expand(x.shape),
 }
 
@@ -179,3 +181,33 @@ def test_the_judge_sees_one_wrong_row_a_small_bias_and_a_stray_value():
         grad[rows] = grad[rows] * factor + offset
         with pytest.raises(AssertionError, match=f"d{name}"):
             gradients.assert_right(call, done._replace(grads=done.grads | {name: grad}))
+
+
+def test_forward_mode_and_functorch_are_refused():
+    q = torch.randn(1, 4, 2, 16)
+    with forward_ad.dual_level(), pytest.raises(rapt.UnsupportedError, match="forward-mode"):
+        rapt.attention(forward_ad.make_dual(q, q), q, q)
+    with pytest.raises(rapt.UnsupportedError, match=r"torch\.func"):
+        torch.func.vmap(lambda x: rapt.attention(x, x, x))(q[None])
+
+
+def test_autograd_notices_an_overwritten_output(kernel_device):
+    call = calls.dense(calls.random_sequences([(5, 5)], kernel_device))
+    out = torch.ones_like(call.arguments["q"])
+    loss = (out * torch.ones_like(out, requires_grad=True)).sum()
+    call.fn(**call.arguments, out=out, return_lse=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_one_stacked_tensor_has_one_length():
+    qkv, lens = torch.randn(2, 9, 3, 2, 16), torch.tensor([4, 9], dtype=torch.int32)
+    qkv[0, 4:] = math.nan
+    expected = rapt.attention(*qkv.unbind(2), q_lens=lens, kv_lens=lens)
+    assert_same_bits(rapt.packed_attention(qkv, layout="bs3hd", q_lens=lens), expected)
+
+
+@pytest.mark.parametrize(("shape", "kv_heads"), [((8192, 2, 32, 128), 32), ((1, 40_000, 71, 128), 1)])
+def test_backward_scratch_stays_near_the_size_of_the_queries(shape, kv_heads):
+    q, kv = (torch.empty(*shape[:2], n, 128, dtype=torch.bfloat16, device="meta") for n in (shape[2], kv_heads))
+    assert rapt.explain(rapt.attention, q, kv, kv, target="sm90").backward_workspace_bytes <= 2.2 * q.nbytes

@@ -49,11 +49,17 @@ def scratch_buffer(
     return check_workspace(workspace, needed, device, others())
 
 
+def overwritten(tensor: Tensor) -> Tensor:
+    """Tells autograd, which cannot see a kernel's writes, so that it notices if it had saved the old contents."""
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
+
+
 def allocate_results(
     q: Tensor, shape: tuple[int, ...], out: Tensor | None, return_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     lse = q.new_empty(shape[:-1], dtype=torch.float32) if return_lse else None
-    return (q.new_empty(shape) if out is None else out), lse
+    return (q.new_empty(shape) if out is None else overwritten(out)), lse
 
 
 def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.ops.launch import allocate_results, on_device, scratch_buffer
+from rapt.ops.launch import allocate_results, on_device, overwritten, scratch_buffer
 from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
 from rapt.pipelines.auxiliary import MERGE, choose
 from rapt.problem.hardware import device_hardware
@@ -62,7 +62,7 @@ def _run(
     chosen, _ = choose(MERGE, device_hardware(first.device), pipeline)
     needed = measure(lambda sizing: chosen.lay_out(call, sizing))
     buffer = scratch_buffer(workspace, needed, first.device, lambda: call.named_inputs() | {"out": out})
-    out = first.new_empty(first.shape) if out is None else out
+    out = first.new_empty(first.shape) if out is None else overwritten(out)
     lse = first.new_empty(first.shape[:-1], dtype=torch.float32)
     if out.numel():
         with on_device(first.device):

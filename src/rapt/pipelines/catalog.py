@@ -21,15 +21,14 @@ BACKWARD_PIPELINES = (HOPPER_BACKWARD, PORTABLE_BACKWARD, TORCH_BACKWARD)
 
 @lru_cache(maxsize=4096)
 def select(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
-    """The first pipeline that takes the problem; with `forced`, the first of that name or back end."""
-    return _select(PIPELINES, _named(PIPELINES, forced), problem, hardware, forced)
+    """The first pipeline that takes the problem; with `forced`, the first of the back end that it names or is in."""
+    return _select(PIPELINES, _of_forced_backend(PIPELINES, forced), problem, hardware, forced)
 
 
 @lru_cache(maxsize=4096)
 def select_backward(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
-    """Likewise for a backward pass. Forcing any pipeline of a back end, forward ones too, forces that back end."""
-    backends = {pipeline.backend for pipeline in _named(PIPELINES + BACKWARD_PIPELINES, forced)}
-    candidates = tuple(pipeline for pipeline in BACKWARD_PIPELINES if pipeline.backend in backends)
+    """Likewise for a backward pass."""
+    candidates = _of_forced_backend(BACKWARD_PIPELINES, forced)
     return _select(BACKWARD_PIPELINES, candidates, problem, hardware, forced, "this call's backward pass")
 
 
@@ -68,12 +67,12 @@ def _select(
     return Selection(problem, chosen, config, size, rejected)
 
 
-def _named(pipelines: tuple[Pipeline, ...], forced: str | None) -> tuple[Pipeline, ...]:
-    matches = tuple(pipeline for pipeline in pipelines if forced in (None, pipeline.name, pipeline.backend))
-    if not matches:
-        names = sorted({name for pipeline in pipelines for name in (pipeline.name, pipeline.backend)})
-        raise ValueError(f"pipeline is {forced!r}; it must be None or one of {', '.join(names)}")
-    return matches
+def _of_forced_backend(pipelines: tuple[Pipeline, ...], forced: str | None) -> tuple[Pipeline, ...]:
+    """A back end has one pipeline for each direction, so naming either forces both."""
+    names = {name for pipeline in PIPELINES + BACKWARD_PIPELINES for name in (pipeline.name, pipeline.backend)}
+    if forced is not None and forced not in names:
+        raise ValueError(f"pipeline is {forced!r}; it must be None or one of {', '.join(sorted(names))}")
+    return tuple(pipeline for pipeline in pipelines if forced is None or pipeline.backend == forced.partition(".")[0])
 
 
 def _reasons(broken: Iterable[Rule], problem: Problem, hardware: Hardware) -> str:

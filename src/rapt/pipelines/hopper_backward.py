@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rapt.pipelines.hopper import RULES as FORWARD_RULES
 from rapt.pipelines.pipeline import Pipeline, Rule
-from rapt.problem.hardware import Hardware
+from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, ceil_div
@@ -23,6 +23,14 @@ RULES = (
 )
 
 
+def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
+    rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
+    return rows <= 8 * problem.tokens or rows * problem.heads * problem.dim * 4 <= 256 * MIB
+
+
+PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
+
+
 class Scratch(NamedTuple):
     stats: Tensor
     zeroed: Tensor  # the sums of dQ, then a counter for each of their tiles if the order is fixed
@@ -33,12 +41,12 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     """Into how many programs a group's heads are split: the fewest that fill the GPU, since each has its own dK."""
     programs = key_places(problem, keys) * problem.kv_heads
     divisors = [shares for shares in range(1, problem.group + 1) if problem.group % shares == 0]
+    enough = [shares for shares in divisors if programs * shares > 1.5 * hardware.processors] or [problem.group]
 
-    def fills(shares: int) -> bool:
-        waves = programs * shares / hardware.processors
-        return waves > 1.5 and waves > 0.85 * ceil_div(programs * shares, hardware.processors)
+    def fills_last_wave(shares: int) -> bool:
+        return programs * shares > 0.85 * hardware.processors * ceil_div(programs * shares, hardware.processors)
 
-    return next(filter(fills, divisors), problem.group)
+    return next((shares for shares in enough if shares <= 4 * enough[0] and fills_last_wave(shares)), enough[0])
 
 
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
@@ -84,5 +92,5 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
 
 
 BACKWARD = Pipeline(
-    "hopper.backward", RULES, configure, lay_out, lambda problem, sweep, scratch, lengths: None, _launch
+    "hopper.backward", RULES, configure, lay_out, lambda problem, sweep, scratch, lengths: None, _launch, PREFERENCES
 )

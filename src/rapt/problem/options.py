@@ -51,7 +51,7 @@ def check_options(options: Options, addressing: Addressing) -> Scoring:
     if addressing is not Addressing.DENSE:
         for name, value in (("bias", options.bias), ("mask", options.mask)):
             if value is not None:
-                raise UnsupportedError(f"{name} was given to a {addressing.value} call; only rapt.attention takes it")
+                raise UnsupportedError(f"{name} was given to a {addressing.value} call; only padded batches take it")
     if options.invariant and addressing is not Addressing.PAGED:
         raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
     return Scoring(

@@ -19,11 +19,6 @@ def has_kv_offsets(problem: Problem) -> bool:
     return problem.addressing is Addressing.VARLEN and not problem.padded_kv
 
 
-def stored_keys(problem: Problem) -> int:
-    """Of the whole batch, as `Problem.tokens` is for queries."""
-    return problem.kv_rows if has_kv_offsets(problem) else problem.batch * problem.kv_rows
-
-
 def query_places(problem: Problem, tile_rows: int) -> int:
     return place_count(problem.batch, problem.q_rows, has_q_offsets(problem), tile_rows)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.memory import check_writable
@@ -13,6 +14,13 @@ FP8 = torch.float8_e4m3fn
 COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """The kernels would drop a tangent in silence, and cannot address a wrapped tensor."""
+    if torch._C._are_functorch_transforms_active() and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def check_tensor(
@@ -27,6 +35,8 @@ def check_tensor(
         raise wrong_type(name, value, "a torch.Tensor")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one")
+    if _is_transformed(value):
+        raise UnsupportedError(f"{name} is under forward-mode differentiation or torch.func; use torch.autograd")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if device is not None and value.device != device:

@@ -59,7 +59,7 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
                 f"{side}_offsets was given, but in layout {layout.name!r} those tokens are a padded batch; "
                 f"it must be None, and {side}_lens marks the padding"
             )
-    if len(layout.parts) == 1 and lengths.q_offsets is not None and lengths.kv_offsets is None:
+    if len(layout.parts) == 1 and lengths.kv_offsets is None:  # the keys are the queries' own tokens
         kv_lens = lengths.q_lens if lengths.kv_lens is None else lengths.kv_lens
         return lengths._replace(kv_offsets=lengths.q_offsets, kv_lens=kv_lens)
     return lengths

@@ -9,7 +9,7 @@ from rapt.kernels.common.arguments import Reach, Table, entry, reveal
 
 
 class Sequence(NamedTuple):
-    """Where a request's tokens and keys lie. The planner has clamped all four to the storage."""
+    """Where a request's tokens and keys lie. All four are clamped to the storage."""
 
     q_start: Any
     q_len: Any

@@ -104,6 +104,7 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
             d_weights += statistic(channels.stats, step, 1).load(offsets.type.layout)[None, :]
             slopes = gl.abs(slopes)
         d_scores = (slopes * d_weights).to(DTYPE)
+        # Triton puts a barrier before this store, which keeps it behind the other warpgroup's last read.
         left = _share(shared.index(fixed), d_scores)
         k = channels.k.buffers.index(fixed)
         if IN_REGISTERS:

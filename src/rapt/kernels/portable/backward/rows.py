@@ -1,7 +1,7 @@
 """The first pass of a backward: two numbers for each query row, head-major, so that a tile reads them together.
 
 `stats[0]` is the LSE and `stats[1]` the *delta*, rowsum(dO * O) - dLSE. A row whose LSE is -inf, as the forward leaves
-it in padding and where no key is seen, gets +inf and 0: its weights come out 0, whatever its gradients hold.
+it in padding and where no key is seen, gets +inf and 0: its weights come out 0, and NaN in padding stays out.
 """
 
 from typing import Any, NamedTuple
