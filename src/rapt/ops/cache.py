@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt.ops.autocast import autocast
-from rapt.ops.launch import on_device
+from rapt.ops.launch import on_device, overwritten
 from rapt.ops.library import check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
 from rapt.pipelines.auxiliary import APPEND, choose
@@ -71,6 +71,8 @@ def _write(call: Append, pipeline: str | None) -> None:
             audit_append(call)
         if not call.is_empty:
             chosen.launch(call)
+            for write in call.writes:
+                overwritten(write.cache)
 
 
 def _describe(flat: tuple[Any, ...]) -> Append:
