@@ -1,8 +1,5 @@
 """Tiles that come by TMA: their descriptors and their copies."""
 
-from typing import NamedTuple
-
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,40 +24,25 @@ def descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
     return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, swizzled(4))
 
 
-class _Before(NamedTuple):
-    """Stands for a tensor that starts some elements before a real one."""
-
-    tensor: Tensor
-    elements: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() - self.elements * self.tensor.element_size()
-
-
 def bounded_descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
-    """Likewise, for boxes that end anywhere in zeros: see `bounded_box`.
+    """Likewise, for boxes that hold any number of rows and otherwise zeros: see `bounded_box`.
 
-    TMA only clears what lies past an axis's end. So one axis picks the row at which a box's data ends, and another,
-    one box long, counts up to that row. Nothing before the tensor's start is ever read.
+    TMA only clears what lies outside an axis. So one axis picks the first row, and another counts from that row on,
+    and is entered below zero. The zeros cannot come last, for that needs a base address before the tensor's, and TMA
+    reads at the base address for every row that it clears.
     """
     (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
-    shape, box = [outer, heads, rows + 1, box_rows, dim], [1, 1, 1, box_rows, PANEL.value]
-    steps = [strides[0], strides[2], strides[1], strides[1], 1]
-    return TensorDescriptor(_Before(tensor, box_rows * strides[1]), shape, steps, box, swizzled(5))
+    shape, box = [outer, heads, rows, box_rows, dim], [1, 1, 1, box_rows, PANEL.value]
+    return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], strides[1], 1], box, swizzled(5))
 
 
 @gluon.jit
 def bounded_box(
     source: tma.tensor_descriptor, request: gl.tensor, head: gl.tensor, row: gl.tensor, rows: gl.tensor
 ) -> gl.tuple:
-    """The place of a box that has `rows` rows from `row` on, and then zeros."""
+    """The place of a box that ends with up to `rows` rows from `row` on, after zeros."""
     BOX: gl.constexpr = source.block_shape[3]
-    rows = gl.minimum(gl.maximum(rows, 0), BOX)
-    return gl.minimum(request, source.shape[0] - 1), head, row + rows, BOX - rows
+    return gl.minimum(request, source.shape[0] - 1), head, row, gl.minimum(gl.maximum(rows, 0), BOX) - BOX
 
 
 @gluon.jit

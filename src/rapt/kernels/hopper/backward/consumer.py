@@ -10,7 +10,7 @@ from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
 from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.softmax import fma
-from rapt.kernels.hopper.backward.sums import register_order
+from rapt.kernels.hopper.backward.sums import register_order, top_row
 from rapt.kernels.hopper.backward.transfer import Channels
 from rapt.kernels.hopper.backward.work import TOKENS, Block
 from rapt.kernels.hopper.channel import (
@@ -65,7 +65,8 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     shared = gl.allocate_shared_memory(DTYPE, [1 if IN_REGISTERS else 2, KEYS, TOKENS], SWIZZLED)
     sequence = block.sequence
-    inner_first = first_token(block.key + KEYS - 1, sequence, band)
+    top_key = top_row(block.key, sequence.kv_len, KEYS)
+    inner_first = first_token(top_key + KEYS - 1, sequence, band)
     inner_end = end_token(block.key, sequence, band)
     d_k, d_v = gl.zeros([KEYS, DIM], gl.float32, SUMS), gl.zeros([KEYS, DIM], gl.float32, SUMS)
     token, head, zero = (block.end_tile - 1) * TOKENS, block.first_head, gl.to_tensor(0)
@@ -88,9 +89,10 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         scores = cap(scores, scoring)
-        if (token < inner_first) | (WINDOWED and token + TOKENS > inner_end):
-            scores = _mask(scores, block.key + fixed, sequence, band, token, WINDOWED)
-        weights, slopes = _weigh(scores, offsets, scoring, block, token, head)
+        top_token = top_row(token, sequence.q_len, TOKENS)
+        if (token < inner_first) | (WINDOWED and top_token + TOKENS > inner_end):
+            scores = _mask(scores, top_key + fixed, sequence, band, top_token, WINDOWED)
+        weights, slopes = _weigh(scores, offsets, scoring, block.request, head, top_token, top_key)
         if IN_REGISTERS:
             weights = gl.convert_layout(weights.to(DTYPE), OPERAND)
             pending_d_v = warpgroup_mma(weights, d_out, d_v, is_async=True)
@@ -180,11 +182,17 @@ def _mask(
 
 @gluon.jit
 def _weigh(
-    scores: gl.tensor, offsets: gl.tensor, scoring: Scoring, block: Block, token: gl.tensor, head: gl.tensor
+    scores: gl.tensor,
+    offsets: gl.tensor,
+    scoring: Scoring,
+    request: gl.tensor,
+    head: gl.tensor,
+    token: gl.tensor,
+    first_key: gl.tensor,
 ) -> gl.tuple:
     """The weights that met V, and each weight's slope against its product, negated where it was dropped."""
     LAYOUT: gl.constexpr = scores.type.layout
-    # Rounding in huge scores, and the zeros that stand for keys past the end, can exceed the LSE.
+    # Rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE.
     weights = gl.exp2(fma(scores, scoring.unit.exact, offsets[None, :]))
     weights = gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [weights], gl.float32, True, 1)
     slopes = weights
@@ -194,10 +202,8 @@ def _weigh(
         SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
         slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, weights], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
-        tokens = row_codes(
-            scoring.dropout, block.request, head, token + gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT))
-        )
-        key = block.key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
-        keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])
+        tokens = row_codes(scoring.dropout, request, head, token + gl.arange(0, TOKENS, gl.SliceLayout(0, LAYOUT)))
+        key = first_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
+        keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, request, key)[:, None])
         weights, slopes = gl.where(keep, weights, 0.0), gl.where(keep, slopes, -slopes)
     return weights, slopes

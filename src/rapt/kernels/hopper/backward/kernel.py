@@ -17,6 +17,7 @@ from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.hopper.backward.consumer import consume
+from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
@@ -112,11 +113,12 @@ def _store(
         thread_barrier()
         sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
     LAYOUT: gl.constexpr = sums.type.layout
-    key = block.key + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
+    KEYS: gl.constexpr = sums.shape[0]
+    key = top_row(block.key, block.sequence.kv_len, KEYS) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
     starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_stride, 16)
     columns = gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (key < block.sequence.kv_len)[:, None])
+    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None])
 
 
 def launch(

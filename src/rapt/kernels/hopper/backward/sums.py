@@ -16,6 +16,16 @@ _SHARE_ROWS = tl.constexpr(16)
 
 
 @triton.jit
+def top_row(first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The token or key that a tile's top row stands for.
+
+    A request's last, partial tile lies at the bottom of its buffer, under zeros. So a tile's own rows are always those
+    from `first` on, and a tile past the end has none.
+    """
+    return tl.minimum(first, length - ROWS)
+
+
+@triton.jit
 def register_order(tile: tl.tensor) -> tl.tensor:
     """A 64-row accumulator, flattened so that each thread's four neighbours, and then a warp's, lie together."""
     return tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2]).permute([0, 3, 2, 4, 1, 5]).reshape([tile.numel])
@@ -32,9 +42,9 @@ def query_gradients(
     start, length = span(batch.queries, request, True)
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
     rows = flat.reshape([4, DIM // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, DIM])
-    token = tile * _TOKENS + tl.arange(0, _TOKENS)
+    token = top_row(tile * _TOKENS, length, _TOKENS) + tl.arange(0, _TOKENS)
     pointers = locate(d_q, request, start + token, head)[:, None] + tl.arange(0, DIM)[None, :]
-    tl.store(pointers, rows, (token < length)[:, None])
+    tl.store(pointers, rows, (token >= tile * _TOKENS)[:, None])
 
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Tensor, d_q: Tensor) -> None:

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.stats import Stats, locate_stats
+from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.work import TOKENS, Block, step_at
 from rapt.kernels.hopper.boxes import bounded_box, copy_box
 from rapt.kernels.hopper.channel import (
@@ -55,7 +56,7 @@ def stream_tiles(
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
 ) -> None:
-    """Rows past a request's end arrive as zeros, whatever memory holds there."""
+    """Nothing past a request's end is read."""
     sequence, once = block.sequence, gl.to_tensor(0)
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
     _fill(channels.k, once, k, box)
@@ -72,14 +73,14 @@ def stream_tiles(
 
 @gluon.jit
 def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
-    """A row past the request's end gets an infinite LSE, and so no weight."""
+    """A row that is not the tile's own gets an infinite LSE, and so no weight."""
     lanes = gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [1], [0]))
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
-        token = tile * TOKENS + lanes
+        token = top_row(tile * TOKENS, block.sequence.q_len, TOKENS) + lanes
         lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
-        real = token < block.sequence.q_len
+        real = token >= tile * TOKENS
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
         wait_handed_back(ring, step)
         statistic(ring, step, 0).store(lse * -LOG2_E)
