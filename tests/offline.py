@@ -45,6 +45,13 @@ class Launch(NamedTuple):
         usage = self.cuobjdump("-res-usage")
         return sum(int(re.search(rf"\b{kind}:(\d+)", usage)[1]) for kind in ("STACK", "LOCAL"))
 
+    @property
+    def barriers_are_live(self):
+        """For each array of mbarriers, whether the warp partitions hold it. If not, its bytes go to some buffer."""
+        code = self.kernel.asm["ttgir"]
+        held = re.search(r"ttg\.warp_specialize\((.*?)\)", code)[1].split(", ")
+        return [name in held for name in re.findall(r"(%\S+) = ttg\.local_alloc : \(\) -> \S+<\d+x1xi64", code)]
+
 
 class _Driver:
     """As much of a Triton driver as compiling needs."""

@@ -81,6 +81,12 @@ def assert_fit(launches, target):
         assert launch.shared_bytes <= TARGETS[target].shared_bytes, launch.name
 
 
+def assert_sound_hopper_kernel(launch):
+    assert "wgmma.mma_async" in launch.kernel.asm["ptx"], launch.name
+    assert set(launch.barriers_are_live) == {True}, launch.name
+    assert launch.spilled_bytes == 0, launch.name
+
+
 def attention_kernels(target, backend, call):
     """Compiles all that the call launches, and returns the launches of the back end's own family."""
     with absent_gpu(target) as launches:
@@ -92,10 +98,9 @@ def attention_kernels(target, backend, call):
 
 
 @pytest.mark.parametrize("case", HOPPER_CASES)
-def test_hopper_kernels_use_wgmma_and_do_not_spill(case):
+def test_hopper_kernels_are_sound(case):
     for launch in attention_kernels("sm90", "hopper", CASES[case]()):
-        assert "wgmma.mma_async" in launch.kernel.asm["ptx"], launch.name
-        assert launch.spilled_bytes == 0, launch.name
+        assert_sound_hopper_kernel(launch)
 
 
 @pytest.mark.parametrize(("target", "case"), [(target, case) for target, own in PORTABLE_CASES.items() for case in own])

@@ -7,7 +7,7 @@ import torch
 from calls import SERVING, Geometry
 from offline import absent_gpu
 from test_offline import CASES as FORWARD_CASES
-from test_offline import assert_fit, sequences
+from test_offline import assert_fit, assert_sound_hopper_kernel, sequences
 
 pytestmark = [pytest.mark.offline, pytest.mark.training]
 
@@ -38,13 +38,12 @@ def launches_of_both_passes(target, backend, call):
 
 
 @pytest.mark.parametrize("case", HOPPER_CASES)
-def test_hopper_kernels_use_wgmma_and_do_not_spill(case):
+def test_hopper_kernels_are_sound(case):
     for launches in launches_of_both_passes("sm90", "hopper", CASES[case]()):
         main = [launch for launch in launches if launch.kernel.name.startswith("hopper_")]
         assert main
         for launch in main:
-            assert "wgmma.mma_async" in launch.kernel.asm["ptx"], launch.name
-            assert launch.spilled_bytes == 0, launch.name
+            assert_sound_hopper_kernel(launch)
 
 
 @pytest.mark.parametrize(("target", "case"), [(target, case) for target, own in PORTABLE_CASES.items() for case in own])

@@ -1,6 +1,9 @@
 """Rings of shared-memory buffers between warps. All barrier phases live here.
 
 Both sides count the buffers that have passed, and name one by that count.
+
+Open no mbarrier that the warps do not use. Triton would give its bytes to a buffer, and when the GPU switches between
+processes, the barrier's state is written over whatever that buffer holds.
 """
 
 from typing import Any, NamedTuple
@@ -29,8 +32,8 @@ def swizzled(axes: int) -> gl.NVMMASharedLayout:
 
 class Channel(NamedTuple):
     buffers: Any  # [stages, rows, columns]
-    full: Any
-    empty: Any  # mbarriers; in a ring, the first named barrier
+    full: Any  # mbarriers; 0 in an outlet
+    empty: Any  # mbarriers; in a ring, the first named barrier; 0 in a single buffer
 
 
 @gluon.jit
@@ -42,16 +45,23 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def open_channel(
-    DTYPE: gl.constexpr,
-    STAGES: gl.constexpr,
-    ROWS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    LAYOUT: gl.constexpr = SWIZZLED,
-) -> Channel:
+def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
     """For one reader, which gives a buffer back by `release`."""
-    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], LAYOUT)
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
     return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, 1))
+
+
+@gluon.jit
+def open_single(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """One buffer, filled once and never given back."""
+    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), _barriers(1, 1), gl.to_tensor(0))
+
+
+@gluon.jit
+def open_outlet(STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """fp32 tiles that both warpgroups `hand_over` to one warp, which gives them back by `release`."""
+    buffers = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS, COLUMNS], UNSWIZZLED)
+    return Channel(buffers, gl.to_tensor(0), _barriers(STAGES, 1))
 
 
 @gluon.jit

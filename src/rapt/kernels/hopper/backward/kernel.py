@@ -21,7 +21,7 @@ from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
-from rapt.kernels.hopper.channel import UNSWIZZLED, open_channel, open_ring, open_statistics
+from rapt.kernels.hopper.channel import UNSWIZZLED, open_outlet, open_ring, open_single, open_statistics
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
@@ -62,12 +62,12 @@ def hopper_backward(
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
     channels = Channels(
-        open_channel(DTYPE, 1, S.KEYS, S.DIM),
-        open_channel(DTYPE, 1, S.KEYS, S.DIM),
+        open_single(DTYPE, S.KEYS, S.DIM),
+        open_single(DTYPE, S.KEYS, S.DIM),
         open_ring(DTYPE, S.Q_STAGES, TOKENS, S.DIM, 0),
         open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.DIM, S.Q_STAGES),
         open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES),
-        open_channel(gl.float32, S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1], UNSWIZZLED),
+        open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1]),
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
     gl.warp_specialize(
