@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Reach
+from rapt.kernels.common.arguments import Reach, Table
 from rapt.kernels.common.call import Call
 
 
@@ -38,3 +38,10 @@ def scheduling_fence(not_negative: gl.tensor) -> None:
 def pinned_band(call: Call) -> Reach:
     """Unpinned, arithmetic on arguments is hoisted to the kernel's entry, outlives every partition, and spills."""
     return Reach(*[pinned(field) for field in call.band])
+
+
+@gluon.jit
+def pinned_page_table(call: Call) -> Table:
+    """Likewise. A stride too large for int32 stays as it is."""
+    strides = call.page_table.strides
+    return Table(call.page_table.data, [pinned(stride) if stride.dtype == gl.int32 else stride for stride in strides])

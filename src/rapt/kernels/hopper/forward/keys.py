@@ -22,7 +22,7 @@ from rapt.kernels.hopper.channel import (
 )
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.forward.jobs import posted_job
-from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band
+from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_page_table
 
 # The TMA boxes whose pages are looked up at a time.
 _WINDOW = gl.constexpr(128)
@@ -101,7 +101,8 @@ def _look_up(
     used = (key >= job.first_block * G.KEYS) & (key < end_key(job.sequence.q_len - 1, job.sequence, band))
     if G.WINDOWED:
         used = used & (key + BOX > first_key(0, job.sequence, band))
-    pages = gl.load(entry(call.page_table, (job.request, key.to(gl.uint32) // PAGE_SIZE)), used, -1).to(gl.int32)
+    entries = entry(pinned_page_table(call), (job.request, key.to(gl.uint32) // PAGE_SIZE))
+    pages = gl.load(entries, used, -1).to(gl.int32)
     thread_barrier()
     window.store(pages)
     thread_barrier()
