@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt.ops.autocast import autocast
-from rapt.ops.backward import InputGradients, allocate_gradients, run_backward
+from rapt.ops.backward import allocate_gradients, run_backward
 from rapt.ops.launch import allocate_results, draw_seed, run_attention
 from rapt.ops.library import call_operator, check_are_tensors, define, define_operators, is_traced
 from rapt.pipelines.catalog import select, select_backward
@@ -132,10 +132,6 @@ def _fake(*flat: Any) -> tuple[Tensor, Tensor | None]:
     return allocate_results(arguments.first, call.out_shape, out, return_lse=True)
 
 
-def _listed(gradients: InputGradients) -> list[Tensor]:
-    return [tensor for tensor in (*gradients.tensors, gradients.bias, gradients.sinks) if tensor is not None]
-
-
 def _run_backward(
     out: Tensor,
     lse: Tensor,
@@ -151,7 +147,7 @@ def _run_backward(
     run_backward(
         inputs, options, out, lse, grad_out, grad_lse, dropout_seed=arguments.dropout_seed, gradients=gradients
     )
-    return _listed(gradients)
+    return gradients.listed()
 
 
 def _fake_backward(
@@ -164,7 +160,7 @@ def _fake_backward(
     *flat: Any,
 ) -> list[Tensor]:
     arguments = _Arguments(*flat)
-    return _listed(allocate_gradients(arguments.inputs(), arguments.options(), of_bias, of_sinks))
+    return allocate_gradients(arguments.inputs(), arguments.options(), of_bias, of_sinks).listed()
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:

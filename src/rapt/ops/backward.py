@@ -25,6 +25,9 @@ class InputGradients(NamedTuple):
     bias: Tensor | None = None
     sinks: Tensor | None = None
 
+    def listed(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.tensors, self.bias, self.sinks) if tensor is not None]
+
 
 def allocate_gradients(inputs: Inputs, options: Options, of_bias: bool, of_sinks: bool) -> InputGradients:
     bias, sinks = options.bias, options.sinks
@@ -83,7 +86,6 @@ def run_backward(
         _check_forward_results(call, out, lse, grad_out, grad_lse, dropout_seed)
         if gradients is None:
             gradients = allocate_gradients(inputs, options, requires_grad(options.bias), requires_grad(options.sinks))
-        written = [tensor for tensor in (*gradients.tensors, gradients.bias, gradients.sinks) if tensor is not None]
 
         problem = backward_problem(call.problem, options.deterministic, gradients.bias)
         views = _gradient_views(inputs.layout, _incoming(grad_out, out), grad_lse, gradients)
@@ -94,7 +96,7 @@ def run_backward(
         selection = select_backward(problem, device_hardware(device), options.pipeline)
         buffer = scratch_buffer(workspace, selection.workspace_bytes, device, call.named_inputs)
         if out.numel() == 0:
-            for tensor in written:
+            for tensor in gradients.listed():
                 tensor.zero_()
             return gradients
         with on_device(device):

@@ -67,7 +67,7 @@ def describe_dense(
         v_dim=v_dim,
         q_rows=q_rows,
         kv_rows=kv_rows,
-        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        scale=scoring.scale_for(dim),
         band=scoring.band,
         softcap=scoring.softcap,
         ragged_q=q_lens is not None,

@@ -39,6 +39,9 @@ class Scoring(NamedTuple):
     softcap: float | None
     dropout_p: float
 
+    def scale_for(self, dim: int) -> float:
+        return dim**-0.5 if self.scale is None else self.scale
+
 
 def check_options(options: Options, addressing: Addressing) -> Scoring:
     """Checks the options that are not tensors, and refuses those that this kind of call does not have."""

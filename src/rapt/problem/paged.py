@@ -109,7 +109,7 @@ def describe_paged(
         v_dim=v_dim,
         q_rows=q_rows,
         kv_rows=table_width * page_size,
-        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        scale=scoring.scale_for(dim),
         band=scoring.band,
         softcap=scoring.softcap,
         page_size=page_size,

@@ -65,7 +65,7 @@ def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Le
         v_dim=v_dim,
         q_rows=q_rows,
         kv_rows=kv_rows,
-        scale=dim**-0.5 if scoring.scale is None else scoring.scale,
+        scale=scoring.scale_for(dim),
         band=scoring.band,
         softcap=scoring.softcap,
         ragged_q=True,
