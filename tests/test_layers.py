@@ -19,6 +19,7 @@ LAYERS = [
     "schedule",
     "pipelines",
     "ops",
+    "distributed",
     "dsv4",
     "integrations",
     "bench",

@@ -3,6 +3,9 @@
 The names below are the public interface. `problem`, `kernels`, `pipelines`, `ops` and the like are private.
 """
 
+import importlib
+from types import ModuleType
+
 from rapt import schedule
 from rapt.ops.alibi import alibi_slopes
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
@@ -32,3 +35,10 @@ __all__ = [
     "schedule",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These packages are imported at their first use, so that `import rapt` stays quick."""
+    if name in ("distributed", "dsv4", "integrations"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,12 @@
+"""Ways to run Rapt from code that was written for another library. Each is imported at its first use."""
+
+import importlib
+from types import ModuleType
+
+_MODULES = ("flash_attn", "flash_attn_3", "flashinfer", "pytorch", "transformers")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
