@@ -1,15 +1,18 @@
-"""What a pipeline is: a name, rules that say why it cannot take a problem, and how it runs one."""
+"""What a pipeline is: a name, rules that say why it cannot take a problem, and how it runs one.
+
+The problem and the operands are of whatever kind its catalog serves: for attention, `Problem` and `Operands`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.problem.spec import Lengths
 from rapt.workspace import Workspace
 
 
 class Rule(NamedTuple):
-    holds: Callable[[Problem, Hardware], bool]
+    holds: Callable[[Any, Hardware], bool]
     reason: str  # shown when the rule does not hold; formatted with `problem` and `hardware`
     # The outcome can change from step to step over one cache, so an invariant call may not fall back on it.
     varies_by_step: bool = False
@@ -20,11 +23,11 @@ class Pipeline(NamedTuple):
 
     name: str
     rules: tuple[Rule, ...]
-    configure: Callable[[Problem, Hardware], Any]
-    lay_out: Callable[[Problem, Any, Workspace], Any]
-    schedule: Callable[[Problem, Any, Any, Lengths], None]
-    launch: Callable[[Problem, Any, Any, Operands], None]
-    # Like rules, but they only steer the automatic choice: a caller may force the pipeline past them.
+    configure: Callable[[Any, Hardware], Any]
+    lay_out: Callable[[Any, Any, Workspace], Any]
+    schedule: Callable[[Any, Any, Any, Lengths], None]
+    launch: Callable[[Any, Any, Any, Any], None]
+    # Like rules, but they only steer the choice: a caller may force the pipeline, or its back end, past them.
     preferences: tuple[Rule, ...] = ()
 
     @property
@@ -35,7 +38,7 @@ class Pipeline(NamedTuple):
 class Selection(NamedTuple):
     """A problem's pipeline, with all that follows from the choice."""
 
-    problem: Problem
+    problem: Any
     pipeline: Pipeline
     config: Any
     workspace_bytes: int
@@ -47,5 +50,5 @@ class Selection(NamedTuple):
     def schedule(self, scratch: Any, lengths: Lengths) -> None:
         self.pipeline.schedule(self.problem, self.config, scratch, lengths)
 
-    def launch(self, scratch: Any, operands: Operands) -> None:
+    def launch(self, scratch: Any, operands: Any) -> None:
         self.pipeline.launch(self.problem, self.config, scratch, operands)
