@@ -1,0 +1,98 @@
+"""Describes the calls of DeepSeek-V4's indexer: scoring paged keys, and picking the best of them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.memory import check_writable
+from rapt.problem.scalars import integer
+from rapt.problem.spec import MAX_ROWS
+from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
+
+
+class Indexing(NamedTuple):
+    """A token's *length* is `visible`, clamped to `reach`. It is 0 if the token's batch id names no request.
+
+    An entry whose block is not in the pool has a key of zeros.
+    """
+
+    q: Tensor  # [tokens, heads, dim]
+    weights: Tensor  # [tokens, heads]
+    key_pool: Tensor  # [blocks, capacity, dim]
+    block_tables: Tensor  # [batch, max_blocks]
+    batch_ids: Tensor  # [tokens]
+    visible: Tensor  # [tokens]
+    max_entries: int
+
+    @property
+    def reach(self) -> int:
+        """The most entries that any token can see."""
+        return min(self.max_entries, self.block_tables.shape[1] * self.key_pool.shape[1])
+
+    def of_tokens(self, tokens: slice) -> "Indexing":
+        return self._replace(
+            q=self.q[tokens],
+            weights=self.weights[tokens],
+            batch_ids=self.batch_ids[tokens],
+            visible=self.visible[tokens],
+        )
+
+
+class TopK(NamedTuple):
+    """Of the first `lengths[t]` scores in row t, the k highest. NaN is above all else, and ties go to the left."""
+
+    scores: Tensor  # [rows, columns], fp32
+    lengths: Tensor  # [rows]; clamped to the columns
+    k: int
+
+
+def describe_indexing(
+    q: Tensor,
+    weights: Tensor,
+    key_pool: Tensor,
+    block_tables: Tensor,
+    batch_ids: Tensor,
+    visible: Tensor,
+    max_entries: int,
+) -> Indexing:
+    tokens, heads, dim = check_tensor("q", q, COMPUTE_DTYPES, None, ("tokens", "heads", "dim")).shape
+    if heads == 0 or dim == 0:
+        raise ValueError(f"q has shape {list(q.shape)}; it must have at least one head and one column")
+    check_tensor("weights", weights, COMPUTE_DTYPES, q.device)
+    check_shape("weights", weights, (tokens, heads), "[tokens, heads], as in q")
+    check_tensor("key_pool", key_pool, (q.dtype,), q.device, ("blocks", "capacity", "dim"))
+    check_shape("key_pool", key_pool, (*key_pool.shape[:2], dim), "[blocks, capacity, dim], with q's dim")
+    if key_pool.shape[1] == 0:
+        raise ValueError(f"key_pool has shape {list(key_pool.shape)}; a block must hold at least one entry")
+    check_tensor("block_tables", block_tables, INDEX_DTYPES, q.device, ("batch", "max_blocks"))
+    for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
+        check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
+    return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, _count("max_entries", max_entries, 0))
+
+
+def describe_top_k(scores: Tensor, lengths: Tensor, k: int) -> TopK:
+    rows, columns = check_tensor("scores", scores, (torch.float32,), None, ("rows", "columns")).shape
+    if columns > MAX_ROWS:
+        raise ValueError(f"scores has {columns} columns; it must have at most {MAX_ROWS}")
+    check_tensor("lengths", lengths, INDEX_DTYPES, scores.device)
+    check_shape("lengths", lengths, (rows,), "one for each row of scores")
+    return TopK(scores, lengths, check_k(k))
+
+
+def check_k(k: object) -> int:
+    return _count("k", k, 1)
+
+
+def check_result(out: object, shape: tuple[int, int], dtype: torch.dtype, call: Indexing | TopK) -> Tensor:
+    tensor = check_tensor("out", out, (dtype,), call[0].device)
+    check_shape("out", tensor, shape, "the shape of the result")
+    check_writable("out", tensor, call._asdict())
+    return tensor
+
+
+def _count(name: str, value: object, least: int) -> int:
+    count = integer(name, value, least=least)
+    if count > MAX_ROWS:
+        raise ValueError(f"{name} is {count}; it must be at most {MAX_ROWS}")
+    return count
