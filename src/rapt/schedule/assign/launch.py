@@ -59,6 +59,7 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
             _listing_config(job.tile_size, job.causal, job.greedy, job.q.is_offsets, job.kv.is_offsets, chained),
             num_warps=WARPS,
             num_stages=1,
+            enable_fp_fusion=True,
         )
         dealing.deal_items[(dealers,)](
             result,

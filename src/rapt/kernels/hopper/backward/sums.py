@@ -50,7 +50,9 @@ def query_gradients(
 def convert_queries(problem: Problem, lengths: Lengths, sums: Tensor, d_q: Tensor) -> None:
     places = query_places(problem, _TOKENS.value)
     arguments = view(d_q), batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
-    query_gradients[(places * problem.heads,)](sums, *arguments, problem.dim, num_warps=problem.dim // 32)
+    query_gradients[(places * problem.heads,)](
+        sums, *arguments, problem.dim, num_warps=problem.dim // 32, enable_fp_fusion=True
+    )
 
 
 @triton.jit
@@ -70,4 +72,4 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
-    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim)
+    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim, enable_fp_fusion=True)

@@ -143,4 +143,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, pa
     blocks = Blocks(tuple(map(opaque, apart)), tuple(map(opaque, summed)), opaque(problem.group))
     backward_bias[(math.prod(apart) * parts,)](target, blocks, **shared_arguments(problem, sweep, operands, stats, 1))
     if parts > 1:
-        sum_bias_parts[(ceil_div(gradient.numel(), _SUM_ELEMENTS.value),)](target)
+        sum_bias_parts[(ceil_div(gradient.numel(), _SUM_ELEMENTS.value),)](target, enable_fp_fusion=True)

@@ -72,5 +72,6 @@ def launch(problem: Problem, operands: Operands) -> None:
             problem.dim,
             problem.v_dim,
             num_warps=4,
+            enable_fp_fusion=True,
             num_stages=1,
         )

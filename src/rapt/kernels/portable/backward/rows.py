@@ -107,4 +107,6 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         tensors = view(operands.out), view(gradients.out), table(operands.lse), table(gradients.lse)
         given = Given(*tensors, opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
-        backward_rows[(programs,)](given, record, clearing, problem.v_dim, rows, columns, num_warps=4, num_stages=1)
+        backward_rows[(programs,)](
+            given, record, clearing, problem.v_dim, rows, columns, num_warps=4, num_stages=1, enable_fp_fusion=True
+        )

@@ -36,4 +36,6 @@ def launch(problem: Problem, operands: Operands, stats: Tensor) -> None:
     gradients = operands.gradients
     if gradients is not None and gradients.sinks is not None:
         record = stats_record(problem, operands, stats)
-        backward_sinks[(problem.heads,)](record, table(operands.sinks), table(gradients.sinks), num_warps=8)
+        backward_sinks[(problem.heads,)](
+            record, table(operands.sinks), table(gradients.sinks), num_warps=8, enable_fp_fusion=True
+        )
