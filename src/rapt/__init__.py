@@ -14,6 +14,7 @@ from rapt.ops.explain import Explanation, explain
 from rapt.ops.merge import merge
 from rapt.ops.plan import PagedPlan
 from rapt.ops.plan_paged import plan_paged
+from rapt.ops.sparse import sparse_attention
 from rapt.problem.errors import UnsupportedError
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ __all__ = [
     "paged_attention",
     "plan_paged",
     "schedule",
+    "sparse_attention",
     "varlen_attention",
 ]
 

@@ -8,10 +8,16 @@ from torch import Tensor
 from rapt.ops.autocast import autocast
 from rapt.ops.backward import allocate_gradients, run_backward
 from rapt.ops.launch import allocate_results, draw_seed, run_attention
-from rapt.ops.library import call_operator, check_are_tensors, define, define_operators, is_traced
+from rapt.ops.library import (
+    call_operator,
+    check_are_tensors,
+    define,
+    define_operators,
+    is_traced,
+    refuse_double_backward,
+)
 from rapt.pipelines.catalog import select, select_backward
 from rapt.problem.call import PACKED, Call, check_seed
-from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS
 from rapt.problem.options import Options, check_options, window_bounds
@@ -180,10 +186,6 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
 
 
-def _refuse_double_backward(ctx: Any, *gradients: Any) -> None:
-    raise UnsupportedError("attention has no double backward: its gradients cannot be differentiated again")
-
-
 class _Attention(torch.autograd.Function):
     """The operator's autograd without the dispatcher. The described call follows the fields of `_Arguments`."""
 
@@ -209,4 +211,4 @@ ATTENTION_BACKWARD = define(
     _run_backward,
     _fake_backward,
 )
-ATTENTION_BACKWARD.register_autograd(_refuse_double_backward)
+ATTENTION_BACKWARD.register_autograd(refuse_double_backward)

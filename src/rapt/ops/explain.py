@@ -14,8 +14,13 @@ from rapt.ops.cache import append_kv
 from rapt.ops.launch import check_workspace
 from rapt.ops.merge import merge
 from rapt.ops.plan_paged import plan_paged, sort_plan_tensors
+from rapt.ops.sparse import sparse_attention
+from rapt.ops.sparse_autograd import cast_sparse
+from rapt.ops.sparse_launch import backward_selection
 from rapt.pipelines.auxiliary import APPEND, MERGE, choose
 from rapt.pipelines.catalog import select, select_backward
+from rapt.pipelines.pipeline import Selection
+from rapt.pipelines.sparse import select_sparse
 from rapt.problem.append import describe_append
 from rapt.problem.call import Call
 from rapt.problem.errors import UnsupportedError
@@ -24,6 +29,7 @@ from rapt.problem.merge import describe_merge
 from rapt.problem.options import Options, check_pipeline_name
 from rapt.problem.paged import describe_paged
 from rapt.problem.scalars import wrong_type
+from rapt.problem.sparse import SparseInputs, describe_sparse
 from rapt.problem.unpaged import (
     Inputs,
     attention_records_gradient,
@@ -71,8 +77,8 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
     the call would cast them.
 
     Args:
-        fn: `rapt.attention`, `varlen_attention`, `packed_attention`, `paged_attention`, `plan_paged`, `merge` or
-            `append_kv`.
+        fn: `rapt.attention`, `varlen_attention`, `packed_attention`, `paged_attention`, `plan_paged`,
+            `sparse_attention`, `merge` or `append_kv`.
         target: An architecture, such as "sm80", "sm90", "gfx950" or "cpu", which stands for its flagship card. By
             default the tensors' device; for meta tensors, the current GPU if there is one, or else the CPU.
     """
@@ -122,6 +128,10 @@ def _explain_unpaged(gather: Callable[..., Inputs], target: str | None, **argume
         if recorded:
             raise
         return forward
+    return _with_backward(forward, backward)
+
+
+def _with_backward(forward: Explanation, backward: Selection) -> Explanation:
     return replace(
         forward,
         backward_workspace_bytes=backward.workspace_bytes,
@@ -145,6 +155,20 @@ def _explain_plan(target: str | None, **arguments: Any) -> Explanation:
         )
     with torch.no_grad():
         return _explain_paged(target, **arguments)
+
+
+def _explain_sparse(target: str | None, v_dim: int | None, **arguments: Any) -> Explanation:
+    inputs = cast_sparse(SparseInputs(*(arguments.pop(name) for name in SparseInputs._fields)))
+    options = _take_options(arguments)
+    records_gradient(inputs, options.out, options.workspace)
+    problem = describe_sparse(inputs, v_dim, options)
+    hardware = _hardware(target, inputs.q.device)
+    chosen = select_sparse(problem, hardware, options.pipeline)
+    if options.workspace is not None:
+        others = inputs._asdict() | {"out": options.out}
+        check_workspace(options.workspace, chosen.workspace_bytes, inputs.q.device, others)
+    forward = Explanation(hardware.arch, chosen.pipeline.name, dict(chosen.rejected), chosen.workspace_bytes)
+    return _with_backward(forward, backward_selection(problem, hardware, options))
 
 
 def _explain_merge(target: str | None, pipeline: str | None, workspace: object, **arguments: Any) -> Explanation:
@@ -174,6 +198,7 @@ _EXPLAINERS: dict[Callable[..., object], Callable[..., Explanation]] = {
     packed_attention: partial(_explain_unpaged, packed_inputs),
     paged_attention: _explain_paged,
     plan_paged: _explain_plan,
+    sparse_attention: _explain_sparse,
     merge: _explain_merge,
     append_kv: _explain_append,
 }

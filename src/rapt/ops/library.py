@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem.errors import UnsupportedError
 from rapt.problem.memory import is_fake
 from rapt.problem.scalars import wrong_type
 
@@ -29,6 +30,10 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     operator = torch.library.custom_op(f"rapt::{name}", run, mutates_args=mutated, schema=schema)
     operator.register_fake(fake)
     return operator
+
+
+def refuse_double_backward(ctx: Any, *gradients: Any) -> None:
+    raise UnsupportedError("attention has no double backward: its gradients cannot be differentiated again")
 
 
 def as_returned(results: tuple[Tensor, Tensor | None], callers_out: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -62,6 +62,18 @@ def audit_csr(indptr: Tensor, last_page_len: Tensor, entries: int, page_size: in
     _audit_range("last_page_len", last_page_len, page_size, "the page size")
 
 
+def audit_sparse(indices: Tensor, offsets: Tensor | None, rows: int) -> None:
+    """Only the entries that some token's list holds count."""
+    host = indices.to("cpu", torch.int64)
+    bad = (host < -1) | (host >= rows)
+    if offsets is not None:
+        _audit_offsets("offsets", offsets, len(host), "entries of indices")
+        bad[: int(offsets[0])] = bad[int(offsets[-1]) :] = False
+    _refuse_first(
+        bad, lambda *at: f"indices{list(at)} is {host[at]}; it must be -1, or at least 0 and below the {rows} rows"
+    )
+
+
 def _refuse_first(bad: Tensor, message: Callable[..., str]) -> None:
     if bad.any():
         raise ValueError(message(*bad.nonzero()[0].tolist()))
