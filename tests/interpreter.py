@@ -1,6 +1,7 @@
-"""Spares Triton's interpreter work that changes no result, which is two thirds of its time on Rapt's kernels."""
+"""Spares Triton's interpreter work that changes no result, which is most of its time on Rapt's kernels."""
 
 import dataclasses
+import functools
 import importlib.metadata
 
 # This reaches into the interpreter's private parts, so any other release is left as it is.
@@ -10,16 +11,22 @@ KNOWN_RELEASE = "3.6.0"
 def hasten():
     if importlib.metadata.version("triton") != KNOWN_RELEASE:
         return
-    import numpy
-    from triton.language import standard
+    from triton.language import core
     from triton.runtime import interpreter
 
     # Each integer operation is repeated in int64 to feed an assertion that only debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    _use_whole_arrays(core, interpreter)
+    _remember_types(core, interpreter)
+    _patch_once_a_launch(core, interpreter)
 
-    # A sort is many reductions by xor, which would each run element by element.
-    reduce = interpreter.ReduceOps.apply_impl
+
+def _use_whole_arrays(core, interpreter):
+    import numpy
+    from triton.language import standard
+
+    reduce, sort, convert = interpreter.ReduceOps.apply_impl, standard.sort_impl, interpreter._convert_float
 
     def reduce_xor_at_once(self, tensors):
         if self.combine_fn is not standard._xor_combine:
@@ -27,15 +34,62 @@ def hasten():
         data = numpy.bitwise_xor.reduce(tensors[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
         return self.to_tensor(data, tensors[0].dtype)
 
-    interpreter.ReduceOps.apply_impl = reduce_xor_at_once
+    def sort_integers_at_once(x, k=None, dim=None, descending=False):
+        if k is not None or dim is not None or not x.dtype.is_int():
+            return sort(x, k, dim, descending)
+        data = numpy.sort(x.handle.data)[..., :: -1 if descending else 1]
+        return core.tensor(interpreter.TensorHandle(data.copy(), x.dtype), x.type)
 
-    # Each call of a jit function patches the whole language anew. Once a module in each launch does the same.
+    def widen_bf16_by_a_shift(data, source, target, rounding):
+        if source.is_bf16() and target.is_fp32():
+            return data.astype(numpy.uint32) << 16
+        return convert(data, source, target, rounding)
+
+    interpreter.ReduceOps.apply_impl = reduce_xor_at_once
+    standard.sort_impl, interpreter._convert_float = sort_integers_at_once, widen_bf16_by_a_shift
+
+
+def _remember_types(core, interpreter):
+    """Every operation builds its result's type and shape from nothing. A type's name says all that is in it."""
+    make_block, make_tensor, find_dtype = core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def init_block(self, element_ty, shape):
+        key = element_ty.name, *[size.value if isinstance(size, core.constexpr) else size for size in shape]
+        if key not in blocks:
+            make_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def init_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, handle, type)
+            tensors[type.name] = self.shape, self.numel
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+        self.shape, self.numel = tensors[type.name]
+
+    def numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = find_dtype(type)
+        return dtypes[type.name]
+
+    core.block_type.__init__, core.tensor.__init__, interpreter._get_np_dtype = init_block, init_tensor, numpy_dtype
+
+
+def _patch_once_a_launch(core, interpreter):
+    """Each call of a jit function patches anew the modules of the language that it can see."""
+    import triton.language
+
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
+    @functools.cache
+    def modules_seen_by(fn):
+        return frozenset(value for value in fn.__globals__.values() if value is core or value is triton.language)
+
     def patch_once(fn):
-        if fn.__module__ in patched:
+        if modules_seen_by(fn) in patched:
             return None
-        patched.add(fn.__module__)
+        patched.add(modules_seen_by(fn))
         return patch_language(fn)
 
     def launch_afresh(executor, /, *args, **kwargs):

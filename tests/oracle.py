@@ -13,6 +13,11 @@ LSE_TOLERANCE = 5e-5
 CAPPED_LSE_TOLERANCE = 2.0**-10
 
 
+def _product(a, b):
+    """Summed in fp32 and rounded once, as PyTorch does it. Its own 16-bit products are very slow on a CPU."""
+    return (a.float() @ b.float()).to(a.dtype) if a.is_cpu and a.itemsize == 2 else a @ b
+
+
 def attend(
     q,
     k,
@@ -41,7 +46,7 @@ def attend(
     q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(heads // kv_heads, 0) for x in (k, v))
 
-    scores = q @ k.mT * (dim**-0.5 if scale is None else scale)
+    scores = _product(q, k.mT) * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
 
@@ -74,7 +79,7 @@ def attend(
     weights = logits.softmax(-1)[..., :keys].masked_fill(blind, 0)
     if gains is not None:
         weights = weights * gains.to(dtype)
-    return (weights @ v).transpose(0, 1), lse.T
+    return _product(weights, v).transpose(0, 1), lse.T
 
 
 def _relative_error(x, exact, dim=None):
