@@ -3,32 +3,42 @@
 import random
 from collections import defaultdict
 
+import bounds
 import pytest
 import torch
+from hypothesis import strategies as st
+from properties import case_count, for_all, numbers
 
 from rapt.problem.spec import Addressing, Band, Problem
 from rapt.problem.tiling import SEGMENT_KEYS, Tiling, segment_count
+from rapt.schedule.host_planner import plan_on_host
 from rapt.schedule.inspect import worker_items
 
 HEADS, KV_HEADS = 6, 3
 CAUSAL = Band(right=0)
 
 
-def plan(requests, workers, device, band=CAUSAL, invariant=False, keys=128):
+def plan(requests, workers, device, band=CAUSAL, invariant=False, keys=128, **costs):
+    """The host's lists if `device` is None. Otherwise the kernel's, which must be the same."""
     q_lens, kv_lens = map(list, zip(*requests, strict=True))
     sizes = len(requests), HEADS, KV_HEADS, 64, 64, sum(q_lens), max(kv_lens)
     facts = {"page_size": 16, "ragged_q": True, "ragged_kv": True, "invariant": invariant}
     problem = Problem(Addressing.PAGED, torch.float16, torch.float16, *sizes, 0.125, band, **facts)
-    return worker_items(problem, Tiling(128, keys, workers), q_lens, kv_lens, device)
+    tiling = Tiling(128, keys, workers, **costs)
+    lists = plan_on_host(problem, tiling, q_lens, kv_lens)
+    if device is not None:
+        with bounds.enforced():
+            assert worker_items(problem, tiling, q_lens, kv_lens, device) == lists
+    return lists
 
 
 def visible_blocks(q_len, kv_len, tile, band, keys):
-    """Counted key by key from the design's formula. A tile is 64 tokens of a group of two."""
+    """From the design's formula. A tile is 64 tokens of a group of two."""
     shift = 0 if band.top_left else kv_len - q_len
     first, last = 64 * tile + shift, min(64 * tile + 63, q_len - 1) + shift
     low = 0 if band.left is None else max(first - band.left, 0)
     high = kv_len if band.right is None else min(last + band.right + 1, kv_len)
-    return sorted({key // keys for key in range(low, high)})
+    return list(range(low // keys, (high - 1) // keys + 1)) if low < high else []
 
 
 def assert_covers(lists, requests, band, keys=128):
@@ -81,6 +91,36 @@ def test_lists_cover_the_batch_with_even_loads(kernel_device, batch):
         assert_covers(lists, BATCHES[batch], CAUSAL)
         loads = [sum(item.cost for item in items) for items in lists]
         assert max(loads) <= 1.05 * sum(loads) / workers + 4
+
+
+@st.composite
+def any_step(draw):
+    requests = st.tuples(numbers(1, 0, 3, 64, 65, 130, 700), numbers(300, 0, 1, 128, 129, 1025, 5000, 40_000))
+    reaches = st.sampled_from([None, 0, 100, 2000])
+    return {
+        "requests": draw(st.lists(requests, min_size=1, max_size=6)) * draw(st.sampled_from([2, 1, 1, 1, 5, 70])),
+        "band": Band(draw(reaches), draw(reaches), draw(st.booleans())),
+        "invariant": draw(st.booleans()),
+        "overhead": draw(st.sampled_from([2, 1])),
+        "stream_costs": draw(st.sampled_from([(14, 29), (16, 16)])),
+        "stream_slack": draw(st.sampled_from([8, 1])),
+    }
+
+
+def assert_any_step_is_covered(device, workers, count):
+    def holds(step, workers):
+        assert_covers(plan(workers=workers, device=device, **step), step["requests"], step["band"])
+
+    for_all(holds, any_step(), st.sampled_from(workers), count=count)
+
+
+def test_the_host_s_lists_cover_any_step():
+    assert_any_step_is_covered(None, (7, 1, 132), case_count(40, share=0.1))
+
+
+def test_the_kernel_s_lists_are_the_host_s(kernel_device):
+    workers = (132, 7, 264) if kernel_device.type == "cuda" else (3, 2, 5)
+    assert_any_step_is_covered(kernel_device, workers, case_count(50 if kernel_device.type == "cuda" else 4, share=0.1))
 
 
 def test_a_window_schedules_no_block_left_of_it(kernel_device):

@@ -1,12 +1,9 @@
 """`rapt plan`: how the device planner deals a batch out to the GPU's workers."""
 
-import importlib.util
-import os
 import statistics
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
 from rapt.bench.cases import Shape
@@ -19,9 +16,13 @@ from rapt.pipelines.catalog import select
 from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
 from rapt.problem.spec import Addressing, Problem
-from rapt.schedule.inspect import Item, worker_items
+from rapt.problem.tiling import most_tiles
+from rapt.schedule.host_planner import plan_on_host
+from rapt.schedule.inspect import Item
 
 DEFAULT_PLOT = Path("plan.png")
+# Each is listed in Python. A step of a million tokens with 128 heads has half as many.
+MAX_TILES = 1 << 22
 
 
 def plan(
@@ -55,7 +56,6 @@ def plan(
     if plot:
         require_file_path("--plot", plot_path)
         check_plot_file(plot_path)
-    device = _planner_device()
     with bad_input_as_error():
         shape = flags.shape_from_flags(Addressing.PAGED, context.params)
         hardware = flags.target_hardware(target)
@@ -63,9 +63,9 @@ def plan(
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
         raise CommandError(f"{selection.pipeline.name} has no workers to plan for; choose a GPU target and pipeline")
-    if device.type == "cpu":
-        typer.echo("No GPU: the planner runs under Triton's interpreter, which can take a minute.", err=True)
-    workers = worker_items(selection.problem, tiling, list(shape.q_lens), list(shape.kv_lens), device)
+    if (tiles := most_tiles(selection.problem, tiling)) > MAX_TILES:
+        raise CommandError(f"this batch has about {tiles:,} tiles; rapt plan shows at most {MAX_TILES:,}")
+    workers = plan_on_host(selection.problem, tiling, shape.q_lens, shape.kv_lens)
 
     subject = f"{selection.pipeline.name} on {hardware.arch}"
     say(describe_shape(shape))
@@ -74,16 +74,6 @@ def plan(
     if plot:
         draw_loads(workers, f"{describe_shape(shape)}\n{subject}", plot_path)
         say(f"Wrote {plot_path}")
-
-
-def _planner_device() -> torch.device:
-    """Without a GPU the same planner kernel runs under Triton's interpreter, which is chosen before its import."""
-    if importlib.util.find_spec("triton") is None:
-        raise CommandError("the planner is a Triton kernel, and Triton is not installed")
-    if torch.cuda.is_available():
-        return torch.device("cuda")
-    os.environ["TRITON_INTERPRET"] = "1"
-    return torch.device("cpu")
 
 
 def _problem(shape: Shape, invariant: bool) -> Problem:

@@ -1,4 +1,4 @@
-"""Runs the planner on given lengths and reads its lists back, for the command line and for tests. Private."""
+"""Runs the device planner on given lengths and reads its lists back, for tests. Private."""
 
 from itertools import accumulate
 from typing import NamedTuple
