@@ -1,9 +1,7 @@
 """The `rapt` command as a user meets it."""
 
-import os
-import subprocess
+import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,14 +17,6 @@ from rapt.cli.lengths import format_lengths, parse_lengths
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    # `rapt plan` sets this variable, and only one that was set here is restored afterwards.
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-
-
-def in_new_process(*arguments, cwd=None):
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(rapt.__file__).parents[1])}
-    command = [sys.executable, "-m", "rapt", *arguments]
-    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -37,16 +27,57 @@ def in_new_process(*arguments, cwd=None):
         ("128K + 3 x 1k", [131072, 1024, 1024, 1024]),
         (" [1, 2,3]  0 ", [1, 2, 3, 0]),
         ("2*1.5k 1m 128_000", [1536, 1536, 1 << 20, 128_000]),
+        ("100,200,300", [100, 200, 300]),
+        ("\ufeff128 k;\t'5'\r\n(6, 7.0)\u00a01e3", [131072, 5, 6, 7, 1000]),
     ],
 )
 def test_lengths_as_people_type_them(text, lengths):
     assert parse_lengths("--kv-lens", text) == lengths
 
 
-@pytest.mark.parametrize("text", ["", "k", "-5", "1.5", "3x", "0x5", "1kx3", "9999m", "99999999x1", "128,000"])
+MALFORMED = ["", "k", "-5", "1.5", "3x", "0x5", "1kx3", "9999m", "99999999x1", "1e999", "nan", "9" * 5000]
+WITH_THOUSANDS = ["128,000", "16,384", "1,048,576", "1,500 2,500", "128 000", "128.000"]
+
+
+@pytest.mark.parametrize("text", MALFORMED + WITH_THOUSANDS, ids=lambda text: text[:12])
 def test_bad_lengths_name_the_option(text):
     with pytest.raises(ValueError, match="--kv-lens has"):
         parse_lengths("--kv-lens", text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "128k 77, 77\n",
+        "131072\r\n 77 \r\n\r\n77",
+        "# one step\r131072  # the long one\r2x77\r",
+        '"Länge"\r\n"131072";\r\n77;\r\n77;\r\n',
+        "[\n  131072, 77,\n  77\n]\n",
+        "1.310720000000000000e+05\n7.7e+01\n7.7e+01\n",
+    ],
+    ids=["typed", "column", "comments", "spreadsheet", "json", "numpy"],
+)
+def test_lengths_as_people_save_them(text, encoding, tmp_path):
+    (path := tmp_path / "my lengths.txt").write_bytes(text.encode(encoding))
+    assert parse_lengths("--kv-lens", f"@{path}") == [131072, 77, 77]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "no lengths"),
+        (b"\x89PNG\r\n\x1a\n", "not text"),
+        (b"5\n6\nseven\n", "line 3"),
+        (b"request,keys\n0,128\n1,256\n", "one length on each line"),
+        (b'"1,500"\n"2,500"\n', "one length on each line"),
+    ],
+)
+def test_a_bad_file_gets_one_line_with_the_cause(content, cause, tmp_path, capsys):
+    (path := tmp_path / "lengths.csv").write_bytes(content)
+    assert run(["plan", "--kv-lens", f"@{path}"]) == 2
+    message = capsys.readouterr().err
+    assert message.count("\n") == 1 and cause in message
 
 
 @given(st.lists(st.sampled_from([0, 1, 77, 1024, 131072]), min_size=1, max_size=4))
@@ -80,6 +111,9 @@ def test_version(capsys):
         ("explain paged --kv-lens 10 --q-lens 11", "11 new tokens but 10 keys"),
         ("plan", "--kv-lens"),
         ("plan --kv-lens 1k --plot plan.doc", "picture format"),
+        (f"plan --kv-lens 1k --plot {'n' * 300}.png", "too long"),
+        ("plan --kv-lens @no/such/file", "cannot be read"),
+        ("plan --kv-lens 4m --q-lens 4m --heads 256", "at most"),
     ],
 )
 def test_bad_input_gets_one_line_with_the_cause(arguments, cause, capsys):
@@ -135,9 +169,17 @@ def test_plot_without_matplotlib_names_the_extra(monkeypatch, capsys):
     assert "rapt-attention[plot]" in capsys.readouterr().err
 
 
-def test_plan_runs_the_planner_without_a_gpu_and_draws_it(tmp_path):
+def test_plan_needs_neither_a_gpu_nor_triton_and_draws_the_loads(tmp_path, monkeypatch, capsys):
     flags = "--kv-lens", "32k 2k 3x1k", "--q-lens", "1 100 3x1", "--heads", "8", "--kv-heads", "2", "--target", "sm90"
-    done = in_new_process("plan", *flags, "--plot", "loads.png", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "on sm90" in done.stdout and "times the mean cost" in done.stdout
+    monkeypatch.setattr(sys, "argv", ["rapt", "plan", *flags, "--plot", str(tmp_path / "loads.png")])
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("rapt", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "on sm90" in printed and "on 132 of 132 workers" in printed
     assert (tmp_path / "loads.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plan_of_a_batch_without_work(capsys):
+    assert run(["plan", "--kv-lens", "2x1k", "--q-lens", "0"]) == 0
+    assert "0 items" in capsys.readouterr().out

@@ -1,9 +1,12 @@
-"""Lengths and shapes as people write them."""
+"""Lengths and shapes as people type or save them."""
 
+import json
+import os
 import re
 from collections.abc import Sequence
 from decimal import Decimal
 from itertools import groupby
+from pathlib import Path
 
 import torch
 
@@ -14,30 +17,76 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 MAX_REQUESTS = 1 << 20
 LONGEST_LISTING = 4
+_LONGEST_QUOTE = 40
 
-_TIMES = "x*\N{MULTIPLICATION SIGN}"
-_TERM = re.compile(r"(?:(?P<count>\d+)x)?(?P<number>\d+(?:\.\d+)?)(?P<suffix>[km]?)")
+_TIMES = re.compile(r"(?<=\d) ?[x*\N{MULTIPLICATION SIGN}] ?")
+_SEPARATORS = re.compile(r"(?:[\s,;\[\]()]|(?<!\de)\+)+")
+_TERM = re.compile(r"(?:(?P<count>\d{1,9})x)?(?P<number>\d+(?:\.\d+)?(?:e[+-]?\d\d?)?)(?P<suffix>[km]?)")
+_THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\w)")
+_COLUMN_NAME = re.compile(r"[\"']?[^\W\d][^\d,;\t]*")
 
 
 def parse_lengths(option: str, text: str) -> list[int]:
-    """'128k, 3 x 1k 77' is [131072, 1024, 1024, 1024, 77]."""
-    if grouped := re.search(r"\d+,0\d\d\b", text):
-        raise ValueError(f"{option} has {grouped[0]!r}; commas separate lengths, so write the number without one")
-    compact = re.sub(rf"\s*[{_TIMES}]\s*", "x", text.lower().replace("_", ""))
+    """'128k, 3 x 1k 77' is [131072, 1024, 1024, 1024, 77], and '@name' stands for the lengths in that file."""
     lengths: list[int] = []
-    for term in re.findall(r"[^\s,+\[\]]+", compact):
-        match = _TERM.fullmatch(term)
-        if match is None:
-            raise ValueError(f"{option} has {term!r}; write lengths such as 777, 128k or 127x1k")
-        length, count = Decimal(match["number"]) * MULTIPLIERS[match["suffix"]], int(match["count"] or 1)
-        if length > MAX_ROWS or length % 1:
-            raise ValueError(f"{option} has {term!r}; a length must be a whole number up to {MAX_ROWS:,}")
-        if len(lengths) + count > MAX_REQUESTS:
-            raise ValueError(f"{option} has more than {MAX_REQUESTS:,} lengths")
-        lengths += [int(length)] * count
+    for where, line in _saved_lines(option, text[1:]) if text.startswith("@") else [(option, text)]:
+        for term in _terms(where, line):
+            count, length = _run_of(where, term)
+            if len(lengths) + count > MAX_REQUESTS:
+                raise ValueError(f"{option} has more than {MAX_REQUESTS:,} lengths")
+            lengths += [length] * count
     if not lengths:
         raise ValueError(f"{option} has no lengths; write some such as 777, 128k or 127x1k")
     return lengths
+
+
+def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
+    """A file's lines, less comments and a column's name, each after the words that say where it is."""
+    try:
+        saved = Path(os.path.expanduser(name)).read_bytes()
+        text = saved.decode(json.detect_encoding(saved))
+    except OSError as error:
+        raise ValueError(f"{option} names the file {name!r}, which cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{option} names the file {name!r}, which is not text in UTF-8 or UTF-16") from error
+    stripped = enumerate((line.partition("#")[0].strip().rstrip(",;") for line in text.splitlines()), start=1)
+    lines = [(f"{option}: line {number} of {name}", line) for number, line in stripped if line]
+    if lines and _COLUMN_NAME.fullmatch(lines[0][1]):
+        del lines[0]
+    if len(lines) > 1 and not lines[0][1].startswith("["):
+        for where, line in lines:
+            if len(_terms(where, line)) > 1:  # a table's other columns would be taken for lengths
+                raise ValueError(f"{where} has {_quoted(line)}; put one length on each line, or all on one line")
+    return lines
+
+
+def _terms(where: str, text: str) -> list[str]:
+    plain = " ".join(text.lstrip("\N{BYTE ORDER MARK}").lower().replace("_", "").split())
+    for grouped in _THOUSANDS.findall(plain):
+        # Alone, 100,200 is two lengths. But 16,384 is round, and beside a space a comma is unlikely to be a separator.
+        if ",0" in grouped or int(grouped.replace(",", "")) % 1024 == 0 or re.search(r"\w[,;]? \d", plain):
+            raise ValueError(
+                f"{where} has {_quoted(grouped)}; write one length without commas, or several with a space after each"
+            )
+    compact = re.sub(r"(?<=\d) (?=[km]\b)", "", _TIMES.sub("x", plain))
+    return [term for quoted in _SEPARATORS.split(compact) if (term := quoted.strip("\"'"))]
+
+
+def _run_of(where: str, term: str) -> tuple[int, int]:
+    """A term's count and length."""
+    match = _TERM.fullmatch(term)
+    if match is None:
+        raise ValueError(f"{where} has {_quoted(term)}; write lengths such as 777, 128k or 127x1k, or @FILE")
+    if re.fullmatch(r"0\d\d|\d{1,3}\.\d{3}", match["number"] + match["suffix"]):
+        raise ValueError(f"{where} has {_quoted(term)}; write a length without a space or a dot between its thousands")
+    length = Decimal(match["number"]) * MULTIPLIERS[match["suffix"]]
+    if length > MAX_ROWS or length % 1:
+        raise ValueError(f"{where} has {_quoted(term)}; a length must be a whole number up to {MAX_ROWS:,}")
+    return int(match["count"] or 1), int(length)
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}...")
 
 
 def format_lengths(lengths: Sequence[int]) -> str:

@@ -26,7 +26,11 @@ def bad_input_as_error() -> Iterator[None]:
 
 def require_file_path(option: str, path: Path) -> None:
     """Fails before the work is done, not after."""
-    if path.is_dir():
+    try:
+        is_folder = path.is_dir()
+    except OSError as error:
+        raise CommandError(f"{option} is {path}: {error.strerror}") from error
+    if is_folder:
         raise CommandError(f"{option} is {path}, a folder; it must name a file")
     if not path.parent.is_dir():
         raise CommandError(f"{option} is {path}, but the folder {path.parent} does not exist")

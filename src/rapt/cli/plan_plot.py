@@ -56,3 +56,5 @@ def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
         figure.savefig(path, dpi=150)
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    except RuntimeError as error:  # a format that needs another program, as .pgf needs LaTeX
+        raise CommandError(f"cannot write {path}: {error}") from error
