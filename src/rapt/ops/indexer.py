@@ -12,7 +12,7 @@ from torch import Tensor
 from rapt.ops.launch import on_device, overwritten
 from rapt.pipelines.auxiliary import choose
 from rapt.pipelines.indexer import SCORES
-from rapt.pipelines.top_k import TOP_K
+from rapt.pipelines.top_k import ROW_MULTIPLE, TOP_K
 from rapt.problem.hardware import MIB, device_hardware
 from rapt.problem.indexer import TopK, check_k, check_result, describe_indexing, describe_top_k
 from rapt.problem.options import check_pipeline_name
@@ -20,13 +20,11 @@ from rapt.workspace import Workspace, measure
 
 # 128 rows of the longest context, which is about a row for each processor of a large GPU.
 SCORE_BYTES_AT_ONCE = 128 * MIB
-# Triton vectorises only rows whose size and stride are multiples of this.
-ROW_MULTIPLE = 16
 
 
 class _Scratch(NamedTuple):
     ranking: TopK  # the scores and lengths of one chunk of tokens
-    of_top_k: Tensor | None
+    of_top_k: object
 
 
 @torch.no_grad()

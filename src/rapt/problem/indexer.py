@@ -24,6 +24,7 @@ class Indexing(NamedTuple):
     batch_ids: Tensor  # [tokens]
     visible: Tensor  # [tokens]
     max_entries: int
+    mean_tokens: int  # of a request, over the whole call
 
     @property
     def reach(self) -> int:
@@ -47,6 +48,35 @@ class TopK(NamedTuple):
     k: int
 
 
+class ScoresConfig(NamedTuple):
+    heads: int  # padded, like dim
+    dim: int
+    tokens: int  # neighbours that share their keys
+    keys: int
+    span: int  # the tokens whose work is shared out together
+    workers: int  # the programs for a span
+    warps: int
+    stages: int
+
+
+class TopKConfig(NamedTuple):
+    tile: int  # the candidates that one program can rank
+    small_tile: int  # a quicker size, for rows that turn out short
+    group: int  # the neighbours that one maximum stands for
+    warps: int
+    threads: int
+    readers: int  # the programs that find one row's maxima
+    read_block: int
+    read_warps: int
+
+
+class TopKScratch(NamedTuple):
+    """It serves fewer rows too."""
+
+    maxima: Tensor  # fp32 [levels, rows, groups]; no levels if a row fits a tile
+    words: Tensor  # int32 [rows, the groups of a tile]
+
+
 def describe_indexing(
     q: Tensor,
     weights: Tensor,
@@ -68,7 +98,9 @@ def describe_indexing(
     check_tensor("block_tables", block_tables, INDEX_DTYPES, q.device, ("batch", "max_blocks"))
     for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
         check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
-    return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, _count("max_entries", max_entries, 0))
+    max_entries = _count("max_entries", max_entries, 0)
+    mean_tokens = tokens // max(len(block_tables), 1)
+    return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens)
 
 
 def describe_top_k(scores: Tensor, lengths: Tensor, k: int) -> TopK:
