@@ -1,0 +1,20 @@
+"""DeepSeek-V4's attention layer, its cache, and the kernels that an engine with a cache of its own needs.
+
+The names below are public. The modules of this package are not.
+"""
+
+from rapt.dsv4.cache import Cache
+from rapt.dsv4.config import Config
+from rapt.dsv4.kernels import csa_translate_pack, swa_write, update_compressor_states
+from rapt.dsv4.layer import Attention
+from rapt.dsv4.step import Step
+
+__all__ = [
+    "Attention",
+    "Cache",
+    "Config",
+    "Step",
+    "csa_translate_pack",
+    "swa_write",
+    "update_compressor_states",
+]

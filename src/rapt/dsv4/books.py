@@ -1,0 +1,121 @@
+"""What the host knows of a cache: each sequence's slot, length and blocks. A refused request changes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rapt.problem.scalars import integer, wrong_type
+
+
+@dataclass
+class Ticket:
+    """Stands for one step, which is void once any of its sequences has moved on."""
+
+    void: bool = False
+
+
+@dataclass
+class Record:
+    slot: int
+    length: int = 0
+    reached: int = 0  # the most that it has ever been: the rings hold the rows just below this
+    blocks: list[int] = field(default_factory=list)
+    ticket: Ticket = field(default_factory=Ticket)
+
+
+class Advance(NamedTuple):
+    """A step that has been checked, but not yet entered in the books."""
+
+    records: list[Record]
+    counts: list[int]
+    grants: list[tuple[Record, int, int]]  # a column of the sequence's table, and its new block
+
+    @property
+    def longest(self) -> int:
+        return max((record.length + count for record, count in zip(self.records, self.counts, strict=True)), default=0)
+
+
+class Books:
+    def __init__(self, slots: int, blocks: int, block_tokens: int, max_length: int, max_drafts: int) -> None:
+        self.slots, self.blocks, self.block_tokens = slots, blocks, block_tokens
+        self.max_length, self.max_drafts = max_length, max_drafts
+        self.free_slots = list(reversed(range(slots)))
+        self.free_blocks = list(reversed(range(blocks)))
+        self.records: dict[int, Record] = {}
+        self.added = 0
+
+    def add(self) -> int:
+        if not self.free_slots:
+            raise ValueError(f"the cache holds its max_sequences={self.slots} sequences; release one first")
+        self.records[self.added] = Record(self.free_slots.pop())
+        self.added += 1
+        return self.added - 1
+
+    def find(self, sequence: int, name: str = "sequence") -> Record:
+        record = self.records.get(sequence if type(sequence) is int else integer(name, sequence, least=0))
+        if record is None:
+            raise ValueError(f"{name} is {sequence}; it must come from this cache's add() and not have been released")
+        return record
+
+    def release(self, sequence: int) -> None:
+        record = self.find(sequence)
+        self._shorten(record, 0)
+        self.free_slots.append(record.slot)
+        del self.records[sequence]
+
+    def rollback(self, sequence: int, tokens: int) -> None:
+        record = self.find(sequence)
+        tokens = integer("tokens", tokens, least=0)
+        if tokens > (most := record.length - max(record.reached - self.max_drafts, 0)):
+            raise ValueError(
+                f"tokens is {tokens}; it must be at most {most}, since sequence {sequence} has {record.length} tokens "
+                f"and can go back only max_drafts={self.max_drafts} from the {record.reached} that it has reached"
+            )
+        if tokens:
+            self._shorten(record, record.length - tokens)
+
+    def check(self, new_tokens: Mapping[int, int], drafts: int) -> Advance:
+        if not isinstance(new_tokens, Mapping):
+            raise wrong_type("new_tokens", new_tokens, "a dict from each sequence to its number of new tokens")
+        if (drafts := integer("drafts", drafts, least=0)) > self.max_drafts:
+            raise ValueError(f"drafts is {drafts}; it must be at most the cache's max_drafts={self.max_drafts}")
+        records, counts, columns = [], [], []
+        for sequence, count in new_tokens.items():
+            record = self.find(sequence, "a key of new_tokens")
+            if type(count) is not int or count < 0:
+                count = integer(f"new_tokens[{sequence}]", count, least=0)
+            if (end := record.length + count) > self.max_length:
+                raise ValueError(
+                    f"new_tokens[{sequence}] is {count}, which makes {end} tokens; "
+                    f"the cache's block table holds max_length={self.max_length}"
+                )
+            records.append(record)
+            counts.append(count)
+            if end > len(record.blocks) * self.block_tokens:
+                columns += [(record, column) for column in range(len(record.blocks), self.blocks_for(end))]
+        if len(columns) > len(self.free_blocks):
+            raise ValueError(
+                f"the pool is full: new_tokens needs {len(columns)} more blocks of {self.block_tokens} tokens, and "
+                f"{len(self.free_blocks)} of {self.blocks} are free; release a sequence or take fewer tokens"
+            )
+        grants = [(*column, block) for column, block in zip(columns, reversed(self.free_blocks), strict=False)]
+        return Advance(records, counts, grants)
+
+    def enter(self, advance: Advance) -> Ticket:
+        ticket = Ticket()
+        for record, _, _ in advance.grants:
+            record.blocks.append(self.free_blocks.pop())
+        for record, count in zip(advance.records, advance.counts, strict=True):
+            record.length += count
+            record.reached = max(record.reached, record.length)
+            record.ticket.void, record.ticket = True, ticket
+        return ticket
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def _shorten(self, record: Record, length: int) -> None:
+        """Stale rows and entries need no clearing: each is written again before any token sees it."""
+        record.length, record.ticket.void = length, True
+        while len(record.blocks) > self.blocks_for(length):
+            self.free_blocks.append(record.blocks.pop())

@@ -1,0 +1,62 @@
+"""The layer's matrix products. Those that share an input run as one where their weights lie end to end in memory."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class GroupedLinear(nn.Linear):
+    """Projects [tokens, groups, in_features], each group by its own rows of the weight."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        tokens, groups, _ = input.shape
+        by_group, weights = input.transpose(0, 1), self.weight.view(groups, -1, self.in_features).mT
+        if torch.is_grad_enabled() or input.dtype != weights.dtype or torch.is_autocast_enabled(input.device.type):
+            return torch.bmm(by_group, weights).transpose(0, 1)
+        # Written token by token, so that the next projection needs no copy.
+        out = input.new_empty((tokens, groups, weights.shape[2]))
+        torch.bmm(by_group, weights, out=out.transpose(0, 1))
+        return out
+
+
+def project(x: Tensor, linears: Sequence[Any]) -> Sequence[Tensor]:
+    """Each module's output, dense along its columns. Only for calls that record no gradient."""
+    if len(linears) > 1 and _are_plain(linears) and _are_joined(weights := [linear.weight for linear in linears]):
+        sizes = [weight.shape[0] for weight in weights]
+        joined = weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())
+        return nn.functional.linear(x, joined).split(sizes, 1)
+    return [linear(x).contiguous() for linear in linears]
+
+
+def join_weights(linears: Sequence[Any]) -> None:
+    """Moves the weights into one buffer. The parameters stay the same objects, so each still has a single copy."""
+    if not _are_plain(linears):
+        return
+    weights = [linear.weight for linear in linears]
+    if len({(weight.dtype, weight.device) for weight in weights}) > 1 or weights[0].is_meta or _are_joined(weights):
+        return
+    parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
+    for weight, part in zip(weights, parts, strict=True):
+        weight.data = part
+
+
+def _are_plain(linears: Sequence[Any]) -> bool:
+    """An adapter, a hook, or a quantised or sharded weight must have its module called."""
+    return all(
+        type(linear) is nn.Linear
+        and type(linear.weight) is nn.Parameter
+        and linear.bias is None
+        and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
+        for linear in linears
+    )
+
+
+def _are_joined(weights: Sequence[Tensor]) -> bool:
+    return (
+        all(a.data_ptr() + a.nbytes == b.data_ptr() and a.dtype == b.dtype for a, b in pairwise(weights))
+        and all(weight.is_contiguous() for weight in weights)
+        and weights[0].untyped_storage().data_ptr() == weights[-1].untyped_storage().data_ptr()
+    )

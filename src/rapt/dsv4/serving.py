@@ -1,0 +1,172 @@
+"""A layer's step over a cache. Prefill, decode and drafts take the same path.
+
+New rows are read from the step's own tensors and go to the rings afterwards, so a chunk of any length finds the rings
+as the step before left them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from rapt.dsv4.launch import beside_attention, launch
+from rapt.dsv4.projections import project
+from rapt.dsv4.state import LayerState
+from rapt.dsv4.step import Step
+from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
+from rapt.ops.indexer import select_entries
+from rapt.ops.sparse import sparse_attention
+from rapt.pipelines.dsv4 import COMPRESS, NORM_ROPE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
+from rapt.problem.dsv4.records import (
+    Compress,
+    Compressor,
+    Gates,
+    Listing,
+    NormRope,
+    StateUpdate,
+    Translate,
+    Vectors,
+    WindowWrite,
+)
+from rapt.problem.scalars import wrong_type
+from rapt.problem.tensors import COMPUTE_DTYPES, check_shape, check_tensor, refuse_gradients
+
+
+class _Visit(NamedTuple):
+    """One layer at one step."""
+
+    layer: Any
+    step: Step
+    state: LayerState
+    listing: Listing
+    backend: str | None  # of all but attention
+
+    def launch(self, pipelines: Pipelines, call: Any) -> None:
+        launch(pipelines, call, self.state.rows.device, self.backend)
+
+    def transform(self, *vectors: Vectors) -> None:
+        self.launch(NORM_ROPE, NormRope(vectors, self.listing.lists.rotations, self.layer.config.rms_norm_eps))
+
+
+def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None, attend: bool = True) -> Tensor:
+    """With `attend=False` it only keeps the tokens, and its result holds nothing."""
+    visit = _check(layer, x, step, pipeline)
+    if step.tokens == 0:
+        return x.new_empty(x.shape, dtype=visit.state.rows.dtype)
+    with torch.no_grad():
+        latent, kv, *others = project(x, input_projections(layer))
+        if kv.dtype != visit.state.rows.dtype:
+            raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {visit.state.rows.dtype}")
+        visit.transform(
+            Vectors(latent[:, None], True, layer.q_a_norm.weight.contiguous()),
+            Vectors(kv[:, None], True, layer.kv_norm.weight.contiguous(), rotate=1),
+        )
+        compressors = _compress(visit, others)
+        out = project_output(layer, _attend(visit, latent, kv, others, pipeline)) if attend else x.new_empty(0)
+        # Last, so that the step can be tried again if anything before this has failed.
+        _keep(visit, kv, compressors)
+    return out
+
+
+def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
+    if not isinstance(step, Step):
+        raise wrong_type("step", step, "what Cache.step returned, or None")
+    cache, index = step._cache, layer.layer_idx
+    if cache._config is not layer.config and cache._config != layer.config:
+        name = next(name for name, value in vars(layer.config).items() if getattr(cache._config, name) != value)
+        raise ValueError(f"step's cache has another {name} than the layer; they must have the same config")
+    if index not in cache._states:
+        raise ValueError(f"step's cache has the layers {list(cache._states)}; it must have this one, {index}")
+    step._check_can_run(index)
+    state = cache._states[index]
+    device = state.rows.device
+    check_tensor("hidden_states", x, COMPUTE_DTYPES, device)
+    check_shape("hidden_states", x, (step.tokens, layer.config.hidden_size), "[step.tokens, hidden_size]")
+    # Kernels take these parameters by address. PyTorch checks the others.
+    read = {"sinks": layer.sinks, "q_a_norm.weight": layer.q_a_norm.weight, "kv_norm.weight": layer.kv_norm.weight}
+    for name, module in zip(("compressor", "compressor.indexer"), compressors_of(layer), strict=False):
+        read |= {f"{name}.position_bias": module.position_bias, f"{name}.kv_norm.weight": module.kv_norm.weight}
+    for name, parameter in read.items():
+        check_tensor(name, parameter, COMPUTE_DTYPES, device)
+    if torch.is_grad_enabled():
+        refuse_gradients({"hidden_states": x, **dict(layer.named_parameters())})
+    return _Visit(layer, step, state, step._listings[layer.kind], beside_attention(pipeline))
+
+
+def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, ...]:
+    """Stores the entries that the step completes, which its own tokens may see."""
+    compressors = tuple(
+        Compressor(
+            Gates(projected[2 * index], projected[2 * index + 1], module.position_bias, kv_state, score_state),
+            module.kv_norm.weight.contiguous(),
+            pool,
+        )
+        for index, (module, (kv_state, score_state, pool)) in enumerate(
+            zip(compressors_of(visit.layer), visit.state.compressors, strict=True)
+        )
+    )
+    if compressors:
+        sequences, table, turns, *_, lists = visit.listing
+        eps = visit.layer.config.rms_norm_eps
+        visit.launch(COMPRESS, Compress(compressors, lists.compress_plan, sequences.slots, table, turns, eps))
+    return compressors
+
+
+def _attend(visit: _Visit, latent: Tensor, kv: Tensor, projected: Sequence[Tensor], pipeline: str | None) -> Tensor:
+    layer, listing, lists = visit.layer, visit.listing, visit.listing.lists
+    queries = project(latent, query_projections(layer)[: 2 if listing.selects else 1])
+    q = queries[0].view(len(kv), layer.config.num_attention_heads, layer.config.head_dim)
+    if listing.selects:
+        index_q = queries[1].view(len(kv), layer.config.index_n_heads, layer.config.index_head_dim)
+        visit.transform(Vectors(q, True, rotate=1), Vectors(index_q, rotate=1))
+        _select(visit, index_q, projected[-1])
+    else:
+        visit.transform(Vectors(q, True, rotate=1))
+    out = sparse_attention(
+        q, visit.state.rows, lists.indices, offsets=lists.offsets, extra_kv=kv, sinks=layer.sinks, pipeline=pipeline
+    )
+    # The values were rotated, being the keys.
+    visit.transform(Vectors(cast(Tensor, out), rotate=-1))
+    return cast(Tensor, out)
+
+
+def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
+    """Lists the indexer's picks. The model scales the weights by a positive constant, which changes no ranking."""
+    table, shape, lists = visit.listing.table, visit.listing.geometry, visit.listing.lists
+    picks = select_entries(
+        q,
+        weights,
+        visit.state.compressors[1].pool,
+        table,
+        lists.slots,
+        lists.visible,
+        max_entries=visit.step._room.length // shape.ratio,
+        k=visit.listing.most_entries,
+        pipeline=visit.backend,
+    )
+    base = len(table) * shape.ring
+    visit.launch(
+        TRANSLATE,
+        Translate(
+            picks,
+            table,
+            lists.positions,
+            lists.offsets,
+            lists.slots,
+            None,
+            lists.indices,
+            base,
+            shape.capacity,
+            shape.window,
+        ),
+    )
+
+
+def _keep(visit: _Visit, kv: Tensor, compressors: tuple[Compressor, ...]) -> None:
+    (offsets, _, slots), lists = visit.listing.sequences, visit.listing.lists
+    most = min(visit.step._room.tokens_each, visit.listing.geometry.ring)
+    visit.step._done.add(visit.layer.layer_idx)
+    visit.launch(WRITE_WINDOW, WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
+    if compressors:
+        visit.launch(UPDATE_STATES, StateUpdate(tuple(each.gates for each in compressors), lists.write_plan, slots))

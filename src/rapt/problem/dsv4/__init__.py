@@ -1,0 +1,1 @@
+"""What the DeepSeek-V4 kernels are asked, and the checks of the public ones."""

@@ -1,0 +1,1 @@
+"""The DeepSeek-V4 kernels in PyTorch."""

@@ -1,0 +1,135 @@
+"""Small DeepSeek-V4 layers, transformers' as the oracle, and a driver that serves known sequences in any steps."""
+
+import functools
+
+import torch
+
+from rapt import dsv4
+
+KINDS = ("sliding", "csa", "hca")
+YARN = {
+    "rope_type": "yarn",
+    "factor": 16.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "original_max_position_embeddings": 65536,
+}
+# With few index heads, many scores would tie at zero.
+TINY = {
+    "hidden_size": 48,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 24,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+    "sliding_window": 16,
+    "index_n_heads": 32,
+    "index_head_dim": 32,
+    "index_topk": 8,
+}
+
+
+def stock_config(sizes=TINY, **changes):
+    """One layer of each kind. Without sizes, they are the Flash model's."""
+    from transformers import DeepseekV4Config
+
+    fixed = {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "rope_parameters": dict(YARN)}
+    return DeepseekV4Config(**(fixed | sizes | changes), attn_implementation="eager")
+
+
+def randomise(module):
+    """transformers leaves sinks and biases empty or zero, and norms at one, where mixing them up would not show."""
+    with torch.no_grad():
+        for name, parameter in module.named_parameters():
+            if name.endswith(("sinks", "position_bias")):
+                parameter.normal_()
+            elif name.endswith("norm.weight"):
+                parameter.uniform_(0.5, 1.5)
+    return module
+
+
+def pair(kind, config=None, device="cpu", dtype=torch.float32):
+    """transformers' layer in fp32, and Rapt's with the same weights."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
+
+    config = stock_config() if config is None else config
+    with torch.device(device):
+        stock = randomise(DeepseekV4Attention(config, KINDS.index(kind)).eval())
+    layer = dsv4.Attention(dsv4.Config.from_transformers(config), KINDS.index(kind), device=device, dtype=dtype)
+    layer.load_state_dict(stock.state_dict())
+    stock.load_state_dict(layer.state_dict())
+    return stock, layer
+
+
+def own_layer(kind, device="cpu", dtype=None, sizes=TINY, **changes):
+    config = dsv4.Config(layer_kinds=[kind], **(sizes | changes))
+    return randomise(dsv4.Attention(config, 0, device=device, dtype=dtype))
+
+
+def stock_output(stock, x):
+    """Of whole sequences, [batch, tokens, hidden]."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RotaryEmbedding
+
+    positions = torch.arange(x.shape[1], device=x.device)
+    distance = positions[:, None] - positions
+    seen = (distance >= 0) & (distance < stock.sliding_window)
+    mask = torch.where(seen, 0.0, -torch.inf).to(x.dtype).expand(len(x), 1, -1, -1)
+    rotary, positions = DeepseekV4RotaryEmbedding(stock.config).to(x.device), positions.expand(len(x), -1)
+    return stock(x, {name: rotary(x, positions, name) for name in ("main", "compress")}, positions, mask)[0]
+
+
+def state_of(cache):
+    return [tensor for state in cache._states.values() for tensor in state.tensors()]
+
+
+def dirty_cache(layer, **sizes):
+    """For this layer alone, and full of NaN."""
+    like = layer.kv_proj.weight
+    cache = dsv4.Cache(layer.config, layers=[layer.layer_idx], dtype=like.dtype, device=like.device, **sizes)
+    for tensor in state_of(cache):
+        tensor.fill_(torch.nan)
+    return cache
+
+
+class Server:
+    """Feeds each sequence its text, and noise for the drafts that will be rejected. Gathers the accepted outputs."""
+
+    def __init__(self, layer, cache, run=None, into=None, pipeline=None):
+        self.cache, self.into, self.texts, self.outputs = cache, into, {}, {}
+        self.run = run or functools.partial(layer, pipeline=pipeline)
+
+    def add(self, text):
+        sequence = self.cache.add()
+        self.texts[sequence], self.outputs[sequence] = text, []
+        return sequence
+
+    def left(self, sequence):
+        return len(self.texts[sequence]) - self.cache.length(sequence)
+
+    @torch.no_grad()
+    def step(self, accepted, rejected=None):
+        rejected = dict.fromkeys(accepted, 0) | (rejected or {})
+        rows = []
+        for sequence, count in accepted.items():
+            text, start = self.texts[sequence], self.cache.length(sequence)
+            rows.append(torch.cat((text[start : start + count], 3 * torch.randn_like(text[: rejected[sequence]]))))
+        counts = dict(zip(accepted, map(len, rows), strict=True))
+        step = self.cache.step(counts, drafts=max(rejected.values()), into=self.into)
+        real = sum(counts.values())
+        out = self.run(torch.cat((*rows, rows[0].new_full((step.tokens - real, rows[0].shape[1]), torch.nan))), step)
+        assert (out[real:] == 0).all(), "a padding row's output is not 0"
+        for sequence, part in zip(accepted, out[:real].split(list(counts.values())), strict=True):
+            self.outputs[sequence].append(part[: len(part) - rejected[sequence]].clone())
+            self.cache.rollback(sequence, rejected[sequence])
+
+    def output(self, sequence):
+        return torch.cat(self.outputs[sequence])
+
+
+def assert_near(got, expected, tolerance=2e-5):
+    """Row by row, so that one wrong token shows."""
+    assert got.shape == expected.shape
+    errors = (got.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
+    wrong = (~(errors <= tolerance)).nonzero()
+    assert not len(wrong), f"{len(wrong)} rows are off by up to {errors.max():.2e}, first {wrong[0].tolist()}"
