@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from rapt.pipelines import sparse_hopper, sparse_portable
 from rapt.pipelines.pipeline import Pipeline, Selection
 from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
 from rapt.pipelines.selection import select_among
@@ -17,8 +18,8 @@ _TORCH_BACKWARD = TORCH_FORWARD._replace(
     launch=lambda problem, config, scratch, operands: differentiate_sparse(problem, operands),
 )
 
-PIPELINES: tuple[Pipeline, ...] = (_TORCH,)
-BACKWARD_PIPELINES: tuple[Pipeline, ...] = (_TORCH_BACKWARD,)
+PIPELINES: tuple[Pipeline, ...] = (sparse_hopper.FORWARD, sparse_portable.FORWARD, _TORCH)
+BACKWARD_PIPELINES: tuple[Pipeline, ...] = (sparse_portable.BACKWARD, _TORCH_BACKWARD)
 
 
 @lru_cache(maxsize=4096)

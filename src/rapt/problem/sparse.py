@@ -31,6 +31,10 @@ class SparseProblem(NamedTuple):
     deterministic: bool = False  # of a backward pass
 
     @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
     def entries(self) -> int:
         """A bound on all lists together."""
         return self.longest if self.ragged else self.longest * self.tokens
@@ -141,6 +145,9 @@ def _check_sources(inputs: SparseInputs) -> list[Tensor]:
     for name, source in sources.items():
         if source.shape[-1] != q.shape[-1]:
             raise ValueError(f"q has head dim {q.shape[-1]} and {name} has {source.shape[-1]}; they must be equal")
+    steps = [source.stride(-1) for source in sources.values() if source.numel() and source.shape[-1] > 1]
+    if len(steps) == 2 and steps[0] != steps[1]:
+        raise UnsupportedError(f"kv and extra_kv have strides {steps} along dim; they must have the same, best 1")
     return list(sources.values())
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rapt.problem.sparse import SparseProblem
+from rapt.problem.sweeps import Sweep
 from rapt.problem.tiling import ceil_div
 
 # In rows: bringing a token's queries and taking away its output; the least work worth a worker; and a merge.
@@ -19,13 +20,12 @@ SPLIT_COST = 256
 
 
 class SparseTiling(NamedTuple):
-    heads: int  # of a tile
-    keys: int  # rows of a block
+    sweep: Sweep  # a tile's rows are heads of one token
     workers: int  # for each tile of heads
     splits: bool  # whether any token may be split
     chained: bool
-    warps: int = 4
-    stages: int = 2
+    most_workers: int  # of any call on this GPU, so that the kernel that merges is compiled once
+    mergers: int  # that kernel's programs
 
 
 class SplitResults(NamedTuple):
@@ -44,10 +44,14 @@ class SparseSums(NamedTuple):
     bounds: Tensor | None  # [rows], if deterministic: the bits of the largest magnitude that is added to each
 
 
-def share_out(problem: SparseProblem, heads: int, programs: int) -> tuple[int, bool]:
-    """The workers among `programs` resident programs with `heads` heads each, and whether they may split a token."""
+def head_tiles(problem: SparseProblem, sweep: Sweep) -> int:
+    return ceil_div(problem.heads, sweep.rows)
+
+
+def share_out(problem: SparseProblem, sweep: Sweep, programs: int) -> tuple[int, bool]:
+    """The workers that this many resident programs make up, and whether they may split a token."""
     line = problem.entries + TOKEN_COST * problem.tokens
-    workers = max(min(programs // ceil_div(problem.heads, heads), ceil_div(line, LEAST_SHARE)), 1)
+    workers = max(min(programs // (head_tiles(problem, sweep) * sweep.slices), ceil_div(line, LEAST_SHARE)), 1)
     # With offsets, the lists may be far shorter than their storage.
     share = LEAST_SHARE if problem.ragged else max(ceil_div(line, workers), LEAST_SHARE)
     return workers, workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)

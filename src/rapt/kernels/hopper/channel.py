@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from rapt.kernels.hopper.compat import reinterpret
 from rapt.kernels.hopper.steering import instruction
@@ -49,6 +49,18 @@ def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, 
     """For one reader, which gives a buffer back by `release`."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
     return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, 1))
+
+
+@gluon.jit
+def open_counted(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Channel:
+    """A reader or a writer is a partition; but one that uses `publish_copies` counts as all its threads."""
+    return Channel(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+
+
+@gluon.jit
+def beside(channel: Channel, buffers: gl.shared_memory_descriptor) -> Channel:
+    """More buffers, which are filled and given back together with the channel's own."""
+    return Channel(buffers, channel.full, channel.empty)
 
 
 @gluon.jit
@@ -143,6 +155,18 @@ def strip(
 
 
 @gluon.jit
+def half_columns(channel: Channel, count: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The left or the right half of a buffer, which is a run of whole panels."""
+    SHAPE: gl.constexpr = _halves_shape(channel.buffers.shape)
+    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(2 * _stage(channel, count) + HALF)
+
+
+@gluon.constexpr_function
+def _halves_shape(shape: list[int]) -> list[int]:
+    return [2 * shape[0], shape[1], shape[2] // 2]
+
+
+@gluon.jit
 def _cell(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
     WORDS: gl.constexpr = words.numel
     return reinterpret(words, (gl.constexpr(WORDS), 1), VECTOR).index(index)
@@ -183,6 +207,12 @@ def expect_copies(channel: Channel, count: gl.tensor) -> gl.shared_memory_descri
 @gluon.jit
 def publish(channel: Channel, count: gl.tensor) -> None:
     mbarrier.arrive(channel.full.index(_stage(channel, count)))
+
+
+@gluon.jit
+def publish_copies(channel: Channel, count: gl.tensor) -> None:
+    """Each thread arrives when its asynchronous copies have landed, and does not wait for that."""
+    async_copy.mbarrier_arrive(channel.full.index(_stage(channel, count)), increment_count=False)
 
 
 @gluon.jit

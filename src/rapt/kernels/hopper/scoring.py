@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.dropout import dropout_record
+from rapt.kernels.common.dropout import Dropout, dropout_record
 from rapt.kernels.common.softmax import score_unit
 from rapt.problem.spec import Operands, Problem
 
@@ -16,11 +16,14 @@ class Scoring(NamedTuple):
     dropout: Any
 
 
+def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None = None) -> Scoring:
+    if softcap is None:
+        return Scoring(score_unit(scale), None, dropout)
+    return Scoring(score_unit(softcap), scale / softcap, dropout)
+
+
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
-    dropout = dropout_record(problem, operands)
-    if problem.softcap is None:
-        return Scoring(score_unit(problem.scale), None, dropout)
-    return Scoring(score_unit(problem.softcap), problem.scale / problem.softcap, dropout)
+    return plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
 
 
 @gluon.jit

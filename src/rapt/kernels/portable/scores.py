@@ -15,6 +15,7 @@ from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, k
 from rapt.kernels.common.mask import diagonal, in_band, in_tree
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
+from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Operands, Problem
 
 
@@ -46,7 +47,7 @@ def scoring_record(problem: Problem, operands: Operands) -> Scoring:
     return Scoring(unit, problem.scale, problem.softcap, *tables, dropout_record(problem, operands))
 
 
-def operand_dtype(problem: Problem) -> str:
+def operand_dtype(problem: Problem | SparseProblem) -> str:
     """The dtype that products are taken in, by name: Triton's compile hooks need plain values."""
     if problem.dtype == torch.float32:
         return "fp32"

@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def _columns(W: tl.constexpr) -> tl.tuple:
+def held_columns(W: tl.constexpr) -> tl.tuple:
     columns: tl.tuple = (tl.arange(0, W.CHUNK),)
     if W.REST > 0:
         columns = (columns[0], tl.arange(0, W.REST) + W.CHUNK)
@@ -55,7 +55,7 @@ def _load(starts: tl.tensor, stride: tl.tensor, wanted: tl.tensor, columns: tl.t
 @triton.jit
 def load_block(tensor: View, starts: tl.tensor, wanted: tl.tensor, W: tl.constexpr) -> Block:
     stride = tl.cast(tensor.strides[3], tl.int64)
-    return Block(starts, stride, wanted, [_load(starts, stride, wanted, columns, W) for columns in _columns(W)])
+    return Block(starts, stride, wanted, [_load(starts, stride, wanted, columns, W) for columns in held_columns(W)])
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def row_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def zero_sums(ROWS: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    return [tl.zeros([ROWS, columns.shape[0]], tl.float32) for columns in _columns(W)]
+    return [tl.zeros([ROWS, columns.shape[0]], tl.float32) for columns in held_columns(W)]
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def accumulate(sums: tl.tuple, factors: tl.tensor, block: Block, W: tl.constexpr
 def store_sums(
     tensor: View, starts: tl.tensor, real: tl.tensor, sums: tl.tuple, factor: tl.tensor, W: tl.constexpr
 ) -> None:
-    chunks = _columns(W)
+    chunks = held_columns(W)
     for chunk in tl.static_range(len(chunks)):
         columns = chunks[chunk][None, :]
         pointers = starts[:, None] + columns * tl.cast(tensor.strides[3], tl.int64)

@@ -1,0 +1,70 @@
+"""The Hopper sparse kernel and its launcher.
+
+There is one program an SM, which takes 64 heads through one worker's stretch of tokens. Their output, 64 by 512 in fp32,
+fills the registers of two warpgroups. So a third computes the weights for both, while they are busy with the block
+before, and a fourth gathers the rows.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.sparse_rows import SparseCall, sparse_record
+from rapt.kernels.common.sparse_work import (
+    Shares,
+    SparseGeometry,
+    find_stretch,
+    shares_record,
+    sparse_geometry,
+    worker_and_first_head,
+)
+from rapt.kernels.hopper.scoring import Scoring, plain_scoring
+from rapt.kernels.hopper.sparse.buffers import open_buffers
+from rapt.kernels.hopper.sparse.gather import gather
+from rapt.kernels.hopper.sparse.scores import score
+from rapt.kernels.hopper.sparse.values import weigh
+from rapt.kernels.hopper.steering import pinned
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
+
+_PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def hopper_sparse(
+    call: SparseCall,
+    shares: Shares,
+    scoring: Scoring,
+    G: SparseGeometry,
+    DIM: gl.constexpr,
+    WEIGHT_STAGES: gl.constexpr,
+) -> None:
+    wait_for_previous_kernel(G)
+    let_next_kernel_start(G)
+    worker, first_head = [pinned(number) for number in worker_and_first_head(shares, G)]
+    stretch = find_stretch(call.lists, shares, worker, gl.arange(0, 128, _PROBES), G)
+    buffers = open_buffers(call.q.data.dtype.element_ty, DIM, WEIGHT_STAGES, G)
+    gl.warp_specialize(
+        [
+            (weigh, (call, shares, stretch, first_head, buffers, 0, G)),
+            (weigh, (call, shares, stretch, first_head, buffers, 1, G)),
+            (score, (call, shares, scoring, stretch, first_head, buffers, G)),
+            (gather, (call, shares, stretch, first_head, buffers, G)),
+        ],
+        [4, 4, 4],
+        [168, 104, 72],
+    )
+
+
+def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
+    sweep = tiling.sweep
+    hopper_sparse[(tiling.workers * head_tiles(problem, sweep),)](
+        sparse_record(problem, operands),
+        shares_record(problem, tiling, split),
+        plain_scoring(problem.scale, problem.softcap),
+        sparse_geometry(tiling, operands.inputs),
+        problem.dim,
+        sweep.stages,
+        num_warps=sweep.warps,
+        **launch_options(tiling.chained, sweep.registers),
+    )

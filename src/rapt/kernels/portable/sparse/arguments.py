@@ -1,0 +1,38 @@
+"""What the portable sparse kernels share: the constants of the head dims, and the scoring of a block of listed rows."""
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import constants
+from rapt.kernels.common.softmax import score_unit
+from rapt.kernels.common.sparse_rows import SparseCall, is_row, row_starts
+from rapt.kernels.portable.backward.blocks import Block, Width, load_block, row_products
+from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
+from rapt.problem.sparse import SparseProblem
+from rapt.problem.sweeps import Sweep, held_chunks
+
+
+def sparse_widths(problem: SparseProblem, sweep: Sweep) -> tuple[Width, Width]:
+    """Of the key and of the value, which is cut into the key's chunks, as far as it reaches."""
+    chunk, rest = held_chunks(problem.dim, sweep)
+    facts = sweep.step, operand_dtype(problem)
+    value_rest = rest if problem.v_dim > chunk else 0
+    return constants(Width, problem.dim, chunk, rest, *facts), constants(
+        Width, problem.v_dim, chunk, value_rest, *facts
+    )
+
+
+def sparse_scoring(problem: SparseProblem) -> Scoring:
+    plain = problem.scale > 0 and problem.softcap is None and problem.dtype.itemsize == 2
+    return Scoring(score_unit(problem.scale) if plain else None, problem.scale, problem.softcap, None, None, None, None)
+
+
+@triton.jit
+def score_rows(
+    call: SparseCall, scoring: Scoring, q: Block, index: tl.tensor, PAGE_SIZE: tl.constexpr, K: tl.constexpr
+) -> tl.tuple:
+    """The rows that `index` names, their scores, and the soft cap's derivative."""
+    real = is_row(call.pool, index)
+    kv = load_block(call.pool.kv, row_starts(call.pool, index, PAGE_SIZE), real, K)
+    scores, slope = cap(row_products(q, kv, K), scoring.scale, scoring)
+    return kv, tl.where(real[None, :], scores, float("-inf")), slope

@@ -1,0 +1,150 @@
+"""The sparse backward kernel. A program takes a tile of one token's heads, and adds to the rows that the token lists.
+
+Many tokens add to one row, in no fixed order. For the same bits every run, a first pass finds the largest magnitude
+that goes to each row, and the second adds in fixed point below it: neither a maximum nor a sum of integers depends on
+order.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.lengths import span
+from rapt.kernels.common.results import Rows
+from rapt.kernels.common.softmax import LOG2_E, fma
+from rapt.kernels.common.sparse_rows import SparseCall, head_rows, listed, page_size, sparse_record
+from rapt.kernels.common.stats import Stats, locate_stats
+from rapt.kernels.portable.backward.blocks import (
+    Block,
+    Width,
+    accumulate,
+    load_block,
+    row_products,
+    store_sums,
+    zero_sums,
+)
+from rapt.kernels.portable.backward.sinks import backward_sinks
+from rapt.kernels.portable.scores import Scoring
+from rapt.kernels.portable.sparse import sums as row_sums
+from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
+from rapt.kernels.portable.sparse.sums import Sums, add_rows, bound_rows, sums_record
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.problem.sparse_tiling import SparseSums, head_tiles
+from rapt.problem.sweeps import Sweep
+
+_DELTA_COLUMNS = tl.constexpr(64)
+
+
+class Derivatives(NamedTuple):
+    out: Any
+    lse: Any
+    q: Any
+
+
+@triton.jit
+def sparse_backward(
+    call: SparseCall,
+    d: Derivatives,
+    sums: Sums,
+    stats: Stats,
+    scoring: Scoring,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    K: Width,
+    V: Width,
+    ONLY_BOUNDS: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(reveal(call.heads), HEADS)
+    token = tl.program_id(0) // tiles
+    rows = head_rows(call, token, tl.program_id(0) % tiles * HEADS + tl.arange(0, HEADS))
+    lse, delta = _statistics(call, d, stats, rows, V)
+    q = load_block(call.q, locate(call.q, 0, token, rows.head), rows.real, K)
+    d_out = load_block(d.out, locate(d.out, 0, token, rows.head), rows.real, V)
+    start, length = span(call.lists.spans, token, True)
+    d_q = zero_sums(HEADS, K)
+    for first in range(0, length, KEYS):
+        index = listed(call.lists, token, start, length, first + tl.arange(0, KEYS))
+        kv, scores, slope = score_rows(call, scoring, q, index, PAGE_SIZE, K)
+        if scoring.unit is None:
+            exponents = (scores - lse[:, None]) * LOG2_E
+        else:
+            exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse[:, None] * -LOG2_E)
+        # The rounding error of a huge LSE could overflow the weight.
+        weights = tl.exp2(tl.minimum(exponents, 0.0))
+        d_scores = weights * (row_products(d_out, kv, V) - delta[:, None]) * slope
+        d_scores = tl.where(kv.wanted[None, :], d_scores, 0.0)
+        d_kv = _row_gradients(d_scores, weights, q, d_out, scoring.scale, K, V)
+        if ONLY_BOUNDS:
+            bound_rows(sums, index, kv.wanted, d_kv)
+        else:
+            add_rows(sums, index, kv.wanted, d_kv, K)
+            d_q = accumulate(d_q, d_scores, kv, K)
+    if not ONLY_BOUNDS:
+        store_sums(d.q, locate(d.q, 0, token, rows.head), rows.real, d_q, scoring.scale, K)
+
+
+@triton.jit
+def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: tl.constexpr) -> tl.tuple:
+    """The LSE, with +inf for a row that has no weights, and the delta. The sinks' kernel reads both from `stats`."""
+    out = call.results.out
+    delta = tl.zeros(rows.head.shape, tl.float32)
+    for first in range(0, V.DIM, _DELTA_COLUMNS):
+        columns = (first + tl.arange(0, _DELTA_COLUMNS).to(tl.int64))[None, :]
+        values = tl.load(locate(out, 0, rows.token, rows.head)[:, None] + columns * out.strides[3], columns < V.DIM, 0)
+        slopes = tl.load(locate(d.out, 0, rows.token, rows.head)[:, None] + columns, columns < V.DIM, 0)
+        delta += tl.sum(values.to(tl.float32) * slopes.to(tl.float32), 1)
+    if d.lse is not None:
+        delta -= tl.load(entry(d.lse, (rows.token, rows.head)))
+    lse = tl.load(entry(call.results.lse, (0, rows.token, rows.head)))
+    weighed = rows.real & (lse != float("-inf"))
+    lse, delta = tl.where(weighed, lse, float("inf")), tl.where(weighed, delta, 0.0)
+    lse_at, delta_at = locate_stats(stats, 0, rows.token, rows.head)
+    tl.store(lse_at, lse, rows.real)
+    tl.store(delta_at, delta, rows.real)
+    return lse, delta
+
+
+@triton.jit
+def _row_gradients(
+    d_scores: tl.tensor, weights: tl.tensor, q: Block, d_out: Block, scale: tl.tensor, K: tl.constexpr, V: tl.constexpr
+) -> tl.tuple:
+    """A row's gradient as a key, plus that as a value."""
+    as_key = [chunk * scale for chunk in accumulate(zero_sums(d_scores.shape[1], K), d_scores.T, q, K)]
+    both = accumulate(as_key if V.REST == K.REST else (as_key[0],), weights.T, d_out, V)
+    if len(both) < len(as_key):
+        both += (as_key[1],)
+    return both
+
+
+def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: SparseOperands) -> None:
+    inputs, gradients = operands.inputs, operands.gradients
+    assert gradients is not None
+    sums = sums_record(problem, sweep, scratch)
+    stats = Stats(scratch.stats, opaque(problem.heads), opaque(problem.tokens), opaque(0))
+    scratch.kv.zero_()
+    if scratch.bounds is not None:
+        scratch.bounds.zero_()
+    for only_bounds in (True, False) if problem.deterministic else (False,):
+        sparse_backward[problem.tokens * head_tiles(problem, sweep), sweep.slices](
+            sparse_record(problem, operands),
+            Derivatives(view(gradients.out[None]), table(gradients.lse), view(gradients.q[None])),
+            sums,
+            stats,
+            sparse_scoring(problem),
+            sweep.rows,
+            sweep.keys,
+            page_size(inputs),
+            *sparse_widths(problem, sweep),
+            only_bounds,
+            num_warps=sweep.warps,
+            num_stages=sweep.stages,
+            **launch_options(False, sweep.registers),
+        )
+    row_sums.launch_rounding(sums, gradients.kv, gradients.extra_kv)
+    if gradients.sinks is not None:
+        sinks = table(inputs.sinks), table(gradients.sinks)
+        backward_sinks[(problem.heads,)](stats, *sinks, num_warps=8, enable_fp_fusion=True)

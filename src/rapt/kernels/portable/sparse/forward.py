@@ -1,0 +1,88 @@
+"""The portable sparse forward kernel. A program takes a tile of heads through one worker's stretch of tokens."""
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import locate
+from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.results import conclude, store_output, store_partial, store_partial_lse
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
+from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, listed, sparse_record
+from rapt.kernels.common.sparse_work import (
+    Part,
+    Shares,
+    SparseGeometry,
+    find_stretch,
+    part_of,
+    shares_record,
+    sparse_geometry,
+    worker_and_first_head,
+)
+from rapt.kernels.common.work import NONE
+from rapt.kernels.portable.backward.blocks import Width, accumulate, held_columns, load_block, zero_sums
+from rapt.kernels.portable.scores import Scoring
+from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
+
+_PROBES = tl.constexpr(128)
+
+
+@triton.jit
+def sparse_forward(call: SparseCall, shares: Shares, scoring: Scoring, G: SparseGeometry, K: Width, V: Width) -> None:
+    wait_for_previous_kernel(G)
+    let_next_kernel_start(G)
+    worker, first_head = worker_and_first_head(shares, G)
+    stretch = find_stretch(call.lists, shares, worker, tl.arange(0, _PROBES), G)
+    for token in range(stretch.first_token, stretch.end_token):
+        _attend(call, shares, scoring, token, first_head, part_of(call.lists, shares, stretch, token, G), G, K, V)
+
+
+@triton.jit
+def _attend(
+    call: SparseCall,
+    shares: Shares,
+    scoring: Scoring,
+    token: tl.tensor,
+    first_head: tl.tensor,
+    part: Part,
+    G: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    rows = head_rows(call, token, first_head + tl.arange(0, G.HEADS))
+    q = load_block(call.q, locate(call.q, 0, token, rows.head), rows.real, K)
+    out = zero_sums(G.HEADS, V)
+    peak, total = tl.full([G.HEADS], NO_KEY_YET, tl.float32), tl.zeros([G.HEADS], tl.float32)
+    for block in range(part.first_block, part.end_block):
+        index = listed(call.lists, token, part.start, part.length, block * G.KEYS + tl.arange(0, G.KEYS))
+        kv, scores, _ = score_rows(call, scoring, q, index, G.PAGE_SIZE, K)
+        exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), peak, scoring.unit)
+        weights = tl.exp2(exponents)
+        out = accumulate([sums * decay[:, None] for sums in out], weights, kv, V)
+        total = fma(total, decay, tl.sum(weights, 1))
+
+    normaliser, lse = softmax_end(peak, total, scoring.unit)
+    out, columns = [sums * normaliser[:, None] for sums in out], held_columns(V)
+    if part.slot == NONE:
+        share = conclude(call.results, 0, all_tokens(), rows, lse)
+        for chunk in tl.static_range(len(out)):
+            store_output(call.results, 0, all_tokens(), rows, columns[chunk], out[chunk] * share, V.DIM)
+    else:
+        for chunk in tl.static_range(len(out)):
+            store_partial(shares.partials, part.slot, rows, columns[chunk], out[chunk], V.DIM)
+        store_partial_lse(shares.partials, part.slot, rows, lse)
+
+
+def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
+    sweep = tiling.sweep
+    sparse_forward[tiling.workers * head_tiles(problem, sweep), sweep.slices](
+        sparse_record(problem, operands),
+        shares_record(problem, tiling, split),
+        sparse_scoring(problem),
+        sparse_geometry(tiling, operands.inputs),
+        *sparse_widths(problem, sweep),
+        num_warps=sweep.warps,
+        num_stages=sweep.stages,
+        **launch_options(tiling.chained, sweep.registers),
+    )

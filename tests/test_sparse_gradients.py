@@ -1,0 +1,108 @@
+"""Sparse attention's backward pass, and its operators."""
+
+import math
+
+import checks
+import pytest
+import sparse_calls
+import torch
+from sparse_calls import check_gradients, from_lists, random_call
+
+import rapt
+
+pytestmark = pytest.mark.training
+
+
+def with_sinks(call):
+    q = call.arguments["q"]
+    return call.replace(sinks=torch.randn(q.shape[1], device=q.device))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_every_gradient(general_backend, deterministic):
+    call = random_call([40, 0, 3], general_backend.device, heads=34, dim=80, page_size=6, extra_rows=24)
+    check_gradients(general_backend, with_sinks(call), v_dim=64, softcap=5.0, deterministic=deterministic)
+
+
+@pytest.mark.parametrize(("dim", "v_dim", "dtype"), [(80, 72, torch.bfloat16), (200, 130, torch.float32)])
+def test_odd_geometry(general_backend, dim, v_dim, dtype):
+    call = random_call([20, 0, 3], general_backend.device, heads=3, dim=dim, dtype=dtype, ragged=False)
+    check_gradients(general_backend, call, sparse_calls.random_incoming(call.replace(v_dim=v_dim), False), v_dim=v_dim)
+
+
+@pytest.mark.parametrize("dim", [512, 576])
+def test_deepseek_sizes(native_backend, dim):
+    call = random_call([640, 17, 130], native_backend.device, heads=64, dim=dim, dtype=torch.bfloat16, rows=2000)
+    check_gradients(native_backend, with_sinks(call), v_dim=512)
+
+
+def test_a_token_with_no_rows_passes_on_nothing(general_backend):
+    call = random_call([5, 4], general_backend.device, ragged=False)
+    call = from_lists([call.lists[0], [-1] * 5], call.arguments["q"], call.arguments["kv"], ragged=False)
+    incoming = sparse_calls.random_incoming(call)
+    clean = check_gradients(general_backend, call, incoming)
+    for given in incoming:
+        given[1] = math.nan
+    for name, grad in sparse_calls.gradients(general_backend, call, incoming).items():
+        torch.testing.assert_close(grad, clean[name])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_fixed_point_sums_follow_each_row_s_magnitude(general_backend, size):
+    """With one row a token, a row's gradient is the sum of its tokens' incoming ones."""
+    q = torch.zeros(4, 1, 16, device=general_backend.device)
+    call = from_lists([[0], [0], [1], [2]], q, q.new_ones(4, 16)).replace(deterministic=True)
+    incoming = torch.tensor([size, 2 * size, 1, math.nan]).to(q)[:, None, None].expand_as(q)
+    d_kv = sparse_calls.gradients(general_backend, call, (incoming,))["kv"]
+    expected = torch.tensor([3 * size, 1, math.nan, 0]).to(q)[:, None].expand_as(d_kv)
+    torch.testing.assert_close(d_kv, expected, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_deterministic_sums_do_not_depend_on_the_order_of_tokens(kernel_device):
+    tokens = 12 if kernel_device.type == "cpu" else 2048
+    q, kv, incoming = (
+        torch.randn(shape, device=kernel_device) for shape in ((tokens, 2, 16), (3, 16), (tokens, 2, 16))
+    )
+    indices, kv = torch.tensor([0, 1, 2], device=kernel_device).expand(tokens, 3), kv.requires_grad_()
+
+    def row_gradients(order):
+        out = rapt.sparse_attention(q[order], kv, indices, deterministic=True)
+        return torch.autograd.grad(out, kv, incoming[order])[0]
+
+    checks.assert_same_bits(row_gradients(torch.randperm(tokens)), row_gradients(torch.arange(tokens)))
+
+
+def test_no_tokens(general_backend):
+    call = random_call([3], general_backend.device, ragged=False)
+    call = with_sinks(call.replace(q=call.arguments["q"][:0], indices=call.arguments["indices"][:0]))
+    grads = sparse_calls.gradients(general_backend, call, sparse_calls.random_incoming(call))
+    assert (grads["kv"] == 0).all() and (grads["sinks"] == 0).all()
+
+
+def clean_arguments(tokens=3):
+    q, kv, extra_kv, sinks = (torch.randn(shape, requires_grad=True) for shape in ((tokens, 2, 8), (5, 8), (2, 8), 2))
+    return {"q": q, "kv": kv, "extra_kv": extra_kv, "sinks": sinks, "indices": torch.randint(-1, 7, (tokens, 4))}
+
+
+def test_operators_pass_opcheck():
+    flat = (*clean_arguments().values(), None, 6, None, 3.0, None, None)
+    torch.library.opcheck(torch.ops.rapt.sparse_attention, flat)
+
+
+def test_compiles_whole_with_dynamic_lengths():
+    compiled = torch.compile(rapt.sparse_attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (3, 9):
+        arguments = clean_arguments(tokens)
+        leaves = [arguments[name] for name in sparse_calls.DIFFERENTIABLE]
+        outs = [attend(**arguments, v_dim=6) for attend in (compiled, rapt.sparse_attention)]
+        torch.testing.assert_close(*[(out, *torch.autograd.grad(out.square().sum(), leaves)) for out in outs])
+
+
+def test_autocast_and_double_backward():
+    arguments = clean_arguments()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = rapt.sparse_attention(**arguments)
+    assert out.dtype == torch.bfloat16
+    (d_q,) = torch.autograd.grad(out.square().sum(), arguments["q"], create_graph=True)
+    with pytest.raises(rapt.UnsupportedError, match="double backward"):
+        d_q.sum().backward()
