@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
@@ -23,7 +23,7 @@ from rapt.kernels.hopper.channel import (
     wait_empty,
     wait_full,
 )
-from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, cap
 
 
@@ -87,7 +87,7 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
         else:
             pending_d_weights = _product(v, d_out.permute((1, 0)))
 
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        scores = own_mma_wait(1, deps=[pending_scores])
         scores = cap(scores, scoring)
         top_token = top_row(token, sequence.q_len, TOKENS)
         if (token < inner_first) | (WINDOWED and top_token + TOKENS > inner_end):
@@ -100,32 +100,31 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
             left = _share(shared.index(fixed + 1), weights.to(DTYPE))
             pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)
 
-        d_weights = warpgroup_mma_wait(1, deps=[pending_d_weights])
+        d_weights = own_mma_wait(1, deps=[pending_d_weights])
         if scoring.dropout.seed is not None:
             d_weights = gl.where(slopes > 0, d_weights * scoring.dropout.gain, 0.0)
             d_weights += statistic(channels.stats, step, 1).load(offsets.type.layout)[None, :]
             slopes = gl.abs(slopes)
         d_scores = (slopes * d_weights).to(DTYPE)
-        # Triton puts a barrier before this store, which keeps it behind the other warpgroup's last read.
         left = _share(shared.index(fixed), d_scores)
         k = channels.k.buffers.index(fixed)
         if IN_REGISTERS:
             pending_d_q = _product(left.permute((1, 0)), k)
-            d_v, weights = warpgroup_mma_wait(1, deps=[pending_d_v, weights])
+            d_v, weights = own_mma_wait(1, deps=[pending_d_v, weights])
             operand = gl.convert_layout(d_scores, OPERAND)
             pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
             hand_back(channels.d_out, step, True)
         else:
             # There is room for one tile of Q only, so its last use comes first.
             pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
-            d_v = warpgroup_mma_wait(1, deps=[pending_d_v])
+            d_v = own_mma_wait(1, deps=[pending_d_v])
             hand_back(channels.d_out, step, True)
             pending_d_q = _product(left.permute((1, 0)), k)
-            d_k = warpgroup_mma_wait(1, deps=[pending_d_k])
+            d_k = own_mma_wait(1, deps=[pending_d_k])
             hand_back(channels.q, step, True)
         hand_back(channels.stats, step, True)
         wait_empty(channels.d_q, step)
-        d_q = warpgroup_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
+        d_q = own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
         staging = buffer(channels.d_q, step)
         staging.store(register_order(d_q).reshape(staging.shape))
         offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
@@ -134,7 +133,7 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
         fence_async_shared()
         hand_over(channels.d_q, step)
         if IN_REGISTERS:
-            d_k, operand = warpgroup_mma_wait(0, deps=[pending_d_k, operand])
+            d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
             hand_back(channels.q, step, True)
     return d_k, d_v
 
@@ -154,6 +153,7 @@ def _statistics(channels: Channels, step: gl.tensor, exists: gl.tensor, fixed: g
 
 @gluon.jit
 def _share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_memory_descriptor:
+    thread_barrier()  # the other warpgroup's products have read what the target held
     target.store(values)
     fence_async_shared()
     thread_barrier()

@@ -7,7 +7,7 @@ from rapt.kernels.common.arguments import Table
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.results import Results, Rows, conclude, fold_after, store_partial, store_partial_lse, tile_rows
 from rapt.kernels.common.work import NONE, Job, Partials
-from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
 from rapt.kernels.hopper.steering import pinned, scheduling_fence
 
 
@@ -46,6 +46,7 @@ def deliver(
         sinks = None if call.results.sinks is None else _pinned_table(call.results.sinks)
         out = out * conclude(Results(call.results.out, lse_table, sinks), job.request, job.sequence, rows, lse)
         staging.store(out.to(staging.dtype))
+        forestall_fence()
     elif call.work.partials is not None:
         partials = _pinned_partials(call)
         store_partial(partials, job.slot, rows, gl.arange(0, DIM, gl.SliceLayout(0, out.type.layout)), out, DIM)
