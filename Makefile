@@ -3,16 +3,26 @@ VENV ?= .venv
 # Test processes. The GPU lane's time goes into compiling, so it wants many more than there are GPUs.
 JOBS ?= auto
 GPU_JOBS ?= 14
+# For test-triton. The default is the newest release that Rapt supports; requirements-dev.txt pins the oldest.
+TRITON ?= 3.9.0
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PYTEST := $(BIN)/python -m pytest -q
+OTHER_TRITON := $(VENV)/triton-$(TRITON)
+PYTEST := $(BIN)/python -m pytest -q --dist worksteal
+# Most installed modules are never imported, so each is left to be compiled, and kept, at its first import.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-host test-interpreter test-offline test-gpu lint
+.PHONY: install install-triton demo test test-host test-interpreter test-offline test-gpu test-triton lint
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
 	$(BIN)/rapt demo
+
+install: $(INSTALLED)
+
+install-triton: $(OTHER_TRITON)/.installed
 
 # Each lane is a process of its own; tests/conftest.py says why.
 test: test-host test-interpreter test-offline test-gpu
@@ -29,14 +39,25 @@ test-offline: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(call where,importlib.import_module("torch").cuda.is_available(),a GPU,$(PYTEST) -n $(GPU_JOBS) --dist loadgroup -m gpu)
 
+# Not part of `test`, since it downloads.
+test-triton: $(INSTALLED) install-triton
+	PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(TRITON) \
+		$(PYTEST) -n $(JOBS) -m offline tests/test_triton_versions.py
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 
-$(INSTALLED): requirements-dev.txt pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements-dev.txt -e .
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): requirements-dev.txt pyproject.toml | $(BIN)/pip
+	$(PIP_INSTALL) -r requirements-dev.txt -e .
+	touch $@
+
+$(OTHER_TRITON)/.installed: | $(BIN)/pip
+	$(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==$(TRITON)
 	touch $@
 
 # $(call where,Python condition,what it stands for,command) runs the command, or says what the machine lacks.

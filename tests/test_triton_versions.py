@@ -1,0 +1,115 @@
+"""A sample with every kernel in it compiles under a Triton other than the pinned one, and is sound there.
+
+    make test-triton TRITON=3.8.0
+
+The other lanes check the pinned release, which is the oldest, at length.
+"""
+
+import os
+import re
+
+import calls
+import gradients
+import pytest
+import torch
+from calls import SERVING, Geometry
+from offline import absent_gpu
+
+import rapt
+from rapt.problem.hardware import TARGETS
+
+RELEASE = os.environ.get("TRITON_UNDER_TEST")
+pytestmark = [pytest.mark.skipif(RELEASE is None, reason="runs by make test-triton"), pytest.mark.offline]
+
+# The ptxas of Triton 3.9 keeps a few of the backward kernel's scalars in local memory. A spilled tile is far more.
+SPILLED_BYTES = {"hopper_backward": 32}
+
+
+def sequences(geometry=SERVING, lengths=((2048, 2048),) * 2):
+    return calls.random_sequences(lengths, "cpu", geometry)
+
+
+def forward(pipeline, call, **options):
+    call.fn(**call.arguments | options, pipeline=pipeline, return_lse=True)
+
+
+def train(pipeline, call, **options):
+    arguments = call.arguments | options
+    out = call.fn(**arguments | gradients.leaves_of(arguments), pipeline=pipeline)
+    out.backward(torch.zeros_like(out))
+
+
+def serve_fp8():
+    call = calls.quantised(calls.paged(sequences(lengths=[(1, 2048)] * 2), decode=True), 0.5, torch.ones(2))
+    forward("portable", call)
+
+
+def append():
+    call, new = calls.paged(sequences(lengths=[(3, 20)])), torch.zeros(3, 2, 128, dtype=torch.bfloat16)
+    rapt.append_kv(new, new, **{name: value for name, value in call.arguments.items() if name != "q"})
+
+
+def assign():
+    offsets = torch.zeros(4, dtype=torch.int32)
+    rapt.schedule.assign_tiles(offsets, offsets, max_tokens=900, num_heads=5, tile_size=128, num_buckets=132)
+
+
+def biased():
+    return calls.dense(sequences(Geometry(dim=32), [(64, 64)] * 16), pad=0).replace(bias=torch.zeros(1, 1, 64, 64))
+
+
+# The target, and what to call.
+CASES = {
+    "hopper-128": ("sm90", lambda: train("hopper", calls.dense(sequences()), causal=True)),
+    "hopper-256": ("sm90", lambda: train("hopper", calls.dense(sequences(Geometry(8, 2, 256))), deterministic=True)),
+    "hopper-paged": ("sm90", lambda: forward("hopper", calls.paged(sequences()), window=(100, 0), softcap=30.0)),
+    "portable-bias": ("sm80", lambda: train("portable", biased(), sinks=torch.zeros(4))),
+    "portable-fp8": ("gfx942", serve_fp8),
+    "append": ("sm90", append),
+    "merge": ("sm90", lambda: rapt.merge(torch.zeros(2, 5, 8, 64).unbind(), torch.zeros(2, 5, 8).unbind())),
+    "assign": ("sm90", assign),
+}
+
+
+def compile_case(name):
+    target, call = CASES[name]
+    with absent_gpu(target) as launches:
+        call()
+    return launches
+
+
+def test_the_release_is_the_one_asked_for():
+    import triton
+
+    assert triton.__version__ == RELEASE
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_compile_quietly_and_are_sound(case):
+    launches = compile_case(case)
+    assert launches
+    for launch in launches:
+        assert launch.shared_bytes <= TARGETS[CASES[case][0]].shared_bytes, launch.name
+    specialised = [launch for launch in launches if "ttg.warp_specialize" in launch.kernel.asm["ttgir"]]
+    assert specialised or not case.startswith("hopper")
+    for launch in specialised:
+        assert set(launch.barriers_are_live) == {True}, launch.name
+        assert launch.spilled_bytes <= SPILLED_BYTES.get(launch.kernel.name, 0), launch.name
+        # Where ptxas cannot overlap the products, it waits after each instruction.
+        sass = launch.cuobjdump("-sass")
+        assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2, launch.name
+        # Barriers 7 to 13 belong to the rings of channel.py, which name them in registers or with a predicate.
+        assert not re.search(r"^\s*bar(rier)?\.sync\s+([7-9]|1[0-3])\b", launch.kernel.asm["ptx"], re.M), launch.name
+
+
+@pytest.mark.parametrize("case", ["hopper-128", "hopper-256"])
+def test_triton_adds_no_stall_to_the_main_loops(case):
+    code = {launch.kernel.name: launch.kernel.asm for launch in compile_case(case)}
+    steps = re.findall(r"bar\.sync 1[45], 256|fence\.proxy\.async|wgmma\.mma_async", code["hopper_forward"]["ptx"])
+    assert "bar.sync 14, 256" in steps and "bar.sync 14, 256 fence" not in " ".join(steps)
+
+    backward = code["hopper_backward"]
+    consumers = backward["ttgir"].partition("ttg.warp_specialize")[2].partition("partition0")[0]
+    written = len(re.findall(r"\b(gpu|ttg)\.barrier\b", consumers))
+    assert written and len(re.findall(r"bar\.sync\s+0, 256", backward["ptx"])) == written
