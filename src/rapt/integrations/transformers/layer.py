@@ -1,0 +1,118 @@
+"""The attention function of `attn_implementation="rapt"`."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rapt.integrations.transformers import packing
+from rapt.integrations.transformers.keywords import refuse_others
+from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once
+from rapt.integrations.transformers.step_mask import StepMask
+from rapt.problem.scalars import integer
+from rapt.problem.tensors import FLOAT_DTYPES, INDEX_DTYPES, broadcast, check_shape, check_tensor
+
+_SCORE_AXES = ("batch", "heads", "queries", "keys")
+
+
+def attend(
+    ignored: Collection[str],
+    /,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: StepMask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From [batch, heads, tokens, dim] to [batch, tokens, heads, v_dim].
+
+    `is_causal` and `sliding_window` restate the mask for kernels that take none. Where there is a mask, it decides.
+    """
+    refuse_others(others, ignored)
+    batch, heads, queries, _ = query.shape
+    keys = key.shape[2]
+    mask, bias = attention_mask, position_bias
+    if isinstance(mask, StepMask):
+        mask = mask.to(query.device) if mask.device != query.device else mask
+    if isinstance(mask, StepMask) and (mask.additive is not None or mask.shape != (batch, 1, queries, keys)):
+        mask = mask.as_tensor()
+
+    route: Route
+    memo: Memo = {}
+    may_be_packed = False
+    if isinstance(mask, StepMask):
+        route, memo, may_be_packed = mask.route, mask.memo, mask.may_be_packed
+    elif mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        reach = None if sliding_window is None else integer("sliding_window", sliding_window, least=1) - 1
+        route, may_be_packed = Dense((reach, 0 if causal else reach)), causal and queries == keys > 1
+    else:
+        check_tensor("attention_mask", mask, (torch.bool, *FLOAT_DTYPES), query.device, _SCORE_AXES)
+        broadcast("attention_mask", mask, (batch, heads, queries, keys), "[batch, heads, queries, keys]")
+        route = Dense(mask=mask if mask.dtype == torch.bool else None)
+        if mask.dtype != torch.bool:
+            bias = _hiding_fully(mask) if bias is None else bias + _hiding_fully(mask)
+
+    offsets = None
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        offsets = packing.check_pair(cu_seq_lens_q, cu_seq_lens_k, query.device)
+    elif may_be_packed and position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
+        restarts = once(memo, "restarts", lambda: packing.restarts(position_ids, batch))
+        offsets = None if restarts is None else [restarts.to(query.device)] * 2
+
+    if offsets is not None and bias is None and indices is None and _takes_offsets(route):
+        route = _packed(route, offsets, memo)
+    elif offsets is not None or bias is not None or indices is not None:
+        dense = mask.dense_route() if isinstance(mask, StepMask) else route
+        assert isinstance(dense, Dense)
+        if offsets is not None:
+            dense = dense.narrowed(packing.same_sequence(offsets[0], offsets[1], batch, queries, keys))
+        route = dense if indices is None else dense.narrowed(_selected(indices, query, keys))
+
+    options = {
+        **{"scale": scaling, "softcap": softcap, "bias": bias, "sinks": s_aux},
+        **{"dropout_p": dropout, "deterministic": deterministic or None},
+    }
+    return route.run(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options), None
+
+
+def _hiding_fully(mask: Tensor) -> Tensor:
+    """A key is hidden by the lowest finite number, which would spoil the gradient of a row that sees none."""
+    return functional.threshold(mask, torch.finfo(mask.dtype).min / 2, -math.inf)
+
+
+def _takes_offsets(route: Route) -> bool:
+    return isinstance(route, Packed) or (isinstance(route, Dense) and route.kv_lens is None and route.mask is None)
+
+
+def _packed(route: Route, offsets: list[Tensor], memo: Memo) -> Packed:
+    if not isinstance(route, Packed):
+        return Packed(route.window, *offsets)
+    own = route.q_offsets
+    return Packed(route.window, *once(memo, "cuts", lambda: [packing.cut_at_both(own, side) for side in offsets]))
+
+
+def _selected(indices: Tensor, query: Tensor, keys: int) -> Tensor:
+    """The keys that a sparse-attention indexer chose for each query, as a mask. A negative index is none."""
+    batch, _, queries, _ = query.shape
+    check_tensor("indices", indices, INDEX_DTYPES, query.device, ("batch", "queries", "chosen keys"))
+    check_shape("indices", indices, (batch, queries, indices.shape[2]), "a list of keys for each query")
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    return columns.new_zeros((batch, queries, keys + 1), dtype=torch.bool).scatter_(2, columns, True)[:, None, :, :keys]

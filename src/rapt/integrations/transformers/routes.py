@@ -1,0 +1,108 @@
+"""The three forms of a layer's call to Rapt. q, k, v and the output are [batch, tokens, heads, dim]."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.ops.autocast import autocast
+from rapt.problem.options import Window
+from rapt.problem.spec import MAX_ROWS
+
+T = TypeVar("T")
+Memo = dict[Hashable, Any]
+UNBOUNDED: Window = (None, None)
+
+
+def once(memo: Memo, key: Hashable, make: Callable[[], T]) -> T:
+    """Shares a result among the layers of a step. The compiler does that itself, and may forbid the side effect."""
+    if torch.compiler.is_compiling():
+        return make()
+    if key not in memo:
+        memo[key] = make()
+    return memo[key]
+
+
+class Dense(NamedTuple):
+    """Each sequence starts at its first stored key."""
+
+    window: Window = UNBOUNDED
+    align: str = "bottom_right"
+    kv_lens: Tensor | None = None
+    mask: Tensor | None = None
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        out = rapt.attention(
+            q, k, v, window=self.window, align=self.align, kv_lens=self.kv_lens, mask=self.mask, **options
+        )
+        return cast(Tensor, out)
+
+    def narrowed(self, mask: Tensor) -> "Dense":
+        return Dense(self.window, self.align, self.kv_lens, mask if self.mask is None else self.mask & mask)
+
+
+class Packed(NamedTuple):
+    """Sequences lie end to end in the flattened batch."""
+
+    window: Window
+    q_offsets: Tensor
+    kv_offsets: Tensor
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        tensors = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        out = rapt.varlen_attention(*tensors, self.q_offsets, self.kv_offsets, window=self.window, **options)
+        return cast(Tensor, out).unflatten(0, q.shape[:2])
+
+
+class LeftPadded(NamedTuple):
+    """A varlen call whose offsets step over the padding, so that no key moves."""
+
+    window: Window
+    align: str
+    q_offsets: Tensor
+    kv_lens: Tensor
+    # Each [batch + 1]: the batch entry and the key within it at which a sequence starts, then where the last ends.
+    entries: Tensor
+    starts: Tensor
+    memo: Memo
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        q, k, v = autocast((q, k, v))  # first, since casting an overlapping view would copy each key many times
+        pitch = _pitch(k, v)
+        if pitch is None:
+            pitch, k, v = k.shape[1], k.flatten(0, 1), v.flatten(0, 1)
+        else:
+            k, v = _one_token_axis(k, pitch), _one_token_axis(v, pitch)
+        kv_offsets = once(self.memo, (pitch, q.device), lambda: self.starts + self.entries * pitch)
+        keywords = {"kv_lens": self.kv_lens, "window": self.window, "align": self.align, **options}
+        out = rapt.varlen_attention(q.flatten(0, 1), k, v, self.q_offsets, kv_offsets, **keywords)
+        return cast(Tensor, out).unflatten(0, q.shape[:2])
+
+
+Route = Dense | Packed | LeftPadded
+
+
+def _pitch(k: Tensor, v: Tensor) -> int | None:
+    """How many token strides apart the batch entries lie, if a view can make use of that.
+
+    A cache is stored head by head, so an entry's other heads lie in the gap before the next entry. The view then
+    overlaps itself, which is harmless to read, but its gradient would be as many times larger as there are heads.
+    """
+    batch, keys = k.shape[:2]
+    if (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)) or k.stride(1) == 0:
+        return None
+    pitch = k.stride(0) // k.stride(1)
+    fits = k.stride(0) == pitch * k.stride(1) and v.stride(0) == pitch * v.stride(1)
+    return pitch if fits and keys < pitch and batch * pitch <= MAX_ROWS else None
+
+
+def _one_token_axis(x: Tensor, pitch: int) -> Tensor:
+    batch, keys, heads, dim = x.shape
+    return x.as_strided(((batch - 1) * pitch + keys, heads, dim), x.stride()[1:])
+
+
+def moved(route: Route, device: torch.device) -> Route:
+    fields: list[Any] = [field.to(device) if isinstance(field, Tensor) else field for field in route]
+    return type(route)(*fields)

@@ -1,0 +1,104 @@
+"""Continuous batching with attn_implementation="paged|rapt"."""
+
+import pytest
+import torch
+from tiny_models import CPU, DECODERS, EXACT, Setting, build, record, tokens
+from torch._subclasses import FakeTensorMode
+
+import rapt
+
+NEW_TOKENS = 6
+# The first two prompts share blocks, and the longer ones are cut into chunks, which meet other requests' decoding.
+PROMPTS = [tokens(1, 21)[0].tolist(), tokens(1, 21)[0, :18].tolist(), [5, 9], tokens(1, 7)[0].flip(0).tolist()]
+
+
+def generate_batch(model, prompts=PROMPTS, **options):
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    sizes = {"block_size": 4, "num_blocks": 64, "max_batch_tokens": 12, "return_logprobs": True}
+    results = model.generate_batch(
+        prompts,
+        GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
+        ContinuousBatchingConfig(**sizes | options),
+    )
+    assert [result.error for result in results.values()] == [None] * len(prompts)
+    return list(results.values())
+
+
+def assert_greedy(results, judge, slack=1e-4):
+    """Each token is the likeliest by a plain eager pass over its sequence, and has the log-probability of that pass."""
+    for result in results:
+        new = torch.tensor(result.generated_tokens, device=judge.device)
+        ids = torch.tensor([result.prompt_ids + result.generated_tokens], device=judge.device)
+        with torch.no_grad():
+            scores = judge(ids).logits[0, -NEW_TOKENS - 1 : -1].log_softmax(-1)
+        chosen = scores.gather(1, new[:, None])[:, 0]
+        assert len(new) == NEW_TOKENS and (scores.amax(-1) - chosen <= 2 * slack).all()
+        torch.testing.assert_close(torch.tensor(result.logprobs), chosen.cpu(), atol=slack, rtol=0)
+
+
+@pytest.mark.parametrize("setting", EXACT)
+@pytest.mark.parametrize("kind", DECODERS)
+def test_the_tokens_are_eager_s(kind, setting):
+    assert_greedy(generate_batch(build(kind, setting, "paged|rapt")), build(kind, setting, "eager"))
+
+
+def test_the_plain_name_is_switched_and_restored(monkeypatch):
+    calls, model = record(monkeypatch), build("llama")
+    monkeypatch.setattr(model, "_supports_flash_attn", False)  # or an installed FlashAttention is preferred
+    assert_greedy(generate_batch(model, PROMPTS[2:]), build("llama", CPU, "eager"))
+    assert calls and model.config._attn_implementation == "rapt"
+
+
+def test_the_cache_is_read_in_place_with_one_plan_a_step(monkeypatch):
+    from transformers.generation.continuous_batching import PagedAttentionCache
+
+    calls, steps = record(monkeypatch), []
+    monkeypatch.setattr(PagedAttentionCache, "update", None)
+    model = build("llama", Setting("cpu", torch.bfloat16), "paged|rapt", num_hidden_layers=3)
+    model.register_forward_pre_hook(lambda _, args, inputs: steps.append(inputs), with_kwargs=True)
+    generate_batch(model, block_size=16)
+
+    assert [call.fn.__name__ for call in calls] == ["plan_paged"] * len(steps)
+    for call, step in zip(calls, steps, strict=True):
+        assert call.args[1].data_ptr() == step["cache"].key_cache[0].data_ptr()
+        assert call.explain().pipeline == ("portable.forward" if step["max_seqlen_q"] == 1 else "hopper.forward")
+    assert {step["max_seqlen_q"] == 1 for step in steps} == {True, False}
+
+
+def test_a_sliding_layer_decodes_in_place(monkeypatch):
+    calls = record(monkeypatch)
+    generate_batch(build("gemma2", CPU, "paged|rapt"), PROMPTS[3:])
+    names = [call.fn.__name__ for call in calls]
+    assert names == ["varlen_attention", "plan_paged"] + ["plan_paged"] * 2 * (NEW_TOKENS - 1)
+
+
+def test_padded_and_compiled_steps():
+    from transformers import CompileConfig
+
+    # Without a GPU, the first thread to use fake tensors lends torch a CUDA stub for ever, so it must not end.
+    with FakeTensorMode():
+        pass
+    torch.compiler.reset()
+    config = CompileConfig(fullgraph=True, dynamic=True, backend="eager", mode=None)
+    intervals = {"q_padding_interval_size": 12, "kv_padding_interval_size": 256, "use_cuda_graph": False}
+    results = generate_batch(build("gemma2", CPU, "paged|rapt"), varlen_compile_config=config, **intervals)
+    assert_greedy(results, build("gemma2", CPU, "eager"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.parametrize(("dtype", "slack"), [(torch.float32, 1e-4), (torch.float16, 0.05)])
+def test_on_a_gpu_with_cuda_graphs(dtype, slack, kind, graphs):
+    setting = Setting("cuda", dtype)
+    model = build(
+        kind, setting, "paged|rapt", **({"experts_implementation": "batched_mm"} if kind == "gpt_oss" else {})
+    )
+    results = generate_batch(model, block_size=16, use_cuda_graph=graphs, use_async_batching=graphs)
+    assert_greedy(results, build(kind, setting, "eager").float(), slack)
+
+
+def test_a_plain_forward_pass_is_refused():
+    with pytest.raises(rapt.UnsupportedError, match="got no paged cache"):
+        build("llama", CPU, "paged|rapt")(tokens(1, 3))

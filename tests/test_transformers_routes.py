@@ -1,0 +1,138 @@
+"""Ordinary batches reach an H100's fast kernels, with no mask tensor, no copy of the cache and no wait in a layer."""
+
+import pytest
+import torch
+from tiny_models import CPU, Setting, build, error, padding, positions, record, tokens, with_gradients
+from torch.overrides import TorchFunctionMode
+
+import rapt
+from rapt.integrations.transformers import packing
+
+BF16 = Setting("cpu", torch.bfloat16)
+GPU = pytest.param(Setting("cuda", torch.float32), id="cuda", marks=pytest.mark.gpu)
+OFFSETS = torch.tensor([0, 3, 9, 18], dtype=torch.int32)
+BATCHES = {
+    "plain": {},
+    "unpadded": {"attention_mask": padding("xxxxxxxxx", "xxxxxxxxx")},
+    "right": {"attention_mask": padding("xxxxxx...", "xxxxxxxxx")},
+    "left": {"attention_mask": padding("...xxxxxx", "xxxxxxxxx")},
+    "both": {"attention_mask": padding("..xxxxx..", "xxxxxxxx.")},
+    "positions": {"position_ids": positions((3, 6), (9,))},
+    "offsets": {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS},
+}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    masking_utils = pytest.importorskip("transformers.masking_utils")
+    monkeypatch.setattr(masking_utils, "sdpa_mask", lambda **_: pytest.fail("a quadratic mask was built"))
+    return record(monkeypatch)
+
+
+def storage(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss", "bert"])
+def test_training_takes_the_hopper_kernels(kind, batch, use_cache, calls):
+    build(kind, BF16)(tokens(2, 9), **BATCHES[batch], use_cache=use_cache)
+    reports = [call.explain() for call in calls]
+    assert [(r.pipeline, r.backward_pipeline) for r in reports] == [("hopper.forward", "hopper.backward")] * 2
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_training_reads_the_projections_in_place(batch, calls):
+    model, made = build("llama"), []
+    model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda module, inputs, output: made.append(output))
+    model(tokens(2, 9), **BATCHES[batch], use_cache=False)
+    assert storage(calls[0].args[2]) == storage(made[0])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("batch", ["unpadded", "left"])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_generation_reads_the_cache_in_place(kind, batch, cache, calls):
+    options = {"max_new_tokens": 3, "cache_implementation": cache, "return_dict_in_generate": True}
+    layers = build(kind, BF16).generate(tokens(2, 9), **BATCHES[batch], **options).past_key_values.layers
+    assert len(calls) == 6 and all(call.kwargs.get("mask") is None and call.kwargs["bias"] is None for call in calls)
+    pipelines = [call.explain().pipeline for call in calls]
+    assert pipelines[:2] == ["hopper.forward"] * 2
+    for call, pipeline in zip(calls[2:], pipelines[2:], strict=True):
+        assert (
+            pipeline == "hopper.forward"
+            or "when each request has one token" in call.explain().rejected["hopper.forward"]
+        )
+    for call, layer in zip(calls[-2:], layers, strict=True):
+        assert (storage(call.args[1]), storage(call.args[2])) == (storage(layer.keys), storage(layer.values))
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in ("item", "tolist", "nonzero", "cpu", "__bool__", "__int__", "__index__")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("batch", ["plain", "left", "positions"])
+def test_more_layers_wait_no_more_often(batch, use_cache, monkeypatch):
+    for name in ("attention", "varlen_attention"):  # the torch back end does read its lengths on the host
+        monkeypatch.setattr(rapt, name, lambda q, *_, **__: q)
+    counts = []
+    for layers in (1, 3):
+        model = build("llama", num_hidden_layers=layers)
+        with Waits() as waits:
+            model(tokens(2, 9), **BATCHES[batch], use_cache=use_cache)
+        counts.append(waits.count)
+    assert 0 < counts[0] == counts[1]
+
+
+def compiled(model, device):
+    """Inductor needs a C++ compiler on a CPU, and minutes."""
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager" if device == "cpu" else "inductor")
+
+
+@pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
+@pytest.mark.parametrize(("kind", "batch"), [("llama", "positions"), ("gemma2", "positions"), ("gemma2", "left")])
+def test_a_training_step_compiles_whole(kind, batch, setting):
+    model, ids = build(kind, setting), tokens(2, 9, setting.device)
+    inputs = {name: x.to(setting.device) for name, x in BATCHES[batch].items()} | {"use_cache": False}
+    got, expected = (with_gradients(model, m(ids, **inputs).logits) for m in (compiled(model, setting.device), model))
+    assert all(error(got[name], expected[name]) < 5e-5 for name in expected)
+
+
+def test_a_compiled_step_refuses_packing_that_it_cannot_see():
+    model = compiled(build("llama", num_hidden_layers=1), "cpu")
+    model(tokens(2, 9), position_ids=positions((9,), (9,)), use_cache=True)
+    with pytest.raises(RuntimeError, match="use_cache=False"):
+        model(tokens(2, 9), **BATCHES["positions"], use_cache=True)
+
+
+@pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
+@pytest.mark.parametrize("batch", ["unpadded", "left"])
+def test_a_static_cache_s_steps_share_one_compiled_graph(batch, setting):
+    from torch._dynamo.utils import counters
+    from transformers import CompileConfig
+
+    torch.compiler.reset()
+    counters.clear()
+    config = CompileConfig(fullgraph=True, **({"backend": "eager", "mode": None} if setting == CPU else {}))
+    config._compile_all_devices = True
+    ids, real = tokens(2, 9, setting.device), BATCHES[batch]["attention_mask"].to(setting.device)
+    options = {"attention_mask": real, "max_new_tokens": 6, "do_sample": False}
+    ours = build("llama", setting).generate(ids, **options, cache_implementation="static", compile_config=config)
+    assert torch.equal(ours, build("llama", setting, "eager").generate(ids, **options))
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_offsets_have_a_fixed_shape_in_a_cuda_graph(monkeypatch):
+    breaks = positions((1, 2), (3,))[:, 1:] == 0
+    assert packing.offsets_at(breaks).tolist() == [0, 1, 3, 6]
+    monkeypatch.setattr(packing, "is_cuda_stream_capturing", lambda: True)
+    assert packing.offsets_at(breaks).tolist() == [0, 1, 3, 6, 6, 6, 6]
