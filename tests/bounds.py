@@ -55,11 +55,12 @@ class _Watch:
         """Returns the pointers without their marks."""
         self.accesses += 1
         assert self.accesses <= self.most_accesses, f"a program of {self.kernel} does not seem to end"
-        live = (
-            pointers.data.ravel() if mask is None else pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape)]
-        )
-        if live.size:
-            number = int(live[0]) >> ADDRESS_BITS
+        # A mask that was made from a scalar holds integers.
+        rest = pointers.data[numpy.broadcast_to(True if mask is None else mask.data != 0, pointers.data.shape)]
+        while rest.size:  # one access may reach several arguments
+            number = int(rest[0]) >> ADDRESS_BITS
+            same = rest >> numpy.uint64(ADDRESS_BITS) == number
+            live, rest = rest[same], rest[~same]
             assert 0 < number <= len(self.tensors), f"{self.kernel} {verb} at an address that no argument leads to"
             tensor = self.tensors[number - 1]
             offsets = live.view(numpy.int64) - ((number << ADDRESS_BITS) + tensor.data_ptr())
