@@ -1,4 +1,4 @@
-"""Compiles the kernels that a call would launch on a GPU that is not there.
+"""Compiles the kernels that a call would launch on a GPU that is not there, and looks into them.
 
     with absent_gpu("sm90") as launches:
         rapt.attention(q, k, v)  # CPU tensors; nothing runs, so the result holds nothing
@@ -8,25 +8,13 @@ The library's own launchers choose the configs and pass the arguments, so no tes
 
 import re
 import subprocess
-import sys
 import tempfile
-from contextlib import contextmanager
-from typing import Any, NamedTuple
 
-import pytest
-
-from rapt.problem.hardware import TARGETS, device_hardware
+from rapt.problem.hardware import TARGETS
+from rapt.tuning import absent
 
 
-class Launch(NamedTuple):
-    module: str
-    kernel: Any  # Triton's CompiledKernel
-    grid: tuple[int, ...]
-
-    @property
-    def name(self):
-        return f"{self.module}.{self.kernel.name}"
-
+class Launch(absent.Launch):
     @property
     def shared_bytes(self):
         return self.kernel.metadata.shared
@@ -53,44 +41,6 @@ class Launch(NamedTuple):
         return [name in held for name in re.findall(r"(%\S+) = ttg\.local_alloc : \(\) -> \S+<\d+x1xi64", code)]
 
 
-class _Driver:
-    """As much of a Triton driver as compiling needs."""
-
-    def __init__(self, hardware):
-        self._hardware = hardware
-
-    def get_current_target(self):
-        from triton.backends.compiler import GPUTarget
-
-        if self._hardware.is_amd:
-            return GPUTarget("hip", self._hardware.arch, 64)
-        return GPUTarget("cuda", self._hardware.capability, 32)
-
-    def get_current_device(self):
-        # A kernel keeps its target and binaries by device, so each target needs a device of its own.
-        return self._hardware.arch
-
-    def get_current_stream(self, device=None):
-        return 0
-
-
-@contextmanager
-def absent_gpu(target):
+def absent_gpu(target, wanted=lambda launch: True):
     """Makes CPU tensors look to Rapt as if they were on `target`. Yields a list that gathers each `Launch`."""
-    from triton.runtime import JITFunction, driver
-
-    hardware, launches, real_run = TARGETS[target], [], JITFunction.run
-
-    def compile_only(function, *args, grid, warmup, **kwargs):
-        kernel = real_run(function, *args, grid=grid, warmup=True, **kwargs)
-        launches.append(Launch(function.module, kernel, tuple(grid)))
-        return kernel
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "_active", _Driver(hardware))
-        patch.setattr(JITFunction, "run", compile_only)
-        for name, module in list(sys.modules.items()):
-            imports_it = name != device_hardware.__module__ and name.startswith("rapt.")
-            if imports_it and getattr(module, "device_hardware", None) is device_hardware:
-                patch.setattr(module, "device_hardware", lambda device: hardware)
-        yield launches
+    return absent.absent_gpu(TARGETS[target], wanted, Launch)

@@ -23,6 +23,7 @@ LAYERS = [
     "dsv4",
     "integrations",
     "bench",
+    "tuning",
     "cli",
     "__main__",
 ]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt.ops.launch import on_device, scratch_buffer
-from rapt.pipelines.catalog import select_backward
+from rapt.pipelines.catalog import select_backward_to_run
 from rapt.problem.call import Call, batch_first, check_seed
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS, unpack
@@ -93,7 +93,7 @@ def run_backward(
             q_aligned=problem.q_aligned and is_aligned(out),
             grads_aligned=problem.grads_aligned and all(map(is_aligned, (views.out, views.q, views.k, views.v))),
         )
-        selection = select_backward(problem, device_hardware(device), options.pipeline)
+        selection = select_backward_to_run(problem, device_hardware(device), options.pipeline, device)
         buffer = scratch_buffer(workspace, selection.workspace_bytes, device, call.named_inputs)
         if out.numel() == 0:
             for tensor in gradients.listed():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.pipelines.catalog import select
+from rapt.pipelines.catalog import select_to_run
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.call import Call
 from rapt.problem.hardware import device_hardware
@@ -71,7 +71,7 @@ def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:
 
 def run_attention(call: Call, options: Options, dropout_seed: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     device = call.device
-    selection = select(call.problem, device_hardware(device), options.pipeline)
+    selection = select_to_run(call.problem, device_hardware(device), options.pipeline, device)
     buffer = scratch_buffer(
         options.workspace, selection.workspace_bytes, device, lambda: call.named_inputs() | {"out": options.out}
     )

@@ -12,7 +12,7 @@ from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
-from rapt.pipelines.catalog import select
+from rapt.pipelines.catalog import config_of, select_to_run
 from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.cache import Scale
@@ -191,7 +191,7 @@ class PagedPlan:
             )
         problem = call.problem
         self._device = call.device
-        self._selection = select(problem, device_hardware(self._device), options.pipeline)
+        self._selection = select_to_run(problem, device_hardware(self._device), options.pipeline, self._device)
         self._by_storage = {Storage(problem.q_aligned, problem.kv_aligned, problem.v_in_k): self._selection}
         buffer = scratch_buffer(options.workspace, self._selection.workspace_bytes, self._device, call.named_inputs)
         self._shared = _Shared(
@@ -235,7 +235,7 @@ class PagedPlan:
                         f"that: {rule.reason.format(problem=problem, hardware=hardware)}. Plan with these tensors, "
                         'or with pipeline="portable"'
                     )
-            if planned.pipeline.configure(problem, hardware) != planned.config:
+            if config_of(planned.pipeline, problem, hardware) != planned.config:
                 raise UnsupportedError(
                     f"{self._differences(storage)}, which needs other tiles. Plan with these tensors"
                 )

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from rapt.pipelines.portable import HAS_COMPILER
 from rapt.pipelines.reference import NOT_ON_A_GPU
 from rapt.problem.append import Append
 from rapt.problem.errors import UnsupportedError
@@ -99,4 +100,4 @@ def _obstacle(name: str, hardware: Hardware, forced: str | None) -> str | None:
         return "needs Triton, which is not installed"
     if not hardware.is_gpu and hardware.arch != "interpreter":
         return "needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1"
-    return None
+    return None if HAS_COMPILER.holds(None, hardware) else HAS_COMPILER.explain(None, hardware)

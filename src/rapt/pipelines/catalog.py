@@ -1,29 +1,82 @@
 """The attention pipelines, best first, and the choice among them."""
 
-from functools import lru_cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
-from rapt.pipelines.hopper import FORWARD as HOPPER_FORWARD
-from rapt.pipelines.hopper_backward import BACKWARD as HOPPER_BACKWARD
-from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.portable import FORWARD as PORTABLE_FORWARD
-from rapt.pipelines.portable_backward import BACKWARD as PORTABLE_BACKWARD
-from rapt.pipelines.reference import BACKWARD as TORCH_BACKWARD
-from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
-from rapt.pipelines.selection import select_among
+import torch
+
+from rapt.pipelines import hopper, hopper_backward, portable, portable_backward, portable_whole_k, reference, self_check
+from rapt.pipelines.pipeline import Pipeline, Selection
+from rapt.pipelines.selection import Obstacle, select_among
+from rapt.pipelines.tables import Form, Key, pinned_tiles
+from rapt.pipelines.trials import backward_trial, forward_trial
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
 
-PIPELINES = (HOPPER_FORWARD, PORTABLE_FORWARD, TORCH_FORWARD)
-BACKWARD_PIPELINES = (HOPPER_BACKWARD, PORTABLE_BACKWARD, TORCH_BACKWARD)
+PIPELINES = (hopper.FORWARD, portable_whole_k.FORWARD, portable.FORWARD, reference.FORWARD)
+BACKWARD_PIPELINES = (hopper_backward.BACKWARD, portable_backward.BACKWARD, reference.BACKWARD)
 _KNOWN = PIPELINES + BACKWARD_PIPELINES
 
 
-@lru_cache(maxsize=4096)
 def select(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
-    """The pipeline of a forward pass. See `select_among` for `forced`."""
-    return select_among(PIPELINES, problem, hardware, forced, known=_KNOWN, invariant=problem.invariant)
+    """The pipeline of a forward pass, found without touching a device. See `select_among` for `forced`."""
+    return _forward(problem, hardware, forced, self_check.failures)
+
+
+def select_backward(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
+    return _backward(problem, hardware, forced, self_check.failures)
+
+
+def select_to_run(problem: Problem, hardware: Hardware, forced: str | None, device: torch.device) -> Selection:
+    """Like `select`, but the pipeline has checked itself, if it must."""
+    selection = _forward(problem, hardware, forced, self_check.failures)
+    if self_check.is_trusted(selection, hardware):
+        return selection
+    return self_check.vetted(
+        partial(_forward, problem, hardware, forced), forward_trial, hardware, device, bool(forced)
+    )
+
+
+def select_backward_to_run(problem: Problem, hardware: Hardware, forced: str | None, device: torch.device) -> Selection:
+    choose = partial(_backward, problem, hardware, forced)
+    return self_check.vetted(choose, backward_trial, hardware, device, bool(forced))
+
+
+def select_untuned(problem: Problem, hardware: Hardware, forced: str | None) -> Selection:
+    """Reads no table, so that one that is damaged or missing can be made anew."""
+    return select_among(PIPELINES, problem, hardware, forced, known=_KNOWN, obstacles=self_check.failures)
+
+
+def config_of(pipeline: Pipeline, problem: Problem, hardware: Hardware) -> Any:
+    """With a table's tile, if there is one. An invariant call's bits may depend on no file, so it takes none."""
+    if pipeline.tiles and not problem.invariant and (tiles := tuned_tiles(hardware)):
+        if tile := tiles.get((pipeline.name, Form.of(problem))):
+            return pipeline.tiles.configure(problem, hardware, tile)
+    return pipeline.configure(problem, hardware)
+
+
+@cache
+def tuned_tiles(hardware: Hardware) -> dict[Key, Any]:
+    """Read once, so that a table that is written anew changes no running program."""
+    return pinned_tiles(PIPELINES, hardware)
 
 
 @lru_cache(maxsize=4096)
-def select_backward(problem: Problem, hardware: Hardware, forced: str | None = None) -> Selection:
-    return select_among(BACKWARD_PIPELINES, problem, hardware, forced, known=_KNOWN, task="this call's backward pass")
+def _forward(problem: Problem, hardware: Hardware, forced: str | None, obstacles: tuple[Obstacle, ...]) -> Selection:
+    invariant = problem.invariant
+    return select_among(
+        PIPELINES,
+        problem,
+        hardware,
+        forced,
+        known=_KNOWN,
+        invariant=invariant,
+        obstacles=obstacles,
+        configure=config_of,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _backward(problem: Problem, hardware: Hardware, forced: str | None, obstacles: tuple[Obstacle, ...]) -> Selection:
+    task = "this call's backward pass"
+    return select_among(BACKWARD_PIPELINES, problem, hardware, forced, known=_KNOWN, task=task, obstacles=obstacles)

@@ -1,9 +1,11 @@
 """The `hopper` back end's attention pipeline."""
 
+from typing import NamedTuple
+
 import torch
 
 from rapt.pipelines import tiled
-from rapt.pipelines.pipeline import Pipeline, Rule
+from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.portable import HAS_TRITON
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
@@ -52,13 +54,32 @@ PREFERENCES = (
 )
 
 
-def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
-    keys, stages = _BLOCKS[problem.dim]
+class Buffers(NamedTuple):
+    q_buffers: int
+    k_buffers: int
+    v_buffers: int
+
+
+def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
+    """Other ways to share out the same memory. Only at head dim 256 is a buffer of queries larger than one of keys."""
+    queries, keys, values = stages = _BLOCKS[problem.dim][1]
+    others = [(queries, values, keys)]
+    if problem.dim != 256:
+        others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and problem.dim == 128:
-        stages = (2, 3, 2)  # a block of pages takes longer to ask for
+        stages, others = (2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
+    return list(map(Buffers._make, dict.fromkeys([stages, *others])))
+
+
+def _configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
+    keys = _BLOCKS[problem.dim][0]
     tiling = Tiling(128, keys, hardware.processors, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    return tiled.Config(tiling, stages, order)
+    return tiled.Config(tiling, tuple(buffers), order)
+
+
+def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
+    return _configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
@@ -67,4 +88,13 @@ def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, ope
     tiled.launch(kernel.launch, problem, config, lists, operands)
 
 
-FORWARD = Pipeline("hopper.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch, PREFERENCES)
+FORWARD = Pipeline(
+    "hopper.forward",
+    RULES,
+    configure,
+    tiled.lay_out,
+    tiled.schedule,
+    _launch,
+    PREFERENCES,
+    Tiles(_choices, _configure_buffers),
+)

@@ -17,6 +17,20 @@ class Rule(NamedTuple):
     # The outcome can change from step to step over one cache, so an invariant call may not fall back on it.
     varies_by_step: bool = False
 
+    def explain(self, problem: Any, hardware: Hardware) -> str:
+        return self.reason.format(problem=problem, hardware=hardware)
+
+
+class Tiles(NamedTuple):
+    """A pipeline's freedom, which `rapt tune` searches and a table pins. A *tile* is a NamedTuple of integers.
+
+    Tiles follow a call's form and never its batch or lengths, so that a server's steps share one compiled kernel.
+    """
+
+    # All that fit, the default first.
+    choices: Callable[[Any, Hardware], list[Any]]
+    configure: Callable[[Any, Hardware, Any], Any]
+
 
 class Pipeline(NamedTuple):
     """`configure` makes the config and `lay_out` the scratch; both are opaque to all but the same pipeline."""
@@ -29,6 +43,7 @@ class Pipeline(NamedTuple):
     launch: Callable[[Any, Any, Any, Any], None]
     # Like rules, but they only steer the choice: a caller may force the pipeline, or its back end, past them.
     preferences: tuple[Rule, ...] = ()
+    tiles: Tiles | None = None  # None if there is nothing to tune
 
     @property
     def backend(self) -> str:

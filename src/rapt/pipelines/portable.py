@@ -1,17 +1,21 @@
-"""The `portable` back end's attention pipeline."""
+"""The `portable` back end's general attention pipeline, and the tiles of its kernel."""
 
+from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from rapt.pipelines import tiled
-from rapt.pipelines.pipeline import Pipeline, Rule
+from rapt.pipelines.architectures import Footprint, architecture, converts_fp8, has_compiler, obeys, register_limit
+from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, Tuning, WorkLists, head_chunks, next_power_of_2
 from rapt.schedule.lists import queued_order
 
 HAS_TRITON = Rule(lambda _, hardware: hardware.has_triton, "needs Triton, which is not installed")
+HAS_COMPILER = Rule(lambda _, hardware: has_compiler(hardware), "needs a newer Triton to compile for {hardware.arch}")
 
 RULES = (
     Rule(
@@ -19,6 +23,7 @@ RULES = (
         "needs an NVIDIA GPU from Ampere on, an AMD GPU, or TRITON_INTERPRET=1, not {hardware.arch}",
     ),
     HAS_TRITON,
+    HAS_COMPILER,
 )
 
 _SHORTEST = 16  # no matrix product has fewer rows or keys
@@ -26,10 +31,11 @@ _SHORTEST = 16  # no matrix product has fewer rows or keys
 _SHORT_TILE_BLOCK_BYTES = 64 * KIB
 
 
-class _Blocking(NamedTuple):
+class Tile(NamedTuple):
     rows: int
     keys: int
-    depth: int  # blocks that are loaded ahead
+    lookahead: int  # blocks that are loaded ahead
+    warps: int
 
 
 def _widths(problem: Problem) -> tuple[int, int]:
@@ -43,72 +49,106 @@ def _key_bytes(problem: Problem) -> int:
     return (k_width if latent else k_width + v_width) * problem.kv_dtype.itemsize
 
 
-def _preferred_blocking(problem: Problem, hardware: Hardware) -> _Blocking:
-    """Follows the call's form and not its batch, so that a server's steps share one compiled kernel."""
+def is_decode(problem: Problem) -> bool:
+    return problem.longest_query == 1 and not problem.ragged_q
+
+
+def tile_of(problem: Problem, rows: int, keys: int, lookahead: int) -> Tile:
+    return Tile(rows, keys, lookahead, 8 if rows == 128 or max(_widths(problem)) > 256 else 4)
+
+
+def _preferred_block(problem: Problem) -> tuple[int, int]:
+    """Rows and keys. They follow the call's form and not its batch, so that a server's steps share one kernel."""
     k_width, v_width = _widths(problem)
-    depth = 1 if hardware.is_amd else 2
     if problem.dtype == torch.float32:
-        return _Blocking(32 if max(k_width, v_width) <= 128 else _SHORTEST, 32, depth)
+        return 32 if max(k_width, v_width) <= 128 else _SHORTEST, 32
     rows = 128 if v_width <= 128 and problem.kv_dtype == problem.dtype else 64
     if problem.invariant:
         # Prefill and decode must share a kernel. Widening FP8 for a tall tile is too slow for decode.
         rows = 64 if problem.kv_dtype == problem.dtype else 32
-    elif problem.longest_query == 1 and not problem.ragged_q:
+    elif is_decode(problem):
         rows = min(max(next_power_of_2(problem.group), _SHORTEST), rows)
     if rows >= 64:
-        return _Blocking(rows, 64, depth)
+        return rows, 64
     keys = next_power_of_2(_SHORT_TILE_BLOCK_BYTES // (_key_bytes(problem) * 2 // problem.kv_dtype.itemsize))
-    return _Blocking(rows, min(max(keys, _SHORTEST), 256), depth)
+    return rows, min(max(keys, _SHORTEST), 256)
 
 
-def _shared_bytes(problem: Problem, hardware: Hardware, blocking: _Blocking) -> int:
-    """A bound on the kernel's shared memory. The compilation tests hold it to the truth."""
-    rows, keys, depth = blocking
-    size = problem.dtype.itemsize
-    # Hopper's and later tensor cores read a tall tile's operands in shared memory, which keeps one more buffer busy.
-    from_shared = hardware.capability >= 90 and rows >= 64
+def footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
+    """Its shared memory is a bound, which the compilation tests hold to the truth."""
+    rows, keys, lookahead, warps = tile
+    size, (k_width, v_width) = problem.dtype.itemsize, _widths(problem)
+    own = architecture(hardware)
+    buffers = max(lookahead + (own.holds_a_block and rows >= 64), 1)
+    # Where each warp has 16 whole rows, the large tensor cores take the weights from registers, and only changes of
+    # layout need room.
+    weights = min(keys, 64) if own.reads_shared and rows == 16 * warps else keys
     pairs = rows * keys * (4 * problem.has_bias + problem.has_mask + (problem.tree_width > 0))
     block = keys * (_key_bytes(problem) + 8) + pairs
     widened = keys * _key_bytes(problem) * size if problem.kv_dtype != problem.dtype and rows >= 64 else 0
-    return (depth + from_shared) * block + widened + rows * (_widths(problem)[0] + keys) * size + 2 * KIB
+    shared_bytes = buffers * block + widened + rows * (k_width + weights) * size + 2 * KIB
+    return Footprint(shared_bytes, warps, rows, keys, v_width, lookahead)
 
 
-def _fitted_blocking(problem: Problem, hardware: Hardware) -> _Blocking:
-    rows, keys, depth = _preferred_blocking(problem, hardware)
-    while _shared_bytes(problem, hardware, _Blocking(rows, keys, depth)) > hardware.shared_bytes:
+def fits(problem: Problem, hardware: Hardware, tile: Tile) -> bool:
+    return obeys(architecture(hardware).limits, footprint(problem, hardware, tile), hardware)
+
+
+def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
+    (rows, keys), lookahead = _preferred_block(problem), architecture(hardware).lookahead
+    while not fits(problem, hardware, tile_of(problem, rows, keys, lookahead)):
         if keys > 32:
             keys //= 2
-        elif depth > 1:
-            depth -= 1
+        elif lookahead > 1:
+            lookahead -= 1
         elif keys > _SHORTEST and 2 * keys >= rows:
             keys //= 2
         elif rows > _SHORTEST:
             rows //= 2
         else:
             break
-    return _Blocking(rows, keys, depth)
+    return tile_of(problem, rows, keys, lookahead)
 
 
-def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
-    rows, keys, depth = blocking = _fitted_blocking(problem, hardware)
-    warps = 8 if rows == 128 or max(_widths(problem)) > 256 else 4
-    fits_twice = 2 * _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes
-    resident = 2 if hardware.is_gpu and warps == 4 and fits_twice else 1
+def tiles_around(problem: Problem, hardware: Hardware, default: Tile, heights: Iterable[int]) -> list[Tile]:
+    """The default, the same with less lookahead, then its neighbours that are worth trying."""
+    own = architecture(hardware)
+    twins = [default._replace(lookahead=lookahead) for lookahead in range(default.lookahead)]
+    widths = [keys for keys in (default.keys // 2, default.keys, default.keys * 2) if _SHORTEST <= keys <= 256]
+    neighbours = [
+        tile
+        for tile in map(Tile._make, product(heights, widths, (1, 2, 3), (4, 8)))
+        if obeys(own.limits + own.economies, footprint(problem, hardware, tile), hardware)
+    ]
+    return list(dict.fromkeys([default, *twins, *neighbours]))
+
+
+def _choices(problem: Problem, hardware: Hardware) -> list[Tile]:
+    default = _default_tile(problem, hardware)
+    others = () if is_decode(problem) else (default.rows // 2, default.rows * 2)
+    heights = [rows for rows in (default.rows, *others) if _SHORTEST <= rows <= 128]
+    return tiles_around(problem, hardware, default, heights)
+
+
+def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> tiled.Config:
+    fits_twice = 2 * footprint(problem, hardware, tile).shared_bytes <= hardware.shared_bytes
+    resident = 2 if hardware.is_gpu and tile.warps == 4 and fits_twice else 1
     tiling = Tiling(
-        rows,
-        keys,
+        tile.rows,
+        tile.keys,
         hardware.processors * resident,
         overhead=2,
         chained=tiled.can_chain(hardware),
         planner_registers=128 if hardware.is_nvidia and resident == 2 else None,
     )
     # Triton shares its stages between the load of a page number and the loads that depend on it.
-    stages = 1 + depth * (2 if problem.page_size and hardware.is_nvidia else 1)
-    native_fp8 = hardware.capability >= 89 or hardware.arch == "gfx950"
-    # No config has over 256 threads an SM, so all may have the most registers; left to itself, ptxas spills earlier.
-    registers = 255 if hardware.is_nvidia else None
+    stages = 1 + tile.lookahead * (2 if problem.page_size and hardware.is_nvidia else 1)
     order = None if tiled.needs_plan(problem, tiling) else queued_order(problem, tiling, hardware.l2_bytes)
-    return tiled.Config(tiling, Tuning(warps, stages, native_fp8, registers), order)
+    return tiled.Config(tiling, Tuning(tile.warps, stages, converts_fp8(hardware), register_limit(hardware)), order)
+
+
+def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
+    return configure_tile(problem, hardware, _default_tile(problem, hardware))
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
@@ -117,4 +157,6 @@ def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, ope
     tiled.launch(forward.launch, problem, config, lists, operands)
 
 
-FORWARD = Pipeline("portable.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch)
+FORWARD = Pipeline(
+    "portable.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch, tiles=Tiles(_choices, configure_tile)
+)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.pipelines.architectures import architecture, register_limit
 from rapt.pipelines.pipeline import Pipeline
 from rapt.pipelines.portable import RULES
 from rapt.problem.hardware import KIB, Hardware
@@ -48,11 +49,9 @@ def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[
     width = _width(problem.dim) + _width(problem.v_dim)
     options = problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p
     plain = not options and problem.q_aligned and problem.kv_aligned and problem.grads_aligned
-    # Only Hopper's and Blackwell's large tensor cores read the held rows in shared memory, and not in registers.
-    from_shared = hardware.capability in range(90, 120) or not hardware.is_gpu
     most_warps = 4 if hardware.is_amd else 8  # 256 threads
     shapes = []
-    if from_shared and summed_width <= 320 and width <= 512:
+    if architecture(hardware).reads_shared and summed_width <= 320 and width <= 512:
         shapes.append((128, 64 if plain and summed_width <= 128 else 32, 8))
     if summed_width <= 256 and width <= 384:
         shapes.append((64, 64 if plain and summed_width <= 64 else 32, 4))
@@ -72,17 +71,12 @@ def _shared_bytes(problem: Problem, hardware: Hardware, blocking: _Blocking) -> 
     return rows * row_bytes + held * visited * 8 + 2 * KIB
 
 
-def _registers(hardware: Hardware) -> int | None:
-    """No config has over 256 threads, so all may have the most; left to itself, ptxas spills earlier."""
-    return 255 if hardware.is_nvidia else None
-
-
 def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> Sweep:
     """Fits any head in little shared memory, at the price of computing the scores once for each slice."""
     slices = ceil_div(summed_dim, _SLICE_COLUMNS)
     if problem.dtype == torch.float32:
-        return Sweep(32, 32, 4, 2, _registers(hardware), 16 if hardware.is_gpu else 64, slices)
-    return Sweep(32, 64, 4, 2, _registers(hardware), 64, slices)
+        return Sweep(32, 32, 4, 2, register_limit(hardware), 16 if hardware.is_gpu else 64, slices)
+    return Sweep(32, 64, 4, 2, register_limit(hardware), 64, slices)
 
 
 def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
@@ -91,7 +85,7 @@ def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
         if _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes:
             held, visited, warps, stages = blocking
             rows, keys = (visited, held) if holds_keys else (held, visited)
-            return Sweep(rows, keys, warps, stages, _registers(hardware))
+            return Sweep(rows, keys, warps, stages, register_limit(hardware))
     return _stepped(problem, hardware, max(summed))
 
 

@@ -1,7 +1,7 @@
 """The choice among pipelines, for any kind of problem."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from rapt.pipelines.pipeline import Pipeline, Rule, Selection
 from rapt.problem.errors import UnsupportedError
@@ -9,6 +9,17 @@ from rapt.problem.hardware import Hardware
 from rapt.workspace import measure
 
 BACKENDS = ("hopper", "portable", "torch")
+
+
+class Obstacle(NamedTuple):
+    """Like a rule that never holds, for what was learnt of a pipeline in this process."""
+
+    pipeline: str
+    reason: str
+    varies_by_step: bool = False
+
+    def as_rule(self) -> Rule:
+        return Rule(lambda *_: False, self.reason.replace("{", "{{").replace("}", "}}"), self.varies_by_step)
 
 
 def select_among(
@@ -20,6 +31,8 @@ def select_among(
     known: Sequence[Pipeline] | None = None,
     task: str = "this call",
     invariant: bool = False,
+    obstacles: Iterable[Obstacle] = (),
+    configure: Callable[[Pipeline, Any, Hardware], Any] | None = None,
 ) -> Selection:
     """The first pipeline whose rules and preferences hold.
 
@@ -31,9 +44,14 @@ def select_among(
         known: The pipelines, of both passes, whose names `forced` may use. By default, `pipelines`.
         task: What errors call the work.
         invariant: Refuse to pass over a pipeline for a rule that `varies_by_step`.
+        obstacles: They count against pipelines whose rules all hold.
+        configure: Makes the chosen pipeline's config, in place of its own function.
     """
     candidates = _candidates(pipelines, forced, pipelines if known is None else known, task)
     broken = {pipeline.name: _broken(pipeline.rules, problem, hardware) for pipeline in pipelines}
+    for obstacle in obstacles:
+        if broken.get(obstacle.pipeline) == []:
+            broken[obstacle.pipeline] = [obstacle.as_rule()]
     unmet = {pipeline.name: _broken(pipeline.preferences, problem, hardware) for pipeline in candidates}
     able = [pipeline for pipeline in candidates if not broken[pipeline.name]]
     chosen = next((pipeline for pipeline in able if not unmet[pipeline.name]), None)
@@ -49,7 +67,7 @@ def select_among(
         if pipeline is chosen:
             outranked = True
         elif against:
-            rejected[name] = "; ".join(rule.reason.format(problem=problem, hardware=hardware) for rule in against)
+            rejected[name] = "; ".join(rule.explain(problem, hardware) for rule in against)
             if invariant and name in unmet and not outranked and all(rule.varies_by_step for rule in against):
                 raise UnsupportedError(f"invariant=True ties this cache to {name}, which {rejected[name]}")
         elif chosen is not None and name in unmet:
@@ -60,7 +78,8 @@ def select_among(
         reasons = "".join(f"\n  {pipeline.name}: {rejected[pipeline.name]}" for pipeline in candidates)
         subject = "no pipeline can" if forced is None else f"pipeline={forced!r} cannot"
         raise UnsupportedError(f"{subject} run {task} on {hardware.arch}:{reasons}")
-    return configured(chosen, problem, chosen.configure(problem, hardware), rejected)
+    config = chosen.configure(problem, hardware) if configure is None else configure(chosen, problem, hardware)
+    return configured(chosen, problem, config, rejected)
 
 
 def configured(pipeline: Pipeline, problem: Any, config: Any, rejected: dict[str, str]) -> Selection:

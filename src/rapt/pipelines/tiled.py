@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Addressing, Lengths, Operands, Problem
-from rapt.problem.tiling import DenseOrder, Tiling, WorkLists, reach, tiles_per_head
+from rapt.problem.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
 from rapt.schedule.lists import lay_out_lists
 from rapt.workspace import Workspace
 
@@ -26,7 +26,11 @@ def needs_plan(problem: Problem, tiling: Tiling) -> bool:
     """Whether lengths are on the device, or so few tiles read so many keys that splitting them pays."""
     if problem.addressing is not Addressing.DENSE or problem.ragged_q or problem.ragged_kv:
         return True
-    tiles = problem.batch * problem.kv_heads * tiles_per_head(problem, tiling)
+    return splitting_pays(problem, tiling)
+
+
+def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
+    tiles = most_tiles(problem, tiling)
     idle = -tiles % tiling.workers  # workers, in the last round
     keys = min(problem.kv_rows, reach(problem.band.left) + reach(problem.band.right) + tiling.rows)
     return 4 * idle > tiles and idle * keys > _PLANNING_KEYS * tiling.workers

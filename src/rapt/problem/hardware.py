@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ class Hardware(NamedTuple):
     shared_bytes: int = 0  # the most that one program may have
     l2_bytes: int = 0
     has_triton: bool = True
+    index: int | None = None  # of the CUDA device; None for all but a GPU of this machine
 
     @property
     def is_nvidia(self) -> bool:
@@ -49,6 +52,7 @@ TARGETS = {
         Hardware("sm120", 188, 99 * KIB, 128 * MIB),
         Hardware("gfx942", 304, 64 * KIB, 32 * MIB),
         Hardware("gfx950", 256, 160 * KIB, 32 * MIB),
+        Hardware("gfx1250", 256, 320 * KIB, 32 * MIB),  # nominal processors and L2
     )
 }
 # Few processors keep the interpreter quick; more than one makes it split keys as a GPU does.
@@ -61,8 +65,25 @@ def named_hardware(target: str) -> Hardware:
     return TARGETS[target]
 
 
+_stand_ins: list[Hardware] = []
+
+
+@contextmanager
+def standing_in(hardware: Hardware) -> Iterator[None]:
+    """Makes every device look like `hardware`, to all threads. For compiling ahead of time, where nothing runs."""
+    _stand_ins.append(hardware._replace(index=None))
+    device_hardware.cache_clear()
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+        device_hardware.cache_clear()
+
+
 @cache
 def device_hardware(device: torch.device) -> Hardware:
+    if _stand_ins:
+        return _stand_ins[-1]
     has_triton = importlib.util.find_spec("triton") is not None
     interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     if has_triton and interpreting and device.type in ("cpu", "cuda"):
@@ -74,4 +95,5 @@ def device_hardware(device: torch.device) -> Hardware:
         arch, shared_bytes = card.gcnArchName.split(":")[0], card.shared_memory_per_block
     else:
         arch, shared_bytes = f"sm{card.major}{card.minor}", card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Hardware(arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, has_triton)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return Hardware(arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, has_triton, index)

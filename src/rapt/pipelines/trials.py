@@ -1,0 +1,67 @@
+"""The small problems on which Hopper's attention pipelines check themselves."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rapt.pipelines import portable, portable_backward
+from rapt.pipelines.pipeline import Pipeline, Selection
+from rapt.pipelines.selection import configured
+from rapt.pipelines.self_check import Trial
+from rapt.pipelines.specimens import make_operands, run
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Addressing, Band, Operands, Problem
+
+_REQUESTS = 2
+# Several tiles, more blocks than any ring has buffers, and ragged ends.
+_QUERIES, _KEYS = 203, 717
+
+
+def _small(problem: Problem) -> Problem:
+    """Of the form of the call that is waiting, so that the kernel checked is the one that it is about to run."""
+    page_size = problem.page_size if problem.page_size <= 256 else 256
+    queries, keys = _QUERIES if problem.ragged_q or not page_size else 1, _KEYS + -_KEYS % max(page_size, 1)
+    return problem._replace(
+        batch=_REQUESTS,
+        heads=2 * min(problem.group, 128),
+        kv_heads=2,
+        q_rows=queries if problem.addressing is Addressing.DENSE else _REQUESTS * queries,
+        kv_rows=_REQUESTS * keys if problem.addressing is Addressing.VARLEN and not problem.padded_kv else keys,
+        page_size=page_size,
+        scale=2 * problem.dim**-0.5,  # flat weights would hide a bad rescaling
+        band=Band(None if problem.band.left is None else 600, 0),
+        softcap=problem.softcap and 30.0,
+        dropout_p=problem.dropout_p and 0.1,
+        tree_width=problem.tree_width and queries,
+    )
+
+
+def _launch(pipeline: Pipeline, problem: Problem, hardware: Hardware, operands: Operands) -> None:
+    run(configured(pipeline, problem, pipeline.configure(problem, hardware), {}), operands)
+
+
+def _attend(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+    operands = make_operands(problem, device)
+    _launch(pipeline, problem, hardware, operands)
+    assert operands.lse is not None
+    return {"output": operands.out, "LSE": operands.lse}
+
+
+def _differentiate(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+    operands = make_operands(problem, device, backward=True)
+    _launch(portable.FORWARD, problem, hardware, operands._replace(gradients=None))
+    _launch(pipeline, problem, hardware, operands)
+    assert operands.gradients is not None
+    return {"dQ": operands.gradients.q, "dK": operands.gradients.k, "dV": operands.gradients.v}
+
+
+def forward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    launch = partial(_attend, problem=_small(selection.problem), hardware=hardware, device=device)
+    return Trial(partial(launch, selection.pipeline), partial(launch, portable.FORWARD), selection.problem.dtype)
+
+
+def backward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    launch = partial(_differentiate, problem=_small(selection.problem), hardware=hardware, device=device)
+    reference = portable_backward.BACKWARD
+    return Trial(partial(launch, selection.pipeline), partial(launch, reference), selection.problem.dtype)

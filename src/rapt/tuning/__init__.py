@@ -1,0 +1,1 @@
+"""Work done ahead of time: compiling kernels and searching their tiles. Private."""
