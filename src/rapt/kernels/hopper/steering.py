@@ -1,4 +1,4 @@
-"""Inline assembly that computes nothing, and steers the compiler."""
+"""Hints and inline assembly that compute nothing, and steer the compiler."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,6 +10,15 @@ from rapt.kernels.common.call import Call
 @gluon.jit
 def instruction(ASSEMBLY: gl.constexpr) -> None:
     gl.inline_asm_elementwise(ASSEMBLY + " mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def aligned_rows(starts: gl.tensor) -> gl.tensor:
+    """Pointers to rows, as a column. The rules promise 16 bytes, which Triton infers only from strides of 16.
+
+    The hint must sit on an operation: one on an argument or on a call's result is lost when the function is inlined.
+    """
+    return gl.multiple_of(starts[:, None], [16, 16])
 
 
 @gluon.jit

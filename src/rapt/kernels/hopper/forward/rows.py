@@ -11,7 +11,7 @@ from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.channel import PANEL, Channel, publish, release, strip, wait_empty, wait_full
 from rapt.kernels.hopper.compat import async_load, thread_barrier
 from rapt.kernels.hopper.forward.jobs import posted_job
-from rapt.kernels.hopper.steering import keep_loop_rolled
+from rapt.kernels.hopper.steering import aligned_rows, keep_loop_rolled
 
 _STRIP_ROWS = gl.constexpr(8)
 _STRIP = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
@@ -44,9 +44,8 @@ def move_rows(call: Call, jobs: Channel, tiles: Channel, WARPGROUP: gl.constexpr
 @gluon.jit
 def _strip_pointers(tensor: View, job: Job, row: gl.tensor, G: gl.constexpr) -> gl.tuple:
     rows = tile_rows(job.row, row + gl.arange(0, _STRIP_ROWS, gl.SliceLayout(1, _STRIP)), job.head, job.sequence, G)
-    # The pipeline's rules promise 16-byte alignment, which Triton only infers from strides of 16 elements.
-    starts = gl.multiple_of(locate(tensor, job.request, job.sequence.q_start + rows.token, rows.head), 16)
-    return starts[:, None] + gl.arange(0, PANEL, gl.SliceLayout(0, _STRIP))[None, :], rows.real[:, None]
+    starts = aligned_rows(locate(tensor, job.request, job.sequence.q_start + rows.token, rows.head))
+    return starts + gl.arange(0, PANEL, gl.SliceLayout(0, _STRIP))[None, :], rows.real[:, None]
 
 
 @gluon.jit
