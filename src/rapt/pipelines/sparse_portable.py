@@ -39,14 +39,18 @@ def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
         heads = min(heads, most_heads)
         if _shared_bytes(problem, heads, keys, depth, backward) <= hardware.shared_bytes:
             wide = (heads + backward * keys) * _width(problem) > 8192
-            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, depth, registers)
+            # Triton shares its stages between the load of the indices and the loads that depend on it.
+            stages = 2 * depth - 1 if hardware.is_nvidia else depth
+            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, stages, registers)
     step = 16 if problem.dtype == torch.float32 and hardware.is_gpu else 64
     return Sweep(min(32, most_heads), 32, 4, 2, registers, step, ceil_div(problem.dim, _SLICE_COLUMNS))
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
     sweep = _sweep(problem, hardware, backward=False)
-    fits_twice = sweep.step or 2 * _shared_bytes(problem, *sweep[:2], sweep.stages, False) <= hardware.shared_bytes
+    fits_twice = (
+        sweep.step or 2 * _shared_bytes(problem, *sweep[:2], min(sweep.stages, 2), False) <= hardware.shared_bytes
+    )
     return sparse_split.tile(problem, hardware, sweep, 2 if hardware.is_gpu and sweep.warps == 4 and fits_twice else 1)
 
 

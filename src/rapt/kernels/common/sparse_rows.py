@@ -84,5 +84,8 @@ def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tens
     starts = locate(pool.kv, row // PAGE_SIZE, row % PAGE_SIZE, 0)
     if pool.extra is not None:
         beyond = index.to(tl.int32) - reveal(pool.kv_rows)
-        starts = tl.where(beyond < 0, starts, locate(pool.extra, beyond, 0, 0))
+        # As integers, since AMD's compiler cannot choose between pointers to two tensors.
+        starts = tl.where(beyond < 0, starts.to(tl.int64), locate(pool.extra, beyond, 0, 0).to(tl.int64)).to(
+            starts.dtype
+        )
     return starts

@@ -9,6 +9,7 @@ from rapt.kernels.common.sparse_work import Shares, Stretch, part_of
 from rapt.kernels.hopper.channel import PANEL, buffer, publish_copies, wait_empty
 from rapt.kernels.hopper.compat import async_load
 from rapt.kernels.hopper.sparse.buffers import V_DIM, Buffers
+from rapt.kernels.hopper.steering import aligned_rows
 
 # Eight threads copy a cache line of one row.
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -37,8 +38,7 @@ def gather(
 @gluon.jit
 def _copy(channels: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
     """Rows that are not real are filled with zeros: a zero weight would not stop a NaN."""
-    # The pipeline's rules promise 16-byte alignment, which Triton only infers from strides of 16 elements.
-    starts = gl.multiple_of(starts, 16)[:, None]
+    starts = aligned_rows(starts)
     wait_empty(channels[0], count)
     for chunk in gl.static_range(len(channels)):
         target = buffer(channels[chunk], count)

@@ -1,8 +1,8 @@
 """The Hopper sparse kernel and its launcher.
 
-There is one program an SM, which takes 64 heads through one worker's stretch of tokens. Their output, 64 by 512 in fp32,
-fills the registers of two warpgroups. So a third computes the weights for both, while they are busy with the block
-before, and a fourth gathers the rows.
+There is one program an SM, which takes 64 heads through one worker's stretch of tokens. Their fp32 output fills the
+registers of two warpgroups. So a third computes the weights for both, while they are busy with the block before, and a
+fourth gathers the rows.
 """
 
 from triton.experimental import gluon

@@ -14,6 +14,7 @@ from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.forward.consumer import _rescale as rescale
 from rapt.kernels.hopper.forward.epilogue import accumulator_layout
 from rapt.kernels.hopper.sparse.buffers import V_DIM, Buffers
+from rapt.kernels.hopper.steering import aligned_rows
 
 _COLUMNS = gl.constexpr(V_DIM // 2)
 
@@ -78,6 +79,6 @@ def _store_output(
     results = call.results.out
     out = gl.convert_layout(gl.convert_layout(out.to(results.data.dtype.element_ty), _runs_layout(4)), RUNS)
     heads = head_rows(call, token, first_head + gl.arange(0, out.shape[0], gl.SliceLayout(1, RUNS)))
-    starts = gl.multiple_of(locate(results, 0, token, heads.head), 16)
+    starts = aligned_rows(locate(results, 0, token, heads.head))
     columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, RUNS))
-    gl.store(starts[:, None] + columns[None, :], out, heads.real[:, None])
+    gl.store(starts + columns[None, :], out, heads.real[:, None])

@@ -19,7 +19,7 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 class Sums(NamedTuple):
-    values: Any
+    data: Any
     bounds: Any  # None for sums in fp32
     bits: Any  # opaque: of one term's magnitude, so few that the sum of all terms fits int64
 
@@ -59,8 +59,10 @@ def add_rows(sums: Sums, index: tl.tensor, real: tl.tensor, terms: tl.tuple, K: 
     if sums.bounds is not None:
         exponent = _fraction_bits(sums, tl.load(sums.bounds + index, real, 0))[:, None]
     for chunk in tl.static_range(len(terms)):
-        pointers = sums.values + index.to(tl.int64)[:, None] * K.DIM + columns[chunk][None, :]
-        term = terms[chunk] if sums.bounds is None else _scaled(terms[chunk], exponent).to(tl.int64)
+        pointers = sums.data + index.to(tl.int64)[:, None] * K.DIM + columns[chunk][None, :]
+        term = terms[chunk]
+        if sums.bounds is not None:
+            term = _scaled(term, exponent).to(tl.int64)
         tl.atomic_add(pointers, term, real[:, None] & (columns[chunk] < K.DIM)[None, :], "relaxed")
 
 
@@ -70,7 +72,7 @@ def sparse_round(
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     stored = at < rows.to(tl.int64) * DIM
-    values = tl.load(sums.values + first_row.to(tl.int64) * DIM + at, stored, 0).to(tl.float32)
+    values = tl.load(sums.data + first_row.to(tl.int64) * DIM + at, stored, 0).to(tl.float32)
     if sums.bounds is not None:
         bounds = tl.load(sums.bounds + first_row + at // DIM, stored, 0)
         values = tl.where(bounds < _INFINITY_BITS, _scaled(values, -_fraction_bits(sums, bounds)), float("nan"))
