@@ -1,0 +1,234 @@
+"""What Gluon adds to Triton's language, in terms of the machine."""
+
+import re
+from types import SimpleNamespace
+
+import numpy
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from emulator.machine import Mbarrier, Memory
+
+running = SimpleNamespace(machine=None)
+_DTYPES = {"float16": tl.float16, "float32": tl.float32, "int32": tl.int32, "int64": tl.int64}
+
+
+def to_tensor(value):
+    return interpreter.interpreter_semantic.to_tensor(value)
+
+
+def _array(value):
+    return to_tensor(value).handle.data
+
+
+def _int(value):
+    return int(_array(value).item())
+
+
+def _tensor(array):
+    dtype = _DTYPES[array.dtype.name]
+    return tl.tensor(interpreter.TensorHandle(array, dtype), tl.block_type(dtype, list(array.shape)))
+
+
+class Shared(Memory):
+    shape = property(lambda self: list(self.places.shape))
+    numel = property(lambda self: self.places.size)
+    dtype = property(lambda self: _DTYPES[self.cells.dtype.name])
+
+    def index(self, index):
+        assert 0 <= _int(index) < len(self.places), f"index {_int(index)} into shared memory of shape {self.shape}"
+        return Shared(self.cells, self.places[_int(index)])
+
+    def permute(self, order):
+        return Shared(self.cells, self.places.transpose(order))
+
+    def _reinterpret(self, dtype, shape, layout):
+        return self.reinterpreted([_int(size) for size in shape])
+
+    reinterpret = _reinterpret
+
+    def load(self, layout):
+        return _tensor(self.read())
+
+    def store(self, values):
+        assert (values.dtype, list(_array(values).shape)) == (self.dtype, self.shape)
+        self.write(_array(values))
+
+
+def _allocate_shared_memory(dtype, shape, layout):
+    return Shared.allocate(interpreter._get_np_dtype(dtype), [_int(size) for size in shape])
+
+
+def _warp_specialize(partitions, worker_warps, worker_registers):
+    machine = running.machine
+    warps = [machine.current.warps, *map(_int, worker_warps)]
+    tasks = [
+        (function.__name__, count, lambda function=function, arguments=arguments: function(*arguments))
+        for (function, arguments), count in zip(partitions, warps, strict=True)
+    ]
+    return machine.run(tasks)
+
+
+def _barrier(memory):
+    return running.machine.mbarriers[memory.address]
+
+
+def _init(memory, count):
+    running.machine.mbarriers[memory.address] = Mbarrier(_int(count))
+
+
+def _arrive(memory, bytes=0):
+    _barrier(memory).update(1, _int(bytes))
+    running.machine.wait()
+
+
+def _wait(memory, phase, wanted=True):
+    barrier, phase = _barrier(memory), _int(phase)
+    if _int(wanted):
+        running.machine.wait(lambda: barrier.phase != phase, f"phase {phase} of an mbarrier")
+
+
+def async_load(target, pointers, mask):
+    values = _array(tl.load(pointers, mask, 0.0))
+    target.write(numpy.nan)
+    running.machine.current.copies.append(lambda: target.write(values))
+
+
+def _taken_copies():
+    partition = running.machine.current
+    copies, partition.copies = partition.copies, []
+    return lambda: [land() for land in copies]
+
+
+def _wait_for_copies(outstanding):
+    assert outstanding == 0
+    running.machine.wait_for_latency()
+    _taken_copies()()
+
+
+def _arrive_after_copies(memory, increment_count):
+    assert not increment_count
+    land, barrier, threads = _taken_copies(), _barrier(memory), 32 * running.machine.current.warps
+    running.machine.in_flight.append(lambda: (land(), barrier.update(threads)))
+
+
+class Descriptor:
+    def __init__(self, host):
+        base = host.base
+        self.cells = torch.empty(0, dtype=base.dtype).set_(base.untyped_storage()).numpy()[base.storage_offset() :]
+        self.shape, self.strides, self.block_shape = host.shape, host.strides, host.block_shape
+        self.dtype = _DTYPES[self.cells.dtype.name]
+
+    def box(self, at):
+        """The places of a box's elements, and which of them lie inside every axis."""
+        corner = numpy.array([_int(coordinate) for coordinate in at])
+        indices = numpy.moveaxis(numpy.indices(self.block_shape), 0, -1) + corner
+        inside = ((indices >= 0) & (indices < self.shape)).all(-1)
+        return indices @ self.strides * inside, inside
+
+
+def tma_load(source, at, memory, target):
+    places, inside = source.box(at)
+    values, barrier = numpy.where(inside, source.cells[places], 0), _barrier(memory)
+    assert list(values.shape) == target.shape
+    target.write(numpy.nan)
+    running.machine.in_flight.append(lambda: (target.write(values), barrier.update(bytes=-values.nbytes)))
+
+
+def tma_add(target, at, source):
+    (places, inside), read = target.box(at), source.reading()
+    running.machine.current.stores.append(lambda: numpy.add.at(target.cells, places[inside], read()[inside]))
+
+
+def _wait_for_stores(outstanding):
+    assert outstanding == 0
+    running.machine.wait_for_latency()
+    while running.machine.current.stores:
+        running.machine.current.stores.pop()()
+
+
+class _Product:
+    def __init__(self, a, b, sums):
+        self.operands = [x.reading() if isinstance(x, Shared) else lambda x=x: _array(x) for x in (a, b)]
+        self.sums, self.result = sums, None
+
+    def finish(self):
+        a, b = (read().astype(numpy.float32) for read in self.operands)
+        self.result = _tensor(a @ b + _array(self.sums.result if isinstance(self.sums, _Product) else self.sums))
+
+
+def warpgroup_mma(a, b, sums, *, use_acc=True, is_async):
+    assert is_async
+    running.machine.current.products.append(_Product(a, b, sums if _int(use_acc) else 0.0))
+    return running.machine.current.products[-1]
+
+
+def warpgroup_mma_wait(outstanding, deps):
+    running.machine.wait_for_latency()
+    products = running.machine.current.products
+    while len(products) > outstanding:
+        products.pop(0).finish()
+    results = [dep.result if isinstance(dep, _Product) else dep for dep in deps]
+    assert all(result is not None for result in results), "a product was used before its wait"
+    return results[0] if len(results) == 1 else results
+
+
+def _saturated(values):
+    return numpy.nan_to_num(values).clip(0, 1)
+
+
+def _assert_reached(counter, count):
+    assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
+
+
+# By a part of the assembly that tells it from the others.
+_ASSEMBLY = {
+    "shfl.sync.idx": lambda value: value,
+    "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
+    "vote.sync.all": lambda out, decay: out * decay,
+    "cvt.sat": lambda x: _tensor(_saturated(_array(x))),
+    "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
+    "ld.acquire": _assert_reached,
+    "prefetch.global": lambda pointers: tl.load(pointers),
+    **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),
+}
+
+
+def inline_asm_elementwise(assembly, constraints, operands, dtype, is_pure, pack):
+    if barrier := re.search(r"bar\.(sync|arrive) (\$1|\d+), (\d+);", assembly):
+        number, wanted = map(_int, operands or (int(barrier[2]), True))
+        if wanted:
+            running.machine.named_barrier(number, int(barrier[3]), barrier[1] == "sync")
+        return None
+    (meaning,) = (meaning for part, meaning in _ASSEMBLY.items() if part in assembly)
+    return meaning(*operands)
+
+
+def nothing(*arguments, **options):
+    return None
+
+
+mbarrier = SimpleNamespace(init=_init, arrive=_arrive, expect=_arrive, wait=_wait, MBarrierLayout=nothing)
+async_copy = SimpleNamespace(commit_group=nothing, wait_group=_wait_for_copies, mbarrier_arrive=_arrive_after_copies)
+tma = SimpleNamespace(store_wait=_wait_for_stores, tensor_descriptor=Descriptor)
+
+
+class _Language:
+    """Triton's own names, but for those below. The interpreter patches them at each launch."""
+
+    shared_memory_descriptor = Shared
+    allocate_shared_memory = staticmethod(_allocate_shared_memory)
+    warp_specialize = staticmethod(_warp_specialize)
+    to_tensor = staticmethod(to_tensor)
+    num_warps = staticmethod(lambda: running.machine.current.warps)
+    arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
+    zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))
+    full = staticmethod(lambda shape, value, dtype, layout: tl.full(shape, value, dtype))
+    convert_layout = staticmethod(lambda value, layout, assert_trivial=False: value)
+
+    def __getattr__(self, name):
+        return nothing if name.endswith("Layout") else getattr(tl, name)
+
+
+gl = _Language()
