@@ -48,7 +48,7 @@ def run(backend, call, **options):
     own_out = Guarded((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
     arguments.setdefault("out", own_out.tensor)
     explanation = rapt.explain(call.fn, **arguments)
-    assert explanation.pipeline.startswith(f"{backend.name}.")
+    assert f"{explanation.pipeline}.".startswith(f"{backend.name}.")  # a back end, or one pipeline
     workspace = Guarded((explanation.workspace_bytes,), torch.uint8, q.device)
 
     with dirty_allocations():

@@ -5,7 +5,16 @@ from typing import Any
 
 import torch
 
-from rapt.pipelines import hopper, hopper_backward, portable, portable_backward, portable_whole_k, reference, self_check
+from rapt.pipelines import (
+    hopper,
+    hopper_backward,
+    hopper_whole_k,
+    portable,
+    portable_backward,
+    portable_whole_k,
+    reference,
+    self_check,
+)
 from rapt.pipelines.pipeline import Pipeline, Selection
 from rapt.pipelines.selection import Obstacle, select_among
 from rapt.pipelines.tables import Form, Key, pinned_tiles
@@ -13,7 +22,7 @@ from rapt.pipelines.trials import backward_trial, forward_trial
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
 
-PIPELINES = (hopper.FORWARD, portable_whole_k.FORWARD, portable.FORWARD, reference.FORWARD)
+PIPELINES = (hopper_whole_k.FORWARD, hopper.FORWARD, portable_whole_k.FORWARD, portable.FORWARD, reference.FORWARD)
 BACKWARD_PIPELINES = (hopper_backward.BACKWARD, portable_backward.BACKWARD, reference.BACKWARD)
 _KNOWN = PIPELINES + BACKWARD_PIPELINES
 

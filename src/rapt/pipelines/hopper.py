@@ -15,12 +15,18 @@ from rapt.schedule.lists import persistent_order
 # Head dim: keys of a block, and the buffers for queries, keys and values, which together fill shared memory.
 _BLOCKS = {64: (128, (3, 3, 4)), 128: (128, (3, 2, 2)), 256: (64, (1, 2, 3))}
 
-RULES = (
+# Those of every Hopper kernel.
+COMMON_RULES = (
     Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
     HAS_TRITON,
     Rule(
         lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
     ),
+)
+POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
+
+RULES = (
+    *COMMON_RULES,
     Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
     Rule(
         lambda problem, _: problem.dim in _BLOCKS and problem.v_dim == problem.dim,
@@ -33,7 +39,7 @@ RULES = (
     Rule(lambda problem, _: not problem.has_bias, "takes no bias"),
     Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
     Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes"),
-    Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}"),
+    POSITIVE_SCALE,
     Rule(
         lambda problem, _: problem.kv_aligned,
         "needs k and v that are not empty, with contiguous rows aligned to 16 bytes",
@@ -71,15 +77,15 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     return list(map(Buffers._make, dict.fromkeys([stages, *others])))
 
 
-def _configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
+def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers, rows: int = 128) -> tiled.Config:
     keys = _BLOCKS[problem.dim][0]
-    tiling = Tiling(128, keys, hardware.processors, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    tiling = Tiling(rows, keys, hardware.processors, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return tiled.Config(tiling, tuple(buffers), order)
 
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
-    return _configure_buffers(problem, hardware, _choices(problem, hardware)[0])
+    return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
@@ -96,5 +102,5 @@ FORWARD = Pipeline(
     tiled.schedule,
     _launch,
     PREFERENCES,
-    Tiles(_choices, _configure_buffers),
+    Tiles(_choices, configure_buffers),
 )

@@ -1,30 +1,22 @@
 """The `hopper` back end's pipeline for sparse attention."""
 
-import torch
-
 from rapt.pipelines import sparse_split
-from rapt.pipelines.pipeline import Pipeline, Rule
-from rapt.pipelines.portable import HAS_TRITON
+from rapt.pipelines.hopper import COMMON_RULES, POSITIVE_SCALE
+from rapt.pipelines.pipeline import NEVER_RUN, Pipeline, Rule
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults
 from rapt.problem.sweeps import Sweep
 
 RULES = (
-    Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
-    HAS_TRITON,
-    Rule(
-        lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
-    ),
+    *COMMON_RULES,
     Rule(
         lambda problem, _: problem.dim in (512, 576) and problem.v_dim == 512,
         "takes head dims 512 and 576 with v_dim 512, not {problem.dim} with {problem.v_dim}",
     ),
-    Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}"),
+    POSITIVE_SCALE,
     Rule(lambda problem, _: problem.aligned, "needs q, kv, extra_kv and out with contiguous rows aligned to 16 bytes"),
 )
-
-PREFERENCES = (Rule(lambda problem, hardware: False, "has never run on a GPU, so it runs only when asked for"),)
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
@@ -39,5 +31,5 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
 
 
 FORWARD = Pipeline(
-    "hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch, PREFERENCES
+    "hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch, (NEVER_RUN,)
 )

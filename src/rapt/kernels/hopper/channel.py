@@ -80,7 +80,7 @@ def open_outlet(STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr)
 def open_ring(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Channel:
-    """From one warp to both warpgroups, which give a buffer back by `hand_back`.
+    """From one warp to the warpgroups, which give a buffer back by `hand_back`.
 
     That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
     stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
@@ -226,13 +226,13 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
-    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted)
+def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor, WARPGROUPS: gl.constexpr = 2) -> None:
+    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted, WARPGROUPS)
 
 
 @gluon.jit
-def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
-    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0])
+def wait_handed_back(ring: Channel, count: gl.tensor, WARPGROUPS: gl.constexpr = 2) -> None:
+    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0], WARPGROUPS)
 
 
 @gluon.jit
@@ -247,9 +247,12 @@ def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
-    """For two warpgroups and one warp."""
-    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
+def _named_barrier(
+    OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor, WARPGROUPS: gl.constexpr = 2
+) -> None:
+    """For one or two warpgroups and one warp."""
+    THREADS: gl.constexpr = "288" if WARPGROUPS == 2 else "160"
+    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, " + THREADS + "; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 

@@ -2,21 +2,20 @@
 
 from typing import Any
 
-import triton
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma, warpgroup_mma_wait
 
-_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+from rapt.kernels.common.release import RELEASE
 
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
-_FENCES_PRODUCTS = gl.constexpr(_RELEASE >= (3, 7))
+_FENCES_PRODUCTS = gl.constexpr(RELEASE >= (3, 7))
 
 
 @gluon.jit
@@ -52,7 +51,7 @@ def _local_mma_wait(outstanding: int, deps: gl.tuple, _semantic: Any = None) -> 
 
 
 # Waits for this warpgroup's products only. Those of another may still be reading shared memory.
-own_mma_wait = _local_mma_wait if _RELEASE >= (3, 9) else warpgroup_mma_wait
+own_mma_wait = _local_mma_wait if RELEASE >= (3, 9) else warpgroup_mma_wait
 
 
 @gluon.jit

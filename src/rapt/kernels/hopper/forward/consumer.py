@@ -9,17 +9,15 @@ from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
+from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
 from rapt.kernels.hopper.channel import Channel, buffer, hand_back, pass_turn, release, take_turn, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.forward.edges import clear_foreign_values, mask_scores
-from rapt.kernels.hopper.forward.epilogue import accumulator_layout, deliver
+from rapt.kernels.hopper.forward.epilogue import deliver
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
-
-# Weights may reach 2**_SLACK, which fp16 still holds.
-_SLACK = gl.constexpr(6)
 
 
 @gluon.jit
@@ -40,6 +38,7 @@ def consume(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     DIM: gl.constexpr = values.buffers.shape[2]
+    WARPGROUPS: gl.constexpr = G.ROWS // ROWS
     OUT: gl.constexpr = accumulator_layout(DIM)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
@@ -57,28 +56,30 @@ def consume(
     thread_barrier()
     while more | scoring_one | weighing_one:
         wait_full(keys, count, scoring_one)
-        take_turn(WARPGROUP)
+        if WARPGROUPS == 2:
+            take_turn(WARPGROUP)
         unused = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
         k = buffer(keys, count).permute((1, 0))
         pending_scores = warpgroup_mma(buffer(tiles, started - 1), k, unused, use_acc=False, is_async=True)
         wait_full(values, count - 1, weighing_one)
         pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
-        pass_turn(WARPGROUP)
+        if WARPGROUPS == 2:
+            pass_turn(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
-        hand_back(keys, count, scoring_one)
+        hand_back(keys, count, scoring_one, WARPGROUPS)
         scores = cap(scores, scoring)
         if scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0])):
             scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
         old_peak = peak
         peak = gl.where(opening, NO_KEY_YET, peak)
-        exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _SLACK)
+        exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, SLACK)
         # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
         thread_barrier()
         scheduling_fence(count)
 
         out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
-        hand_back(values, count - 1, weighing_one)
+        hand_back(values, count - 1, weighing_one, WARPGROUPS)
         count += gl.cast(scoring_one, gl.int32)
         decay = gl.where(opening, 1.0, decay)
         scored_job, scored_block = posted_job(jobs, started - 1), block
@@ -114,7 +115,7 @@ def consume(
                     started += 1
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
-        out = _rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
+        out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
         fresh = gl.exp2(exponents)
         totals = fma(totals, decay[:, None], _column_sums(fresh))
         if scoring.dropout.seed is not None:
@@ -178,27 +179,3 @@ def _drop(
     keys = column_codes(dropout, job.request, block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
     tokens = row_codes(dropout, job.request, rows.head, rows.token)
     return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)
-
-
-@gluon.constexpr_function
-def _rescale_assembly(registers: int) -> str:
-    # An accumulator's registers alternate between a thread's two rows, two at a time.
-    first, second = f"${2 * registers}", f"${2 * registers + 2}"
-    products = " ".join(f"mul.f32 ${i}, ${i}, {second if i & 2 else first};" for i in range(registers))
-    return (
-        f"{{ .reg .pred p; setp.eq.f32 p, {first}, 1.0; setp.eq.and.f32 p, {second}, 1.0, p; "
-        f"vote.sync.all.pred p, p, 0xffffffff; @p bra.uni unchanged; {products} unchanged: }}"
-    )
-
-
-@gluon.constexpr_function
-def _rescale_constraints(registers: int) -> str:
-    return ",".join(["=f"] * registers + [str(i) for i in range(registers)] + ["f"] * registers)
-
-
-@gluon.jit
-def _rescale(out: gl.tensor, decay: gl.tensor) -> gl.tensor:
-    """Multiplies the rows, unless all of the warp's factors are 1. Gluon has no branch for a single warp."""
-    N: gl.constexpr = out.shape[1] // 2
-    operands = [out, decay[:, None]]
-    return gl.inline_asm_elementwise(_rescale_assembly(N), _rescale_constraints(N), operands, gl.float32, False, N)

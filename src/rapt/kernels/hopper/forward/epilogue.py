@@ -7,13 +7,9 @@ from rapt.kernels.common.arguments import Table
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.results import Results, Rows, conclude, fold_after, store_partial, store_partial_lse, tile_rows
 from rapt.kernels.common.work import NONE, Job, Partials
+from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
 from rapt.kernels.hopper.steering import pinned, scheduling_fence
-
-
-@gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit

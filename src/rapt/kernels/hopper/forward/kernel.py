@@ -2,7 +2,7 @@
 
 There is one program an SM. A warp walks its work list and posts the jobs, and another streams K and V by TMA. Two
 warpgroups own 64 rows of the tile each and take turns at the tensor cores; each has a warp that brings its queries and
-takes away its output.
+takes away its output. With tiles of 64 rows there is one warpgroup, and room for more blocks of keys on their way.
 """
 
 import math
@@ -40,26 +40,39 @@ def hopper_forward(
     V_STAGES: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
+    TALL: gl.constexpr = G.ROWS > CONSUMER_ROWS
     upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
-    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
+    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM) if TALL else None
     keys = open_ring(DTYPE, K_STAGES, G.KEYS, DIM, 0)
     values = open_ring(DTYPE, V_STAGES, G.KEYS, DIM, K_STAGES)
     # A consumer does not release a job: the warp that stores its output does, later.
-    jobs = open_jobs(READERS=3)
+    jobs = open_jobs(READERS=3 if TALL else 2)
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
-    gl.warp_specialize(
-        [
-            (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
-            (consume, (call, scoring, jobs, lower, keys, values, 1, G)),
-            (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
-            (post_jobs, (call, jobs, G)),
-            (move_rows, (call, jobs, upper, 0, G)),
-            (move_rows, (call, jobs, lower, 1, G)),
-        ],
-        [4, 1, 1, 1, 1],
-        [224, 56, 56, 56, 56],
-    )
+    if TALL:
+        gl.warp_specialize(
+            [
+                (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
+                (consume, (call, scoring, jobs, lower, keys, values, 1, G)),
+                (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
+                (post_jobs, (call, jobs, G)),
+                (move_rows, (call, jobs, upper, 0, G)),
+                (move_rows, (call, jobs, lower, 1, G)),
+            ],
+            [4, 1, 1, 1, 1],
+            [224, 56, 56, 56, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
+                (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
+                (post_jobs, (call, jobs, G)),
+                (move_rows, (call, jobs, upper, 0, G)),
+            ],
+            [1, 1, 1],
+            [88, 88, 88],
+        )
 
 
 def launch(

@@ -21,7 +21,7 @@ from rapt.kernels.hopper.channel import (
     word_of,
 )
 from rapt.kernels.hopper.compat import thread_barrier
-from rapt.kernels.hopper.forward.jobs import posted_job
+from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, posted_job
 from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_page_table
 
 # The TMA boxes whose pages are looked up at a time.
@@ -78,9 +78,9 @@ def stream_keys(
             step += 1
             if step == steps:
                 release(jobs, number - 1)
-            _fill(keys, count, k_source, ahead, windows, PAGE_SIZE)
+            _fill(keys, count, k_source, ahead, windows, G, PAGE_SIZE)
         if count > 0:
-            _fill(values, count - 1, v_source, behind, windows, PAGE_SIZE)
+            _fill(values, count - 1, v_source, behind, windows, G, PAGE_SIZE)
         behind = ahead
         count += 1
 
@@ -115,11 +115,12 @@ def _fill(
     source: tma.tensor_descriptor,
     block: _Block,
     windows: gl.shared_memory_descriptor,
+    G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = ring.buffers.shape[1] // BOX
-    wait_handed_back(ring, count)
+    wait_handed_back(ring, count, G.ROWS // CONSUMER_ROWS)
     barrier = expect_copies(ring, count)
     if PAGE_SIZE == 0:
         copy_box(ring, count, barrier, source, 0, block)

@@ -9,10 +9,9 @@ from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_st
 from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, is_row, listed
 from rapt.kernels.common.sparse_work import Part, Shares, Stretch, part_of
 from rapt.kernels.common.work import NONE
+from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout
 from rapt.kernels.hopper.channel import buffer, publish, release, wait_empty, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
-from rapt.kernels.hopper.forward.consumer import _SLACK as SLACK
-from rapt.kernels.hopper.forward.epilogue import accumulator_layout
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.sparse.buffers import Buffers
 from rapt.kernels.hopper.steering import pinned

@@ -9,10 +9,9 @@ from rapt.kernels.common.results import store_partial
 from rapt.kernels.common.sparse_rows import SparseCall, head_rows
 from rapt.kernels.common.sparse_work import Shares, Stretch, part_of
 from rapt.kernels.common.work import NONE
+from rapt.kernels.hopper.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.channel import buffer, half_columns, release, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
-from rapt.kernels.hopper.forward.consumer import _rescale as rescale
-from rapt.kernels.hopper.forward.epilogue import accumulator_layout
 from rapt.kernels.hopper.sparse.buffers import V_DIM, Buffers
 from rapt.kernels.hopper.steering import aligned_rows
 
