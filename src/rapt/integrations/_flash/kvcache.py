@@ -1,0 +1,159 @@
+"""`flash_attn_with_kvcache` of both versions. Every argument is checked before the cache is written."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.integrations._flash.arguments import STORED_DTYPES, Result, check_qv, check_tokens, count_sequences
+from rapt.integrations._flash.cache import Cache
+from rapt.integrations._flash.descales import Descales, widened
+from rapt.integrations._flash.pages import side_by_side
+from rapt.integrations._flash.rotary import Rotary, check_rotary
+from rapt.ops.autocast import autocast
+from rapt.problem.cache import CACHE_AXES, check_caches
+from rapt.problem.call import check_heads, check_keys_and_values, expand_slopes
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import Options, check_options
+from rapt.problem.scalars import integer
+from rapt.problem.spec import Addressing
+from rapt.problem.tensors import (
+    INDEX_DTYPES,
+    check_lengths,
+    check_offsets,
+    check_shape,
+    check_tensor,
+    refuse_gradients,
+)
+
+
+class Step(NamedTuple):
+    """The arguments, unchecked. Those with a default are FlashAttention-3's alone."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_interleaved: bool
+    cache_seqlens: Tensor | int | None
+    cache_batch_idx: Tensor | None
+    cache_leftpad: Tensor | None
+    table: Tensor | None
+    table_name: str
+    qv: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k_new: Tensor | None = None
+    rotary_seqlens: Tensor | None = None
+    descales: Descales = Descales()
+    chunk: int = 0
+
+
+def attend_cache(step: Step, options: dict[str, Any]) -> Result:
+    refuse_gradients({**step._asdict(), **options})
+    q, k, v, qv = autocast((step.q, step.k, step.v, step.qv), step.k_cache)
+    q_offsets, new_offsets = step.cu_seqlens_q, step.cu_seqlens_k_new
+    check_tokens("q", q, STORED_DTYPES, None, q_offsets)
+    cache = _check_cache(step, q)
+    _check_new_tokens(k, v, new_offsets, cache)
+    rotary = _check_rotary(step, q, cache)
+    descales = step.descales.checked(q, cache.batch, cache.k.shape[2])
+    check_options(Options(**options), Addressing.PAGED)
+    expand_slopes(options.get("alibi_slopes"), cache.batch, q.shape[-2], q.device)
+    read_from, values_lead = (cache, False) if qv is None else _with_values_as_keys(cache, q, qv)
+
+    starts = ends = _cached_lengths(step, cache, rotary)
+    if k is not None:
+        ends = starts + (k.shape[1] if new_offsets is None else new_offsets.diff())
+    read = read_from.reader(q, q_offsets, ends, step.chunk, options)
+
+    q = widened(q)
+    if k is not None:
+        k, v = widened(k), widened(v)
+        if rotary is not None:
+            starts = starts if step.rotary_seqlens is None else step.rotary_seqlens
+            ordered = options["causal"] or options["window"] != (None, None) or step.chunk > 0
+            q, k = rotary.apply(q, q_offsets, starts, ordered), rotary.apply(k, new_offsets, starts, True)
+        cache.append(k, v, new_offsets, ends)
+    if qv is not None:
+        q = torch.cat((qv, q) if values_lead else (q, qv), -1)
+    out, lse = read(descales.on_queries(q, q_offsets))
+    return descales.on_output(out, q_offsets), lse
+
+
+def _check_cache(step: Step, q: Tensor) -> Cache:
+    k, v, table, slots, device = step.k_cache, step.v_cache, step.table, step.cache_batch_idx, q.device
+    check_tensor(
+        "k_cache", k, (q.dtype,), device, CACHE_AXES if table is not None else ("batch", "keys", "heads", "dim")
+    )
+    check_caches(k, v, q.dtype, device)
+    check_heads(q, "k_cache", k)
+    batch = count_sequences(q, step.cu_seqlens_q)
+    for name in ("cache_batch_idx", "cache_leftpad"):
+        if getattr(step, name) is not None:
+            check_lengths(name, getattr(step, name), batch, device)
+    if table is not None:
+        check_tensor(step.table_name, table, INDEX_DTYPES, device, ("batch", "max_pages"))
+    name, stored = ("k_cache", len(k)) if table is None else (step.table_name, len(table))
+    if stored < (needed := batch if slots is None else min(batch, 1)):
+        raise ValueError(f"{name} holds {stored} sequences; q has {batch}, so it must hold at least {needed}")
+    return Cache(k, v, table, slots, step.cache_leftpad, batch)
+
+
+def _check_new_tokens(k: Tensor | None, v: Tensor | None, offsets: Tensor | None, cache: Cache) -> None:
+    if k is None and v is None:
+        if offsets is not None:
+            raise ValueError("cu_seqlens_k_new was given without k and v; it says where their sequences lie")
+        return
+    dtypes, device = (cache.k.dtype,), cache.k.device
+    k, v = check_tokens("k", k, dtypes, device, offsets), check_tokens("v", v, dtypes, device, offsets)
+    if offsets is not None:
+        check_offsets("cu_seqlens_k_new", offsets, cache.batch, device)
+    tokens = (cache.batch, k.shape[1]) if offsets is None else k.shape[:1]
+    check_shape("k", k, (*tokens, *cache.k.shape[2:]), "q's sequences, with the heads and dim of k_cache")
+    check_shape("v", v, (*tokens, *cache.v.shape[2:]), "k's tokens, with the heads and dim of v_cache")
+
+
+def _check_rotary(step: Step, q: Tensor, cache: Cache) -> Rotary | None:
+    rotary = check_rotary(step.rotary_cos, step.rotary_sin, step.rotary_interleaved, q)
+    if rotary is not None and step.k is None:
+        raise ValueError("rotary_cos was given without k and v; only a call that appends tokens rotates them")
+    if step.rotary_seqlens is not None:
+        if rotary is None:
+            raise ValueError("rotary_seqlens was given without rotary_cos and rotary_sin; it gives positions in them")
+        check_lengths("rotary_seqlens", step.rotary_seqlens, cache.batch, q.device)
+    return rotary
+
+
+def _cached_lengths(step: Step, cache: Cache, rotary: Rotary | None) -> Tensor:
+    """Where each sequence ends before the step."""
+    given, device = step.cache_seqlens, cache.k.device
+    if isinstance(given, Tensor):
+        check_lengths("cache_seqlens", given, cache.batch, device)
+        return given
+    if given is None and step.k is not None:
+        raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
+    length = cache.capacity if given is None else integer("cache_seqlens", given, least=0)
+    new = step.k.shape[1] if step.k is not None and step.cu_seqlens_k_new is None else 0
+    limits = {"keys that the cache holds for a sequence": cache.capacity}
+    if rotary is not None and step.rotary_seqlens is None:
+        limits["positions of rotary_cos"] = len(rotary.cos)
+    for meaning, limit in limits.items():
+        if length + new > limit:
+            raise ValueError(f"cache_seqlens is {length}; with {new} new tokens it must fit the {limit} {meaning}")
+    return torch.full((cache.batch,), length, dtype=torch.int32, device=device)
+
+
+def _with_values_as_keys(cache: Cache, q: Tensor, qv: Tensor) -> tuple[Cache, bool]:
+    """q.k + qv.v is one product with k and v side by side. Also returns whether v comes first."""
+    check_qv(qv, q, cache.v)
+    for left, right in ((cache.v, cache.k), (cache.k, cache.v)):
+        if (both := side_by_side(left, right)) is not None:
+            check_keys_and_values("k_cache with v_cache, as qv joins them,", both, "v_cache", cache.v)
+            return cache._replace(k=both), left is cache.v
+    raise UnsupportedError(
+        "qv was given, but k_cache and v_cache are stored apart, and joining them would copy the cache; they must be "
+        "neighbouring columns of one tensor, such as cache[..., 512:] and cache[..., :512]"
+    )

@@ -1,0 +1,80 @@
+"""Other views of a cache's memory, with which a page table can say what the kernels have no argument for."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.memory import address, is_fake
+
+# The page size is compiled into a kernel, so a cache's length must not become it.
+_PAGE_SIZES = (128, 16, 1)
+_MOST_PAGES = torch.iinfo(torch.int32).max
+
+
+def page_size_dividing(*lengths: int) -> int:
+    return next(size for size in _PAGE_SIZES if all(length % size == 0 for length in lengths))
+
+
+class Pages(NamedTuple):
+    """A cache that is not paged has one page for each sequence."""
+
+    k: Tensor  # [pages, page_size, kv_heads, dim]
+    v: Tensor
+    table: Tensor
+
+    @property
+    def size(self) -> int:
+        return self.k.shape[1]
+
+    def split(self, size: int) -> "Pages":
+        """The same keys in pages of `size`, which divides the present one.
+
+        Unless the old pages follow one another evenly, the new view has pages that the table never names, and that
+        overlap the others. It can then be read, but not written.
+        """
+        pages, parts = len(self.k), self.size // size
+        if parts == 1:
+            return self
+        k_unit, *steps = _steps(self.k, size)
+        v_unit, *v_steps = _steps(self.v, size)
+        count = (pages - 1) * steps[0] + (parts - 1) * steps[1] + 1 if pages else 0
+        if steps != v_steps or count > _MOST_PAGES:
+            raise UnsupportedError(
+                f"k_cache has strides {list(self.k.stride())} and v_cache has {list(self.v.stride())}; with "
+                "cache_batch_idx, cache_leftpad, attention_chunk or FP8 their first two must be in the same "
+                "proportion, as those of contiguous caches are"
+            )
+        k, v = (
+            cache.as_strided((count, size, *cache.shape[2:]), (unit, *cache.stride()[1:]))
+            for cache, unit in ((self.k, k_unit), (self.v, v_unit))
+        )
+        within = torch.arange(parts, device=k.device) * steps[1]
+        return Pages(k, v, torch.add(within, self.table[:, :, None], alpha=steps[0]).flatten(1))
+
+    def from_keys(self, sequence: Tensor, first_key: Tensor, keys: int) -> "Pages":
+        """A row of the table for each entry: up to `keys` of that sequence, from a key that starts a page."""
+        width = self.table.shape[1]
+        column = (first_key // self.size)[:, None] + torch.arange(min(keys // self.size, width), device=self.k.device)
+        return self._replace(table=self.table[sequence[:, None], column.clamp(0, width - 1)])
+
+
+def _steps(cache: Tensor, size: int) -> tuple[int, int, int]:
+    """A stride for the new pages, and how many of it lie between two old pages and between two parts of one."""
+    part = size * cache.stride(1)
+    page = cache.stride(0) if len(cache) > 1 else cache.shape[1] * cache.stride(1)
+    if page == cache.shape[1] * cache.stride(1):
+        return part, cache.shape[1] // size, 1
+    unit = math.gcd(page, part)
+    return unit, page // unit, part // unit
+
+
+def side_by_side(left: Tensor, right: Tensor) -> Tensor | None:
+    """Both as one view, if `right` is the columns of the same tensor that follow `left`."""
+    if is_fake(left) or left.untyped_storage() is not right.untyped_storage() or left.stride() != right.stride():
+        return None
+    if address(right) != address(left) + left.shape[-1] * left.stride(-1) * left.itemsize:
+        return None
+    return left.as_strided((*left.shape[:-1], left.shape[-1] + right.shape[-1]), left.stride())

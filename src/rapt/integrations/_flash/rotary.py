@@ -1,0 +1,71 @@
+"""Rotary embedding of a step's new tokens."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.integrations._flash.arguments import flag
+from rapt.integrations._flash.packing import owners
+from rapt.ops.launch import on_device
+from rapt.ops.library import is_traced
+from rapt.problem.hardware import Hardware, device_hardware
+from rapt.problem.tensors import FLOAT_DTYPES, check_shape, check_tensor
+
+
+class Rotary(NamedTuple):
+    cos: Tensor  # [positions, pairs]; the columns past 2 * pairs are not rotated
+    sin: Tensor
+    interleaved: bool  # a pair is columns (2i, 2i + 1), not (i, i + pairs)
+
+    def apply(self, x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool) -> Tensor:
+        """A sequence's first token stands at its entry of `starts`. So do the others, unless they `advance`."""
+        if len(starts) == 0 or x.numel() == 0:
+            return x
+        positions = _positions(x, offsets, starts, advance)
+        if is_traced(x) or not _runs_kernels(device_hardware(x.device)):  # a compiler fuses the operators by itself
+            return self._by_operators(x, positions)
+        from rapt.kernels.portable.rotary import rotate
+
+        batch, out = x if offsets is None else x[None], x.new_empty(x.shape)
+        with on_device(x.device):
+            rotate(batch, positions.expand(batch.shape[:2]), *self, out)
+        return out
+
+    def _by_operators(self, x: Tensor, positions: Tensor) -> Tensor:
+        positions = positions.clamp(0, len(self.cos) - 1)
+        cos, sin = (table[positions].float().unsqueeze(-2) for table in (self.cos, self.sin))
+        pairs = self.cos.shape[1]
+        shape, axis = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
+        a, b = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+        turned = torch.stack((torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)), axis)
+        turned = turned.flatten(-2).to(x.dtype)
+        return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
+
+
+def _runs_kernels(hardware: Hardware) -> bool:
+    return hardware.has_triton and (hardware.is_gpu or hardware.arch == "interpreter")
+
+
+def _positions(x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool) -> Tensor:
+    """They broadcast to the token axes of x."""
+    if offsets is None:
+        several = advance and x.shape[1] > 1
+        return starts[:, None] + torch.arange(x.shape[1], device=x.device) if several else starts[:, None]
+    sequence = owners(offsets, len(x))
+    return (starts - offsets[:-1])[sequence] + torch.arange(len(x), device=x.device) if advance else starts[sequence]
+
+
+def check_rotary(cos: object, sin: object, interleaved: object, q: Tensor) -> Rotary | None:
+    pairing = flag("rotary_interleaved", interleaved)
+    if cos is None and sin is None:
+        return None
+    cosines = check_tensor("rotary_cos", cos, FLOAT_DTYPES, q.device, ("positions", "rotary_dim / 2"))
+    sines = check_tensor("rotary_sin", sin, FLOAT_DTYPES, q.device)
+    check_shape("rotary_sin", sines, cosines.shape, "the shape of rotary_cos")
+    if len(cosines) == 0 or 2 * cosines.shape[1] > q.shape[-1]:
+        raise ValueError(
+            f"rotary_cos has shape {list(cosines.shape)}; it must have at least one position, "
+            f"and at most {q.shape[-1] // 2} columns: half the head dim"
+        )
+    return Rotary(cosines, sines, pairing)

@@ -1,0 +1,46 @@
+"""What the tests of the FlashAttention and FlashInfer drop-ins share."""
+
+import inspect
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import rapt
+
+CALLS = ("attention", "varlen_attention", "packed_attention", "paged_attention", "append_kv")
+
+
+@contextmanager
+def recorded_calls():
+    """Yields a list that gathers how each of Rapt's calls would run on an H100. The calls still run here."""
+    explanations = []
+
+    def recording(fn):
+        def record(*args, **kwargs):
+            explanations.append(rapt.explain(fn, *args, target="sm90", **kwargs))
+            return fn(*args, **kwargs)
+
+        return record
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in CALLS:
+            patch.setattr(rapt, name, recording(getattr(rapt, name)))
+        yield explanations
+
+
+def pipelines_of(fn, *args, **kwargs):
+    with recorded_calls() as explanations:
+        fn(*args, **kwargs)
+    return [explanation.pipeline for explanation in explanations]
+
+
+def signature(fn):
+    """As the peer's documentation would spell it, without spaces or annotations."""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values()]
+    return str(inspect.Signature(parameters)).replace(" ", "")[1:-1]
+
+
+def on_meta(arguments):
+    """Nothing can be read back from these."""
+    return {name: x.to("meta") if isinstance(x, torch.Tensor) else x for name, x in arguments.items()}
