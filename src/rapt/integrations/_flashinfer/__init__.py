@@ -1,0 +1,1 @@
+"""What the drop-ins for FlashInfer's two paged wrappers share."""

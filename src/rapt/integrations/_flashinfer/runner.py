@@ -1,0 +1,180 @@
+"""A wrapper's state: the planned step, and the Rapt plans that its runs have needed."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
+from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, refuse
+from rapt.ops.library import is_traced
+from rapt.problem.cache import Scale
+from rapt.problem.call import Storage, describe_storage
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import Options, check_options
+from rapt.problem.scalars import check_choice, finite_number, integer, wrong_type
+from rapt.problem.spec import Addressing
+from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
+
+_LOG2_E = math.log2(math.e)
+
+
+class Scales(NamedTuple):
+    q: Scale | None
+    k: Scale | None
+    v: Scale | None
+
+
+class _Step(NamedTuple):
+    requests: Requests
+    tokens: int  # that prefill's requests own
+    shapes: Shapes
+    scores: Scores
+
+
+class _Key(NamedTuple):
+    """All that a Rapt plan is tied to, besides the metadata."""
+
+    rows: int
+    shapes: Shapes
+    scores: Scores
+    storage: Storage
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Runner:
+    """Rapt plans at a step's first `run`, since the tensors' alignment and that call's scales bear on the plan."""
+
+    def __init__(
+        self, workspace: Tensor, layout: str, graphed: bool, buffers: dict[str, Tensor | None], max_pages: int | None
+    ) -> None:
+        if not isinstance(workspace, Tensor):
+            raise wrong_type("float_workspace_buffer", workspace, "a torch.Tensor on the device to run on")
+        check_choice("kv_layout", layout, ("NHD", "HND"))
+        if max_pages is not None:
+            integer("max_pages", max_pages, least=1)
+        if not graphed:
+            refuse("only a wrapper with use_cuda_graph=True has fixed buffers", **buffers, max_pages=max_pages)
+        self.device, self._layout = workspace.device, layout
+        self.buffers = GraphBuffers(buffers, self.device, max_pages) if graphed else None
+        self._step: _Step | None = None
+        self._slopes: dict[int, Tensor] = {}  # by head count, and kept, since a graph may read them
+        self._plans: dict[_Key, rapt.PagedPlan] = {}
+        self._used: set[_Key] = set()  # since the last `plan`
+        self._captured: set[_Key] = set()
+
+    def plan(self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores, non_blocking: bool) -> None:
+        check_options(Options(causal=scores.causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
+        if self.buffers is None:
+            requests = checked.requests.to(self.device, non_blocking)
+            self._plans, self._captured = {}, set()
+        else:
+            requests = self.buffers.fill(csr, checked, shapes.page_size, non_blocking)
+            # A graph replays `run` alone, so its work lists are brought up to date here.
+            kept = self._captured | {key for key in self._used if key.rows >= checked.tokens}
+            self._plans = {key: self._plans[key] for key in kept}
+            for plan in self._plans.values():
+                plan.refresh()
+        self._used = set()
+        if scores.alibi and shapes.heads not in self._slopes:
+            self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
+        self._step = _Step(requests, checked.tokens, shapes, scores)
+
+    def run(
+        self,
+        q: Tensor,
+        cache: PagedCache,
+        scales: Scales,
+        out: Tensor | None,
+        lse: Tensor | None,
+        return_lse: bool,
+        window_left: int | None,
+        sinks: Tensor | None,
+        tokens_each: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`tokens_each` is decode's, which has no offsets."""
+        if self._step is None:
+            raise RuntimeError("run was called before plan")
+        step = self._step
+        k_cache, v_cache = step.shapes.check_layer(q, cache, self._layout, self.device)
+        if tokens_each is None and len(q) < step.tokens:
+            raise ValueError(f"q has {len(q)} tokens; it must have the {step.tokens} at which qo_indptr ends")
+        if tokens_each is not None and len(q) != step.tokens * tokens_each:
+            raise ValueError(f"q has {len(q)} tokens; it must have {tokens_each} for each of {step.tokens} requests")
+        if lse is not None:
+            check_shape("lse", check_tensor("lse", lse, (torch.float32,), self.device), q.shape[:2], "[tokens, heads]")
+        wants_lse = bool(return_lse) or lse is not None
+        if step.scores.alibi and (wants_lse or sinks is not None):
+            raise UnsupportedError(
+                "the LSE or sinks were asked for with pos_encoding_mode='ALIBI'; FlashInfer's bias differs from "
+                "Rapt's by a constant in each row, so only the plain output is the same"
+            )
+        scores, cache_scales, out_scale = _place_scales(scales, step.scores, step.shapes)
+        if window_left is not None:
+            scores = scores._replace(window_left=integer("window_left", window_left, least=-1))
+
+        layer = q.to(step.shapes.out_dtype), k_cache, v_cache
+        arguments = {"sinks": sinks, "out": out, "return_lse": wants_lse, **cache_scales}
+        result = self._attend(step._replace(scores=scores), layer, tokens_each, arguments)
+        out, natural = (result, None) if isinstance(result, Tensor) else result
+        if out_scale != 1:
+            out *= out_scale
+        if natural is None:
+            return out
+        lse = torch.mul(natural, _LOG2_E, out=natural if lse is None else lse)
+        return (out, lse) if return_lse else out
+
+    def _attend(
+        self, step: _Step, layer: tuple[Tensor, Tensor, Tensor], tokens_each: int | None, arguments: dict[str, Any]
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        if not is_traced(layer[0]):
+            out = arguments["out"]
+            storage = describe_storage(*layer, out if isinstance(out, Tensor) and out.ndim else None)
+            key = _Key(len(layer[0]), step.shapes, step.scores, storage)
+            capturing = is_capturing(self.device)
+            if key in self._plans or not capturing:
+                plan = self._plans.get(key) or rapt.plan_paged(**self._description(step, tokens_each))
+                result = plan.run(*layer, **arguments)
+                self._plans[key] = plan
+                (self._captured if capturing else self._used).add(key)
+                return result
+        # A plan made in a graph would not be scheduled until the graph ran, so this call schedules itself.
+        q, k_cache, v_cache = layer
+        return rapt.paged_attention(q, k_cache, v_cache, **self._description(step, tokens_each), **arguments)
+
+    def _description(self, step: _Step, tokens_each: int | None) -> dict[str, Any]:
+        requests, scores = step.requests, step.scores
+        if tokens_each not in (None, 1):
+            offsets = torch.arange(step.tokens + 1, dtype=torch.int32, device=self.device) * tokens_each
+            requests = requests._replace(q_offsets=offsets)
+        return requests._asdict() | {
+            "causal": scores.causal,
+            "window": (scores.window_left, None),
+            "scale": scores.scale,
+            "softcap": scores.softcap,
+            "alibi_slopes": self._slopes[step.shapes.heads] if scores.alibi else None,
+            "invariant": scores.invariant,
+        }
+
+
+def _place_scales(scales: Scales, scores: Scores, shapes: Shapes) -> tuple[Scores, dict[str, Any], float]:
+    """An FP8 cache has scales of its own. Any other's go to the softmax scale and to a factor for the output."""
+    factors: list[Any] = []
+    for name, scale in zip(("q_scale", "k_scale", "v_scale"), scales, strict=True):
+        if not isinstance(scale, Tensor):
+            factors.append(1.0 if scale is None else finite_number(name, scale))
+        elif shapes.kv_dtype != FP8:
+            raise UnsupportedError(f"{name} is a tensor; with a cache of dtype {shapes.kv_dtype} it must be a number")
+        elif check_tensor(name, scale, FLOAT_DTYPES).numel() not in (1, shapes.kv_heads):
+            raise ValueError(f"{name} has shape {list(scale.shape)}; it must have one entry, or one for each KV head")
+        else:
+            factors.append(scale.flatten())
+    q, k, v = factors
+    if shapes.kv_dtype == FP8:
+        return scores, {"k_scale": k if scales.q is None else q * k, "v_scale": v}, 1.0
+    return scores._replace(scale=scores.scale * q * k), {}, v
