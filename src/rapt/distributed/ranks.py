@@ -1,0 +1,102 @@
+"""A group's ranks and what passes between them, by NCCL's rules: contiguous buffers, and batched sends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rapt.problem.scalars import wrong_type
+
+Group = Any  # a `ProcessGroup`, which a torch built without `distributed` lacks, or None for the default one
+Checked = TypeVar("Checked")
+_SUMMARY_BYTES = 512
+
+
+class Transfer(NamedTuple):
+    """Tensors on their way from the previous rank."""
+
+    received: Sequence[Tensor]
+    sent: Sequence[Tensor]  # kept alive until they have left
+    requests: Sequence[Any]
+
+    def wait(self) -> Sequence[Tensor]:
+        for request in self.requests:
+            request.wait()
+        return self.received
+
+
+class Ranks(NamedTuple):
+    group: Group
+    rank: int
+    size: int
+
+    def pass_on(self, tensors: Sequence[Tensor], first_tag: int = 0) -> Transfer:
+        """Starts sending to the next rank, and receiving tensors like them from the previous one."""
+        if self.size == 1:
+            return Transfer(tensors, (), ())
+        sent = [tensor.contiguous() for tensor in tensors]
+        received = [tensor.new_empty(tensor.shape) for tensor in sent]
+        operations = [
+            dist.P2POp(operation, tensor, group=self.group, tag=tag, group_peer=(self.rank + offset) % self.size)
+            for operation, buffers, offset in ((dist.isend, sent, 1), (dist.irecv, received, -1))
+            for tag, tensor in enumerate(buffers, first_tag)
+            if tensor.numel()
+        ]
+        return Transfer(received, sent, dist.batch_isend_irecv(operations) if operations else ())
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's, along a new first axis. They travel as bytes, which every back end takes."""
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        if tensor.numel():
+            own = tensor.contiguous().view(-1).view(torch.uint8)
+            dist.all_gather_into_tensor(gathered.view(-1).view(torch.uint8), own, group=self.group)
+        return gathered
+
+    def agree(self, like: object, check: Callable[[], tuple[Checked, str]]) -> Checked:
+        """Runs `check`, and raises on every rank if it failed on any or if their summaries of the call differ.
+
+        Otherwise some ranks would wait for ever. This reads the summaries back from `like`'s device, so it is left out
+        while a graph is captured.
+        """
+        if self.size == 1 or not isinstance(like, Tensor) or is_capturing(like):
+            return check()[0]
+        try:
+            checked, summary = check()
+        except (TypeError, ValueError) as error:
+            self._exchange(f"a bad argument: {error}", like.device)
+            raise
+        summaries = self._exchange(summary, like.device)
+        other = next((rank for rank, theirs in enumerate(summaries) if theirs != summaries[self.rank]), None)
+        if other is not None:
+            raise ValueError(
+                f"rank {self.rank} has {summary}, but rank {other} has {summaries[other]}; all ranks must agree"
+            )
+        return checked
+
+    def _exchange(self, summary: str, device: torch.device) -> list[str]:
+        own = bytearray(summary.encode()[:_SUMMARY_BYTES].ljust(_SUMMARY_BYTES))
+        rows = self.gather(torch.frombuffer(own, dtype=torch.uint8).to(device)).tolist()
+        return [bytes(row).decode(errors="replace").rstrip() for row in rows]
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def ranks_of(group: Group) -> Ranks:
+    if not dist.is_available() or not dist.is_initialized():
+        raise RuntimeError("torch.distributed has no process group; call init_process_group first")
+    if group is None:
+        group = dist.group.WORLD
+    elif isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"group does not hold this process, rank {dist.get_rank()}; only its members may call")
+    elif not isinstance(group, dist.ProcessGroup):
+        raise wrong_type("group", group, "a torch.distributed.ProcessGroup, or None for the default one")
+    return Ranks(group, dist.get_rank(group), dist.get_world_size(group))
+
+
+def outside_graphs(function: Callable[..., Checked]) -> Callable[..., Checked]:
+    """`torch.compile` would otherwise trace into the exchanges, and break its graph at each."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

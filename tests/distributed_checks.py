@@ -1,0 +1,275 @@
+"""What each rank of `test_distributed.py` runs. Ranks draw the same whole problem, and work on their parts of it."""
+
+import math
+import os
+import sys
+import traceback
+from datetime import timedelta
+from unittest import mock
+
+import calls
+import gradients
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from calls import Geometry
+from checks import assert_right, assert_same_bits
+
+import rapt
+from rapt.distributed import gather_sequence, merge_ranks, ring, ring_attention, shard_sequence, sharded_decode
+
+CHECKS = {}
+EVENTS = []
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def strict_batch(operations, send_and_receive=dist.batch_isend_irecv):
+    """Holds gloo to NCCL's rules. Where ranks share one GPU, and so need gloo, the tensors go by way of the host."""
+    assert all(each.tensor.is_contiguous() for each in operations)
+    assert sum(each.op is dist.isend for each in operations) * 2 == len(operations)
+    EVENTS.append("start")
+    tensors = [each.tensor for each in operations]
+    for each in operations if dist.get_backend() == "gloo" else ():
+        each.tensor = each.tensor.to("cpu", copy=True)
+    requests = send_and_receive(operations)
+
+    def wait():
+        EVENTS.append("wait")
+        for request in requests:
+            request.wait()
+        for tensor, each in zip(tensors, operations, strict=True):
+            if each.op is dist.irecv and each.tensor is not tensor:
+                tensor.copy_(each.tensor)
+
+    return [mock.Mock(wait=wait)]
+
+
+def gather_on_host(gathered, own, group, gather=dist.all_gather_into_tensor):
+    assert gathered.is_contiguous() and own.is_contiguous()
+    on_host = torch.empty_like(gathered, device="cpu")
+    gather(on_host, own.cpu(), group=group)
+    gathered.copy_(on_host)
+
+
+def check_ring(device, *, group=None, layout="bshd", geometry=calls.DEFAULT, keys=None, through_lse=False, **options):
+    """Holds the ring's output, LSE and gradients to the bounds of one call on the whole sequences."""
+    tokens = 2 * dist.get_world_size(group) * (70 if device.type == "cuda" else 5)
+    call = calls.dense(calls.random_sequences([(tokens, keys or tokens)] * 2, device, geometry), layout)
+    where = {"dim": layout.index("s"), "group": group}
+    whole = {name: call.arguments[name] for name in "qkv"}
+    leaves = gradients.leaves_of(options | {name: shard_sequence(x, **where) for name, x in whole.items()})
+    results = ring_attention(**options | leaves, group=group, layout=layout, return_lse=True)
+    out, lse = (gather_sequence(x.detach(), **where) for x in results)
+    assert_right(call, out, lse, **options)
+
+    incoming = [gradients.incoming(call, x) for x in (out, lse)[: 1 + through_lse]]
+    found = torch.autograd.grad(
+        results[: len(incoming)], [*leaves.values()], [shard_sequence(x, **where) for x in incoming]
+    )
+    grads = {name: gather_sequence(grad, **where) for name, grad in zip("qkv", found, strict=False)}
+    if "sinks" in leaves:
+        grads["sinks"] = found[3]
+        dist.all_reduce(grads["sinks"], group=group)
+    done = gradients.Pass(out, lse, incoming[0], incoming[1] if through_lse else None, grads)
+    gradients.assert_right(call, done, **options)
+
+
+@check
+def causal_ring(device):
+    check_ring(device, causal=True)
+    check_ring(
+        device,
+        causal=True,
+        layout="bhsd",
+        scale=0.1,
+        softcap=5.0,
+        sinks=torch.randn(4, device=device) + 2,
+        through_lse=True,
+    )
+
+
+@check
+def unmasked_ring(device):
+    geometry = Geometry(3, 1, 16, 8, torch.float32)
+    check_ring(device, layout="sbhd", geometry=geometry, keys=24)
+    check_ring(device, sinks=torch.randn(4, device=device) + 2)
+
+
+@check
+def windowed_ring(device):
+    reach = 14 if device.type == "cuda" else 1
+    check_ring(device, causal=True, window=(7 * reach, None), sinks=torch.randn(4, device=device) + 2)
+    check_ring(device, window=(2 * reach, 11 * reach), deterministic=True)
+
+
+@check
+def subgroups(device):
+    """Rings whose neighbours are not those of the world, one of them of a single rank."""
+    world = dist.get_world_size()
+    members = [[0, 2, 3], [1]] if world == 4 else [[0], [1]]
+    for ranks, group in [(ranks, dist.new_group(ranks)) for ranks in members]:
+        if dist.get_rank() in ranks:
+            check_ring(device, group=group, causal=True)
+            check_decode(device, group=group)
+        else:
+            with pytest.raises(ValueError, match="does not hold this process"):
+                shard_sequence(torch.zeros(1, 12), group=group)
+
+
+@check
+def exchanges_overlap_the_kernels(device):
+    def noting(function):
+        return lambda *args, **kwargs: EVENTS.append("compute") or function(*args, **kwargs)
+
+    x, others = (
+        torch.randn(1, 4, 1, 64, device=device, dtype=torch.float16, requires_grad=True),
+        dist.get_world_size() - 1,
+    )
+    with mock.patch.multiple(ring, run_attention=noting(ring.run_attention), run_backward=noting(ring.run_backward)):
+        EVENTS.clear()
+        out = ring_attention(x, x, x, causal=True)
+        assert EVENTS == ["start", "compute", "wait"] * others + ["compute"]
+        EVENTS.clear()
+        out.sum().backward()
+    in_flight = [
+        EVENTS[:at].count("start") - EVENTS[:at].count("wait") for at, e in enumerate(EVENTS) if e == "compute"
+    ]
+    assert in_flight == [1] + [2] * (others - 1) + [1]  # the next keys, and the last gradients
+
+
+@check
+def sums_are_in_fp32(device):
+    """Flat weights over ones, and one rank's rows with a gradient that would swallow the others' in bf16."""
+    world, rank = dist.get_world_size(), dist.get_rank()
+    q = torch.zeros(1, 2, 1, 64, dtype=torch.bfloat16, device=device)
+    v = torch.ones_like(q, requires_grad=True)
+    shares = [256.0, 1.0, 1.0, 0.0] if world == 4 else [256.0, 2.0]
+    ring_attention(q, q, v).backward(torch.full_like(q, shares[rank] * world))
+    assert (v.grad == 258).all()
+
+
+@check
+def ring_under_autocast(device):
+    x = torch.randn(1, 4, 2, 64, device=device) + dist.get_rank()
+    results = []
+    for leaf in (x.half().requires_grad_(), x.clone().requires_grad_()):
+        with torch.autocast(device.type, torch.float16, enabled=leaf.dtype == torch.float32):
+            out = ring_attention(leaf, leaf.detach(), leaf.detach(), causal=True, deterministic=True)
+            results.append((out.detach(), torch.autograd.grad(out, leaf, out)[0].half()))
+    assert_same_bits(*results)
+
+
+@check
+def order_of_shards(device):
+    world, rank = dist.get_world_size(), dist.get_rank()
+    positions = torch.arange(4 * world, device=device)
+    own = shard_sequence(positions, 0)
+    assert own.tolist() == [2 * rank, 2 * rank + 1, 4 * world - 2 * rank - 2, 4 * world - 2 * rank - 1]
+    assert torch.equal(gather_sequence(own, -1), positions)
+    assert torch.equal(gather_sequence(own[None] > 2), positions[None] > 2)
+    assert gather_sequence(own[None, :0]).shape == (1, 0)
+    with pytest.raises(ValueError, match=f"multiple of {2 * world}"):
+        shard_sequence(positions[:-2], 0)
+
+
+@check
+def disagreement_raises_on_every_rank(device):
+    odd = dist.get_rank() == 1
+    x = torch.zeros(1, 4, 2, 64, device=device, dtype=torch.float16)
+    shorter = x[:, : 2 if odd else 4]
+    for words, attempt in {
+        "must agree": lambda: ring_attention(shorter, shorter, shorter),
+        "window=": lambda: ring_attention(x, x, x, causal=odd),
+        "a gradient": lambda: ring_attention(x.clone().requires_grad_(odd), x, x),
+        "softcap is -1": lambda: ring_attention(x, x, x, softcap=-1.0 if odd else None),
+        "equal and even": lambda: ring_attention(x, shorter, shorter, causal=True),
+        "all ranks": lambda: gather_sequence(shorter),
+        "x requires grad": lambda: gather_sequence(x.clone().requires_grad_(odd)),
+        "an output": lambda: merge_ranks(shorter, shorter[..., 0].float(), group=dist.new_group()),
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            attempt()
+    merge_ranks(x, x[..., 0].float())
+    with mock.patch.dict(os.environ, RAPT_CHECK="1"), pytest.raises(ValueError, match="an output"):
+        merge_ranks(shorter, shorter[..., 0].float())
+    with pytest.raises(TypeError, match="dropout_p"):
+        ring_attention(x, x, x, dropout_p=0.1)
+
+
+@check
+def empty_rings(device):
+    x = torch.ones(1, 4, 2, 64, device=device, dtype=torch.float16, requires_grad=True)
+    assert ring_attention(x[:, :0], x[:, :0], x[:, :0], causal=True).shape == (1, 0, 2, 64)
+    out, lse = ring_attention(x, x[:, :0], x[:, :0], return_lse=True)
+    out.sum().backward()
+    assert (out == 0).all() and (lse == -math.inf).all() and (x.grad == 0).all()
+
+
+def check_decode(device, *, group=None, idle=None, fp8=False, **options):
+    """Keys are dealt at random among the ranks, less the `idle` one, whose cache has no pages at all."""
+    world, rank = dist.get_world_size(group), dist.get_rank(group)
+    sequences = calls.random_sequences([(1, 1), (1, 90), (1, 0), (1, 17), (1, 2)], device)
+    if fp8:  # values that each rank's cache holds exactly, whatever its scale
+        sequences = [calls.Sequence(q, *(x.to(calls.FP8).to(x.dtype) for x in kv)) for q, *kv in sequences]
+    holders = torch.tensor([holder for holder in range(world) if holder != idle])
+    mine = [(holders[torch.randint(len(holders), (len(k),))] == rank).to(device) for _, k, _ in sequences]
+    with torch.random.fork_rng([]):
+        own = calls.paged(
+            [calls.Sequence(q, k[m], v[m]) for (q, k, v), m in zip(sequences, mine, strict=True)], decode=True
+        )
+    if fp8:
+        own = calls.quantised(own, 2.0**-rank, 0.5)
+    if rank == idle:
+        own = own.replace(**{name: own.arguments[name][:0] for name in ("k_cache", "v_cache")})
+
+    out, lse = sharded_decode(**own.arguments, group=group, return_lse=True, **options)
+    assert_right(own._replace(sequences=sequences), out, lse, **options)
+    assert_same_bits(sharded_decode(**own.arguments, group=group, **options), out)
+    for result in (out, lse):
+        for theirs in gather_sequence(result.expand(2, *result.shape), 0, group=group):
+            assert_same_bits(theirs, result)
+
+
+@check
+def decode(device):
+    check_decode(device)
+    check_decode(device, idle=0, sinks=torch.randn(4, device=device) + 2, scale=0.1, softcap=5.0)
+    check_decode(device, fp8=True)
+
+
+@check
+def merging_any_parts(device):
+    q, k, v = calls.random_sequences([(3, 4 * dist.get_world_size())], device, Geometry(1, 1, 16, 5))[0]
+    out, lse = rapt.attention(q[None], *(shard_sequence(x[None]) for x in (k, v)), return_lse=True)
+    oracle.assert_matches(*merge_ranks(out[0], lse[0]), q, k, v)
+    assert merge_ranks(out[:0], lse[:0])[0].shape == (0, 3, 1, 5)
+    assert (merge_ranks(out * math.nan, torch.full_like(lse, -math.inf))[0] == 0).all()
+
+
+def run_rank(rank, world, backend, device_type, folder):
+    """Leaves a file for each check that passed, and stops at the first that fails, as the ranks may be out of step."""
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", rank if backend == "nccl" else 0)
+        torch.cuda.set_device(device)
+    patience = timedelta(seconds=300 if device_type == "cuda" else 60)
+    dist.init_process_group(backend, f"file://{folder}/rendezvous", patience, world, rank)
+    dist.batch_isend_irecv = strict_batch
+    if backend == "gloo" and device_type == "cuda":
+        dist.all_gather_into_tensor = gather_on_host
+    for name, function in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            function(device)
+        except BaseException:
+            (folder / f"failure.{rank}").write_text(f"rank {rank}, in {name}:\n{traceback.format_exc()}")
+            sys.exit(1)
+        (folder / f"{name}.{rank}").touch()
+    dist.barrier()
+    dist.destroy_process_group()

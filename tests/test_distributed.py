@@ -1,0 +1,89 @@
+"""`rapt.distributed`, in processes that talk over loopback. Each world starts once and runs all of the checks."""
+
+import itertools
+import multiprocessing
+import sys
+import time
+from multiprocessing.connection import wait
+
+import distributed_checks
+import pytest
+import torch
+
+import rapt
+from rapt.distributed.blocks import blocks
+from rapt.problem.spec import Band
+
+ON_GPU = (pytest.mark.gpu, pytest.mark.xdist_group("distributed"))
+WORLDS = [
+    pytest.param((2, "gloo", "cpu"), id="2-gloo", marks=pytest.mark.xdist_group("two ranks")),
+    pytest.param((4, "gloo", "cpu"), id="4-gloo", marks=pytest.mark.xdist_group("four ranks")),
+    pytest.param((2, "gloo", "cuda"), id="2-gloo-one-gpu", marks=ON_GPU),
+    pytest.param((2, "nccl", "cuda"), id="2-nccl", marks=ON_GPU),
+]
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("world", WORLDS)
+def test_every_rank_passes_every_check(world, tmp_path, monkeypatch):
+    size, backend, device_type = world
+    if backend == "nccl" and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    context = multiprocessing.get_context("spawn")
+    ranks = [context.Process(target=distributed_checks.run_rank, args=(r, *world, tmp_path)) for r in range(size)]
+    deadline = time.monotonic() + (480 if device_type == "cuda" else 240)
+    try:
+        for rank in ranks:
+            rank.start()
+        while time.monotonic() < deadline and not any(rank.exitcode for rank in ranks):
+            running = [rank.sentinel for rank in ranks if rank.exitcode is None]
+            if not running:
+                break
+            wait(running, timeout=1)
+    finally:
+        for rank in ranks:
+            if rank.is_alive():
+                rank.kill()
+                rank.join()
+
+    failures = sorted(tmp_path.glob("failure.*"), key=lambda path: path.stat().st_mtime_ns)
+    assert not failures, failures[0].read_text()
+    expected = {f"{name}.{rank}" for name in distributed_checks.CHECKS for rank in range(size)}
+    assert expected - {path.name for path in tmp_path.iterdir()} == set()
+    assert [rank.exitcode for rank in ranks] == [0] * size
+
+
+def visible(rows, keys, left, right):
+    ahead = keys - rows[:, None]
+    return (ahead >= -(99 if left is None else left)) & (ahead <= (99 if right is None else right))
+
+
+@pytest.mark.parametrize(("size", "chunk"), [(1, 2), (2, 3), (3, 1)])
+def test_blocks_cover_each_visible_pair_once(size, chunk):
+    pieces = torch.arange(2 * size * chunk).view(-1, chunk)
+    positions = [pieces[[rank, -1 - rank]].flatten() for rank in range(size)]
+    bounds = (None, 0, 1, 2, 3, 4, 7, 50)
+    for left, right, rank, source in itertools.product(bounds, bounds, range(size), range(size)):
+        counts, with_sinks = torch.zeros(2 * chunk, 2 * chunk), torch.zeros(2 * chunk)
+        for block in blocks(Band(left, right), 2 * chunk, rank, source, size):
+            assert all(bound is None or bound >= 0 for bound in block.window)
+            pairs = counts[block.rows, block.keys]
+            pairs += visible(*map(torch.arange, pairs.shape), *block.window)
+            with_sinks[block.rows] += block.diagonal
+        assert torch.equal(counts, visible(positions[rank], positions[source], left, right).float())
+        assert (with_sinks == (rank == source)).all()
+
+
+def test_causal_steps_are_balanced():
+    work = {
+        sum(len(range(10)[block.rows]) * len(range(10)[block.keys]) for block in blocks(Band(None, 0), 10, *pair, 4))
+        for pair in itertools.permutations(range(4), 2)
+    }
+    assert work == {50}
+
+
+def test_a_process_group_is_needed():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        rapt.distributed.shard_sequence(torch.zeros(1, 2))
