@@ -17,8 +17,8 @@ from rapt.problem.indexer import Indexing, ScoresConfig
 
 
 class Tokens(NamedTuple):
-    batch_ids: Table
-    visible: Table
+    batch_ids: Any  # a Table, like the next
+    visible: Any
     count: Any  # opaque, like the next two
     requests: Any
     reach: Any
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 
 class Keys(NamedTuple):
     pool: View
-    block_tables: Table
+    block_tables: Any  # a Table
     blocks: Any  # opaque
 
 
@@ -135,7 +135,7 @@ def scores_kernel(
     out: Table,
     out_lengths: tl.tensor,
     workers: tl.tensor,
-    S: tl.constexpr,
+    S: Shape,
 ) -> None:
     worker, first_token = tl.program_id(0) % workers, tl.program_id(0) // workers * S.SPAN
     token = first_token + tl.arange(0, S.SPAN)

@@ -73,7 +73,7 @@ def maxima_kernel(
     lengths: Table,
     columns: tl.tensor,
     level: tl.tensor,
-    S: tl.constexpr,
+    S: Shape,
     GROUPS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -195,7 +195,7 @@ def pick_kernel(
     out_column_stride: tl.tensor,
     columns: tl.tensor,
     k: tl.tensor,
-    S: tl.constexpr,
+    S: Shape,
     SMALL_TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
