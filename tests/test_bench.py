@@ -75,9 +75,16 @@ def test_rapt_is_right_on_a_small_copy_of_every_case(suite, monkeypatch):
     for case in select_cases([suite]):
         assert set(case.peers) <= set(PEERS)
         if case.task is Task.FORWARD:
-            results = run_case(replace(case, shape=shrunk(case.shape)), fake_bench(with_peers=False))
+            bench = fake_bench(with_peers=False, pipelines=["auto"])
+            results = run_case(replace(case, shape=shrunk(case.shape)), bench)
             assert [result.measure for result in results] == list(case.measures)
             assert {(entry.status, entry.reason) for r in results for entry in r.entries} == {(Status.OK, None)}
+
+
+def test_a_case_has_pipelines_of_its_own_unless_the_run_names_some():
+    case = replace(all_cases()["portable/4k-full"], shape=SMALL, peers=())
+    for pipelines, expected in (((), "rapt portable"), (["auto"], "rapt")):
+        assert list(entries(run_case(case, fake_bench(pipelines=pipelines))[0])) == [expected]
 
 
 def test_work_counts_only_visible_pairs_and_keys():
@@ -117,6 +124,7 @@ def test_cases_are_selected_by_suite_label_or_wildcard():
         ("sdpa", SMALL),
         ("sdpa", dense(1, 30, 2, dim=16, has_bias=True)),
         ("sdpa", paged([(1, 20)] * 3, 4, 2, 16)),
+        ("sdpa-flash", SMALL),
         ("sdpa-loop", SMALL_MIXED),
         ("flex", replace(SMALL, window_left=5, softcap=1.0)),
     ],

@@ -8,7 +8,7 @@ import torch
 from test_bench import CEILINGS, CPU, entries, fake_bench
 
 from rapt.bench import gradient_accuracy
-from rapt.bench.cases import Case, Measure, Task, dense
+from rapt.bench.cases import Case, Measure, Task, dense, varlen
 from rapt.bench.contenders import backward_only, forward_and_backward, rapt_training
 from rapt.bench.gradient_accuracy import GradientReference
 from rapt.bench.inputs import make_inputs
@@ -73,6 +73,28 @@ def test_one_bad_block_of_any_gradient_is_caught(longest_checked_whole, monkeypa
             gradients = contender.run()
             gradients[index][-1, -32:, -1] *= factor
             assert reference.check(gradients).fault.startswith(name)
+
+
+def test_packed_gradients_are_checked_request_by_request():
+    inputs = make_inputs(varlen([9, 70, 30], 4, 2, 16, causal=True), CPU)
+    reference, contender = GradientReference(inputs), backward_only(rapt_training, inputs)
+    assert reference.check(contender.run()).fault is None
+    for rows, head in ((slice(9, 79), 0), (slice(79, None), -1)):
+        gradients = contender.run()
+        gradients[1][rows, head] *= 1.2
+        assert reference.check(gradients).fault.startswith("dk")
+
+
+def test_pytorchs_packed_peer_takes_the_arguments():
+    """It needs a GPU to compute."""
+    contender = backward_only(PEERS["torch-varlen"], make_inputs_without_data(varlen([9, 70], 4, 2, 16, causal=True)))
+    assert [gradient.shape for gradient in contender.run()] == [(79, 4, 16), (79, 2, 16), (79, 2, 16)]
+
+
+def make_inputs_without_data(shape):
+    inputs = make_inputs(shape, "meta")
+    vars(inputs)["out_grad"] = torch.empty_like(inputs.q)
+    return inputs
 
 
 def test_memory_is_reported_and_saved(capsys, tmp_path):

@@ -16,25 +16,21 @@ class Verdict(NamedTuple):
     fault: str | None  # why the result is wrong; None if it is right
 
 
-class SampledReference:
-    """The fp64 output of some query rows, and Rapt's tolerance: twice plain PyTorch's error plus twice epsilon."""
+class RowReference:
+    """The fp64 output of some tokens, and Rapt's tolerance: twice plain PyTorch's error plus twice epsilon."""
 
-    def __init__(self, inputs: Inputs, requests: int = 6, rows_per_request: int = 12) -> None:
-        shape = inputs.shape
-        extremes = [lens.index(pick(lens)) for lens in (shape.q_lens, shape.kv_lens) for pick in (min, max)]
-        tokens, exact, plain = [], [], []
-        for request in _sample(shape.batch, requests, extremes):
-            rows = _sample(shape.q_lens[request], rows_per_request)
-            tokens += [sum(shape.q_lens[:request]) + row for row in rows]
-            exact.append(_attend(inputs, request, rows, torch.float64))
-            plain.append(_attend(inputs, request, rows, shape.dtype))
-        self._tokens = torch.tensor(tokens, device=inputs.q.device)
-        self._exact = torch.cat(exact)
-        self.tolerance = 2 * self._worst_error(torch.cat(plain)) + 2 * torch.finfo(shape.dtype).eps
+    def __init__(self, tokens: Sequence[int], exact: Tensor, plain: Tensor) -> None:
+        self._tokens = torch.tensor(tokens, device=exact.device)
+        self._exact = exact
+        self.tolerance = 2 * self._worst_error(plain) + 2 * torch.finfo(plain.dtype).eps
 
     def check(self, out: Tensor) -> Verdict:
         """`out` is [..., heads, v_dim]."""
-        error = self._worst_error(out.flatten(0, -3)[self._tokens])
+        return self.check_rows(out.flatten(0, -3)[self._tokens])
+
+    def check_rows(self, rows: Tensor) -> Verdict:
+        """`rows` has the sampled tokens alone."""
+        error = self._worst_error(rows)
         if error <= self.tolerance:
             return Verdict(error, None)
         return Verdict(error, f"relative error {error:.1e} is over the tolerance of {self.tolerance:.1e}")
@@ -45,7 +41,22 @@ class SampledReference:
         return float(errors.max())
 
 
-def _sample(population: int, count: int, required: Sequence[int] = ()) -> list[int]:
+class SampledReference(RowReference):
+    """For some query rows of an attention call."""
+
+    def __init__(self, inputs: Inputs, requests: int = 6, rows_per_request: int = 12) -> None:
+        shape = inputs.shape
+        extremes = [lens.index(pick(lens)) for lens in (shape.q_lens, shape.kv_lens) for pick in (min, max)]
+        tokens, exact, plain = [], [], []
+        for request in sample(shape.batch, requests, extremes):
+            rows = sample(shape.q_lens[request], rows_per_request)
+            tokens += [sum(shape.q_lens[:request]) + row for row in rows]
+            exact.append(_attend(inputs, request, rows, torch.float64))
+            plain.append(_attend(inputs, request, rows, shape.dtype))
+        super().__init__(tokens, torch.cat(exact), torch.cat(plain))
+
+
+def sample(population: int, count: int, required: Sequence[int] = ()) -> list[int]:
     """Both ends, whatever else is required, and random others up to `count`."""
     chosen = {0, population - 1, *required}
     for candidate in random.Random(population).sample(range(population), min(count, population)):

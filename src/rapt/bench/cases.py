@@ -8,6 +8,8 @@ import torch
 
 from rapt.problem.spec import Addressing
 
+AUTOMATIC = "auto"  # stands for Rapt's own choice of pipeline
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -92,6 +94,12 @@ class Task(StrEnum):
     BACKWARD = "backward"
     FORWARD_AND_BACKWARD = "forward and backward"
     TILE_ASSIGNMENT = "tile assignment"
+    SPARSE_ATTENTION = "sparse attention"
+    INDEXER_SCORES = "indexer scores"
+    TOP_K = "top-k"
+    TRANSLATION = "translation of picks"
+    RING_WRITE = "ring write"
+    LAYER_STEP = "layer step"
 
 
 class Measure(StrEnum):
@@ -112,6 +120,7 @@ class Case:
     task: Task = Task.FORWARD
     with_invariant: bool = False  # time `invariant=True` beside the default
     deterministic: tuple[bool, ...] = (False,)  # the modes in which Rapt computes gradients
+    pipelines: tuple[str, ...] = (AUTOMATIC,)  # those that are timed, unless the run names its own
 
     @property
     def name(self) -> str:

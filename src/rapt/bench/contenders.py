@@ -55,7 +55,7 @@ def backward_only(build_forward: Build, inputs: Inputs) -> Contender:
         leaves = inputs.with_new_leaves()
         forward = build_forward(leaves)
         out = forward.unpack(forward.run())
-    run = partial(torch.autograd.grad, out, (leaves.q, leaves.k, leaves.v), out_grad, retain_graph=True)
+    run = partial(torch.autograd.grad, out, (leaves.q, leaves.k, leaves.v), out_grad.view(out.shape), retain_graph=True)
     return Contender(run, pipeline=forward.pipeline)
 
 

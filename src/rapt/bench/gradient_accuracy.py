@@ -18,22 +18,19 @@ TAIL_ROWS = 1024
 
 
 class GradientReference:
-    """A dense batch's fp64 gradients for the first request's first KV head and the last request's last."""
+    """The fp64 gradients for the longest request's first KV head and the last request's last."""
 
     def __init__(self, inputs: Inputs) -> None:
-        shape = inputs.shape
-        is_long = shape.causal and shape.q_lens[0] > LONGEST_CHECKED_WHOLE
-        self._first_row = shape.q_lens[0] - TAIL_ROWS if is_long else 0
-        self._first_key = shape.kv_lens[0] - TAIL_ROWS if is_long else 0
+        self._shape = shape = inputs.shape
         self._group = shape.heads // shape.kv_heads
-        self._places = [(0, 0), (shape.batch - 1, shape.kv_heads - 1)]
+        self._places = [(shape.q_lens.index(max(shape.q_lens)), 0), (shape.batch - 1, shape.kv_heads - 1)]
         self._exact = [self._differentiate(inputs, *place, torch.float64) for place in self._places]
         plain = [self._differentiate(inputs, *place, shape.dtype) for place in self._places]
         self.tolerances = [2 * error + 2 * torch.finfo(shape.dtype).eps for error in self._worst_errors(plain)]
 
     def check(self, gradients: Sequence[Tensor]) -> Verdict:
-        """`gradients` is (dq, dk, dv), each [batch, tokens, heads, dim]."""
-        samples = [self._checked_rows(*self._heads(gradients, *place)) for place in self._places]
+        """`gradients` is (dq, dk, dv), each [..., heads, dim]."""
+        samples = [self._checked_rows(self._heads(gradients, *place)) for place in self._places]
         errors = self._worst_errors(samples)
         for name, error, tolerance in zip(NAMES, errors, self.tolerances, strict=True):
             if not error <= tolerance:
@@ -42,11 +39,18 @@ class GradientReference:
 
     def _heads(self, tensors: Sequence[Tensor], request: int, kv_head: int) -> list[Tensor]:
         """One request's [tokens, heads, dim] part of each tensor, cut down to one KV head and its group."""
-        widths = (self._group, 1, 1)
-        return [t[request].narrow(1, kv_head * width, width) for t, width in zip(tensors, widths, strict=False)]
+        parts = []
+        sides = [(self._shape.q_lens, self._group), *[(self._shape.kv_lens, 1)] * 2]
+        for tensor, (lens, width) in zip(tensors, sides, strict=False):
+            rows = tensor[request] if tensor.ndim == 4 else tensor.narrow(0, sum(lens[:request]), lens[request])
+            parts.append(rows.narrow(1, kv_head * width, width))
+        return parts
 
-    def _checked_rows(self, dq: Tensor, dk: Tensor, dv: Tensor) -> list[Tensor]:
-        return [dq[self._first_row :], dk[self._first_key :], dv[self._first_key :]]
+    def _first_row(self, q: Tensor) -> int:
+        return len(q) - TAIL_ROWS if self._shape.causal and len(q) > LONGEST_CHECKED_WHOLE else 0
+
+    def _checked_rows(self, gradients: list[Tensor]) -> list[Tensor]:
+        return [gradient[-TAIL_ROWS:] for gradient in gradients] if self._first_row(gradients[0]) else gradients
 
     def _differentiate(self, inputs: Inputs, request: int, kv_head: int, dtype: torch.dtype) -> list[Tensor]:
         parts = self._heads((inputs.q, inputs.k, inputs.v), request, kv_head)
@@ -54,12 +58,12 @@ class GradientReference:
         (out_grad,) = self._heads([inputs.out_grad], request, kv_head)
         totals = [torch.zeros_like(leaf, dtype=torch.float64) for leaf in leaves]
         step = max(1, SCORES_PER_STEP // (len(k) * self._group))
-        for start in range(self._first_row, len(q), step):
+        for start in range(self._first_row(q), len(q), step):
             rows = slice(start, start + step)
             out = plain_attention(inputs, request, rows, q[rows], k, v)
             for total, part in zip(totals, torch.autograd.grad(out, leaves, out_grad[rows].to(dtype)), strict=True):
                 total += part
-        return self._checked_rows(*totals)
+        return self._checked_rows(totals)
 
     def _worst_errors(self, samples: list[list[Tensor]]) -> list[float]:
         errors = [list(map(_worst_block, found, exact)) for found, exact in zip(samples, self._exact, strict=True)]

@@ -7,14 +7,15 @@ import os
 import platform
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
-from enum import StrEnum
+from enum import Enum, StrEnum
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import rapt
-from rapt.bench.cases import Case, Measure, Task
+from rapt.bench.cases import Measure, Task
+from rapt.bench.workload import AnyCase
 
 FORMAT_VERSION = 1
 
@@ -61,7 +62,7 @@ class Entry:
 class Result:
     """One measure of one case."""
 
-    case: Case
+    case: AnyCase
     measure: Measure
     entries: list[Entry]
     flops: int
@@ -108,11 +109,14 @@ class Run:
             "results": [_result_json(result) for result in self.results],
         }
 
+    def to_text(self) -> str:
+        return json.dumps(self.to_json(), indent=1, default=str) + "\n"
+
     def save(self, path: Path) -> None:
         """Atomic, so that an interruption leaves the last whole file."""
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         try:
-            partial.write_text(json.dumps(self.to_json(), indent=1, default=str) + "\n")
+            partial.write_text(self.to_text())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -123,12 +127,12 @@ def _result_json(result: Result) -> dict[str, Any]:
         error = entry.error if entry.error is not None and math.isfinite(entry.error) else None  # JSON has no NaN
         return {**asdict(entry), "error": error, "ratio": None if entry.is_peer else result.ratio(entry)}
 
-    shape = result.case.shape
+    shape = {name: value.value if isinstance(value, Enum) else value for name, value in vars(result.case.shape).items()}
     return {
         "case": result.case.name,
         "task": result.case.task,
         "measure": result.measure,
-        "shape": {**asdict(shape), "addressing": shape.addressing.value},
+        "shape": shape,
         "flops": result.flops,
         "bytes": result.bytes_moved,
         "best_peer": result.best_peer.name if result.best_peer else None,
@@ -149,6 +153,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
             "triton": _installed_version("triton"),
             "flashinfer": _installed_version("flashinfer-python"),
+            "transformers": _installed_version("transformers"),
         },
     }
 

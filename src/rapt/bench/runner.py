@@ -1,18 +1,18 @@
 """Runs one case: builds its inputs, checks every contender, then times them side by side."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from rapt.bench.accuracy import SampledReference, Verdict, check_tile_assignment
-from rapt.bench.cases import Case, Measure, Task
+from rapt.bench.accuracy import SampledReference, check_tile_assignment
+from rapt.bench.cases import AUTOMATIC, Case, Measure, Task
 from rapt.bench.contenders import (
     ASSIGNMENT_TILE_SIZE,
-    Build,
     Contender,
     backward_only,
     forward_and_backward,
@@ -21,14 +21,15 @@ from rapt.bench.contenders import (
     rapt_training,
 )
 from rapt.bench.gradient_accuracy import GradientReference
-from rapt.bench.inputs import Inputs, make_inputs
+from rapt.bench.inputs import make_inputs
 from rapt.bench.memory import peak_memory
 from rapt.bench.peers import PEERS
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
+from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
+from rapt.pipelines.catalog import BACKWARD_PIPELINES, PIPELINES
 from rapt.problem.errors import UnsupportedError
 
-AUTOMATIC = "auto"
 DEFAULT_ENTRY = "rapt"
 INVARIANT_SUFFIX = " invariant"
 DETERMINISTIC_SUFFIX = " deterministic"
@@ -42,7 +43,7 @@ class Bench:
     """Where and how cases run. The default clocks need a GPU."""
 
     device: torch.device = field(default_factory=lambda: torch.device("cuda"))
-    pipelines: Sequence[str] = (AUTOMATIC,)
+    pipelines: Sequence[str] = ()  # by default, each case's own
     with_peers: bool = True
     with_invariant: bool = True
     device_clock: Clock = field(default_factory=GraphClock)
@@ -60,10 +61,10 @@ class Bench:
 class _Candidate(NamedTuple):
     name: str
     is_peer: bool
-    build: Build
+    build: Callable[[Any], Contender]  # from the case's inputs
 
 
-def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
+def run_case(case: AnyCase, bench: Bench | None = None) -> list[Result]:
     """One result for each of the case's measures. A contender that cannot run is an entry with the reason."""
     bench = bench or Bench()
     candidates = list(_candidates(case, bench))
@@ -76,10 +77,34 @@ def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
         )
     _release_memory(bench.device)
     work = case.work()
-    return [Result(case, measure, entries, *work) for measure, entries in zip(case.measures, measured, strict=True)]
+    kept = map(_keep_best_configs, measured)
+    return [Result(case, measure, entries, *work) for measure, entries in zip(case.measures, kept, strict=True)]
 
 
-def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
+def _keep_best_configs(entries: list[Entry]) -> list[Entry]:
+    def best_of(name: str) -> Entry:
+        configs = (entry for entry in entries if entry.is_peer and family(entry.name) == name)
+        return min(configs, key=lambda entry: entry.cost or math.inf)
+
+    return [entry for entry in entries if not entry.is_peer or entry is best_of(family(entry.name))]
+
+
+def _pipelines(case: AnyCase, bench: Bench, known: Collection[str]) -> Iterator[tuple[str, str | None]]:
+    """Each of Rapt's entries, and what it forces. The name of another call's pipeline stands for its back end."""
+    for pipeline in bench.pipelines or case.pipelines:
+        if pipeline == AUTOMATIC:
+            yield DEFAULT_ENTRY, None
+        else:
+            yield f"{DEFAULT_ENTRY} {pipeline}", pipeline if pipeline in known else pipeline.partition(".")[0]
+
+
+def _candidates(case: AnyCase, bench: Bench) -> Iterator[_Candidate]:
+    if isinstance(case, WorkloadCase):
+        for name, forced in _pipelines(case, bench, case.shape.pipeline_names):
+            yield _Candidate(name, False, partial(case.shape.rapt, pipeline=forced))
+        if bench.with_peers:
+            yield from (_Candidate(name, True, build) for name, build in case.shape.peers().items())
+        return
     if case.task is Task.TILE_ASSIGNMENT:
         for policy in ("parallel", "greedy"):
             yield _Candidate(f"{DEFAULT_ENTRY} {policy}", False, partial(rapt_tile_assignment, policy=policy))
@@ -90,8 +115,7 @@ def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
 
 
 def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
-    for pipeline in bench.pipelines:
-        name, forced = (DEFAULT_ENTRY, None) if pipeline == AUTOMATIC else (f"{DEFAULT_ENTRY} {pipeline}", pipeline)
+    for name, forced in _pipelines(case, bench, [pipeline.name for pipeline in (*PIPELINES, *BACKWARD_PIPELINES)]):
         if case.task in GRADIENT_TASKS:
             for deterministic in case.deterministic:
                 build = partial(rapt_training, pipeline=forced, deterministic=deterministic)
@@ -104,24 +128,30 @@ def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
         yield from (_Candidate(name, True, PEERS[name]) for name in case.peers)
 
 
-def _measure_all(case: Case, candidates: list[_Candidate], bench: Bench) -> list[list[Entry]]:
-    inputs = make_inputs(case.shape, bench.device)
-    check: Callable[[Any], Verdict]
+def _inputs_and_check(case: AnyCase, device: torch.device) -> tuple[Any, Check]:
+    if isinstance(case, WorkloadCase):
+        drawn = case.shape.make_inputs(Draw(device))
+        return drawn, case.shape.make_check(drawn)
+    inputs = make_inputs(case.shape, device)
     if case.task is Task.TILE_ASSIGNMENT:
-        check = partial(check_tile_assignment, case.shape, ASSIGNMENT_TILE_SIZE)
-    elif case.task in GRADIENT_TASKS:
-        check = GradientReference(inputs).check
-    else:
-        check = SampledReference(inputs).check
+        return inputs, partial(check_tile_assignment, case.shape, ASSIGNMENT_TILE_SIZE)
+    return inputs, (GradientReference(inputs) if case.task in GRADIENT_TASKS else SampledReference(inputs)).check
+
+
+def _measure_all(case: AnyCase, candidates: list[_Candidate], bench: Bench) -> list[list[Entry]]:
+    try:
+        inputs, check = _inputs_and_check(case, bench.device)
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as exception:  # some inputs are made by kernels, and the other cases should still run
+        return [[_unable(Entry(name, is_peer), exception) for name, is_peer, _ in candidates]] * len(case.measures)
     # Memory is read during the run that is checked: at the longest lengths a second one would take seconds.
     gauge: Gauge = bench.memory_gauge if Measure.MEMORY in case.measures else lambda call: (call(), None)
     checked = [_build_and_check(candidate, inputs, check, gauge) for candidate in candidates]
     return [_measure(measure, checked, bench) for measure in case.measures]
 
 
-def _build_and_check(
-    candidate: _Candidate, inputs: Inputs, check: Callable[[Any], Verdict], gauge: Gauge
-) -> tuple[Entry, Contender | None]:
+def _build_and_check(candidate: _Candidate, inputs: Any, check: Check, gauge: Gauge) -> tuple[Entry, Contender | None]:
     entry = Entry(candidate.name, candidate.is_peer)
     try:
         contender = candidate.build(inputs)
@@ -132,8 +162,8 @@ def _build_and_check(
         return _unable(entry, exception), None
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
     for part in result if isinstance(result, tuple) else (result,):
-        if isinstance(part, torch.Tensor) and part.is_floating_point():
-            part.fill_(torch.nan)
+        if isinstance(part, torch.Tensor):
+            part.fill_(torch.nan if part.is_floating_point() else -1)
     status = Status.WRONG if fault else Status.OK
     entry = replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error, peak_bytes=peak_bytes)
     return entry, contender
@@ -168,6 +198,8 @@ def _unable(entry: Entry, exception: Exception) -> Entry:
         return replace(entry, status=Status.REFUSED, reason=" ".join(str(exception).split()))
     if entry.is_peer and isinstance(exception, ImportError):
         return replace(entry, status=Status.MISSING, reason=message)
+    if entry.is_peer and isinstance(exception, torch.OutOfMemoryError):
+        return replace(entry, status=Status.MISSING, reason="it does not fit in free memory")
     # A compiler puts the cause on its last line, under a quotation of the source.
     last_line = next(reversed(str(exception).strip().splitlines()), "").strip()
     detail = message if last_line == message else f"{message} ... {last_line}"

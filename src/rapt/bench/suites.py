@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from rapt.bench.cases import Case, Measure, Shape, Task, dense, paged, varlen
+from rapt.bench.dsv4.suites import dsv4_cases
+from rapt.bench.workload import AnyCase
 from rapt.problem.spec import Addressing
 
 K = 1024
@@ -57,6 +59,9 @@ def _dense_cases() -> Iterator[Case]:
     small = ((512, 8), (1024, 8), (2048, 4), (256, 32), (777, 12))
     yield from _full_and_causal("underfilled", {f"{n}-{h}heads": dense(1, n, h) for n, h in small}, DENSE_PEERS)
     yield from _full_and_causal("varlen", {"10-prompts": varlen(RAGGED_PROMPTS, 16)}, ("fa2", "fa3"))
+
+    shapes = {"4k": headline["4k"]}
+    yield from _full_and_causal("portable", shapes, ("sdpa-flash",), pipelines=("portable",))
 
     yield Case("features", "window-1k", dense(2, 8 * K, 16, causal=True, window_left=K - 1), ("flex",))
     yield Case("features", "softcap", dense(2, 8 * K, 16, causal=True, softcap=50.0), ("flex",))
@@ -130,15 +135,49 @@ def _paged_cases() -> Iterator[Case]:
         yield Case("latent", f"128x8k-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
 
 
+def _sweep_cases() -> Iterator[Case]:
+    """Shapes that no config was chosen for."""
+    pytorch = ("cudnn", "sdpa-flash")
+    shapes = {
+        "777": (dense(21, 777, 16), DENSE_PEERS),
+        "12345": (dense(1, 12345, 16), DENSE_PEERS),
+        "group3": (dense(3, 3500, 24, 8), DENSE_PEERS),
+        "group5": (dense(5, 1900, 20, 4), DENSE_PEERS),
+        "group7": (dense(2, 6000, 14, 2), DENSE_PEERS),
+        "fp16": (dense(5, 3000, 16, dtype=torch.float16), DENSE_PEERS),
+        "dim80": (dense(5, 3000, 24, dim=80), pytorch),
+        "dim96": (dense(5, 3000, 24, dim=96), pytorch),
+        "dim192-128": (replace(dense(5, 3000, 16, dim=192), v_dim=128), DENSE_PEERS),
+    }
+    for label, (shape, peers) in shapes.items():
+        yield from _full_and_causal("sweep", {label: shape}, peers)
+        yield Case("sweep-backward", f"{label}-causal", replace(shape, causal=True), pytorch, task=Task.BACKWARD)
+
+    for label, heads in {"long-tail": (16, 16), "long-tail-group7": (28, 4)}.items():
+        documents = varlen([kv_len for _, kv_len in chat_requests(16, seed=1)], *heads, causal=True)
+        yield Case("sweep", label, documents, ("fa2", "fa3", "torch-varlen"))
+        yield Case("sweep-backward", label, documents, ("torch-varlen",), task=Task.BACKWARD)
+
+    chats = {
+        "chat-7-group3": paged(chat_requests(7, seed=2), 24, 8),
+        "chat-50-group5": paged(chat_requests(50, seed=3), 40, 8),
+        "chat-333-group7": paged(chat_requests(333, seed=4), 28, 4),
+        "chat-90-fp16": paged(chat_requests(90, seed=5), 32, 8, dtype=torch.float16),
+        "chat-mixed-group7": paged(chat_requests(45, 5, seed=6), 28, 4),
+    }
+    yield from (Case("sweep", label, shape, _serving_peers(shape)) for label, shape in chats.items())
+
+
 @cache
-def all_cases() -> dict[str, Case]:
-    return {case.name: case for case in (*_dense_cases(), *_training_cases(), *_paged_cases())}
+def all_cases() -> dict[str, AnyCase]:
+    cases: list[AnyCase] = [*_dense_cases(), *_training_cases(), *_paged_cases(), *dsv4_cases(), *_sweep_cases()]
+    return {case.name: case for case in cases}
 
 
-def select_cases(patterns: Sequence[str] = ()) -> list[Case]:
+def select_cases(patterns: Sequence[str] = ()) -> list[AnyCase]:
     """The cases that any pattern names, by suite, by label or in full; shell wildcards work. No pattern means all."""
     cases = all_cases().values()
-    chosen: dict[str, Case] = {}
+    chosen: dict[str, AnyCase] = {}
     for pattern in patterns or ("*",):
         matches = [
             case for case in cases if any(fnmatchcase(key, pattern) for key in (case.suite, case.label, case.name))

@@ -11,18 +11,22 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rapt.bench.cases import Case
+from rapt.bench.cases import AUTOMATIC
 from rapt.bench.ceilings import measure_ceilings
+from rapt.bench.compare import Record, read_record
+from rapt.bench.dsv4.sparse import Sparse
 from rapt.bench.results import Run, Status, describe_environment
-from rapt.bench.runner import AUTOMATIC, Bench, run_case
+from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import select_cases
-from rapt.cli.bench_report import print_heading, print_suite
+from rapt.bench.workload import AnyCase, Workload
+from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.pipelines.catalog import PIPELINES
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
 PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."
+COMPARE_HELP = "Show regressions against this file, which an earlier run wrote with --json."
 
 
 def bench(
@@ -32,33 +36,55 @@ def bench(
     invariant: Annotated[bool, typer.Option(help="Time invariant=True too, on paged cases.")] = True,
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here, after each case.")] = None,
+    compare: Annotated[Path | None, typer.Option(help=COMPARE_HELP)] = None,
 ) -> None:
     """Check and time Rapt and its peers on this machine's GPU."""
     with bad_input_as_error():
         cases = select_cases(patterns or ())
+    if list_only and compare:
+        raise CommandError("--list runs nothing, so --compare has nothing to compare; give one of them")
     if list_only:
-        rows = [(case.name, describe_shape(case.shape), ", ".join(case.peers)) for case in cases]
+        rows = [(case.name, _describe(case), ", ".join(case.peers)) for case in cases]
         print_table(("case", "shape", "peers"), rows)
         return
     _check_pipelines(pipeline or ())
     if json_path:
         require_file_path("--json", json_path)
+    earlier = _read_earlier(compare, cases) if compare else None
     if not torch.cuda.is_available():
         raise CommandError("the benchmark needs a GPU, and PyTorch finds none; `rapt demo` runs on the CPU")
-    settings = Bench(pipelines=list(dict.fromkeys(pipeline or [AUTOMATIC])), with_peers=peers, with_invariant=invariant)
+    settings = Bench(pipelines=list(dict.fromkeys(pipeline or ())), with_peers=peers, with_invariant=invariant)
     run = Run(shlex.join(["rapt", *sys.argv[1:]]), describe_environment(settings.device), measure_ceilings())
-    if not run_and_report(run, cases, settings, json_path):
+    is_right = run_and_report(run, cases, settings, json_path)
+    if earlier:
+        print_comparison(earlier, run)
+    if not is_right:
         raise typer.Exit(1)
 
 
+def _describe(case: AnyCase) -> str:
+    return case.shape.describe() if isinstance(case.shape, Workload) else describe_shape(case.shape)
+
+
+def _read_earlier(path: Path, cases: Sequence[AnyCase]) -> Record:
+    try:
+        record = read_record(path)
+    except ValueError as error:
+        raise CommandError(f"--compare is {path}, which {error}") from error
+    if not {case.name for case in cases} & {key.case for key in record.figures}:
+        raise CommandError(f"--compare is {path}, which has no result for any of the chosen cases")
+    return record
+
+
 def _check_pipelines(names: Sequence[str]) -> None:
-    known = sorted({AUTOMATIC, *(name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend))})
+    of_attention = (name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend))
+    known = sorted({AUTOMATIC, *of_attention, *Sparse.pipeline_names})
     for name in names:
         if name not in known:
             raise CommandError(f"--pipeline is {name!r}; it must be one of {', '.join(known)}")
 
 
-def run_and_report(run: Run, cases: Sequence[Case], settings: Bench, json_path: Path | None) -> bool:
+def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_path: Path | None) -> bool:
     """Prints each suite as it ends, or as far as it got. True unless Rapt was wrong or failed somewhere."""
     print_heading(run)
     _save(run, json_path)

@@ -1,10 +1,12 @@
 """The benchmark's results as tables."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rapt.bench.cases import Measure
+from rapt.bench.cases import Measure, Shape
+from rapt.bench.compare import NOISE, Change, Figures, Record, changes
 from rapt.bench.results import Ceilings, Entry, Result, Run, Status
 from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX
 from rapt.bench.suites import SWEEPS
@@ -14,6 +16,8 @@ FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "peer us", "rati
 HEADER = ("case", "entry", "pipeline", *FIGURES[:5], "best peer", *FIGURES[5:], "other peers, us")
 MEMORY_FIGURES = ("MiB", "bytes a token", "peer MiB", "ratio")
 MEMORY_HEADER = ("case", "entry", "pipeline", *MEMORY_FIGURES[:2], "best peer", *MEMORY_FIGURES[2:])
+CHANGE_FIGURES = ("then", "now", "ratio then", "ratio now", "change")
+CHANGE_HEADER = ("case", "entry", "measure", *CHANGE_FIGURES)
 
 
 def print_heading(run: Run) -> None:
@@ -88,13 +92,14 @@ def _memory_row(result: Result, entry: Entry) -> list[str]:
         size = f"{contender.peak_bytes / 2**20:,.0f}" if contender.peak_bytes else ""
         return size if contender.status is Status.OK else f"{size} ({contender.status})".strip()
 
-    peer, ratio = result.best_peer, result.ratio(entry)
+    peer, ratio, shape = result.best_peer, result.ratio(entry), result.case.shape
+    assert isinstance(shape, Shape)
     return [
         result.case.label if entry is _ours(result)[0] else "",
         entry.name.removeprefix(DEFAULT_ENTRY).strip(),
         entry.pipeline or "",
         mebibytes(entry),
-        f"{entry.peak_bytes / sum(result.case.shape.q_lens):,.0f}" if entry.peak_bytes else "",
+        f"{entry.peak_bytes / sum(shape.q_lens):,.0f}" if entry.peak_bytes else "",
         peer.name if peer else "",
         mebibytes(peer) if peer else "",
         f"{ratio:.3f}" if ratio else "",
@@ -122,3 +127,38 @@ def print_notes(results: Sequence[Result]) -> None:
     case_count = len({result.case.label for result in results})
     for note, labels in notes.items():
         say(f"Note: {note} [{'every case' if len(labels) == case_count > 1 else ', '.join(labels)}]")
+
+
+def print_comparison(earlier: Record, run: Run) -> None:
+    """The regressions, worst first, and a count of the rest."""
+    found = changes(earlier, run)
+    same_card = earlier.card == run.environment["card"]
+    basis = "time or memory" if same_card else "the ratio to the peers, since the card differs"
+    say(f"\nAgainst the run of {earlier.date} on {earlier.card}, by {basis}:")
+    regressions = sorted((c for c in found if c.is_regression), key=lambda change: -(change.slowdown or math.inf))
+    if regressions:
+        print_table(CHANGE_HEADER, [_change_row(change) for change in regressions], CHANGE_FIGURES)
+    others = [change.slowdown for change in found if change.slowdown and not change.is_regression]
+    better = sum(slowdown < 1 / (1 + NOISE) for slowdown in others)
+    unmatched = sum(len(_ours(result)) for result in run.results) - len(regressions) - len(others)
+    say(
+        f"{len(regressions)} worse, {better} better, {len(others) - better} within {NOISE:.0%}, "
+        f"{unmatched} with no figure to compare"
+    )
+
+
+def _change_row(change: Change) -> list[str]:
+    def cost(figures: Figures) -> str:
+        if figures.cost is None:
+            return figures.status
+        return f"{figures.cost / 2**20:,.0f} MiB" if measure == Measure.MEMORY else f"{microseconds(figures.cost)} us"
+
+    case, measure, entry = change.key
+    return [
+        case,
+        entry.removeprefix(DEFAULT_ENTRY).strip(),
+        measure,
+        *map(cost, (change.then, change.now)),
+        *(f"{figures.ratio:.3f}" if figures.ratio else "" for figures in (change.then, change.now)),
+        f"{change.slowdown - 1:.0%} worse" if change.slowdown else "",
+    ]

@@ -12,6 +12,8 @@ from rapt.bench.peers import flashinfer_paths, pytorch_paths
 PEERS: dict[str, Callable[[Inputs], Contender]] = {
     "cudnn": partial(pytorch_paths.sdpa, backend=SDPBackend.CUDNN_ATTENTION),
     "sdpa-efficient": partial(pytorch_paths.sdpa, backend=SDPBackend.EFFICIENT_ATTENTION),
+    "sdpa-flash": partial(pytorch_paths.sdpa, backend=SDPBackend.FLASH_ATTENTION),
+    "torch-varlen": pytorch_paths.varlen,
     "sdpa": pytorch_paths.sdpa,
     "sdpa-loop": pytorch_paths.sdpa_loop,
     "flex": pytorch_paths.flex,

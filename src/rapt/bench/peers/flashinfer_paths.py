@@ -66,6 +66,8 @@ def prefill(inputs: Inputs, backend: str) -> Contender:
     options = {"causal": shape.causal, "logits_soft_cap": shape.softcap, **_dtypes(inputs)}
     if shape.window_left is not None:
         options["window_left"] = shape.window_left
+    if shape.v_dim != shape.dim:
+        options["head_dim_vo"] = shape.v_dim
     if inputs.page_table is None:
         wrapper = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(scratch, backend=backend)
         plan = partial(wrapper.plan, offsets(shape.q_lens), offsets(shape.kv_lens), *sizes, **options)

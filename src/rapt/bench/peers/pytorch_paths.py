@@ -73,3 +73,13 @@ def flex(inputs: Inputs) -> Contender:
     compiled = torch.compile(flex_attention, dynamic=False)
     call = partial(compiled, q, k, v, capped, block_mask, enable_gqa=shape.heads != shape.kv_heads)
     return Contender(call, unpack=_swap_heads_and_tokens)
+
+
+def varlen(inputs: Inputs) -> Contender:
+    """PyTorch's FlashAttention-2 over packed rows. It runs only on a GPU."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    shape = inputs.shape
+    window = (-1 if shape.window_left is None else shape.window_left, 0 if shape.causal else -1)
+    lengths = inputs.q_offsets, inputs.kv_offsets, max(shape.q_lens), max(shape.kv_lens)
+    return Contender(partial(varlen_attn, inputs.q, inputs.k, inputs.v, *lengths, window_size=window))

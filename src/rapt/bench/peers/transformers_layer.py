@@ -1,0 +1,79 @@
+"""transformers' DeepSeek-V4 attention layer, with the weights and the cached state of Rapt's. It is optional."""
+
+import copy
+import importlib.util
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt import dsv4
+from rapt.bench.timing import Call
+from rapt.dsv4.config import SHARED_FIELDS
+
+
+class Memory(NamedTuple):
+    """What a layer has kept, at a position where no compressor has tokens waiting."""
+
+    position: int
+    window: Tensor  # [sequences, window - 1, dim]
+    entries: list[Tensor]  # [sequences, entries, dim]: attention's, then the indexer's
+
+
+def decode_step(layer: dsv4.Attention, x: Tensor, memory: Memory) -> Call:
+    """As in a model, the rotary tables and the mask are made once for all layers, and so are not in the call."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ModuleNotFoundError("transformers is not installed (pip install transformers)")
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention, DeepseekV4RotaryEmbedding
+
+    config = _config(layer)
+    with x.device:
+        stock, rotary = DeepseekV4Attention(config, 0).eval(), DeepseekV4RotaryEmbedding(config)
+    # Casting the module instead would round its rotary frequencies too.
+    stock.load_state_dict(layer.state_dict(), assign=True)
+    tokens, positions = x[:, None], torch.full((len(x), 1), memory.position, device=x.device)
+    rotations = {name: rotary(tokens, positions, name) for name in ("main", "compress")}
+    mask, cache = x.new_zeros((len(x), 1, 1, config.sliding_window)), _cache(config, memory)
+
+    @torch.no_grad()
+    def run() -> Tensor:
+        return stock(tokens, rotations, positions, mask, _fork(cache))[0][:, 0]
+
+    return run
+
+
+def _config(layer: dsv4.Attention) -> Any:
+    from transformers import DeepseekV4Config
+
+    ours = layer.config
+    yarn = {
+        "rope_type": "yarn",
+        "factor": ours.yarn_factor,
+        "beta_fast": ours.yarn_beta_fast,
+        "beta_slow": ours.yarn_beta_slow,
+        "original_max_position_embeddings": ours.yarn_original_length,
+    }
+    ratio = {"sliding": 0, "csa": ours.csa_ratio, "hca": ours.hca_ratio}[layer.kind]
+    settings: dict[str, Any] = {name: getattr(ours, name) for name in SHARED_FIELDS}
+    settings.update(num_hidden_layers=1, compress_ratios=[ratio], rope_parameters=yarn, attn_implementation="eager")
+    return DeepseekV4Config(**settings)
+
+
+def _cache(config: Any, memory: Memory) -> Any:
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=config)
+    cache.update(memory.window[:, None], memory.window[:, None], 0)
+    kept: Any = cache.layers[0]
+    kept.cumulative_length = memory.position
+    for name, entries in zip(("compressor", "indexer"), memory.entries, strict=False):
+        kept.update_compressor_states(name, entries)
+    return cache
+
+
+def _fork(cache: Any) -> Any:
+    """The cache cannot go back, so each step gets a copy. It replaces its tensors, so they can be shared."""
+    forked, kept = copy.copy(cache), copy.copy(cache.layers[0])
+    vars(kept).update({name: dict(value) for name, value in vars(kept).items() if isinstance(value, dict)})
+    forked.layers = [kept]
+    return forked
