@@ -5,6 +5,7 @@ The names below are public. The modules of this package are not.
 
 from rapt.dsv4.cache import Cache
 from rapt.dsv4.config import Config
+from rapt.dsv4.converted import convert_model
 from rapt.dsv4.kernels import csa_translate_pack, swa_write, update_compressor_states
 from rapt.dsv4.layer import Attention
 from rapt.dsv4.step import Step
@@ -14,6 +15,7 @@ __all__ = [
     "Cache",
     "Config",
     "Step",
+    "convert_model",
     "csa_translate_pack",
     "swa_write",
     "update_compressor_states",

@@ -1,0 +1,188 @@
+"""A converted transformers model gives what the stock one gives, or says why it cannot."""
+
+import copy
+
+import pytest
+import torch
+from dsv4_models import TINY, assert_near, randomise, stock_config
+
+import rapt
+from rapt import dsv4
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("ignore:each row of this padded batch")
+
+AROUND_ATTENTION = {
+    "vocab_size": 97,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 1,
+    "num_hash_layers": 0,
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.param
+
+
+def models(place="cpu", **changes):
+    stock = transformers.DeepseekV4ForCausalLM(stock_config(TINY | AROUND_ATTENTION, **changes))
+    stock = randomise(stock).to(place).eval()
+    return stock, dsv4.convert_model(copy.deepcopy(stock))
+
+
+def prompts(*shape, place="cpu"):
+    return torch.randint(1, AROUND_ATTENTION["vocab_size"], shape).to(place)
+
+
+def generate(model, ids, tokens=8, **options):
+    options = {"attention_mask": torch.ones_like(ids), "output_logits": True} | options
+    result = model.generate(ids, max_new_tokens=tokens, return_dict_in_generate=True, **options)
+    return result.sequences[:, ids.shape[1] :], torch.stack(result.logits, 1)
+
+
+def assert_same_generation(got, expected):
+    assert torch.equal(got[0], expected[0])
+    assert_near(got[1], expected[1], 1e-3)
+
+
+def test_a_batch_generates_the_same_tokens_while_its_pool_grows(place):
+    stock, model = models(place)
+    ids = prompts(2, 250, place=place)
+    expected = generate(stock, ids, 12)
+    assert len(expected[0].unique()) > 6
+    assert_same_generation(generate(model, ids, 12), expected)
+
+
+def test_each_left_padded_row_generates_what_it_would_alone(place):
+    stock, model = models(place)
+    ids, padding = prompts(3, 126, place=place), (0, 5, 125)
+    mask = (torch.arange(126) >= torch.tensor(padding)[:, None]).long().to(place)
+    alone = [generate(stock, ids[row : row + 1, skipped:]) for row, skipped in enumerate(padding)]
+    expected = [torch.cat(parts) for parts in zip(*alone, strict=True)]
+    with pytest.warns(UserWarning, match="the stock model's differs"):
+        assert_same_generation(generate(model, ids * mask, attention_mask=mask), expected)
+    # What the warning and the docs say of the stock model.
+    assert not torch.allclose(generate(stock, ids * mask, 1, attention_mask=mask)[1][1], expected[1][1, :1], atol=0.01)
+
+
+def test_left_padding_matches_the_stock_batch_where_that_compresses_nothing():
+    stock, model = models(compress_ratios=[0, 0, 0])
+    ids, mask = prompts(2, 30), (torch.arange(30) >= torch.tensor([[0], [7]])).long()
+    assert_same_generation(generate(model, ids, attention_mask=mask), generate(stock, ids, attention_mask=mask))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_cache": False},
+        {"use_cache": False, "num_beams": 2},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"prefill_chunk_size": 17},
+    ],
+    ids=str,
+)
+def test_other_ways_to_generate(options):
+    ids, results = prompts(1, 40), []
+    for model in models():
+        torch.manual_seed(1)
+        results.append(generate(model, ids, 3, **options))
+    assert_same_generation(*results)
+
+
+def test_a_callers_cache_is_filled_in_place_and_can_be_copied_and_reset():
+    stock, model = models()
+    ids, cache = prompts(2, 60), transformers.DynamicCache()
+    with torch.inference_mode():
+        expected = stock(ids).logits
+        model(ids[:, :41], past_key_values=cache)
+    with torch.no_grad():
+        for past in (copy.deepcopy(cache), cache):
+            assert_near(model(ids[:, 41:], past_key_values=past).logits, expected[:, 41:], 1e-3)
+            assert past.get_seq_length() == 60
+        cache.reset()
+        assert_near(model(ids[:1], past_key_values=cache).logits, expected[:1], 1e-3)
+
+
+def test_parameters_and_checkpoints_stay_as_they_are(tmp_path):
+    model, _ = models()
+    parameters, state = dict(model.named_parameters()), model.state_dict()
+    assert dsv4.convert_model(dsv4.convert_model(model)) is model
+    assert [(name, id(each)) for name, each in model.named_parameters()] == [(n, id(p)) for n, p in parameters.items()]
+    assert [(n, t.data_ptr()) for n, t in model.state_dict().items()] == [(n, t.data_ptr()) for n, t in state.items()]
+    model.save_pretrained(tmp_path)
+    loaded, ids = type(model).from_pretrained(tmp_path), prompts(1, 50)
+    with torch.no_grad():
+        assert_near(model(ids).logits, loaded(ids).logits, 1e-3)
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_fine_tuning_on_a_padded_batch(checkpointing):
+    stock, model = (each.train() for each in models(compress_rate_hca=16))
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    ids, spans = prompts(3, 50), [slice(0, 50), slice(0, 41), slice(6, 50)]
+    mask = torch.zeros_like(ids)
+    for row, span in enumerate(spans):
+        mask[row, span] = 1
+        stock(ids[row : row + 1, span]).logits.square().sum().backward()
+    result = model(ids, attention_mask=mask)
+    result.logits[mask.bool()].square().sum().backward()
+    for (name, got), expected in zip(model.named_parameters(), stock.parameters(), strict=True):
+        assert (got.grad is None) == (expected.grad is None), name
+        assert got.grad is None or (got.grad - expected.grad).norm() <= 1e-3 * expected.grad.norm() + 1e-4, name
+    if not checkpointing:
+        with torch.no_grad():
+            longer = torch.cat((mask, mask[:, :1] * 0 + 1), 1)
+            logits = model(ids[:, :1], attention_mask=longer, past_key_values=result.past_key_values).logits
+            assert_near(logits[1], stock(torch.cat((ids[1:2, :41], ids[1:2, :1]), 1)).logits[0, -1:], 1e-3)
+
+
+def test_what_cannot_be_honoured_is_refused():
+    stock, model = models()
+    ids = prompts(1, 10)
+    with torch.no_grad():
+        own, foreign = model(ids).past_key_values, stock(ids).past_key_values
+    hiding = torch.ones(1, 20).index_fill(1, torch.tensor(3), 0)
+    refused = {
+        "beam search": lambda: generate(model, ids, num_beams=2),
+        "padding mask of shape": lambda: model(ids, attention_mask=torch.zeros(1, 1, 10, 10)),
+        r"position_ids\[0, 5\] is 0": lambda: model(ids, position_ids=torch.arange(10)[None] % 5),
+        "output_attentions": lambda: model(ids, output_attentions=True),
+        "is_causal": lambda: model(ids, is_causal=False),
+        "cu_seq_lens_q": lambda: model(ids, cu_seq_lens_q=torch.tensor([0, 4, 10])),
+        "attention_dropout": lambda: models(attention_dropout=0.1)[1].train()(ids),
+        "must be a DynamicCache": lambda: model(ids, past_key_values=transformers.Cache(layers=[])),
+        "stock model's tokens": lambda: model(ids, past_key_values=foreign),
+        "only such a model": lambda: stock(ids, past_key_values=own),
+        "gradients cannot reach": lambda: model(ids, past_key_values=own),
+        "must begin with the mask": lambda: model(ids, past_key_values=own, attention_mask=hiding),
+        "crop": lambda: own.crop(-1),
+        "within a call of its model": lambda: model.model.forward(ids),
+    }
+    for message, call in refused.items():
+        with pytest.raises(rapt.UnsupportedError, match=message):
+            call()
+    assert own.get_seq_length() == 10
+    with pytest.raises(ValueError, match="the batch has 2 rows"):
+        model(prompts(2, 1), past_key_values=own)
+    with pytest.raises(TypeError, match="model is of type Linear"):
+        dsv4.convert_model(torch.nn.Linear(1, 1))
+
+
+def test_the_default_config_is_the_flash_models():
+    ratios = [0, 0, *[4, 128] * 20, 4]
+    assert (
+        dsv4.Config.from_transformers(stock_config({}, num_hidden_layers=43, compress_ratios=ratios)) == dsv4.Config()
+    )
+    scaled = stock_config()
+    scaled.rope_parameters["compress"]["attention_factor"] = 1.2
+    with pytest.raises(rapt.UnsupportedError, match="attention_factor"):
+        dsv4.Config.from_transformers(scaled)
