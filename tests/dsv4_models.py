@@ -113,7 +113,8 @@ class Server:
         rows = []
         for sequence, count in accepted.items():
             text, start = self.texts[sequence], self.cache.length(sequence)
-            rows.append(torch.cat((text[start : start + count], 3 * torch.randn_like(text[: rejected[sequence]]))))
+            noise = text.new_empty((rejected[sequence], text.shape[1])).normal_(std=3)
+            rows.append(torch.cat((text[start : start + count], noise)))
         counts = dict(zip(accepted, map(len, rows), strict=True))
         step = self.cache.step(counts, drafts=max(rejected.values()), into=self.into)
         real = sum(counts.values())

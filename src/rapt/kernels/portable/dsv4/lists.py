@@ -15,7 +15,7 @@ TILE = tl.constexpr(256)
 
 
 @triton.jit
-def _rows_below(end: tl.tensor, most_entries: tl.tensor, G: tl.constexpr) -> tl.tensor:
+def _rows_below(end: tl.tensor, most_entries: tl.tensor, G: tl.tuple) -> tl.tensor:
     """The rows in the slices of all positions below `end`."""
     rising = tl.minimum(end, G.window)
     rows = rising * (rising + 1) // 2 + (end - rising) * G.window
@@ -28,7 +28,7 @@ def _rows_below(end: tl.tensor, most_entries: tl.tensor, G: tl.constexpr) -> tl.
 
 @triton.jit
 def _survey(
-    offsets: tl.tensor, starts: tl.tensor, batch: tl.tensor, token: tl.tensor, most_entries: tl.tensor, G: tl.constexpr
+    offsets: tl.tensor, starts: tl.tensor, batch: tl.tensor, token: tl.tensor, most_entries: tl.tensor, G: tl.tuple
 ) -> tl.tuple:
     """The token's sequence or -1, and what the tokens before it take: rows of the list, and rows of each plan."""
     owner = tl.full([], -1, tl.int32)
@@ -87,7 +87,7 @@ def lists_kernel(
     room: tl.tensor,
     compress_rows: tl.tensor,
     write_rows: tl.tensor,
-    G: tl.constexpr,
+    G: tl.tuple,
     PAIRS: tl.constexpr,
     PAIR_COLUMNS: tl.constexpr,
 ) -> None:
