@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -61,7 +61,13 @@ MERGE = (
 )
 APPEND = (AppendPipeline("portable.append", _portable_append), AppendPipeline("torch.append", torch_append))
 
-Auxiliary = TypeVar("Auxiliary", MergePipeline, AppendPipeline)
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Auxiliary = TypeVar("Auxiliary", bound=_Named)
 
 
 def choose(
