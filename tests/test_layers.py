@@ -12,6 +12,7 @@ ROOT = Path(rapt.__file__).parent
 LAYERS = [
     "problem",
     "workspace",
+    "recording",
     "reference",
     "kernels.common",
     "kernels.portable",

@@ -14,6 +14,7 @@ from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options
 from rapt.problem.tensors import check_tensor
+from rapt.recording import note_scratch
 from rapt.workspace import BASE_ALIGNMENT, Workspace
 
 _STAY = contextlib.nullcontext()
@@ -45,7 +46,7 @@ def scratch_buffer(
 ) -> Tensor:
     """`others` lists the call's tensors, which a caller's workspace may not overlap."""
     if workspace is None:
-        return torch.empty(needed, dtype=torch.uint8, device=device)
+        return note_scratch(torch.empty(needed, dtype=torch.uint8, device=device))
     return check_workspace(workspace, needed, device, others())
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, run_attention
 from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
+from rapt.ops.replay import Replays
 from rapt.problem.cache import Scale
 from rapt.problem.call import Call
 from rapt.problem.options import Options, check_options, window_bounds
@@ -15,6 +16,7 @@ from rapt.problem.scalars import positive_number
 from rapt.problem.spec import Addressing
 from rapt.problem.tensors import refuse_gradients
 
+_REPLAYS = Replays()
 # A schema has no unions, so each scale takes two places, of which at most one is filled.
 SCALE_PARAMETERS = "Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale"
 _PARAMETERS = (
@@ -52,8 +54,13 @@ def attend_paged(
 ) -> Tensor | tuple[Tensor, Tensor]:
     (q,) = autocast((q,), k_cache)
     if not is_traced(q):
-        call = describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)
-        out, lse = run_attention(call, options)
+        tensors = (q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask)
+        out, lse = _REPLAYS.run(
+            lambda: run_attention(describe_paged(*tensors, options, k_scale, v_scale), options),
+            (*tensors, *options, k_scale, v_scale),
+            options.out,
+            options.workspace,
+        )
         return out if lse is None else (out, lse)
 
     required = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}

@@ -12,6 +12,7 @@ from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
+from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import config_of, select_to_run
 from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
@@ -131,8 +132,14 @@ class PagedPlan:
         if not self._planned:
             self._bind_outside_graphs(Layer(q, k_cache, v_cache), out)
         if not is_traced(q):
-            layer = Layer(q, k_cache, v_cache)
-            result, lse = self._run(self._shared, self._scratch, layer, sinks, (k_scale, v_scale), out, return_lse)
+            shared, scales = self._shared, (k_scale, v_scale)
+            result, lse = self._replays.run(
+                lambda: self._run(shared, self._scratch, Layer(q, k_cache, v_cache), sinks, scales, out, return_lse),
+                (q, k_cache, v_cache, sinks, *scales, out, return_lse),
+                out,
+                shared.buffer,
+                self._kept,
+            )
             return result if lse is None else (result, lse)
 
         tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
@@ -197,6 +204,8 @@ class PagedPlan:
         self._shared = _Shared(
             buffer, step.page_table, step.kv_lens, step.q_offsets, step.tree_mask, call.inputs["alibi_slopes"]
         )
+        self._kept = [tensor for tensor in self._shared if tensor is not None]
+        self._replays = Replays()
         self._scratch = self._carve(self._shared)
         self._out_shape: tuple[int, ...] = call.out_shape
         self._pages = layer.k_cache.shape[0]

@@ -15,6 +15,7 @@ from rapt.ops.library import (
     is_traced,
     refuse_double_backward,
 )
+from rapt.ops.replay import Replays
 from rapt.ops.sparse_launch import allocate_sparse_gradients, run_sparse, run_sparse_backward
 from rapt.problem.options import Options
 from rapt.problem.scalars import integer
@@ -27,6 +28,7 @@ _PARAMETERS = (
     "Tensor q, Tensor kv, Tensor? extra_kv, Tensor? sinks, Tensor indices, Tensor? offsets, "
     "int? v_dim, float? scale, float? softcap, bool? deterministic, str? pipeline"
 )
+_REPLAYS = Replays()
 _TENSORS = len(SparseInputs._fields)
 _DIFFERENTIABLE = SparseInputs._fields.index("indices")
 
@@ -43,10 +45,14 @@ def attend_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -> 
         check_are_tensors({"q": inputs.q, "kv": inputs.kv, "indices": inputs.indices}, optional)
         refuse_gradients({"out": options.out})
         return call_operator(SPARSE, _flatten(inputs, v_dim, options), options.out, options.workspace)
-    problem = describe_sparse(inputs, v_dim, options)
     if recorded:
-        return _SparseAttention.apply(*_flatten(inputs, v_dim, options), problem)
-    return run_sparse(problem, inputs, options)
+        return _SparseAttention.apply(*_flatten(inputs, v_dim, options), describe_sparse(inputs, v_dim, options))
+    return _REPLAYS.run(
+        lambda: run_sparse(describe_sparse(inputs, v_dim, options), inputs, options),
+        (*inputs, v_dim, *options),
+        options.out,
+        options.workspace,
+    )
 
 
 def _flatten(inputs: SparseInputs, v_dim: int | None, options: Options) -> tuple[Any, ...]:

@@ -53,11 +53,11 @@ def check_writable(name: str, tensor: Tensor, others: Mapping[str, object]) -> N
     if tensor.is_meta:
         return
     start = tensor.data_ptr()
-    end = start + _extent(tensor)
+    end = start + extent(tensor)
     for other_name, other in others.items():
         if not isinstance(other, Tensor) or other.data_ptr() >= end or other.numel() == 0:
             continue
-        if other.data_ptr() + _extent(other) > start and not _interleaved(tensor, other):
+        if other.data_ptr() + extent(other) > start and not _interleaved(tensor, other):
             raise ValueError(f"{name} overlaps {other_name} in memory; it is written to, so it needs memory of its own")
 
 
@@ -72,7 +72,7 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _extent(tensor: Tensor) -> int:
+def extent(tensor: Tensor) -> int:
     """Bytes from the start of the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
@@ -81,7 +81,7 @@ def _extent(tensor: Tensor) -> int:
 
 
 def _extent_within(tensor: Tensor, period: int) -> int:
-    """Like `_extent`, but without the axes that step by whole periods of this many bytes."""
+    """Like `extent`, but without the axes that step by whole periods of this many bytes."""
     steps = (stride * tensor.itemsize for stride in tensor.stride())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, steps, strict=True) if step % period)
     return reach + tensor.itemsize

@@ -19,6 +19,7 @@ from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.work import END_BLOCK_WORD, ITEM_WORDS, LINK_WORD, NONE
 from rapt.problem.spec import Lengths, Problem
 from rapt.problem.tiling import Tiling, WorkLists, most_tiles, slots_per_worker
+from rapt.recording import launch_kernel
 from rapt.schedule import lists
 from rapt.schedule.units import Planning, Requests, append_items, survey
 
@@ -260,4 +261,4 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
     )
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
     options = launch_options(chained=False, registers=tiling.planner_registers)
-    plan_work[(tiling.workers,)](plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)
+    launch_kernel(plan_work, (tiling.workers,), plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

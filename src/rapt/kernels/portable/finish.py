@@ -14,6 +14,7 @@ from rapt.kernels.common.work import NONE, Item, Partials, Work, load_item, own_
 from rapt.kernels.portable.ownership import owned
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, next_power_of_2
+from rapt.recording import launch_kernel
 
 _PROGRAMS_PER_TILE = 16
 # A tile in few parts is folded this many rows and parts at a time; one in many parts is summed a row at a time.
@@ -182,7 +183,9 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         batch = batch_record(problem, operands.lengths)
         padding = Padding(batch, lists.padded, opaque(problem.tokens), opaque(problem.heads))
     columns = next_power_of_2(problem.v_dim)
-    finish[(tiling.workers, min(_PROGRAMS_PER_TILE, lists.partial_lse.shape[1]))](
+    launch_kernel(
+        finish,
+        (tiling.workers, min(_PROGRAMS_PER_TILE, lists.partial_lse.shape[1])),
         planned_work(problem, lists),
         lists.cuts,
         results(operands),

@@ -37,6 +37,7 @@ from rapt.kernels.common.work import NONE, Job, Work, first_cursor, job_at
 from rapt.kernels.portable.scores import Pairs, Scoring, head_scale, logits, operand_dtype, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, Tuning, head_chunks
+from rapt.recording import launch_kernel
 
 
 class Shape(NamedTuple):
@@ -266,7 +267,9 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
     k, v = operands.k, operands.v
     if problem.kv_dtype.itemsize == 1 and not tuning.native_fp8:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
-    portable_forward[(workers,)](
+    launch_kernel(
+        portable_forward,
+        (workers,),
         call_record(problem, operands, work),
         Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
         scoring_record(problem, operands),

@@ -24,6 +24,7 @@ from rapt.kernels.hopper.forward.rows import move_rows
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling
+from rapt.recording import launch_kernel
 
 
 @gluon.jit
@@ -79,7 +80,9 @@ def launch(
     problem: Problem, tiling: Tiling, stages: tuple[int, int, int], operands: Operands, work: Work, workers: int
 ) -> None:
     box_rows = math.gcd(problem.page_size, tiling.keys)
-    hopper_forward[(workers,)](
+    launch_kernel(
+        hopper_forward,
+        (workers,),
         call_record(problem, operands, work),
         scoring_record(problem, operands),
         descriptor(operands.k, box_rows),

@@ -26,6 +26,7 @@ from rapt.kernels.hopper.sparse.values import weigh
 from rapt.kernels.hopper.steering import pinned
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
+from rapt.recording import launch_kernel
 
 _PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -58,7 +59,9 @@ def hopper_sparse(
 
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
     sweep = tiling.sweep
-    hopper_sparse[(tiling.workers * head_tiles(problem, sweep),)](
+    launch_kernel(
+        hopper_sparse,
+        (tiling.workers * head_tiles(problem, sweep),),
         sparse_record(problem, operands),
         shares_record(problem, tiling, split),
         plain_scoring(problem.scale, problem.softcap),

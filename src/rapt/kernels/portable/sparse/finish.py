@@ -15,6 +15,7 @@ from rapt.kernels.common.work import NONE, partial_rows
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults
 from rapt.problem.tiling import next_power_of_2
+from rapt.recording import launch_kernel
 
 # A step reads this many parts of a few heads at once, since each step is a trip to memory.
 _PARTS = tl.constexpr(8)
@@ -75,7 +76,9 @@ def _merge(call: SparseCall, shares: Shares, rows: Rows, first: tl.tensor, last:
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
     columns = next_power_of_2(problem.v_dim)
     heads = min(_STEP_ELEMENTS // (_PARTS.value * columns), 16)
-    sparse_finish[(tiling.mergers,)](
+    launch_kernel(
+        sparse_finish,
+        (tiling.mergers,),
         sparse_record(problem, operands),
         shares_record(problem, tiling, split),
         constants(Shape, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained),

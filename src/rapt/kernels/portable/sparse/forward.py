@@ -24,6 +24,7 @@ from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
+from rapt.recording import launch_kernel
 
 _PROBES = tl.constexpr(128)
 
@@ -76,7 +77,9 @@ def _attend(
 
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
     sweep = tiling.sweep
-    sparse_forward[tiling.workers * head_tiles(problem, sweep), sweep.slices](
+    launch_kernel(
+        sparse_forward,
+        (tiling.workers * head_tiles(problem, sweep), sweep.slices),
         sparse_record(problem, operands),
         shares_record(problem, tiling, split),
         sparse_scoring(problem),

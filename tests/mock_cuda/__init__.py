@@ -1,0 +1,92 @@
+"""Puts a mock of the CUDA driver under Triton's real launchers, to see every byte that a GPU would be sent.
+
+A process can never get the real driver back, so tests that use this run in one of their own.
+"""
+
+import ctypes
+import os
+import re
+import struct
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rapt.problem import hardware
+
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
+# Of CUlaunchConfig: the grid, the block, shared bytes, the stream, and the number of attributes.
+_CONFIG = struct.Struct("7I Q 8x I")
+
+
+class _Allocations(TorchFunctionMode):
+    def __init__(self):
+        self.tensors = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.empty, torch.Tensor.new_empty, torch.randint) and not result.is_meta:
+            self.tensors.append(result)
+        return result
+
+    def name(self, word):
+        for tensor in self.tensors:
+            if 0 <= word - tensor.data_ptr() < tensor.nbytes:
+                return tensor.dtype, tensor.shape, word - tensor.data_ptr()
+        return word
+
+
+class MockH100:
+    """CPU tensors look as if they were on its device 0."""
+
+    def __init__(self, folder):
+        assert not torch.cuda.is_available()
+        path = Path(folder) / "libcuda.so.1"
+        source = Path(__file__).with_name("libcuda.c")
+        subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, source], check=True)
+        self._hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL), "on_launch")
+        os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+
+        from triton.backends.compiler import GPUTarget
+        from triton.backends.nvidia.driver import CudaDriver
+        from triton.compiler import CompiledKernel
+        from triton.runtime import driver
+
+        self.device, self.stream, self._kernels = 0, 0, {}
+        mock = CudaDriver()
+        mock.get_current_device, mock.get_current_stream = lambda: self.device, lambda device: self.stream
+        mock.get_current_target = lambda: GPUTarget("cuda", 90, 32)
+        driver.set_active(mock)
+        load = CompiledKernel._init_handles
+
+        def load_and_note(kernel):
+            load(kernel)
+            self._kernels[kernel.function] = kernel
+
+        CompiledKernel._init_handles = load_and_note
+        hardware._stand_ins.append(hardware.TARGETS["sm90"]._replace(index=0))
+        hardware.device_hardware.cache_clear()
+
+    @contextmanager
+    def watch(self):
+        """Yields a list of (kernel, config, parameters). An address in fresh memory is given relative to that."""
+        launches, allocations = [], _Allocations()
+
+        def note(config, function, parameters):
+            kernel, words = self._kernels[function], []
+            declared = re.search(r"\.entry \w+\((.*?)\)", kernel.asm["ptx"], re.DOTALL)[1].split(",")
+            for index, declaration in enumerate(declared):
+                size = 128 if "[128]" in declaration else int(re.search(r"\.[usfb](\d+)", declaration)[1]) // 8
+                data = ctypes.string_at(parameters[index], size)
+                words += [allocations.name(int.from_bytes(data[at : at + 8], "little")) for at in range(0, size, 8)]
+            launches.append((kernel.hash, _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size)), words))
+
+        callback = _CALLBACK(note)
+        self._hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+        try:
+            with allocations:
+                yield launches
+        finally:
+            self._hook.value = None

@@ -1,0 +1,117 @@
+"""A replayed call sends the driver the same bytes as the full path. `test_replay.py` runs these in a process apart."""
+
+from functools import partial
+from unittest.mock import patch
+
+import calls
+import pytest
+import sparse_calls
+import torch
+from calls import SERVING
+from mock_cuda import MockH100
+from triton import knobs
+from triton.runtime import JITFunction
+
+import rapt
+from rapt.ops.replay import Replays
+from rapt.pipelines import releases
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    # Nothing runs, so a self-check could only fail.
+    with patch.object(releases, "RUN_ON_HARDWARE", (releases.triton_release(),)):
+        yield MockH100(tmp_path_factory.mktemp("cuda"))
+
+
+def is_replayed(gpu, call):
+    """Also holds what it launches and returns to the full path's."""
+    with patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run, gpu.watch() as launches:
+        results = call()
+    with patch.object(Replays, "run", lambda self, in_full, *_: in_full()), gpu.watch() as expected:
+        full_results = call()
+    assert launches and launches == expected
+    assert described(results) == described(full_results)
+    return not run.called
+
+
+def described(results):
+    return [(x.shape, x.stride(), x.dtype) for x in (results if isinstance(results, tuple) else [results])]
+
+
+def dense():
+    q, k, v = (torch.zeros(2, 512, heads, 128, dtype=torch.bfloat16) for heads in (8, 2, 2))
+    return {"q": q, "k": k, "v": v, "causal": True, "return_lse": True}
+
+
+def decode():
+    return calls.paged(calls.random_sequences([(1, 2048)] * 2, "cpu", SERVING), decode=True).arguments
+
+
+def sparse():
+    return sparse_calls.random_call([700], "cpu", dim=16, extra_rows=8).arguments
+
+
+@pytest.mark.parametrize(
+    ("function", "make"), [(rapt.attention, dense), (rapt.paged_attention, decode), (rapt.sparse_attention, sparse)]
+)
+def test_a_second_call_is_replayed_on_its_own_tensors_and_stream(gpu, function, make):
+    first, second = make(), make()
+    assert not is_replayed(gpu, partial(function, **first))
+    gpu.stream += 1
+    assert is_replayed(gpu, partial(function, **second))
+
+
+def test_a_plan_replays_each_layer(gpu):
+    plan, layers = rapt.plan_paged(**decode()), [decode() for _ in range(2)]
+    runs = [partial(plan.run, layer["q"], layer["k_cache"], layer["v_cache"]) for layer in layers]
+    assert [is_replayed(gpu, run) for run in runs] == [False, True]
+    with pytest.raises(rapt.UnsupportedError, match="requires grad"):
+        plan.run(layers[0]["q"].requires_grad_(), layers[0]["k_cache"], layers[0]["v_cache"])
+
+
+def test_the_callers_memory_is_checked_every_time(gpu):
+    def lent():
+        arguments = decode()
+        size = rapt.explain(rapt.paged_attention, **arguments).workspace_bytes
+        return arguments | {"out": torch.empty_like(arguments["q"]), "workspace": torch.empty(size, dtype=torch.uint8)}
+
+    first, second = lent(), lent()
+    assert [is_replayed(gpu, partial(rapt.paged_attention, **given)) for given in (first, second)] == [False, True]
+    version = second["out"]._version
+    assert rapt.paged_attention(**second) is second["out"] and second["out"]._version > version
+    q = second["q"]
+    both = q.new_zeros(2 * q.numel() - 8)
+    with pytest.raises(ValueError, match="out overlaps q"):
+        rapt.paged_attention(**second | {"q": both[: q.numel()].view_as(q), "out": both[-q.numel() :].view_as(q)})
+
+
+def test_tensors_that_were_one_are_told_apart(gpu):
+    arguments = dense() | {"scale": 0.5}
+    assert not is_replayed(gpu, partial(rapt.attention, **arguments | {"v": arguments["k"]}))
+    assert not is_replayed(gpu, partial(rapt.attention, **arguments))
+
+
+@pytest.mark.parametrize("change", [{"causal": 1}, {"window": (None, 0.0)}, {"scale": True}])
+def test_an_equal_value_of_a_wrong_type_is_still_refused(gpu, change):
+    arguments = dense() | {"window": (None, 0), "scale": 1}
+    rapt.attention(**arguments)
+    with pytest.raises(TypeError):
+        rapt.attention(**arguments | change)
+
+
+def test_a_call_with_a_tensor_of_its_own_making_is_never_replayed(gpu):
+    q = torch.zeros(1, 16, 1, 16, dtype=torch.float16)
+    assert [is_replayed(gpu, partial(rapt.attention, q, q, q, dropout_p=0.5)) for _ in range(2)] == [False, False]
+
+
+def test_a_profiler_the_audit_and_another_device_get_the_full_path(gpu, monkeypatch):
+    call = partial(rapt.attention, **dense())
+    call()
+    with patch.object(knobs.runtime.launch_enter_hook, "calls", [lambda metadata: None]):
+        assert not is_replayed(gpu, call)
+    with patch.object(gpu, "device", 1):
+        assert not is_replayed(gpu, call)
+    assert is_replayed(gpu, call)
+    monkeypatch.setenv("RAPT_CHECK", "1")
+    assert not is_replayed(gpu, call)

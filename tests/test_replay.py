@@ -1,0 +1,31 @@
+"""Repeated calls skip the host's work, and nothing else."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import calls
+import checks
+import pytest
+import torch
+
+import rapt
+from rapt.ops import autograd
+
+
+@pytest.mark.offline
+def test_replays_send_the_driver_the_same_bytes():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:xdist", Path(__file__).with_name("replay_checks.py")]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.version.hip is not None, reason="only NVIDIA's launches are replayed")
+def test_replays_are_right_on_a_gpu(gpu_backend, monkeypatch):
+    first, second = (calls.varlen(calls.random_sequences([(70, 300), (5, 5)], "cuda", calls.SERVING)) for _ in range(2))
+    options = {"causal": True, "return_lse": True, "pipeline": gpu_backend.name}
+    rapt.varlen_attention(**first.arguments, **options)
+    monkeypatch.setattr(autograd, "describe_unpaged", None)  # so that the full path would fail
+    checks.assert_right(second, *rapt.varlen_attention(**second.arguments, **options), causal=True)
