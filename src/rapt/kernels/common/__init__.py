@@ -10,6 +10,7 @@ from rapt.kernels.common import (
     arguments,
     chain,
     dropout,
+    interpreter,
     lengths,
     mask,
     numbers,
@@ -35,3 +36,4 @@ def _settle_cache_keys() -> None:
 
 
 _settle_cache_keys()
+interpreter.mend()
