@@ -8,11 +8,11 @@ neighbouring region of the workspace. Its top bits, which no address uses, carry
 Outside the interpreter lane this does nothing, so a test can share its code between lanes.
 """
 
-import os
 from contextlib import contextmanager
 
 import numpy
 import pytest
+from interpreter import ACTIVE
 
 ADDRESS_BITS = 48
 # A program's loop that never ends loads something in every round.
@@ -78,7 +78,7 @@ class _Watch:
 @contextmanager
 def enforced(most_accesses=MOST_ACCESSES_A_PROGRAM):
     """A stray access or an endless loop raises Triton's `InterpreterError`, around an `AssertionError`."""
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not ACTIVE:
         yield
         return
     from triton.runtime import interpreter

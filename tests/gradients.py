@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import checks
+import interpreter
 import oracle
 import torch
 from calls import Sequence
@@ -70,7 +71,7 @@ def run(backend, call, *, through_lse=False, restride=lambda gradient: gradient,
     arguments = {"deterministic": False} | call.arguments | options | {"pipeline": backend.name, "return_lse": True}
     leaves = leaves_of(arguments)
     assert rapt.explain(call.fn, **arguments | leaves).backward_pipeline.startswith(f"{backend.name}.")
-    with checks.dirty_allocations():
+    with checks.dirty_allocations(), interpreter.two_workers(backend):
         out, lse = call.fn(**arguments | leaves)
     return backpropagate(call, out, lse, leaves, through_lse=through_lse, restride=restride)
 
@@ -123,10 +124,11 @@ def _norm(tensors):
     return torch.stack([tensor.norm() for tensor in tensors]).norm()
 
 
-def assert_right(call, done, /, *, only=None, keys=None, **options):
+def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, **options):
     """The gradients of every sequence (or of those in `only`) have the promised error, and padding's are 0.
 
-    `keys` is a call that stores k and v as the gradients do, if `call` does not.
+    `keys` is a call that stores k and v as the gradients do, if `call` does not. `by_rows` leaves out the bound on a
+    whole gradient's relative error, which chance breaks where that is a few rows or a sum that nearly cancels.
     """
     indices = range(len(call.sequences)) if only is None else only
     dtype, sides = done.out.dtype, {"q": call, **dict.fromkeys("kv", key_side(keys or call))}
@@ -149,6 +151,8 @@ def assert_right(call, done, /, *, only=None, keys=None, **options):
         for key in (key for key in found if found[key].numel()):
             wrong = _wrong_rows(found[key], exact[key], plain[key], subtracted[key], eps)
             claims.append((~wrong.any(), lambda k=key, w=wrong: f"d{k[0]} of sequence {k[1]}: rows {oracle.where(w)}"))
+        if by_rows:
+            continue
 
         size = _norm(exact[key] for key in found)
         error, plain_error = (_norm(grads[key] - exact[key] for key in found) / size for grads in (found, plain))

@@ -1,11 +1,14 @@
 """Spares Triton's interpreter work that changes no result, which is most of its time on Rapt's kernels."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import os
 
 # This reaches into the interpreter's private parts, so any other release is left as it is.
 KNOWN_RELEASE = "3.6.0"
+ACTIVE = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def hasten():
@@ -97,3 +100,11 @@ def _patch_once_a_launch(core, interpreter):
         return launch(executor, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def two_workers(backend):
+    """For tests whose subject is not the plan: the planner and the finishing kernel cost a program for each worker."""
+    from rapt.problem.hardware import INTERPRETER, standing_in
+
+    interpreted = backend.name == "portable" and backend.device.type == "cpu"
+    return standing_in(INTERPRETER._replace(processors=2)) if interpreted and ACTIVE else contextlib.nullcontext()

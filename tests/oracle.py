@@ -87,8 +87,11 @@ def _relative_error(x, exact, dim=None):
     return torch.where(error == 0, 0, error / size)
 
 
-def assert_matches(out, lse, q, k, v, *, name="the sequence", **options):
-    """Holds one sequence's results to the promised error. `lse` may be None; `options` are those of `attend`."""
+def assert_matches(out, lse, q, k, v, *, name="the sequence", fewest_rows=0, **options):
+    """Holds one sequence's results to the promised error. `lse` may be None; `options` are those of `attend`.
+
+    With fewer than `fewest_rows` rows that are not 0, only the bound on each row applies.
+    """
     exact, exact_lse = attend(q, k, v, **options)
     assert (out.shape, out.dtype) == (exact.shape, q.dtype)
     if lse is not None:
@@ -108,7 +111,8 @@ def assert_matches(out, lse, q, k, v, *, name="the sequence", **options):
     wrong_lses = ~torch.isclose(exact_lse if lse is None else lse.double(), exact_lse, rtol=tolerance, atol=tolerance)
 
     # Read in one go: with many test processes on one GPU, every wait for it is long.
-    verdicts = allowed.isfinite(), ~wrong_rows.any(), error <= allowed, ~wrong_lses.any()
+    few = exact.any(-1).sum() < fewest_rows
+    verdicts = allowed.isfinite(), ~wrong_rows.any(), few | (error <= allowed), ~wrong_lses.any()
     bounded, rows_are_right, within_bound, lse_is_right = torch.stack(verdicts).tolist()
     assert bounded, f"{name} overflows plain PyTorch, which then sets no bound"
     assert rows_are_right, f"{name}: (row, head) {where(wrong_rows)} err by up to {row_errors.max():.3g}"

@@ -10,7 +10,7 @@ import os
 import zlib
 
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 
@@ -25,22 +25,27 @@ def numbers(*edges):
     return st.sampled_from(edges) | st.sampled_from(range(min(edges), max(edges) + 1))
 
 
-def for_all(holds, *strategies, count, shrink=False):
-    """Calls `holds` on `count` cases, each under a seed of its own for PyTorch. Shrinking takes kernels minutes."""
+def for_all(holds, *strategies, count):
+    """Calls `holds` on `count` cases, each under a seed of its own for PyTorch."""
     name = os.environ.get("PYTEST_CURRENT_TEST", "").partition("@")[0] + os.environ.get("RAPT_TEST_SEED", "")
+
+    spent = set()
 
     @seed(zlib.crc32(name.encode()))
     @settings(
         max_examples=count,
         deadline=None,
         database=None,
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        phases=[Phase.generate],  # shrinking takes kernels minutes
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.tuples(*strategies), st.sampled_from(range(1000)))
+    @given(st.tuples(*strategies), st.sampled_from(range(1, 2**16)))
     def check(case, torch_seed):
+        # Half of what Hypothesis tries is a small change to an earlier case, and keeps its seed.
+        assume(torch_seed not in spent)
         torch.manual_seed(torch_seed)
         holds(*case)
+        spent.add(torch_seed)
 
     check()

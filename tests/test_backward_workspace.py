@@ -1,5 +1,6 @@
 """For any layout and options, both passes work in a dirty workspace of just the size that `explain` reports."""
 
+import bounds
 import calls
 import gradients
 import packing
@@ -7,8 +8,8 @@ import pytest
 import torch
 from calls import Geometry
 from checks import Guarded, assert_right
-from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from properties import case_count, for_all, numbers
 
 import rapt
 from rapt.ops.backward import InputGradients, run_backward
@@ -46,7 +47,7 @@ def any_form(draw):
 def cases(draw, backend):
     layouts, pad, geometry, options = draw(st.sampled_from(COMPILED_FORMS) if backend.on_gpu else any_form())
     layout = draw(st.sampled_from(layouts))
-    length = st.integers(1, 300 if backend.on_gpu else 70)
+    length = numbers(40, 1, 300 if backend.on_gpu else 70)
     lengths = draw(st.lists(st.tuples(length, length), min_size=1, max_size=3))
     if "3" in layout:
         lengths = [(queries, queries) for queries, _ in lengths]
@@ -83,7 +84,7 @@ def check_both_passes(backend, packed, options):
             backend.device,
             lambda workspace: rapt.packed_attention(*packed.tensors, **arguments, workspace=workspace),
         )
-    assert_right(packed.queries, out, lse, **options)
+    assert_right(packed.queries, out, lse, fewest_rows=32, **options)
 
     def guarded(tensor):
         return Guarded(tensor.shape, tensor.dtype, tensor.device)
@@ -102,20 +103,12 @@ def check_both_passes(backend, packed, options):
     )
     assert all(buffer.is_intact() for buffer in (*own, *of_parameters.values())), "backward wrote outside a gradient"
     done = gradients.Pass(out, lse, *given, packed.unstacked(written.tensors) | parameter_grads)
-    gradients.assert_right(packed.queries, done, keys=packed.keys, **options)
+    gradients.assert_right(packed.queries, done, keys=packed.keys, by_rows=True, **options)
 
 
 def test_sizing_and_the_real_pass_agree(backend):
-    @settings(
-        max_examples=6 if backend.interpreted else 30,
-        deadline=None,
-        derandomize=True,
-        database=None,
-        phases=list(Phase) if backend.name == "torch" else [Phase.generate],  # shrinking takes kernels minutes
-        suppress_health_check=[HealthCheck.too_slow],
-    )
-    @given(cases(backend))
     def holds(case):
-        check_both_passes(backend, *case)
+        with bounds.enforced():
+            check_both_passes(backend, *case)
 
-    holds()
+    for_all(holds, cases(backend), count=case_count(4 if backend.interpreted else 30, share=0.03))

@@ -1,6 +1,8 @@
 """Offsets, lengths and page tables: any integer type and stride, and contents that cannot be trusted."""
 
+import bounds
 import calls
+import interpreter
 import pytest
 import torch
 from checks import assert_right, check, run
@@ -62,7 +64,7 @@ LENGTHS = [(20, 20), (17, 17), (9, 9)]  # in a cache of 8 pages
 @pytest.mark.parametrize("kind", FAULTS)
 def test_bad_metadata_stays_inside_the_tensors(backend, kind):
     """V is 1 inside its tensor and 1,000 around it, so a stray read shows; `run` has guards for stray writes."""
-    sequences = calls.random_sequences(LENGTHS, backend.device, sharpness=0)
+    sequences = calls.random_sequences(LENGTHS, backend.device, calls.lean(backend), sharpness=0)
     for _, _, v in sequences:
         v[:] = 1
     call = three_calls(sequences, fill=0)[kind]
@@ -70,7 +72,8 @@ def test_bad_metadata_stays_inside_the_tensors(backend, kind):
     call = call.replace(**{k: between(call.arguments[k], 0), v: between(call.arguments[v], 1000)})
     for name, faults in FAULTS[kind].items():
         for values in faults:
-            out, _ = run(backend, call.replace(**{name: calls.ints(values, backend.device)}), causal=True)
+            with bounds.enforced(), interpreter.two_workers(backend):
+                out, _ = run(backend, call.replace(**{name: calls.ints(values, backend.device)}), causal=True)
             assert not (out.abs() > 1.01).any(), f"{name} = {values} read outside V"
 
 

@@ -3,6 +3,7 @@
 import math
 
 import calls
+import interpreter
 import pytest
 import torch
 from checks import assert_right, assert_rows_are, check, run
@@ -47,7 +48,8 @@ def test_other_engines_cache_layouts_are_views(backend):
         heads_first(torch.stack([k, v], dim=1)).unbind(1),
         torch.stack([k, v], dim=3).unbind(3),
     ):
-        check(backend, call.replace(k_cache=k_cache, v_cache=v_cache), causal=True)
+        with interpreter.two_workers(backend):
+            check(backend, call.replace(k_cache=k_cache, v_cache=v_cache), causal=True)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
