@@ -43,7 +43,8 @@ def test_bad_arguments():
     indptr, indices, last_page_len = (calls.ints(values, "cpu") for values in ([0, 1, 2], [4, 5], [3, 3]))
     with pytest.raises(ValueError, match="last_page_len"):
         rapt.page_table_from_csr(indptr, indices, last_page_len[:1], page_size=16)
-    with pytest.raises(ValueError, match="page_size"):
-        rapt.page_table_from_csr(indptr, indices, last_page_len, page_size=0)
+    for fault in ({"page_size": 0}, {"page_size": 2**62}, {"max_pages": 2**45}):
+        with pytest.raises(ValueError, match=next(iter(fault))):
+            rapt.page_table_from_csr(indptr, indices, last_page_len, **{"page_size": 16} | fault)
     with pytest.raises((ValueError, TypeError), match="indices"):
         rapt.page_table_from_csr(indptr, indices.float(), last_page_len, page_size=16)

@@ -73,6 +73,11 @@ def test_gaps_get_zeros(cpu_backend):
         gradients.check(cpu_backend, calls.varlen(sequences, gap=gap, head=1, tail=2), causal=True, through_lse=True)
 
 
+@pytest.mark.parametrize("geometry", [calls.SERVING, Geometry(6, 2, 256, dtype=torch.bfloat16)], ids=["128", "256"])
+def test_keys_without_queries_and_the_reverse_in_wide_heads(backend, geometry):
+    gradients.check(backend, calls.varlen(calls.random_sequences(EMPTIES, backend.device, geometry)), causal=True)
+
+
 def test_empty_sequences(native_backend):
     for lengths in (EMPTIES, [(0, 4), (1, 9), (0, 2), (1, 20)], [(0, 3), (0, 0)]):
         gradients.check(
@@ -128,9 +133,38 @@ INCOMING_FORMS = {
 
 
 def test_incoming_gradients_of_any_strides(native_backend):
-    call = calls.dense(calls.random_sequences([(33, 33)] * 2, native_backend.device))
+    call = calls.dense(calls.random_sequences([(33, 33)] * 2, native_backend.device, Geometry(4, 1)))
     for restride in INCOMING_FORMS.values():
         gradients.check(native_backend, call, through_lse=True, restride=restride)
+
+
+def test_tensors_whose_values_are_not_in_memory(backend):
+    """A kernel would miss the sign of a lazy negation, and read a lazy zero or a wrapper at address 0."""
+    call = calls.dense(calls.random_sequences([(16, 16)], backend.device, calls.lean(backend)))
+    lazy = call.arguments | {"v": torch._neg_view(-call.arguments["v"])}
+    assert_right(call, *call.fn(**lazy, pipeline=backend.name, return_lse=True))
+    gradients.check(backend, call, restride=lambda gradient: torch._neg_view(-gradient))
+
+    def lazy_zeros(gradient):
+        return torch._efficientzerotensor(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+
+    assert all((grad == 0).all() for grad in gradients.run(backend, call, restride=lazy_zeros).grads.values())
+
+
+@pytest.mark.parametrize("hidden_by", ["band", "mask", "bias"])
+def test_nan_coming_into_a_row_that_sees_no_key_goes_no_further(backend, hidden_by):
+    if hidden_by != "band" and backend.name == "hopper":
+        pytest.skip("hopper takes no mask and no bias")
+    call = calls.dense(calls.random_sequences([(48, 32)], backend.device, calls.lean(backend)))
+    seen = torch.ones(48, 32, dtype=torch.bool, device=backend.device).tril(-16)
+    options = {"band": {"causal": True}, "mask": {"mask": seen}, "bias": {"bias": seen.half().log()}}[hidden_by]
+
+    def poisoned(gradient):
+        gradient[:, :16] = math.nan
+        return gradient
+
+    done = gradients.run(backend, call, restride=poisoned, **options)
+    gradients.assert_right(call, done._replace(out_grad=done.out_grad.nan_to_num(0)), **options)
 
 
 def test_misaligned_inputs(cpu_backend):

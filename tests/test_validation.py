@@ -3,10 +3,15 @@
 import math
 
 import calls
+import numpy
 import pytest
 import torch
+from hypothesis import strategies as st
+from properties import for_all
+from torch.autograd import forward_ad
 
 import rapt
+from rapt.problem.memory import check_writable
 
 
 def half(*shape, **where):
@@ -19,6 +24,19 @@ def ints(*shape, **where):
 
 def bools(*shape):
     return torch.ones(shape, dtype=torch.bool)
+
+
+class Wrapper(torch.Tensor):
+    """Like DTensor, it has no memory of its own."""
+
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        return operator(*(arg.inner if isinstance(arg, cls) else arg for arg in args), **kwargs or {})
 
 
 GOOD = {
@@ -52,6 +70,15 @@ BAD_OPTIONS = [
     {"scale": 1e-40},
     {"scale": 3e38},
     {"scale": "1"},
+    {"scale": True},
+    {"scale": torch.tensor(0.5)},
+    {"window": (True, 0)},
+    {"causal": 1},
+    {"return_lse": None},
+    {"deterministic": "yes"},
+    {"dropout_p": math.nan},
+    {"sinks": torch._neg_view(torch.zeros(4))},
+    {"sinks": Wrapper(torch.zeros(4))},
     {"softcap": 0.0},
     {"softcap": -1.0},
     {"softcap": math.nan},
@@ -184,3 +211,77 @@ def test_unsupported_combinations(fn, options):
 def test_no_gradient_is_recorded_under_no_grad(fn):
     with torch.no_grad():
         assert not fn(**GOOD[fn] | {"q": GOOD[fn]["q"].clone().requires_grad_()}).requires_grad
+
+
+def test_numpy_s_numbers_are_taken_and_its_bool_is_named():
+    rapt.attention(**GOOD[rapt.attention], scale=numpy.float32(0.5), window=(numpy.int64(2), 0))
+    with pytest.raises(TypeError, match=r"causal is of type numpy\.bool"):
+        rapt.attention(**GOOD[rapt.attention], causal=numpy.True_)
+
+
+def test_subclasses_of_q_k_and_v():
+    class Tagged(torch.Tensor):
+        pass
+
+    q = torch.randn(1, 4, 2, 16)
+    for kind in (torch.nn.Parameter, lambda x: x.as_subclass(Tagged), Wrapper):
+        assert torch.equal(rapt.attention(q, kind(q), q), rapt.attention(q, q, q))
+
+
+def test_a_plan_checks_each_layer_as_the_plain_call_does():
+    good = GOOD[rapt.paged_attention]
+    plan, (q, k_cache, v_cache, _, _) = rapt.plan_paged(**good), good.values()
+    vast = half(1, 16, 2, 64).expand(2**30, -1, -1, -1)
+    with forward_ad.dual_level():
+        for layer, message in (
+            ((forward_ad.make_dual(q, q.clone()), k_cache, v_cache), "q is under forward-mode"),
+            ((q.to_sparse(), k_cache, v_cache), "q is a sparse"),
+            ((q, Wrapper(k_cache), v_cache), "k_cache is a Wrapper"),
+            ((q, k_cache, torch._neg_view(v_cache)), "v_cache is a lazy"),
+            ((q, vast, vast), "k_cache has 1073741824 pages"),
+        ):
+            for run in (plan.run, lambda *layer: rapt.paged_attention(*layer, good["page_table"], good["kv_lens"])):
+                with pytest.raises((TypeError, ValueError), match=message):
+                    run(*layer)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "message"),
+    [
+        ((1, 2**28, 4, 64), (1, 1, 1, 64), "q has 268435456 tokens and 4 heads"),
+        ((1, 1, 1, 64), (1, 2**30, 1, 64), "k holds 1073741824 keys"),
+        ((2**24, 1, 64, 64), (2**24, 1, 64, 64), "64 heads in a batch of 16777216"),
+        ((1, 1, 1, 577), (1, 1, 1, 577), "from 1 to 576"),
+    ],
+)
+def test_limits_are_refused_at_once(queries, keys, message):
+    q, kv = half(*queries, device="meta"), half(*keys, device="meta")
+    with pytest.raises(ValueError, match=message):
+        rapt.attention(q, kv, kv)
+
+
+@pytest.mark.parametrize("fault", [{"heads": 0}, {"heads": True}, {"heads": 2**70}, {"device": "gpu"}], ids=str)
+def test_bad_arguments_of_alibi_slopes(fault):
+    with pytest.raises((ValueError, TypeError), match=next(iter(fault))):
+        rapt.alibi_slopes(**{"heads": 4} | fault)
+
+
+def test_no_destination_that_shares_memory_is_accepted():
+    storage = torch.arange(200)
+    sizes, strides = st.sampled_from([2, 1, 3]), st.sampled_from([1, 2, 3, 4, 6, 8, 12, 24, 0])
+    views = st.builds(
+        storage.as_strided, st.tuples(*[sizes] * 3), st.tuples(*[strides] * 3), st.sampled_from(range(12))
+    )
+    accepted = []
+
+    def holds(out, other):
+        try:
+            check_writable("out", out, {"other": other})
+        except ValueError:
+            return
+        accepted.append(out)
+        written = out.flatten().tolist()
+        assert len(set(written)) == len(written) and set(written).isdisjoint(other.flatten().tolist())
+
+    for_all(holds, views, views, count=200)
+    assert len(accepted) > 10

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from rapt.problem.scalars import integer
 
+_MOST_HEADS = 1 << 20
+
 
 def alibi_slopes(heads: int, *, device: torch.device | str | int | None = None) -> Tensor:
     """The standard slopes for any head count, [heads] in fp32, for the `alibi_slopes` option.
@@ -12,7 +14,11 @@ def alibi_slopes(heads: int, *, device: torch.device | str | int | None = None) 
     With n the largest power of two up to `heads`, the first n are 2 ** (-8 * (h + 1) / n). The rest are every other
     slope of 2n heads, starting with the first.
     """
-    heads = integer("heads", heads, least=1)
+    heads = integer("heads", heads, least=1, most=_MOST_HEADS)
+    try:
+        device = None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f'device is {device!r}; it must name a device, such as "cpu" or "cuda:0"') from error
     n = 1 << (heads.bit_length() - 1)
     exponents = [-8 * (h + 1) / n for h in range(n)] + [-4 * (2 * h + 1) / n for h in range(heads - n)]
     return torch.tensor([2.0**exponent for exponent in exponents], dtype=torch.float32, device=device)

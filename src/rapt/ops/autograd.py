@@ -1,5 +1,6 @@
 """The three routes of a call that has a backward pass: straight to the kernels, through autograd, or as an operator."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +17,24 @@ from rapt.ops.library import (
     is_traced,
     refuse_double_backward,
 )
+from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import select, select_backward
 from rapt.problem.call import PACKED, Call, check_seed
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS
+from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options, check_options, window_bounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Addressing, Lengths
 from rapt.problem.tensors import refuse_gradients
-from rapt.problem.unpaged import Inputs, attention_records_gradient, backward_problem, describe_unpaged, requires_grad
+from rapt.problem.unpaged import (
+    Inputs,
+    attention_records_gradient,
+    backward_problem,
+    describe_unpaged,
+    may_hide_whole_rows,
+    requires_grad,
+)
 
 
 class _Arguments(NamedTuple):
@@ -63,6 +73,7 @@ class _Arguments(NamedTuple):
         return Options(window=(self.left, self.right), return_lse=True, **shared)
 
 
+_REPLAYS = Replays()
 _SHARED_WITH_OPTIONS = tuple(name for name in _Arguments._fields if name in Options._fields)
 _TENSORS = _Arguments._fields.index("layout")
 _BIAS, _SINKS = _Arguments._fields.index("bias"), _Arguments._fields.index("sinks")
@@ -78,14 +89,26 @@ def attend(inputs: Inputs, options: Options) -> Tensor | tuple[Tensor, Tensor]:
     inputs = Inputs(inputs.layout, autocast(inputs.tensors), inputs.lengths)
     recorded = attention_records_gradient(inputs, options)
     lse: Tensor | None
-    if is_traced(inputs.tensors[0]):
+    if is_traced(inputs.tensors[0]) or _need_dispatcher(inputs.tensors):
         out, lse = _attend_traced(inputs, options)
     elif recorded:
         out, lse = _attend_recorded(inputs, options)
+    elif len(inputs.tensors) < 3:  # kernels get views into the middle of a packed tensor
+        out, lse = _attend_directly(inputs, options)
     else:
-        call = describe_unpaged(inputs, options)
-        out, lse = run_attention(call, options, draw_seed(call.problem.dropout_p, call.device))
+        arguments = (*inputs.tensors, inputs.layout, *inputs.lengths, *options)
+        out, lse = _REPLAYS.run(lambda: _attend_directly(inputs, options), arguments, options.out, options.workspace)
     return (out, lse) if options.return_lse and lse is not None else out
+
+
+def _attend_directly(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    call = describe_unpaged(inputs, options)
+    return run_attention(call, options, draw_seed(call.problem.dropout_p, call.device))
+
+
+def _need_dispatcher(values: tuple[object, ...]) -> bool:
+    """It unwraps tensor subclasses, and gives lazy tensors their values."""
+    return any(isinstance(value, Tensor) and not holds_its_values(value) for value in values)
 
 
 def _flatten(inputs: Inputs, options: Options, device: torch.device) -> tuple[Any, ...]:
@@ -150,6 +173,9 @@ def _run_backward(
     arguments = _Arguments(*flat)
     inputs, options = arguments.inputs(), arguments.options()
     gradients = allocate_gradients(inputs, options, of_bias, of_sinks)
+    if grad_out is not None and may_hide_whole_rows(inputs, options):
+        # Kernels give such a row zero weights, which would not stop a NaN from reaching every key's gradient.
+        grad_out = grad_out.masked_fill((lse == -math.inf)[..., None], 0)
     run_backward(
         inputs, options, out, lse, grad_out, grad_lse, dropout_seed=arguments.dropout_seed, gradients=gradients
     )
@@ -179,7 +205,8 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     out, lse, *tensors = ctx.saved_tensors
     of_bias, of_sinks = ctx.needs_input_grad[_BIAS], ctx.needs_input_grad[_SINKS]
     # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
-    run = ATTENTION_BACKWARD if is_traced(out) or torch.is_grad_enabled() else _run_backward
+    as_operator = is_traced(out) or torch.is_grad_enabled() or _need_dispatcher((grad_out, grad_lse))
+    run = ATTENTION_BACKWARD if as_operator else _run_backward
     results = iter(run(out, lse, grad_out, grad_lse, of_bias, of_sinks, *tensors, *ctx.scalars))
     made = [*(tensor is not None for tensor in tensors[:_BIAS]), of_bias, of_sinks]
     gradients = [next(results) if is_made else None for is_made in made]

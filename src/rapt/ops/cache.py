@@ -15,6 +15,7 @@ from rapt.problem.audit import audit_append, audit_csr, audit_wanted
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.scalars import integer
+from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_tensor, count_requests, refuse_gradients
 
 INT32_MAX = torch.iinfo(torch.int32).max
@@ -119,8 +120,8 @@ def page_table_from_csr(
     device = indptr.device
     entries = check_tensor("indices", indices, INDEX_DTYPES, device, ("pages",)).shape[0]
     check_lengths("last_page_len", last_page_len, batch, device)
-    page_size = integer("page_size", page_size, least=1)
-    width = entries if max_pages is None else integer("max_pages", max_pages, least=0)
+    page_size = integer("page_size", page_size, least=1, most=MAX_ROWS)
+    width = entries if max_pages is None else integer("max_pages", max_pages, least=0, most=MAX_ROWS)
     if audit_wanted(device):
         audit_csr(indptr, last_page_len, entries, page_size, width)
 

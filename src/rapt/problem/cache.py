@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rapt.problem.call import check_keys_and_values
 from rapt.problem.scalars import positive_number
+from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import (
     FLOAT_DTYPES,
     FP8,
@@ -25,6 +26,13 @@ def check_caches(k_cache: Tensor, v_cache: Tensor, dtype: torch.dtype, device: t
     check_keys_and_values("k_cache", k_cache, "v_cache", v_cache)
     if k_cache.shape[1] == 0:
         raise ValueError(f"k_cache has shape {list(k_cache.shape)}; its page size, axis 1, must be at least 1")
+    check_pool(k_cache)
+
+
+def check_pool(k_cache: Tensor) -> None:
+    """Kernels take a page's number in 32 bits."""
+    if k_cache.shape[0] > MAX_ROWS:
+        raise ValueError(f"k_cache has {k_cache.shape[0]} pages; it must have at most {MAX_ROWS}")
 
 
 def check_table(page_table: Tensor, kv_lens: Tensor, q_offsets: Tensor | None, device: torch.device | None) -> None:

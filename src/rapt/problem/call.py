@@ -102,6 +102,10 @@ def check_row_limits(problem: Problem, keys_name: str) -> None:
             f"q has {problem.q_rows} tokens and {problem.group} heads for each KV head; "
             f"their product must be at most {MAX_ROWS}"
         )
+    if problem.batch * problem.heads > MAX_ROWS:
+        raise ValueError(
+            f"q has {problem.heads} heads in a batch of {problem.batch}; their product must be at most {MAX_ROWS}"
+        )
     if problem.kv_rows > MAX_ROWS:
         raise ValueError(f"{keys_name} holds {problem.kv_rows} keys; it must hold at most {MAX_ROWS}")
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 VECTOR_BYTES = 16
 
@@ -11,6 +12,14 @@ VECTOR_BYTES = 16
 def is_fake(tensor: object) -> bool:
     """A tracer's stand-in. Where it lies is unknown, so such questions wait for the real call."""
     return isinstance(tensor, FakeTensor)
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """False for a wrapper such as DTensor, and for PyTorch's lazy negations and zeros, which kernels would misread."""
+    kind = type(tensor)
+    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return isinstance(tensor, FakeTensor | FunctionalTensor)  # the real call is checked again
+    return not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def address(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_table
+from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_pool, check_table
 from rapt.problem.call import (
     AXES,
     PACKED,
@@ -20,7 +20,7 @@ from rapt.problem.call import (
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, Scoring, check_options, window_bounds
 from rapt.problem.spec import Addressing, Lengths, Problem
-from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_tensor, refuse_gradients
+from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_addressable, check_tensor, refuse_gradients
 
 
 def check_step(
@@ -49,7 +49,11 @@ def check_step(
 def layer_inputs(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, sinks: Tensor | None, k_scale: Scale | None, v_scale: Scale | None
 ) -> dict[str, Any]:
-    """The operands that change from layer to layer, given a valid q and valid caches."""
+    """The operands that change from layer to layer, given a q and caches of valid shapes, dtypes and devices."""
+    check_addressable("q", q)
+    check_addressable("k_cache", k_cache)
+    check_addressable("v_cache", v_cache)
+    check_pool(k_cache)
     return {
         "q": q.unsqueeze(0),
         "k": k_cache,

@@ -14,7 +14,9 @@ FP32_TINY = torch.finfo(torch.float32).tiny
 def wrong_type(name: str, value: object, needed: str) -> TypeError:
     if value is None or isinstance(value, bool | int | float | str):
         return TypeError(f"{name} is {value!r}; it must be {needed}")
-    return TypeError(f"{name} is of type {type(value).__name__}; it must be {needed}")
+    kind = type(value)
+    package = "numpy." if kind.__module__ == "numpy" else ""  # its bool has the name of Python's
+    return TypeError(f"{name} is of type {package}{kind.__name__}; it must be {needed}")
 
 
 def check_flag(name: str, value: object) -> None:
@@ -29,11 +31,13 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
-def integer(name: str, value: object, *, least: int) -> int:
+def integer(name: str, value: object, *, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int | Integral):
         raise wrong_type(name, value, "an integer")
     if int(value) < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} is {value}; it must be at most {most}")
     return int(value)
 
 

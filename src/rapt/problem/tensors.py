@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.memory import check_writable
+from rapt.problem.memory import check_writable, holds_its_values
 from rapt.problem.scalars import wrong_type
 
 FP8 = torch.float8_e4m3fn
@@ -23,6 +23,19 @@ def _is_transformed(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def check_addressable(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one")
+    if _is_transformed(tensor):
+        raise UnsupportedError(f"{name} is under forward-mode differentiation or torch.func; use torch.autograd")
+    if not torch.compiler.is_dynamo_compiling() and not holds_its_values(tensor):
+        if type(tensor) is Tensor:
+            raise TypeError(f"{name} is a lazy negation or zero, whose values are not in memory; pass its clone()")
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, which kernels cannot read; pass the tensor that it wraps"
+        )
+
+
 def check_tensor(
     name: str,
     value: object,
@@ -33,10 +46,7 @@ def check_tensor(
     """`value` as a strided tensor of one of `dtypes`, on `device` and with one axis for each name in `axes`."""
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a torch.Tensor")
-    if value.layout is not torch.strided or value.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one")
-    if _is_transformed(value):
-        raise UnsupportedError(f"{name} is under forward-mode differentiation or torch.func; use torch.autograd")
+    check_addressable(name, value)
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if device is not None and value.device != device:
