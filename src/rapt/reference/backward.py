@@ -16,6 +16,9 @@ from rapt.reference.dropout import dropout_factors
 from rapt.reference.rows import write_rows
 from rapt.reference.tiling import Tile, key_blocks, tiles
 
+# From here on, an LSE's rounding error shows in the weights.
+_COARSE_LSE = 2.0**8
+
 
 class _Sums(NamedTuple):
     """The gradients that several tiles add to, in fp32."""
@@ -34,6 +37,7 @@ class _Rows(NamedTuple):
     grad_out: Tensor
     lse: Tensor
     delta: Tensor  # what the softmax subtracts from the gradient of each of the row's weights
+    remainder: Tensor | float = 0.0  # what rounding took from the LSE
 
 
 def differentiate(problem: Problem, operands: Operands) -> None:
@@ -61,8 +65,11 @@ def _zeros(like: Tensor) -> Tensor:
 def _differentiate_tile(problem: Problem, operands: Operands, gradients: Gradients, sums: _Sums, tile: Tile) -> None:
     entry, token = blocks.query_rows(problem, tile)
     rows = _load_rows(problem, operands, gradients, tile, (entry, token))
-    if sums.sinks is not None and operands.sinks is not None:
-        weights = (blocks.split_heads(problem, operands.sinks.float()[None, :, None, None]) - rows.lse).exp()
+    coarse = rows.live & (rows.lse.abs() >= _COARSE_LSE)
+    if coarse.any() if coarse.is_cpu else problem.has_bias:
+        rows = rows._replace(remainder=_lse_remainder(problem, operands, tile, token, rows).where(coarse, 0))
+    if sums.sinks is not None:
+        weights = (_sink_exponents(problem, operands, rows) - rows.remainder).exp()
         sums.sinks.sub_((weights * rows.delta).where(rows.live, 0).sum((0, 3, 4)).flatten())
 
     grad_q = torch.zeros_like(rows.q)
@@ -90,6 +97,25 @@ def _load_rows(
     return _Rows(live, load(operands.q), grad_out, lse, delta)
 
 
+def _sink_exponents(problem: Problem, operands: Operands, rows: _Rows) -> Tensor:
+    if operands.sinks is None:
+        return torch.full_like(rows.lse, -math.inf)
+    return blocks.split_heads(problem, operands.sinks.float()[None, :, None, None]) - rows.lse
+
+
+def _lse_remainder(problem: Problem, operands: Operands, tile: Tile, token: Tensor, rows: _Rows) -> Tensor:
+    """Beside a bias of -1e9 on all n keys of a row, log(n) rounds to nothing, and each would weigh 1, not 1/n."""
+    total = _sink_exponents(problem, operands, rows).exp()
+    for block in key_blocks(problem, tile) if operands.k.numel() else ():
+        k, _ = blocks.load_keys(problem, operands, tile, block)
+        scores = blocks.add_biases(problem, operands, tile, block, blocks.products(problem, rows.q, k))
+        visible = blocks.visible(problem, operands, tile, block, token)
+        total += scores.sub_(rows.lse).exp_().where(visible, 0).sum(-1, keepdim=True)
+    # The LSE may be that of more keys than this call's, so only what rounding can explain is put back.
+    rounding = rows.lse.abs() * torch.finfo(torch.float32).eps
+    return total.log().where(total.log().abs() <= rounding, 0)
+
+
 def _differentiate_block(
     problem: Problem, operands: Operands, sums: _Sums, tile: Tile, block: range, rows: _Rows, visible: Tensor
 ) -> Tensor:
@@ -98,7 +124,8 @@ def _differentiate_block(
     k, v = (tensor.where(seen, 0) for tensor in blocks.load_keys(problem, operands, tile, block))
     scores = blocks.products(problem, rows.q, k)
     cap_slope = None if problem.softcap is None else 1 - (scores / problem.softcap).square()
-    weights = blocks.add_biases(problem, operands, tile, block, scores).sub_(rows.lse).exp_().where(visible, 0)
+    exponents = blocks.add_biases(problem, operands, tile, block, scores).sub_(rows.lse).sub_(rows.remainder)
+    weights = exponents.exp_().where(visible, 0)
 
     grad_out = rows.grad_out.flatten(2, 3)
     grad_weights, kept_weights = (grad_out @ v.mT).view_as(weights), weights
