@@ -5,8 +5,11 @@ import subprocess
 import sys
 from itertools import accumulate, pairwise
 
+import bounds
 import pytest
 import torch
+from hypothesis import strategies as st
+from properties import case_count, for_all, numbers
 
 import rapt
 from rapt.schedule import TileAssignment, assign_tiles
@@ -135,6 +138,20 @@ def test_the_kernels_match_the_host(kernel_device, monkeypatch, name):
     q, kv, heads, buckets, causal = PARALLEL_CASES[name]
     result = plan(q, kv, kernel_device, heads, buckets, causal=causal)
     assert bucket_lists(result) == bucket_lists(on_host(monkeypatch, q, kv, "cpu", heads, buckets, causal=causal))
+
+
+def test_any_lengths_give_the_host_s_lists(kernel_device, monkeypatch):
+    def holds(requests, heads, buckets, policy):
+        q, kv = map(list, zip(*requests, strict=True))
+        options = {"policy": policy, "max_tokens": 6000}
+        with bounds.enforced():
+            result = plan(q, kv, kernel_device, heads, buckets, **options)
+        assert bucket_lists(result) == bucket_lists(on_host(monkeypatch, q, kv, "cpu", heads, buckets, **options))
+
+    rows, keys = numbers(1500, 0, 1, 128, 129, -3), numbers(2000, 0, 1, -3) | st.sampled_from([2**40, INT32_MAX])
+    choices = numbers(9, 1), numbers(20, 1, 32), st.sampled_from(["parallel", "parallel", "greedy"])
+    count = case_count(50 if kernel_device.type == "cuda" else 3, share=0.05)
+    for_all(holds, st.lists(st.tuples(rows, keys), min_size=1, max_size=6), *choices, count=count)
 
 
 @policies

@@ -2,10 +2,13 @@
 
 import math
 
+import bounds
 import calls
 import pytest
 import torch
 from checks import assert_right, assert_rows_are, run
+from hypothesis import strategies as st
+from properties import case_count, for_all, numbers
 
 import rapt
 
@@ -62,3 +65,22 @@ def test_bad_arguments():
     ):
         with pytest.raises((ValueError, TypeError), match=name):
             rapt.merge(outs, lses)
+
+
+def test_any_parts_merge_as_the_definition_says(device):
+    def holds(count, rows, heads_first, spread):
+        outs, lses = torch.randn(count, rows, 3, 48, device=device).half(), torch.randn(count, rows, 3, device=device)
+        empty = torch.rand_like(lses) < 0.3
+        lses = (spread * lses).masked_fill(empty, -math.inf)
+        weights = lses.double().softmax(0).nan_to_num(0)
+        exact = (weights[..., None] * outs).sum(0), lses.double().logsumexp(0)
+        parts = [calls.embedded(out, pad=16) for out in outs.masked_fill(empty[..., None], math.nan)]
+        if heads_first:
+            parts[0] = parts[0].transpose(0, 1).contiguous().transpose(0, 1)
+        with bounds.enforced():
+            out, lse = rapt.merge(parts, [lse.clone() for lse in lses])
+        torch.testing.assert_close(out.double(), exact[0], rtol=torch.finfo(torch.float16).eps, atol=1e-5)
+        torch.testing.assert_close(lse.double(), exact[1], rtol=1e-6, atol=1e-5)
+
+    choices = st.sampled_from([2, 1, 9, 16]), numbers(5, 0, 1, 23), st.booleans(), st.sampled_from([1, 30, 1e4])
+    for_all(holds, *choices, count=case_count(10, share=0.02))

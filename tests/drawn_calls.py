@@ -1,0 +1,207 @@
+"""Draws attention calls for the property tests.
+
+A `Form` holds all that a kernel is compiled for. A `Case` adds what may vary without another compilation: lengths,
+strides, the band's bounds, the scale, page tables and the way to the call.
+"""
+
+import math
+from typing import NamedTuple
+
+import calls
+import torch
+from calls import SERVING, Geometry
+from hypothesis import strategies as st
+from properties import numbers
+
+PAGED = ("paged", "decode")
+DENSE = ("dense", "padded")
+STORAGES = ("varlen", "paged", "padded", "gaps", "decode", "dense")
+EVERYWHERE = ("window", "softcap", "sinks", "alibi", "int64", "misaligned", "scale<=0")
+NOT_ON_HOPPER = {"alibi", "bias", "mask", "fp8", "fp8-by-head", "latent", "misaligned", "scale<=0", "any-strides"}
+BF16 = torch.bfloat16
+
+
+class Form(NamedTuple):
+    storage: str
+    geometry: Geometry
+    features: str = ""
+    page_size: int = 16
+
+    def __str__(self):
+        return "-".join([self.storage, str(self.geometry.dim), *self.features.split()])
+
+    def has(self, *features):
+        return any(feature in self.features.split() for feature in features)
+
+    @property
+    def suits_hopper(self):
+        _, _, dim, v_dim, dtype = self.geometry
+        shaped = dim in (64, 128, 256) and v_dim is None and self.page_size % 16 == 0
+        return shaped and dtype != torch.float32 and not self.has(*NOT_ON_HOPPER)
+
+
+# Between them these have every storage, feature, dtype and kind of head dim, for each kernel family that takes it.
+FORMS = [
+    Form("dense", SERVING),
+    Form("dense", Geometry(3, 1, 256), "window deterministic"),
+    Form("padded", calls.DEFAULT, "softcap sinks dropout"),
+    Form("varlen", Geometry(4, 4, 128), "window int64 dropout deterministic"),
+    Form("gaps", Geometry(10, 2, 64, dtype=BF16), "sinks"),
+    Form("paged", SERVING),
+    Form("paged", Geometry(7, 1), "window softcap sinks int64", 48),
+    Form("paged", Geometry(2, 2, 256, dtype=BF16), "tree", 128),
+    Form("paged", calls.DEFAULT, "invariant window"),
+    Form("decode", Geometry(6, 2, 128), "sinks", 32),
+    Form("dense", Geometry(2, 1, 80), "bias misaligned"),
+    Form("padded", Geometry(4, 2, 32, dtype=BF16), "mask bias alibi window softcap"),
+    Form("varlen", Geometry(2, 2, 192, 128, BF16), "alibi scale<=0"),
+    Form("gaps", Geometry(2, 1, 16, dtype=torch.float32), "window sinks"),
+    Form("paged", SERVING, "fp8 tree softcap", 7),
+    Form("decode", calls.DEFAULT, "fp8-by-head alibi window misaligned", 1),
+    Form("decode", Geometry(16, 1, 576, 512, BF16), "latent", 64),
+]
+
+
+@st.composite
+def any_form(draw, storages=STORAGES, *, most_heads=8):
+    storage = draw(st.sampled_from(storages))
+    own = ("fp8", "fp8-by-head", "tree", "invariant", "latent") if storage in PAGED else ("dropout", "deterministic")
+    candidates = (*EVERYWHERE, "any-strides", *own, *(("bias", "mask") if storage in DENSE else ()))
+    features = [feature for feature in candidates if draw(st.sampled_from([False, False, True]))]
+    if "tree" in features:
+        features = [feature for feature in features if feature not in ("window", "alibi")]
+    groups = [
+        (heads, kv) for heads, kv in ((2, 1), (1, 1), (2, 2), (3, 1), (4, 2), (7, 1), (6, 3)) if heads <= most_heads
+    ]
+    dim = draw(st.sampled_from([16, 24, 64, 80, 17]))
+    v_dim = draw(st.sampled_from([16, dim] if "latent" in features else [dim, 8, 40]))
+    dtype = draw(st.sampled_from([torch.float16, BF16, torch.float32]))
+    geometry = Geometry(*draw(st.sampled_from(groups)), dim, v_dim, dtype)
+    return Form(storage, geometry, " ".join(features), draw(st.sampled_from([16, 1, 5, 48])))
+
+
+class Case(NamedTuple):
+    form: Form
+    lengths: list[tuple[int, int]]
+    scalars: dict  # the options that are not tensors
+    spare: int  # rows of padding
+    layout: str
+    spare_page: int  # what the table's unused entries hold
+    route: str  # of a paged call
+    through_lse: bool
+
+
+@st.composite
+def cases(draw, forms, *, longest):
+    """`longest` bounds the queries and the keys of a sequence."""
+    form = draw(forms)
+    edges = (37, 0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 1023, 1025)
+    queries, keys = (numbers(*(edge for edge in edges if edge < most), most) for most in longest)
+    lengths = [(draw(queries), draw(keys)) for _ in range(draw(st.sampled_from([2, 1, 3, 4])))]
+    if form.storage == "dense":
+        lengths = [tuple(max(length, 1) for length in lengths[0])] * len(lengths)
+    if form.storage == "decode":
+        lengths = [(1, keys) for _, keys in lengths]
+    if form.has("tree"):
+        lengths = [(queries, max(queries, keys)) for queries, keys in lengths]
+
+    reach = numbers(20, 0, 1, 63, 64, 128)
+    scalars = {
+        "causal": draw(st.sampled_from([True, False])),
+        "align": draw(st.sampled_from(["bottom_right", "bottom_right", "top_left"])),
+        "scale": draw(st.sampled_from([-0.2, 0.0] if form.has("scale<=0") else [None, 0.03, 0.2])),
+    }
+    if not form.has("tree"):
+        scalars["window"] = draw(reach if form.has("window") else st.sampled_from([None, -1])), draw(st.none() | reach)
+    for name, values in {"softcap": [4.0, 1.5, 50.0], "dropout": [0.25, 0.1, 0.6]}.items():
+        if form.has(name):
+            scalars[name.replace("dropout", "dropout_p")] = draw(st.sampled_from(values))
+    scalars |= {name: True for name in ("invariant", "deterministic") if form.has(name)}
+    return Case(
+        form,
+        lengths,
+        scalars,
+        spare=draw(st.sampled_from([2, 3, 70] if form.suits_hopper else [2, 0, 70])),  # it takes no empty tensor
+        layout=draw(st.sampled_from(["bshd", "bhsd", "sbhd"])),
+        spare_page=draw(st.sampled_from([0, -1, 2**31 - 1])),
+        route=draw(st.sampled_from(["refreshed plan", "call", "plan from metadata"])),
+        through_lse=draw(st.sampled_from([True, False])),
+    )
+
+
+def _one_of(*choices):
+    return choices[torch.randint(len(choices), ())]
+
+
+def restrided(tensor, form):
+    """The same values with their axes stored in any order, and NaN around their rows."""
+    outer = tensor.ndim if form.has("any-strides") else tensor.ndim - 1
+    order = [*torch.randperm(outer).tolist(), *range(outer, tensor.ndim)]
+    pad = _one_of(0, 1, 3) if form.has("any-strides") else _one_of(0, 16)
+    stored = calls.embedded(tensor.permute(order), offset=1 if form.has("misaligned") else _one_of(0, 16), pad=pad)
+    return stored.movedim(list(range(tensor.ndim)), order)
+
+
+def _paged_call(case, sequences):
+    form, device = case.form, sequences[0].q.device
+    v_dim = sequences[0].v.shape[-1]
+    if form.has("latent"):
+        sequences = [calls.Sequence(q, k, k[..., :v_dim]) for q, k, _ in sequences]
+    decode, pages = form.storage == "decode", max(-(-keys // form.page_size) for _, keys in case.lengths)
+    width = pages + _one_of(0, 1, 9)
+    call = calls.paged(sequences, form.page_size, decode=decode, tail=0 if decode else case.spare, width=width)
+    left = case.scalars.get("window", (None, None))[0]
+    if left not in (None, -1) and case.scalars["align"] == "bottom_right":
+        call = calls.without_old_pages(call, left)
+    table = call.arguments["page_table"]
+    call = call.replace(page_table=table.where(table != 0, case.spare_page))
+    if form.has("fp8", "fp8-by-head"):
+        by_head = [0.01 + torch.rand(form.geometry.kv_heads, device=device) for _ in "kv"]
+        k_scale, v_scale = by_head if form.has("fp8-by-head") else (0.013, 0.4)
+        call = calls.quantised(call, k_scale, k_scale if form.has("latent") else v_scale)
+    return call
+
+
+def _tensor_options(case, call):
+    form, q = case.form, call.arguments["q"]
+    batch, heads, options = len(case.lengths), form.geometry.heads, {}
+    if form.has("sinks"):
+        options["sinks"] = 2 + 2 * torch.rand(heads, device=q.device)
+    if form.has("alibi"):
+        options["alibi_slopes"] = torch.rand(_one_of((heads,), (batch, heads)), device=q.device) / 8
+    if form.has("tree"):
+        width = max(queries for queries, _ in case.lengths) + _one_of(1, 9)
+        options["tree_mask"] = torch.rand(len(q), width, device=q.device) < 0.6
+    for name in filter(form.has, ("bias", "mask")):
+        rows, keys = (call.arguments[side].shape[case.layout.index("s")] for side in "qk")
+        shape = _one_of(1, batch), _one_of(1, heads), _one_of(1, rows), -(-keys // 16) * 16
+        values = torch.randn(shape, device=q.device)
+        options[name] = (values.to(q.dtype) if name == "bias" else values < 0.5)[..., :keys]
+    return options
+
+
+def build(case, device):
+    """Returns the call and its options."""
+    form = case.form
+    sequences = calls.random_sequences(case.lengths, device, form.geometry)
+    if form.storage in PAGED:
+        call = _paged_call(case, sequences)
+    elif form.storage in DENSE:
+        call = calls.dense(sequences, case.layout, pad=case.spare if form.storage == "padded" else None)
+    else:
+        gap = _one_of(0, 1, 66) if form.storage == "gaps" else None
+        call = calls.varlen(sequences, gap=gap, head=_one_of(0, 5), tail=case.spare)
+
+    tensors = {name: value for name, value in call.arguments.items() if isinstance(value, torch.Tensor)}
+    views = {name: restrided(tensor, form) for name, tensor in tensors.items() if tensor.ndim > 2}
+    if form.has("latent"):
+        views["v_cache"] = views["k_cache"][..., : views["v_cache"].shape[-1]]
+    if form.has("int64"):
+        views |= {name: calls.strided_int64(x) for name, x in tensors.items() if x.dtype == torch.int32}
+    call = call.replace(**views)
+    return call, case.scalars | _tensor_options(case, call)
+
+
+def dirty_output(case, call):
+    q, v_dim = call.arguments["q"], call.sequences[0].v.shape[-1]
+    return restrided(q.new_full((*q.shape[:-1], v_dim), math.nan), case.form)

@@ -1,0 +1,94 @@
+"""Any call matches fp64, in its results and its gradients. `properties.py` says how to run more cases."""
+
+import bounds
+import checks
+import gradients
+import pytest
+import torch
+from conftest import HOPPER, PORTABLE
+from drawn_calls import FORMS, PAGED, any_form, build, cases, dirty_output, restrided
+from hypothesis import strategies as st
+from properties import case_count, for_all
+
+import rapt
+
+DROPOUT_SEED = 7
+OF_THE_LAYER = ("q", "k_cache", "v_cache", "k_scale", "v_scale", "sinks")
+ON_A_GPU = [
+    pytest.param(*backend.values, form, marks=backend.marks, id=f"{backend.id}-{form}")
+    for form in FORMS
+    for backend in ((PORTABLE, HOPPER) if form.suits_hopper else (PORTABLE,))
+]
+
+
+def dropout_gains(case, device):
+    """Each sequence's [heads, queries, keys], seen through one-hot values on the torch back end."""
+    heads, p = case.form.geometry.heads, case.scalars["dropout_p"]
+    rows, keys = (max(*side, 1) for side in zip(*case.lengths, strict=True))
+    q, k = (torch.zeros(len(case.lengths), *sizes, 1, device=device) for sizes in ((rows, heads), (keys, 1)))
+    slices = []
+    for columns in torch.eye(keys, device=device).split(512, dim=1):
+        torch.manual_seed(DROPOUT_SEED)
+        v = columns[:, None].expand(len(q), -1, -1, -1)
+        slices.append(rapt.attention(q, k, v, dropout_p=p, pipeline="torch"))
+    gains = (torch.cat(slices, -1).transpose(1, 2) != 0).double() / (1 - p)
+    return [own[:, :queries, :keys] for own, (queries, keys) in zip(gains, case.lengths, strict=True)]
+
+
+def run_planned(backend, case, call, options):
+    arguments = call.arguments | options
+    layer = {name: arguments.pop(name) for name in OF_THE_LAYER if name in arguments}
+    if case.route == "plan from metadata":
+        plan = rapt.plan_paged(**arguments, pipeline=backend.name)
+    else:
+        kv_lens = arguments["kv_lens"].clone()
+        arguments["kv_lens"].copy_(kv_lens.flip(0) // 2)
+        plan = rapt.plan_paged(*(layer[name] for name in OF_THE_LAYER[:3]), **arguments, pipeline=backend.name)
+        arguments["kv_lens"].copy_(kv_lens)
+        plan.refresh()
+    return plan.run(**layer, out=dirty_output(case, call), return_lse=True)
+
+
+def run_case(backend, case, call, options):
+    """Returns the output, the LSE and, unless the call is paged, both passes."""
+    if case.form.storage not in PAGED:
+        torch.manual_seed(DROPOUT_SEED)
+        strides = {
+            "through_lse": case.through_lse,
+            "restride": lambda x: x if x.dtype == torch.float32 else restrided(x, case.form),
+        }
+        done = gradients.run(backend, call, **strides, **options)
+        return done.out, done.lse, done
+    if case.route == "call":
+        return *checks.run(backend, call, out=dirty_output(case, call), **options), None
+    with checks.dirty_allocations():
+        return *run_planned(backend, case, call, options), None
+
+
+def assert_cases_are_right(backend, forms, longest, count):
+    def is_right(case):
+        call, options = build(case, backend.device)
+        with bounds.enforced():
+            out, lse, done = run_case(backend, case, call, options)
+        if case.form.has("dropout"):
+            options["gains"] = dropout_gains(case, backend.device)
+        checks.assert_right(call, out, lse, fewest_rows=32, **options)
+        if done is not None:
+            gradients.assert_right(call, done, by_rows=True, **options)
+
+    for_all(is_right, cases(forms, longest=longest), count=count)
+
+
+@pytest.mark.parametrize(("backend", "form"), ON_A_GPU)
+def test_each_compiled_form(backend, form):
+    longest = (300, 4000) if form.storage in PAGED else (400, 700)
+    assert_cases_are_right(backend, st.just(form), longest, case_count(8, share=1 / len(ON_A_GPU)))
+
+
+@pytest.mark.parametrize("storages", [PAGED, ("padded", "dense"), ("gaps", "varlen")], ids="-".join)
+def test_any_form(cpu_backend, storages):
+    if cpu_backend.interpreted:
+        forms, longest, usual = any_form(storages, most_heads=3), (66, 1100 if storages is PAGED else 130), 5
+    else:
+        forms, longest, usual = any_form(storages), (140, 600), 40
+    assert_cases_are_right(cpu_backend, forms, longest, case_count(usual, share=1 / 3))
