@@ -1,6 +1,7 @@
 """Group sizes, head dims and dtypes."""
 
 import calls
+import interpreter
 import pytest
 import torch
 from calls import Geometry
@@ -25,6 +26,24 @@ def test_group_sizes(backend, heads, kv_heads, store):
         v[:] = 1 + torch.arange(kv_heads, device=backend.device)[:, None]
     out, _ = run(backend, store(sequences), causal=True)
     assert_rows_are(out.movedim(-2, 0), [head // (heads // kv_heads) + 1 for head in range(heads)])
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(28, 4), (40, 8), (24, 4), (71, 1), (128, 1)])
+def test_decode_with_the_groups_of_real_models(backend, heads, kv_heads):
+    (sequence,) = calls.random_sequences([(1, 20)], backend.device, Geometry(heads, kv_heads))
+    sequence.v[:] = 1 + torch.arange(kv_heads, device=backend.device)[:, None]
+    with interpreter.two_workers(backend):
+        out, _ = run(backend, calls.paged([sequence], decode=True), causal=True)
+    assert_rows_are(out[0], [head // (heads // kv_heads) + 1 for head in range(heads)])
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(80, 80), (96, 96), (192, 128), (576, 512)])
+def test_decode_with_other_head_dims(general_backend, dim, v_dim):
+    sequences = calls.random_sequences([(1, 65)], general_backend.device, Geometry(2, 1, dim, v_dim))
+    call = calls.paged(sequences, decode=True)
+    padded = {name: calls.embedded(call.arguments[name], pad=16) for name in ("q", "k_cache", "v_cache")}
+    with interpreter.two_workers(general_backend):
+        check(general_backend, call.replace(**padded), causal=True)
 
 
 def test_odd_group_decode(backend):

@@ -34,10 +34,12 @@ def test_queries_past_2_to_the_31(gpu_backend):
 
 
 @pytest.mark.parametrize("kind", ["dense", "varlen"])
-def test_65537_requests(gpu_backend, kind):
-    batch, device = 65537, gpu_backend.device
+@pytest.mark.parametrize(("batch", "kv_heads"), [(65537, 2), (8193, 8)])
+def test_more_requests_or_heads_than_a_grid_s_later_axes_hold(gpu_backend, kind, batch, kv_heads):
+    device = gpu_backend.device
     q, k, v = (
-        torch.zeros(batch, heads, 64, dtype=torch.float16, device=device, requires_grad=True) for heads in (4, 2, 2)
+        torch.zeros(batch, heads, 64, dtype=torch.float16, device=device, requires_grad=True)
+        for heads in (2 * kv_heads, kv_heads, kv_heads)
     )
     if kind == "dense":
         out = rapt.attention(q[:, None], k[:, None], v[:, None], pipeline=gpu_backend.name)[:, 0]
@@ -45,7 +47,7 @@ def test_65537_requests(gpu_backend, kind):
         offsets = torch.arange(batch + 1, dtype=torch.int32, device=device)
         out = rapt.varlen_attention(q, k, v, offsets, offsets, pipeline=gpu_backend.name)
     values = torch.arange(batch, device=device) % 251
-    dq, dk, dv = torch.autograd.grad(out, (q, k, v), values.half()[:, None, None].repeat(1, 4, 64))
+    dq, dk, dv = torch.autograd.grad(out, (q, k, v), values.half()[:, None, None].repeat(1, 2 * kv_heads, 64))
     assert_rows_are(dq, 0)
     assert_rows_are(dk, 0)
     assert_rows_are(dv, 2 * values)

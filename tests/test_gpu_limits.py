@@ -63,11 +63,12 @@ def test_packed_tokens_past_2_to_the_31(gpu_backend):
 
 
 @pytest.mark.parametrize("kind", ["dense", "varlen", "paged"])
-def test_65537_requests(gpu_backend, kind):
-    batch, device = 65537, gpu_backend.device
+@pytest.mark.parametrize(("batch", "kv_heads"), [(65537, 2), (8193, 8)])
+def test_more_requests_or_heads_than_a_grid_s_later_axes_hold(gpu_backend, kind, batch, kv_heads):
+    device = gpu_backend.device
     values = torch.arange(batch, device=device) % 251
-    q = torch.zeros(batch, 4, 64, dtype=torch.float16, device=device)
-    v = values.half()[:, None, None].repeat(1, 2, 64)
+    q = torch.zeros(batch, 2 * kv_heads, 64, dtype=torch.float16, device=device)
+    v = values.half()[:, None, None].repeat(1, kv_heads, 64)
     offsets = torch.arange(batch + 1, dtype=torch.int32, device=device)
     if kind == "dense":
         fn, arguments = rapt.attention, {"q": q[:, None], "k": v[:, None], "v": v[:, None]}
@@ -80,3 +81,13 @@ def test_65537_requests(gpu_backend, kind):
     out, lse = run(gpu_backend, calls.Call(fn, arguments, [], []), causal=True)
     assert_rows_are(out, values)
     assert_rows_are(lse, 0)
+
+
+def test_append_and_merge_for_65537_requests():
+    values = torch.arange(65537, device="cuda") % 251
+    rows = values.half()[:, None, None].repeat(1, 2, 64)
+    caches = rows.new_zeros(2, len(rows), 1, 2, 64).unbind()
+    table = torch.arange(len(rows), dtype=torch.int32, device="cuda")[:, None]
+    rapt.append_kv(rows, 3 * rows, *caches, table, torch.ones_like(table[:, 0]))
+    out, _ = rapt.merge(caches, [torch.zeros(len(rows), 1, 2, device="cuda")] * 2)
+    assert_rows_are(out, 2 * values)

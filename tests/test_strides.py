@@ -2,9 +2,14 @@
 
 import math
 
+import bounds
 import calls
+import gradients
+import pytest
 import torch
-from checks import check
+from checks import assert_rows_are, check
+
+import rapt
 
 
 def test_views_of_packed_qkv(backend):
@@ -69,3 +74,34 @@ def test_strided_sinks_slopes_and_tree_mask(general_backend):
     options = {"sinks": torch.randn(4, 3, device=device)[:, 1], "alibi_slopes": torch.rand(4, 2, device=device).T}
     check(general_backend, call, causal=True, **options)
     check(general_backend, call, tree_mask=(torch.rand(6, 10, device=device) < 0.5).T)
+
+
+def far_apart(tensors):
+    """Views of one storage whose entries along axis 0 start 2^30 elements apart. A CPU maps only what is touched."""
+    storage = torch.empty(2**31 + len(tensors) * 2**16, dtype=torch.float16, device=tensors[0].device)
+    strides = ((2**30, *tensor.stride()[1:]) for tensor in tensors)
+    return [storage.as_strided(x.shape, next(strides), index * 2**16).copy_(x) for index, x in enumerate(tensors)]
+
+
+@pytest.mark.xdist_group("large")
+def test_gradients_of_batch_entries_past_2_to_the_31(kernel_backend):
+    call = calls.dense(calls.random_sequences([(16, 32)] * 3, kernel_backend.device, calls.lean(kernel_backend)))
+    q, k, v = (call.arguments[name] for name in "qkv")
+    *views, out_grad, bias = far_apart([q, k, v, q, torch.randn(3, 1, 16, 32).to(q)])
+    options = {} if kernel_backend.name == "hopper" else {"bias": bias}
+    call = call.replace(**dict(zip("qkv", views, strict=True)))
+    with bounds.enforced():
+        # Through `data`, or autograd would take the write for a change of q, k and v.
+        gradients.check(kernel_backend, call, restride=out_grad.data.copy_, **options)
+
+
+@pytest.mark.xdist_group("large")
+def test_append_and_merge_past_2_to_the_31(kernel_device):
+    rows = torch.arange(1, 4, device=kernel_device).half()[:, None, None].repeat(1, 2, 64)
+    empty = rows.new_zeros(3, 1, 2, 64)
+    k, v, k_cache, v_cache, out = far_apart([rows, 3 * rows, empty, empty, empty])
+    table, kv_lens = calls.ints([[2], [0], [1]], kernel_device), calls.ints([1] * 3, kernel_device)
+    with bounds.enforced():
+        rapt.append_kv(k, v, k_cache, v_cache, table, kv_lens)
+        rapt.merge([k_cache, v_cache], [torch.zeros(3, 1, 2, device=kernel_device)] * 2, out=out)
+    assert_rows_are(out, [4, 6, 2])

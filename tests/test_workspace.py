@@ -89,3 +89,15 @@ class TestBounds:
     def test_that_of_a_batch_covers_all_smaller_batches(self, target, pipeline):
         sizes = [decode_bytes(target, pipeline, requests, 192) for requests in range(1, 600)]
         assert sizes == sorted(sizes)
+
+    def test_that_of_a_dense_call_with_lengths_covers_all_smaller_dense_calls(self, target, pipeline):
+        """Without lengths a large call needs none, while a small one may split its keys."""
+
+        def dense_bytes(batch, queries, with_lengths=False):
+            q, kv = (torch.empty(batch, n, 8, 128, dtype=torch.bfloat16, device="meta") for n in (queries, 30_000))
+            kv_lens = torch.empty(batch, dtype=torch.int32, device="meta") if with_lengths else None
+            options = {"kv_lens": kv_lens, "target": target, "pipeline": pipeline}
+            return rapt.explain(rapt.attention, q, kv, kv, **options).workspace_bytes
+
+        sizes = [dense_bytes(batch, queries) for batch in (1, 2, 5, 17, 64) for queries in (1, 16, 100, 512)]
+        assert 0 < max(sizes) <= dense_bytes(64, 512, with_lengths=True)
