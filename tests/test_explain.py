@@ -9,6 +9,7 @@ from calls import Geometry
 from checks import assert_right
 
 import rapt
+from rapt.cli.app import run
 
 GPUS = ["sm80", "sm86", "sm90", "gfx942", "gfx950"]
 
@@ -135,3 +136,14 @@ def test_bad_arguments():
         explain_dense("sm90", window=(-5, 0))
     with pytest.raises((ValueError, TypeError), match="fn"):
         rapt.explain(torch.softmax, meta(3), target="sm90")
+
+
+def test_the_command_passes_on_dropout_and_determinism(capsys):
+    def backward_bytes(*flags):
+        assert run(["explain", "--target", "sm90", *flags]) == 0
+        return int(re.search(r"backward workspace +(\d+)", capsys.readouterr().out)[1])
+
+    assert backward_bytes("--deterministic") > backward_bytes() == backward_bytes("--dropout", "0.1")
+    for flags, cause in (("--dropout 1.5", "below 1"), ("paged --deterministic", "for dense and varlen calls")):
+        assert run(["explain", *flags.split()]) == 2
+        assert cause in capsys.readouterr().err

@@ -9,12 +9,16 @@ import typer
 import rapt
 from rapt.cli.bench import bench
 from rapt.cli.demo import demo
+from rapt.cli.doctor import doctor
 from rapt.cli.explain import explain
 from rapt.cli.output import CommandError
+from rapt.cli.pipelines import pipelines
 from rapt.cli.plan import plan
+from rapt.cli.tune import tune
+from rapt.cli.warm import warm
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, bench, explain, plan):
+for command in (demo, bench, explain, plan, pipelines, warm, tune, doctor):
     app.command()(command)
 
 

@@ -28,6 +28,8 @@ def explain(
     window: flags.Window = None,
     softcap: flags.Softcap = None,
     bias: flags.Bias = False,
+    dropout: flags.Dropout = None,
+    deterministic: flags.Deterministic = False,
     invariant: flags.Invariant = False,
     pipeline: flags.Pipeline = None,
     target: flags.Target = None,
@@ -37,6 +39,7 @@ def explain(
         shape = flags.shape_from_flags(kind, context.params)
         arch = flags.target_hardware(target).arch
         function, arguments, options = make_inputs(shape, "meta").public_call()
-        explanation = rapt.explain(function, *arguments, **options, invariant=invariant, pipeline=pipeline, target=arch)
+        options |= {"dropout_p": dropout or 0.0, "deterministic": deterministic, "invariant": invariant}
+        explanation = rapt.explain(function, *arguments, **options, pipeline=pipeline, target=arch)
     say(f"{describe_shape(shape)}; on {arch}\n")
     say(str(explanation))

@@ -1,4 +1,4 @@
-"""The flags that describe a call, shared by `rapt explain` and `rapt plan`."""
+"""The flags that describe a call, shared by `rapt explain`, `plan`, `tune` and `warm`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -33,6 +33,8 @@ Causal = Annotated[bool | None, typer.Option("--causal/--no-causal", help="Defau
 Window = Annotated[int | None, typer.Option(min=0, max=MAX_ROWS, help="Earlier keys that a query sees.")]
 Softcap = Annotated[float | None, typer.Option(help="Cap the scores with tanh at this value.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias matrix to a dense call.")]
+Dropout = Annotated[float | None, typer.Option(help="Drop this share of a dense or varlen call's weights.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Ask for the same gradient bits every run.")]
 Invariant = Annotated[bool, typer.Option("--invariant", help="Ask a paged call for batch-invariant bits.")]
 Pipeline = Annotated[str | None, typer.Option(help="Force a pipeline or back end.")]
 Target = Annotated[
@@ -56,6 +58,9 @@ def shape_from_flags(kind: Addressing, flags: Mapping[str, Any]) -> Shape:
     for flag, needed in needs.items():
         if flags.get(flag) and kind is not needed:
             raise ValueError(f"--{flag.replace('_', '-')} is for {needed.value} calls, and this one is {kind.value}")
+    for flag in ("dropout", "deterministic"):
+        if flags.get(flag) and is_paged:
+            raise ValueError(f"--{flag} is for dense and varlen calls, and this one is paged")
     if flags["dtype"] not in DTYPES:
         raise ValueError(f"--dtype is {flags['dtype']!r}; it must be one of {', '.join(DTYPES)}")
     v_dim = flags["v_dim"] or flags["dim"]

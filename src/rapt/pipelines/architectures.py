@@ -42,6 +42,8 @@ class Architecture(NamedTuple):
     reads_shared: bool = False
     # A tall tile's forward kernel may keep one more buffer busy than it loads ahead.
     holds_a_block: bool = False
+    # Queries stay in shared memory. AMD's only pass through on their way to registers.
+    holds_queries: bool = True
     # The first release of Triton that compiles the kernels for it.
     least_triton: tuple[int, int] | None = None
 
@@ -72,10 +74,14 @@ SMALL_AMPERE = AMPERE._replace(targets=("sm86", "sm89"))
 HOPPER = AMPERE._replace(targets=("sm90",), reads_shared=True, holds_a_block=True)
 BLACKWELL = HOPPER._replace(targets=("sm100",), limits=(_FITS_SHARED_MEMORY, _FITS_TENSOR_MEMORY))
 SMALL_BLACKWELL = AMPERE._replace(targets=("sm120",), holds_a_block=True)
-CDNA3 = Architecture(("gfx942",), (_FITS_SHARED_MEMORY,), (_SUMS_FIT_WAVES, _STAGED_IN_REGISTERS), lookahead=1)
+CDNA3 = Architecture(
+    ("gfx942",), (_FITS_SHARED_MEMORY,), (_SUMS_FIT_WAVES, _STAGED_IN_REGISTERS), lookahead=1, holds_queries=False
+)
 CDNA4 = CDNA3._replace(targets=("gfx950",))
 # Waves of 32. Triton 3.6 knows the name, but its LLVM does not come back from the kernel.
-GFX1250 = Architecture(("gfx1250",), (_FITS_TWICE,), (_SUMS_FIT_REGISTERS,), lookahead=1, least_triton=(3, 7))
+GFX1250 = CDNA3._replace(
+    targets=("gfx1250",), limits=(_FITS_TWICE,), economies=(_SUMS_FIT_REGISTERS,), least_triton=(3, 7)
+)
 # It takes Hopper's backward tiles, so that the CPU checks what the H100 runs.
 INTERPRETED = AMPERE._replace(targets=(), reads_shared=True)
 

@@ -39,13 +39,13 @@ PLAIN = "plain"
 EVERYTHING = "everything"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-_UNPAGED = {
+_UNPAGED: dict[str, Fields] = {
     "dense": {},
     "padded": {"ragged_q": True, "ragged_kv": True},
     "varlen": {"addressing": Addressing.VARLEN, "ragged_q": True, "ragged_kv": True},
 }
 _CACHE = {"addressing": Addressing.PAGED, "page_size": 16, "kv_rows": 3072, "ragged_kv": True}
-_PAGED = {"prefill": _CACHE | {"ragged_q": True}, "decode": _CACHE | {"q_rows": 2}}
+_PAGED: dict[str, Fields] = {"prefill": _CACHE | {"ragged_q": True}, "decode": _CACHE | {"q_rows": 2}}
 _BATCHES, _ALL = ("dense", "padded"), (*_UNPAGED, *_PAGED)
 _FP8, _CAPPED = {"kv_dtype": torch.float8_e4m3fn}, {"band": Band(100, 7), "softcap": 30.0}
 _EVERY_SCORE = _CAPPED | {"has_alibi": True, "has_bias": True, "has_mask": True}
@@ -59,9 +59,10 @@ _SHARED_FEATURES = (
     Feature("alibi", _ALL, {"has_alibi": True}),
     Feature("mask", _BATCHES, {"has_mask": True}),
 )
+COMMON_CALL = Problem(Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2, 128, 128, 512, 512, 0.1, Band(None, 0))
 _ATTENTION = Family(
     catalog.PIPELINES,
-    Problem(Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2, 128, 128, 512, 512, 0.1, Band(None, 0)),
+    COMMON_CALL,
     {name: {"dtype": dtype, "kv_dtype": dtype} for name, dtype in _DTYPES.items()},
     ((64, 64), (128, 128), (256, 256), (96, 96), (192, 128), (512, 512), (576, 512)),
     _UNPAGED | _PAGED,

@@ -24,6 +24,8 @@ COMMON_RULES = (
     ),
 )
 POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
+# Each buffer of keys or values needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
+_RING_BARRIERS = 7
 
 RULES = (
     *COMMON_RULES,
@@ -74,7 +76,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and problem.dim == 128:
         stages, others = (2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
-    return list(map(Buffers._make, dict.fromkeys([stages, *others])))
+    return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= _RING_BARRIERS]
 
 
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers, rows: int = 128) -> tiled.Config:

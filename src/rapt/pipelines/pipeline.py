@@ -26,7 +26,7 @@ NEVER_RUN = Rule(lambda problem, hardware: False, "has never run on a GPU, so it
 
 
 class Tiles(NamedTuple):
-    """A pipeline's freedom, which `rapt tune` searches and a table pins. A *tile* is a NamedTuple of integers.
+    """What `rapt tune` searches and a table pins. A *tile* is a NamedTuple of integers.
 
     Tiles follow a call's form and never its batch or lengths, so that a server's steps share one compiled kernel.
     """

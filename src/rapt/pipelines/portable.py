@@ -94,6 +94,17 @@ def fits(problem: Problem, hardware: Hardware, tile: Tile) -> bool:
     return obeys(architecture(hardware).limits, footprint(problem, hardware, tile), hardware)
 
 
+def _least_bytes(problem: Problem, hardware: Hardware) -> int:
+    """The shared memory of the smallest tile, more closely than `footprint` has it."""
+    query_bytes = architecture(hardware).holds_queries * _widths(problem)[0] * problem.dtype.itemsize
+    return _SHORTEST * (_key_bytes(problem) + query_bytes) + 2 * KIB
+
+
+def _has_room(problem: Problem, hardware: Hardware) -> bool:
+    holds_queries = hardware.is_gpu and architecture(hardware).holds_queries
+    return not holds_queries or _least_bytes(problem, hardware) <= hardware.shared_bytes
+
+
 def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
     (rows, keys), lookahead = _preferred_block(problem), architecture(hardware).lookahead
     while not fits(problem, hardware, tile_of(problem, rows, keys, lookahead)):
@@ -106,6 +117,8 @@ def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
         elif rows > _SHORTEST:
             rows //= 2
         else:
+            # Without lookahead, K and V take turns in one buffer.
+            lookahead = lookahead if _least_bytes(problem, hardware) <= hardware.shared_bytes else 0
             break
     return tile_of(problem, rows, keys, lookahead)
 
@@ -157,6 +170,17 @@ def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, ope
     tiled.launch(forward.launch, problem, config, lists, operands)
 
 
+_HAS_ROOM = Rule(
+    _has_room,
+    "needs more shared memory than {hardware.arch} has for head dims {problem.dim} and {problem.v_dim} in "
+    "{problem.dtype}",
+)
 FORWARD = Pipeline(
-    "portable.forward", RULES, configure, tiled.lay_out, tiled.schedule, _launch, tiles=Tiles(_choices, configure_tile)
+    "portable.forward",
+    (*RULES, _HAS_ROOM),
+    configure,
+    tiled.lay_out,
+    tiled.schedule,
+    _launch,
+    tiles=Tiles(_choices, configure_tile),
 )

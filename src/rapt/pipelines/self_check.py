@@ -44,7 +44,7 @@ def is_needed(pipeline: Pipeline) -> bool:
 
 def is_trusted(selection: Selection, hardware: Hardware) -> bool:
     """All that a call pays, once its pipeline has been seen."""
-    return selection.pipeline.name in _trusted or hardware.index is None
+    return selection.pipeline.name in _trusted or hardware.device_index is None
 
 
 def vetted(
@@ -86,18 +86,20 @@ def _check(selection: Selection, make_trial: MakeTrial, hardware: Hardware, devi
         if name in _trusted or any(failure.pipeline == name for failure in failures):
             return
         with torch.cuda.device(device.index if device.type == "cuda" else -1), torch.no_grad():
-            fault = _fault(make_trial(selection, hardware, device))
+            fault = fault_in(make_trial(selection, hardware, device))
         if fault is None:
             _trusted.add(name)
             return
         reason = f"failed its self-check under Triton {releases.triton_release()}: {fault}"
         failures += (Obstacle(name, reason),)
     proven = " or ".join(releases.RUN_ON_HARDWARE)
-    message = f"Rapt will not use {name}, which {reason}. Slower kernels take its calls. It passes on Triton {proven}."
+    message = (
+        f"Rapt will not use {name}, which {reason}. Slower kernels take its calls. Triton {proven} is known to work."
+    )
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _fault(trial: Trial) -> str | None:
+def fault_in(trial: Trial) -> str | None:
     """If the portable kernel fails, or memory runs out, that is no verdict: it is raised, and the next call retries."""
     expected = trial.portable()
     try:
@@ -105,10 +107,7 @@ def _fault(trial: Trial) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        while error.__cause__ is not None and isinstance(error.__cause__, Exception):
-            error = error.__cause__  # Triton wraps it once for each jit function on the way
-        last_line = "".join(str(error).strip().splitlines()[-1:])
-        return f"it did not compile or launch ({type(error).__name__}: {last_line[:200]})"
+        return f"it did not compile or launch ({root_cause(error)})"
     epsilon = torch.finfo(trial.dtype).eps
     for name, reference in expected.items():
         reference = reference.float()
@@ -117,3 +116,10 @@ def _fault(trial: Trial) -> str | None:
         if not (mean <= _MEAN_TOLERANCE * epsilon and peak <= _PEAK_TOLERANCE * epsilon):
             return f"its {name} differs from the portable kernel's, by {mean:.1e} overall and {peak:.1e} at most"
     return None
+
+
+def root_cause(error: BaseException) -> str:
+    """In one line. Triton wraps an error once for each jit function on the way, and quotes the source before it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[-1:])[:200]}"

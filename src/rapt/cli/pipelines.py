@@ -1,0 +1,18 @@
+"""`rapt pipelines`: what each pipeline takes, and where."""
+
+from typing import Annotated
+
+import typer
+
+from rapt.cli.output import bad_input_as_error, print_table
+from rapt.pipelines.variants import SUPPORT_HEADER, support_rows
+from rapt.problem.hardware import TARGETS, named_hardware
+
+
+def pipelines(
+    target: Annotated[str | None, typer.Option(help=f"One of {', '.join(TARGETS)}. Default: all.")] = None,
+) -> None:
+    """List the pipelines, best first, with the GPUs, dtypes, head dims and features that each takes."""
+    with bad_input_as_error():
+        machines = TARGETS.values() if target is None else [named_hardware(target)]
+    print_table(SUPPORT_HEADER, support_rows(machines))

@@ -1,0 +1,121 @@
+"""`rapt tune`: find the fastest tiles for some shapes on this machine's GPU, and write them to a table."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from rapt.bench.results import describe_environment
+from rapt.bench.timing import time_calls
+from rapt.cli import shape_flags as flags
+from rapt.cli.lengths import describe_shape
+from rapt.cli.output import CommandError, bad_input_as_error, microseconds, print_table, require_file_path, say
+from rapt.pipelines.catalog import PIPELINES
+from rapt.pipelines.tables import VARIABLE, Table, checked_tiles, read_table, write_table
+from rapt.problem.hardware import Hardware, device_hardware
+from rapt.problem.spec import Addressing
+from rapt.tuning.search import Search, check_tunable, lookahead_gain, search, winners
+
+KV_LENS_HELP = (
+    "Keys of each request, new tokens included: '128k 127x1k'. Repeat it to tune for several batches at once."
+)
+
+
+def tune(
+    context: typer.Context,
+    kv_lens: Annotated[list[str], typer.Option(help=KV_LENS_HELP)],
+    kind: flags.Kind = Addressing.DENSE,
+    q_lens: flags.QLens = None,
+    batch: flags.Batch = 1,
+    heads: flags.Heads = 32,
+    kv_heads: flags.KvHeads = None,
+    dim: flags.Dim = 128,
+    v_dim: flags.VDim = None,
+    dtype: flags.Dtype = "bf16",
+    fp8_cache: flags.Fp8Cache = False,
+    latent: flags.Latent = False,
+    page_size: flags.PageSize = None,
+    causal: flags.Causal = None,
+    window: flags.Window = None,
+    softcap: flags.Softcap = None,
+    bias: flags.Bias = False,
+    pipeline: flags.Pipeline = None,
+    output: Annotated[Path | None, typer.Option(help="The table to make or add to. Default: only print.")] = None,
+) -> None:
+    """Check and time each tile of a shape's forward pipeline on this machine's GPU, and keep the fastest."""
+    if output:
+        require_file_path("--output", output)
+    with bad_input_as_error():
+        shapes = [flags.shape_from_flags(kind, context.params | {"kv_lens": lengths}) for lengths in kv_lens]
+        device = _gpu()
+        hardware = device_hardware(device)
+        for shape in shapes:
+            check_tunable(shape, hardware, pipeline)
+        if output:
+            _earlier_entries(output, hardware)
+
+    searches = []
+    for shape in shapes:
+        try:
+            searches.append(search(shape, device, time_calls, pipeline, _show_progress))
+        except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
+            raise CommandError(f"the GPU failed on {describe_shape(shape)}: {str(error).splitlines()[0]}") from error
+        _print_search(searches[-1])
+    best = winners(searches)
+    for (name, _), tile in best.items():
+        say(f"Best for {name}: {', '.join(f'{field} {value}' for field, value in tile._asdict().items())}")
+    if output and best:
+        _save(output, hardware, device, {key: tile._asdict() for key, tile in best.items()})
+    any_wrong = any(outcome.is_wrong for found in searches for outcome in found.outcomes.values())
+    if any_wrong or any(found.key not in best for found in searches):
+        raise typer.Exit(1)
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise CommandError("tuning needs a GPU, and PyTorch finds none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if not device_hardware(device).is_gpu:
+        raise CommandError("TRITON_INTERPRET is set, and the interpreter's times mean nothing; unset it")
+    return device
+
+
+def _earlier_entries(path: Path, hardware: Hardware) -> dict[Any, dict[str, int]]:
+    """Raises for any file but a sound table of this GPU, so that no other is overwritten."""
+    if not path.exists():
+        return {}
+    try:
+        table = read_table(path)
+        if table.arch != hardware.arch:
+            raise ValueError(f"the tuning table {path} is for {table.arch}, and this GPU is {hardware.arch}")
+        checked_tiles(path, table, PIPELINES, hardware)
+    except ValueError as error:
+        raise CommandError(f"{error}; delete it, or give another --output") from error
+    return table.entries
+
+
+def _save(path: Path, hardware: Hardware, device: torch.device, entries: dict[Any, dict[str, int]]) -> None:
+    table = Table(hardware.arch, _earlier_entries(path, hardware) | entries, describe_environment(device))
+    try:
+        write_table(path, table)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    say(f"Wrote {path}. Rapt uses it if {VARIABLE} names it.")
+
+
+def _show_progress(number: int, count: int) -> None:
+    typer.echo(f"\rCompiling and checking tile {number} of {count}", err=True, nl=number == count)
+
+
+def _print_search(found: Search) -> None:
+    default = next(iter(found.outcomes))
+    rows = [
+        (*map(str, tile), microseconds(outcome.time_us), outcome.fault or ("default" if tile == default else ""))
+        for tile, outcome in sorted(found.outcomes.items(), key=lambda item: item[1].time_us or float("inf"))
+    ]
+    say(f"{describe_shape(found.shape)}; {found.key[0]}\n")
+    print_table((*default._fields, "us", "note"), rows, numeric=(*default._fields, "us"))
+    if gain := lookahead_gain(found):
+        say(f"\nWithout lookahead, the default tile takes {gain:.2f} times as long.")
+    say()

@@ -1,0 +1,111 @@
+"""`rapt warm`: compile a model's kernels ahead of its first call."""
+
+import os
+import time
+from collections.abc import Collection, Mapping
+from concurrent.futures import BrokenExecutor
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from rapt.cli import shape_flags as flags
+from rapt.cli.output import CommandError, bad_input_as_error, say
+from rapt.pipelines.releases import triton_release
+from rapt.problem.hardware import INTERPRETER, Hardware, device_hardware
+from rapt.problem.spec import Addressing
+from rapt.tuning.steps import UNPAGED, Model, Part
+from rapt.tuning.warming import compile_kernels, needed_kernels
+
+# Each process holds its own PyTorch, of about a gigabyte.
+MOST_DEFAULT_JOBS = 8
+
+_PAGED = (Part.PREFILL, Part.DECODE)
+_PARTS_WITH = {
+    "fp8_cache": (*_PAGED, Part.APPEND),
+    "page_size": (*_PAGED, Part.APPEND),
+    "invariant": _PAGED,
+    "dropout": UNPAGED,
+    "deterministic": UNPAGED,
+    **dict.fromkeys(("window", "softcap", "sinks", "lse", "pipeline"), (*UNPAGED, *_PAGED)),
+}
+
+
+def warm(
+    context: typer.Context,
+    parts: Annotated[
+        list[Part] | None, typer.Argument(help="The calls to compile. Default: all.", show_default=False)
+    ] = None,
+    heads: flags.Heads = 32,
+    kv_heads: flags.KvHeads = None,
+    dim: flags.Dim = 128,
+    v_dim: flags.VDim = None,
+    dtype: flags.Dtype = "bf16",
+    fp8_cache: flags.Fp8Cache = False,
+    latent: flags.Latent = False,
+    page_size: flags.PageSize = None,
+    window: flags.Window = None,
+    softcap: flags.Softcap = None,
+    sinks: Annotated[bool, typer.Option("--sinks", help="The calls have sinks.")] = False,
+    lse: Annotated[bool, typer.Option("--lse", help="The calls return the LSE.")] = False,
+    dropout: flags.Dropout = None,
+    deterministic: flags.Deterministic = False,
+    invariant: flags.Invariant = False,
+    backward: Annotated[bool, typer.Option(help="Compile the gradients of dense and varlen calls too.")] = True,
+    pipeline: flags.Pipeline = None,
+    target: flags.Target = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=256, help=f"Processes. Default: one a core, up to {MOST_DEFAULT_JOBS}.")
+    ] = None,
+) -> None:
+    """Compile all that a model's attention needs into Triton's cache. Needs no GPU."""
+    parts = list(dict.fromkeys(parts or Part))
+    _check_flags_are_used(context.params, parts)
+    with bad_input_as_error():
+        hardware = _hardware(target)
+        sizes = {"kv_lens": "1", "q_lens": None, "batch": 1, "causal": None, "dropout": None, "deterministic": False}
+        shape = flags.shape_from_flags(Addressing.PAGED, context.params | sizes)
+        model = Model(shape, backward, lse, sinks, dropout or 0.0, deterministic, invariant, pipeline)
+        if pipeline is not None and pipeline.partition(".")[0] == "torch":
+            raise ValueError(f"--pipeline is {pipeline!r}, which has no kernels to compile")
+        start = time.perf_counter()
+        kernels = needed_kernels(model, parts, hardware)
+
+    from triton import knobs
+
+    say(f"Compiling {len(kernels)} kernels for {hardware.arch} into {knobs.cache.dir}")
+    failed = 0
+    try:
+        compiled = compile_kernels(model, hardware, kernels, jobs or min(_cores(), MOST_DEFAULT_JOBS))
+        for number, (kernel, seconds, fault) in enumerate(compiled, start=1):
+            outcome = f"{seconds:.1f} s" if fault is None else f"FAILED: {fault}"
+            say(f"[{number}/{len(kernels)}] {kernel.step.part}: {kernel.function}, {outcome}")
+            failed += fault is not None
+    except BrokenExecutor as error:
+        raise CommandError("a compiling process died; if memory ran out, give a smaller --jobs") from error
+    say(f"{len(kernels) - failed} of {len(kernels)} kernels are ready, after {time.perf_counter() - start:.0f} s")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _check_flags_are_used(given: Mapping[str, Any], parts: Collection[Part]) -> None:
+    for flag, users in _PARTS_WITH.items():
+        if given[flag] is not None and given[flag] is not False and not set(users) & set(parts):
+            raise CommandError(f"--{flag.replace('_', '-')} is for {' and '.join(users)} calls, and none was asked for")
+    if given["deterministic"] and not given["backward"]:
+        raise CommandError("--deterministic is for gradients, which --no-backward leaves out")
+
+
+def _hardware(target: str | None) -> Hardware:
+    if triton_release() is None:
+        raise ValueError("the kernels need Triton, which is not installed")
+    if device_hardware(torch.device("cpu")) == INTERPRETER:
+        raise ValueError("TRITON_INTERPRET is set, and interpreted kernels are not compiled; unset it")
+    hardware = flags.target_hardware(target)
+    if not hardware.is_gpu:
+        raise ValueError(f"--target is {target!r}, which has no kernels to compile; it must be a GPU")
+    return hardware
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

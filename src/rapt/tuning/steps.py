@@ -1,0 +1,156 @@
+"""Calls that between them launch every kernel that a model's attention needs. They are made on meta tensors."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from enum import StrEnum
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.bench.cases import Shape
+from rapt.bench.inputs import Inputs, make_inputs
+from rapt.pipelines import self_check
+from rapt.pipelines.catalog import select, select_backward
+from rapt.pipelines.trials import backward_trial, forward_trial
+from rapt.problem.hardware import device_hardware
+from rapt.problem.spec import Addressing
+from rapt.problem.unpaged import backward_problem
+from rapt.tuning.described import describe
+
+_META = torch.device("meta")
+# Triton compiles anew for AMD when a tensor passes 2 GiB, as a pool of pages usually does and little else.
+_LARGE_BYTES = 1 << 31
+_MOST_KEYS = 1 << 16
+
+
+class Part(StrEnum):
+    DENSE = "dense"
+    VARLEN = "varlen"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    APPEND = "append"
+
+
+UNPAGED = (Part.DENSE, Part.VARLEN)
+
+
+class Model(NamedTuple):
+    """What stays the same from step to step."""
+
+    shape: Shape  # its addressing and lengths count for nothing
+    backward: bool = True
+    return_lse: bool = False
+    sinks: bool = False
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    invariant: bool = False
+    pipeline: str | None = None
+
+
+class Step(NamedTuple):
+    part: Part
+    batch: int
+    queries: int  # of each request
+    keys: int
+    causal: bool
+    training: bool = False
+    sinks: torch.dtype | None = None
+    head_scales: bool = False  # an FP8 cache's scales are tensors, not floats
+
+
+def steps(model: Model, parts: Collection[Part]) -> Iterator[Step]:
+    """A kernel follows a call's regime and never a particular size, so a coarse grid of sizes meets them all."""
+    shape = model.shape
+    sinks = dict.fromkeys((shape.dtype, torch.float32)) if model.sinks else [None]
+    for part, dtype in product(parts, sinks):
+        if part in UNPAGED:
+            modes = (False, True) if model.backward else (False,)
+            for (batch, queries, keys), causal, training in product(_unpaged_sizes(shape), (True, False), modes):
+                yield Step(part, batch, queries, keys, causal, training, dtype)
+            continue
+        large = _LARGE_BYTES // (64 * shape.kv_heads * min(shape.dim, shape.v_dim)) + 1
+        tokens = {Part.PREFILL: (17,), Part.DECODE: (1,), Part.APPEND: (1, 17)}[part]
+        scales = (False, True) if shape.fp8_cache else (False,)
+        for queries, keys, causal, head_scales in product(tokens, (64, max(large, 64)), (True, False), scales):
+            yield Step(part, 64, queries, keys, causal, sinks=dtype, head_scales=head_scales)
+
+
+def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:
+    """From one tile to many waves, with few keys and with enough to split; and many short sequences."""
+    most_rows = _LARGE_BYTES // (8 * shape.heads * max(shape.dim, shape.v_dim))
+    for batch, queries in product((1, 32, 1024, 32768), (1, 2, 16, 129, 1024, 8192)):
+        if batch * queries <= most_rows:
+            yield batch, queries, queries
+            yield batch, queries, min(most_rows // batch, _MOST_KEYS)
+
+
+def take(model: Model, step: Step) -> None:
+    """Makes the step's public calls. Only of use under `absent_gpu`."""
+    inputs = make_inputs(_shape(model.shape, step), _META)
+    scales: dict[str, Any] = {}
+    if inputs.shape.fp8_cache:
+        scale = torch.empty(inputs.shape.kv_heads, dtype=torch.float32, device=_META) if step.head_scales else 0.5
+        scales = {"k_scale": scale, "v_scale": scale}
+    if step.part is Part.APPEND:
+        _append(inputs, scales)
+        return
+    options: dict[str, Any] = {"invariant": model.invariant}
+    if step.part in UNPAGED:
+        options = {"dropout_p": model.dropout_p if step.training or not model.backward else 0.0}
+        options["deterministic"] = model.deterministic
+    _check_ahead(inputs, options, model.pipeline, step.training)
+    if step.training:
+        inputs = inputs.with_new_leaves()
+    if step.sinks:
+        options["sinks"] = torch.empty(inputs.shape.heads, dtype=step.sinks, device=_META, requires_grad=step.training)
+    function, arguments, own = inputs.public_call()
+    with torch.set_grad_enabled(step.training):
+        results = function(*arguments, **own, **options, **scales, return_lse=model.return_lse, pipeline=model.pipeline)
+        if step.training:
+            _differentiate(results if model.return_lse else (results,), inputs, options.get("sinks"))
+
+
+def _shape(shape: Shape, step: Step) -> Shape:
+    addressing = Addressing(step.part.value) if step.part in UNPAGED else Addressing.PAGED
+    return replace(
+        shape,
+        addressing=addressing,
+        q_lens=(step.queries,) * step.batch,
+        kv_lens=(step.keys,) * step.batch,
+        causal=step.causal,
+        fp8_cache=shape.fp8_cache and addressing is Addressing.PAGED,
+    )
+
+
+def _append(inputs: Inputs, scales: dict[str, Any]) -> None:
+    shape = inputs.shape
+    k = inputs.q.new_empty(len(inputs.q), shape.kv_heads, shape.dim)
+    v = k[..., : shape.v_dim] if shape.v_in_k else k.new_empty(len(k), shape.kv_heads, shape.v_dim)
+    assert inputs.page_table is not None
+    q_offsets = None if shape.is_decode else inputs.q_offsets
+    rapt.append_kv(k, v, inputs.k, inputs.v, inputs.page_table, inputs.kv_lens, q_offsets=q_offsets, **scales)
+
+
+def _differentiate(results: tuple[Tensor, ...], inputs: Inputs, sinks: Tensor | None) -> None:
+    """A loss may use the output alone, or the LSE too."""
+    leaves = [inputs.q, inputs.k, inputs.v, *([] if sinks is None else [sinks])]
+    for count in range(1, len(results) + 1):
+        given = [result.new_empty(result.shape) for result in results[:count]]
+        torch.autograd.grad(results[:count], leaves, given, retain_graph=True)
+
+
+def _check_ahead(inputs: Inputs, options: dict[str, Any], forced: str | None, training: bool) -> None:
+    """Launches what the self-check would, if this were the first call."""
+    hardware, problem = device_hardware(_META), describe(inputs, **options).problem
+    chosen = [(select(problem, hardware, forced), forward_trial)]
+    if training:
+        problem = backward_problem(problem, options["deterministic"], None)
+        chosen.append((select_backward(problem, hardware, forced), backward_trial))
+    for selection, make_trial in chosen:
+        if self_check.is_needed(selection.pipeline):
+            trial = make_trial(selection, hardware, _META)
+            trial.portable()
+            trial.own()
