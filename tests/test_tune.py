@@ -137,7 +137,7 @@ def test_a_missing_table_or_another_gpu_s_is_an_error(use, tmp_path):
         block(PREFILL)
     use(table(tmp_path / "t.json"))
     with pytest.raises(ValueError, match=r"no table for this GPU, which is sm89: .*t.json is for sm80"):
-        block(PREFILL, TARGETS["sm89"]._replace(device_index=0))
+        block(PREFILL, TARGETS["sm89"]._replace(index=0))
 
 
 def test_doctor_lists_tables(use, tmp_path, monkeypatch, capsys):

@@ -44,7 +44,7 @@ def is_needed(pipeline: Pipeline) -> bool:
 
 def is_trusted(selection: Selection, hardware: Hardware) -> bool:
     """All that a call pays, once its pipeline has been seen."""
-    return selection.pipeline.name in _trusted or hardware.device_index is None
+    return selection.pipeline.name in _trusted or hardware.index is None
 
 
 def vetted(

@@ -120,7 +120,7 @@ def shipped_paths() -> list[Path]:
 def pinned_tiles(pipelines: Sequence[Pipeline], hardware: Hardware) -> dict[Key, Any]:
     """From every table for this architecture. The user's first table has the last word."""
     own = {path: read_table(path) for path in user_paths()}
-    if own and hardware.device_index is not None and all(table.arch != hardware.arch for table in own.values()):
+    if own and hardware.index is not None and all(table.arch != hardware.arch for table in own.values()):
         found = ", ".join(f"{path} is for {table.arch}" for path, table in own.items())
         raise ValueError(f"{VARIABLE} names no table for this GPU, which is {hardware.arch}: {found}")
     tiles: dict[Key, Any] = {}

@@ -19,7 +19,8 @@ class Hardware(NamedTuple):
     shared_bytes: int = 0  # the most that one program may have
     l2_bytes: int = 0
     has_triton: bool = True
-    device_index: int | None = None  # None for all but a GPU of this machine
+    # Of the CUDA device; None for all but a GPU of this machine.
+    index: int | None = None  # type: ignore[assignment]
 
     @property
     def is_nvidia(self) -> bool:
@@ -71,7 +72,7 @@ _stand_ins: list[Hardware] = []
 @contextmanager
 def standing_in(hardware: Hardware) -> Iterator[None]:
     """Makes every device look like `hardware`, to all threads. For compiling ahead of time, where nothing runs."""
-    _stand_ins.append(hardware._replace(device_index=None))
+    _stand_ins.append(hardware._replace(index=None))
     device_hardware.cache_clear()
     try:
         yield

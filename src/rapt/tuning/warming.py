@@ -42,7 +42,7 @@ def compile_kernel(model: Model, hardware: Hardware, kernel: Kernel) -> Compiled
         with absent_gpu(hardware, wanted=lambda launch: launch.key == kernel.key) as launches:
             take(model, kernel.step)
         binary = {launch.key: launch.kernel for launch in launches}[kernel.key]
-        if hardware.device_index is not None:
+        if hardware.index is not None:
             from triton.runtime import driver
 
             # Some releases also build a C launcher for each signature, which needs the real driver's library.
