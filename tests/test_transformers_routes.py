@@ -1,12 +1,15 @@
 """Ordinary batches reach an H100's fast kernels, with no mask tensor, no copy of the cache and no wait in a layer."""
 
+import itertools
+
+import oracle
 import pytest
 import torch
 from tiny_models import CPU, Setting, build, error, padding, positions, record, tokens, with_gradients
 from torch.overrides import TorchFunctionMode
 
 import rapt
-from rapt.integrations.transformers import packing
+from rapt.integrations.transformers.routes import LeftPadded
 
 BF16 = Setting("cpu", torch.bfloat16)
 GPU = pytest.param(Setting("cuda", torch.float32), id="cuda", marks=pytest.mark.gpu)
@@ -92,18 +95,19 @@ def test_more_layers_wait_no_more_often(batch, use_cache, monkeypatch):
     assert 0 < counts[0] == counts[1]
 
 
-def compiled(model, device):
+def compiled(model, device, dynamic=None):
     """Inductor needs a C++ compiler on a CPU, and minutes."""
     torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="eager" if device == "cpu" else "inductor")
+    return torch.compile(model, fullgraph=True, dynamic=dynamic, backend="eager" if device == "cpu" else "inductor")
 
 
 @pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
 @pytest.mark.parametrize(("kind", "batch"), [("llama", "positions"), ("gemma2", "positions"), ("gemma2", "left")])
 def test_a_training_step_compiles_whole(kind, batch, setting):
-    model, ids = build(kind, setting), tokens(2, 9, setting.device)
+    model, ids = build(kind, setting, num_hidden_layers=1), tokens(2, 9, setting.device)
+    ours = compiled(model, setting.device, dynamic=kind == "llama")
     inputs = {name: x.to(setting.device) for name, x in BATCHES[batch].items()} | {"use_cache": False}
-    got, expected = (with_gradients(model, m(ids, **inputs).logits) for m in (compiled(model, setting.device), model))
+    got, expected = (with_gradients(model, m(ids, **inputs).logits) for m in (ours, model))
     assert all(error(got[name], expected[name]) < 5e-5 for name in expected)
 
 
@@ -112,6 +116,14 @@ def test_a_compiled_step_refuses_packing_that_it_cannot_see():
     model(tokens(2, 9), position_ids=positions((9,), (9,)), use_cache=True)
     with pytest.raises(RuntimeError, match="use_cache=False"):
         model(tokens(2, 9), **BATCHES["positions"], use_cache=True)
+
+
+def test_a_compiled_step_needs_offsets_that_cut_where_positions_do():
+    model = build("llama", num_hidden_layers=1)
+    ours, inputs = compiled(model, "cpu"), {"input_ids": tokens(2, 9), "use_cache": False, **BATCHES["offsets"]}
+    assert error(ours(**inputs, **BATCHES["positions"]).logits.detach(), model(**inputs).logits.detach()) < 5e-5
+    with pytest.raises(RuntimeError, match="cu_seq_lens must start a sequence"):
+        ours(**inputs, position_ids=positions((4, 5), (9,)))
 
 
 @pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
@@ -131,7 +143,25 @@ def test_a_static_cache_s_steps_share_one_compiled_graph(batch, setting):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+@torch.no_grad()
+def test_the_kernels_read_a_left_padded_cache_through_the_overlapping_view(kernel_device):
+    """Without a model, which the interpreter's lane would take seconds to import."""
+    q = torch.randn(2, 1, 4, 64, device=kernel_device, dtype=torch.float16)
+    k, v = (torch.full((2, 2, 12, 64), torch.nan).to(q).transpose(1, 2) for _ in range(2))
+    spans = [(3, 9), (0, 9)]
+    for x, (entry, (start, end)) in itertools.product((k, v), enumerate(spans)):
+        x[entry, start:end].normal_()
+    q_offsets, kv_lens, entries, starts = (
+        torch.tensor(x, dtype=torch.int32, device=kernel_device) for x in ([0, 1, 2], [6, 9], [0, 1, 1], [3, 0, 12])
+    )
+    out = LeftPadded((None, 0), "bottom_right", q_offsets, kv_lens, entries, starts, {}).run(q, k, v, {})
+    for entry, (start, end) in enumerate(spans):
+        oracle.assert_matches(out[entry], None, q[entry], k[entry, start:end], v[entry, start:end])
+
+
 def test_offsets_have_a_fixed_shape_in_a_cuda_graph(monkeypatch):
+    from rapt.integrations.transformers import packing
+
     breaks = positions((1, 2), (3,))[:, 1:] == 0
     assert packing.offsets_at(breaks).tolist() == [0, 1, 3, 6]
     monkeypatch.setattr(packing, "is_cuda_stream_capturing", lambda: True)

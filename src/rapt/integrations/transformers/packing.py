@@ -7,14 +7,20 @@ from transformers.utils.import_utils import is_cuda_stream_capturing
 
 from rapt.problem.tensors import count_requests
 
+_MOST_COMPILED_OFFSETS = 2**20
+
 
 def offsets_at(breaks: Tensor) -> Tensor:
     """`breaks` is [batch, tokens - 1]: whether each token after a row's first starts a sequence."""
     starts = functional.pad(functional.pad(breaks, (1, 0), value=True).flatten(), (0, 1), value=True)
-    if torch.compiler.is_compiling() or not is_cuda_stream_capturing():
+    if torch.compiler.is_compiling():
         offsets = starts.nonzero()[:, 0].int()
-        torch._check(offsets.shape[0] > breaks.shape[0])  # which the compiler could not know
+        # Without bounds on their number, the compiler could not decide Rapt's checks of the batch size.
+        torch._check(offsets.shape[0] >= 2)
+        torch._check(offsets.shape[0] <= _MOST_COMPILED_OFFSETS)
         return offsets
+    if not is_cuda_stream_capturing():
+        return starts.nonzero()[:, 0].int()
     # A graph's shapes are fixed, so there is room for a sequence at every token, and those left over are empty.
     places = torch.arange(len(starts), dtype=torch.int32, device=starts.device)
     return torch.where(starts, places, len(starts) - 1).sort().values
@@ -39,9 +45,16 @@ def check_pair(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, devic
     return [offsets.to(device) for offsets in given.values() if offsets is not None]
 
 
-def cut_at_both(offsets: Tensor, others: Tensor) -> Tensor:
+def cut_at_both(found: Tensor, given: Tensor) -> Tensor:
     """An offset that both have makes an empty sequence."""
-    return torch.cat([offsets, others]).sort().values
+    if not torch.compiler.is_compiling():
+        return torch.cat([found, given]).sort().values
+    # The compiler could not bound the sum of the two lengths, and the given offsets almost always have every cut.
+    following = given[torch.bucketize(found, given).clamp(max=len(given) - 1)]
+    torch._assert_async(
+        (following <= found).all(), "in a graph, cu_seq_lens must start a sequence where position_ids do"
+    )
+    return given
 
 
 def same_sequence(q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int) -> Tensor:
