@@ -1,5 +1,7 @@
 """`rapt demo`: two calls on random data, checked and timed, on whatever this machine has."""
 
+from typing import Annotated
+
 import torch
 import typer
 
@@ -8,6 +10,7 @@ from rapt.bench.results import Result, Status
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.timing import Clock
 from rapt.cli.bench_report import outcome, print_notes
+from rapt.cli.demo_model import generate_text
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import print_table, say
 
@@ -26,8 +29,16 @@ class _BriefClock(Clock):
     rounds = 1  # nothing is compared on a CPU, and the demo should be quick on a slow one
 
 
-def demo() -> None:
+def demo(
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Generate text with this Hugging Face model or folder instead."),
+    ] = None,
+) -> None:
     """Run a dense call and a mixed prefill/decode batch, and check both against fp64. Needs no GPU."""
+    if model is not None:
+        generate_text(model)
+        return
     on_gpu = torch.cuda.is_available()
     bench = Bench() if on_gpu else Bench(torch.device("cpu"), device_clock=_BriefClock())
     say(f"Running on {torch.cuda.get_device_name() if on_gpu else 'the CPU; with a GPU, peers are timed too'}.")
