@@ -9,6 +9,7 @@ TRITON ?= 3.9.0
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OTHER_TRITON := $(VENV)/triton-$(TRITON)
+WITH_OTHER_TRITON := PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(TRITON)
 PYTEST := $(BIN)/python -m pytest -q --dist worksteal
 # Most installed modules are never imported, so each is left to be compiled, and kept, at its first import.
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
@@ -41,8 +42,8 @@ test-gpu: $(INSTALLED)
 
 # Not part of `test`, since it downloads.
 test-triton: $(INSTALLED) install-triton
-	PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(TRITON) \
-		$(PYTEST) -n $(JOBS) -m offline tests/test_triton_versions.py
+	$(WITH_OTHER_TRITON) $(PYTEST) -n $(JOBS) -m offline tests/test_triton_versions.py
+	$(WITH_OTHER_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/test_triton_versions.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -7,22 +7,27 @@ The other lanes check the pinned release, which is the oldest, at length.
 
 import os
 import re
+from functools import partial
 
 import calls
+import checks
 import gradients
 import pytest
 import torch
 from calls import SERVING, Geometry
+from conftest import Backend
 from offline import absent_gpu
 
 import rapt
+from rapt import dsv4
+from rapt.pipelines.variants import all_pipelines, variants
 from rapt.problem.hardware import TARGETS
 
 RELEASE = os.environ.get("TRITON_UNDER_TEST")
-pytestmark = [pytest.mark.skipif(RELEASE is None, reason="runs by make test-triton"), pytest.mark.offline]
+pytestmark = pytest.mark.skipif(RELEASE is None, reason="runs by make test-triton")
 
-# The ptxas of Triton 3.9 keeps a few of the backward kernel's scalars in local memory. A spilled tile is far more.
-SPILLED_BYTES = {"hopper_backward": 32}
+# The Hopper kernels were fitted to the pinned release's ptxas. Later ones keep some scalars in local memory.
+MOST_SPILLED_BYTES = 96
 
 
 def sequences(geometry=SERVING, lengths=((2048, 2048),) * 2):
@@ -58,6 +63,26 @@ def biased():
     return calls.dense(sequences(Geometry(dim=32), [(64, 64)] * 16), pad=0).replace(bias=torch.zeros(1, 1, 64, 64))
 
 
+@torch.no_grad()
+def dsv4_step():
+    """The layer's own kernels, the indexer's and top-k's."""
+    config = dsv4.Config(layer_kinds=["csa"], hidden_size=16, o_lora_rank=2)
+    layer = dsv4.Attention(config, 0, device="meta", dtype=torch.bfloat16).to_empty(device="cpu")
+    step = dsv4.Cache(config, max_sequences=1, max_length=262144, blocks=1, dtype=torch.bfloat16).reserve_step(1, 1)
+    layer(torch.empty(step.tokens, 16, dtype=torch.bfloat16), step)
+
+
+def rotate():
+    from rapt.kernels.portable import rotary
+
+    x, table = torch.empty(2, 3, 8, 128, dtype=torch.bfloat16), torch.empty(9, 48)
+    rotary.rotate(x, torch.zeros(2, 3, dtype=torch.int32), table, table, True, torch.empty_like(x))
+
+
+def first_variant(pipeline):
+    next(variants([TARGETS["sm90"]], pipeline)).launch(torch.device("meta"))
+
+
 # The target, and what to call.
 CASES = {
     "hopper-128": ("sm90", lambda: train("hopper", calls.dense(sequences()), causal=True)),
@@ -68,6 +93,15 @@ CASES = {
     "append": ("sm90", append),
     "merge": ("sm90", lambda: rapt.merge(torch.zeros(2, 5, 8, 64).unbind(), torch.zeros(2, 5, 8).unbind())),
     "assign": ("sm90", assign),
+    "dsv4": ("sm90", dsv4_step),
+    "rotary": ("sm90", rotate),
+}
+# Any other pipeline in the catalog gets a case by itself.
+COVERED = ("hopper.forward", "hopper.backward", "portable.forward", "portable.backward")
+CASES |= {
+    pipeline.name: ("sm90", partial(first_variant, pipeline.name))
+    for pipeline in all_pipelines()
+    if pipeline.name not in COVERED and not pipeline.name.startswith("torch.")
 }
 
 
@@ -78,12 +112,14 @@ def compile_case(name):
     return launches
 
 
+@pytest.mark.offline
 def test_the_release_is_the_one_asked_for():
     import triton
 
     assert triton.__version__ == RELEASE
 
 
+@pytest.mark.offline
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("case", CASES)
 def test_kernels_compile_quietly_and_are_sound(case):
@@ -95,7 +131,7 @@ def test_kernels_compile_quietly_and_are_sound(case):
     assert specialised or not case.startswith("hopper")
     for launch in specialised:
         assert set(launch.barriers_are_live) == {True}, launch.name
-        assert launch.spilled_bytes <= SPILLED_BYTES.get(launch.kernel.name, 0), launch.name
+        assert launch.spilled_bytes <= MOST_SPILLED_BYTES, launch.name
         # Where ptxas cannot overlap the products, it waits after each instruction.
         sass = launch.cuobjdump("-sass")
         assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2, launch.name
@@ -103,6 +139,7 @@ def test_kernels_compile_quietly_and_are_sound(case):
         assert not re.search(r"^\s*bar(rier)?\.sync\s+([7-9]|1[0-3])\b", launch.kernel.asm["ptx"], re.M), launch.name
 
 
+@pytest.mark.offline
 @pytest.mark.parametrize("case", ["hopper-128", "hopper-256"])
 def test_triton_adds_no_stall_to_the_main_loops(case):
     code = {launch.kernel.name: launch.kernel.asm for launch in compile_case(case)}
@@ -113,3 +150,9 @@ def test_triton_adds_no_stall_to_the_main_loops(case):
     consumers = backward["ttgir"].partition("ttg.warp_specialize")[2].partition("partition0")[0]
     written = len(re.findall(r"\b(gpu|ttg)\.barrier\b", consumers))
     assert written and len(re.findall(r"bar\.sync\s+0, 256", backward["ptx"])) == written
+
+
+@pytest.mark.interpreter
+def test_the_interpreter_plans_and_attends():
+    call = calls.varlen(calls.random_sequences([(3, 20), (1, 5)], "cpu", Geometry(1, 1, 16)))
+    checks.check(Backend("portable", torch.device("cpu")), call, causal=True)
