@@ -23,7 +23,9 @@ _TIMES = re.compile(r"(?<=\d) ?[x*\N{MULTIPLICATION SIGN}] ?")
 _SEPARATORS = re.compile(r"(?:[\s,;\[\]()]|(?<!\de)\+)+")
 _TERM = re.compile(r"(?:(?P<count>\d{1,9})x)?(?P<number>\d+(?:\.\d+)?(?:e[+-]?\d\d?)?)(?P<suffix>[km]?)")
 _THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\w)")
-_COLUMN_NAME = re.compile(r"[\"']?[^\W\d][^\d,;\t]*")
+# Neither may swallow a missing value, such as a spreadsheet's #N/A.
+_COMMENT = re.compile(r"#(\s.*|$)")
+_COLUMN_NAME = re.compile(r"[\"']?(?!(nan|inf|n/?a|null|none)\b)[^\W\d][^\d,;\t]*", re.IGNORECASE)
 
 
 def parse_lengths(option: str, text: str) -> list[int]:
@@ -49,7 +51,7 @@ def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
         raise ValueError(f"{option} names the file {name!r}, which cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{option} names the file {name!r}, which is not text in UTF-8 or UTF-16") from error
-    stripped = enumerate((line.partition("#")[0].strip().rstrip(",;") for line in text.splitlines()), start=1)
+    stripped = enumerate((_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines()), start=1)
     lines = [(f"{option}: line {number} of {name}", line) for number, line in stripped if line]
     if lines and _COLUMN_NAME.fullmatch(lines[0][1]):
         del lines[0]
@@ -61,7 +63,7 @@ def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
 
 
 def _terms(where: str, text: str) -> list[str]:
-    plain = " ".join(text.lstrip("\N{BYTE ORDER MARK}").lower().replace("_", "").split())
+    plain = " ".join(re.sub(r"(?<=\d)_(?=\d)|\N{BYTE ORDER MARK}", "", text.lower()).split())
     for grouped in _THOUSANDS.findall(plain):
         # Alone, 100,200 is two lengths. But 16,384 is round, and beside a space a comma is unlikely to be a separator.
         if ",0" in grouped or int(grouped.replace(",", "")) % 1024 == 0 or re.search(r"\w[,;]? \d", plain):

@@ -22,6 +22,10 @@ def bad_input_as_error() -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise CommandError(str(error)) from error
+    except RuntimeError as error:
+        if "overflow" not in str(error):
+            raise
+        raise CommandError(f"these sizes are too large for a tensor: {error}") from error
 
 
 def require_file_path(option: str, path: Path) -> None:
