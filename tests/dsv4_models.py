@@ -50,16 +50,18 @@ def randomise(module):
 
 
 def pair(kind, config=None, device="cpu", dtype=torch.float32):
-    """transformers' layer in fp32, and Rapt's with the same weights."""
+    """transformers' layer in fp32, and Rapt's with the same weights.
+
+    They are drawn on the CPU, so that every lane has the same: others might hold a near tie in the indexer's scores.
+    """
     from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention
 
     config = stock_config() if config is None else config
-    with torch.device(device):
-        stock = randomise(DeepseekV4Attention(config, KINDS.index(kind)).eval())
-    layer = dsv4.Attention(dsv4.Config.from_transformers(config), KINDS.index(kind), device=device, dtype=dtype)
+    stock = randomise(DeepseekV4Attention(config, KINDS.index(kind)).eval())
+    layer = dsv4.Attention(dsv4.Config.from_transformers(config), KINDS.index(kind), dtype=dtype)
     layer.load_state_dict(stock.state_dict())
     stock.load_state_dict(layer.state_dict())
-    return stock, layer
+    return stock.to(device), layer.to(device)
 
 
 def own_layer(kind, device="cpu", dtype=None, sizes=TINY, **changes):

@@ -152,6 +152,26 @@ def test_a_layer_refuses_a_step_that_it_cannot_run():
         assert layer(x[:0], cache.step({a: 0})).shape == (0, HIDDEN)
 
 
+@torch.no_grad()
+def test_a_layer_never_reads_tokens_that_it_missed():
+    """As when a server goes on after running out of memory in mid-model. The rows would be another sequence's."""
+    config = dsv4.Config(layer_kinds=["sliding", "csa"], **TINY)
+    first, second = (dsv4.Attention(config, index) for index in range(2))
+    cache, x = dsv4.Cache(config, max_sequences=2, max_length=20, max_drafts=2), torch.randn(10, HIDDEN)
+    spoilt, sound = cache.add(), cache.add()
+    first(x[:5], cache.step({spoilt: 5}))
+    second(x[:5], cache.step({sound: 5}))
+    for into in (None, cache.reserve_step(2)):
+        step = cache.step({spoilt: 1, sound: 1}, into=into)
+        with pytest.raises(ValueError, match="layer 1 did not run an earlier step"):
+            second(x[:2], step)
+        cache.rollback(spoilt, 1)
+        cache.rollback(sound, 1)
+    # Forgetting the missed tokens mends a sequence.
+    assert_near(second(x[5:], cache.step({sound: 5})), second(x[None])[0, 5:])
+    assert_near(first(x[5:], cache.step({spoilt: 5})), first(x[None])[0, 5:])
+
+
 def test_layers_share_a_step_in_any_mode():
     config = dsv4.Config(layer_kinds=["csa", "sliding", "csa", "hca"], hca_ratio=16, **TINY)
     layers, x = [dsv4.Attention(config, index) for index in range(4)], torch.randn(60, HIDDEN)
@@ -263,7 +283,10 @@ def test_the_books_cannot_be_captured():
 
 @pytest.mark.parametrize(
     ("place", "sizes", "skipped"),
-    [pytest.param("cpu", TINY, 3, id="tiny"), pytest.param("cuda", {}, 66_000, marks=pytest.mark.gpu, id="flash")],
+    [
+        pytest.param("cpu", TINY, 3, id="tiny"),
+        pytest.param("cuda", {}, 66_000, marks=(pytest.mark.gpu, pytest.mark.xdist_group("large")), id="flash"),
+    ],
 )
 @torch.no_grad()
 def test_rows_far_into_the_pool(place, sizes, skipped):

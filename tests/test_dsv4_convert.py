@@ -53,7 +53,8 @@ def assert_same_generation(got, expected):
 
 
 def test_a_batch_generates_the_same_tokens_while_its_pool_grows(place):
-    stock, model = models(place)
+    """It also passes the positions that the config states, as the stock model does."""
+    stock, model = models(place, max_position_embeddings=255)
     ids = prompts(2, 250, place=place)
     expected = generate(stock, ids, 12)
     assert len(expected[0].unique()) > 6
@@ -122,6 +123,38 @@ def test_parameters_and_checkpoints_stay_as_they_are(tmp_path):
         assert_near(model(ids).logits, loaded(ids).logits, 1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_checkpoint_loaded_in_16_bits(place, dtype, tmp_path):
+    """Some parameters then stay in fp32. Rounding changes a few tokens' entries and experts, hence the median."""
+    stock, _ = models(compress_rate_hca=16)
+    stock.save_pretrained(tmp_path)
+    model = dsv4.convert_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)).to(place)
+    assert {parameter.dtype for parameter in model.parameters()} == {dtype, torch.float32}
+    ids = prompts(2, 44, place=place)
+    with torch.no_grad():
+        expected, prefill = stock(ids.cpu()).logits, model(ids[:, :41])
+        served = torch.cat((prefill.logits, model(ids[:, 41:], past_key_values=prefill.past_key_values).logits), 1)
+    trained = model(ids, labels=ids)
+    trained.loss.backward()
+    assert model.model.layers[1].self_attn.compressor.gate_proj.weight.grad.norm() > 0
+    for logits in (served, trained.logits):
+        assert logits.dtype == dtype
+        errors = (logits.cpu() - expected).norm(dim=2) / expected.norm(dim=2)
+        assert errors.isfinite().all() and errors.median() < 5 * torch.finfo(dtype).eps
+
+
+@pytest.mark.training
+def test_a_gradient_that_enters_a_frozen_model_by_a_hook():
+    ids, shift, gradients = prompts(1, 20), torch.zeros(TINY["hidden_size"], requires_grad=True), []
+    for model in models():
+        model.requires_grad_(False).model.embed_tokens.register_forward_hook(lambda module, inputs, out: out + shift)
+        result = model(ids)
+        gradients += torch.autograd.grad(result.logits.square().mean(), shift)
+    assert_near(*gradients, 1e-3)
+    with pytest.raises(rapt.UnsupportedError, match="gradients cannot reach"):
+        model(ids, past_key_values=result.past_key_values)
+
+
 @pytest.mark.training
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_fine_tuning_on_a_padded_batch(checkpointing):
@@ -159,6 +192,7 @@ def test_what_cannot_be_honoured_is_refused():
         "is_causal": lambda: model(ids, is_causal=False),
         "cu_seq_lens_q": lambda: model(ids, cu_seq_lens_q=torch.tensor([0, 4, 10])),
         "attention_dropout": lambda: models(attention_dropout=0.1)[1].train()(ids),
+        "offloading of weights": lambda: copy.deepcopy(model).to("meta")(ids),
         "must be a DynamicCache": lambda: model(ids, past_key_values=transformers.Cache(layers=[])),
         "stock model's tokens": lambda: model(ids, past_key_values=foreign),
         "only such a model": lambda: stock(ids, past_key_values=own),

@@ -1,6 +1,7 @@
 """Each kind of DeepSeek-V4 layer gives what transformers' gives, however its tokens are cut into steps."""
 
 import copy
+import functools
 import itertools
 import random
 
@@ -14,6 +15,7 @@ from rapt.dsv4 import serving
 pytest.importorskip("transformers")
 each_kind = pytest.mark.parametrize("kind", KINDS)
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+LARGE = (pytest.mark.gpu, pytest.mark.xdist_group("large"))  # the oracle's scores take about 10 GB
 
 
 @pytest.fixture(params=["cpu", ON_A_GPU])
@@ -22,7 +24,7 @@ def place(request):
 
 
 def texts(stock, *lengths):
-    return [torch.randn(length, stock.config.hidden_size, device=stock.sinks.device) for length in lengths]
+    return [torch.randn(length, stock.config.hidden_size).to(stock.sinks.device) for length in lengths]
 
 
 @torch.no_grad()
@@ -90,6 +92,23 @@ def test_the_kernels_serve_a_mixed_batch(kernel_device, kind):
     assert_all_right(stock, server)
 
 
+@pytest.mark.interpreter
+def test_the_hopper_kernel_serves_a_padded_step():
+    """On the emulator. Its rows come from the ring, the pool and the step, and padding's queries are NaN."""
+    from emulator import emulated_h100
+
+    config = stock_config(head_dim=512, num_attention_heads=2, compress_rate_hca=4, sliding_window=3)
+    stock, layer = pair("hca", config, dtype=torch.float16)
+    server = Server(layer, dirty_cache(layer, max_sequences=2, max_length=20, max_drafts=1), pipeline="torch")
+    (text,) = texts(stock, 12)
+    sequence = server.add(text.half())
+    server.step({sequence: 10})
+    server.into, server.run = server.cache.reserve_step(1, 4), functools.partial(layer, pipeline="hopper")
+    with emulated_h100(), dirty_allocations():
+        server.step({sequence: 2}, {sequence: 1})
+    assert_near(server.output(sequence), stock_output(stock, text[None])[0].detach(), 0.003)
+
+
 @each_kind
 def test_sizes_that_are_not_powers_of_two(kind):
     sizes = {"head_dim": 40, "qk_rope_head_dim": 10, "index_head_dim": 14, "num_attention_heads": 3, "index_topk": 5}
@@ -109,7 +128,7 @@ def test_sizes_that_are_not_powers_of_two(kind):
 @pytest.mark.parametrize("length", [3, 30, 259])
 def test_gradients_without_a_cache(place, kind, length):
     stock, layer = pair(kind, device=place)
-    x, weights = torch.randn(2, 2, length, TINY["hidden_size"], device=place)
+    x, weights = torch.randn(2, 2, length, TINY["hidden_size"]).to(place)
     got, expected = layer(x.requires_grad_()), stock_output(stock, x)
     assert_near(got, expected)
     gradients = [
@@ -125,8 +144,8 @@ def test_gradients_without_a_cache(place, kind, length):
     ("place", "pipeline", "sizes"),
     [
         pytest.param("cpu", None, TINY, id="tiny"),
-        pytest.param("cuda", "portable", {}, marks=pytest.mark.gpu, id="flash-portable"),
-        pytest.param("cuda", None, {}, marks=pytest.mark.gpu, id="flash"),
+        pytest.param("cuda", "portable", {}, marks=LARGE, id="flash-portable"),
+        pytest.param("cuda", "hopper", {}, marks=(*LARGE, pytest.mark.hopper), id="flash-hopper"),
     ],
 )
 @each_kind
@@ -166,6 +185,17 @@ def assert_near_the_best(chosen, scores):
     assert torch.equal((taken & seen).sum(1), visible[:, 0].clamp(max=chosen.shape[1])) and not (taken & ~seen).any()
     regret = scores.masked_fill(taken | ~seen, -torch.inf).amax(1) - scores.masked_fill(~taken, torch.inf).amin(1)
     assert regret.max() <= 0.1 * scores.std()
+
+
+def test_joined_weights_are_not_taken_for_tied_ones(place, tmp_path):
+    from safetensors.torch import load_model, save_model
+
+    saved, loaded = (torch.nn.Sequential(pair("csa", device=place)[1]) for _ in range(2))
+    save_model(saved, tmp_path / "layer")
+    load_model(loaded, tmp_path / "layer")
+    for a, b, stored in zip(saved.parameters(), loaded.parameters(), saved.state_dict().values(), strict=True):
+        assert torch.equal(a, b)
+        assert (stored.data_ptr(), stored.untyped_storage().nbytes()) == (a.data_ptr(), a.nbytes)
 
 
 def test_projections_that_cannot_be_joined_give_the_same():

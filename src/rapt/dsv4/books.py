@@ -1,6 +1,6 @@
 """What the host knows of a cache: each sequence's slot, length and blocks. A refused request changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ class Ticket:
     """Stands for one step, which is void once any of its sequences has moved on."""
 
     void: bool = False
+    pending: set[int] = field(default_factory=set)  # the layers that are known not to have run it
+    barred: set[int] = field(default_factory=set)  # those that lack earlier tokens of its sequences
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Record:
     slot: int
     length: int = 0
     reached: int = 0  # the most that it has ever been: the rings hold the rows just below this
+    start: int = 0  # its length before its latest step
+    gaps: dict[int, int] = field(default_factory=dict)  # for each layer that missed a step, the first token it lacks
     blocks: list[int] = field(default_factory=list)
     ticket: Ticket = field(default_factory=Ticket)
 
@@ -101,11 +105,17 @@ class Books:
         grants = [(*column, block) for column, block in zip(columns, reversed(self.free_blocks), strict=False)]
         return Advance(records, counts, grants)
 
-    def enter(self, advance: Advance) -> Ticket:
-        ticket = Ticket()
+    def enter(self, advance: Advance, layers: Iterable[int] = ()) -> Ticket:
+        """`layers` are those that will report having run the step."""
+        ticket = Ticket(pending=set(layers))
         for record, _, _ in advance.grants:
             record.blocks.append(self.free_blocks.pop())
         for record, count in zip(advance.records, advance.counts, strict=True):
+            if record.ticket.pending or record.gaps:
+                gaps = dict.fromkeys(record.ticket.pending, record.start) | record.gaps
+                record.gaps = {layer: first for layer, first in gaps.items() if first < record.length}
+                ticket.barred.update(record.gaps)
+            record.start = record.length
             record.length += count
             record.reached = max(record.reached, record.length)
             record.ticket.void, record.ticket = True, ticket

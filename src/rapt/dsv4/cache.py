@@ -139,7 +139,8 @@ class Cache:
             slot, column, block = staged(flat, device).to(device, non_blocking=True).view(-1, 3).unbind(1)
             self._table[slot, column] = block
         step._fill(advance)
-        step._ticket = self._books.enter(advance)
+        # A graph's replay tells the host nothing.
+        step._ticket = self._books.enter(advance, () if step._reserved else self._states)
         return step
 
     def _grow(self, blocks: int) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rapt.dsv4.config import Config, check_config, check_layer_index
-from rapt.dsv4.projections import GroupedLinear, join_weights
+from rapt.dsv4.projections import GroupedLinear, join_weights, stand_alone
 from rapt.dsv4.serving import serve
 from rapt.dsv4.step import Step
 from rapt.dsv4.training import attend_whole
@@ -51,6 +51,7 @@ class Attention(nn.Module):
         self.o_b_proj = nn.Linear(all_groups, config.hidden_size, bias=False, **factory)
         self.compressor = make_compressor(config, self.kind, **factory)
         self._join_weights()
+        self.register_state_dict_post_hook(stand_alone)
 
     def forward(self, hidden_states: Tensor, step: Step | None = None, *, pipeline: str | None = None) -> Tensor:
         """Returns a tensor of the shape of hidden_states.

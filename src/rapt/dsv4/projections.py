@@ -43,6 +43,19 @@ def join_weights(linears: Sequence[Any]) -> None:
         weight.data = part
 
 
+def stand_alone(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Gives each joined weight in a `state_dict` a storage that covers just its own bytes, without a copy.
+
+    Savers take tensors with one storage for tied weights, and refuse them or keep only the first.
+    """
+    for name, _ in module.named_parameters(prefix.removesuffix(".")):
+        weight = state.get(name)
+        if type(weight) is Tensor and weight.device.type in ("cpu", "cuda") and weight.is_contiguous():
+            storage, start = weight.untyped_storage(), int(weight.storage_offset()) * weight.itemsize
+            if storage.nbytes() > weight.nbytes:
+                state[name] = weight.new_empty(0).set_(storage[start : start + weight.nbytes], 0, weight.shape)
+
+
 def _are_plain(linears: Sequence[Any]) -> bool:
     """An adapter, a hook, or a quantised or sharded weight must have its module called."""
     return all(

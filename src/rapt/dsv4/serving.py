@@ -166,7 +166,7 @@ def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
 def _keep(visit: _Visit, kv: Tensor, compressors: tuple[Compressor, ...]) -> None:
     (offsets, _, slots), lists = visit.listing.sequences, visit.listing.lists
     most = min(visit.step._room.tokens_each, visit.listing.geometry.ring)
-    visit.step._done.add(visit.layer.layer_idx)
+    visit.step._note_run(visit.layer.layer_idx)
     visit.launch(WRITE_WINDOW, WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
     if compressors:
         visit.launch(UPDATE_STATES, StateUpdate(tuple(each.gates for each in compressors), lists.write_plan, slots))

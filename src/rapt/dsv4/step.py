@@ -101,11 +101,20 @@ class Step:
         self._repeatable = all(count <= spare or not start for count, start in zip(advance.counts, starts, strict=True))
         self._done = set()
 
+    def _note_run(self, layer: int) -> None:
+        self._done.add(layer)
+        self._ticket.pending.discard(layer)
+
     def _check_can_run(self, layer: int) -> None:
         if self._ticket.void:
             raise ValueError(
                 "step is out of date, since one of its sequences has been stepped, rolled back or released after it; "
                 "every layer must run before that"
+            )
+        if layer in self._ticket.barred:
+            raise ValueError(
+                f"layer {layer} did not run an earlier step of one of step's sequences, and so lacks its tokens; "
+                "release that sequence and start it again"
             )
         if layer in self._done and not self._repeatable:
             raise ValueError(

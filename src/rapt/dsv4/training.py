@@ -36,7 +36,7 @@ def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
     listed = position[:, None] - position[: config.sliding_window]
     listed = listed.expand(batch, *listed.shape)
     if layer.compressor is not None:
-        entries = _compress(layer.compressor, x, rotations, eps)
+        entries = _compress(layer.compressor, x, rotations, eps).to(dtype)
         picks = _pick(layer, x, latent, rotations, beside_attention(pipeline))
         rows = torch.cat((rows, entries), 1)
         listed = torch.cat((listed, torch.where(picks < 0, -1, picks + length)), 2)
@@ -49,17 +49,17 @@ def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
 
 
 def _compress(module: Any, x: Tensor, rotations: Tensor, eps: float) -> Tensor:
-    """[batch, entries, dim]."""
+    """fp32 [batch, entries, dim]."""
     ratio, width = module.position_bias.shape
     dim, count = len(module.kv_norm.weight), x.shape[1] // ratio
     values, scores = (
         linear(x)[:, : count * ratio].unflatten(1, (count, ratio)) for linear in (module.kv_proj, module.gate_proj)
     )
-    dtype, scores = values.dtype, scores.float() + module.position_bias.float()
+    scores = scores.float() + module.position_bias.float()
     if width > dim:
         values, scores = _overlapped(values, 0.0), _overlapped(scores, -torch.inf)
     mean = (scores.softmax(2) * values).sum(2)
-    return rotate(normalise(mean, module.kv_norm.weight, eps), rotations[: count * ratio : ratio]).to(dtype)
+    return rotate(normalise(mean, module.kv_norm.weight, eps), rotations[: count * ratio : ratio])
 
 
 def _overlapped(groups: Tensor, absent: float) -> Tensor:
@@ -82,7 +82,7 @@ def _pick(layer: Any, x: Tensor, latent: Tensor, rotations: Tensor, backend: str
 
     indexer = layer.compressor.indexer
     q = rotate(indexer.q_b_proj(latent).unflatten(2, (config.index_n_heads, config.index_head_dim)), rotations[:, None])
-    keys = pad(_compress(indexer, x, rotations, config.rms_norm_eps), (0, 0, 0, -count % KEYS_A_BLOCK))
+    keys = pad(_compress(indexer, x, rotations, config.rms_norm_eps).to(q.dtype), (0, 0, 0, -count % KEYS_A_BLOCK))
     pool = keys.view(-1, KEYS_A_BLOCK, config.index_head_dim)
     picks = select_entries(
         q.flatten(0, 1),

@@ -37,11 +37,14 @@ def compressors_of(layer: Any) -> list[Any]:
     return [layer.compressor, layer.compressor.indexer] if layer.kind == "csa" else [layer.compressor]
 
 
-def input_projections(layer: Any) -> list[nn.Module]:
-    """The query's latent, kv, each compressor's kv and score, and the weights of the indexer's heads."""
+def gate_projections(layer: Any) -> list[nn.Module]:
+    """Each compressor's kv and score, and the weights of the indexer's heads."""
     gates = [linear for module in compressors_of(layer) for linear in (module.kv_proj, module.gate_proj)]
-    head_weights = [layer.compressor.indexer.scorer.weights_proj] if layer.kind == "csa" else []
-    return [layer.q_a_proj, layer.kv_proj, *gates, *head_weights]
+    return [*gates, layer.compressor.indexer.scorer.weights_proj] if layer.kind == "csa" else gates
+
+
+def input_projections(layer: Any) -> list[nn.Module]:
+    return [layer.q_a_proj, layer.kv_proj, *gate_projections(layer)]
 
 
 def query_projections(layer: Any) -> list[nn.Module]:

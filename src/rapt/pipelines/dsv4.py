@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rapt.problem.dsv4.records import Compress, Listing, NormRope, StateUpdate, Translate, WindowWrite
+from rapt.problem.tiling import ceil_div, next_power_of_2
 from rapt.reference.dsv4.compress import compress
 from rapt.reference.dsv4.lists import build_lists
 from rapt.reference.dsv4.rings import update_states, write_window
@@ -23,10 +24,10 @@ class KernelPipeline(NamedTuple):
 Pipelines = tuple[KernelPipeline, ...]
 
 
-def translate_tile(tokens: int, topk: int, programs: int = TRANSLATE_PROGRAMS) -> int:
+def translate_tile(tokens: int, topk: int) -> int:
     """The picks that one program translates. A token's are split only as far as it takes to fill the GPU."""
-    tiles = min(-(-topk // SMALL_TILE), -(-programs // tokens))
-    return min(LARGEST_TILE, 1 << (-(-topk // tiles) - 1).bit_length())
+    tiles = min(ceil_div(topk, SMALL_TILE), ceil_div(TRANSLATE_PROGRAMS, tokens))
+    return min(LARGEST_TILE, next_power_of_2(ceil_div(topk, tiles)))
 
 
 def _portable_translate(call: Translate) -> None:

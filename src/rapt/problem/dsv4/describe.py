@@ -17,10 +17,7 @@ def _vector(name: str, value: object, least: int, meaning: str, device: torch.de
 
 
 def _int32(name: str, value: object, least: int) -> int:
-    number = integer(name, value, least=least)
-    if number > INT32_MAX:
-        raise ValueError(f"{name} is {number}; it must be at most {INT32_MAX}")
-    return number
+    return integer(name, value, least=least, most=INT32_MAX)
 
 
 def describe_translate(

@@ -10,6 +10,7 @@ from rapt.kernels.common.numbers import narrow
 from rapt.kernels.portable.dsv4.rings import GatesView, at, gates_view, read_plan
 from rapt.kernels.portable.dsv4.rotary import cos_sin, normalise, rotary_pairs, rotate
 from rapt.problem.dsv4.records import Compress, Compressor
+from rapt.problem.tiling import next_power_of_2
 
 # Five tiles are in flight at once, and must fit the registers of eight warps.
 TILE_ELEMENTS = 8192
@@ -136,6 +137,6 @@ def compress(call: Compress) -> None:
 def _view(compressor: Compressor) -> CompressorView:
     gates, gamma, pool = compressor
     (ratio, width), dim = gates.bias.shape, pool.shape[2]
-    pooled, columns = ratio * (width // dim), triton.next_power_of_2(dim)
-    rows = min(triton.next_power_of_2(pooled), max(1, TILE_ELEMENTS // columns))
+    pooled, columns = ratio * (width // dim), next_power_of_2(dim)
+    rows = min(next_power_of_2(pooled), max(1, TILE_ELEMENTS // columns))
     return CompressorView(gates_view(gates), gamma, pool, *map(tl.constexpr, (pooled, dim, rows, columns)))

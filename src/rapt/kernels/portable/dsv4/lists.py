@@ -10,6 +10,7 @@ import triton.language as tl
 
 from rapt.kernels.portable.dsv4.rotary import cos_sin
 from rapt.problem.dsv4.records import Geometry, Listing
+from rapt.problem.tiling import next_power_of_2
 
 TILE = tl.constexpr(256)
 
@@ -154,7 +155,7 @@ def build_lists(call: Listing) -> None:
         len(lists.write_plan),
         G=_constants(call.geometry),
         PAIRS=len(call.turns),
-        PAIR_COLUMNS=triton.next_power_of_2(len(call.turns)),
+        PAIR_COLUMNS=next_power_of_2(len(call.turns)),
         num_warps=4,
         enable_fp_fusion=False,
     )

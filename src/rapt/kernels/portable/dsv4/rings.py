@@ -4,6 +4,7 @@ Strides and ring sizes are fixed by the model, so they are compiled in: the rema
 With `constants=False` the same kernels take them at run time, which is only for measuring the difference.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import triton
@@ -11,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.problem.dsv4.records import Gates, StateUpdate, WindowWrite
+from rapt.problem.tiling import ceil_div, next_power_of_2
 
 MOST_COLUMNS = 1024
 
@@ -108,8 +110,8 @@ def states_kernel(
 def write_window(call: WindowWrite, constants: bool = True) -> None:
     """`call` is not empty."""
     stored, size, dim = call.ring.shape
-    columns = min(triton.next_power_of_2(dim), MOST_COLUMNS)
-    window_kernel[(len(call.slots) * call.most, triton.cdiv(dim, columns))](
+    columns = min(next_power_of_2(dim), MOST_COLUMNS)
+    window_kernel[(len(call.slots) * call.most, ceil_div(dim, columns))](
         _view(call.kv, constants),
         _view(call.ring, constants),
         _numbers((size, dim), constants),
@@ -120,7 +122,7 @@ def write_window(call: WindowWrite, constants: bool = True) -> None:
         stored,
         call.most,
         COLUMNS=columns,
-        num_warps=triton.cdiv(columns, 256),
+        num_warps=ceil_div(columns, 256),
         enable_fp_fusion=False,
     )
 
@@ -128,8 +130,8 @@ def write_window(call: WindowWrite, constants: bool = True) -> None:
 def update_states(call: StateUpdate, constants: bool = True) -> None:
     """`call` is not empty."""
     width = max(gates.kv.shape[1] for gates in call.gates)
-    columns = min(triton.next_power_of_2(width), MOST_COLUMNS)
-    states_kernel[(len(call.plan), triton.cdiv(width, columns), len(call.gates))](
+    columns = min(next_power_of_2(width), MOST_COLUMNS)
+    states_kernel[(len(call.plan), ceil_div(width, columns), len(call.gates))](
         tuple(gates_view(gates, constants) for gates in call.gates),
         call.plan,
         call.slots,
@@ -138,7 +140,7 @@ def update_states(call: StateUpdate, constants: bool = True) -> None:
         len(call.gates[0].kv_state),
         COMPRESSORS=len(call.gates),
         COLUMNS=columns,
-        num_warps=triton.cdiv(columns, 256),
+        num_warps=ceil_div(columns, 256),
         enable_fp_fusion=False,
     )
 
@@ -152,5 +154,6 @@ def _view(tensor: Tensor, constants: bool) -> View:
     return View(tensor, *_numbers((0, *tensor.stride())[-3:], constants))
 
 
+@lru_cache(maxsize=256)
 def _numbers(values: tuple[int, ...], constants: bool) -> tuple[int | tl.constexpr, ...]:
     return tuple(map(tl.constexpr, values)) if constants else values

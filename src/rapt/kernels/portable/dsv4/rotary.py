@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rapt.kernels.common.numbers import narrow
 from rapt.problem.dsv4.records import NormRope
+from rapt.problem.tiling import ceil_div, next_power_of_2
 
 TILE_ELEMENTS = 2048
 
@@ -92,9 +93,9 @@ def norm_rope(call: NormRope) -> None:
         if not normalised:
             x = x[..., -2 * pairs :]
         _, heads, dim = x.shape
-        columns = triton.next_power_of_2(dim)
-        tile_heads = min(triton.next_power_of_2(heads), max(1, TILE_ELEMENTS // columns))
-        first, programs = programs, programs + triton.cdiv(heads, tile_heads)
+        columns = next_power_of_2(dim)
+        tile_heads = min(next_power_of_2(heads), max(1, TILE_ELEMENTS // columns))
+        first, programs = programs, programs + ceil_div(heads, tile_heads)
         constants = (normalised, sign, heads, dim, tile_heads, columns, first, programs)
         views.append(VectorsView(x, x.stride(0), x.stride(1), gamma, *map(tl.constexpr, constants)))
     norm_rope_kernel[(tokens, programs)](

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from rapt.problem.dsv4.records import INT32_MAX, Translate
+from rapt.problem.tiling import ceil_div
 
 LAST_ROW = tl.constexpr(INT32_MAX)
 
@@ -56,7 +57,7 @@ def translate_kernel(
 def translate(call: Translate, tile: int) -> None:
     """`call` is not empty, and `tile` is a power of two."""
     tokens, topk = call.picks.shape
-    translate_kernel[(tokens, triton.cdiv(topk, tile))](
+    translate_kernel[(tokens, ceil_div(topk, tile))](
         call.picks,
         call.table,
         call.positions,
@@ -73,6 +74,6 @@ def translate(call: Translate, tile: int) -> None:
         call.window,
         CAPACITY=call.capacity,
         TILE=tile,
-        num_warps=min(4, triton.cdiv(tile, 64)),
+        num_warps=min(4, ceil_div(tile, 64)),
         enable_fp_fusion=False,
     )
