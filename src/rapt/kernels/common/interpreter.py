@@ -9,8 +9,25 @@ from rapt.kernels.common.release import RELEASE
 
 
 def mend() -> None:
-    if triton.knobs.runtime.interpret and RELEASE >= (3, 9):
+    if not triton.knobs.runtime.interpret:
+        return
+    if (3, 7) <= RELEASE < (3, 9):
+        _unwrap_tensors()
+    if RELEASE >= (3, 9):
         _spread_comparisons_as_booleans()
+
+
+def _unwrap_tensors() -> None:
+    """A constant plus a tensor comes out as a constant that holds a tensor, which no operation then takes."""
+    from triton.runtime.interpreter import interpreter_semantic
+
+    convert = interpreter_semantic.to_tensor
+
+    def unwrap_and_convert(value: Any, check_type: bool = True) -> Any:
+        holds_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
+        return value.value if holds_tensor else convert(value, check_type)
+
+    interpreter_semantic.to_tensor = unwrap_and_convert
 
 
 def _spread_comparisons_as_booleans() -> None:
