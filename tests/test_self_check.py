@@ -14,9 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt.cli.app import run
-from rapt.pipelines import reference, releases, self_check
+from rapt.pipelines import reference, releases, self_check, sparse
 from rapt.pipelines.pipeline import Selection
+from rapt.pipelines.trials import sparse_trial
 from rapt.problem import hardware
+from rapt.problem.sparse import SparseProblem
+from rapt.reference.sparse import attend_sparse
 
 pytestmark = pytest.mark.filterwarnings("error:Rapt will not use")
 
@@ -178,6 +181,21 @@ def test_threads_share_one_check_and_wait_for_it(h100):
         list(pool.map(first_call, range(4)))
     assert h100.launched.count("hopper.forward") == 1
     assert sum("hopper.forward" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(("ragged", "gain"), [(False, 1), (True, 1), (True, 1.1)])
+def test_the_sparse_trial_tells_right_from_wrong(monkeypatch, ragged, gain):
+    def launch(selection, scratch, operands):
+        attend_sparse(selection.problem, operands)
+        operands.out.mul_(gain if selection.pipeline.backend == "hopper" else 1)
+
+    monkeypatch.setattr(Selection, "launch", launch)
+    problem, h100 = (
+        SparseProblem(torch.bfloat16, 900, 8, 576, 512, 1 << 20, 2048, ragged, 1.0),
+        hardware.TARGETS["sm90"],
+    )
+    trial = sparse_trial(sparse.select_sparse(problem, h100, "hopper"), h100, torch.device("cpu"))
+    assert (self_check.fault_in(trial) is None) == (gain == 1)
 
 
 def test_doctor_shows_the_check(h100, capsys):

@@ -1,16 +1,17 @@
-"""The small problems on which Hopper's attention pipelines check themselves."""
+"""The small problems on which Hopper's pipelines check themselves."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from rapt.pipelines import portable, portable_backward
+from rapt.pipelines import portable, portable_backward, sparse_portable
 from rapt.pipelines.pipeline import Pipeline, Selection
 from rapt.pipelines.selection import configured
 from rapt.pipelines.self_check import Trial
-from rapt.pipelines.specimens import make_operands, run
+from rapt.pipelines.specimens import make_operands, make_sparse_operands, run
 from rapt.problem.hardware import Hardware
+from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.spec import Addressing, Band, Operands, Problem
 
 _REQUESTS = 2
@@ -37,7 +38,9 @@ def _small(problem: Problem) -> Problem:
     )
 
 
-def _launch(pipeline: Pipeline, problem: Problem, hardware: Hardware, operands: Operands) -> None:
+def _launch(
+    pipeline: Pipeline, problem: Problem | SparseProblem, hardware: Hardware, operands: Operands | SparseOperands
+) -> None:
     run(configured(pipeline, problem, pipeline.configure(problem, hardware), {}), operands)
 
 
@@ -65,3 +68,23 @@ def backward_trial(selection: Selection, hardware: Hardware, device: torch.devic
     launch = partial(_differentiate, problem=_small(selection.problem), hardware=hardware, device=device)
     reference = portable_backward.BACKWARD
     return Trial(partial(launch, selection.pipeline), partial(launch, reference), selection.problem.dtype)
+
+
+def sparse_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    asked: SparseProblem = selection.problem
+    problem = asked._replace(
+        tokens=_REQUESTS,
+        heads=min(asked.heads, 128),
+        rows=2 * _KEYS,
+        longest=_REQUESTS * _KEYS if asked.ragged else _KEYS,
+        scale=2 * asked.dim**-0.5,
+        softcap=asked.softcap and 30.0,
+    )
+
+    def attend(pipeline: Pipeline) -> dict[str, Tensor]:
+        operands = make_sparse_operands(problem, device)
+        _launch(pipeline, problem, hardware, operands)
+        assert operands.lse is not None
+        return {"output": operands.out, "LSE": operands.lse}
+
+    return Trial(partial(attend, selection.pipeline), partial(attend, sparse_portable.FORWARD), problem.dtype)
