@@ -9,10 +9,12 @@ import sparse_calls
 import torch
 from calls import SERVING
 from mock_cuda import MockH100
+from torch.multiprocessing.reductions import StorageWeakRef
 from triton import knobs
 from triton.runtime import JITFunction
 
 import rapt
+from rapt.ops import replay
 from rapt.ops.replay import Replays
 from rapt.pipelines import releases
 
@@ -102,7 +104,18 @@ def test_an_equal_value_of_a_wrong_type_is_still_refused(gpu, change):
 
 def test_a_call_with_a_tensor_of_its_own_making_is_never_replayed(gpu):
     q = torch.zeros(1, 16, 1, 16, dtype=torch.float16)
-    assert [is_replayed(gpu, partial(rapt.attention, q, q, q, dropout_p=0.5)) for _ in range(2)] == [False, False]
+    with patch.object(replay, "recording", side_effect=replay.recording) as recording:
+        assert not any(is_replayed(gpu, partial(rapt.attention, q, q, q, dropout_p=0.5)) for _ in range(4))
+    assert recording.call_count == 2
+
+
+def test_a_recording_keeps_no_tensor_alive(gpu):
+    arguments = dense() | {"scale": 0.25}
+    tensors = [*rapt.attention(**arguments), *(arguments.pop(name) for name in "qkv")]
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    del tensors
+    assert all(storage.expired() for storage in storages)
+    assert is_replayed(gpu, partial(rapt.attention, **dense() | arguments))
 
 
 def test_a_profiler_the_audit_and_another_device_get_the_full_path(gpu, monkeypatch):

@@ -26,6 +26,8 @@ Results = tuple[Tensor, Tensor | None]
 
 _SCALARS = frozenset({bool, int, float, str})
 _MOST_SIGNATURES = 1024
+# Recording adds half to a call's time, so it is given up on. Not at once: a first call may also run a self-check.
+_MOST_ATTEMPTS = 2
 
 
 class _Replay(NamedTuple):
@@ -44,7 +46,7 @@ class Replays:
     """The recorded calls of one function or plan."""
 
     def __init__(self) -> None:
-        self._by_signature: dict[tuple[Any, ...], _Replay] = {}
+        self._by_signature: dict[tuple[Any, ...], _Replay | int] = {}  # a number counts the attempts that failed
 
     def run(
         self,
@@ -69,10 +71,12 @@ class Replays:
         if hardware.index is None or audit_wanted(device) or (signed := _sign(arguments, kept, hardware)) is None:
             return in_full()
         signature, addresses = signed
-        replay = self._by_signature.get(signature)
-        if replay is None:
+        replay = self._by_signature.get(signature, 0)
+        if isinstance(replay, int):
+            if replay >= _MOST_ATTEMPTS:
+                return in_full()
             tensors = [argument for argument in (*arguments, *kept) if isinstance(argument, Tensor)]
-            return self._record(in_full, signature, tensors, out, workspace, hardware)
+            return self._record(in_full, signature, replay, tensors, out, workspace, hardware)
         for written, other, low, high in replay.clashes:
             if low < addresses[other] - addresses[written] < high:
                 return in_full()
@@ -100,6 +104,7 @@ class Replays:
         self,
         in_full: Callable[[], Results],
         signature: tuple[Any, ...],
+        attempts: int,
         tensors: list[Tensor],
         out: Tensor | None,
         workspace: Tensor | None,
@@ -111,13 +116,12 @@ class Replays:
         with recording() as notes:
             results = in_full()
         if notes.launches:
-            try:
-                replay = _prepare(notes, tensors, out, workspace, results, hardware)
-            except Unlocated:
-                return results
             if len(self._by_signature) >= _MOST_SIGNATURES:
                 self._by_signature.clear()
-            self._by_signature[signature] = replay
+            try:
+                self._by_signature[signature] = _prepare(notes, tensors, out, workspace, results, hardware)
+            except Unlocated:
+                self._by_signature[signature] = attempts + 1
         return results
 
 
