@@ -2,6 +2,7 @@
 
 import math
 
+import bounds
 import checks
 import pytest
 import sparse_calls
@@ -45,6 +46,25 @@ def test_a_token_with_no_rows_passes_on_nothing(general_backend):
         given[1] = math.nan
     for name, grad in sparse_calls.gradients(general_backend, call, incoming).items():
         torch.testing.assert_close(grad, clean[name])
+
+
+def test_incoming_gradients_whose_values_are_not_in_memory(general_backend):
+    """PyTorch passes on lazy negations, and gives `sgn` a gradient of zeros that has no address."""
+    call = random_call([5, 4], general_backend.device)
+    incoming = [given.contiguous() for given in sparse_calls.random_incoming(call)]
+    zeros = [torch._efficientzerotensor(given.shape, dtype=given.dtype, device=given.device) for given in incoming]
+    with bounds.enforced():
+        check_gradients(general_backend, call, [torch._neg_view(given) for given in incoming])
+        assert not any(grad.any() for grad in sparse_calls.gradients(general_backend, call, zeros).values())
+
+
+def test_tied_huge_scores_share_the_gradient(torch_backend):
+    """Beside 2**30, the LSE has no room for the log of the two rows and the sink."""
+    q = torch.full((1, 1, 1), 2.0**15, device=torch_backend.device)
+    call = from_lists([[0, 1]], q, q.new_full((2, 1), 2.0**15)).replace(sinks=q.new_full((1,), 2.0**30))
+    grads = sparse_calls.gradients(torch_backend, call, (torch.zeros_like(q), q.new_full((1, 1), 3.0)))
+    torch.testing.assert_close(grads["sinks"], q.new_ones(1))
+    torch.testing.assert_close(grads["kv"], q.new_full((2, 1), 2.0**15))
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])

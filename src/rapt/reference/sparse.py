@@ -105,13 +105,18 @@ def differentiate_sparse(problem: SparseProblem, operands: SparseOperands) -> No
     with torch.autocast(q.device.type, enabled=False):
         d_q = q.new_zeros(q.shape, dtype=torch.float32)
         d_kv = q.new_zeros((problem.rows, problem.dim), dtype=torch.float32)
-        # From the weights rather than from the output, which is rounded.
-        delta = torch.zeros_like(lse) if gradients.lse is None else -gradients.lse
-        for blocks in _blocks(problem, inputs):
-            d_weights = _weight_gradients(problem, blocks, gradients.out)
-            _add_rows(delta, blocks.token, (_weights(blocks, lse) * d_weights).sum(-1))
+        # The output and the LSE are rounded, so the delta comes from the weights, and those are normalised anew.
+        sink_weights = torch.zeros_like(lse) if inputs.sinks is None else (inputs.sinks.float() - lse).exp()
+        total, delta = sink_weights.clone(), torch.zeros_like(lse)
         for blocks in _blocks(problem, inputs):
             weights = _weights(blocks, lse)
+            _add_rows(total, blocks.token, weights.sum(-1))
+            _add_rows(delta, blocks.token, (weights * _weight_gradients(problem, blocks, gradients.out)).sum(-1))
+        delta /= total.masked_fill_(total == 0, 1)
+        if gradients.lse is not None:
+            delta -= gradients.lse
+        for blocks in _blocks(problem, inputs):
+            weights = _weights(blocks, lse) / total[blocks.token, :, None]
             d_scores = weights * (_weight_gradients(problem, blocks, gradients.out) - delta[blocks.token, :, None])
             if problem.softcap is not None:
                 d_scores *= 1 - (blocks.scores / problem.softcap).square()
@@ -126,8 +131,8 @@ def differentiate_sparse(problem: SparseProblem, operands: SparseOperands) -> No
         gradients.kv.copy_(d_kv[:own_rows].view(inputs.kv.shape))
         if gradients.extra_kv is not None:
             gradients.extra_kv.copy_(d_kv[own_rows:])
-        if gradients.sinks is not None and inputs.sinks is not None:
-            gradients.sinks.copy_(-((inputs.sinks.float() - lse).exp() * delta).sum(0))
+        if gradients.sinks is not None:
+            gradients.sinks.copy_(-(sink_weights / total * delta).sum(0))
 
 
 def _weight_gradients(problem: SparseProblem, blocks: _Blocks, d_out: Tensor) -> Tensor:
