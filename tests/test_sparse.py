@@ -1,14 +1,17 @@
 """Sparse attention's forward pass, on every back end."""
 
 import math
+import re
 
 import checks
 import pytest
 import sparse_calls
 import torch
+from offline import absent_gpu
 from sparse_calls import check, from_lists, random_call
 
 import rapt
+from rapt.problem.hardware import TARGETS
 
 UNEVEN = [70, 0, 1, 64, 129, 3]
 
@@ -120,6 +123,37 @@ def test_bad_offsets_stay_inside_the_tensors(backend, offsets, monkeypatch):
     monkeypatch.setenv("RAPT_CHECK", "1")
     with pytest.raises(ValueError, match=r"offsets\[\d\] is"):
         sparse_calls.run(backend, call)
+
+
+def launches_of(pipeline, tokens, width, ragged=False, dim=512, compiled=None, target="sm90"):
+    q, kv = (torch.empty(shape, dtype=torch.float16, device="meta") for shape in ((tokens, 64, dim), (width, dim)))
+    indices, offsets = (q.new_empty(shape, dtype=torch.int32) for shape in ((tokens, width), tokens + 1))
+    lists = {"indices": indices.flatten(), "offsets": offsets} if ragged else {"indices": indices}
+    with absent_gpu(target, lambda launch: launch.function == compiled) as launches:
+        rapt.sparse_attention(q.requires_grad_(), kv, **lists, pipeline=pipeline).sum().backward()
+    return launches
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("pipeline", ["portable", "hopper"])
+def test_new_sizes_need_no_new_kernel(pipeline, ragged):
+    known = {launch.key for launch in launches_of(pipeline, 3, 5000, ragged)}
+    for tokens, width in ((1, 1), (1, 640), (16, 1), (17, 16), (4096, 1152)):
+        assert {launch.key for launch in launches_of(pipeline, tokens, width, ragged)} <= known, (tokens, width)
+
+
+@pytest.mark.offline
+def test_a_thread_loads_one_index_a_block():
+    launch, *_ = launches_of("portable", 4096, 64, dim=64, compiled="sparse_forward")
+    loads = re.findall(r"ld\.global\.b32|cp\.async\.ca", launch.kernel.asm["ptx"])
+    assert 0 < len(loads) <= 6  # two before the loop and one in it, each twice since this kernel has 128 threads
+
+
+@pytest.mark.offline
+def test_deepseek_s_tile_fits_a_b200():
+    launch, *_ = launches_of("portable", 4096, 64, compiled="sparse_forward", target="sm100")
+    assert launch.shared_bytes <= TARGETS["sm100"].shared_bytes and launch.kernel.metadata.tmem_size <= 512
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import torch
 
 from rapt.pipelines import sparse_split
+from rapt.pipelines.architectures import BLACKWELL, architecture
 from rapt.pipelines.pipeline import Pipeline
 from rapt.pipelines.portable import RULES
 from rapt.problem.hardware import KIB, Hardware
@@ -30,6 +31,11 @@ def _shared_bytes(problem: SparseProblem, heads: int, keys: int, depth: int, bac
     return rows * _width(problem) * problem.dtype.itemsize + heads * keys * 4 + 2 * KIB
 
 
+def _buffers(hardware: Hardware, heads: int, depth: int) -> int:
+    """Products in tensor memory, which take 64 rows or more, keep one more block of keys and part of a second."""
+    return depth + 2 if architecture(hardware) is BLACKWELL and heads >= 64 else depth
+
+
 def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
     registers = 255 if hardware.is_nvidia else None  # no config has over 256 threads an SM
     most_heads = max(next_power_of_2(problem.heads), _SHORTEST)
@@ -37,20 +43,17 @@ def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
     blockings = () if problem.dtype == torch.float32 else _BACKWARD_BLOCKINGS if backward else _FORWARD_BLOCKINGS
     for heads, keys, depth in blockings:
         heads = min(heads, most_heads)
-        if _shared_bytes(problem, heads, keys, depth, backward) <= hardware.shared_bytes:
+        if _shared_bytes(problem, heads, keys, _buffers(hardware, heads, depth), backward) <= hardware.shared_bytes:
             wide = (heads + backward * keys) * _width(problem) > 8192
-            # Triton shares its stages between the load of the indices and the loads that depend on it.
-            stages = 2 * depth - 1 if hardware.is_nvidia else depth
-            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, stages, registers)
+            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, depth, registers)
     step = 16 if problem.dtype == torch.float32 and hardware.is_gpu else 64
     return Sweep(min(32, most_heads), 32, 4, 2, registers, step, ceil_div(problem.dim, _SLICE_COLUMNS))
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
     sweep = _sweep(problem, hardware, backward=False)
-    fits_twice = (
-        sweep.step or 2 * _shared_bytes(problem, *sweep[:2], min(sweep.stages, 2), False) <= hardware.shared_bytes
-    )
+    buffers = _buffers(hardware, sweep.rows, sweep.stages)
+    fits_twice = sweep.step or 2 * _shared_bytes(problem, *sweep[:2], buffers, False) <= hardware.shared_bytes
     return sparse_split.tile(problem, hardware, sweep, 2 if hardware.is_gpu and sweep.warps == 4 and fits_twice else 1)
 
 

@@ -14,7 +14,9 @@ from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_
 
 
 class Lists(NamedTuple):
-    indices: Any  # [tokens, k]; flat indices are one row, which all tokens share
+    # [tokens, k]; flat indices are one row, which all tokens share. Only the first stride is opaque: knowing that
+    # the second is 1, a thread needs one address for all its entries.
+    indices: Any
     spans: Any  # an `Axis`
     tokens: Any  # opaque
 
@@ -39,7 +41,10 @@ class SparseCall(NamedTuple):
 def sparse_record(problem: SparseProblem, operands: SparseOperands) -> SparseCall:
     inputs, lse = operands.inputs, operands.lse
     spans = Axis(table(inputs.offsets), None, opaque(0), opaque(problem.longest))
-    lists = Lists(table(inputs.indices[None] if problem.ragged else inputs.indices), spans, opaque(problem.tokens))
+    indices = inputs.indices
+    between = 0 if problem.ragged else indices.stride(0)
+    step = indices.stride(-1) if problem.longest > 1 else 1
+    lists = Lists(View(indices, (opaque(between), step)), spans, opaque(problem.tokens))
     results = Results(view(operands.out[None]), table(None if lse is None else lse[None]), table(inputs.sinks))
     pool = Pool(_pages(inputs.kv), _pages(inputs.extra_kv), opaque(pool_rows(inputs.kv)), opaque(problem.rows))
     return SparseCall(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
@@ -67,21 +72,28 @@ def all_tokens() -> Sequence:
 
 
 @triton.jit
-def listed(lists: Lists, token: tl.tensor, start: tl.tensor, length: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """Entries of a token's list, as the caller gave them; -1 past its end."""
-    return tl.load(entry(lists.indices, (token, start + place)), place < length, -1)
+def listed(
+    lists: Lists, token: tl.tensor, start: tl.tensor, length: tl.tensor, first: tl.tensor, places: tl.tensor
+) -> tl.tensor:
+    """Entries `first + places` of a token's list, as the caller gave them; -1 past its end."""
+    step = lists.indices.strides[1]
+    block = entry(lists.indices, (token,)) + tl.cast(start + first, tl.int64) * step
+    return tl.load(block + places.to(tl.int64) * step, places < length - first, -1)
 
 
 @triton.jit
 def is_row(pool: Pool, index: tl.tensor) -> tl.tensor:
-    return (index >= 0) & (index < reveal(pool.rows))
+    """Without its sign, a negative index is too large."""
+    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+    return index.to(UNSIGNED) < reveal(pool.rows).to(UNSIGNED)
 
 
 @triton.jit
 def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
     """Meaningless where `is_row` is not set."""
     row = index.to(tl.uint32)
-    starts = locate(pool.kv, row // PAGE_SIZE, row % PAGE_SIZE, 0)
+    # Signed like the strides, so that each product is one instruction.
+    starts = locate(pool.kv, (row // PAGE_SIZE).to(tl.int32), (row % PAGE_SIZE).to(tl.int32), 0)
     if pool.extra is not None:
         beyond = index.to(tl.int32) - reveal(pool.kv_rows)
         # As integers, since AMD's compiler cannot choose between pointers to two tensors.

@@ -28,7 +28,7 @@ def gather(
         heads = head_rows(call, token, first_head + gl.arange(0, G.HEADS, ROW))
         _copy(buffers.queries, token - stretch.first_token, locate(call.q, 0, token, heads.head), heads.real)
         for block in range(part.first_block, part.end_block):
-            index = listed(call.lists, token, part.start, part.length, block * G.KEYS + gl.arange(0, G.KEYS, ROW))
+            index = listed(call.lists, token, part.start, part.length, block * G.KEYS, gl.arange(0, G.KEYS, ROW))
             _copy(buffers.rows, count, row_starts(call.pool, index, G.PAGE_SIZE), is_row(call.pool, index))
             count += 1
         if token + 1 < stretch.end_token:

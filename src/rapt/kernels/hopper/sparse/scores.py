@@ -65,7 +65,7 @@ def score(
 def _gaps(call: SparseCall, token: gl.tensor, part: Part, first: gl.tensor) -> gl.tensor:
     """A bit for each of 32 places that names no row. Reading them again, from L1, spares the gatherer a signal."""
     lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0]))
-    index = listed(call.lists, token, part.start, part.length, first + lanes)
+    index = listed(call.lists, token, part.start, part.length, first, lanes)
     return gl.sum(gl.where(is_row(call.pool, index), 0, 1 << lanes))
 
 

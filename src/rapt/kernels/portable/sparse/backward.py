@@ -67,7 +67,7 @@ def sparse_backward(
     start, length = span(call.lists.spans, token, True)
     d_q = zero_sums(HEADS, K)
     for first in range(0, length, KEYS):
-        index = listed(call.lists, token, start, length, first + tl.arange(0, KEYS))
+        index = listed(call.lists, token, start, length, first, tl.arange(0, KEYS))
         kv, scores, slope = score_rows(call, scoring, q, index, PAGE_SIZE, K)
         if scoring.unit is None:
             exponents = (scores - lse[:, None]) * LOG2_E

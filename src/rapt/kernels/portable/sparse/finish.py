@@ -20,6 +20,7 @@ from rapt.recording import launch_kernel
 # A step reads this many parts of a few heads at once, since each step is a trip to memory.
 _PARTS = tl.constexpr(8)
 _STEP_ELEMENTS = 8192
+_REGISTERS = 128  # so that a processor holds its four programs at once
 
 
 class Shape(NamedTuple):
@@ -84,5 +85,5 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
         constants(Shape, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained),
         num_warps=4,
         num_stages=1,
-        **launch_options(tiling.chained),
+        **launch_options(tiling.chained, None if tiling.sweep.registers is None else _REGISTERS),
     )

@@ -27,6 +27,7 @@ from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
 from rapt.recording import launch_kernel
 
 _PROBES = tl.constexpr(128)
+_MOST_THREADS = tl.constexpr(256)
 
 
 @triton.jit
@@ -55,8 +56,13 @@ def _attend(
     q = load_block(call.q, locate(call.q, 0, token, rows.head), rows.real, K)
     out = zero_sums(G.HEADS, V)
     peak, total = tl.full([G.HEADS], NO_KEY_YET, tl.float32), tl.zeros([G.HEADS], tl.float32)
+    # Triton repeats a load of fewer entries than threads in every thread that needs them, which nearly doubles this
+    # loop's instructions. So each entry is loaded several times over, and one block ahead.
+    places = tl.arange(0, G.KEYS)[:, None] + tl.zeros([1, _MOST_THREADS // G.KEYS], tl.int32)
+    ahead = listed(call.lists, token, part.start, part.length, part.first_block * G.KEYS, places)
     for block in range(part.first_block, part.end_block):
-        index = listed(call.lists, token, part.start, part.length, block * G.KEYS + tl.arange(0, G.KEYS))
+        index = tl.max(ahead, 1)
+        ahead = listed(call.lists, token, part.start, part.length, (block + 1) * G.KEYS, places)
         kv, scores, _ = score_rows(call, scoring, q, index, G.PAGE_SIZE, K)
         exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), peak, scoring.unit)
         weights = tl.exp2(exponents)
