@@ -134,6 +134,8 @@ def test_a_layer_refuses_a_step_that_it_cannot_run():
         "step is out of date": lambda: layer(x, old),
         r"hidden_states has shape \[4, 48\]": lambda: layer(x[:4], step),
         r"hidden_states has shape \[5, 48\]; it must be 3-D": lambda: layer(x),
+        "hidden_states has dtype torch.float16; it must be torch.float32$": lambda: layer(x.half(), step),
+        "hidden_states has dtype torch.bfloat16; it must be torch.float32$": lambda: layer(x[None].bfloat16()),
         "step is of type Cache": lambda: layer(x, cache),
         "another index_topk": lambda: own_layer("hca", index_topk=9)(x, step),
         "it must be the cache's dtype": lambda: own_layer("hca", dtype=torch.bfloat16)(x.bfloat16(), step),
@@ -186,6 +188,25 @@ def test_layers_share_a_step_in_any_mode():
         for layer in layers:
             assert_near(layer(x[59:], reserved), layer(x[None])[0, 59:])
         assert_near(torch.compile(layers[0], backend="eager")(x[59:], reserved), layers[0](x[None])[0, 59:])
+
+
+def test_joining_weights_keeps_them_trainable_and_shared():
+    layer = own_layer("csa")
+    moved, shared = copy.deepcopy(layer), copy.deepcopy(layer).share_memory()
+    with torch.inference_mode():
+        moved.to("cpu")
+    assert not any(parameter.is_inference() for parameter in moved.parameters())
+    assert all(parameter.is_shared() for parameter in shared.parameters())
+
+
+@torch.no_grad()
+def test_a_projections_hook_may_keep_its_output():
+    layer, kept = own_layer("csa"), []
+    for linear in (layer.q_a_proj, layer.kv_proj, layer.q_b_proj, layer.compressor.indexer.q_b_proj):
+        linear.register_forward_hook(lambda module, inputs, out: kept.append((out, out.clone())))
+    cache = dirty_cache(layer, max_sequences=1, max_length=50)
+    layer(torch.randn(50, HIDDEN), cache.step({cache.add(): 50}))
+    assert [torch.equal(*outputs) for outputs in kept] == [True] * 4
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,7 @@
 """A converted transformers model gives what the stock one gives, or says why it cannot."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ AROUND_ATTENTION = {
     "n_routed_experts": 2,
     "num_experts_per_tok": 1,
     "num_hash_layers": 0,
+    "experts_implementation": "eager",  # a GPU's grouped product restricts dtypes and sizes
     "hc_mult": 2,
     "hc_sinkhorn_iters": 2,
     "initializer_range": 0.2,
@@ -104,8 +106,9 @@ def test_a_callers_cache_is_filled_in_place_and_can_be_copied_and_reset():
         expected = stock(ids).logits
         model(ids[:, :41], past_key_values=cache)
     with torch.no_grad():
-        for past in (copy.deepcopy(cache), cache):
-            assert_near(model(ids[:, 41:], past_key_values=past).logits, expected[:, 41:], 1e-3)
+        for past in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
+            logits = [model(part, past_key_values=past).logits for part in ids[:, 41:].split(10, 1)]
+            assert_near(torch.cat(logits, 1), expected[:, 41:], 1e-3)
             assert past.get_seq_length() == 60
         cache.reset()
         assert_near(model(ids[:1], past_key_values=cache).logits, expected[:1], 1e-3)
@@ -128,7 +131,8 @@ def test_a_checkpoint_loaded_in_16_bits(place, dtype, tmp_path):
     """Some parameters then stay in fp32. Rounding changes a few tokens' entries and experts, hence the median."""
     stock, _ = models(compress_rate_hca=16)
     stock.save_pretrained(tmp_path)
-    model = dsv4.convert_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)).to(place)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype, experts_implementation="eager")
+    dsv4.convert_model(model).to(place)
     assert {parameter.dtype for parameter in model.parameters()} == {dtype, torch.float32}
     ids = prompts(2, 44, place=place)
     with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -67,6 +68,12 @@ class Cache:
         with torch.inference_mode(False):
             self._table = torch.full((slots, width), -1, dtype=torch.int32, device=device)
         self._states = {layer: self._allocate(layer, blocks) for layer in self._kinds}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """`pickle` gives each view its own memory, but the rings and the entries must lie within the rows."""
+        vars(self).update(attributes)
+        if any(state.ring.data_ptr() != state.rows.data_ptr() for state in self._states.values()):
+            self._grow(self._books.blocks)
 
     @property
     def block_tokens(self) -> int:
@@ -144,7 +151,7 @@ class Cache:
         return step
 
     def _grow(self, blocks: int) -> None:
-        """Moves to a larger pool. No step or graph from before may be used again."""
+        """Moves to a new pool that is at least as large. No step or graph from before may be used again."""
         self._check_rows(self._books.slots, blocks)
         for layer, old in self._states.items():
             new = self._allocate(layer, blocks)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rapt.problem.tensors import COMPUTE_DTYPES
+
 
 class GroupedLinear(nn.Linear):
     """Projects [tokens, groups, in_features], each group by its own rows of the weight."""
@@ -22,13 +24,20 @@ class GroupedLinear(nn.Linear):
         return out
 
 
+def input_dtypes(linear: Any, device: torch.device) -> tuple[torch.dtype, ...]:
+    """Those that the module may take, as far as can be told."""
+    known = _are_plain([linear]) and linear.weight.dtype in COMPUTE_DTYPES
+    return (linear.weight.dtype,) if known and not torch.is_autocast_enabled(device.type) else COMPUTE_DTYPES
+
+
 def project(x: Tensor, linears: Sequence[Any]) -> Sequence[Tensor]:
-    """Each module's output, dense along its columns. Only for calls that record no gradient."""
+    """Each module's output, dense along its columns and ours to overwrite. Only for calls without gradients."""
     if len(linears) > 1 and _are_plain(linears) and _are_joined(weights := [linear.weight for linear in linears]):
         sizes = [weight.shape[0] for weight in weights]
         joined = weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())
         return nn.functional.linear(x, joined).split(sizes, 1)
-    return [linear(x).contiguous() for linear in linears]
+    # A hook may have kept the output, or given its own.
+    return [(linear(x).clone() if linear._forward_hooks else linear(x)).contiguous() for linear in linears]
 
 
 def join_weights(linears: Sequence[Any]) -> None:
@@ -38,9 +47,12 @@ def join_weights(linears: Sequence[Any]) -> None:
     weights = [linear.weight for linear in linears]
     if len({(weight.dtype, weight.device) for weight in weights}) > 1 or weights[0].is_meta or _are_joined(weights):
         return
-    parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
-    for weight, part in zip(weights, parts, strict=True):
-        weight.data = part
+    if any(weight.is_cpu and weight.is_shared() for weight in weights):
+        return  # Other processes would keep the old memory.
+    with torch.inference_mode(weights[0].is_inference()):
+        parts = torch.cat([weight.detach() for weight in weights]).split([len(weight) for weight in weights])
+        for weight, part in zip(weights, parts, strict=True):
+            weight.data = part
 
 
 def stand_alone(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
@@ -53,7 +65,8 @@ def stand_alone(module: nn.Module, state: dict[str, Any], prefix: str, _: object
         if type(weight) is Tensor and weight.device.type in ("cpu", "cuda") and weight.is_contiguous():
             storage, start = weight.untyped_storage(), int(weight.storage_offset()) * weight.itemsize
             if storage.nbytes() > weight.nbytes:
-                state[name] = weight.new_empty(0).set_(storage[start : start + weight.nbytes], 0, weight.shape)
+                own = storage[start : start + weight.nbytes]
+                state[name] = weight.new_empty(0).set_(own, 0, weight.shape, weight.stride())
 
 
 def _are_plain(linears: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rapt.dsv4.launch import beside_attention, launch
-from rapt.dsv4.projections import project
+from rapt.dsv4.projections import input_dtypes, project
 from rapt.dsv4.state import LayerState
 from rapt.dsv4.step import Step
 from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
@@ -81,7 +81,7 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
     step._check_can_run(index)
     state = cache._states[index]
     device = state.rows.device
-    check_tensor("hidden_states", x, COMPUTE_DTYPES, device)
+    check_tensor("hidden_states", x, input_dtypes(layer.q_a_proj, device), device)
     check_shape("hidden_states", x, (step.tokens, layer.config.hidden_size), "[step.tokens, hidden_size]")
     # Kernels take these parameters by address. PyTorch checks the others.
     read = {"sinks": layer.sinks, "q_a_norm.weight": layer.q_a_norm.weight, "kv_norm.weight": layer.kv_norm.weight}

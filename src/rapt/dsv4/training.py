@@ -8,10 +8,11 @@ from torch.nn.functional import pad, rms_norm
 
 from rapt.dsv4.frequencies import turns
 from rapt.dsv4.launch import beside_attention
+from rapt.dsv4.projections import input_dtypes
 from rapt.dsv4.weights import project_output
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
-from rapt.problem.tensors import COMPUTE_DTYPES, check_shape, check_tensor
+from rapt.problem.tensors import check_shape, check_tensor
 from rapt.reference.dsv4.rotary import normalise, rotate, rotations_at
 
 # The indexer's kernel is compiled for its block size, so that may not follow the length.
@@ -20,8 +21,8 @@ KEYS_A_BLOCK = 64
 
 def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
     config, eps = layer.config, layer.config.rms_norm_eps
-    axes = ("batch", "tokens", "hidden_size")
-    batch, length, _ = check_tensor("hidden_states", x, COMPUTE_DTYPES, layer.sinks.device, axes).shape
+    device, axes = layer.sinks.device, ("batch", "tokens", "hidden_size")
+    batch, length, _ = check_tensor("hidden_states", x, input_dtypes(layer.q_a_proj, device), device, axes).shape
     check_shape("hidden_states", x, (batch, length, config.hidden_size), "[batch, tokens, hidden_size], with no step")
     position = torch.arange(length, dtype=torch.int32, device=x.device)
     rotations = rotations_at(position, turns(config, layer.kind, x.device))
