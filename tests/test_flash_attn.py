@@ -115,6 +115,15 @@ def test_both_passes_are_right_and_take_the_hopper_kernels(native, fn):
     assert_right(call, fn(*arrange(*(call.arguments[name] for name in "qkv"), *offsets)), None)
 
 
+@pytest.mark.parametrize("fn", [*PADDED, *PACKED])
+def test_autocast_changes_nothing(fn):
+    v = torch.full((1, 2, 1, 8), 2.0**20, dtype=torch.bfloat16)  # too large for fp16
+    v, offsets = (v, []) if fn in PADDED else (v[0], [calls.ints([0, 2], "cpu")] * 2)
+    arguments = (PADDED | PACKED)[fn][1](v * 0, v * 0, v, *offsets)
+    with torch.autocast("cpu", torch.float16):
+        assert_same_bits(fn(*arguments), v)
+
+
 def test_alibi_and_dropout_are_passed_on():
     q, k, v = torch.randn(3, 2, 9, 4, 8)
     slopes = torch.rand(2, 4)

@@ -273,10 +273,12 @@ def test_alibi_softcap_and_the_scale_are_passed_on():
     torch.testing.assert_close(out, expected)
 
 
+@pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("values_lead", [True, False])
-def test_qv_reads_a_latent_cache_in_place(values_lead):
-    latent, table = torch.randn(4, 16, 1, 40), ints([[2, 0], [1, 3]], "cpu")
-    v_cache, k_cache = latent.split([32, 8], -1) if values_lead else latent.split([8, 32], -1)[::-1]
+def test_qv_reads_a_latent_cache_in_place(values_lead, page_size):
+    latent, table = torch.randn(64, 1, 40), torch.randperm(64 // page_size).view(2, -1)
+    parts = latent.split([32, 8], -1) if values_lead else latent.split([8, 32], -1)[::-1]
+    v_cache, k_cache = (part.view(-1, page_size, 1, part.shape[-1]) for part in parts)  # as engines do
     q, qv, k, v = torch.randn(2, 1, 4, 8), torch.randn(2, 1, 4, 32), torch.randn(2, 1, 1, 8), torch.randn(2, 1, 1, 32)
     lens = ints([19, 19], "cpu")
     hint = fa3.get_scheduler_metadata(2, 1, 32, 4, 1, 8, lens)
@@ -288,11 +290,18 @@ def test_qv_reads_a_latent_cache_in_place(values_lead):
     torch.testing.assert_close(out, fa3.flash_attn_func(q, keys, values, qv=qv))
 
 
-def test_autocast_never_casts_the_cache():
-    q, cache = torch.randn(2, 1, 4, 8), torch.randn(2, 16, 2, 8).half()
-    with torch.autocast("cpu", torch.bfloat16):
-        out = fa2.flash_attn_with_kvcache(q, cache, cache)
-    torch.testing.assert_close(out, rapt.attention(q.half(), cache, cache))
+def test_offsets_of_new_tokens_may_come_without_any():
+    step = Step(Case([], "paged", queries=RAGGED, causal=True), "cpu")
+    out, lse, *_ = fa3.flash_attn_with_kvcache(**step.arguments, cu_seqlens_k_new=ints([0, 21, 21, 56], "cpu"))
+    step.assert_right(out, lse)
+
+
+@pytest.mark.parametrize(("module", "name"), [(fa2, "prefill"), (fa3, "fp8")])
+def test_autocast_changes_nothing(module, name):
+    arguments = Step(CASES[name], "cpu").arguments
+    expected = module.flash_attn_with_kvcache(**arguments)[0]
+    with torch.autocast("cpu", torch.float16 if CASES[name].fp8 else torch.bfloat16):
+        assert_same_bits(module.flash_attn_with_kvcache(**arguments)[0], expected)
 
 
 @pytest.mark.parametrize("storage", ["contiguous", "bhsd", "paged"])
@@ -302,6 +311,8 @@ def test_bad_slots_and_lengths_write_nothing(storage):
     before = [cache.clone() for cache in caches]
     bad = {"cache_batch_idx": [4, -1, 2], "cache_seqlens": [5, 5, 48], "cache_leftpad": [-9, 2**31 - 1, 0]}
     fa3.flash_attn_with_kvcache(**step.arguments | {name: ints(values, "cpu") for name, values in bad.items()})
+    huge = torch.tensor([-(2**63), 2**63 - 1, (2**64 + 2) // 3])  # three times the last wraps round to 2
+    fa3.flash_attn_with_kvcache(**step.arguments | {"cache_batch_idx": huge})
     assert_same_bits(caches, before)
 
 
@@ -334,6 +345,7 @@ REFUSALS = [
     (ValueError, "rotary_seqlens", {"rotary_seqlens": ints([0] * 3, "cpu"), "rotary_cos": None, "rotary_sin": None}),
     (rapt.UnsupportedError, "q requires grad", {"q": zeros(3, 1, HEADS, DIM).requires_grad_()}),
     (rapt.UnsupportedError, "would copy the cache", {"qv": zeros(3, 1, HEADS, DIM)}),
+    (rapt.UnsupportedError, "k_descale requires grad", {"k_descale": torch.ones(3, KV_HEADS, requires_grad=True)}),
     (rapt.UnsupportedError, "v_descale", {"v_descale": torch.ones(3, KV_HEADS)}),
     (
         rapt.UnsupportedError,

@@ -1,6 +1,7 @@
 """The FlashInfer drop-in: against the oracle anywhere, and against FlashInfer itself on a GPU that has it."""
 
 import math
+import weakref
 from functools import partial
 
 import calls
@@ -9,6 +10,7 @@ import torch
 from calls import FP8, ints
 from checks import Guarded, assert_right, assert_same_bits
 from dropins import signature
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rapt
 from rapt.integrations import flashinfer as dropin
@@ -150,6 +152,53 @@ def test_plan_copies_the_metadata_and_replaces_the_last_step():
         assert_right(call, wrapper.run(*layer(call)), None)
 
 
+class Uploads(TorchDispatchMode):
+    """Gathers the source of each copy from the host, and whether the copy would wait for the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.copies = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.overloadpacket in (torch.ops.aten.copy_, torch.ops.aten._to_copy) and result.is_meta:
+            source, *rest = args[function is torch.ops.aten.copy_.default :]
+            if source.is_cpu:
+                self.copies.append((source, not any(rest) and not (kwargs or {}).get("non_blocking")))
+        return result
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+@pytest.mark.parametrize("for_graphs", [False, True])
+def test_plan_neither_waits_nor_uploads_from_the_callers_memory(for_graphs, with_table):
+    call = paged(PREFILL, "cpu")
+    q_offsets, indptr, indices, last_page_len, *sizes = metadata(call)
+    given = {"seq_lens": call.arguments["kv_lens"], "block_tables": call.arguments["page_table"]} if with_table else {}
+    wrapper = graphed(PREFILL, "meta", len(MIXED))[0] if for_graphs else wrapper_for(PREFILL, "meta")
+    indices = indices.to("meta")
+    with Uploads() as uploads:
+        wrapper.plan(q_offsets, indptr, indices, last_page_len, *sizes, **given)
+    callers = {x.data_ptr() for x in (q_offsets, indptr, last_page_len, *given.values())}
+    assert uploads.copies and not any(waits or source.data_ptr() in callers for source, waits in uploads.copies)
+
+
+@pytest.mark.gpu
+def test_pinned_metadata_may_be_reused_at_once():
+    steps = [calls.paged(calls.ramps([(1, keys), (2, 2)][::order], "cuda")) for keys, order in ((5, 1), (33, -1))]
+    arguments, wrapper = [metadata(call) for call in steps], wrapper_for(PREFILL, "cuda")
+    pinned = [x if x.is_cuda else x.pin_memory() for x in arguments[0][:4]]
+    for stalled in (False, True):  # the first round compiles
+        if stalled:
+            torch.cuda._sleep(10**9)
+        outs = []
+        for call, given in zip(steps, arguments, strict=True):
+            rows = [x if x.is_cuda else buffer.copy_(x) for buffer, x in zip(pinned, given, strict=False)]
+            wrapper.plan(*rows, *given[4:])
+            outs.append(wrapper.run(*layer(call)))
+        for call, out in zip(steps, outs, strict=True):
+            assert_right(call, out, None)
+
+
 def test_run_takes_scales_a_window_and_buffers():
     call = paged(PREFILL, "cpu")
     q, (k, v) = layer(call)
@@ -167,7 +216,10 @@ def test_fp8(kind):
     call = calls.quantised(paged(kind, "cpu"), k_scale, v_scale)
     q, cache = layer(call)
     wrapper = planned(kind, call, **{"data_type" if kind == DECODE else "kv_data_type": FP8})
-    assert_right_in_base_2(call, wrapper.run(q, cache, k_scale=k_scale, v_scale=v_scale, return_lse=True))
+    with torch.autocast("cpu", torch.bfloat16):  # changes nothing
+        results = wrapper.run(q, cache, k_scale=k_scale, v_scale=v_scale, return_lse=True)
+    assert results[0].dtype == q.dtype
+    assert_right_in_base_2(call, results)
 
     stored = q.to(FP8)
     expected = wrapper.run(stored.half() / 2, cache, k_scale=k_scale)
@@ -260,6 +312,23 @@ def test_a_graph_follows_each_plan(device, kind, warm, plans, monkeypatch):
     assert wrapper.is_cuda_graph_enabled and not plans
     for buffer, given in zip(buffers, metadata(call), strict=False):
         assert_same_bits(buffer[: len(given)], given.to(device))
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_what_a_graph_uses_outlives_the_next_plan_of_any_wrapper(warm, monkeypatch):
+    call, used, run, attend = paged(DECODE, "cpu"), [], rapt.PagedPlan.run, rapt.paged_attention
+    wrapper = planned(DECODE, call)
+    if warm:
+        wrapper.run(*layer(call))
+    monkeypatch.setattr(rapt.PagedPlan, "run", lambda plan, *a, **k: used.append(weakref.ref(plan)) or run(plan, *a))
+    monkeypatch.setattr(
+        rapt, "paged_attention", lambda *a, **k: used.append(weakref.ref(k["page_table"])) or attend(*a, **k)
+    )
+    for capturing in (True, False):
+        monkeypatch.setattr(runner, "is_capturing", lambda device, capturing=capturing: capturing)
+        wrapper.run(*layer(call))
+        wrapper.plan(*metadata(call))
+    assert [memory() is not None for memory in used] == [True, False]
 
 
 def test_a_graphs_limits_are_refused_and_change_nothing():

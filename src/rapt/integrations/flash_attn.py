@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 import rapt
+from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flash.arguments import as_result, determinism, flag, heads_first, scoring
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.problem.errors import UnsupportedError
@@ -29,6 +30,7 @@ __all__ = [
 _Returned = Tensor | tuple[Tensor, Tensor, Tensor]
 
 
+@without_autocast
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -52,6 +54,7 @@ def flash_attn_func(
     return _returned(rapt.attention(q, k, v, **options))
 
 
+@without_autocast
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -70,6 +73,7 @@ def flash_attn_qkvpacked_func(
     return _returned(rapt.packed_attention(qkv, layout="bs3hd", **options))
 
 
+@without_autocast
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -89,6 +93,7 @@ def flash_attn_kvpacked_func(
     return _returned(rapt.packed_attention(q, kv, layout="bshd_bs2hd", **options))
 
 
+@without_autocast
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -123,6 +128,7 @@ def flash_attn_varlen_func(
     return _returned(rapt.paged_attention(q, k, v, block_table, cu_seqlens_k.diff(), q_offsets=cu_seqlens_q, **options))
 
 
+@without_autocast
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -144,6 +150,7 @@ def flash_attn_varlen_qkvpacked_func(
     return _returned(rapt.packed_attention(qkv, layout="t3hd", q_offsets=cu_seqlens, **options))
 
 
+@without_autocast
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -169,6 +176,7 @@ def flash_attn_varlen_kvpacked_func(
     return _returned(rapt.packed_attention(q, kv, layout="thd_t2hd", **options))
 
 
+@without_autocast
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flash.arguments import Result, as_result, chunk_size, determinism, flag, heads_first, scoring
 from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
@@ -30,6 +31,7 @@ __all__ = [
 _Returned = Tensor | tuple[Tensor, Tensor]
 
 
+@without_autocast
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -55,6 +57,7 @@ def flash_attn_func(
     return _returned(attend_unpaged(q, k, v, qv, Lengths(), descales, chunk_size(attention_chunk), options))
 
 
+@without_autocast
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -80,6 +83,7 @@ def flash_attn_qkvpacked_func(
     return _returned(attend_unpaged(q, k, v, None, Lengths(), descales, chunk, options))
 
 
+@without_autocast
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -112,6 +116,7 @@ def flash_attn_varlen_func(
     return _returned(attend_unpaged(q, k, v, qv, lengths, descales, chunk_size(attention_chunk), options))
 
 
+@without_autocast
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

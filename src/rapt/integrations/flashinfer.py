@@ -1,8 +1,8 @@
 """FlashInfer's paged wrappers, with the signatures of 0.6.13, run by Rapt.
 
 An LSE is [tokens, heads], in base 2. `float_workspace_buffer` only names the device. `backend`, `use_tensor_cores`,
-`use_fp16_qk_reduction`, `enable_pdl`, `skip_softmax_threshold_scale_factor`, `max_token_per_sequence` and
-`max_sequence_kv` are hints that Rapt has no use for.
+`use_fp16_qk_reduction`, `non_blocking`, `enable_pdl`, `skip_softmax_threshold_scale_factor`, `max_token_per_sequence`
+and `max_sequence_kv` are hints that Rapt has no use for.
 """
 
 from typing import Any
@@ -100,7 +100,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
             disable_split_kv,
         )
         csr = Csr(indptr, indices, last_page_len)
-        self._runner.plan(csr, convert(csr, shapes.page_size, block_tables, seq_lens), shapes, scores, non_blocking)
+        self._runner.plan(csr, convert(csr, shapes.page_size, block_tables, seq_lens), shapes, scores)
         self._tokens_each = tokens_each
 
     def run(
@@ -222,7 +222,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
             q_lens = host_lengths("seq_lens_q", seq_lens_q, len(qo_indptr) - 1)
             if not torch.equal(q_lens.long(), qo_indptr.cpu().diff().long()):
                 raise UnsupportedError("seq_lens_q differs from the steps of qo_indptr; the queries must have no gaps")
-        self._runner.plan(csr, checked, shapes, scores, non_blocking)
+        self._runner.plan(csr, checked, shapes, scores)
 
     def run(
         self,

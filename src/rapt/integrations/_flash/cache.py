@@ -12,7 +12,6 @@ from rapt.integrations._flash.chunks import cut
 from rapt.integrations._flash.packing import even_offsets, flattens_in_place, shaped_like
 from rapt.integrations._flash.pages import Pages, page_size_dividing
 from rapt.integrations._flash.sequences import attend_sequences
-from rapt.ops.autocast import autocast
 from rapt.problem.spec import MAX_ROWS, Lengths
 from rapt.problem.tensors import FP8
 from rapt.reference.rows import clamped_spans
@@ -59,8 +58,6 @@ class Cache(NamedTuple):
     def _reads_without_table(self, chunk: int) -> bool:
         if self.table is not None or self.slots is not None or self.k.dtype == FP8:
             return False
-        if autocast((self.k[:0],))[0].dtype != self.k.dtype:  # only a paged call never casts its keys
-            return False
         if self.leftpad is None and not chunk:
             return True
         return flattens_in_place(self.k, self.v) and self.batch * self.capacity <= MAX_ROWS
@@ -96,6 +93,8 @@ class Cache(NamedTuple):
     def _pages(self) -> Pages:
         if self.table is None:
             slots = torch.arange(self.batch, device=self.k.device) if self.slots is None else self.slots
+            if slots.dtype == torch.int64 and self.slots is not None:  # `split` would wrap a huge one into the cache
+                slots = slots.clamp(-1, len(self.k))
             return Pages(self.k, self.v, slots[:, None])
         if self.slots is None:
             return Pages(self.k, self.v, self.table[: self.batch])

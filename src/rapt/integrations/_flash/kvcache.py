@@ -10,7 +10,6 @@ from rapt.integrations._flash.cache import Cache
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.pages import side_by_side
 from rapt.integrations._flash.rotary import Rotary, check_rotary
-from rapt.ops.autocast import autocast
 from rapt.problem.cache import CACHE_AXES, check_caches
 from rapt.problem.call import check_heads, check_keys_and_values, expand_slopes
 from rapt.problem.errors import UnsupportedError
@@ -52,8 +51,9 @@ class Step(NamedTuple):
 
 
 def attend_cache(step: Step, options: dict[str, Any]) -> Result:
-    refuse_gradients({**step._asdict(), **options})
-    q, k, v, qv = autocast((step.q, step.k, step.v, step.qv), step.k_cache)
+    descale_names = ("q_descale", "k_descale", "v_descale")
+    refuse_gradients({**step._asdict(), **dict(zip(descale_names, step.descales, strict=True)), **options})
+    q, k, v, qv = step.q, step.k, step.v, step.qv
     q_offsets, new_offsets = step.cu_seqlens_q, step.cu_seqlens_k_new
     check_tokens("q", q, STORED_DTYPES, None, q_offsets)
     cache = _check_cache(step, q)
@@ -70,7 +70,7 @@ def attend_cache(step: Step, options: dict[str, Any]) -> Result:
     read = read_from.reader(q, q_offsets, ends, step.chunk, options)
 
     q = widened(q)
-    if k is not None:
+    if k is not None and v is not None:
         k, v = widened(k), widened(v)
         if rotary is not None:
             starts = starts if step.rotary_seqlens is None else step.rotary_seqlens
@@ -103,9 +103,7 @@ def _check_cache(step: Step, q: Tensor) -> Cache:
 
 
 def _check_new_tokens(k: Tensor | None, v: Tensor | None, offsets: Tensor | None, cache: Cache) -> None:
-    if k is None and v is None:
-        if offsets is not None:
-            raise ValueError("cu_seqlens_k_new was given without k and v; it says where their sequences lie")
+    if k is None and v is None:  # engines that write the cache themselves still pass offsets
         return
     dtypes, device = (cache.k.dtype,), cache.k.device
     k, v = check_tokens("k", k, dtypes, device, offsets), check_tokens("v", v, dtypes, device, offsets)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.memory import address, is_fake
+from rapt.problem.spec import MAX_ROWS
 
 # The page size is compiled into a kernel, so a cache's length must not become it.
 _PAGE_SIZES = (128, 16, 1)
-_MOST_PAGES = torch.iinfo(torch.int32).max
 
 
 def page_size_dividing(*lengths: int) -> int:
@@ -41,7 +41,7 @@ class Pages(NamedTuple):
         k_unit, *steps = _steps(self.k, size)
         v_unit, *v_steps = _steps(self.v, size)
         count = (pages - 1) * steps[0] + (parts - 1) * steps[1] + 1 if pages else 0
-        if steps != v_steps or count > _MOST_PAGES:
+        if steps != v_steps or count > MAX_ROWS:
             raise UnsupportedError(
                 f"k_cache has strides {list(self.k.stride())} and v_cache has {list(self.v.stride())}; with "
                 "cache_batch_idx, cache_leftpad, attention_chunk or FP8 their first two must be in the same "
@@ -73,7 +73,10 @@ def _steps(cache: Tensor, size: int) -> tuple[int, int, int]:
 
 def side_by_side(left: Tensor, right: Tensor) -> Tensor | None:
     """Both as one view, if `right` is the columns of the same tensor that follow `left`."""
-    if is_fake(left) or left.untyped_storage() is not right.untyped_storage() or left.stride() != right.stride():
+    if is_fake(left) or left.untyped_storage() is not right.untyped_storage():
+        return None
+    # `view` gives an axis of one entry, such as a latent cache's one head, a stride that follows the width.
+    if any(size > 1 and a != b for size, a, b in zip(right.shape, left.stride(), right.stride(), strict=True)):
         return None
     if address(right) != address(left) + left.shape[-1] * left.stride(-1) * left.itemsize:
         return None

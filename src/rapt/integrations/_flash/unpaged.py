@@ -8,7 +8,6 @@ from torch import Tensor
 from rapt.integrations._flash.arguments import STORED_DTYPES, Result, check_qv, check_sequences, check_tokens
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.sequences import attend_sequences
-from rapt.ops.autocast import autocast
 from rapt.problem.call import check_heads, check_keys_and_values
 from rapt.problem.scalars import integer
 from rapt.problem.spec import Lengths
@@ -25,7 +24,6 @@ def attend_unpaged(
     chunk: int,
     options: dict[str, Any],
 ) -> Result:
-    q, k, v, qv = autocast((q, k, v, qv))
     check_tokens("q", q, STORED_DTYPES, None, lengths.q_offsets)
     check_tokens("k", k, (q.dtype,), q.device, lengths.kv_offsets)
     check_tokens("v", v, (q.dtype,), q.device, lengths.kv_offsets)

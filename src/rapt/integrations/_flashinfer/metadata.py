@@ -28,10 +28,20 @@ class Requests(NamedTuple):
     kv_lens: Tensor
     q_offsets: Tensor | None
 
-    def to(self, device: torch.device, non_blocking: bool) -> "Requests":
-        """Copies, since the caller may reuse its tensors as soon as `plan` returns."""
-        lazily = non_blocking and device != _CPU  # a copy to the host would be read before it arrived
-        return Requests._make(None if x is None else x.to(device, torch.int32, lazily, copy=True) for x in self)
+    def to(self, device: torch.device) -> "Requests":
+        return Requests._make(None if x is None else _copy_to(device, x) for x in self)
+
+
+def _copy_into(target: Tensor, source: Tensor) -> Tensor:
+    """Does not wait for the GPU, and yet the caller may overwrite `source` as soon as this returns."""
+    if source.is_cpu and not target.is_cpu:
+        staged = torch.empty(source.shape, dtype=target.dtype, device=_CPU, pin_memory=target.is_cuda)
+        return target.copy_(staged.copy_(source), non_blocking=True)
+    return target.copy_(source)
+
+
+def _copy_to(device: torch.device, source: Tensor) -> Tensor:
+    return _copy_into(torch.empty(source.shape, dtype=torch.int32, device=device), source)
 
 
 class Checked(NamedTuple):
@@ -53,7 +63,7 @@ def convert(csr: Csr, page_size: int, block_tables: Tensor | None, seq_lens: Ten
     if block_tables is None:
         # Few widths keep the choice of pipeline cached from step to step.
         width = max(min(next_power_of_2(pages), MAX_ROWS // page_size), pages)
-        rows = indptr.to(csr.indices.device), csr.indices, last_page_len.to(csr.indices.device)
+        rows = _copy_to(csr.indices.device, indptr), csr.indices, _copy_to(csr.indices.device, last_page_len)
         table, kv_lens = page_table_from_csr(*rows, page_size=page_size, max_pages=width)
     else:
         table = _signed("block_tables", block_tables, ("batch", "max_pages"))
@@ -105,7 +115,7 @@ class GraphBuffers:
         self._requests: Requests | None = None
         self._most_tokens = 0
 
-    def fill(self, csr: Csr, checked: Checked, page_size: int, non_blocking: bool) -> Requests:
+    def fill(self, csr: Csr, checked: Checked, page_size: int) -> Requests:
         """The first call fixes the table's width and the most query tokens."""
         table, kv_lens, q_offsets = checked.requests
         if len(table) != self._batch:
@@ -127,14 +137,13 @@ class GraphBuffers:
             )
         self._requests, self._most_tokens = fixed, most_tokens
 
-        lazily = non_blocking and self._device != _CPU
         for buffer, given in zip(self._csr, csr, strict=True):
             if buffer is not None and given is not None:
-                buffer[: len(given)].copy_(given, lazily)
-        fixed.page_table[:, : checked.pages].copy_(table[:, : checked.pages], lazily)
-        fixed.kv_lens.copy_(kv_lens, lazily)
+                _copy_into(buffer[: len(given)], given)
+        _copy_into(fixed.page_table[:, : checked.pages], table[:, : checked.pages])
+        _copy_into(fixed.kv_lens, kv_lens)
         if fixed.q_offsets is not None and q_offsets is not None:
-            fixed.q_offsets.copy_(q_offsets, lazily)
+            _copy_into(fixed.q_offsets, q_offsets)
         return fixed
 
     def _allocate(self, pages: int, page_size: int) -> Requests:

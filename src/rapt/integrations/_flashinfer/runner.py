@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
 from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, refuse
 from rapt.ops.library import is_traced
@@ -67,17 +68,20 @@ class Runner:
         self._plans: dict[_Key, rapt.PagedPlan] = {}
         self._used: set[_Key] = set()  # since the last `plan`
         self._captured: set[_Key] = set()
+        self._retired: list[object] = []  # earlier steps' memory, which graphs still read and write
 
-    def plan(self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores, non_blocking: bool) -> None:
+    def plan(self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores) -> None:
         check_options(Options(causal=scores.causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
         if self.buffers is None:
-            requests = checked.requests.to(self.device, non_blocking)
+            requests = checked.requests.to(self.device)
+            if self._captured:
+                self._retired.append((self._step, self._plans))
             self._plans, self._captured = {}, set()
         else:
-            requests = self.buffers.fill(csr, checked, shapes.page_size, non_blocking)
+            requests = self.buffers.fill(csr, checked, shapes.page_size)
             # A graph replays `run` alone, so its work lists are brought up to date here.
             kept = self._captured | {key for key in self._used if key.rows >= checked.tokens}
-            self._plans = {key: self._plans[key] for key in kept}
+            self._plans = {key: plan for key, plan in self._plans.items() if key in kept}
             for plan in self._plans.values():
                 plan.refresh()
         self._used = set()
@@ -85,6 +89,7 @@ class Runner:
             self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
         self._step = _Step(requests, checked.tokens, shapes, scores)
 
+    @without_autocast
     def run(
         self,
         q: Tensor,
@@ -137,11 +142,11 @@ class Runner:
             storage = describe_storage(*layer, out if isinstance(out, Tensor) and out.ndim else None)
             key = _Key(len(layer[0]), step.shapes, step.scores, storage)
             capturing = is_capturing(self.device)
+            (self._captured if capturing else self._used).add(key)
             if key in self._plans or not capturing:
                 plan = self._plans.get(key) or rapt.plan_paged(**self._description(step, tokens_each))
                 result = plan.run(*layer, **arguments)
                 self._plans[key] = plan
-                (self._captured if capturing else self._used).add(key)
                 return result
         # A plan made in a graph would not be scheduled until the graph ran, so this call schedules itself.
         q, k_cache, v_cache = layer

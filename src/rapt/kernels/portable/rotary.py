@@ -77,4 +77,5 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         PAIRS=cos.shape[1],
         INTERLEAVED=interleaved,
         num_warps=4,
+        enable_fp_fusion=False,
     )
