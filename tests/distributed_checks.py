@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 from unittest import mock
 
@@ -193,6 +194,17 @@ def disagreement_raises_on_every_rank(device):
         "an output": lambda: merge_ranks(shorter, shorter[..., 0].float(), group=dist.new_group()),
     }.items():
         with pytest.raises(ValueError, match=words):
+            attempt()
+    step = calls.paged(calls.random_sequences([(1, 3)], device), decode=True).arguments
+    for words, attempt in {
+        "q is None": lambda: ring_attention(None if odd else x, x, x),
+        "on meta": lambda: ring_attention(*[x.to("meta") if odd else x] * 3),
+        "x is 7": lambda: gather_sequence(7 if odd else x),
+        "out is None": lambda: merge_ranks(None if odd else x, x[..., 0].float(), group=dist.new_group()),
+        "no room": lambda: sharded_decode(**step, group=dist.new_group()),
+    }.items():
+        broken = mock.patch("rapt.distributed.decode.paged_attention", side_effect=MemoryError("no room"))
+        with pytest.raises((TypeError, ValueError, MemoryError), match=words), broken if odd else nullcontext():
             attempt()
     merge_ranks(x, x[..., 0].float())
     with mock.patch.dict(os.environ, RAPT_CHECK="1"), pytest.raises(ValueError, match="an output"):

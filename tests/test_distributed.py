@@ -12,6 +12,7 @@ import torch
 
 import rapt
 from rapt.distributed.blocks import blocks
+from rapt.distributed.ranks import exchange_device
 from rapt.problem.spec import Band
 
 ON_GPU = (pytest.mark.gpu, pytest.mark.xdist_group("distributed"))
@@ -82,6 +83,14 @@ def test_causal_steps_are_balanced():
         for pair in itertools.permutations(range(4), 2)
     }
     assert work == {50}
+
+
+@pytest.mark.parametrize(
+    ("backends", "own", "expected"),
+    [("cuda:nccl", "cuda:1", "cuda:1"), ("cuda:nccl", "cpu", "cuda"), ("cuda:nccl,cpu:gloo", "cuda:1", "cpu")],
+)
+def test_ranks_compare_their_calls_where_the_group_can(backends, own, expected):
+    assert exchange_device(backends, torch.device(own)) == torch.device(expected)
 
 
 def test_a_process_group_is_needed():

@@ -89,11 +89,7 @@ def _summary(out: Tensor) -> str:
 
 def _merge_parts(like: object, own_part: Callable[[Ranks], tuple[_Part, str]], group: Group) -> _Part:
     ranks = ranks_of(group)
-    if (
-        isinstance(like, Tensor)
-        and not is_capturing(like)
-        and (ranks.group not in _COMPARED or audit_wanted(like.device))
-    ):
+    if not is_capturing(like) and (ranks.group not in _COMPARED or audit_wanted(torch.device("cpu"))):
         out, lse = ranks.agree(like, lambda: own_part(ranks))
         _COMPARED.add(ranks.group)
     else:

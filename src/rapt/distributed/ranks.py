@@ -12,6 +12,7 @@ from rapt.problem.scalars import wrong_type
 Group = Any  # a `ProcessGroup`, which a torch built without `distributed` lacks, or None for the default one
 Checked = TypeVar("Checked")
 _SUMMARY_BYTES = 512
+_CPU = torch.device("cpu")
 
 
 class Transfer(NamedTuple):
@@ -57,17 +58,20 @@ class Ranks(NamedTuple):
     def agree(self, like: object, check: Callable[[], tuple[Checked, str]]) -> Checked:
         """Runs `check`, and raises on every rank if it failed on any or if their summaries of the call differ.
 
-        Otherwise some ranks would wait for ever. This reads the summaries back from `like`'s device, so it is left out
-        while a graph is captured.
+        Otherwise some ranks would wait for ever. `like` is the call's first argument, unchecked. The summaries are
+        read on the host, so this is left out while a graph is captured.
         """
-        if self.size == 1 or not isinstance(like, Tensor) or is_capturing(like):
+        if self.size == 1 or is_capturing(like):
             return check()[0]
+        own_device = like.device if isinstance(like, Tensor) else _CPU
+        device = exchange_device(dist.get_backend_config(self.group), own_device)
         try:
             checked, summary = check()
-        except (TypeError, ValueError) as error:
-            self._exchange(f"a bad argument: {error}", like.device)
+        except Exception as error:
+            self._exchange(f"raised {type(error).__name__}: {error}", device)
             raise
-        summaries = self._exchange(summary, like.device)
+        summary += f", on {own_device.type}"
+        summaries = self._exchange(summary, device)
         other = next((rank for rank, theirs in enumerate(summaries) if theirs != summaries[self.rank]), None)
         if other is not None:
             raise ValueError(
@@ -81,8 +85,16 @@ class Ranks(NamedTuple):
         return [bytes(row).decode(errors="replace").rstrip() for row in rows]
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def exchange_device(backends: str, own: torch.device) -> torch.device:
+    """Of one type on every rank, whatever its arguments. `backends` is as "cpu:gloo,cuda:nccl"."""
+    types = [pair.partition(":")[0] for pair in backends.split(",")]
+    if "cpu" in types:  # there nothing waits for the GPU
+        return _CPU
+    return own if own.type == types[0] else torch.device(types[0])
+
+
+def is_capturing(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def ranks_of(group: Group) -> Ranks:
