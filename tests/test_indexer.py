@@ -2,6 +2,7 @@
 
 import math
 
+import bounds
 import pytest
 import torch
 from checks import Guarded, dirty_allocations
@@ -114,7 +115,9 @@ def test_bad_metadata_stays_inside_the_tensors(device, capacity):
     call["batch_ids"] = torch.tensor([0, 2, 2**32, 1, 1], device=device)
     call["visible"] = torch.tensor([2**32 + 1, 9, 9, -5, 10**6], device=device)
     for call["max_entries"] in (7, 500):
-        check_selection(call, select_entries(**call, k=4))
+        with bounds.enforced():
+            picks = select_entries(**call, k=4)
+        check_selection(call, picks)
 
 
 def test_selection_in_chunks(device, monkeypatch):
@@ -175,6 +178,15 @@ def test_compiles_and_fits(target):
         assert launches[0].spilled_bytes == 0
         assert 3 * launches[0].shared_bytes < 225 * 1024 and 2 * launches[2].shared_bytes < 225 * 1024
         assert "wgmma.mma_async.sync.aligned.m64n256k16" in launches[2].kernel.asm["ptx"]
+
+
+@pytest.mark.offline
+def test_every_chunk_takes_the_same_kernels(monkeypatch):
+    call = make_call([0] * 50, [9] * 50)
+    monkeypatch.setattr(indexer, "SCORE_BYTES_AT_ONCE", 21 * 16 * 4)
+    with absent_gpu("sm90", wanted=lambda launch: False) as launches:
+        select_entries(**call, k=4)
+    assert len(launches) > 4 and len({launch.key for launch in launches}) == 2
 
 
 REAL_ON_A_GPU = {"heads": 64, "dim": 128, "capacity": 64, "dtype": BF16, "device": "cuda"}

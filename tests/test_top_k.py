@@ -2,6 +2,7 @@
 
 import math
 
+import bounds
 import pytest
 import torch
 from checks import Guarded, dirty_allocations
@@ -34,7 +35,7 @@ def check(scores, lengths, k, device, **options):
         scores[row, max(length, 0) :] = NAN if row % 2 else INF  # either would win, if it counted
     out = Guarded((len(scores), k), torch.int32, device)
     out.tensor.fill_(-7)
-    with dirty_allocations():
+    with dirty_allocations(), bounds.enforced():
         assert top_k(scores.to(device), lengths.to(device), k, out=out.tensor, **options) is out.tensor
     assert out.is_intact()
     wrong = (out.tensor.cpu() != expected_picks(scores, lengths, k)).any(1)

@@ -15,6 +15,7 @@ from rapt.pipelines.indexer import SCORES
 from rapt.pipelines.top_k import ROW_MULTIPLE, TOP_K
 from rapt.problem.hardware import MIB, device_hardware
 from rapt.problem.indexer import TopK, check_k, check_result, describe_indexing, describe_top_k
+from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import check_pipeline_name
 from rapt.workspace import Workspace, measure
 
@@ -127,7 +128,9 @@ def select_entries(
     hardware = device_hardware(q.device)
     (scorer, _), (ranker, _) = choose(SCORES, hardware, pipeline), choose(TOP_K, hardware, pipeline)
     columns = max(-(-call.reach // ROW_MULTIPLE), 1) * ROW_MULTIPLE
-    chunk = max(min(len(q), SCORE_BYTES_AT_ONCE // (columns * torch.float32.itemsize)), 1)
+    fitting = SCORE_BYTES_AT_ONCE // (columns * torch.float32.itemsize)
+    # Every chunk then starts as well aligned as the first. Triton would compile again for one that did not.
+    chunk = max(min(len(q), fitting // VECTOR_BYTES * VECTOR_BYTES or fitting), 1)
 
     def lay_out(workspace: Workspace) -> _Scratch:
         scores = workspace.take("scores", (chunk, columns), torch.float32)

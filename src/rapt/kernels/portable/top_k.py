@@ -238,7 +238,7 @@ def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> 
         )
     pick_kernel[(rows,)](
         levels[0],
-        levels[1] if len(levels) > 1 else None,
+        _level(scratch.maxima.flatten(0, 1)) if len(levels) > 1 else None,
         scratch.maxima.shape[1],
         lengths,
         scratch.words,
