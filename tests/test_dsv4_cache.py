@@ -13,6 +13,7 @@ from dsv4_models import KINDS, TINY, Server, assert_near, dirty_cache, own_layer
 
 import rapt
 from rapt import dsv4
+from rapt.pipelines import indexer
 
 HIDDEN = TINY["hidden_size"]
 
@@ -252,6 +253,7 @@ import sys
 sys.modules["transformers"] = sys.modules["triton"] = None
 import torch
 from rapt import dsv4
+from rapt.pipelines import indexer
 
 config = dsv4.Config(layer_kinds=["csa"], **{TINY})
 layer, cache = dsv4.Attention(config, 0).requires_grad_(False), dsv4.Cache(config, max_sequences=1, max_length=50)
@@ -323,3 +325,14 @@ def test_rows_far_into_the_pool(place, sizes, skipped):
         assert cache._table.min() == unused
     assert outs[0].isfinite().all()
     assert_same_bits(*outs)
+
+
+def test_idle_slots_do_not_make_a_prefill_look_like_decode(monkeypatch):
+    """The indexer's tiles share keys only where requests have several tokens."""
+    layer, seen = own_layer("csa"), []
+    cache = dsv4.Cache(layer.config, max_sequences=64, max_length=64)
+    scores = indexer.torch_scores
+    monkeypatch.setattr(indexer, "torch_scores", lambda call, out: (seen.append(call.mean_tokens), scores(call, out)))
+    with torch.no_grad():
+        layer(torch.randn(64, HIDDEN), cache.step({cache.add(): 64}))
+    assert seen == [64]

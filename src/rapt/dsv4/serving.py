@@ -143,6 +143,7 @@ def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
         lists.visible,
         max_entries=visit.step._room.length // shape.ratio,
         k=visit.listing.most_entries,
+        requests=visit.step._room.sequences,
         pipeline=visit.backend,
     )
     base = len(table) * shape.ring

@@ -116,14 +116,16 @@ def select_entries(
     *,
     max_entries: int,
     k: int,
+    requests: int | None = None,
     pipeline: str | None = None,
 ) -> Tensor:
     """`top_k` of `indexer_scores`: int32 [tokens, k], all -1 for a padding token.
 
     Tokens are taken in chunks that bound the scratch, so the tighter max_entries is, the fewer the launches.
+    `requests` says how many rows of block_tables the tokens share, if not all; it only chooses the tiles.
     """
     check_pipeline_name(pipeline)
-    call = describe_indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries)
+    call = describe_indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, requests)
     k = check_k(k)
     hardware = device_hardware(q.device)
     (scorer, _), (ranker, _) = choose(SCORES, hardware, pipeline), choose(TOP_K, hardware, pipeline)

@@ -85,6 +85,7 @@ def describe_indexing(
     batch_ids: Tensor,
     visible: Tensor,
     max_entries: int,
+    requests: int | None = None,
 ) -> Indexing:
     tokens, heads, dim = check_tensor("q", q, COMPUTE_DTYPES, None, ("tokens", "heads", "dim")).shape
     if heads == 0 or dim == 0:
@@ -99,7 +100,7 @@ def describe_indexing(
     for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
         check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
     max_entries = _count("max_entries", max_entries, 0)
-    mean_tokens = tokens // max(len(block_tables), 1)
+    mean_tokens = tokens // max(len(block_tables) if requests is None else requests, 1)
     return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens)
 
 
