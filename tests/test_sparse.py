@@ -9,6 +9,7 @@ import sparse_calls
 import torch
 from offline import absent_gpu
 from sparse_calls import check, from_lists, random_call
+from torch.nn.functional import pad
 
 import rapt
 from rapt.problem.hardware import TARGETS
@@ -75,6 +76,11 @@ def test_any_strides(general_backend):
     check(general_backend, call, **spread)
 
 
+def test_extra_rows_that_are_not_aligned(general_backend):
+    call = random_call([70, 2], general_backend.device, extra_rows=24)
+    check(general_backend, call, extra_kv=pad(call.arguments["extra_kv"], (1, 0))[:, 1:])
+
+
 def test_first_blocks_of_padding(backend):
     out, lse = sparse_calls.run(backend, ramp([[-1] * 511 + [7], [-1] * 512, [], [3, 3, 9]], backend))
     checks.assert_rows_are(out, [7, 0, 0, 5])
@@ -130,7 +136,7 @@ def launches_of(pipeline, tokens, width, ragged=False, dim=512, compiled=None, t
     indices, offsets = (q.new_empty(shape, dtype=torch.int32) for shape in ((tokens, width), tokens + 1))
     lists = {"indices": indices.flatten(), "offsets": offsets} if ragged else {"indices": indices}
     with absent_gpu(target, lambda launch: launch.function == compiled) as launches:
-        rapt.sparse_attention(q.requires_grad_(), kv, **lists, pipeline=pipeline).sum().backward()
+        rapt.sparse_attention(q.requires_grad_(), kv, **lists, extra_kv=kv, pipeline=pipeline).sum().backward()
     return launches
 
 
@@ -144,10 +150,11 @@ def test_new_sizes_need_no_new_kernel(pipeline, ragged):
 
 
 @pytest.mark.offline
-def test_a_thread_loads_one_index_a_block():
+def test_indices_are_loaded_once_and_rows_from_two_tensors_by_whole_vectors():
     launch, *_ = launches_of("portable", 4096, 64, dim=64, compiled="sparse_forward")
     loads = re.findall(r"ld\.global\.b32|cp\.async\.ca", launch.kernel.asm["ptx"])
     assert 0 < len(loads) <= 6  # two before the loop and one in it, each twice since this kernel has 128 threads
+    assert "cp.async.cg" in launch.kernel.asm["ptx"] and "ld.global.b16" not in launch.kernel.asm["ptx"]
 
 
 @pytest.mark.offline

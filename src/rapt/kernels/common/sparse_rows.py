@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import View, constants, entry, locate, opaque, reveal, table, view
 from rapt.kernels.common.lengths import Axis
 from rapt.kernels.common.mask import Sequence
 from rapt.kernels.common.results import Results, Rows
+from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_pages, pool_rows
 
 
@@ -21,6 +22,12 @@ class Lists(NamedTuple):
     tokens: Any  # opaque
 
 
+class Alignment(NamedTuple):
+    """A compile-time constant."""
+
+    BYTES: Any  # of every row's start
+
+
 class Pool(NamedTuple):
     """Counts are opaque."""
 
@@ -28,6 +35,7 @@ class Pool(NamedTuple):
     extra: Any  # likewise with pages of one row, or None
     kv_rows: Any
     rows: Any  # of both
+    known: Any  # an `Alignment`
 
 
 class SparseCall(NamedTuple):
@@ -46,7 +54,8 @@ def sparse_record(problem: SparseProblem, operands: SparseOperands) -> SparseCal
     step = indices.stride(-1) if problem.longest > 1 else 1
     lists = Lists(View(indices, (opaque(between), step)), spans, opaque(problem.tokens))
     results = Results(view(operands.out[None]), table(None if lse is None else lse[None]), table(inputs.sinks))
-    pool = Pool(_pages(inputs.kv), _pages(inputs.extra_kv), opaque(pool_rows(inputs.kv)), opaque(problem.rows))
+    known = constants(Alignment, VECTOR_BYTES if problem.aligned else problem.dtype.itemsize)
+    pool = Pool(_pages(inputs.kv), _pages(inputs.extra_kv), opaque(pool_rows(inputs.kv)), opaque(problem.rows), known)
     return SparseCall(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
 
 
@@ -96,8 +105,8 @@ def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tens
     starts = locate(pool.kv, (row // PAGE_SIZE).to(tl.int32), (row % PAGE_SIZE).to(tl.int32), 0)
     if pool.extra is not None:
         beyond = index.to(tl.int32) - reveal(pool.kv_rows)
-        # As integers, since AMD's compiler cannot choose between pointers to two tensors.
-        starts = tl.where(beyond < 0, starts.to(tl.int64), locate(pool.extra, beyond, 0, 0).to(tl.int64)).to(
-            starts.dtype
-        )
+        # As integers, since AMD's compiler cannot choose between pointers to two tensors. Triton then forgets their
+        # alignment, and would load one element at a time.
+        chosen = tl.where(beyond < 0, starts.to(tl.int64), locate(pool.extra, beyond, 0, 0).to(tl.int64))
+        starts = tl.multiple_of(chosen.to(starts.dtype), pool.known.BYTES)
     return starts
