@@ -1,5 +1,7 @@
 """Models with attn_implementation="rapt" against the same with eager attention."""
 
+import itertools
+
 import pytest
 import torch
 from tiny_models import (
@@ -94,11 +96,73 @@ def test_a_decoder_made_bidirectional_has_a_two_sided_window(rows):
     assert_like_eager("qwen3", CPU, on_real_tokens(PADDINGS[rows], is_causal=False), sliding_window=3)
 
 
+def attend(*arguments, is_causal_layer=False, **keywords):
+    """As a layer calls it, but with the output in the order of q."""
+    from transformers import AttentionInterface
+
+    module = torch.nn.Module()
+    module.is_causal = is_causal_layer
+    out, weights = AttentionInterface()["rapt"](module, *arguments, **keywords)
+    assert weights is None and out.is_contiguous()
+    return out.transpose(1, 2)
+
+
+@pytest.mark.parametrize("setting", EXACT)
+@pytest.mark.parametrize("rows", PADDINGS)
+def test_padding_rows_see_what_the_mask_says_and_nothing_of_another_entry(rows, setting):
+    from transformers import masking_utils as masks
+
+    rapt.integrations.transformers.register()
+    q, k, v = torch.randn(3, 3, 2, 14, 64, device=setting.device)
+    functions = [masks.causal_mask_function, masks.sliding_window_causal_mask_function(3)]
+    functions += [masks.bidirectional_mask_function, masks.sliding_window_bidirectional_mask_function(2)]
+    for function, past, keys in itertools.product(functions, (0, 7), (11, 14)):
+        step = {"batch_size": 3, "q_length": 11 - past, "kv_length": keys, "q_offset": past, "device": q.device}
+        step |= {"mask_function": function, "attention_mask": padding(*PADDINGS[rows], device=q.device).bool()}
+        tensors = q[:, :, past:11], k[:, :, :keys], v[:, :, :keys]
+        visible = masks.sdpa_mask(**step, allow_is_causal_skip=False)
+        weights = (tensors[0] @ tensors[1].mT / 8).masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
+        assert error(attend(*tensors, masks.AttentionMaskInterface()["rapt"](**step)), weights @ tensors[2]) < 1e-5
+
+
+def test_an_encoder_whose_layers_claim_to_be_causal_is_not():
+    """As are those of Phi-4's image encoder."""
+
+    def run(model):
+        for layer in model.bert.encoder.layer:
+            layer.attention.self.is_causal = True
+        return {"logits": model(tokens(2, 11)).logits.detach()}
+
+    assert_like_eager("bert", CPU, run)
+
+
+def test_a_mask_that_hides_nothing_fits_any_number_of_tokens():
+    from transformers.masking_utils import create_bidirectional_mask
+
+    mask = create_bidirectional_mask(build("bert").config, torch.empty(2, 5, 0), None)
+    q, k, v = torch.randn(3, 2, 2, 9, 16)
+    assert torch.equal(attend(q, k, v, mask), attend(q, k, v, None))
+
+
+@pytest.mark.parametrize(
+    ("chains", "call"), [([1, 1, 0, 0, 0, -1, -1], "varlen_attention"), ([0, 0, 1, 1, 0, 0, -1], "attention")]
+)
+def test_tokens_of_one_chain_meet_wherever_they_lie(chains, call, monkeypatch):
+    def run(model):
+        labels = torch.tensor([[0] * 7, chains])
+        return {"logits": model(tokens(2, 7), sequence_id=labels).logits.detach()}
+
+    calls = record(monkeypatch)
+    assert_like_eager("esmc", CPU, run)
+    assert {made.fn.__name__ for made in calls} == {call}
+
+
 OFFSETS = torch.tensor([0, 3, 10, 11, 20, 22], dtype=torch.int32)
 CU_SEQ_LENS = {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS, "max_length_q": 9, "max_length_k": 9}
 PACKINGS = {
     "positions": {"use_cache": False},
     "positions with a cache": {"use_cache": True},
+    "positions from 2": {"use_cache": True, "position_ids": positions(*PACKED) + 2},
     "offsets": {"position_ids": None, **CU_SEQ_LENS},
     "both": {"use_cache": False, **CU_SEQ_LENS},
 }
@@ -117,6 +181,30 @@ def test_offsets_cut_further_what_a_mask_or_positions_allow():
     some = OFFSETS[[0, 2, 3, 5]]
     halves = packed(position_ids=positions((3, 8), (9, 2)), use_cache=False, cu_seq_lens_q=some, cu_seq_lens_k=some)
     assert_like_eager("llama", CPU, halves, eager_run=one_by_one)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["position_ids", "cu_seq_lens"])
+def test_a_mask_that_is_kept_remembers_no_step_s_packing(name):
+    from transformers.masking_utils import create_causal_mask
+
+    model = build("llama", num_hidden_layers=1)
+    halves = positions((5, 6)) if name == "cu_seq_lens" else None
+
+    def new_mask():
+        return create_causal_mask(model.config, torch.empty(1, 11, 0), None, None, halves)
+
+    def logits(mask, packing):
+        names = ["position_ids"] if name == "position_ids" else ["cu_seq_lens_q", "cu_seq_lens_k"]
+        return model(tokens(1, 11), attention_mask=mask, **dict.fromkeys(names, packing)).logits
+
+    kept = new_mask()
+    first, second, third = (
+        positions((cut, 11 - cut)) if name == "position_ids" else torch.tensor([0, cut, 11]) for cut in (2, 4, 8)
+    )
+    logits(kept, first)
+    assert torch.equal(logits(kept, second), logits(new_mask(), second))
+    assert torch.equal(logits(kept, second.copy_(third)), logits(new_mask(), third))
 
 
 @pytest.mark.parametrize("rows", ["none", "left"])
@@ -139,6 +227,22 @@ def test_generate_gives_the_same_tokens(kind, rows, cache, setting):
     ours, eager = (generate(build(kind, setting, name), rows, **options) for name in ("rapt", "eager"))
     assert torch.equal(ours.sequences, eager.sequences)
     assert error(torch.stack(ours.logits), torch.stack(eager.logits)) < 5e-5
+
+
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"prefill_chunk_size": 2}, {"prompt_lookup_num_tokens": 3}], ids=min
+)
+def test_other_ways_to_generate_and_to_go_on_from_their_cache(options):
+    def run(model):
+        real = padding("..xxxxxx")
+        first = model.generate(tokens(1, 4).repeat(1, 2), attention_mask=real, **GREEDY | options)
+        if "prefill_chunk_size" not in options:  # transformers cannot go on from the others' sliding caches
+            return {"logits": torch.stack(first.logits)}
+        ids, real = torch.cat([first.sequences, tokens(1, 3)], 1), torch.cat([real, padding("xxxxxxx.xx")], 1)
+        second = model.generate(ids, attention_mask=real, past_key_values=first.past_key_values, **GREEDY)
+        return {"logits": torch.stack(second.logits)}
+
+    assert_like_eager("gemma2", CPU, run)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -279,20 +383,15 @@ def test_dropout_applies_in_training_only_and_is_recomputed_by_checkpointing(set
     [
         (True, {}, (None, 0)),
         (True, {"is_causal": False}, (None, None)),
-        (False, {"sliding_window": WINDOW}, (WINDOW - 1, WINDOW - 1)),
+        (False, {"sliding_window": WINDOW}, (None, None)),  # DiffusionGemma's decoder sees all of its canvas
         (False, {"is_causal": True, "sliding_window": WINDOW}, (WINDOW - 1, 0)),
     ],
 )
 def test_without_a_mask_the_keywords_decide(module_is_causal, keywords, window):
-    from transformers import AttentionInterface
-
     rapt.integrations.transformers.register()
-    module = torch.nn.Module()
-    module.is_causal = module_is_causal
     q, (k, v) = torch.randn(2, 4, 9, 16), torch.randn(2, 2, 2, 12, 16)
-    out, weights = AttentionInterface()["rapt"](module, q, k, v, None, scaling=0.3, **keywords)
-    assert weights is None and out.is_contiguous()
-    torch.testing.assert_close(out.transpose(1, 2), rapt.attention(q, k, v, layout="bhsd", window=window, scale=0.3))
+    out = attend(q, k, v, None, is_causal_layer=module_is_causal, scaling=0.3, **keywords)
+    torch.testing.assert_close(out, rapt.attention(q, k, v, layout="bhsd", window=window, scale=0.3))
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_the_kernels_read_a_left_padded_cache_through_the_overlapping_view(kerne
     q_offsets, kv_lens, entries, starts = (
         torch.tensor(x, dtype=torch.int32, device=kernel_device) for x in ([0, 1, 2], [6, 9], [0, 1, 1], [3, 0, 12])
     )
-    out = LeftPadded((None, 0), "bottom_right", q_offsets, kv_lens, entries, starts, {}).run(q, k, v, {})
+    out = LeftPadded((None, 0), "bottom_right", q_offsets, None, kv_lens, entries, starts, {}).run(q, k, v, {})
     for entry, (start, end) in enumerate(spans):
         oracle.assert_matches(out[entry], None, q[entry], k[entry, start:end], v[entry, start:end])
 

@@ -27,13 +27,17 @@ CONFIGS = {
         **{"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 32, "num_hidden_layers": 2},
         **{"num_attention_heads": 2, "max_position_embeddings": 64, "initializer_range": 0.1},
     },
+    "esmc": {
+        **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
+        **{"num_attention_heads": 2, "initializer_range": 0.2},
+    },
     "t5": {
         **{"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 64, "d_ff": 32, "num_layers": 2, "num_heads": 2},
         **{"decoder_start_token_id": 0, "eos_token_id": None},
     },
 }
 DECODERS = ("llama", "qwen3", "gemma2", "gpt_oss")
-HEADS = {"bert": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
+HEADS = {"bert": "AutoModelForMaskedLM", "esmc": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
 
 
 class Setting(NamedTuple):

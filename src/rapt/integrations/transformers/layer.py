@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rapt.integrations.transformers import packing
 from rapt.integrations.transformers.keywords import refuse_others
-from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once
+from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for
 from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.scalars import integer
 from rapt.problem.tensors import FLOAT_DTYPES, INDEX_DTYPES, broadcast, check_shape, check_tensor
@@ -44,13 +44,16 @@ def attend(
     """From [batch, heads, tokens, dim] to [batch, tokens, heads, v_dim].
 
     `is_causal` and `sliding_window` restate the mask for kernels that take none. Where there is a mask, it decides.
+    Where there is none, a layer that is not causal sees every key, as in eager attention.
     """
     refuse_others(others, ignored)
     batch, heads, queries, _ = query.shape
     keys = key.shape[2]
     mask, bias = attention_mask, position_bias
-    if isinstance(mask, StepMask):
-        mask = mask.to(query.device) if mask.device != query.device else mask
+    if isinstance(mask, StepMask) and mask.hides_nothing:  # its shape may be wrong, as eager attention would get None
+        mask, is_causal = None, False
+    if isinstance(mask, StepMask) and mask.device != query.device:
+        mask = mask.to(query.device)
     if isinstance(mask, StepMask) and (mask.additive is not None or mask.shape != (batch, 1, queries, keys)):
         mask = mask.as_tensor()
 
@@ -59,10 +62,11 @@ def attend(
     may_be_packed = False
     if isinstance(mask, StepMask):
         route, memo, may_be_packed = mask.route, mask.memo, mask.may_be_packed
-    elif mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    elif mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
         reach = None if sliding_window is None else integer("sliding_window", sliding_window, least=1) - 1
-        route, may_be_packed = Dense((reach, 0 if causal else reach)), causal and queries == keys > 1
+        route, may_be_packed = Dense((reach, 0)), queries == keys > 1
+    elif mask is None:
+        route = Dense()
     else:
         check_tensor("attention_mask", mask, (torch.bool, *FLOAT_DTYPES), query.device, _SCORE_AXES)
         broadcast("attention_mask", mask, (batch, heads, queries, keys), "[batch, heads, queries, keys]")
@@ -72,10 +76,12 @@ def attend(
 
     offsets = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        offsets = packing.check_pair(cu_seq_lens_q, cu_seq_lens_k, query.device)
+        given = cu_seq_lens_q, cu_seq_lens_k
+        offsets = once_for(memo, "given", given, lambda: packing.check_pair(*given, query.device))
     elif may_be_packed and position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
-        restarts = once(memo, "restarts", lambda: packing.restarts(position_ids, batch))
-        offsets = None if restarts is None else [restarts.to(query.device)] * 2
+        offsets = once_for(
+            memo, "restarts", [position_ids], lambda: packing.restarts(position_ids, batch, query.device)
+        )
 
     if offsets is not None and bias is None and indices is None and _takes_offsets(route):
         route = _packed(route, offsets, memo)
@@ -106,7 +112,8 @@ def _packed(route: Route, offsets: list[Tensor], memo: Memo) -> Packed:
     if not isinstance(route, Packed):
         return Packed(route.window, *offsets)
     own = route.q_offsets
-    return Packed(route.window, *once(memo, "cuts", lambda: [packing.cut_at_both(own, side) for side in offsets]))
+    cuts = once_for(memo, "cuts", offsets, lambda: [packing.cut_at_both(own, side) for side in offsets])
+    return Packed(route.window, *cuts)
 
 
 def _selected(indices: Tensor, query: Tensor, keys: int) -> Tensor:

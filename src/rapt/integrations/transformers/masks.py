@@ -38,7 +38,8 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **hints: Any,
-) -> StepMask | Tensor | None:
+) -> StepMask | Tensor:
+    """Never None, since a layer would then go by its `is_causal`, which some encoders leave on."""
     if isinstance(attention_mask, StepMask):  # `generate` made it ahead of a static cache's step
         return attention_mask
     if isinstance(q_offset, Tensor):
@@ -55,8 +56,6 @@ def make_mask(
     step = _Step(batch_size, q_length, kv_length, q_offset - kv_offset, torch.device(device))
     may_be_packed = attention_mask is None and step.has_no_other_keys and q_length > 1
     pattern = recognise(mask_function, hints, may_be_packed)
-    if pattern == Pattern() and attention_mask is None and hints.get("allow_is_bidirectional_skip"):
-        return None
 
     route: Route | None = None
     if pattern is not None and pattern.segmented:
@@ -128,6 +127,8 @@ def _padded_route(window: Window, spans: list[tuple[int, int]], step: _Step) -> 
     if not any(starts):
         return Dense(window, align, torch.tensor(lens, dtype=torch.int32, device=step.device))
     q_offsets = [entry * step.queries + rows for entry, rows in enumerate([*skipped, 0])]
-    lines = q_offsets, [*lens, 0], [*range(step.batch), step.batch - 1], [*starts, step.keys]
-    q_starts, kv_lens, entries, kv_starts = torch.tensor(lines, dtype=torch.int32, device=step.device)
-    return LeftPadded(window, align, q_starts, kv_lens[:-1], entries, kv_starts, {})
+    rows = [step.queries - unseeing for unseeing in skipped]
+    lines = q_offsets, [*rows, 0], [*lens, 0], [*range(step.batch), step.batch - 1], [*starts, step.keys]
+    q_starts, q_lens, kv_lens, entries, kv_starts = torch.tensor(lines, dtype=torch.int32, device=step.device)
+    gapped = q_lens[:-1] if any(skipped) else None
+    return LeftPadded(window, align, q_starts, gapped, kv_lens[:-1], entries, kv_starts, {})

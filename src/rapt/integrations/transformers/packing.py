@@ -26,15 +26,15 @@ def offsets_at(breaks: Tensor) -> Tensor:
     return torch.where(starts, places, len(starts) - 1).sort().values
 
 
-def restarts(position_ids: Tensor, batch: int) -> Tensor | None:
-    """The offsets, if positions go back to 0 within a row."""
-    breaks = position_ids[:, 1:] == 0
+def restarts(position_ids: Tensor, batch: int, device: torch.device) -> list[Tensor] | None:
+    """The queries' and the keys' offsets, if positions go back to their lowest within a row."""
+    breaks = position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
     if torch.compiler.is_compiling() or is_cuda_stream_capturing():
         torch._assert_async(
             ~breaks.any(), "position_ids packs several sequences; in a graph that needs use_cache=False"
         )
         return None
-    return offsets_at(breaks.expand(batch, -1)) if breaks.any() else None
+    return [offsets_at(breaks.expand(batch, -1)).to(device)] * 2 if breaks.any() else None
 
 
 def check_pair(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, device: torch.device) -> list[Tensor]:

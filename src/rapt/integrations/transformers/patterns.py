@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 MaskFunction = Callable[..., Any]
 
@@ -21,10 +23,8 @@ class Pattern(NamedTuple):
 _AND = masking_utils.and_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-_SEGMENTS = (
-    masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__,
-    masking_utils.chunked_overlay(1, torch.empty(0)).__code__,
-)
+_SAME_LABEL = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
+_CHUNKS = masking_utils.chunked_overlay(1, torch.empty(0)).__code__
 
 
 def recognise(function: MaskFunction, hints: Mapping[str, Any], may_be_packed: bool) -> Pattern | None:
@@ -44,7 +44,17 @@ def recognise(function: MaskFunction, hints: Mapping[str, Any], may_be_packed: b
         return Pattern(left=_captured(function) - 1)
     if code is _TWO_SIDED_WINDOW and _captured(function) >= 0:
         return Pattern(_captured(function), _captured(function))
-    return Pattern(segmented=True) if code in _SEGMENTS else None
+    # The labels that transformers gives packed sequences only rise. A model's own, as of ESM C's chains, may recur.
+    if code is _CHUNKS or (code is _SAME_LABEL and (not hints.get("use_vmap") or _in_runs(_captured(function)))):
+        return Pattern(segmented=True)
+    return None
+
+
+def _in_runs(labels: Tensor) -> bool:
+    """Whether each label of a row marks one run of tokens. This waits for the GPU."""
+    if is_tracing(labels):
+        return False
+    return bool(labels.diff().count_nonzero() == labels.sort().values.diff().count_nonzero())
 
 
 def _captured(function: Any) -> Any:

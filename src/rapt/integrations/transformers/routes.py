@@ -1,6 +1,6 @@
 """The three forms of a layer's call to Rapt. q, k, v and the output are [batch, tokens, heads, dim]."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -23,6 +23,16 @@ def once(memo: Memo, key: Hashable, make: Callable[[], T]) -> T:
     if key not in memo:
         memo[key] = make()
     return memo[key]
+
+
+def once_for(memo: Memo, key: Hashable, sources: Sequence[object], make: Callable[[], T]) -> T:
+    """Likewise for what follows from a layer's own arguments, which change if a caller keeps a mask for many steps."""
+    if torch.compiler.is_compiling():
+        return make()
+    stamp = [(id(x), x._version if isinstance(x, Tensor) and not x.is_inference() else None) for x in sources]
+    if key not in memo or memo[key][0] != stamp:
+        memo[key] = stamp, make(), sources  # kept alive, so that no other object gets their ids
+    return cast(T, memo[key][1])
 
 
 class Dense(NamedTuple):
@@ -62,6 +72,7 @@ class LeftPadded(NamedTuple):
     window: Window
     align: str
     q_offsets: Tensor
+    q_lens: Tensor | None  # if rows of padding lie between the sequences
     kv_lens: Tensor
     # Each [batch + 1]: the batch entry and the key within it at which a sequence starts, then where the last ends.
     entries: Tensor
@@ -76,8 +87,8 @@ class LeftPadded(NamedTuple):
         else:
             k, v = _one_token_axis(k, pitch), _one_token_axis(v, pitch)
         kv_offsets = once(self.memo, (pitch, q.device), lambda: self.starts + self.entries * pitch)
-        keywords = {"kv_lens": self.kv_lens, "window": self.window, "align": self.align, **options}
-        out = rapt.varlen_attention(q.flatten(0, 1), k, v, self.q_offsets, kv_offsets, **keywords)
+        keywords = {"q_lens": self.q_lens, "kv_lens": self.kv_lens, "window": self.window, "align": self.align}
+        out = rapt.varlen_attention(q.flatten(0, 1), k, v, self.q_offsets, kv_offsets, **keywords, **options)
         return cast(Tensor, out).unflatten(0, q.shape[:2])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from rapt.integrations.transformers.routes import Dense, Memo, Route, moved, once
+from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Route, moved, once
 
 
 class StepMask:
@@ -33,6 +33,12 @@ class StepMask:
         self.may_be_packed = may_be_packed  # though transformers did not look, as there is a cache
         self.memo: Memo = {}
         self.additive: Tensor | None = None
+
+    @property
+    def hides_nothing(self) -> bool:
+        route = self.route
+        plain = isinstance(route, Dense) and route.kv_lens is None and route.mask is None
+        return plain and route.window == UNBOUNDED and self.additive is None
 
     def dense_route(self) -> Dense:
         return self.route if isinstance(self.route, Dense) else Dense(mask=once(self.memo, "pairs", self.evaluate))
