@@ -98,6 +98,17 @@ def test_causal_objects_build_no_mask(corner, diagonal, monkeypatch):
     check(tensors, getattr(bias, corner)(5, 7), torch.ones(5, 7, dtype=torch.bool).tril(diagonal))
     with pytest.raises(ValueError, match="over 5 queries and 6 keys"):
         sdpa(*tensors, getattr(bias, corner)(5, 6))
+    with pytest.raises(ValueError, match="only one of the two"):
+        sdpa(*tensors, getattr(bias, corner)(5, 7), is_causal=True)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+def test_a_mask_and_is_causal_both_apply_as_in_pytorch_s_fused_kernels(boolean):
+    q, k, _ = random((2, 2), (2, 2), (2, 2))
+    mask = torch.arange(7)[None] % 3 != 1 if boolean else torch.randn(5, 7)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        expected = functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)
+    torch.testing.assert_close(sdpa(q, k, k, mask, is_causal=True), expected)
 
 
 def test_a_transformer_s_call_takes_hopper_in_place_and_keeps_its_layout(monkeypatch):
@@ -135,7 +146,6 @@ def test_it_compiles_whole():
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
-        ({"attn_mask": torch.ones(5, 7), "is_causal": True}, ValueError, "only one of the two"),
         ({"attn_mask": torch.ones(3, 2, 4, 5, 7)}, ValueError, r"attn_mask has shape \[3, 2, 4, 5, 7\]"),
         ({"attn_mask": torch.ones(5, 7, dtype=torch.long)}, TypeError, "attn_mask has dtype"),
         ({"attn_mask": "causal"}, TypeError, "attn_mask is 'causal'"),

@@ -33,7 +33,7 @@ def scaled_dot_product_attention(
         attn_mask: Boolean, where True attends, or a float bias, which gets a gradient. It broadcasts to
             [..., queries, keys]. The causal objects of `torch.nn.attention.bias` are taken without building a mask.
         dropout_p: The chance that a weight is dropped, whether or not a model is training.
-        is_causal: Query i sees keys 0 to i: aligned top left, unlike `rapt.attention`. It excludes attn_mask.
+        is_causal: Query i sees keys 0 to i: aligned top left, unlike `rapt.attention`. A tensor attn_mask applies too.
         scale: dim ** -0.5 by default.
         enable_gqa: Lets the last leading axis of key and value, the heads, be any divisor of the query's.
 
@@ -44,8 +44,6 @@ def scaled_dot_product_attention(
     check_flag("enable_gqa", enable_gqa)
     if not 0 <= finite_number("dropout_p", dropout_p) <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
-    if is_causal and attn_mask is not None:
-        raise ValueError("attn_mask was given with is_causal=True; only one of the two may be")
     query, key, value = autocast((query, key, value))  # before broadcasting, which a cast would make real
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if check_tensor(name, tensor, COMPUTE_DTYPES).ndim < 2 + enable_gqa:
@@ -57,6 +55,8 @@ def scaled_dot_product_attention(
     scores_shape = (*leading, query.shape[-2], key.shape[-2])
     causal, align, mask, bias = is_causal, "top_left", None, None
     if attn_mask is not None and (corner := _causal_corner(attn_mask, scores_shape)):
+        if is_causal:
+            raise ValueError("attn_mask is a causal object and is_causal is True; only one of the two may be given")
         causal, align = True, corner
     elif attn_mask is not None:
         check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
