@@ -35,7 +35,8 @@ _DIFFERENTIABLE = SparseInputs._fields.index("indices")
 
 
 def cast_sparse(inputs: SparseInputs) -> SparseInputs:
-    return SparseInputs(*autocast(inputs[:3]), *inputs[3:])
+    q, kv, extra_kv = autocast(inputs[:3])
+    return SparseInputs(q, kv, extra_kv, *inputs[3:])
 
 
 def attend_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -> tuple[Tensor, Tensor | None]:

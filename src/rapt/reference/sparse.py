@@ -17,7 +17,7 @@ _CHUNK_ELEMENTS = 1 << 22
 
 class _Blocks(NamedTuple):
     token: Tensor  # [blocks]
-    index: Tensor  # [blocks, rows]; 0 where `real` is not set
+    indices: Tensor  # [blocks, rows]; 0 where `real` is not set
     real: Tensor
     q: Tensor  # [blocks, heads, dim], fp32
     kv: Tensor  # [blocks, rows, dim], fp32; 0 where `real` is not set
@@ -124,7 +124,7 @@ def differentiate_sparse(problem: SparseProblem, operands: SparseOperands) -> No
             _add_rows(d_q, blocks.token, d_scores @ blocks.kv)
             rows = d_scores.mT @ blocks.q
             rows[..., : problem.v_dim] += weights.mT @ gradients.out[blocks.token].float()
-            _add_rows(d_kv, blocks.index.flatten(), rows.masked_fill(~blocks.real[..., None], 0).flatten(0, 1))
+            _add_rows(d_kv, blocks.indices.flatten(), rows.masked_fill(~blocks.real[..., None], 0).flatten(0, 1))
 
         gradients.q.copy_(d_q)
         own_rows = pool_rows(inputs.kv)
