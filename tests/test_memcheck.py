@@ -134,10 +134,12 @@ def test_kernels_run(pipeline, name):
 
 
 def launched_names(path):
-    """Those in `kernel[grid](...)`."""
+    """Those in `kernel[grid](...)` and in `launch_kernel(kernel, ...)`."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript) and node.args:
             yield ast.unparse(node.func.value).rpartition(".")[2]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "launch_kernel":
+            yield ast.unparse(node.args[0])
 
 
 @pytest.mark.offline
