@@ -16,6 +16,9 @@ import interpreter
 import pytest
 import torch
 
+from rapt.ops import autograd, paged, sparse_autograd
+from rapt.ops.replay import Replays
+
 pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracle")
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -104,6 +107,9 @@ def device(request):
 def _same_start(monkeypatch):
     monkeypatch.delenv("RAPT_CHECK", raising=False)
     torch.manual_seed(0)
+    # A replay from an earlier test would bypass what this one counts or patches.
+    for module in (autograd, paged, sparse_autograd):
+        monkeypatch.setattr(module, "_REPLAYS", Replays())
 
 
 def pytest_configure():

@@ -229,3 +229,15 @@ def test_the_real_kernels_pass(store, dim):
 @pytest.mark.gpu
 def test_doctor_on_a_gpu():
     assert run(["doctor"]) == 0
+
+
+def test_a_faulty_sparse_pipeline_is_refused(h100, monkeypatch):
+    def launch(selection, operands):
+        attend_sparse(selection.problem, operands)
+        operands.out.mul_(1.1 if selection.pipeline.name == "hopper.sparse" else 1)
+
+    monkeypatch.setattr(h100, "launch", launch)
+    arguments = torch.ones(1, 1, 512).half(), torch.ones(1, 512).half(), torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.warns(RuntimeWarning, match="hopper.sparse"), pytest.raises(rapt.UnsupportedError, match="self-check"):
+        rapt.sparse_attention(*arguments, pipeline="hopper")
+    assert "self-check" in rapt.explain(rapt.sparse_attention, *arguments).rejected["hopper.sparse"]

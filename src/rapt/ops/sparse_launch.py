@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.sparse import select_sparse, select_sparse_backward
+from rapt.pipelines.sparse import select_sparse_backward, select_sparse_to_run
 from rapt.problem.audit import audit_sparse, audit_wanted
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.options import Options
@@ -15,7 +15,7 @@ from rapt.workspace import Workspace
 
 def run_sparse(problem: SparseProblem, inputs: SparseInputs, options: Options) -> tuple[Tensor, Tensor | None]:
     device = inputs.q.device
-    selection = select_sparse(problem, device_hardware(device), options.pipeline)
+    selection = select_sparse_to_run(problem, device_hardware(device), options.pipeline, device)
     buffer = scratch_buffer(
         options.workspace, selection.workspace_bytes, device, lambda: inputs._asdict() | {"out": options.out}
     )

@@ -1,11 +1,14 @@
 """The pipelines of `sparse_attention`, best first."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
-from rapt.pipelines import sparse_hopper, sparse_portable
+import torch
+
+from rapt.pipelines import self_check, sparse_hopper, sparse_portable
 from rapt.pipelines.pipeline import Pipeline, Selection
 from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
-from rapt.pipelines.selection import select_among
+from rapt.pipelines.selection import Obstacle, select_among
+from rapt.pipelines.trials import sparse_trial
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseProblem
 from rapt.reference.sparse import attend_sparse, differentiate_sparse
@@ -20,11 +23,26 @@ _TORCH_BACKWARD = TORCH_FORWARD._replace(
 
 PIPELINES: tuple[Pipeline, ...] = (sparse_hopper.FORWARD, sparse_portable.FORWARD, _TORCH)
 BACKWARD_PIPELINES: tuple[Pipeline, ...] = (sparse_portable.BACKWARD, _TORCH_BACKWARD)
+_KNOWN = PIPELINES + BACKWARD_PIPELINES
+
+
+def select_sparse(problem: SparseProblem, hardware: Hardware, forced: str | None) -> Selection:
+    """Found without touching a device."""
+    return _forward(problem, hardware, forced, self_check.failures)
+
+
+def select_sparse_to_run(
+    problem: SparseProblem, hardware: Hardware, forced: str | None, device: torch.device
+) -> Selection:
+    """Likewise, but the pipeline has checked itself, if it must."""
+    return self_check.vetted(partial(_forward, problem, hardware, forced), sparse_trial, hardware, device, bool(forced))
 
 
 @lru_cache(maxsize=4096)
-def select_sparse(problem: SparseProblem, hardware: Hardware, forced: str | None) -> Selection:
-    return select_among(PIPELINES, problem, hardware, forced, known=PIPELINES + BACKWARD_PIPELINES)
+def _forward(
+    problem: SparseProblem, hardware: Hardware, forced: str | None, obstacles: tuple[Obstacle, ...]
+) -> Selection:
+    return select_among(PIPELINES, problem, hardware, forced, known=_KNOWN, obstacles=obstacles)
 
 
 @lru_cache(maxsize=4096)
@@ -32,5 +50,4 @@ def select_sparse_backward(problem: SparseProblem, hardware: Hardware, forced: s
     """Hopper has no backward kernel of its own for this call, so forcing it leaves the backward pass free."""
     if forced is not None and forced.partition(".")[0] == "hopper":
         forced = None
-    known = PIPELINES + BACKWARD_PIPELINES
-    return select_among(BACKWARD_PIPELINES, problem, hardware, forced, known=known, task="this call's backward pass")
+    return select_among(BACKWARD_PIPELINES, problem, hardware, forced, known=_KNOWN, task="this call's backward pass")
