@@ -118,13 +118,13 @@ def test_bias_used_as_a_mask(general_backend):
 
 
 @pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.bfloat16).min])
-def test_a_huge_finite_bias_on_all_keys_of_a_row(torch_backend, low):
+def test_a_huge_finite_bias_on_all_keys_of_a_row(general_backend, low):
     """As in PyTorch, the bias swallows the scores of such a row, which then weighs its keys alike."""
-    sequences = calls.random_sequences([(16, 80)], torch_backend.device, Geometry(2, 1, dtype=torch.bfloat16))
+    sequences = calls.random_sequences([(16, 80)], general_backend.device, Geometry(2, 1, dtype=torch.bfloat16))
     sequences[0].q[:5] = 0  # or fp64 would still see their scores beside -1e9
-    bias = torch.randn(16, 80, device=torch_backend.device).bfloat16()
+    bias = torch.randn(16, 80, device=general_backend.device).bfloat16()
     bias[:5], bias[5:, :30] = low, low
-    gradients.check(torch_backend, calls.dense(sequences), bias=bias, causal=True)
+    gradients.check(general_backend, calls.dense(sequences), bias=bias, causal=True)
 
 
 def test_mask(cpu_backend):

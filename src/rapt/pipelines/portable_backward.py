@@ -104,7 +104,7 @@ def configure(problem: Problem, hardware: Hardware) -> Config:
 
 
 def lay_out(problem: Problem, config: Config, workspace: Workspace) -> Scratch:
-    stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
+    stats = workspace.take("stats", (2 + problem.has_bias, problem.heads, problem.tokens), torch.float32)
     if problem.bias_grad_shape is None:
         return Scratch(stats, None)
     return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
@@ -115,9 +115,10 @@ def _schedule(problem: Problem, config: Config, scratch: Scratch, lengths: Lengt
 
 
 def _launch(problem: Problem, config: Config, scratch: Scratch, operands: Operands) -> None:
-    from rapt.kernels.portable.backward import bias, keys, padding, queries, rows, sinks
+    from rapt.kernels.portable.backward import bias, keys, padding, queries, remainders, rows, sinks
 
     rows.launch(problem, operands, scratch.stats)
+    remainders.launch(problem, config.bias, operands, scratch.stats)
     keys.launch(problem, config.keys, operands, scratch.stats)
     queries.launch(problem, config.queries, operands, scratch.stats)
     if scratch.bias_partials is not None:

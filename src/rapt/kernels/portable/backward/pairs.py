@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Geometry, band_reach, constants, locate, view
+from rapt.kernels.common.arguments import Geometry, band_reach, constants, locate, reveal, view
 from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
-from rapt.kernels.common.stats import locate_stats, stats_record
+from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.kernels.portable.backward.blocks import load_block, row_products, widths
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
@@ -81,6 +81,13 @@ def load_queries(
 
 
 @triton.jit
+def locate_remainders(stats: Stats, request: tl.tensor, sequence: Sequence, rows: Rows) -> tl.tensor:
+    """See `remainders.py`."""
+    delta_at = locate_stats(stats, request, sequence.q_start + rows.token, rows.head)[1]
+    return delta_at + reveal(stats.heads) * tl.cast(reveal(stats.tokens), tl.int64)
+
+
+@triton.jit
 def load_keys(
     inputs: Inputs,
     request: tl.tensor,
@@ -127,7 +134,10 @@ def differentiate(
     else:
         scores = bias_and_mask(scores, scoring, pairs, inputs.band, False, KEY_AXIS, G)
     lse = tl.expand_dims(queries.lse, KEY_AXIS)
-    if scoring.unit is None:
+    if scoring.bias is not None:
+        remainders = tl.load(locate_remainders(inputs.stats, request, sequence, queries.rows), queries.rows.real, 0.0)
+        exponents = (scores - lse - tl.expand_dims(remainders, KEY_AXIS)) * LOG2_E
+    elif scoring.unit is None:
         exponents = (scores - lse) * LOG2_E
     else:
         exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse * -LOG2_E)
