@@ -84,7 +84,7 @@ def check_both_passes(backend, packed, options):
             backend.device,
             lambda workspace: rapt.packed_attention(*packed.tensors, **arguments, workspace=workspace),
         )
-    assert_right(packed.queries, out, lse, fewest_rows=32, **options)
+    assert_right(packed.queries, out, lse, **options)
 
     def guarded(tensor):
         return Guarded(tensor.shape, tensor.dtype, tensor.device)
@@ -103,7 +103,7 @@ def check_both_passes(backend, packed, options):
     )
     assert all(buffer.is_intact() for buffer in (*own, *of_parameters.values())), "backward wrote outside a gradient"
     done = gradients.Pass(out, lse, *given, packed.unstacked(written.tensors) | parameter_grads)
-    gradients.assert_right(packed.queries, done, keys=packed.keys, by_rows=True, **options)
+    gradients.assert_right(packed.queries, done, keys=packed.keys, **options)
 
 
 def test_sizing_and_the_real_pass_agree(backend):
@@ -111,4 +111,4 @@ def test_sizing_and_the_real_pass_agree(backend):
         with bounds.enforced():
             check_both_passes(backend, *case)
 
-    for_all(holds, cases(backend), count=case_count(4 if backend.interpreted else 30, share=0.03))
+    for_all(holds, cases(backend), count=case_count(6 if backend.interpreted else 30, share=0.03))
