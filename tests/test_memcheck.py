@@ -1,4 +1,4 @@
-"""Small calls that launch every kernel of attention, caches, merging and planning, on good metadata and on bad.
+"""Small calls that launch every kernel, on good metadata and on bad.
 
     pytest -m gpu -n 14 tests/test_memcheck.py    # compiles
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python -m pytest -m gpu tests/test_memcheck.py
@@ -10,20 +10,21 @@ import ast
 from pathlib import Path
 
 import calls
+import dsv4_models
 import gradients
 import pytest
+import sparse_calls
 import torch
 from calls import SERVING, Geometry
 from offline import absent_gpu
 
 import rapt
+from rapt.integrations.flash_attn import flash_attn_with_kvcache
+from rapt.ops.indexer import top_k
 
 HUGE = 2**31 - 1
 RAGGED = [(1, 1), (0, 5), (70, 1300), (2, 0), (131, 130)]
-SOURCES = [
-    *("kernels/portable/" + name for name in ("forward.py", "finish.py", "append.py", "merge.py", "backward/*.py")),
-    *("kernels/hopper/forward/*.py", "kernels/hopper/backward/*.py", "schedule/**/*.py"),
-]
+SOURCES = ("kernels/**/*.py", "schedule/**/*.py")
 
 
 def with_bad_metadata(arguments):
@@ -99,7 +100,45 @@ def assign(device, pipeline, policy):
     return result
 
 
+def sparse(device, pipeline):
+    call = sparse_calls.random_call([3, 0, 900], device, heads=70, dim=576, extra_rows=8)
+
+    def results(arguments):
+        q = arguments["q"].detach().requires_grad_()
+        out = rapt.sparse_attention(**arguments | {"q": q}, v_dim=512, deterministic=True, pipeline=pipeline)
+        return out, *torch.autograd.grad(out, q, torch.ones_like(out))
+
+    for arguments in with_bad_metadata(call.arguments):
+        results(arguments)
+    return results(call.arguments)
+
+
+@torch.no_grad()
+def deepseek(device, pipeline):
+    layer = dsv4_models.own_layer("csa", device, torch.float16)
+    cache = rapt.dsv4.Cache(layer.config, max_sequences=2, max_length=300, dtype=torch.float16, device=device)
+    first, second = cache.add(), cache.add()
+    steps = ({first: 270, second: 3}, {first: 1, second: 1})
+    return [layer(layer.kv_proj.weight.new_ones(sum(new.values()), 48), cache.step(new)) for new in steps]
+
+
+def long_top_k(device, pipeline):
+    scores, lengths = torch.randn(3, 40_001, device=device), {"lengths": calls.ints([40_001, 0, 17_000], device)}
+    return [top_k(scores, k=100, **arguments) for arguments in (*with_bad_metadata(lengths), lengths)]
+
+
+def rotary(device, pipeline):
+    q, k, v, k_cache, v_cache = (torch.ones(2, n, 2, 64, device=device).half() for n in (3, 3, 3, 40, 40))
+    tables = {"rotary_cos": q.new_ones(40, 16), "rotary_sin": q.new_zeros(40, 16)}
+    lengths = {"cache_seqlens": calls.ints([37, 0], device)}
+    for arguments in (*with_bad_metadata(lengths), lengths):
+        out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, **tables, **arguments, causal=True)
+    return (out,)
+
+
 OF_BOTH_FAMILIES = {
+    "sparse": sparse,
+    "whole-k": lambda device, backend: dense(device, f"{backend}.whole_k"),
     "dense-128": dense,
     "dense-256": lambda *where: dense(*where, Geometry(2, 1, 256)),
     "varlen": varlen,
@@ -113,6 +152,9 @@ PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
     "fp8": lambda *where: decode(*where, fp8=True),
     "append": append,
+    "deepseek": deepseek,
+    "top-k": long_top_k,
+    "rotary": rotary,
     "merge": merge,
     "assign": lambda *where: assign(*where, "parallel"),
     "assign-greedily": lambda *where: assign(*where, "greedy"),

@@ -15,7 +15,7 @@ TARGET_WITHOUT_GPU = "sm90"
 DEFAULT_PAGE_SIZE = 16
 
 Kind = Annotated[Addressing, typer.Argument(help="The kind of call.", case_sensitive=False)]
-KvLens = Annotated[str, typer.Option(help="Keys of each request, new tokens included: '128k 127x1k'. k is 1,024.")]
+KvLens = Annotated[str, typer.Option(help="Keys of each request, new tokens included: '128k 127x1k', or @FILE.")]
 QLens = Annotated[
     str | None,
     typer.Option(help="New tokens of each request, or one number for all. Default: 1 if paged, else as many as keys."),
