@@ -37,3 +37,13 @@ def refuse_others(keywords: Mapping[str, object], ignored: Collection[str]) -> N
                 f"{name} was passed to attention, and Rapt does not take it here. If it has no bearing on attention, "
                 f"say so with rapt.integrations.transformers.register(ignore=[{name!r}])"
             )
+
+
+def refuse_stray_offsets(module: object) -> None:
+    """For a layer that has no mask and is not causal. Those of transformers make offsets for FlashAttention alone."""
+    if type(module).__module__.startswith("transformers."):
+        raise UnsupportedError(
+            f"cu_seq_lens_q reached {type(module).__name__}, whose tokens it does not count: the model hands its "
+            "text's offsets to another encoder too. Pack by position_ids alone, or leave that encoder to SDPA with "
+            'attn_implementation={"text_config": "rapt"}'
+        )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rapt.integrations.transformers import packing
-from rapt.integrations.transformers.keywords import refuse_others
+from rapt.integrations.transformers.keywords import refuse_others, refuse_stray_offsets
 from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for
 from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.scalars import integer
@@ -48,12 +48,12 @@ def attend(
     """
     refuse_others(others, ignored)
     batch, heads, queries, _ = query.shape
-    keys = key.shape[2]
+    keys, device = key.shape[2], query.device
     mask, bias = attention_mask, position_bias
     if isinstance(mask, StepMask) and mask.hides_nothing:  # its shape may be wrong, as eager attention would get None
         mask, is_causal = None, False
-    if isinstance(mask, StepMask) and mask.device != query.device:
-        mask = mask.to(query.device)
+    if isinstance(mask, StepMask) and mask.device != device:
+        mask = mask.to(device)
     if isinstance(mask, StepMask) and (mask.additive is not None or mask.shape != (batch, 1, queries, keys)):
         mask = mask.as_tensor()
 
@@ -67,8 +67,10 @@ def attend(
         route, may_be_packed = Dense((reach, 0)), queries == keys > 1
     elif mask is None:
         route = Dense()
+        if attention_mask is None and cu_seq_lens_q is not None:
+            refuse_stray_offsets(module)
     else:
-        check_tensor("attention_mask", mask, (torch.bool, *FLOAT_DTYPES), query.device, _SCORE_AXES)
+        check_tensor("attention_mask", mask, (torch.bool, *FLOAT_DTYPES), device, _SCORE_AXES)
         broadcast("attention_mask", mask, (batch, heads, queries, keys), "[batch, heads, queries, keys]")
         route = Dense(mask=mask if mask.dtype == torch.bool else None)
         if mask.dtype != torch.bool:
@@ -77,11 +79,9 @@ def attend(
     offsets = None
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         given = cu_seq_lens_q, cu_seq_lens_k
-        offsets = once_for(memo, "given", given, lambda: packing.check_pair(*given, query.device))
+        offsets = once_for(memo, "given", given, lambda: packing.check_pair(*given, device))
     elif may_be_packed and position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
-        offsets = once_for(
-            memo, "restarts", [position_ids], lambda: packing.restarts(position_ids, batch, query.device)
-        )
+        offsets = once_for(memo, "restarts", [position_ids], lambda: packing.restarts(position_ids, batch, device))
 
     if offsets is not None and bias is None and indices is None and _takes_offsets(route):
         route = _packed(route, offsets, memo)

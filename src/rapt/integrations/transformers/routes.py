@@ -87,8 +87,8 @@ class LeftPadded(NamedTuple):
         else:
             k, v = _one_token_axis(k, pitch), _one_token_axis(v, pitch)
         kv_offsets = once(self.memo, (pitch, q.device), lambda: self.starts + self.entries * pitch)
-        keywords = {"q_lens": self.q_lens, "kv_lens": self.kv_lens, "window": self.window, "align": self.align}
-        out = rapt.varlen_attention(q.flatten(0, 1), k, v, self.q_offsets, kv_offsets, **keywords, **options)
+        keywords = {"kv_lens": self.kv_lens, "window": self.window, "align": self.align, **options}
+        out = rapt.varlen_attention(q.flatten(0, 1), k, v, self.q_offsets, kv_offsets, q_lens=self.q_lens, **keywords)
         return cast(Tensor, out).unflatten(0, q.shape[:2])
 
 
