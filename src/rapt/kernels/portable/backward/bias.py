@@ -17,8 +17,8 @@ from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.results import tile_rows
-from rapt.kernels.portable.backward.blocks import Width
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.kernels.portable.blocks import Width
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep, bias_blocks
 from rapt.problem.tiling import ceil_div

@@ -12,8 +12,8 @@ from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.portable.backward.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.problem.places import key_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep

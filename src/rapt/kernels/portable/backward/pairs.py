@@ -13,7 +13,7 @@ from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
-from rapt.kernels.portable.backward.blocks import load_block, row_products, widths
+from rapt.kernels.portable.blocks import load_block, row_products, widths
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep

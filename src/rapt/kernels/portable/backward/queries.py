@@ -9,8 +9,8 @@ from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import inner_blocks, tile_blocks, token_span
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.portable.backward.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.problem.places import query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep

@@ -14,8 +14,8 @@ from rapt.kernels.common.mask import tile_blocks, token_span
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import LN_2, LOG2_E
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.portable.backward.blocks import Width, row_products
 from rapt.kernels.portable.backward.pairs import Inputs, load_keys, load_queries, locate_remainders, shared_arguments
+from rapt.kernels.portable.blocks import Width, row_products
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap
 from rapt.problem.places import query_places
 from rapt.problem.spec import Operands, Problem

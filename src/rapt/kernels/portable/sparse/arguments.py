@@ -6,7 +6,7 @@ import triton.language as tl
 from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.sparse_rows import SparseCall, is_row, row_starts
-from rapt.kernels.portable.backward.blocks import Block, Width, load_block, row_products
+from rapt.kernels.portable.blocks import Block, Width, load_block, row_products
 from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.sweeps import Sweep, held_chunks
@@ -16,10 +16,8 @@ def sparse_widths(problem: SparseProblem, sweep: Sweep) -> tuple[Width, Width]:
     """Of the key and of the value, which is cut into the key's chunks, as far as it reaches."""
     chunk, rest = held_chunks(problem.dim, sweep)
     facts = sweep.step, operand_dtype(problem)
-    value_rest = rest if problem.v_dim > chunk else 0
-    return constants(Width, problem.dim, chunk, rest, *facts), constants(
-        Width, problem.v_dim, chunk, value_rest, *facts
-    )
+    key = constants(Width, problem.dim, chunk, rest, *facts)
+    return key, constants(Width, problem.v_dim, chunk, rest if problem.v_dim > chunk else 0, *facts)
 
 
 def sparse_scoring(problem: SparseProblem) -> Scoring:

@@ -17,7 +17,8 @@ from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.sparse_rows import SparseCall, head_rows, listed, page_size, sparse_record
 from rapt.kernels.common.stats import Stats, locate_stats
-from rapt.kernels.portable.backward.blocks import (
+from rapt.kernels.portable.backward.sinks import backward_sinks
+from rapt.kernels.portable.blocks import (
     Block,
     Width,
     accumulate,
@@ -26,7 +27,6 @@ from rapt.kernels.portable.backward.blocks import (
     store_sums,
     zero_sums,
 )
-from rapt.kernels.portable.backward.sinks import backward_sinks
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse import sums as row_sums
 from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths

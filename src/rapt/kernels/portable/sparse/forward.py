@@ -19,7 +19,7 @@ from rapt.kernels.common.sparse_work import (
     worker_and_first_head,
 )
 from rapt.kernels.common.work import NONE
-from rapt.kernels.portable.backward.blocks import Width, accumulate, held_columns, load_block, zero_sums
+from rapt.kernels.portable.blocks import Width, accumulate, held_columns, load_block, zero_sums
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
 from rapt.problem.sparse import SparseOperands, SparseProblem

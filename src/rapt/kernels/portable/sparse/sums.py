@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import opaque, reveal
 from rapt.kernels.common.numbers import narrow
-from rapt.kernels.portable.backward.blocks import held_columns
+from rapt.kernels.portable.blocks import held_columns
 from rapt.problem.sparse import SparseProblem, pool_rows
 from rapt.problem.sparse_tiling import SparseSums, head_tiles
 from rapt.problem.sweeps import Sweep
