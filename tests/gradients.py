@@ -70,7 +70,8 @@ def run(backend, call, *, through_lse=False, restride=lambda gradient: gradient,
     # Poisoning goes through PyTorch's deterministic mode, which Rapt would otherwise follow.
     arguments = {"deterministic": False} | call.arguments | options | {"pipeline": backend.name, "return_lse": True}
     leaves = leaves_of(arguments)
-    assert rapt.explain(call.fn, **arguments | leaves).backward_pipeline.startswith(f"{backend.name}.")
+    backward = rapt.explain(call.fn, **arguments | leaves).backward_pipeline
+    assert backward.partition(".")[0] == backend.name.partition(".")[0]
     with checks.dirty_allocations(), interpreter.two_workers(backend):
         out, lse = call.fn(**arguments | leaves)
     return backpropagate(call, out, lse, leaves, through_lse=through_lse, restride=restride)

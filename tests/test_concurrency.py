@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import calls
 import gradients
 import pytest
+import sparse_calls
 import torch
 from calls import SERVING, Geometry
 
@@ -56,7 +57,26 @@ def dense(backend, batch, geometry):
     return calls.dense(sequences_for(backend, [(1100, 1100)] * batch, geometry))
 
 
+def sparse(backend):
+    lengths = [640, 0, 5000, *torch.randint(1, 700, (300,)).tolist()] if backend.on_gpu else [9, 0, 40]
+    call = sparse_calls.random_call(lengths, backend.device, heads=64, dim=512, dtype=torch.bfloat16, rows=4096)
+    leaves = {name: call.arguments[name].requires_grad_() for name in ("q", "kv")}
+    out_grad = torch.randn_like(leaves["q"])
+
+    def step():
+        out, lse = rapt.sparse_attention(**call.arguments, return_lse=True, deterministic=True, pipeline=backend.name)
+        return out.detach(), lse.detach(), *torch.autograd.grad(out, list(leaves.values()), out_grad)
+
+    return step
+
+
+def with_short_tiles(backend):
+    return backend._replace(name=f"{backend.name}.whole_k") if backend.on_gpu else backend
+
+
 STEPS = {
+    "sparse": sparse,
+    "whole-k": lambda b: both_passes(with_short_tiles(b), dense(b, 3, SERVING), causal=True),
     "dense-64": lambda b: both_passes(b, dense(b, 14, calls.DEFAULT)),
     "dense-128-shared-keys": lambda b: both_passes(b, dense(b, 3, SERVING), causal=True),
     "dense-256": lambda b: both_passes(b, dense(b, 6, WIDE), causal=True),

@@ -4,11 +4,12 @@ import bounds
 import checks
 import gradients
 import pytest
+import sparse_calls
 import torch
 from conftest import HOPPER, PORTABLE
 from drawn_calls import FORMS, PAGED, any_form, build, cases, dirty_output, restrided
 from hypothesis import strategies as st
-from properties import case_count, for_all
+from properties import case_count, for_all, numbers
 
 import rapt
 
@@ -18,6 +19,13 @@ ON_A_GPU = [
     pytest.param(*backend.values, form, marks=backend.marks, id=f"{backend.id}-{form}")
     for form in FORMS
     for backend in ((PORTABLE, HOPPER) if form.suits_hopper else (PORTABLE,))
+]
+# By name, since a back end chooses among its pipelines by the size of a call.
+ON_A_GPU += [
+    pytest.param(backend.values[0]._replace(name=name), form, marks=backend.marks, id=f"{name}-{form}")
+    for form in FORMS
+    if form.suits_hopper and form.storage in ("dense", "gaps")
+    for name, backend in {"portable.forward": PORTABLE, "portable.whole_k": PORTABLE, "hopper.whole_k": HOPPER}.items()
 ]
 
 
@@ -92,3 +100,21 @@ def test_any_form(cpu_backend, storages):
     else:
         forms, longest, usual = any_form(storages), (140, 600), 40
     assert_cases_are_right(cpu_backend, forms, longest, case_count(usual, share=1 / 3))
+
+
+@pytest.mark.parametrize(("dim", "ragged"), [(512, True), (576, False)])
+def test_sparse_lists(backend, dim, ragged):
+    small = not backend.on_gpu
+    sizes = {"dim": dim // 8 if small else dim, "ragged": ragged, "extra_rows": 8 if ragged else None}
+    lengths = st.lists(numbers(64, 0, 1, 65, 500 if small else 3000), min_size=1, max_size=4 if small else 150)
+
+    def is_right(lengths, heads):
+        call = sparse_calls.random_call([max(lengths[0], 1), *lengths[1:]], backend.device, heads=heads, **sizes)
+        call = call.replace(v_dim=64 if small else 512, sinks=torch.randn(heads, device=backend.device))
+        with bounds.enforced():
+            sparse_calls.check(backend, call)
+        if not backend.interpreted and len(lengths) <= 8:
+            sparse_calls.check_gradients(backend, call)
+
+    heads = numbers(4, 3, 20) if small else numbers(64, 3, 128)
+    for_all(is_right, lengths, heads, count=case_count(2 if backend.interpreted else 8, share=0.02))
