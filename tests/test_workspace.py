@@ -101,3 +101,11 @@ class TestBounds:
 
         sizes = [dense_bytes(batch, queries) for batch in (1, 2, 5, 17, 64) for queries in (1, 16, 100, 512)]
         assert 0 < max(sizes) <= dense_bytes(64, 512, with_lengths=True)
+
+    @pytest.mark.parametrize("queries", [1, 300])
+    def test_that_of_a_dense_batch_covers_all_smaller_batches(self, target, pipeline, queries):
+        sizes = []
+        for batch in range(1, 200):
+            q, kv = (torch.empty(batch, n, 8, 128, dtype=torch.bfloat16, device="meta") for n in (queries, 30_000))
+            sizes.append(rapt.explain(rapt.attention, q, kv, kv, target=target, pipeline=pipeline).workspace_bytes)
+        assert sizes[0] > 0 and sizes == sorted(sizes)

@@ -4,13 +4,16 @@ Kernel modules import Triton, so they are imported only to launch.
 """
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
+
+import torch
 
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Addressing, Lengths, Operands, Problem
 from rapt.problem.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
 from rapt.schedule.lists import lay_out_lists
-from rapt.workspace import Workspace
+from rapt.workspace import Workspace, measure
 
 # Planning and merging take about as long as a worker needs for this many keys.
 _PLANNING_KEYS = 1536
@@ -41,7 +44,22 @@ def can_chain(hardware: Hardware) -> bool:
 
 
 def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists | None:
-    return lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
+    if config.order is None:
+        return lay_out_lists(problem, config.tiling, workspace)
+    if spare := _bytes_of_smaller_batches(problem, config.tiling):
+        workspace.take("spare", (spare,), torch.uint8)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
+    """A workspace sized for a dense batch must serve the smaller ones, which may split their keys."""
+    # No batch with four tiles for each worker is split.
+    most = min(problem.batch, 4 * tiling.workers // max(most_tiles(problem._replace(batch=1), tiling), 1))
+    for batch in range(most, 0, -1):
+        if splitting_pays(smaller := problem._replace(batch=batch), tiling):
+            return measure(partial(lay_out_lists, smaller, tiling))
+    return 0
 
 
 def schedule(problem: Problem, config: Config, lists: WorkLists | None, lengths: Lengths) -> None:
