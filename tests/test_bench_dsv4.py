@@ -70,7 +70,7 @@ def test_rapt_and_pytorchs_peers_are_right_on_a_small_copy(name, monkeypatch):
         monkeypatch.setitem(sys.modules, f"rapt.{module}", None)
     case = shrunk(name)
     (result,) = run_case(case, fake_bench())
-    needs_triton = ("rapt portable", "rapt hopper", "triton", "64-slot-tiles", "run-time-strides")
+    needs_triton = ("triton", "64-slot-tiles", "run-time-strides")
     assert {name: reason for name, reason in faults(result).items() if not name.startswith(needs_triton)} == {}
     assert all(entry.status is not Status.FAILED for entry in result.entries)
     assert len(result.entries) == len(case.pipelines) + len(case.peers) and result.bytes_moved > 0
@@ -136,6 +136,11 @@ def test_only_a_peers_best_config_is_kept(monkeypatch):
     monkeypatch.setattr(TopK, "peers", lambda _: configs)
     (result,) = run_case(WorkloadCase("tiny", "any", TopK(2, 9, 3)), fake_bench())
     assert [(entry.name, entry.time_us) for entry in result.entries] == [("rapt", 10), ("plain b", 20)]
+
+
+def test_a_kernel_that_never_ran_is_launched_only_when_asked_for():
+    (result,) = run_case(shrunk(SAMPLES[0]), fake_bench(with_peers=False))
+    assert list(entries(result)) == ["rapt"]
 
 
 def test_another_calls_pipeline_stands_for_its_back_end():

@@ -10,18 +10,22 @@ import pytest
 import torch
 from calls import Geometry
 from checks import assert_right
+from emulator import emulated_h100
 from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt.cli.app import run
-from rapt.pipelines import reference, releases, self_check, sparse
+from rapt.pipelines import catalog, hopper, reference, releases, self_check, sparse
+from rapt.pipelines.families import COMMON_CALL
 from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.trials import sparse_trial
+from rapt.pipelines.trials import backward_trial, forward_trial, sparse_trial
 from rapt.problem import hardware
 from rapt.problem.sparse import SparseProblem
 from rapt.reference.sparse import attend_sparse
 
 pytestmark = pytest.mark.filterwarnings("error:Rapt will not use")
+
+H100 = hardware.TARGETS["sm90"]
 
 
 @pytest.fixture(autouse=True)
@@ -109,8 +113,30 @@ def test_a_faulty_pipeline_steps_aside_and_says_why(h100, fault):
     assert h100.launched.count("hopper.forward") == 1
     report = rapt.explain(call.fn, **call.arguments)
     assert report.pipeline.startswith("portable.") and "failed its self-check" in report.rejected["hopper.forward"]
-    with pytest.raises(rapt.UnsupportedError, match=reason):
-        attend(call, pipeline="hopper.forward")
+    for forced in ("hopper.forward", "hopper"):  # the back end's name must not fall to a kernel that nobody asked for
+        with pytest.raises(rapt.UnsupportedError, match=reason):
+            attend(call, pipeline=forced)
+
+
+def test_the_tile_that_a_table_chose_is_the_one_checked(h100, monkeypatch):
+    buffers, launched = hopper.Buffers(3, 4, 3), []
+    selection = catalog.select(COMMON_CALL, H100, "hopper")
+    tuned = selection._replace(config=hopper.configure_buffers(COMMON_CALL, H100, buffers))
+    monkeypatch.setattr(h100, "launch", lambda selection, operands: launched.append(selection.config.tuning))
+    forward_trial(tuned, H100, torch.device("meta")).own()
+    assert launched == [buffers] != [selection.config.tuning]
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("select", "make_trial"), [(catalog.select, forward_trial), (catalog.select_backward, backward_trial)]
+)
+def test_the_emulated_kernels_pass(select, make_trial):
+    """A trial that a right kernel failed would turn the Hopper kernels off under every newer Triton."""
+    problem = COMMON_CALL._replace(dtype=torch.float16, kv_dtype=torch.float16, heads=2, dim=64, v_dim=64)
+    with emulated_h100():
+        machine = hardware.device_hardware(cpu := torch.device("cpu"))
+        assert self_check.fault_in(make_trial(select(problem, machine, "hopper"), machine, cpu)) is None
 
 
 def test_the_backward_pipeline_has_a_check_of_its_own(h100):

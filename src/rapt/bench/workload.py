@@ -52,8 +52,9 @@ class WorkloadCase:
     suite: str
     label: str
     shape: Workload
-    pipelines: tuple[str, ...] = (AUTOMATIC,)
-    measures: tuple[Measure, ...] = (Measure.DEVICE,)
+
+    pipelines: ClassVar[tuple[str, ...]] = (AUTOMATIC,)
+    measures: ClassVar[tuple[Measure, ...]] = (Measure.DEVICE,)
 
     @property
     def name(self) -> str:

@@ -40,7 +40,7 @@ def select_among(
         pipelines: Best first. Within a back end, the most general comes last.
         problem: Whatever the pipelines' functions take.
         forced: The name of one of `pipelines` gets that one, or the reason why it cannot run. The name of a back end,
-            or of another of `known`, gets that back end's best: the last that can run, if none is preferred.
+            or of another of `known`, gets that back end's best: its most general, if none is preferred.
         known: The pipelines, of both passes, whose names `forced` may use. By default, `pipelines`.
         task: What errors call the work.
         invariant: Refuse to pass over a pipeline for a rule that `varies_by_step`.
@@ -55,8 +55,8 @@ def select_among(
     unmet = {pipeline.name: _broken(pipeline.preferences, problem, hardware) for pipeline in candidates}
     able = [pipeline for pipeline in candidates if not broken[pipeline.name]]
     chosen = next((pipeline for pipeline in able if not unmet[pipeline.name]), None)
-    if chosen is None and able and forced is not None:
-        chosen = able[-1]
+    if chosen is None and forced is not None and not broken[candidates[-1].name]:
+        chosen = candidates[-1]
 
     rejected: dict[str, str] = {}
     outranked = False

@@ -60,8 +60,12 @@ def _differentiate(pipeline: Pipeline, problem: Problem, hardware: Hardware, dev
 
 
 def forward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
-    launch = partial(_attend, problem=_small(selection.problem), hardware=hardware, device=device)
-    return Trial(partial(launch, selection.pipeline), partial(launch, portable.FORWARD), selection.problem.dtype)
+    problem = _small(selection.problem)
+    # The kernel's own settings are the waiting call's, since a table may have chosen them.
+    config = selection.pipeline.configure(problem, hardware)._replace(tuning=selection.config.tuning)
+    own = selection.pipeline._replace(configure=lambda *_: config)
+    launch = partial(_attend, problem=problem, hardware=hardware, device=device)
+    return Trial(partial(launch, own), partial(launch, portable.FORWARD), selection.problem.dtype)
 
 
 def backward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import product
 
-from rapt.bench.cases import AUTOMATIC
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
 from rapt.bench.dsv4.sparse import Sparse
@@ -28,8 +27,7 @@ def dsv4_cases() -> Iterator[WorkloadCase]:
         "ragged-177-48heads": Sparse(177, 48, 777, 100_003, ragged=True),
         "latent-128": Sparse(128, 128, 2 * K, 1024 * K, dim=576),
     }
-    for label, shape in sparse.items():
-        yield WorkloadCase("dsv4-sparse", label, shape, (AUTOMATIC, "portable", "hopper"))
+    yield from (WorkloadCase("dsv4-sparse", label, shape) for label, shape in sparse.items())
 
     top_k = {
         "64x256k": TopK(64, 256 * K, K),
