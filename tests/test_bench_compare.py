@@ -26,7 +26,7 @@ def make_run(times, card="cpu", peer_us=100.0, shape=SMALL):
 
 
 def regressions(tmp_path, then, now):
-    then.save(tmp_path / "then.json")
+    (tmp_path / "then.json").write_text(then.to_text())
     return [change.key.case for change in changes(read_record(tmp_path / "then.json"), now) if change.is_regression]
 
 

@@ -1,7 +1,9 @@
 """The `rapt` command as a user meets it."""
 
+import os
 import runpy
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import rapt
 from rapt.bench.contenders import Contender
 from rapt.cli.app import run
 from rapt.cli.lengths import format_lengths, parse_lengths
+from rapt.cli.output import CommandError, write_file
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +39,7 @@ def test_lengths_as_people_type_them(text, lengths):
 
 
 MALFORMED = ["", "k", "-5", "1.5", "3x", "0x5", "1kx3", "9999m", "99999999x1", "1e999", "nan", "9" * 5000]
-WITH_THOUSANDS = ["128,000", "16,384", "1,048,576", "1,500 2,500", "128 000", "128.000"]
+WITH_THOUSANDS = ["128,000", "16,384", "1,048,576", "1,500 2,500", "128 000", "128.000", '"2,500"', "1\u202f500"]
 
 
 @pytest.mark.parametrize("text", MALFORMED + WITH_THOUSANDS, ids=lambda text: text[:12])
@@ -72,7 +75,9 @@ def test_lengths_as_people_save_them(text, encoding, tmp_path):
         (b"5\n#N/A\n6\n", "line 2"),
         (b"NaN\n5\n6\n", "line 1"),
         (b"request,keys\n0,128\n1,256\n", "one length on each line"),
-        (b'"1,500"\n"2,500"\n', "one length on each line"),
+        (b'"1,500"\n"2,500"\n', "between its thousands"),
+        (b"keys\n12,345\n", "one length on each line"),
+        (b"[[1, 200],\n [3, 400]]", "several lists"),
     ],
 )
 def test_a_bad_file_gets_one_line_with_the_cause(content, cause, tmp_path, capsys):
@@ -100,6 +105,9 @@ def test_version(capsys):
         ("bench dnse", "no case matches 'dnse'"),
         ("bench --pipeline hoper", "hopper.forward"),
         ("bench --json no/such/folder/run.json", "does not exist"),
+        ("bench --json /dev/null", "a device or a pipe"),
+        ("explain --window 1,2", "takes one length"),
+        ("explain --window -1", "--window has"),
         ("explain sparse", "sparse"),
         ("explain --heads 0", "--heads"),
         ("explain --heads 6 --kv-heads 4", "6 heads"),
@@ -124,6 +132,32 @@ def test_bad_input_gets_one_line_with_the_cause(arguments, cause, capsys):
     message = capsys.readouterr().err
     assert message.startswith("rapt: ") and message.count("\n") == 1
     assert cause in message
+
+
+def test_a_window_is_typed_like_any_length(capsys):
+    assert run(["explain", "--window", "4k"]) == 0
+    assert "window 4096 to the left" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["bench --json", "tune --kv-lens 1k --output"])
+@pytest.mark.parametrize("locked", ["kept.json", "."])
+def test_a_read_only_output_is_refused_before_the_work(command, locked, tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "kept.json").touch()
+    monkeypatch.setattr(os, "access", lambda *asked: asked != (tmp_path / locked, os.W_OK))  # modes do not bind root
+    assert run([*command.split(), str(path)]) == 2
+    assert f"{tmp_path / locked} is read-only" in capsys.readouterr().err
+
+
+def test_a_file_is_replaced_whole_and_keeps_its_links_and_mode(tmp_path, monkeypatch):
+    (path := tmp_path / "file").touch(0o600)
+    (link := tmp_path / "link").symlink_to(path)
+    write_file(link, "first")
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o600
+    for error, raised in ((OSError, CommandError), (KeyboardInterrupt, KeyboardInterrupt)):
+        monkeypatch.setattr(os, "fsync", Mock(side_effect=error))
+        with pytest.raises(raised):
+            write_file(link, "second")
+        assert path.read_text() == "first" and set(tmp_path.iterdir()) == {path, link}
 
 
 def test_bench_lists_cases_without_a_gpu(capsys):

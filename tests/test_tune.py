@@ -13,7 +13,7 @@ from rapt.cli.app import run
 from rapt.pipelines import catalog, tables
 from rapt.pipelines.pipeline import Selection
 from rapt.pipelines.portable import Tile
-from rapt.pipelines.tables import Form, Table, read_table, write_table
+from rapt.pipelines.tables import Form, Table, read_table
 from rapt.pipelines.variants import variants
 from rapt.problem.hardware import TARGETS
 from rapt.tuning.described import describe
@@ -48,7 +48,7 @@ def use(monkeypatch):
 
 
 def table(path, tile=PINNED, arch="sm80"):
-    write_table(path, Table(arch, {KEY: tile._asdict()}, {}))
+    path.write_text(Table(arch, {KEY: tile._asdict()}, {}).to_text())
     return path
 
 
@@ -146,18 +146,6 @@ def test_doctor_lists_tables(use, tmp_path, monkeypatch, capsys):
     assert run(["doctor"]) == 1
     report = capsys.readouterr().out
     assert "good.json: for sm80, not for this device" in report and "bad.json cannot be used" in report
-
-
-def test_a_write_that_fails_leaves_the_old_table(tmp_path, monkeypatch):
-    path = table(tmp_path / "t.json")
-
-    def disk_full(descriptor):
-        raise OSError
-
-    monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(OSError):
-        table(path, Tile(64, 64, 1, 4))
-    assert read_table(path).entries == {KEY: PINNED._asdict()} and list(tmp_path.iterdir()) == [path]
 
 
 def test_the_winner_is_right_on_every_shape_and_clearly_faster_over_all():

@@ -3,12 +3,10 @@
 import importlib.metadata
 import json
 import math
-import os
 import platform
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from enum import Enum, StrEnum
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -111,15 +109,6 @@ class Run:
 
     def to_text(self) -> str:
         return json.dumps(self.to_json(), indent=1, default=str) + "\n"
-
-    def save(self, path: Path) -> None:
-        """Atomic, so that an interruption leaves the last whole file."""
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-        try:
-            partial.write_text(self.to_text())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _result_json(result: Result) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from rapt.bench.suites import select_cases
 from rapt.bench.workload import AnyCase, Workload
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
-from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
+from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say, write_file
 from rapt.pipelines.catalog import PIPELINES
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
@@ -120,9 +120,5 @@ def _progress_bar() -> Progress:
 
 
 def _save(run: Run, path: Path | None) -> None:
-    if path is None:
-        return
-    try:
-        run.save(path)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    if path is not None:
+        write_file(path, run.to_text())

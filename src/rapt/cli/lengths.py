@@ -8,12 +8,10 @@ from decimal import Decimal
 from itertools import groupby
 from pathlib import Path
 
-import torch
-
 from rapt.bench.cases import Shape
+from rapt.pipelines.tables import DTYPES
 from rapt.problem.spec import MAX_ROWS, Addressing
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 MAX_REQUESTS = 1 << 20
 LONGEST_LISTING = 4
@@ -23,6 +21,8 @@ _TIMES = re.compile(r"(?<=\d) ?[x*\N{MULTIPLICATION SIGN}] ?")
 _SEPARATORS = re.compile(r"(?:[\s,;\[\]()]|(?<!\de)\+)+")
 _TERM = re.compile(r"(?:(?P<count>\d{1,9})x)?(?P<number>\d+(?:\.\d+)?(?:e[+-]?\d\d?)?)(?P<suffix>[km]?)")
 _THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\w)")
+# As spreadsheets write thousands: in a quoted cell, or with a space that nobody types between two numbers.
+_GROUPED_NUMBER = re.compile(r'"\d{1,3}(?:[, ]\d{3})+"|\b\d{1,3}(?:[\u00a0\u2009\u202f]\d{3})+\b')
 # Neither may swallow a missing value, such as a spreadsheet's #N/A.
 _COMMENT = re.compile(r"#(\s.*|$)")
 _COLUMN_NAME = re.compile(r"[\"']?(?!(nan|inf|n/?a|null|none)\b)[^\W\d][^\d,;\t]*", re.IGNORECASE)
@@ -42,6 +42,13 @@ def parse_lengths(option: str, text: str) -> list[int]:
     return lengths
 
 
+def parse_length(option: str, text: str) -> int:
+    length, *others = parse_lengths(option, text)
+    if others:
+        raise ValueError(f"{option} has {_quoted(text)}; it takes one length, such as 4095 or 4k")
+    return length
+
+
 def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
     """A file's lines, less comments and a column's name, each after the words that say where it is."""
     try:
@@ -53,16 +60,22 @@ def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
         raise ValueError(f"{option} names the file {name!r}, which is not text in UTF-8 or UTF-16") from error
     stripped = enumerate((_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines()), start=1)
     lines = [(f"{option}: line {number} of {name}", line) for number, line in stripped if line]
+    is_column = len(lines) > 1
     if lines and _COLUMN_NAME.fullmatch(lines[0][1]):
         del lines[0]
-    if len(lines) > 1 and not lines[0][1].startswith("["):
+    # A table's other columns would be taken for lengths.
+    if sum(line.count("[") for _, line in lines) > 1:
+        raise ValueError(f"{option} names the file {name!r}, which holds several lists; it must hold one")
+    if is_column and lines and not lines[0][1].startswith("["):
         for where, line in lines:
-            if len(_terms(where, line)) > 1:  # a table's other columns would be taken for lengths
+            if len(_terms(where, line)) > 1:
                 raise ValueError(f"{where} has {_quoted(line)}; put one length on each line, or all on one line")
     return lines
 
 
 def _terms(where: str, text: str) -> list[str]:
+    if one_number := _GROUPED_NUMBER.search(text):
+        raise ValueError(f"{where} has {_quoted(one_number[0])}; write a length with nothing between its thousands")
     plain = " ".join(re.sub(r"(?<=\d)_(?=\d)|\N{BYTE ORDER MARK}", "", text.lower()).split())
     for grouped in _THOUSANDS.findall(plain):
         # Alone, 100,200 is two lengths. But 16,384 is round, and beside a space a comma is unlikely to be a separator.

@@ -1,5 +1,7 @@
-"""How every command prints tables and reports bad input."""
+"""How every command prints tables, writes files and reports bad input."""
 
+import os
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,14 +32,39 @@ def bad_input_as_error() -> Iterator[None]:
 
 def require_file_path(option: str, path: Path) -> None:
     """Fails before the work is done, not after."""
+    target = Path(os.path.realpath(path))
     try:
-        is_folder = path.is_dir()
+        is_folder, is_file, exists = path.is_dir(), path.is_file(), path.exists()
     except OSError as error:
         raise CommandError(f"{option} is {path}: {error.strerror}") from error
-    if is_folder:
-        raise CommandError(f"{option} is {path}, a folder; it must name a file")
-    if not path.parent.is_dir():
-        raise CommandError(f"{option} is {path}, but the folder {path.parent} does not exist")
+    if exists and not is_file:
+        raise CommandError(
+            f"{option} is {path}, {'a folder' if is_folder else 'a device or a pipe'}; it must name a file"
+        )
+    if not target.parent.is_dir():
+        raise CommandError(f"{option} is {path}, but the folder {target.parent} does not exist")
+    for needed in (target, target.parent) if exists else (target.parent,):
+        if not os.access(needed, os.W_OK):
+            raise CommandError(f"{option} is {path}, but {needed} is read-only")
+
+
+def write_file(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whole, whatever happens meanwhile."""
+    target = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
 
 
 def say(text: str = "") -> None:

@@ -6,19 +6,17 @@ from typing import Annotated
 
 import typer
 
-from rapt.bench.cases import Shape
 from rapt.bench.inputs import make_inputs
 from rapt.cli import shape_flags as flags
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
 from rapt.pipelines.catalog import select
-from rapt.problem.options import Options
-from rapt.problem.paged import describe_paged
-from rapt.problem.spec import Addressing, Problem
+from rapt.problem.spec import Addressing
 from rapt.problem.tiling import most_tiles
 from rapt.schedule.host_planner import plan_on_host
 from rapt.schedule.inspect import Item
+from rapt.tuning.described import describe
 
 DEFAULT_PLOT = Path("plan.png")
 # Each is listed in Python. A step of a million tokens with 128 heads has half as many.
@@ -59,7 +57,7 @@ def plan(
     with bad_input_as_error():
         shape = flags.shape_from_flags(Addressing.PAGED, context.params)
         hardware = flags.target_hardware(target)
-        selection = select(_problem(shape, invariant), hardware, pipeline)
+        selection = select(describe(make_inputs(shape, "meta"), invariant=invariant).problem, hardware, pipeline)
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
         raise CommandError(f"{selection.pipeline.name} has no workers to plan for; choose a GPU target and pipeline")
@@ -74,13 +72,6 @@ def plan(
     if plot:
         draw_loads(workers, f"{describe_shape(shape)}\n{subject}", plot_path)
         say(f"Wrote {plot_path}")
-
-
-def _problem(shape: Shape, invariant: bool) -> Problem:
-    _, (q, k_cache, v_cache, page_table, kv_lens), options = make_inputs(shape, "meta").public_call()
-    q_offsets = options.pop("q_offsets")
-    checked = Options(**options, invariant=invariant)
-    return describe_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, None, checked).problem
 
 
 def _print_loads(workers: list[list[Item]]) -> None:

@@ -7,7 +7,8 @@ import torch
 import typer
 
 from rapt.bench.cases import Shape
-from rapt.cli.lengths import DTYPES, parse_lengths
+from rapt.cli.lengths import parse_length, parse_lengths
+from rapt.pipelines.tables import DTYPES
 from rapt.problem.hardware import TARGETS, Hardware, device_hardware, named_hardware
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Addressing
 
@@ -30,7 +31,7 @@ Fp8Cache = Annotated[bool, typer.Option("--fp8-cache", help="The paged cache is 
 Latent = Annotated[bool, typer.Option("--latent", help="Values are the first --v-dim columns of the keys.")]
 PageSize = Annotated[int | None, typer.Option(min=1, max=1 << 20, help=f"Keys a page. Default: {DEFAULT_PAGE_SIZE}.")]
 Causal = Annotated[bool | None, typer.Option("--causal/--no-causal", help="Default: causal only if paged.")]
-Window = Annotated[int | None, typer.Option(min=0, max=MAX_ROWS, help="Earlier keys that a query sees.")]
+Window = Annotated[str | None, typer.Option(help="Earlier keys that a query sees, such as 4095 or 4k.")]
 Softcap = Annotated[float | None, typer.Option(help="Cap the scores with tanh at this value.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias matrix to a dense call.")]
 Dropout = Annotated[float | None, typer.Option(help="Drop this share of a dense or varlen call's weights.")]
@@ -79,7 +80,7 @@ def shape_from_flags(kind: Addressing, flags: Mapping[str, Any]) -> Shape:
         fp8_cache=flags["fp8_cache"],
         page_size=flags["page_size"] or DEFAULT_PAGE_SIZE,
         causal=is_paged if flags["causal"] is None else flags["causal"],
-        window_left=flags["window"],
+        window_left=None if flags["window"] is None else parse_length("--window", flags["window"]),
         softcap=flags.get("softcap"),
         has_bias=flags.get("bias", False),
         v_in_k=flags["latent"],

@@ -10,9 +10,17 @@ from rapt.bench.results import describe_environment
 from rapt.bench.timing import time_calls
 from rapt.cli import shape_flags as flags
 from rapt.cli.lengths import describe_shape
-from rapt.cli.output import CommandError, bad_input_as_error, microseconds, print_table, require_file_path, say
+from rapt.cli.output import (
+    CommandError,
+    bad_input_as_error,
+    microseconds,
+    print_table,
+    require_file_path,
+    say,
+    write_file,
+)
 from rapt.pipelines.catalog import PIPELINES
-from rapt.pipelines.tables import VARIABLE, Table, checked_tiles, read_table, write_table
+from rapt.pipelines.tables import VARIABLE, Table, checked_tiles, read_table
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.tuning.search import Search, check_tunable, lookahead_gain, search, winners
@@ -97,10 +105,7 @@ def _earlier_entries(path: Path, hardware: Hardware) -> dict[Any, dict[str, int]
 
 def _save(path: Path, hardware: Hardware, device: torch.device, entries: dict[Any, dict[str, int]]) -> None:
     table = Table(hardware.arch, _earlier_entries(path, hardware) | entries, describe_environment(device))
-    try:
-        write_table(path, table)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    write_file(path, table.to_text())
     say(f"Wrote {path}. Rapt uses it if {VARIABLE} names it.")
 
 

@@ -91,7 +91,8 @@ def warm(
 def _check_flags_are_used(given: Mapping[str, Any], parts: Collection[Part]) -> None:
     for flag, users in _PARTS_WITH.items():
         if given[flag] is not None and given[flag] is not False and not set(users) & set(parts):
-            raise CommandError(f"--{flag.replace('_', '-')} is for {' and '.join(users)} calls, and none was asked for")
+            kinds = f"{', '.join(users[:-1])} and {users[-1]}"
+            raise CommandError(f"--{flag.replace('_', '-')} is for {kinds} calls, and none was asked for")
     if given["deterministic"] and not given["backward"]:
         raise CommandError("--deterministic is for gradients, which --no-backward leaves out")
 

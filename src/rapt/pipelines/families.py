@@ -13,6 +13,7 @@ import torch
 from rapt.pipelines import catalog, sparse
 from rapt.pipelines.pipeline import Pipeline
 from rapt.pipelines.specimens import make_operands, make_sparse_operands
+from rapt.pipelines.tables import DTYPES
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Addressing, Band, Problem
 
@@ -37,7 +38,6 @@ class Family(NamedTuple):
 
 PLAIN = "plain"
 EVERYTHING = "everything"
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 _UNPAGED: dict[str, Fields] = {
     "dense": {},
@@ -63,7 +63,7 @@ COMMON_CALL = Problem(Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2,
 _ATTENTION = Family(
     catalog.PIPELINES,
     COMMON_CALL,
-    {name: {"dtype": dtype, "kv_dtype": dtype} for name, dtype in _DTYPES.items()},
+    {name: {"dtype": dtype, "kv_dtype": dtype} for name, dtype in DTYPES.items()},
     ((64, 64), (128, 128), (256, 256), (96, 96), (192, 128), (512, 512), (576, 512)),
     _UNPAGED | _PAGED,
     (
@@ -97,7 +97,7 @@ _LISTS = {"lists": {}, "ragged-lists": {"ragged": True}}
 _SPARSE = Family(
     sparse.PIPELINES,
     SparseProblem(torch.bfloat16, 8, 64, 512, 512, rows=4096, longest=640, ragged=False, scale=0.1),
-    {name: {"dtype": dtype} for name, dtype in _DTYPES.items()},
+    {name: {"dtype": dtype} for name, dtype in DTYPES.items()},
     ((128, 128), (512, 512), (576, 512)),
     _LISTS,
     (Feature(PLAIN, (*_LISTS,), {}), Feature("softcap", (*_LISTS,), {"softcap": 30.0})),

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 VARIABLE = "RAPT_TUNING"
 SHIPPED = Path(__file__).parent / "tuned"
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class Form(NamedTuple):
@@ -47,7 +47,7 @@ class Form(NamedTuple):
         return cls(
             addressing=problem.addressing.value,
             decode=is_decode(problem),
-            dtype=next(name for name, dtype in _DTYPES.items() if dtype == problem.dtype),
+            dtype=next(name for name, dtype in DTYPES.items() if dtype == problem.dtype),
             fp8_cache=problem.kv_dtype != problem.dtype,
             group=problem.group,
             dim=problem.dim,
@@ -67,8 +67,8 @@ class Form(NamedTuple):
     def example(self) -> Problem:
         return Problem(
             addressing=Addressing(self.addressing),
-            dtype=_DTYPES[self.dtype],
-            kv_dtype=torch.float8_e4m3fn if self.fp8_cache else _DTYPES[self.dtype],
+            dtype=DTYPES[self.dtype],
+            kv_dtype=torch.float8_e4m3fn if self.fp8_cache else DTYPES[self.dtype],
             batch=1,
             heads=self.group,
             kv_heads=1,
@@ -93,7 +93,7 @@ class Form(NamedTuple):
     def is_possible(self) -> bool:
         return (
             self.addressing in [addressing.value for addressing in Addressing]
-            and self.dtype in _DTYPES
+            and self.dtype in DTYPES
             and self.group >= 1
             and all(1 <= dim <= MAX_HEAD_DIM for dim in (self.dim, self.v_dim))
             and (self.page_size >= 1 if self.addressing == Addressing.PAGED.value else self.page_size == 0)
@@ -107,6 +107,13 @@ class Table(NamedTuple):
     arch: str
     entries: dict[Key, dict[str, int]]  # each tile's fields
     made_with: Mapping[str, Any]  # for people; nothing reads it
+
+    def to_text(self) -> str:
+        entries = [
+            {"pipeline": name, "form": form._asdict(), "tile": tile} for (name, form), tile in self.entries.items()
+        ]
+        stored = {"format": FORMAT, "format_version": FORMAT_VERSION, "arch": self.arch, "made_with": self.made_with}
+        return json.dumps(stored | {"entries": entries}, indent=1) + "\n"
 
 
 def user_paths() -> list[Path]:
@@ -174,22 +181,6 @@ def read_table(path: Path) -> Table:
             raise _unusable(path, f"entry {number} has the pipeline and form of an earlier one")
         entries[key] = entry["tile"]
     return Table(stored["arch"], entries, stored["made_with"])
-
-
-def write_table(path: Path, table: Table) -> None:
-    """A reader sees the old file or the new one, whole, whatever happens meanwhile."""
-    entries = [{"pipeline": name, "form": form._asdict(), "tile": tile} for (name, form), tile in table.entries.items()]
-    stored = {"format": FORMAT, "format_version": FORMAT_VERSION, "arch": table.arch, "made_with": table.made_with}
-    path = path.resolve()  # a link keeps pointing at the table
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(json.dumps(stored | {"entries": entries}, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _check_fields(path: Path, subject: str, record: object, types: Mapping[str, type]) -> None:
