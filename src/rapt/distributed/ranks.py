@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rapt.problem.hardware import is_capturing
 from rapt.problem.scalars import wrong_type
 
 Group = Any  # a `ProcessGroup`, which a torch built without `distributed` lacks, or None for the default one
@@ -61,9 +62,9 @@ class Ranks(NamedTuple):
         Otherwise some ranks would wait for ever. `like` is the call's first argument, unchecked. The summaries are
         read on the host, so this is left out while a graph is captured.
         """
-        if self.size == 1 or is_capturing(like):
+        own_device = device_of(like)
+        if self.size == 1 or is_capturing(own_device):
             return check()[0]
-        own_device = like.device if isinstance(like, Tensor) else _CPU
         device = exchange_device(dist.get_backend_config(self.group), own_device)
         try:
             checked, summary = check()
@@ -93,8 +94,8 @@ def exchange_device(backends: str, own: torch.device) -> torch.device:
     return own if own.type == types[0] else torch.device(types[0])
 
 
-def is_capturing(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def device_of(unchecked: object) -> torch.device:
+    return unchecked.device if isinstance(unchecked, Tensor) else _CPU
 
 
 def ranks_of(group: Group) -> Ranks:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rapt.problem.scalars import integer, wrong_type
+from rapt.problem.tiling import ceil_div
 
 
 @dataclass
@@ -122,7 +123,7 @@ class Books:
         return ticket
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_tokens)
+        return ceil_div(tokens, self.block_tokens)
 
     def _shorten(self, record: Record, length: int) -> None:
         """Stale rows and entries need no clearing: each is written again before any token sees it."""

@@ -11,9 +11,11 @@ from rapt.dsv4.config import Config, check_config, check_layer_index
 from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
 from rapt.ops.launch import on_device
+from rapt.problem.hardware import is_capturing
 from rapt.problem.scalars import integer, wrong_type
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES
+from rapt.problem.tiling import ceil_div
 
 BLOCK_TOKENS = 256
 
@@ -59,7 +61,7 @@ class Cache:
         self._kinds = _kinds_of(layers, config)
 
         block_tokens = math.lcm(BLOCK_TOKENS, config.csa_ratio, config.hca_ratio)
-        width = -(-max_length // block_tokens)
+        width = ceil_div(max_length, block_tokens)
         blocks = slots * width if blocks is None else integer("blocks", blocks, least=1)
         self._geometries = {kind: geometry(config, kind, block_tokens, max_drafts) for kind in self._kinds.values()}
         self._check_rows(slots, blocks)
@@ -175,7 +177,7 @@ class Cache:
     def _refuse_capture(self, name: str) -> None:
         device = self._table.device
         with on_device(device):
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if is_capturing(device):
                 raise ValueError(
                     f"Cache.{name} keeps books on the host, so a graph cannot capture it; "
                     "capture the layers alone, and call step(into=...) before each replay"

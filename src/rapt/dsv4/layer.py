@@ -12,9 +12,8 @@ from rapt.dsv4.serving import serve
 from rapt.dsv4.step import Step
 from rapt.dsv4.training import attend_whole
 from rapt.dsv4.weights import input_projections, make_compressor, query_projections
+from rapt.pipelines.selection import BACKENDS
 from rapt.problem.scalars import check_choice
-
-BACKENDS = ("hopper", "portable", "torch")
 
 
 class Attention(nn.Module):

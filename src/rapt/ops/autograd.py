@@ -10,11 +10,13 @@ from rapt.ops.autocast import autocast
 from rapt.ops.backward import allocate_gradients, run_backward
 from rapt.ops.launch import allocate_results, draw_seed, run_attention
 from rapt.ops.library import (
+    backward_needs_operator,
     call_operator,
     check_are_tensors,
     define,
     define_operators,
     is_traced,
+    need_dispatcher,
     refuse_double_backward,
 )
 from rapt.ops.replay import Replays
@@ -22,7 +24,6 @@ from rapt.pipelines.catalog import select, select_backward
 from rapt.problem.call import PACKED, Call, check_seed
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS
-from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options, check_options, window_bounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Addressing, Lengths
@@ -89,7 +90,7 @@ def attend(inputs: Inputs, options: Options) -> Tensor | tuple[Tensor, Tensor]:
     inputs = Inputs(inputs.layout, autocast(inputs.tensors), inputs.lengths)
     recorded = attention_records_gradient(inputs, options)
     lse: Tensor | None
-    if is_traced(inputs.tensors[0]) or _need_dispatcher(inputs.tensors):
+    if is_traced(inputs.tensors[0]) or need_dispatcher(inputs.tensors):
         out, lse = _attend_traced(inputs, options)
     elif recorded:
         out, lse = _attend_recorded(inputs, options)
@@ -104,11 +105,6 @@ def attend(inputs: Inputs, options: Options) -> Tensor | tuple[Tensor, Tensor]:
 def _attend_directly(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     call = describe_unpaged(inputs, options)
     return run_attention(call, options, draw_seed(call.problem.dropout_p, call.device))
-
-
-def _need_dispatcher(values: tuple[object, ...]) -> bool:
-    """It unwraps tensor subclasses, and gives lazy tensors their values."""
-    return any(isinstance(value, Tensor) and not holds_its_values(value) for value in values)
 
 
 def _flatten(inputs: Inputs, options: Options, device: torch.device) -> tuple[Any, ...]:
@@ -204,9 +200,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     of_bias, of_sinks = ctx.needs_input_grad[_BIAS], ctx.needs_input_grad[_SINKS]
-    # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
-    as_operator = is_traced(out) or torch.is_grad_enabled() or _need_dispatcher((grad_out, grad_lse))
-    run = ATTENTION_BACKWARD if as_operator else _run_backward
+    run = ATTENTION_BACKWARD if backward_needs_operator(out, grad_out, grad_lse) else _run_backward
     results = iter(run(out, lse, grad_out, grad_lse, of_bias, of_sinks, *tensors, *ctx.scalars))
     made = [*(tensor is not None for tensor in tensors[:_BIAS]), of_bias, of_sinks]
     gradients = [next(results) if is_made else None for is_made in made]

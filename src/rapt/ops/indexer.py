@@ -17,6 +17,7 @@ from rapt.problem.hardware import MIB, device_hardware
 from rapt.problem.indexer import TopK, check_k, check_result, describe_indexing, describe_top_k
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import check_pipeline_name
+from rapt.problem.tiling import ceil_div
 from rapt.workspace import Workspace, measure
 
 # 128 rows of the longest context, which is about a row for each processor of a large GPU.
@@ -129,7 +130,7 @@ def select_entries(
     k = check_k(k)
     hardware = device_hardware(q.device)
     (scorer, _), (ranker, _) = choose(SCORES, hardware, pipeline), choose(TOP_K, hardware, pipeline)
-    columns = max(-(-call.reach // ROW_MULTIPLE), 1) * ROW_MULTIPLE
+    columns = max(ceil_div(call.reach, ROW_MULTIPLE), 1) * ROW_MULTIPLE
     fitting = SCORE_BYTES_AT_ONCE // (columns * torch.float32.itemsize)
     # Every chunk then starts as well aligned as the first. Triton would compile again for one that did not.
     chunk = max(min(len(q), fitting // VECTOR_BYTES * VECTOR_BYTES or fitting), 1)

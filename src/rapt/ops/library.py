@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.memory import is_fake
+from rapt.problem.memory import holds_its_values, is_fake
 from rapt.problem.scalars import wrong_type
 
 # Takes an operator's arguments, then `out` and `workspace`. Returns the output and, if one was made, the LSE.
@@ -17,6 +17,16 @@ Runner = Callable[..., tuple[Tensor, Tensor | None]]
 def is_traced(tensor: object) -> bool:
     """Whether something watches operators, and would miss a kernel launched behind its back."""
     return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or is_fake(tensor)
+
+
+def need_dispatcher(values: tuple[object, ...]) -> bool:
+    """It unwraps tensor subclasses, and gives lazy tensors their values."""
+    return any(isinstance(value, Tensor) and not holds_its_values(value) for value in values)
+
+
+def backward_needs_operator(out: Tensor, *gradients: Tensor | None) -> bool:
+    """Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated."""
+    return is_traced(out) or torch.is_grad_enabled() or need_dispatcher(gradients)
 
 
 def check_are_tensors(required: Mapping[str, object], optional: Mapping[str, object]) -> None:

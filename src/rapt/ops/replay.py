@@ -18,7 +18,7 @@ from rapt.ops.launch import overwritten
 from rapt.ops.relaunch import Relaunch, Unlocated, prepare_relaunch
 from rapt.pipelines.releases import triton_is_before
 from rapt.problem.audit import audit_wanted
-from rapt.problem.hardware import Hardware, device_hardware
+from rapt.problem.hardware import Hardware, device_hardware, is_capturing
 from rapt.problem.memory import VECTOR_BYTES, extent
 from rapt.recording import Recording, recording
 
@@ -111,7 +111,7 @@ class Replays:
         hardware: Hardware,
     ) -> Results:
         # A pipeline that cannot check itself during a capture steps aside, and that choice must not be kept.
-        if not _knows_the_launcher(hardware) or (tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if not _knows_the_launcher(hardware) or is_capturing(tensors[0].device):
             return in_full()
         with recording() as notes:
             results = in_full()

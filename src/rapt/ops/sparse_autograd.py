@@ -8,6 +8,7 @@ from torch import Tensor
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results
 from rapt.ops.library import (
+    backward_needs_operator,
     call_operator,
     check_are_tensors,
     define,
@@ -17,7 +18,6 @@ from rapt.ops.library import (
 )
 from rapt.ops.replay import Replays
 from rapt.ops.sparse_launch import allocate_sparse_gradients, run_sparse, run_sparse_backward
-from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options
 from rapt.problem.scalars import integer
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, check_sparse_options, describe_sparse
@@ -102,11 +102,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
 
 def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
-    # The dispatcher also unwraps tensor subclasses, and gives lazy tensors their values.
-    as_operator = is_traced(out) or torch.is_grad_enabled()
-    as_operator = as_operator or not all(given is None or holds_its_values(given) for given in (grad_out, grad_lse))
-    run = SPARSE_BACKWARD if as_operator else _run_backward
+    run = SPARSE_BACKWARD if backward_needs_operator(out, grad_out, grad_lse) else _run_backward
     results = iter(run(out, lse, grad_out, grad_lse, *tensors, *ctx.scalars))
     gradients = [None if tensor is None else next(results) for tensor in tensors[:_DIFFERENTIABLE]]
     return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))

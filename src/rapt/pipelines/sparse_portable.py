@@ -3,7 +3,7 @@
 import torch
 
 from rapt.pipelines import sparse_split
-from rapt.pipelines.architectures import BLACKWELL, architecture
+from rapt.pipelines.architectures import BLACKWELL, architecture, register_limit
 from rapt.pipelines.pipeline import Pipeline
 from rapt.pipelines.portable import RULES
 from rapt.problem.hardware import KIB, Hardware
@@ -37,7 +37,7 @@ def _buffers(hardware: Hardware, heads: int, depth: int) -> int:
 
 
 def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
-    registers = 255 if hardware.is_nvidia else None  # no config has over 256 threads an SM
+    registers = register_limit(hardware)
     most_heads = max(next_power_of_2(problem.heads), _SHORTEST)
     # Products in fp32 compile to unrolled scalar code, which steps keep short.
     blockings = () if problem.dtype == torch.float32 else _BACKWARD_BLOCKINGS if backward else _FORWARD_BLOCKINGS

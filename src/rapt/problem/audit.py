@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.append import Append
+from rapt.problem.hardware import is_capturing
 from rapt.problem.spec import Addressing, Band, Lengths, Problem
 
 
@@ -18,7 +19,7 @@ def audit_wanted(device: torch.device) -> bool:
     if os.environ.get("RAPT_CHECK", "") in ("", "0") or device.type == "meta":
         return False
     # Synchronising would end a graph capture with an error.
-    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    return not is_capturing(device)
 
 
 def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | None, pages: int) -> None:

@@ -66,6 +66,10 @@ def named_hardware(target: str) -> Hardware:
     return TARGETS[target]
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 _stand_ins: list[Hardware] = []
 
 

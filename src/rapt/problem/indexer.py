@@ -99,7 +99,7 @@ def describe_indexing(
     check_tensor("block_tables", block_tables, INDEX_DTYPES, q.device, ("batch", "max_blocks"))
     for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
         check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
-    max_entries = _count("max_entries", max_entries, 0)
+    max_entries = integer("max_entries", max_entries, least=0, most=MAX_ROWS)
     mean_tokens = tokens // max(len(block_tables) if requests is None else requests, 1)
     return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens)
 
@@ -114,7 +114,7 @@ def describe_top_k(scores: Tensor, lengths: Tensor, k: int) -> TopK:
 
 
 def check_k(k: object) -> int:
-    return _count("k", k, 1)
+    return integer("k", k, least=1, most=MAX_ROWS)
 
 
 def check_result(out: object, shape: tuple[int, int], dtype: torch.dtype, call: Indexing | TopK) -> Tensor:
@@ -122,10 +122,3 @@ def check_result(out: object, shape: tuple[int, int], dtype: torch.dtype, call: 
     check_shape("out", tensor, shape, "the shape of the result")
     check_writable("out", tensor, call._asdict())
     return tensor
-
-
-def _count(name: str, value: object, least: int) -> int:
-    count = integer(name, value, least=least)
-    if count > MAX_ROWS:
-        raise ValueError(f"{name} is {count}; it must be at most {MAX_ROWS}")
-    return count

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.indexer import Indexing
+from rapt.problem.tiling import ceil_div
 
 # Bounds the [tokens, heads, entries] products that are held at once.
 PRODUCTS_AT_ONCE = 1 << 24
@@ -28,7 +29,7 @@ def indexer_scores(call: Indexing, out: Tensor) -> None:
 
 def _keys(call: Indexing, request: int, entries: int) -> Tensor:
     pool = call.key_pool
-    blocks = call.block_tables[request, : -(-entries // pool.shape[1])]
+    blocks = call.block_tables[request, : ceil_div(entries, pool.shape[1])]
     in_pool = (blocks >= 0) & (blocks < len(pool))
     keys = pool.new_zeros((len(blocks), *pool.shape[1:]))
     keys[in_pool] = pool[blocks[in_pool]]

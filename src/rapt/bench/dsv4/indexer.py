@@ -17,6 +17,7 @@ from rapt.pipelines.auxiliary import choose
 from rapt.pipelines.indexer import SCORES
 from rapt.pipelines.top_k import TOP_K
 from rapt.problem.hardware import device_hardware
+from rapt.problem.tiling import ceil_div
 
 CHECKED_TOKENS = 8
 TOKENS_PER_ENTRY = 4
@@ -115,7 +116,7 @@ class Scores(Workload):
             draw.normal(tokens, self.heads, self.dim, dtype=self.dtype),
             draw.normal(tokens, self.heads, dtype=torch.float32),
             draw.normal(blocks, self.capacity, self.dim, dtype=self.dtype),
-            torch.nn.functional.pad(tables, (0, -(-self.spare_entries // self.capacity))),
+            torch.nn.functional.pad(tables, (0, ceil_div(self.spare_entries, self.capacity))),
             draw.arange(tokens) // self.new_tokens,
             torch.tensor(self._visible() * self.requests, dtype=torch.int32, device=draw.device),
         )

@@ -9,7 +9,7 @@ from rapt.ops.cache import page_table_from_csr
 from rapt.problem.audit import audit_csr
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_shape, check_tensor, count_requests
-from rapt.problem.tiling import next_power_of_2
+from rapt.problem.tiling import ceil_div, next_power_of_2
 
 _CPU = torch.device("cpu")
 # A graph's table is as wide as this many entries allow, unless its caller knows better.
@@ -75,7 +75,7 @@ def convert(csr: Csr, page_size: int, block_tables: Tensor | None, seq_lens: Ten
         room = counts * page_size if block_tables is None else table.shape[1] * page_size
         if bool(((kv_lens < 0) | (kv_lens > room)).any()):
             raise ValueError(f"the lengths are {kv_lens.tolist()}; seq_lens must be from 0 to what the pages hold")
-        pages = -(-int(kv_lens.max()) // page_size) if batch else 0
+        pages = ceil_div(int(kv_lens.max()), page_size) if batch else 0
 
     if csr.qo_indptr is None:
         return Checked(Requests(table, kv_lens, None), pages, batch)

@@ -14,6 +14,7 @@ from rapt.ops.library import is_traced
 from rapt.problem.cache import Scale
 from rapt.problem.call import Storage, describe_storage
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.hardware import is_capturing
 from rapt.problem.options import Options, check_options
 from rapt.problem.scalars import check_choice, finite_number, integer, wrong_type
 from rapt.problem.spec import Addressing
@@ -42,10 +43,6 @@ class _Key(NamedTuple):
     shapes: Shapes
     scores: Scores
     storage: Storage
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Runner:

@@ -100,7 +100,7 @@ def attend(
 
 
 def _hiding_fully(mask: Tensor) -> Tensor:
-    """A key is hidden by the lowest finite number, which would spoil the gradient of a row that sees none."""
+    """transformers hides a key by the lowest finite number. With -inf, a row that sees none gives 0, as elsewhere."""
     return functional.threshold(mask, torch.finfo(mask.dtype).min / 2, -math.inf)
 
 
