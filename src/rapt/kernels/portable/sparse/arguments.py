@@ -32,5 +32,27 @@ def score_rows(
     """The rows that `index` names, their scores, and the soft cap's derivative."""
     real = is_row(call.pool, index)
     kv = load_block(call.pool.kv, row_starts(call.pool, index, PAGE_SIZE), real, K)
-    scores, slope = cap(row_products(q, kv, K), scoring.scale, scoring)
+    scores, slope = cap(head_products(q, kv, K), scoring.scale, scoring)
     return kv, tl.where(real[None, :], scores, float("-inf")), slope
+
+
+@triton.jit
+def head_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
+    """`row_products`, but in fp32 each step sums from 0: a GPU would add the whole head in one chain, and err more."""
+    if W.STEP > 0 and W.OPERAND == "fp32":
+        products = tl.zeros([a.starts.shape[0], b.starts.shape[0]], tl.float32)
+        for first in range(0, W.DIM, W.STEP):
+            columns = (tl.arange(0, W.STEP) + first)[None, :]
+            left, right = _load_step(a, columns, W), _load_step(b, columns, W)
+            step = tl.dot(left, right.T, input_precision="ieee")
+            # Triton would fold a plain addition back into the product.
+            products = tl.fma(step, tl.full(step.shape, 1.0, tl.float32), products)
+    else:
+        products = row_products(a, b, W)
+    return products
+
+
+@triton.jit
+def _load_step(block: Block, columns: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    stored = block.wanted[:, None] & (columns < W.DIM)
+    return tl.load(block.starts[:, None] + columns * block.stride, stored, 0.0).to(tl.float32)

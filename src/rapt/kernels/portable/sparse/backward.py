@@ -23,13 +23,12 @@ from rapt.kernels.portable.blocks import (
     Width,
     accumulate,
     load_block,
-    row_products,
     store_sums,
     zero_sums,
 )
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse import sums as row_sums
-from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
+from rapt.kernels.portable.sparse.arguments import head_products, score_rows, sparse_scoring, sparse_widths
 from rapt.kernels.portable.sparse.sums import Sums, add_rows, bound_rows, sums_record
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseSums, head_tiles
@@ -75,7 +74,7 @@ def sparse_backward(
             exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse[:, None] * -LOG2_E)
         # The rounding error of a huge LSE could overflow the weight.
         weights = tl.exp2(tl.minimum(exponents, 0.0))
-        d_scores = weights * (row_products(d_out, kv, V) - delta[:, None]) * slope
+        d_scores = weights * (head_products(d_out, kv, V) - delta[:, None]) * slope
         d_scores = tl.where(kv.wanted[None, :], d_scores, 0.0)
         d_kv = _row_gradients(d_scores, weights, q, d_out, scoring.scale, K, V)
         if ONLY_BOUNDS:
