@@ -34,6 +34,7 @@ CONFIGS = {
     "t5": {
         **{"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 64, "d_ff": 32, "num_layers": 2, "num_heads": 2},
         **{"decoder_start_token_id": 0, "eos_token_id": None},
+        "feed_forward_proj": "gated-gelu",  # rounding can tip a ReLU, and one such unit outweighs all other errors
     },
 }
 DECODERS = ("llama", "qwen3", "gemma2", "gpt_oss")
@@ -106,7 +107,8 @@ def assert_like_eager(kind, setting, run, *, eager_run=None, **changes):
     assert got.keys() == exact.keys()
     for name in exact:
         allowed = 5e-5 if plain is None else 2 * error(plain[name], exact[name]) + 2 * torch.finfo(setting.dtype).eps
-        assert error(got[name], exact[name]) <= allowed, name
+        found = error(got[name], exact[name])
+        assert found <= allowed, f"{name} err by {found:.3g}, and {allowed:.3g} is allowed"
 
 
 class Recorded(NamedTuple):
