@@ -30,31 +30,23 @@ def check(function):
 
 
 def strict_batch(operations, send_and_receive=dist.batch_isend_irecv):
-    """Holds gloo to NCCL's rules. Where ranks share one GPU, and so need gloo, the tensors go by way of the host."""
+    """Holds gloo to NCCL's rules."""
     assert all(each.tensor.is_contiguous() for each in operations)
     assert sum(each.op is dist.isend for each in operations) * 2 == len(operations)
     EVENTS.append("start")
-    tensors = [each.tensor for each in operations]
-    for each in operations if dist.get_backend() == "gloo" else ():
-        each.tensor = each.tensor.to("cpu", copy=True)
     requests = send_and_receive(operations)
 
     def wait():
         EVENTS.append("wait")
         for request in requests:
             request.wait()
-        for tensor, each in zip(tensors, operations, strict=True):
-            if each.op is dist.irecv and each.tensor is not tensor:
-                tensor.copy_(each.tensor)
 
     return [mock.Mock(wait=wait)]
 
 
-def gather_on_host(gathered, own, group, gather=dist.all_gather_into_tensor):
+def strict_gather(gathered, own, group, gather=dist.all_gather_into_tensor):
     assert gathered.is_contiguous() and own.is_contiguous()
-    on_host = torch.empty_like(gathered, device="cpu")
-    gather(on_host, own.cpu(), group=group)
-    gathered.copy_(on_host)
+    gather(gathered, own, group=group)
 
 
 def check_ring(device, *, group=None, layout="bshd", geometry=calls.DEFAULT, keys=None, through_lse=False, **options):
@@ -83,6 +75,10 @@ def check_ring(device, *, group=None, layout="bshd", geometry=calls.DEFAULT, key
 @check
 def causal_ring(device):
     check_ring(device, causal=True)
+
+
+@check
+def causal_ring_with_every_option(device):
     check_ring(
         device,
         causal=True,
@@ -95,9 +91,12 @@ def causal_ring(device):
 
 
 @check
+def fp32_ring(device):
+    check_ring(device, layout="sbhd", geometry=Geometry(3, 1, 16, 8, torch.float32), keys=24)
+
+
+@check
 def unmasked_ring(device):
-    geometry = Geometry(3, 1, 16, 8, torch.float32)
-    check_ring(device, layout="sbhd", geometry=geometry, keys=24)
     check_ring(device, sinks=torch.randn(4, device=device) + 2)
 
 
@@ -105,6 +104,11 @@ def unmasked_ring(device):
 def windowed_ring(device):
     reach = 14 if device.type == "cuda" else 1
     check_ring(device, causal=True, window=(7 * reach, None), sinks=torch.randn(4, device=device) + 2)
+
+
+@check
+def two_sided_ring(device):
+    reach = 14 if device.type == "cuda" else 1
     check_ring(device, window=(2 * reach, 11 * reach), deterministic=True)
 
 
@@ -250,8 +254,12 @@ def check_decode(device, *, group=None, idle=None, fp8=False, **options):
 @check
 def decode(device):
     check_decode(device)
-    check_decode(device, idle=0, sinks=torch.randn(4, device=device) + 2, scale=0.1, softcap=5.0)
     check_decode(device, fp8=True)
+
+
+@check
+def decode_with_an_idle_rank(device):
+    check_decode(device, idle=0, sinks=torch.randn(4, device=device) + 2, scale=0.1, softcap=5.0)
 
 
 @check
@@ -263,22 +271,20 @@ def merging_any_parts(device):
     assert (merge_ranks(out * math.nan, torch.full_like(lse, -math.inf))[0] == 0).all()
 
 
-def run_rank(rank, world, backend, device_type, folder):
+def run_rank(rank, world, backend, device_type, names, folder):
     """Leaves a file for each check that passed, and stops at the first that fails, as the ranks may be out of step."""
     torch.set_num_threads(1)
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", rank if backend == "nccl" else 0)
         torch.cuda.set_device(device)
-    patience = timedelta(seconds=300 if device_type == "cuda" else 60)
+    patience = timedelta(seconds=120 if device_type == "cuda" else 60)
     dist.init_process_group(backend, f"file://{folder}/rendezvous", patience, world, rank)
-    dist.batch_isend_irecv = strict_batch
-    if backend == "gloo" and device_type == "cuda":
-        dist.all_gather_into_tensor = gather_on_host
-    for name, function in CHECKS.items():
+    dist.batch_isend_irecv, dist.all_gather_into_tensor = strict_batch, strict_gather
+    for name in names:
         torch.manual_seed(0)
         try:
-            function(device)
+            CHECKS[name](device)
         except BaseException:
             (folder / f"failure.{rank}").write_text(f"rank {rank}, in {name}:\n{traceback.format_exc()}")
             sys.exit(1)

@@ -1,4 +1,4 @@
-"""`rapt.distributed`, in processes that talk over loopback. Each world starts once and runs all of the checks."""
+"""`rapt.distributed`, in processes that talk over loopback. A CPU world starts once and runs all of the checks."""
 
 import itertools
 import multiprocessing
@@ -12,29 +12,35 @@ import torch
 
 import rapt
 from rapt.distributed.blocks import blocks
-from rapt.distributed.ranks import exchange_device
+from rapt.distributed.ranks import exchange_device, sending_device
 from rapt.problem.spec import Band
 
-ON_GPU = (pytest.mark.gpu, pytest.mark.xdist_group("distributed"))
+CHECKS = list(distributed_checks.CHECKS)
 WORLDS = [
-    pytest.param((2, "gloo", "cpu"), id="2-gloo", marks=pytest.mark.xdist_group("two ranks")),
-    pytest.param((4, "gloo", "cpu"), id="4-gloo", marks=pytest.mark.xdist_group("four ranks")),
-    pytest.param((2, "gloo", "cuda"), id="2-gloo-one-gpu", marks=ON_GPU),
-    pytest.param((2, "nccl", "cuda"), id="2-nccl", marks=ON_GPU),
+    pytest.param((2, "gloo", "cpu"), CHECKS, id="2-gloo", marks=pytest.mark.xdist_group("two ranks")),
+    pytest.param((4, "gloo", "cpu"), CHECKS, id="4-gloo", marks=pytest.mark.xdist_group("four ranks")),
+    # On a GPU most checks compile kernels of their own, which would take one world minutes.
+    *(
+        pytest.param((2, backend, "cuda"), CHECKS[share::6], id=f"2-{backend}-cuda-{share}", marks=pytest.mark.gpu)
+        for backend in ("gloo", "nccl")
+        for share in range(6)
+    ),
 ]
 
 
 @pytest.mark.training
-@pytest.mark.parametrize("world", WORLDS)
-def test_every_rank_passes_every_check(world, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("world", "names"), WORLDS)
+def test_every_rank_passes_every_check(world, names, tmp_path, monkeypatch):
     size, backend, device_type = world
     if backend == "nccl" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     context = multiprocessing.get_context("spawn")
-    ranks = [context.Process(target=distributed_checks.run_rank, args=(r, *world, tmp_path)) for r in range(size)]
-    deadline = time.monotonic() + (480 if device_type == "cuda" else 240)
+    ranks = [
+        context.Process(target=distributed_checks.run_rank, args=(r, *world, names, tmp_path)) for r in range(size)
+    ]
+    deadline = time.monotonic() + (140 if device_type == "cuda" else 240)
     try:
         for rank in ranks:
             rank.start()
@@ -51,7 +57,7 @@ def test_every_rank_passes_every_check(world, tmp_path, monkeypatch):
 
     failures = sorted(tmp_path.glob("failure.*"), key=lambda path: path.stat().st_mtime_ns)
     assert not failures, failures[0].read_text()
-    expected = {f"{name}.{rank}" for name in distributed_checks.CHECKS for rank in range(size)}
+    expected = {f"{name}.{rank}" for name in names for rank in range(size)}
     assert expected - {path.name for path in tmp_path.iterdir()} == set()
     assert [rank.exitcode for rank in ranks] == [0] * size
 
@@ -91,6 +97,11 @@ def test_causal_steps_are_balanced():
 )
 def test_ranks_compare_their_calls_where_the_group_can(backends, own, expected):
     assert exchange_device(backends, torch.device(own)) == torch.device(expected)
+
+
+@pytest.mark.parametrize(("backends", "expected"), [("cpu:gloo,cuda:gloo", "cpu"), ("cpu:gloo,cuda:nccl", "cuda:1")])
+def test_gloo_sends_gpu_tensors_from_the_host(backends, expected):
+    assert sending_device(backends, torch.device("cuda:1")) == torch.device(expected)
 
 
 def test_a_process_group_is_needed():

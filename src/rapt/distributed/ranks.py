@@ -22,11 +22,12 @@ class Transfer(NamedTuple):
     received: Sequence[Tensor]
     sent: Sequence[Tensor]  # kept alive until they have left
     requests: Sequence[Any]
+    device: torch.device
 
     def wait(self) -> Sequence[Tensor]:
         for request in self.requests:
             request.wait()
-        return self.received
+        return [tensor.to(self.device) for tensor in self.received]
 
 
 class Ranks(NamedTuple):
@@ -36,9 +37,11 @@ class Ranks(NamedTuple):
 
     def pass_on(self, tensors: Sequence[Tensor], first_tag: int = 0) -> Transfer:
         """Starts sending to the next rank, and receiving tensors like them from the previous one."""
+        device = tensors[0].device
         if self.size == 1:
-            return Transfer(tensors, (), ())
-        sent = [tensor.contiguous() for tensor in tensors]
+            return Transfer(tensors, (), (), device)
+        way = sending_device(dist.get_backend_config(self.group), device)
+        sent = [tensor.contiguous().to(way) for tensor in tensors]
         received = [tensor.new_empty(tensor.shape) for tensor in sent]
         operations = [
             dist.P2POp(operation, tensor, group=self.group, tag=tag, group_peer=(self.rank + offset) % self.size)
@@ -46,7 +49,7 @@ class Ranks(NamedTuple):
             for tag, tensor in enumerate(buffers, first_tag)
             if tensor.numel()
         ]
-        return Transfer(received, sent, dist.batch_isend_irecv(operations) if operations else ())
+        return Transfer(received, sent, dist.batch_isend_irecv(operations) if operations else (), device)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's, along a new first axis. They travel as bytes, which every back end takes."""
@@ -92,6 +95,11 @@ def exchange_device(backends: str, own: torch.device) -> torch.device:
     if "cpu" in types:  # there nothing waits for the GPU
         return _CPU
     return own if own.type == types[0] else torch.device(types[0])
+
+
+def sending_device(backends: str, own: torch.device) -> torch.device:
+    """gloo's collectives take GPU tensors, but its sends would read their addresses as the host's."""
+    return _CPU if f"{own.type}:gloo" in backends.split(",") else own
 
 
 def device_of(unchecked: object) -> torch.device:
