@@ -230,8 +230,23 @@ def test_tune_refuses_before_it_searches(interpreted, tmp_path, capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("pipeline", ["portable.whole_k", pytest.param("hopper.forward", marks=pytest.mark.hopper)])
-def test_tune_on_a_gpu(pipeline, use, tmp_path):
+@pytest.mark.parametrize(
+    ("pipeline", "share", "shares"),
+    [
+        *(("portable.whole_k", share, 4) for share in range(4)),
+        pytest.param("hopper.forward", 0, 1, marks=pytest.mark.hopper),
+    ],
+)
+def test_tune_on_a_gpu(pipeline, share, shares, use, tmp_path, monkeypatch):
+    """Each tile is a compilation, so the cases share them out."""
+
+    def with_a_share_of_the_tiles(*arguments):
+        selection = catalog.select_untuned(*arguments)
+        tiles = selection.pipeline.tiles
+        fewer = tiles._replace(choices=lambda *call: tiles.choices(*call)[share::shares])
+        return selection._replace(pipeline=selection.pipeline._replace(tiles=fewer))
+
+    monkeypatch.setattr("rapt.tuning.search.select_untuned", with_a_share_of_the_tiles)
     path = tmp_path / "t.json"
     assert run(["tune", "--kv-lens", "2k", "--heads", "4", "--pipeline", pipeline, "--output", str(path)]) == 0
     assert list(read_table(path).entries) == [(pipeline, Form.of(problem_of(dense(1, 2048, 4))))]

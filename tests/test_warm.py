@@ -1,9 +1,8 @@
 """After `rapt warm`, a model's calls compile nothing, whatever their batch sizes, lengths and table widths."""
 
-import os
+import multiprocessing
 import random
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -71,6 +70,8 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
             out = rapt.varlen_attention(q, *keys_and_values(batch * keys), offsets(queries), offsets(keys), **options)
         if training:
             out.backward(torch.zeros_like(out))
+    if device == "cuda":
+        torch.cuda.synchronize()
 
 
 MODELS = {
@@ -115,15 +116,6 @@ def test_the_self_check_s_kernels_are_listed_where_it_will_run(monkeypatch):
     assert proven < {launch.key for launch in launches} == listed
 
 
-def warm_in_new_process(cache, arguments):
-    environment = os.environ | {"TRITON_CACHE_DIR": str(cache)}
-    done = subprocess.run(
-        [sys.executable, "-m", "rapt", "warm", *arguments.split()], env=environment, capture_output=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout.decode()
-
-
 def files_in(folder):
     return {path for path in folder.rglob("*") if path.is_file()}
 
@@ -151,12 +143,13 @@ def test_a_kernel_that_cannot_be_stored_fails_the_command(tmp_path, monkeypatch,
 
 @pytest.mark.gpu
 def test_a_warmed_server_compiles_nothing_on_a_gpu(tmp_path, monkeypatch):
-    assert "kernels are ready" in warm_in_new_process(tmp_path, "prefill decode append --heads 9 --kv-heads 3 --dim 64")
-    warmed = files_in(tmp_path)
+    """The server is a new process, and so has no kernel in memory."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    live(Model(dense(1, 1, 9, 3, 64)), SERVED, "cuda", most_rows=4096)
-    torch.cuda.synchronize()
-    assert files_in(tmp_path) == warmed
+    assert run("warm prefill decode append --heads 9 --kv-heads 3 --dim 64".split()) == 0
+    warmed = files_in(tmp_path)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as server:
+        server.submit(live, Model(dense(1, 1, 9, 3, 64)), SERVED, "cuda", most_rows=4096).result()
+    assert warmed and files_in(tmp_path) == warmed
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def winners(searches: Sequence[Search]) -> dict[Key, Any]:
 def lookahead_gain(found: Search) -> float | None:
     """The time of the default tile without lookahead, over its time with it."""
     default = next(iter(found.outcomes))
-    if not hasattr(default, "lookahead"):
+    if not getattr(default, "lookahead", 0) or default._replace(lookahead=0) not in found.outcomes:
         return None
     ahead, behind = (found.outcomes[tile].time_us for tile in (default, default._replace(lookahead=0)))
     return behind / ahead if ahead and behind else None
