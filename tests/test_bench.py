@@ -18,6 +18,7 @@ from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import all_cases, chat_requests, select_cases
 from rapt.bench.timing import Clock, time_calls
 from rapt.cli import bench as bench_command
+from rapt.pipelines.pipeline import Selection
 from rapt.problem.spec import Addressing
 
 CPU = torch.device("cpu")
@@ -232,6 +233,18 @@ def test_tile_assignments_are_checked(kernel_device):
     case = Case("tiny", "tiles", shape, task=Task.TILE_ASSIGNMENT)
     (result,) = run_case(case, replace(fake_bench(), device=kernel_device))
     assert [(entry.name, entry.reason) for entry in result.entries] == [("rapt parallel", None), ("rapt greedy", None)]
+
+
+def test_whole_k_is_timed_with_and_without_lookahead(kernel_backend, monkeypatch):
+    launch, configs = Selection.launch, []
+    monkeypatch.setattr(Selection, "launch", lambda own, *rest: configs.append(own.config) or launch(own, *rest))
+    pipeline, case = f"{kernel_backend.name}.whole_k", all_cases()["whole-k/512-8heads"]
+    if kernel_backend.interpreted:
+        case = replace(case, shape=dense(1, 20, 1, dim=64, dtype=torch.float16))
+    (result,) = run_case(case, replace(fake_bench(pipelines=[pipeline]), device=kernel_backend.device))
+    expected = [(f"rapt {pipeline}", Status.OK), (f"rapt {pipeline} without lookahead", Status.OK)]
+    assert [(entry.name, entry.status) for entry in result.entries] == expected
+    assert configs[0].tiling == configs[-1].tiling and configs[0] != configs[-1]
 
 
 @pytest.mark.gpu

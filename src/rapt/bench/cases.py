@@ -119,6 +119,7 @@ class Case:
     measures: tuple[Measure, ...] = (Measure.DEVICE,)
     task: Task = Task.FORWARD
     with_invariant: bool = False  # time `invariant=True` beside the default
+    without_lookahead: bool = False  # time each whole-K pipeline so too; for dense cases
     deterministic: tuple[bool, ...] = (False,)  # the modes in which Rapt computes gradients
     pipelines: tuple[str, ...] = (AUTOMATIC,)  # those that are timed, unless the run names its own
 

@@ -9,8 +9,14 @@ import torch
 import rapt
 from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
+from rapt.pipelines.catalog import select_untuned
+from rapt.pipelines.hopper import Buffers
+from rapt.pipelines.selection import configured
+from rapt.problem import unpaged
 from rapt.problem.hardware import device_hardware
+from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
+from rapt.workspace import Workspace
 
 ASSIGNMENT_TILE_SIZE = 128
 
@@ -34,6 +40,30 @@ def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = 
         return Contender(partial(function, *arguments, **options), pipeline=chosen)
     plan = rapt.plan_paged(*arguments, **options)
     return Contender(partial(plan.run, inputs.q, inputs.k, inputs.v), plan.refresh, chosen)
+
+
+def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
+    """A dense call on the pipeline's first tile that asks for no keys ahead, which no public argument selects."""
+    options = Options(**inputs.shape.options, bias=inputs.bias)
+    call = unpaged.describe_unpaged(unpaged.Inputs("bshd", (inputs.q, inputs.k, inputs.v)), options)
+    problem, hardware = call.problem, device_hardware(call.device)
+    chosen = select_untuned(problem, hardware, pipeline).pipeline
+    assert chosen.tiles is not None
+    tile = next(tile for tile in chosen.tiles.choices(problem, hardware) if _blocks_ahead(tile) == 0)
+    selection = configured(chosen, problem, chosen.tiles.configure(problem, hardware, tile), {})
+
+    def run() -> torch.Tensor:
+        out = inputs.q.new_empty(call.out_shape)
+        scratch = selection.carve(Workspace(out.new_empty(selection.workspace_bytes, dtype=torch.uint8)))
+        selection.schedule(scratch, call.lengths)
+        selection.launch(scratch, call.operands(out, None))
+        return out
+
+    return Contender(run, pipeline=chosen.name)
+
+
+def _blocks_ahead(tile: Any) -> int:
+    return tile.k_buffers - 1 if isinstance(tile, Buffers) else tile.lookahead
 
 
 Build = Callable[[Inputs], Contender]

@@ -108,7 +108,11 @@ class Run:
         }
 
     def to_text(self) -> str:
-        return json.dumps(self.to_json(), indent=1, default=str) + "\n"
+        """A line for each result, since indenting would give one to each request's length."""
+        encode, document = json.JSONEncoder(default=str).encode, self.to_json()
+        results = ",".join(f"\n  {encode(result)}" for result in document.pop("results"))
+        fields = "".join(f" {encode(name)}: {encode(value)},\n" for name, value in document.items())
+        return f'{{\n{fields} "results": [{results}\n ]\n}}\n'
 
 
 def _result_json(result: Result) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from rapt.bench.contenders import (
     rapt_forward,
     rapt_tile_assignment,
     rapt_training,
+    rapt_without_lookahead,
 )
 from rapt.bench.gradient_accuracy import GradientReference
 from rapt.bench.inputs import make_inputs
@@ -33,6 +34,7 @@ from rapt.problem.errors import UnsupportedError
 DEFAULT_ENTRY = "rapt"
 INVARIANT_SUFFIX = " invariant"
 DETERMINISTIC_SUFFIX = " deterministic"
+NO_LOOKAHEAD_SUFFIX = " without lookahead"
 GRADIENT_TASKS = {Task.BACKWARD: backward_only, Task.FORWARD_AND_BACKWARD: forward_and_backward}
 
 Gauge = Callable[[Call], tuple[Any, int | None]]
@@ -122,6 +124,8 @@ def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
                 yield _Candidate(name + DETERMINISTIC_SUFFIX if deterministic else name, False, build)
             continue
         yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
+        if case.without_lookahead and forced and forced.endswith(".whole_k"):
+            yield _Candidate(name + NO_LOOKAHEAD_SUFFIX, False, partial(rapt_without_lookahead, pipeline=forced))
         if case.with_invariant and bench.with_invariant:
             yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
     if bench.with_peers:

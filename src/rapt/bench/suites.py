@@ -73,6 +73,15 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
 
 
+def _whole_k_cases() -> Iterator[Case]:
+    """From 64-row tiles that fill half of an H100 to 128-row ones that just fill it."""
+    pipelines = ("hopper.whole_k", "hopper.forward", "portable.whole_k", "portable.forward")
+    for length, heads in ((512, 8), (K, 8), (2 * K, 4), (K, 12), (K, 16)):
+        yield Case(
+            "whole-k", f"{length}-{heads}heads", dense(1, length, heads), pipelines=pipelines, without_lookahead=True
+        )
+
+
 def _training_cases() -> Iterator[Case]:
     headline = {f"{length}k": dense(16 // length, length * K, 16) for length in (1, 4, 16)}
     suites = {
@@ -170,7 +179,8 @@ def _sweep_cases() -> Iterator[Case]:
 
 @cache
 def all_cases() -> dict[str, AnyCase]:
-    cases: list[AnyCase] = [*_dense_cases(), *_training_cases(), *_paged_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_paged_cases()]
+    cases += [*dsv4_cases(), *_sweep_cases()]
     return {case.name: case for case in cases}
 
 

@@ -1,5 +1,6 @@
 """`rapt bench`: time Rapt against its peers on this machine's GPU."""
 
+import gc
 import shlex
 import sys
 from collections.abc import Sequence
@@ -97,12 +98,14 @@ def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_pat
                 for case in (case for case in cases if case.suite == suite):
                     progress.update(bar, description=case.name, refresh=True)
                     run.results += run_case(case, settings)
+                    gc.freeze()  # each case ends in a collection, which need not walk the imported libraries again
                     _save(run, json_path)
                     progress.advance(bar)
         except torch.AcceleratorError as error:
             cause = str(error).splitlines()[0]
             raise CommandError(f"the GPU failed during {case.name} and cannot go on: {cause}") from error
         finally:
+            gc.unfreeze()
             print_suite(run.results[suite_start:], run.ceilings)
     run.is_complete = True
     _save(run, json_path)

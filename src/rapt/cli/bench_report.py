@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rapt.bench.cases import Measure, Shape
 from rapt.bench.compare import NOISE, Change, Figures, Record, changes
 from rapt.bench.results import Ceilings, Entry, Result, Run, Status
-from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX
+from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
 from rapt.bench.suites import SWEEPS
 from rapt.cli.output import microseconds, print_table, say
 
@@ -73,7 +73,8 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
         cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {unit}", f"{share:.0%}"
         if result.case.suite in SWEEPS:
             cells["of best"] = f"{_bytes_per_us(result, entry) / best_rate:.1%}"
-    default = next((other for other in ours if other.name + INVARIANT_SUFFIX == entry.name), None)
+    default_name = entry.name.removesuffix(INVARIANT_SUFFIX).removesuffix(NO_LOOKAHEAD_SUFFIX)
+    default = next((other for other in ours if other.name == default_name != entry.name), None)
     if default and default.counted_us and entry.counted_us:
         cells["vs default"] = f"{entry.counted_us / default.counted_us:.2f}x time"
     if ratio := result.ratio(entry):
