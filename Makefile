@@ -15,7 +15,7 @@ PYTEST := $(BIN)/python -m pytest -q --dist worksteal
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-triton demo test test-host test-interpreter test-offline test-gpu test-triton lint
+.PHONY: install install-triton demo test test-host test-interpreter test-offline test-gpu test-triton lint performance-page
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -49,6 +49,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
+
+# From docs/performance/h100.json, which `rapt bench --json` writes.
+performance-page: $(INSTALLED)
+	$(BIN)/python -m tools.performance_page
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

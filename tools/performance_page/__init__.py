@@ -1,0 +1,1 @@
+"""Writes docs/performance.md and its plots from one result file of `rapt bench --json`."""
