@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,12 @@ def read_run(path: Path) -> Run:
 def _result(saved: dict[str, Any]) -> Result:
     suite, _, label = saved["case"].partition("/")
     case = Case(suite, label, _shape(saved["shape"]), task=Task(saved["task"]))
-    entries = [
-        Entry(**{field.name: entry[field.name] for field in fields(Entry)} | {"status": Status(entry["status"])})
-        for entry in saved["entries"]
-    ]
-    return Result(case, Measure(saved["measure"]), entries, saved["flops"], saved["bytes"])
+    return Result(case, Measure(saved["measure"]), list(map(_entry, saved["entries"])), saved["flops"], saved["bytes"])
+
+
+def _entry(saved: dict[str, Any]) -> Entry:
+    entry = Entry(**{field.name: saved[field.name] for field in fields(Entry)})
+    return replace(entry, status=Status(entry.status))
 
 
 def _shape(saved: dict[str, Any]) -> Any:
@@ -45,8 +46,8 @@ def _shape(saved: dict[str, Any]) -> Any:
         values["dtype"] = getattr(torch, values["dtype"].removeprefix("torch."))
     if "addressing" in values:
         values["addressing"] = Addressing(values["addressing"])
-    kinds = sorted(dict.fromkeys(type(case.shape) for case in all_cases().values()), key=lambda kind: len(fields(kind)))
-    for kind in kinds:
+    kinds: dict[Any, None] = dict.fromkeys(type(case.shape) for case in all_cases().values())
+    for kind in sorted(kinds, key=lambda kind: len(fields(kind))):
         if values.keys() <= {field.name for field in fields(kind)}:
             return kind(**values)
     raise ValueError(f"no kind of case has the fields {', '.join(values)}")
