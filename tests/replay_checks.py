@@ -1,20 +1,23 @@
 """A replayed call sends the driver the same bytes as the full path. `test_replay.py` runs these in a process apart."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import patch
 
 import calls
+import checks
 import pytest
 import sparse_calls
 import torch
 from calls import SERVING
 from mock_cuda import MockH100
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.flop_counter import FlopCounterMode
 from triton import knobs
 from triton.runtime import JITFunction
 
 import rapt
-from rapt.ops import replay
+from rapt.ops import autograd, parameters, replay, signature
 from rapt.ops.replay import Replays
 from rapt.pipelines import releases
 
@@ -26,11 +29,15 @@ def gpu(tmp_path_factory):
         yield MockH100(tmp_path_factory.mktemp("cuda"))
 
 
+def in_full():
+    return patch.multiple(Replays, replay=lambda *_: None, run=lambda self, in_full, *_: in_full())
+
+
 def is_replayed(gpu, call):
     """Also holds what it launches and returns to the full path's."""
     with patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run, gpu.watch() as launches:
         results = call()
-    with patch.object(Replays, "run", lambda self, in_full, *_: in_full()), gpu.watch() as expected:
+    with in_full(), gpu.watch() as expected:
         full_results = call()
     assert launches and launches == expected
     assert described(results) == described(full_results)
@@ -58,10 +65,16 @@ def sparse():
     ("function", "make"), [(rapt.attention, dense), (rapt.paged_attention, decode), (rapt.sparse_attention, sparse)]
 )
 def test_a_second_call_is_replayed_on_its_own_tensors_and_stream(gpu, function, make):
-    first, second = make(), make()
+    first, second, third = make(), make(), make()
     assert not is_replayed(gpu, partial(function, **first))
     gpu.stream += 1
     assert is_replayed(gpu, partial(function, **second))
+    gpu.stream += 1
+    assert is_replayed(gpu, partial(function, **third))
+    # The mock's function mode is off here, so PyTorch's quick allocator is used.
+    quick = function(**second)
+    with in_full():
+        assert described(quick) == described(function(**second))
 
 
 def test_a_plan_replays_each_layer(gpu):
@@ -128,3 +141,90 @@ def test_a_profiler_the_audit_and_another_device_get_the_full_path(gpu, monkeypa
     assert is_replayed(gpu, call)
     monkeypatch.setenv("RAPT_CHECK", "1")
     assert not is_replayed(gpu, call)
+
+
+@pytest.mark.parametrize("guards", [signature.GUARDS, None], ids=["compiled", "python"])
+def test_every_fact_of_a_tensor_counts(guards, monkeypatch):
+    monkeypatch.setattr(signature, "GUARDS", guards)
+    q, x = torch.zeros(4), torch.zeros(1, 4, 4)
+    key, tensors, _ = signature.sign((q, x, True), ())
+    matches = signature.matcher(tensors)
+
+    def is_same(other):
+        signed = signature.sign((q, other, True), ())
+        return signed is not None and signed[0] == key and matches(*signed[1])
+
+    assert is_same(x.clone())
+    others = [x[:, :3], x.mT, x.as_strided(x.shape, (32, 4, 1)), x.int(), x.to("meta"), x.to_sparse(), x._neg_view()]
+    others += [x.clone().requires_grad_(), torch.zeros(17)[1:].view_as(x), torch._efficientzerotensor(x.shape)]
+    assert [is_same(other) for other in others] == [False] * len(others)
+
+
+def test_a_replay_comes_before_all_else_but_not_before_a_cast_a_mode_or_a_gradient(gpu):
+    arguments = dense()
+    call = partial(rapt.attention, **arguments)
+    call()
+    with patch.object(autograd, "Options", None):
+        call()
+    with torch.autocast("cpu", torch.bfloat16):
+        call()
+        assert is_replayed(gpu, call)
+    with patch.object(autograd, "_attend_directly", side_effect=KeyError), torch.autocast("cpu", torch.float16):
+        with pytest.raises(KeyError):
+            call()
+    with patch.object(autograd, "_attend_traced", side_effect=KeyError), FlopCounterMode(display=False):
+        with pytest.raises(KeyError):
+            call()
+    arguments["q"].requires_grad_()
+    with torch.no_grad():
+        call()
+    assert call()[0].requires_grad
+
+
+def test_a_layout_that_another_function_takes_is_still_refused(gpu):
+    arguments = dense() | {"layout": "bshd_bshd_bshd"}
+    tensors = [arguments.pop(name) for name in "qkv"]
+    rapt.packed_attention(*tensors, **arguments)
+    with pytest.raises(ValueError, match="layout"):
+        rapt.attention(*tensors, **arguments)
+
+
+@pytest.mark.parametrize(("function", "make"), [(rapt.attention, dense), (rapt.sparse_attention, sparse)])
+def test_a_new_thread_may_replay_in_the_middle_of_anothers_launch(gpu, function, make):
+    ours, theirs, interruptions = partial(function, **make()), partial(function, **make()), []
+    ours()
+
+    def interrupt():
+        if not interruptions:
+            interruptions.append(None)
+            with ThreadPoolExecutor(1) as thread:
+                interruptions.append(thread.submit(theirs))
+        return 0
+
+    with gpu.watch() as expected:
+        ours()
+    with patch.object(JITFunction, "run", None), gpu.watch(interrupt) as launches:
+        ours()
+    interruptions[1].result()
+    assert launches[len(expected) :] == expected != launches[: len(expected)]
+
+
+def test_deterministic_mode_still_fills_the_results(gpu):
+    call = partial(rapt.attention, **dense())
+    call()
+    with checks.dirty_allocations():
+        assert all(result.isnan().all() for result in call())
+
+
+def test_the_drivers_error_is_raised(gpu):
+    call = partial(rapt.attention, **dense())
+    call()
+    with gpu.watch(lambda: 719), pytest.raises(RuntimeError, match=r"cuLaunchKernelEx .* 719: the mock refuses"):
+        call()
+    assert is_replayed(gpu, call)
+
+
+def test_a_kernel_with_other_parameters_is_not_replayed(gpu):
+    call, declared = partial(rapt.attention, **dense() | {"scale": 0.125}), parameters._declared_sizes
+    with patch.object(parameters, "_declared_sizes", lambda kernel: [*declared(kernel), 8]):
+        assert not any(is_replayed(gpu, call) for _ in range(2))

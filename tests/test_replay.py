@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import calls
@@ -29,3 +30,6 @@ def test_replays_are_right_on_a_gpu(gpu_backend, monkeypatch):
     rapt.varlen_attention(**first.arguments, **options)
     monkeypatch.setattr(autograd, "describe_unpaged", None)  # so that the full path would fail
     checks.assert_right(second, *rapt.varlen_attention(**second.arguments, **options), causal=True)
+    with ThreadPoolExecutor(1) as thread:  # which has no CUDA context yet
+        results = thread.submit(rapt.varlen_attention, **first.arguments, **options).result()
+    checks.assert_right(first, *results, causal=True)

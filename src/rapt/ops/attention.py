@@ -1,11 +1,17 @@
-"""Attention over a padded batch, packed sequences or a paged cache."""
+"""Attention over a padded batch, packed sequences or a paged cache.
+
+The fields of `Options` and `Lengths` are passed on as plain tuples, since a replay has no time to name them.
+"""
 
 from torch import Tensor
 
 from rapt.ops.autograd import attend
 from rapt.ops.paged import attend_paged
-from rapt.problem.options import Options, Window
-from rapt.problem.unpaged import dense_inputs, packed_inputs, varlen_inputs
+from rapt.problem.call import PACKED
+from rapt.problem.layouts import DENSE_LAYOUTS
+from rapt.problem.options import Window
+from rapt.problem.scalars import check_choice
+from rapt.problem.unpaged import packed_inputs
 
 
 def attention(
@@ -77,25 +83,26 @@ def attention(
         TypeError, ValueError: An argument is bad. Nothing has been launched.
         UnsupportedError: Rapt cannot run this combination, or alibi_slopes requires grad.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        invariant=invariant,
-        out=out,
-        workspace=workspace,
-        pipeline=pipeline,
+    options = (
+        causal,
+        window,
+        align,
+        scale,
+        softcap,
+        bias,
+        mask,
+        alibi_slopes,
+        sinks,
+        dropout_p,
+        return_lse,
+        deterministic,
+        invariant,
+        out,
+        workspace,
+        pipeline,
     )
-    return attend(dense_inputs(q, k, v, layout, q_lens, kv_lens), options)
+    check_choice("layout", layout, DENSE_LAYOUTS)
+    return attend(layout, (q, k, v), (None, q_lens, None, kv_lens), options)
 
 
 def varlen_attention(
@@ -141,26 +148,25 @@ def varlen_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        invariant=invariant,
-        out=out,
-        workspace=workspace,
-        pipeline=pipeline,
+    options = (
+        causal,
+        window,
+        align,
+        scale,
+        softcap,
+        bias,
+        mask,
+        alibi_slopes,
+        sinks,
+        dropout_p,
+        return_lse,
+        deterministic,
+        invariant,
+        out,
+        workspace,
+        pipeline,
     )
-    inputs = varlen_inputs(q, k, v, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lens=q_lens, kv_lens=kv_lens)
-    return attend(inputs, options)
+    return attend(PACKED, (q, k, v), (q_offsets, q_lens, kv_offsets, kv_lens), options)
 
 
 def packed_attention(
@@ -209,26 +215,26 @@ def packed_attention(
     Returns:
         The output in the queries' format (bshd, sbhd or thd), or (output, LSE) with return_lse.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        invariant=invariant,
-        out=out,
-        workspace=workspace,
-        pipeline=pipeline,
+    options = (
+        causal,
+        window,
+        align,
+        scale,
+        softcap,
+        bias,
+        mask,
+        alibi_slopes,
+        sinks,
+        dropout_p,
+        return_lse,
+        deterministic,
+        invariant,
+        out,
+        workspace,
+        pipeline,
     )
     inputs = packed_inputs(tensors, layout, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lens=q_lens, kv_lens=kv_lens)
-    return attend(inputs, options)
+    return attend(*inputs, options)
 
 
 def paged_attention(
@@ -283,22 +289,22 @@ def paged_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        invariant=invariant,
-        out=out,
-        workspace=workspace,
-        pipeline=pipeline,
+    options = (
+        causal,
+        window,
+        align,
+        scale,
+        softcap,
+        bias,
+        mask,
+        alibi_slopes,
+        sinks,
+        dropout_p,
+        return_lse,
+        deterministic,
+        invariant,
+        out,
+        workspace,
+        pipeline,
     )
     return attend_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)

@@ -86,10 +86,16 @@ _PARAMETERS = (
 )
 
 
-def attend(inputs: Inputs, options: Options) -> Tensor | tuple[Tensor, Tensor]:
-    inputs = Inputs(inputs.layout, autocast(inputs.tensors), inputs.lengths)
+def attend(
+    layout: str, tensors: tuple[Tensor, ...], lengths: tuple[Tensor | None, ...], given: tuple[Any, ...]
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`lengths` and `given` are the fields of `Lengths` and of `Options`."""
+    if replayed := _REPLAYS.replay((*tensors, layout, *lengths, *given)):
+        out, lse = replayed
+        return out if lse is None else (out, lse)
+
+    inputs, options = Inputs(layout, autocast(tensors), Lengths(*lengths)), Options(*given)
     recorded = attention_records_gradient(inputs, options)
-    lse: Tensor | None
     if is_traced(inputs.tensors[0]) or need_dispatcher(inputs.tensors):
         out, lse = _attend_traced(inputs, options)
     elif recorded:
@@ -97,7 +103,7 @@ def attend(inputs: Inputs, options: Options) -> Tensor | tuple[Tensor, Tensor]:
     elif len(inputs.tensors) < 3:  # kernels get views into the middle of a packed tensor
         out, lse = _attend_directly(inputs, options)
     else:
-        arguments = (*inputs.tensors, inputs.layout, *inputs.lengths, *options)
+        arguments = (*inputs.tensors, layout, *lengths, *given)
         out, lse = _REPLAYS.run(lambda: _attend_directly(inputs, options), arguments, options.out, options.workspace)
     return (out, lse) if options.return_lse and lse is not None else out
 

@@ -48,16 +48,22 @@ def attend_paged(
     kv_lens: Tensor,
     q_offsets: Tensor | None,
     tree_mask: Tensor | None,
-    options: Options,
+    given: tuple[Any, ...],
     k_scale: Scale | None,
     v_scale: Scale | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    (q,) = autocast((q,), k_cache)
+    """`given` are the fields of `Options`."""
+    rest = (k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, *given, k_scale, v_scale)
+    if replayed := _REPLAYS.replay((q, *rest)):
+        out, lse = replayed
+        return out if lse is None else (out, lse)
+
+    (q,), options = autocast((q,), k_cache), Options(*given)
     if not is_traced(q):
         tensors = (q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask)
         out, lse = _REPLAYS.run(
             lambda: run_attention(describe_paged(*tensors, options, k_scale, v_scale), options),
-            (*tensors, *options, k_scale, v_scale),
+            (q, *rest),
             options.out,
             options.workspace,
         )

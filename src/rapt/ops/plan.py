@@ -96,6 +96,7 @@ class PagedPlan:
     def __init__(self, step: Step, layer: Layer | None) -> None:
         self._step = step
         self._planned: tuple[_Planned, ...] = ()
+        self._replays = Replays()
         if layer is None:
             check_step(*step, device=None)
         else:
@@ -127,6 +128,10 @@ class PagedPlan:
         q and the caches must have the planned shapes, dtypes and device. Their strides, and the number of
         pages, may differ from layer to layer.
         """
+        if replayed := self._replays.replay((q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse)):
+            result, lse = replayed
+            return result if lse is None else (result, lse)
+
         check_flag("return_lse", return_lse)
         (q,) = autocast((q,), k_cache)
         if not self._planned:
@@ -138,7 +143,6 @@ class PagedPlan:
                 (q, k_cache, v_cache, sinks, *scales, out, return_lse),
                 out,
                 shared.buffer,
-                self._kept,
             )
             return result if lse is None else (result, lse)
 
@@ -204,8 +208,7 @@ class PagedPlan:
         self._shared = _Shared(
             buffer, step.page_table, step.kv_lens, step.q_offsets, step.tree_mask, call.inputs["alibi_slopes"]
         )
-        self._kept = [tensor for tensor in self._shared if tensor is not None]
-        self._replays = Replays()
+        self._replays = Replays([tensor for tensor in self._shared if tensor is not None])
         self._scratch = self._carve(self._shared)
         self._out_shape: tuple[int, ...] = call.out_shape
         self._pages = layer.k_cache.shape[0]

@@ -1,74 +1,102 @@
-"""Turns a recorded launch into a function of the call's addresses, which goes straight to Triton's launcher."""
+"""Sends recorded launches straight to the driver, from memory in which only the addresses are written anew."""
 
-from collections.abc import Callable
-from functools import lru_cache
+import ctypes
+import struct
+from ctypes import addressof, byref, c_uint64, c_void_p
 from typing import Any
 
-from torch import Tensor
+from rapt.ops.driver import (
+    PROGRAMMATIC_STREAM_SERIALIZATION,
+    TENSOR_MAP_ALIGNMENT,
+    TENSOR_MAP_BYTES,
+    LaunchAttribute,
+    LaunchConfig,
+    driver,
+    recover,
+)
+from rapt.ops.parameters import KernelCall, Parameter, Place, TensorMap
 
-from rapt.recording import Launch
-
-# Finds a tensor among the call's addresses: which one, and how many bytes after it. None if it is not there.
-Locator = Callable[[Tensor], tuple[int, int] | None]
-Relaunch = Callable[[list[int], int], None]  # takes the addresses and a stream
-
-
-class Unlocated(Exception):
-    """A launch took a tensor that a replay would not have."""
-
-
-class _Descriptor:
-    """As much of a TMA descriptor as the launcher reads. It stands for its own base, and so holds no tensor."""
-
-    def __init__(self, fields: dict[str, Any], address: int) -> None:
-        self.__dict__.update(fields)
-        self._address = address
-
-    @property
-    def base(self) -> "_Descriptor":
-        return self
-
-    def data_ptr(self) -> int:
-        return self._address
+_WORD = 8
 
 
-def _source(value: Any, locate: Locator, constants: list[Any]) -> str | None:
-    """An expression in `addresses` and `constants`, or None for a value that holds no address."""
-    if isinstance(value, Tensor):
-        if (place := locate(value)) is None:
-            raise Unlocated
-        return f"addresses[{place[0]}] + {_constant(place[1], constants)}"
-    if isinstance(value, tuple):
-        sources = [_source(item, locate, constants) for item in value]
-        if not any(sources):
-            return None
-        items = (source or _constant(item, constants) for source, item in zip(sources, value, strict=True))
-        return f"({', '.join(items)},)"
-    if hasattr(value, "block_shape"):
-        fields = {name: item for name, item in vars(value).items() if name != "base"}
-        return f"descriptor({_constant(fields, constants)}, {_source(value.base, locate, constants)})"
-    return None
+class _Interior:
+    """The pointers to places inside one buffer."""
+
+    def __init__(self, follows: int, offsets: list[int]) -> None:
+        self.follows, self.address, self._offsets = follows, -1, offsets
+        self._words = (c_uint64 * len(offsets))()
+
+    def pointer(self, offset: int) -> int:
+        return addressof(self._words) + _WORD * self._offsets.index(offset)
+
+    def move(self, address: int) -> None:
+        self._words[:] = [address + offset for offset in self._offsets]
+        self.address = address
 
 
-def _constant(value: Any, constants: list[Any]) -> str:
-    constants.append(value)
-    return f"constants[{len(constants) - 1}]"
+class _Map:
+    """A TMA descriptor."""
+
+    def __init__(self, recorded: TensorMap, context: int | None) -> None:
+        (self.follows, self._offset), self.address, self._context = recorded.base, -1, context
+        self._memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + TENSOR_MAP_ALIGNMENT)
+        skipped = -addressof(self._memory) % TENSOR_MAP_ALIGNMENT
+        self.pointer = addressof(self._memory) + skipped
+        ctypes.memmove(self.pointer, recorded.encoded, TENSOR_MAP_BYTES)
+        self._base = c_void_p()
+        self._replace, self._arguments = driver().cuTensorMapReplaceAddress, (byref(self._memory, skipped), self._base)
+
+    def move(self, address: int) -> None:
+        self._base.value = address + self._offset
+        if error := self._replace(*self._arguments):
+            recover(error, self._context, self._replace, self._arguments)
+        self.address = address
 
 
-@lru_cache(maxsize=256)
-def _compiled(source: str) -> Callable[[list[int], list[Any]], tuple[Any, ...]]:
-    """Walking the nested arguments in every call would cost more than the launch. No caller's text is in `source`."""
-    return eval(f"lambda addresses, constants: {source}", {"descriptor": _Descriptor})
+class Relaunch:
+    """A call's launches, for one thread at a time. The driver copies the parameters, so it is free again on return."""
 
+    def __init__(self, calls: list[KernelCall], address_count: int, context: int | None) -> None:
+        self._context, self._launch = context, driver().cuLaunchKernelEx
+        self._addresses = (c_uint64 * address_count)()
+        self._pack_into = struct.Struct(f"{address_count}Q").pack_into
+        places = {item for call in calls for item in call.parameters if isinstance(item, Place) and item.offset}
+        self._interiors = {
+            buffer: _Interior(buffer, [place.offset for place in places if place.address == buffer])
+            for buffer in {place.address for place in places}
+        }
+        self._followers: list[_Interior | _Map] = list(self._interiors.values())
+        self._constants: dict[bytes, c_uint64] = {}
+        self._launches = [self._lay_out(call) for call in calls if all(call.grid)]
 
-def prepare_relaunch(launch: Launch, locate: Locator) -> Relaunch:
-    constants: list[Any] = []
-    build = _compiled(_source(launch.arguments, locate, constants) or _constant(launch.arguments, constants))
-    kernel, (x, y, z) = launch.kernel, (*launch.grid, 1, 1)[:3]
-    run, metadata = kernel.run, kernel.packed_metadata
+    def send(self, addresses: list[int], stream: int) -> None:
+        self._pack_into(self._addresses, 0, *addresses)
+        for follower in self._followers:
+            if follower.address != addresses[follower.follows]:
+                follower.move(addresses[follower.follows])
+        for config, arguments in self._launches:
+            config.stream = stream
+            if error := self._launch(*arguments):
+                recover(error, self._context, self._launch, arguments)
 
-    def relaunch(addresses: list[int], stream: int) -> None:
-        # The Nones are for the launch hooks. Reading the function keeps the kernel, and so its module, alive.
-        run(x, y, z, stream, kernel.function, metadata, None, None, None, *build(addresses, constants))
+    def _lay_out(self, call: KernelCall) -> tuple[LaunchConfig, tuple[Any, ...]]:
+        metadata = call.kernel.metadata
+        config = LaunchConfig(call.grid, (32 * metadata.num_warps, 1, 1), metadata.shared)
+        if metadata.launch_pdl:
+            config.attributes = ctypes.pointer(LaunchAttribute(PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,)))
+            config.attribute_count = 1
+        pointers = (c_void_p * len(call.parameters))(*map(self._pointer, call.parameters))
+        return config, (byref(config), c_void_p(call.kernel.function), byref(pointers), None)
 
-    return relaunch
+    def _pointer(self, parameter: Parameter) -> int:
+        """Where the driver finds the parameter's value."""
+        if isinstance(parameter, bytes):
+            if parameter not in self._constants:
+                self._constants[parameter] = c_uint64.from_buffer_copy(parameter.ljust(_WORD, b"\0"))
+            return addressof(self._constants[parameter])
+        if isinstance(parameter, TensorMap):
+            self._followers.append(tensor_map := _Map(parameter, self._context))
+            return tensor_map.pointer
+        if parameter.offset:
+            return self._interiors[parameter.address].pointer(parameter.offset)
+        return addressof(self._addresses) + _WORD * parameter.address

@@ -40,6 +40,8 @@ def cast_sparse(inputs: SparseInputs) -> SparseInputs:
 
 
 def attend_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -> tuple[Tensor, Tensor | None]:
+    if replayed := _REPLAYS.replay((*inputs, v_dim, *options)):
+        return replayed
     inputs = cast_sparse(inputs)
     recorded = records_gradient(inputs[:_DIFFERENTIABLE], options.out, options.workspace)
     if is_traced(inputs.q):
