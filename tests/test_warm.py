@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -173,3 +174,25 @@ def test_bad_input(arguments, cause, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run(["warm", *arguments.split()]) == 2
     assert (printed := capsys.readouterr()).out == "" and cause in printed.err
+
+
+@pytest.mark.offline
+def test_a_kernel_s_cache_key_does_not_depend_on_what_ran_before(monkeypatch):
+    from triton.runtime import JITFunction
+
+    from rapt.kernels.hopper.backward.kernel import hopper_backward
+    from rapt.kernels.hopper.forward.kernel import hopper_forward
+    from rapt.kernels.portable.backward.keys import backward_keys
+    from rapt.kernels.portable.backward.queries import backward_queries
+
+    modules = [module for name, module in sys.modules.items() if name.startswith("rapt.kernels.")]
+    functions = [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
+
+    def keys_in_a_new_process(kernels):
+        for function in functions:
+            monkeypatch.setattr(function, "hash", None)
+            monkeypatch.setattr(function, "used_global_vals", {})
+        return {kernel.__name__: kernel.cache_key for kernel in kernels}
+
+    kernels = [hopper_forward, hopper_backward, backward_keys, backward_queries]
+    assert keys_in_a_new_process(kernels) == keys_in_a_new_process(kernels[::-1])
