@@ -12,6 +12,7 @@ from emulator import emulated_h100
 
 import rapt
 from rapt.pipelines import hopper_whole_k
+from rapt.pipelines.families import COMMON_CALL
 
 
 @pytest.fixture(
@@ -39,7 +40,7 @@ def test_ragged_with_options(whole_k):
 
 
 def test_paged_without_lookahead(whole_k, monkeypatch):
-    problem = type("Problem", (), {"dim": 64})
+    problem = COMMON_CALL._replace(dim=64, v_dim=64)
     monkeypatch.setitem(hopper_whole_k._BUFFERS, 64, hopper_whole_k._choices(problem, None)[-1])
     checks.check(whole_k, calls.paged(sequences(whole_k, [(1, 700), (30, 200)], 64)), causal=True)
 
@@ -52,11 +53,8 @@ def test_many_tiles_a_worker(causal):
     checks.check(backend, calls.dense(sequences(backend, [(3001, 3001)] * 3, 128)), causal=causal)
 
 
-def test_it_runs_only_when_named():
-    q = torch.empty(1, 512, 8, 128, dtype=torch.bfloat16, device="meta")
-    for forced in (None, "hopper"):
-        report = rapt.explain(rapt.attention, q, q, q, target="sm90", pipeline=forced)
-        assert report.pipeline != "hopper.whole_k"
-        assert report.rejected["hopper.whole_k"] == "has never run on a GPU, so it runs only when asked for"
-    named = rapt.explain(rapt.attention, q, q, q, target="sm90", pipeline="hopper.whole_k")
-    assert (named.pipeline, named.backward_pipeline) == ("hopper.whole_k", "hopper.backward")
+@pytest.mark.parametrize(("batch", "pipeline"), [(1, "hopper.whole_k"), (8, "hopper.forward")])
+def test_it_takes_the_calls_that_leave_the_gpu_underfilled(batch, pipeline):
+    q = torch.empty(batch, 512, 8, 128, dtype=torch.bfloat16, device="meta")
+    report = rapt.explain(rapt.attention, q, q, q, target="sm90")
+    assert (report.pipeline, report.backward_pipeline) == (pipeline, "hopper.backward")

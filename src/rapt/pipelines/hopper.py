@@ -1,6 +1,6 @@
 """The `hopper` back end's attention pipeline."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,11 +9,40 @@ from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.portable import HAS_TRITON
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, WorkLists
+from rapt.problem.tiling import Tiling, WorkLists, padded_widths, value_slices
 from rapt.schedule.lists import persistent_order
 
-# Head dim: keys of a block, and the buffers for queries, keys and values, which together fill shared memory.
-_BLOCKS = {64: (128, (3, 3, 4)), 128: (128, (3, 2, 2)), 256: (64, (1, 2, 3))}
+
+class Buffers(NamedTuple):
+    q_buffers: int
+    k_buffers: int
+    v_buffers: int
+
+
+# The padded head dim of the keys: the keys of a block, and buffers that together fill shared memory.
+_BLOCKS = {
+    64: (128, Buffers(3, 3, 4)),
+    128: (128, Buffers(3, 2, 2)),
+    192: (128, Buffers(1, 2, 2)),
+    256: (64, Buffers(1, 2, 3)),
+    512: (32, Buffers(1, 2, 2)),
+}
+_BIAS_BUFFERS = 2
+_BLOCKS_BESIDE_BIAS = {64: (128, Buffers(3, 2, 3)), 128: (128, Buffers(1, 2, 2)), 256: (64, Buffers(1, 2, 2))}
+_VECTOR = 8  # elements in 16 bytes
+EXPERIMENT: dict[str, Any] = {}
+
+
+def key_width(problem: Problem) -> int:
+    return sum(padded_widths(problem)[:2])
+
+
+def dims_up_to(most: int) -> Rule:
+    return Rule(
+        lambda problem, _: all(dim <= most and dim % _VECTOR == 0 for dim in (problem.dim, problem.v_dim)),
+        f"takes head dims that are multiples of {_VECTOR}, up to {most}, not {{problem.dim}} and {{problem.v_dim}}",
+    )
+
 
 # Those of every Hopper kernel.
 COMMON_RULES = (
@@ -27,18 +56,14 @@ POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive sc
 # Each buffer of keys or values needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
 _RING_BARRIERS = 7
 
-RULES = (
+# Those of the forward and the backward kernel.
+SHARED_RULES = (
     *COMMON_RULES,
     Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
-    Rule(
-        lambda problem, _: problem.dim in _BLOCKS and problem.v_dim == problem.dim,
-        "takes head dims 64, 128 and 256, equal for keys and values, not {problem.dim} and {problem.v_dim}",
-    ),
     Rule(
         lambda problem, _: problem.page_size % 16 == 0,
         "takes page sizes that are multiples of 16, not {problem.page_size}",
     ),
-    Rule(lambda problem, _: not problem.has_bias, "takes no bias"),
     Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
     Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes"),
     POSITIVE_SCALE,
@@ -52,38 +77,64 @@ RULES = (
         varies_by_step=True,
     ),
 )
+NO_BIAS = Rule(lambda problem, _: not problem.has_bias, "takes no bias")
 
+RULES = (
+    *SHARED_RULES,
+    dims_up_to(512),
+    Rule(
+        lambda problem, _: not problem.invariant or key_width(problem) <= 256,
+        "takes invariant=True only up to head dim 256",
+    ),
+    Rule(
+        lambda problem, _: not problem.has_bias or key_width(problem) in _BLOCKS_BESIDE_BIAS,
+        "has no room for a bias at head dims {problem.dim} and {problem.v_dim}",
+    ),
+    Rule(
+        lambda problem, _: problem.bias_aligned,
+        "needs a bias of q's dtype, with a contiguous row for each query, aligned to 16 bytes",
+    ),
+)
 
 PREFERENCES = (
     Rule(
         lambda problem, _: problem.invariant or problem.longest_query > 1 or problem.ragged_q or problem.group > 16,
         "starts up more slowly than the portable kernel, which reads as fast when each request has one token",
     ),
+    Rule(
+        lambda problem, _: not problem.has_bias or problem.group == 1 or problem.longest_query >= 64,
+        "would read the keys anew for each head of a group, since there is a bias",
+    ),
 )
 
 
-class Buffers(NamedTuple):
-    q_buffers: int
-    k_buffers: int
-    v_buffers: int
+def _as_tiled(problem: Problem) -> Problem:
+    """TMA brings a bias as boxes of one head's tokens, so each query head then has tiles of its own."""
+    return problem._replace(kv_heads=problem.heads) if problem.has_bias else problem
+
+
+def _block(problem: Problem) -> tuple[int, Buffers]:
+    return (_BLOCKS_BESIDE_BIAS if problem.has_bias else _BLOCKS)[key_width(problem)]
 
 
 def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
-    """Other ways to share out the same memory. Only at head dim 256 is a buffer of queries larger than one of keys."""
-    queries, keys, values = stages = _BLOCKS[problem.dim][1]
+    """Other ways to share out the same memory."""
+    queries, keys, values = stages = _block(problem)[1]
     others = [(queries, values, keys)]
-    if problem.dim != 256:
+    if queries > 1 and not problem.has_bias:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
-    if problem.page_size and problem.dim == 128:
-        stages, others = (2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
+    if problem.page_size and key_width(problem) == 128:
+        stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= _RING_BARRIERS]
 
 
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers, rows: int = 128) -> tiled.Config:
-    keys = _BLOCKS[problem.dim][0]
-    tiling = Tiling(rows, keys, hardware.processors, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    problem = _as_tiled(problem)
+    keys, workers = _block(problem)[0], max(hardware.processors // value_slices(problem), 1)
+    tiling = Tiling(rows, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    return tiled.Config(tiling, tuple(buffers), order)
+    flags = EXPERIMENT.get("early", 2 * (rows == 64 or key_width(problem) == 64)), rows > 64 and EXPERIMENT.get("turns", True), 64 if rows == 64 else EXPERIMENT.get("strip", 8)
+    return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias, *flags), order)
 
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
@@ -93,15 +144,15 @@ def configure(problem: Problem, hardware: Hardware) -> tiled.Config:
 def _launch(problem: Problem, config: tiled.Config, lists: WorkLists | None, operands: Operands) -> None:
     from rapt.kernels.hopper.forward import kernel
 
-    tiled.launch(kernel.launch, problem, config, lists, operands)
+    tiled.launch(kernel.launch, _as_tiled(problem), config, lists, operands)
 
 
 FORWARD = Pipeline(
     "hopper.forward",
     RULES,
     configure,
-    tiled.lay_out,
-    tiled.schedule,
+    lambda problem, *rest: tiled.lay_out(_as_tiled(problem), *rest),
+    lambda problem, *rest: tiled.schedule(_as_tiled(problem), *rest),
     _launch,
     PREFERENCES,
     Tiles(_choices, configure_buffers),

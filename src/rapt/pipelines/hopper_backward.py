@@ -1,23 +1,33 @@
 """The `hopper` back end's backward pipeline."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rapt.pipelines.hopper import RULES as FORWARD_RULES
+from rapt.pipelines.hopper import EXPERIMENT, NO_BIAS, SHARED_RULES, dims_up_to
 from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, ceil_div
+from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div
 from rapt.workspace import Workspace
 
-# Head dim: keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
-_BLOCKS = {64: (128, (3, 2, 2)), 128: (128, (3, 2, 2)), 256: (64, (1, 1, 1))}
+# Padded head dims: keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
+_BLOCKS = {
+    (64, 64): (128, (3, 2, 2)),
+    (128, 128): (128, (3, 2, 2)),
+    (256, 128): (64, (2, 2, 1)),
+    (256, 256): (64, (1, 1, 1)),
+}
+# What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
+_START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
 RULES = (
-    *FORWARD_RULES,
+    *SHARED_RULES,
+    dims_up_to(256),
+    NO_BIAS,
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
 )
@@ -34,28 +44,35 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 class Scratch(NamedTuple):
     stats: Tensor
     zeroed: Tensor  # the sums of dQ, then a counter for each of their tiles if the order is fixed
-    shares: Tensor | None
+    shares: tuple[Tensor, Tensor] | None  # of dK and of dV
 
 
-def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
-    """Into how many programs a group's heads are split: the fewest that fill the GPU, since each has its own dK."""
-    programs = key_places(problem, keys) * problem.kv_heads
-    divisors = [shares for shares in range(1, problem.group + 1) if problem.group % shares == 0]
-    enough = [shares for shares in divisors if programs * shares > 1.5 * hardware.processors] or [problem.group]
-
-    def fills_last_wave(shares: int) -> bool:
-        return programs * shares > 0.85 * hardware.processors * ceil_div(programs * shares, hardware.processors)
-
-    return next((shares for shares in enough if shares <= 4 * enough[0] and fills_last_wave(shares)), enough[0])
+def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
+    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
+    programs = key_places(problem, keys) * problem.kv_heads * shares
+    tiles = query_places(problem, BACKWARD_TOKENS) / problem.batch
+    overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
+    is_ramp = problem.band.right is not None
+    mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
+    if not (is_ramp or problem.ragged_q or problem.ragged_kv):
+        return ceil_div(programs, hardware.processors) * mean
+    # Unequal programs run in no waves, but some of the longest is left over at the end.
+    longest = tiles * ceil_div(problem.group, shares) + overhead
+    return max(longest, programs * mean / hardware.processors) + longest / 8
 
 
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
-    keys, stages = _BLOCKS[problem.dim]
-    shares = _shares(problem, hardware, keys)
-    # Under a causal band, two waves of programs are enough for the short ones to level out the long.
-    places = key_places(problem, keys) // max(problem.batch, 1)
-    section = 1 if problem.band.right is None else ceil_div(2 * hardware.processors, max(places, 1))
-    return KeySweep(keys, stages, shares, min(section, problem.kv_entries * problem.kv_heads * shares))
+    keys, stages = _BLOCKS[backward_widths(problem)]
+    shares = EXPERIMENT.get("shares") or min(range(1, problem.group + 1), key=partial(_steps, problem, hardware, keys))
+    stages = (*EXPERIMENT.get("stages", stages), EXPERIMENT.get("ahead", backward_widths(problem)[0] == 64))
+    if problem.band.right is None:
+        return KeySweep(keys, stages, shares, 1)
+    # Under a causal band, two waves of programs are enough for the short ones to level out the long. The last
+    # section needs them most, so it is never a small remainder.
+    lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
+    least = min(ceil_div(EXPERIMENT.get("waves", 2) * hardware.processors, places), lanes)
+    section = next(size for size in range(least, lanes + 1) if lanes % size == 0 or lanes % size >= least)
+    return KeySweep(keys, stages, shares, section)
 
 
 def _tiles(problem: Problem) -> int:
@@ -64,12 +81,13 @@ def _tiles(problem: Problem) -> int:
 
 def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
-    words = _tiles(problem) * (BACKWARD_TOKENS * problem.dim + problem.deterministic)
+    words = _tiles(problem) * (BACKWARD_TOKENS * backward_widths(problem)[0] + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if sweep.shares == 1:
         return Scratch(stats, zeroed, None)
-    keys = problem.kv_entries, problem.kv_rows, problem.kv_heads, problem.dim
-    return Scratch(stats, zeroed, workspace.take("shares", (2, sweep.shares, *keys), torch.float32))
+    rows = sweep.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
+    d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
+    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)))
 
 
 def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Operands) -> None:
@@ -79,7 +97,7 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
     gradients = operands.gradients
     assert gradients is not None
     stats, zeroed, shares = scratch
-    words = _tiles(problem) * BACKWARD_TOKENS * problem.dim
+    words = _tiles(problem) * BACKWARD_TOKENS * backward_widths(problem)[0]
     counters = zeroed[words:].view(torch.int32) if problem.deterministic else None
     rows.launch(problem, operands, stats, clear=zeroed)
     kernel.launch(problem, sweep, operands, stats, zeroed[:words], counters, shares)

@@ -21,10 +21,6 @@ class Rule(NamedTuple):
         return self.reason.format(problem=problem, hardware=hardware)
 
 
-# The preference of a kernel with barriers that has only been compiled and emulated, since a fault could hang a GPU.
-NEVER_RUN = Rule(lambda problem, hardware: False, "has never run on a GPU, so it runs only when asked for")
-
-
 class Tiles(NamedTuple):
     """What `rapt tune` searches and a table pins. A *tile* is a NamedTuple of integers.
 

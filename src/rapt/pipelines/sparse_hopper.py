@@ -2,7 +2,7 @@
 
 from rapt.pipelines import sparse_split
 from rapt.pipelines.hopper import COMMON_RULES, POSITIVE_SCALE
-from rapt.pipelines.pipeline import NEVER_RUN, Pipeline, Rule
+from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults
@@ -31,5 +31,5 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
 
 
 FORWARD = Pipeline(
-    "hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch, (NEVER_RUN,)
+    "hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch
 )

@@ -57,7 +57,7 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         lse=make.unwritten(rows, torch.float32),
         lengths=_lengths(problem, make),
         page_table=page_table,
-        bias=make.normal(pairs, torch.float32) if problem.has_bias else None,
+        bias=make.normal(pairs, dtype) if problem.has_bias else None,
         mask=make.flags(pairs) if problem.has_mask else None,
         tree_mask=make.flags((problem.q_rows, problem.tree_width)) if problem.tree_width else None,
         alibi_slopes=make.normal((problem.batch, heads), torch.float32) if problem.has_alibi else None,
@@ -95,7 +95,7 @@ def _gradients(problem: Problem, operands: Operands, make: _Maker) -> Gradients:
         d_q,
         d_k,
         d_v,
-        bias=None if problem.bias_grad_shape is None else make.unwritten(problem.bias_grad_shape, torch.float32),
+        bias=None if problem.bias_grad_shape is None else make.unwritten(problem.bias_grad_shape, out.dtype),
         sinks=None if operands.sinks is None else make.unwritten((problem.heads,), torch.float32),
     )
 

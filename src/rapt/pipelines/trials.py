@@ -23,6 +23,7 @@ def _small(problem: Problem) -> Problem:
     """Of the form of the call that is waiting, so that the kernel checked is the one that it is about to run."""
     page_size = problem.page_size if problem.page_size <= 256 else 256
     queries, keys = _QUERIES if problem.ragged_q or not page_size else 1, _KEYS + -_KEYS % max(page_size, 1)
+    keys += -keys % 8 * problem.has_bias  # so that its rows are aligned
     return problem._replace(
         batch=_REQUESTS,
         heads=2 * min(problem.group, 128),

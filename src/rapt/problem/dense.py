@@ -15,6 +15,7 @@ from rapt.problem.call import (
     describe_storage,
     expand_slopes,
 )
+from rapt.problem.memory import is_aligned, is_fake
 from rapt.problem.options import Options, check_options
 from rapt.problem.spec import Addressing, Lengths, Problem
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_lengths, check_tensor
@@ -77,11 +78,20 @@ def describe_dense(
         has_alibi=options.alibi_slopes is not None,
         q_aligned=storage.q_aligned,
         kv_aligned=storage.kv_aligned,
+        bias_aligned=_comes_in_boxes(inputs["bias"], dtype),
         v_in_k=storage.v_in_k,
         dropout_p=scoring.dropout_p,
     )
     check_row_limits(problem, "k")
     return Call(problem, layout, out_shape, inputs, lengths)
+
+
+def _comes_in_boxes(bias: Tensor | None, dtype: torch.dtype) -> bool:
+    if bias is None:
+        return True
+    if bias.dtype != dtype or is_fake(bias):
+        return bias.dtype == dtype
+    return is_aligned(bias) and bias.stride(2) != 0
 
 
 def _expand_to_scores(

@@ -52,6 +52,7 @@ class Problem(NamedTuple):
     # Unit stride along dim; the start and every other stride of an axis longer than 1 are multiples of 16 bytes.
     q_aligned: bool = True  # of q and of out
     kv_aligned: bool = True  # of k and v, which also are not empty
+    bias_aligned: bool = True  # of a bias, which also has q's dtype and is not broadcast over tokens
     v_in_k: bool = False  # v is a view of k's first v_dim columns
     dropout_p: float = 0.0
     # A varlen call whose queries alone are packed: k and v have an entry of kv_rows keys for each request, no offsets.

@@ -91,6 +91,25 @@ def head_chunks(dim: int) -> tuple[int, int]:
     return (whole, 0) if rest >= whole // 2 else (whole // 2, rest)
 
 
+def padded_widths(problem: Problem) -> tuple[int, int, int]:
+    """What the Hopper forward kernel pads head dims to: the key's in two parts, and the value's, or a slice of it."""
+    if 128 < problem.dim <= 192 and problem.v_dim <= 128:
+        return 128, 64, 128
+    width = max(next_power_of_2(max(problem.dim, min(problem.v_dim, 256))), 64)
+    return width, 0, min(width, 256)
+
+
+def backward_widths(problem: Problem) -> tuple[int, int]:
+    """Likewise for the backward kernel, which takes the key's in one piece."""
+    first, rest, value = padded_widths(problem)
+    return next_power_of_2(first + rest), value
+
+
+def value_slices(problem: Problem) -> int:
+    """A warpgroup's registers hold 256 columns of output, so wider values are shared among programs."""
+    return ceil_div(problem.v_dim, padded_widths(problem)[2])
+
+
 def reach(bound: int | None) -> int:
     """One side of a band, as kernels take it."""
     return MAX_ROWS if bound is None else bound

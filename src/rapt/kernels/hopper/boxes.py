@@ -12,9 +12,7 @@ from rapt.kernels.hopper.compat import tma_load
 
 def _strides(tensor: Tensor) -> list[int]:
     """The stride of an axis of one entry may be anything, but TMA checks its alignment."""
-    return [
-        stride if size > 1 else tensor.shape[-1] for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
+    return [stride if size > 1 else PANEL.value for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
@@ -22,6 +20,12 @@ def descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
     (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
     shape, box = [outer, heads, rows, dim], [1, 1, box_rows, PANEL.value]
     return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, swizzled(4))
+
+
+def bias_descriptor(bias: Tensor, box_rows: int) -> TensorDescriptor:
+    """Of an expanded [batch, heads, tokens, keys] view. An axis that is broadcast keeps one entry."""
+    stored = bias[: None if bias.stride(0) else 1, : None if bias.stride(1) else 1]
+    return descriptor(stored.transpose(1, 2), box_rows)
 
 
 def bounded_descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
@@ -53,8 +57,9 @@ def copy_box(
     source: tma.tensor_descriptor,
     box: gl.tensor,
     at: gl.tuple,
+    first_column: gl.tensor = 0,
 ) -> None:
     """Fills a buffer's box-th run of rows from the place `at`. What lies outside the tensor arrives as zeros."""
     for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
         target = strip(channel, count, panel, box, source.block_shape[len(at) - 1], len(at) + 1)
-        tma_load(source, at + (gl.to_tensor(panel * PANEL),), barrier, target)  # noqa: RUF005
+        tma_load(source, at + (gl.to_tensor(first_column + panel * PANEL),), barrier, target)  # noqa: RUF005

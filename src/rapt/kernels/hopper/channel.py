@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from rapt.kernels.hopper.compat import reinterpret
 from rapt.kernels.hopper.steering import instruction
@@ -37,24 +37,47 @@ class Channel(NamedTuple):
 
 
 @gluon.jit
-def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=ARRIVALS)
-    return barriers
+def _barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+
+
+@gluon.jit
+def arm(channel: Channel, WRITERS: gl.constexpr = 1, READERS: gl.constexpr = 1) -> Channel:
+    """Once, before any use. A reader or a writer is a partition; one that uses `publish_copies` is all its threads."""
+    _expect_arrivals(channel.full, WRITERS)
+    _expect_arrivals(channel.empty, READERS)
+    return channel
+
+
+@gluon.jit
+def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS: gl.constexpr) -> None:
+    if isinstance(barriers, gl.shared_memory_descriptor):
+        STAGES: gl.constexpr = barriers.shape[0]
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(barriers.index(stage), count=ARRIVALS)
+
+
+@gluon.jit
+def wait_all_armed(THREADS: gl.constexpr) -> None:
+    """Every partition of a kernel whose partitions `arm` its channels. It borrows a barrier of the turns."""
+    fence_async_shared()
+    instruction(_sync_assembly(THREADS))
+
+
+@gluon.constexpr_function
+def _sync_assembly(threads: int) -> str:
+    return f"bar.sync 15, {threads};"
 
 
 @gluon.jit
 def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
-    """For one reader, which gives a buffer back by `release`."""
-    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
-    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, 1))
+    """Its readers give a buffer back by `release`."""
+    return channel_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
 
 
 @gluon.jit
-def open_counted(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Channel:
-    """A reader or a writer is a partition; but one that uses `publish_copies` counts as all its threads."""
-    return Channel(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+def channel_of(buffers: gl.shared_memory_descriptor) -> Channel:
+    return Channel(buffers, _barriers(buffers.shape[0]), _barriers(buffers.shape[0]))
 
 
 @gluon.jit
@@ -64,16 +87,28 @@ def beside(channel: Channel, buffers: gl.shared_memory_descriptor) -> Channel:
 
 
 @gluon.jit
+def widened(channel: Channel, COLUMNS: gl.constexpr) -> gl.tuple:
+    """The channel and, `beside` it, any further columns: a buffer's sides must be powers of two."""
+    if COLUMNS == 0:
+        return (channel,)
+    else:
+        STAGES: gl.constexpr = channel.buffers.shape[0]
+        ROWS: gl.constexpr = channel.buffers.shape[1]
+        rest = gl.allocate_shared_memory(channel.buffers.dtype, [STAGES, ROWS, COLUMNS], SWIZZLED)
+        return channel, beside(channel, rest)
+
+
+@gluon.jit
 def open_single(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
     """One buffer, filled once and never given back."""
-    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), _barriers(1, 1), gl.to_tensor(0))
+    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), _barriers(1), gl.to_tensor(0))
 
 
 @gluon.jit
 def open_outlet(STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
     """fp32 tiles that both warpgroups `hand_over` to one warp, which gives them back by `release`."""
     buffers = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS, COLUMNS], UNSWIZZLED)
-    return Channel(buffers, gl.to_tensor(0), _barriers(STAGES, 1))
+    return Channel(buffers, gl.to_tensor(0), _barriers(STAGES))
 
 
 @gluon.jit
@@ -92,7 +127,7 @@ def open_ring(
 def _ring(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Channel:
     STAGES: gl.constexpr = buffers.shape[0]
     gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
-    return Channel(buffers, _barriers(STAGES, 1), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
+    return Channel(buffers, _barriers(STAGES), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
 
 
 @gluon.jit
@@ -110,10 +145,9 @@ def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared
 
 
 @gluon.jit
-def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr, READERS: gl.constexpr) -> Channel:
+def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr) -> Channel:
     """A channel of int32 scalars."""
-    buffers = gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR)
-    return Channel(buffers, _barriers(STAGES, 1), _barriers(STAGES, READERS))
+    return channel_of(gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR))
 
 
 @gluon.jit
@@ -155,15 +189,18 @@ def strip(
 
 
 @gluon.jit
-def half_columns(channel: Channel, count: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The left or the right half of a buffer, which is a run of whole panels."""
-    SHAPE: gl.constexpr = _halves_shape(channel.buffers.shape)
-    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(2 * _stage(channel, count) + HALF)
+def columns_of(
+    channel: Channel, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The INDEX-th run of COLUMNS columns of a buffer, which is a run of whole panels."""
+    RUNS: gl.constexpr = channel.buffers.shape[2] // COLUMNS
+    SHAPE: gl.constexpr = _runs_shape(channel.buffers.shape, RUNS)
+    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(RUNS * _stage(channel, count) + INDEX)
 
 
 @gluon.constexpr_function
-def _halves_shape(shape: list[int]) -> list[int]:
-    return [2 * shape[0], shape[1], shape[2] // 2]
+def _runs_shape(shape: list[int], runs: int) -> list[int]:
+    return [runs * shape[0], shape[1], shape[2] // runs]
 
 
 @gluon.jit
@@ -196,10 +233,10 @@ def wait_empty(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def expect_copies(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    """The barrier on which TMA copies that fill the whole buffer publish it."""
+def expect_copies(channel: Channel, count: gl.tensor, BESIDE: gl.constexpr = 0) -> gl.shared_memory_descriptor:
+    """The barrier on which TMA copies that fill the whole buffer, and BESIDE more columns, publish it."""
     barrier = channel.full.index(_stage(channel, count))
-    BYTES: gl.constexpr = channel.buffers.shape[1] * channel.buffers.shape[2] * 2
+    BYTES: gl.constexpr = channel.buffers.shape[1] * (channel.buffers.shape[2] + BESIDE) * 2
     mbarrier.expect(barrier, BYTES)
     return barrier
 

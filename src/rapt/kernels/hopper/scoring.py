@@ -11,19 +11,22 @@ from rapt.problem.spec import Operands, Problem
 
 
 class Scoring(NamedTuple):
-    unit: Any  # of what `cap` returns
+    unit: Any  # of what `cap` returns; None with a bias
+    factor: Any  # with a bias: turns what `cap` returns into a natural logit
     tanh_scale: Any  # scale / softcap, or None
     dropout: Any
 
 
 def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None = None) -> Scoring:
     if softcap is None:
-        return Scoring(score_unit(scale), None, dropout)
-    return Scoring(score_unit(softcap), scale / softcap, dropout)
+        return Scoring(score_unit(scale), None, None, dropout)
+    return Scoring(score_unit(softcap), None, scale / softcap, dropout)
 
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
-    return plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
+    scoring = plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
+    # Programs hide keys with the least finite bias, which has no base-2 exponent.
+    return scoring._replace(unit=None, factor=problem.softcap or problem.scale) if problem.has_bias else scoring
 
 
 @gluon.jit

@@ -21,29 +21,33 @@ from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
-from rapt.kernels.hopper.channel import UNSWIZZLED, open_outlet, open_ring, open_single, open_statistics
+from rapt.kernels.hopper.channel import UNSWIZZLED, arm, open_outlet, open_ring, open_single, open_statistics
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import KeySweep
+from rapt.problem.tiling import KeySweep, backward_widths
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
 
 
 class Shape(NamedTuple):
-    """Compile-time constants."""
+    """Compile-time constants. TMA pads the head dims with zeros to the widths."""
 
     KEYS: Any
     DIM: Any
+    V_DIM: Any
+    K_WIDTH: Any
+    V_WIDTH: Any
     Q_STAGES: Any
     D_OUT_STAGES: Any
     D_Q_STAGES: Any
+    AHEAD: Any
     WINDOWED: Any
 
 
-@gluon.jit(do_not_specialize=["share_stride"])
+@gluon.jit(do_not_specialize=["share_rows"])
 def hopper_backward(
     grid: Grid,
     scoring: Scoring,
@@ -51,7 +55,7 @@ def hopper_backward(
     turns: Turns,
     d_k: View,
     d_v: View,
-    share_stride: gl.tensor,
+    share_rows: gl.tensor,
     scale: gl.tensor,
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
@@ -62,17 +66,17 @@ def hopper_backward(
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
     channels = Channels(
-        open_single(DTYPE, S.KEYS, S.DIM),
-        open_single(DTYPE, S.KEYS, S.DIM),
-        open_ring(DTYPE, S.Q_STAGES, TOKENS, S.DIM, 0),
-        open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.DIM, S.Q_STAGES),
-        open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES),
-        open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1]),
+        arm(open_single(DTYPE, S.KEYS, S.K_WIDTH)),
+        arm(open_single(DTYPE, S.KEYS, S.V_WIDTH)),
+        arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)),
+        arm(open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.V_WIDTH, S.Q_STAGES)),
+        arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
+        arm(open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1])),
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
     gl.warp_specialize(
         [
-            (_consume_and_store, (block, grid, scoring, channels, d_k, d_v, share_stride, scale, S)),
+            (_consume_and_store, (block, grid, scoring, channels, d_k, d_v, share_rows, scale, S)),
             (stream_tiles, (block, channels, q, k, v, d_out)),
             (stream_stats, (block, channels.stats, stats)),
             (add_query_gradients, (block, channels.d_q, sums, turns, 0, S.KEYS)),
@@ -91,21 +95,21 @@ def _consume_and_store(
     channels: Channels,
     d_k: View,
     d_v: View,
-    share_stride: gl.tensor,
+    share_rows: gl.tensor,
     scale: gl.tensor,
     S: Shape,
 ) -> None:
-    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED)
+    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED, S.AHEAD)
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
     thread_barrier()
-    _store(d_k, share_stride, k_sums * scale, channels.k.buffers.index(0), block)
-    _store(d_v, share_stride, v_sums, channels.v.buffers.index(0), block)
+    _store(d_k, share_rows, k_sums * scale, channels.k.buffers.index(0), block, S.DIM)
+    _store(d_v, share_rows, v_sums, channels.v.buffers.index(0), block, S.V_DIM)
 
 
 @gluon.jit
 def _store(
-    target: View, share_stride: gl.tensor, sums: gl.tensor, staging: gl.shared_memory_descriptor, block: Block
+    target: View, share_rows: gl.tensor, sums: gl.tensor, staging: gl.shared_memory_descriptor, block: Block, DIM: gl.constexpr
 ) -> None:
     if target.data.dtype.element_ty != gl.float32:
         # Through shared memory, so that each thread stores 16 bytes at a time.
@@ -116,9 +120,9 @@ def _store(
     KEYS: gl.constexpr = sums.shape[0]
     key = top_row(block.key, block.sequence.kv_len, KEYS) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
-    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_stride, 16)
+    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_rows * DIM, 16)
     columns = gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None])
+    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])
 
 
 def launch(
@@ -128,16 +132,17 @@ def launch(
     stats: Tensor,
     sums: Tensor,
     counters: Tensor | None,
-    shares: Tensor | None,
+    shares: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """`sums` and `counters` start at zero. With `shares`, [2, shares, *k.shape], dK and dV go there."""
+    """`sums` and `counters` start at zero. With `shares`, which have a leading axis for them, dK and dV go there."""
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries
     lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
-    counts = entries * lanes, lanes, places, sweep.section, sweep.shares, problem.group // sweep.shares
-    d_k, d_v = (gradients.k, gradients.v) if shares is None else shares[:, 0]
-    box = [TOKENS.value * problem.dim // _SUM_COLUMNS, _SUM_COLUMNS]
+    counts = entries * lanes, lanes, places, sweep.section, sweep.shares, problem.group
+    d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
+    widths = backward_widths(problem)
+    box = [TOKENS.value * widths[0] // _SUM_COLUMNS, _SUM_COLUMNS]
     hopper_backward[(entries * lanes * places,)](
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
@@ -145,14 +150,14 @@ def launch(
         Turns(counters, opaque(query_places(problem, TOKENS.value))),
         view(d_k),
         view(d_v),
-        gradients.k.numel(),
+        gradients.k.numel() // problem.dim,
         problem.scale,
         bounded_descriptor(operands.q, TOKENS.value),
         bounded_descriptor(operands.k, sweep.keys),
         bounded_descriptor(operands.v, sweep.keys),
         bounded_descriptor(gradients.out, TOKENS.value),
         TensorDescriptor.from_tensor(sums.view(-1, _SUM_COLUMNS), box, UNSWIZZLED.value),
-        constants(Shape, sweep.keys, problem.dim, *sweep.stages, problem.band.left is not None),
+        constants(Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.band.left is not None),
         num_warps=8,
         **launch_options(chained=False, registers=168),
     )

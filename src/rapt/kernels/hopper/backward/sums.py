@@ -33,34 +33,36 @@ def register_order(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def query_gradients(
-    sums: tl.tensor, d_q: View, batch: Batch, counts: tl.tuple, scale: tl.tensor, DIM: tl.constexpr
+    sums: tl.tensor, d_q: View, batch: Batch, counts: tl.tuple, scale: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     heads, places = reveal(counts[0]), reveal(counts[1])
     place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * DIM) + tl.arange(0, _TOKENS * DIM))
+    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * WIDTH) + tl.arange(0, _TOKENS * WIDTH))
     request, tile = tile_at(batch, batch.queries, place, _TOKENS)
     start, length = span(batch.queries, request, True)
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
-    rows = flat.reshape([4, DIM // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, DIM])
+    rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, WIDTH])
     token = top_row(tile * _TOKENS, length, _TOKENS) + tl.arange(0, _TOKENS)
-    pointers = locate(d_q, request, start + token, head)[:, None] + tl.arange(0, DIM)[None, :]
-    tl.store(pointers, rows, (token >= tile * _TOKENS)[:, None])
+    columns = tl.arange(0, WIDTH)[None, :]
+    pointers = locate(d_q, request, start + token, head)[:, None] + columns
+    tl.store(pointers, rows, (token >= tile * _TOKENS)[:, None] & (columns < DIM))
 
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Tensor, d_q: Tensor) -> None:
-    places = query_places(problem, _TOKENS.value)
+    places, width = query_places(problem, _TOKENS.value), tiling.backward_widths(problem)[0]
     arguments = view(d_q), batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
     query_gradients[(places * problem.heads,)](
-        sums, *arguments, problem.dim, num_warps=problem.dim // 32, enable_fp_fusion=True
+        sums, *arguments, problem.dim, width, num_warps=width // 32, enable_fp_fusion=True
     )
 
 
 @triton.jit
-def key_gradients(shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr) -> None:
+def key_gradients(shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
     stored, kv_heads, rows = reveal(counts[1]), reveal(counts[2]), tl.cast(reveal(counts[3]), tl.int64)
     row = tl.program_id(0).to(tl.int64) * _SHARE_ROWS + tl.arange(0, _SHARE_ROWS)
-    columns, real = tl.arange(0, DIM)[None, :], (row < rows)[:, None]
-    total = tl.zeros([_SHARE_ROWS, DIM], tl.float32)
+    columns = tl.arange(0, WIDTH)[None, :]
+    real = (row < rows)[:, None] & (columns < DIM)
+    total = tl.zeros([_SHARE_ROWS, WIDTH], tl.float32)
     for share in range(reveal(counts[0])):
         total += tl.load(shares + (share * rows + row)[:, None] * DIM + columns, real, 0.0)
     key = row // kv_heads
@@ -72,4 +74,4 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
-    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim, enable_fp_fusion=True)
+    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim, tiling.next_power_of_2(dim), enable_fp_fusion=True)

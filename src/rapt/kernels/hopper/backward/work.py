@@ -24,7 +24,7 @@ class Grid(NamedTuple):
     places: Any  # key blocks of one lane
     section: Any  # lanes that go out together, first blocks first, since under a causal band those take longest
     shares: Any  # of one group
-    share_heads: Any
+    group: Any
 
 
 class Block(NamedTuple):
@@ -67,12 +67,16 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
         previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), KEYS)
         follows = (previous[0] == request) & (previous[1] == block - 1)
         previous_end_tile = gl.where(follows, _tiles((block - 1) * KEYS, sequence, grid, KEYS)[1], 0)
-    shares, heads = reveal(grid.shares), reveal(grid.share_heads)
+    shares, group = reveal(grid.shares), reveal(grid.group)
+    kv_head, share = lane // shares, lane % shares
+    # The first shares take a head more, if the group does not divide evenly.
+    fewest, extra = group // shares, group % shares
+    heads = fewest + (share < extra).to(gl.int32)
     return Block(
         request,
-        lane // shares,
-        lane % shares,
-        lane * heads,
+        kv_head,
+        share,
+        kv_head * group + share * fewest + gl.minimum(share, extra),
         heads,
         block * KEYS,
         sequence,

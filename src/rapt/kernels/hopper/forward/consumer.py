@@ -10,14 +10,15 @@ from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
-from rapt.kernels.hopper.channel import Channel, buffer, hand_back, pass_turn, release, take_turn, wait_full
+from rapt.kernels.hopper.channel import Channel, arm, buffer, columns_of, hand_back, pass_turn, release, take_turn, wait_all_armed, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.forward.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.forward.epilogue import deliver
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
+from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.scoring import Scoring, cap
-from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.steering import computed_here, keep_loop_rolled, scheduling_fence
 
 
 @gluon.jit
@@ -25,11 +26,11 @@ def consume(
     call: Call,
     scoring: Scoring,
     jobs: Channel,
-    tiles: Channel,
-    keys: Channel,
-    values: Channel,
+    queries: gl.tuple,
+    rings: Rings,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
     """Each step issues one block's scores and the previous block's product with V, across jobs too.
 
@@ -37,7 +38,8 @@ def consume(
     little more than that for two warpgroups. A step that lacks either block computes on stale buffers and drops the
     result: the first, which warms that cache while the data is on its way, and the last.
     """
-    DIM: gl.constexpr = values.buffers.shape[2]
+    tiles, keys, values = queries[0], rings.k[0], rings.v
+    DIM: gl.constexpr = S.V_WIDTH
     WARPGROUPS: gl.constexpr = G.ROWS // ROWS
     OUT: gl.constexpr = accumulator_layout(DIM)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
@@ -51,38 +53,60 @@ def consume(
     scoring_one, weighing_one = False, False  # whether this step has a block for each product
     opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a job
     more = True
-    if WARPGROUP == 1:
+    exponents, decay = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES), peak
+    scored_number, scored_block = 0, 0
+    if WARPGROUP == 0:
+        # A consumer does not release a job: the warp that stores its output does, later.
+        arm(jobs, READERS=1 + WARPGROUPS)
+    wait_all_armed(S.THREADS)
+    if WARPGROUP == 1 and S.TURNS:
         pass_turn(WARPGROUP)
     thread_barrier()
     while more | scoring_one | weighing_one:
         wait_full(keys, count, scoring_one)
-        if WARPGROUPS == 2:
+        if S.TURNS:
             take_turn(WARPGROUP)
-        unused = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
-        k = buffer(keys, count).permute((1, 0))
-        pending_scores = warpgroup_mma(buffer(tiles, started - 1), k, unused, use_acc=False, is_async=True)
+        pending_scores = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
+        for part in gl.static_range(len(queries)):
+            q, k = buffer(queries[part], started - 1), buffer(rings.k[part], count).permute((1, 0))
+            if S.K_WIDTH == 512:
+                # Zero, unknown to the compiler, which would keep all 32 descriptors of a fixed buffer in registers.
+                q = tiles.buffers.index(block >> 31)
+            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)
+        if S.EARLY:
+            scheduling_fence(finished)
+            weights, totals = _weigh(exponents, totals, decay, weights, scoring, jobs, scored_number, scored_block, WARPGROUP, G)
+            totals = computed_here(totals)
         wait_full(values, count - 1, weighing_one)
         pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
-        if WARPGROUPS == 2:
+        if S.TURNS:
             pass_turn(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         hand_back(keys, count, scoring_one, WARPGROUPS)
         scores = cap(scores, scoring)
+        if rings.bias is not None:
+            wait_full(rings.bias, count, scoring_one)
+            bias = columns_of(rings.bias, count, WARPGROUP, G.KEYS).load(SCORES)
+            scores = fma(scores, scoring.factor, bias.to(gl.float32))
         if scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0])):
             scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
         old_peak = peak
         peak = gl.where(opening, NO_KEY_YET, peak)
         exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, SLACK)
+        if S.EARLY & 1 or rings.bias is not None:
+            exponents = computed_here(exponents)
         # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
         thread_barrier()
+        if rings.bias is not None:
+            hand_back(rings.bias, count, scoring_one, WARPGROUPS)
         scheduling_fence(count)
 
         out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
         hand_back(values, count - 1, weighing_one, WARPGROUPS)
         count += gl.cast(scoring_one, gl.int32)
         decay = gl.where(opening, 1.0, decay)
-        scored_job, scored_block = posted_job(jobs, started - 1), block
+        scored_number, scored_block = started - 1, block
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
@@ -94,7 +118,8 @@ def consume(
                     normaliser, lse = softmax_end(old_peak, gl.sum(totals, 1), scoring.unit)
                     if scoring.dropout.seed is not None:
                         normaliser *= scoring.dropout.gain
-                    out = deliver(out, normaliser, lse, call, job, buffer(tiles, finished), WARPGROUP, G)
+                    staging = columns_of(tiles, finished, 0, DIM)
+                    out = deliver(out, normaliser, lse, call, job, staging, WARPGROUP, G, S)
                     release(tiles, finished)
                     finished += 1
                 totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
@@ -102,7 +127,7 @@ def consume(
                 if ~closing:
                     job = posted_job(jobs, started - 1)
                     if job.row + ROWS >= job.sequence.q_len * G.GROUP:
-                        count = _stand_by(keys, values, count, block + 1 - first_block, WARPGROUP)
+                        count = _stand_by(rings, count, block + 1 - first_block, WARPGROUP, S)
                         block, closing = first_block, True
             if closing:
                 # With one query buffer, the next job's queries come only after this job's output has left.
@@ -116,24 +141,46 @@ def consume(
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
         out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-        fresh = gl.exp2(exponents)
-        totals = fma(totals, decay[:, None], _column_sums(fresh))
-        if scoring.dropout.seed is not None:
-            fresh = _drop(fresh, scoring.dropout, scored_job, scored_block, WARPGROUP, G)
-        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
+        if not S.EARLY:
+            weights, totals = _weigh(exponents, totals, decay, weights, scoring, jobs, scored_number, scored_block, WARPGROUP, G)
 
 
 @gluon.jit
-def _stand_by(keys: Channel, values: Channel, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
+def _weigh(
+    exponents: gl.tensor,
+    totals: gl.tensor,
+    decay: gl.tensor,
+    spent: gl.tensor,
+    scoring: Scoring,
+    jobs: Channel,
+    number: gl.tensor,
+    block: gl.tensor,
+    WARPGROUP: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """A block's weights, in the form of the `spent` ones, and the rows' new totals."""
+    fresh = gl.exp2(exponents)
+    totals = fma(totals, decay[:, None], _column_sums(fresh))
+    if scoring.dropout.seed is not None:
+        fresh = _drop(fresh, scoring.dropout, posted_job(jobs, number), block, WARPGROUP, G)
+    return gl.convert_layout(fresh.to(spent.dtype), spent.type.layout), totals
+
+
+@gluon.jit
+def _stand_by(rings: Rings, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """The main loop's waits and turns alone, for a warpgroup with no real row, as in decoding."""
     for _ in range(steps):
         keep_loop_rolled()
-        wait_full(keys, count)
-        take_turn(WARPGROUP)
-        pass_turn(WARPGROUP)
-        hand_back(keys, count, True)
-        wait_full(values, count - 1)
-        hand_back(values, count - 1, True)
+        wait_full(rings.k[0], count)
+        if S.TURNS:
+            take_turn(WARPGROUP)
+            pass_turn(WARPGROUP)
+        hand_back(rings.k[0], count, True)
+        if rings.bias is not None:
+            wait_full(rings.bias, count)
+            hand_back(rings.bias, count, True)
+        wait_full(rings.v, count - 1)
+        hand_back(rings.v, count - 1, True)
         count += 1
     return count
 

@@ -9,6 +9,7 @@ from rapt.kernels.common.results import Results, Rows, conclude, fold_after, sto
 from rapt.kernels.common.work import NONE, Job, Partials
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
+from rapt.kernels.hopper.forward.shape import first_value_column
 from rapt.kernels.hopper.steering import pinned, scheduling_fence
 
 
@@ -22,20 +23,20 @@ def deliver(
     staging: gl.shared_memory_descriptor,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tensor:
     """Leaves a final result in `staging`, or a partial one in its slot.
 
     Returns the spent accumulator: were the caller to keep the old one, it could not be scaled in place.
     """
     ROWS: gl.constexpr = out.shape[0]
-    DIM: gl.constexpr = out.shape[1]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
     rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)
     if G.INVARIANT:
         if job.source != NONE:
-            out, lse = _fold_columns(_pinned_partials(call), job.source, rows, 0, out, lse, DIM)
+            out, lse = _fold_columns(_pinned_partials(call), job.source, rows, 0, out, lse, S)
             thread_barrier()  # all have read the LSE that is overwritten below
     if job.slot == NONE:
         lse_table = None if call.results.lse is None else _pinned_table(call.results.lse)
@@ -45,7 +46,8 @@ def deliver(
         forestall_fence()
     elif call.work.partials is not None:
         partials = _pinned_partials(call)
-        store_partial(partials, job.slot, rows, gl.arange(0, DIM, gl.SliceLayout(0, out.type.layout)), out, DIM)
+        columns = first_value_column(S) + gl.arange(0, S.V_WIDTH, gl.SliceLayout(0, out.type.layout))
+        store_partial(partials, job.slot, rows, columns, out, S.V_DIM)
         store_partial_lse(partials, job.slot, rows, lse)
     return out
 
@@ -69,25 +71,24 @@ def _fold_columns(
     FIRST: gl.constexpr,
     out: gl.tensor,
     lse: gl.tensor,
-    DIM: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tuple:
     ROWS: gl.constexpr = out.shape[0]
     COLUMNS: gl.constexpr = out.shape[1]
     LAYOUT: gl.constexpr = out.type.layout
     # A wide accumulator leaves registers to load only a part of the earlier result at a time.
-    if COLUMNS * DIM <= 8192:
-        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-        shifted = Partials(partials.out + FIRST, partials.lse, partials.rows, partials.stride)
+    if COLUMNS * S.V_WIDTH <= 8192:
+        columns = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
         ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
         own_rows = Rows(*[gl.convert_layout(field, ROW, True) for field in rows])
-        folded, joint = fold_after(shifted, slot, own_rows, columns, out, gl.convert_layout(lse, ROW, True), DIM)
+        folded, joint = fold_after(partials, slot, own_rows, columns, out, gl.convert_layout(lse, ROW, True), S.V_DIM)
         joint = gl.convert_layout(joint, lse.type.layout, True)
         scheduling_fence(slot)
     else:
         HALF: gl.constexpr = accumulator_layout(COLUMNS // 2)
         left, right = out.reshape([ROWS, 2, COLUMNS // 2]).permute([0, 2, 1]).split()
-        left, joint = _fold_columns(partials, slot, rows, FIRST, gl.convert_layout(left, HALF, True), lse, DIM)
+        left, joint = _fold_columns(partials, slot, rows, FIRST, gl.convert_layout(left, HALF, True), lse, S)
         right = gl.convert_layout(right, HALF, True)
-        right, _ = _fold_columns(partials, slot, rows, FIRST + COLUMNS // 2, right, lse, DIM)
+        right, _ = _fold_columns(partials, slot, rows, FIRST + COLUMNS // 2, right, lse, S)
         folded = gl.convert_layout(gl.join(left, right).permute([0, 2, 1]).reshape([ROWS, COLUMNS]), LAYOUT, True)
     return folded, joint

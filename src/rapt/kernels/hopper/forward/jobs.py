@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, inner_blocks
 from rapt.kernels.common.work import NONE, DenseList, Job, Work, first_cursor, job_at
-from rapt.kernels.hopper.channel import Channel, open_words, publish, read_word, wait_empty, write_word
+from rapt.kernels.hopper.channel import Channel, open_words, publish, read_word, wait_all_armed, wait_empty, write_word
 from rapt.kernels.hopper.steering import pinned, pinned_band
 
 # A job stays posted until its output is stored, while the queries of the next two are fetched.
@@ -20,12 +20,12 @@ CONSUMER_ROWS = gl.constexpr(64)
 
 
 @gluon.jit
-def open_jobs(READERS: gl.constexpr) -> Channel:
-    return open_words(_STAGES, _WORDS, READERS)
+def open_jobs() -> Channel:
+    return open_words(_STAGES, _WORDS)
 
 
 @gluon.jit
-def post_jobs(call: Call, jobs: Channel, G: gl.constexpr) -> None:
+def post_jobs(call: Call, jobs: Channel, G: gl.constexpr, S: gl.constexpr) -> None:
     work, band = call.work, pinned_band(call)
     if call.work.dense is not None:
         work = Work(None, None, DenseList(*[pinned(field) for field in call.work.dense]))
@@ -37,6 +37,8 @@ def post_jobs(call: Call, jobs: Channel, G: gl.constexpr) -> None:
         words += job.sequence
         for row in gl.static_range(0, G.ROWS, CONSUMER_ROWS):
             words += inner_blocks(job.row + row, CONSUMER_ROWS, job.sequence, band, call.tree, G)
+        if count == 0:
+            wait_all_armed(S.THREADS)
         wait_empty(jobs, count)
         for word in gl.static_range(len(words)):
             write_word(jobs, count, word, words[word])

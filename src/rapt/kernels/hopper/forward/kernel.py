@@ -11,19 +11,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from rapt.kernels.common.arguments import Geometry, geometry
+from rapt.kernels.common.arguments import Geometry, constants, geometry
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.work import Work
-from rapt.kernels.hopper.boxes import descriptor
-from rapt.kernels.hopper.channel import open_channel, open_ring
+from rapt.kernels.hopper.boxes import bias_descriptor, descriptor
+from rapt.kernels.hopper.channel import open_channel, open_ring, widened
 from rapt.kernels.hopper.forward.consumer import consume
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, open_jobs, post_jobs
 from rapt.kernels.hopper.forward.keys import stream_keys
 from rapt.kernels.hopper.forward.rows import move_rows
+from rapt.kernels.hopper.forward.shape import Rings, Shape
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling
+from rapt.problem.tiling import Tiling, padded_widths, value_slices
 from rapt.recording import launch_kernel
 
 
@@ -33,32 +34,32 @@ def hopper_forward(
     scoring: Scoring,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
+    bias_source: tma.tensor_descriptor | None,
     G: Geometry,
-    DIM: gl.constexpr,
-    PAGE_SIZE: gl.constexpr,
-    Q_STAGES: gl.constexpr,
-    K_STAGES: gl.constexpr,
-    V_STAGES: gl.constexpr,
+    S: Shape,
 ) -> None:
+    """The partitions arm the channels, while the first job is being found: done here, that takes a microsecond."""
     DTYPE: gl.constexpr = k_source.dtype
     TALL: gl.constexpr = G.ROWS > CONSUMER_ROWS
-    upper = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM)
-    lower = open_channel(DTYPE, Q_STAGES, CONSUMER_ROWS, DIM) if TALL else None
-    keys = open_ring(DTYPE, K_STAGES, G.KEYS, DIM, 0)
-    values = open_ring(DTYPE, V_STAGES, G.KEYS, DIM, K_STAGES)
-    # A consumer does not release a job: the warp that stores its output does, later.
-    jobs = open_jobs(READERS=3 if TALL else 2)
+    upper = widened(open_channel(DTYPE, S.Q_STAGES, CONSUMER_ROWS, S.K_WIDTH), S.K_REST)
+    lower = widened(open_channel(DTYPE, S.Q_STAGES, CONSUMER_ROWS, S.K_WIDTH), S.K_REST) if TALL else None
+    rings = Rings(
+        widened(open_ring(DTYPE, S.K_STAGES, G.KEYS, S.K_WIDTH, 0), S.K_REST),
+        open_ring(DTYPE, S.V_STAGES, G.KEYS, S.V_WIDTH, S.K_STAGES),
+        open_ring(DTYPE, S.BIAS_STAGES, CONSUMER_ROWS, 2 * G.KEYS, S.K_STAGES + S.V_STAGES) if S.BIAS_STAGES else None,
+    )
+    jobs = open_jobs()
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
     if TALL:
         gl.warp_specialize(
             [
-                (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
-                (consume, (call, scoring, jobs, lower, keys, values, 1, G)),
-                (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
-                (post_jobs, (call, jobs, G)),
-                (move_rows, (call, jobs, upper, 0, G)),
-                (move_rows, (call, jobs, lower, 1, G)),
+                (consume, (call, scoring, jobs, upper, rings, 0, G, S)),
+                (consume, (call, scoring, jobs, lower, rings, 1, G, S)),
+                (stream_keys, (call, jobs, k_source, v_source, bias_source, rings, G, S)),
+                (post_jobs, (call, jobs, G, S)),
+                (move_rows, (call, jobs, upper, 0, G, S)),
+                (move_rows, (call, jobs, lower, 1, G, S)),
             ],
             [4, 1, 1, 1, 1],
             [224, 56, 56, 56, 56],
@@ -66,31 +67,32 @@ def hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (consume, (call, scoring, jobs, upper, keys, values, 0, G)),
-                (stream_keys, (call, jobs, k_source, v_source, keys, values, G, PAGE_SIZE)),
-                (post_jobs, (call, jobs, G)),
-                (move_rows, (call, jobs, upper, 0, G)),
+                (consume, (call, scoring, jobs, upper, rings, 0, G, S)),
+                (move_rows, (call, jobs, upper, 0, G, S)),
+                (stream_keys, (call, jobs, k_source, v_source, bias_source, rings, G, S)),
+                (post_jobs, (call, jobs, G, S)),
             ],
-            [1, 1, 1],
-            [88, 88, 88],
+            [4, 1, 1],
+            [128, 120, 120],
         )
 
 
 def launch(
-    problem: Problem, tiling: Tiling, stages: tuple[int, int, int], operands: Operands, work: Work, workers: int
+    problem: Problem, tiling: Tiling, buffers: tuple[int, ...], operands: Operands, work: Work, workers: int
 ) -> None:
-    box_rows = math.gcd(problem.page_size, tiling.keys)
+    box_rows, widths = math.gcd(problem.page_size, tiling.keys), padded_widths(problem)
+    sharing = problem.kv_heads // operands.k.shape[2]
+    threads = 32 * (12 if tiling.rows > CONSUMER_ROWS else 10)
     launch_kernel(
         hopper_forward,
-        (workers,),
+        (workers, value_slices(problem)),
         call_record(problem, operands, work),
         scoring_record(problem, operands),
         descriptor(operands.k, box_rows),
         descriptor(operands.v, box_rows),
+        None if operands.bias is None else bias_descriptor(operands.bias, CONSUMER_ROWS.value),
         geometry(problem, tiling),
-        problem.dim,
-        problem.page_size,
-        *stages,
+        constants(Shape, problem.dim, problem.v_dim, *widths, problem.page_size, sharing, threads, *buffers),
         num_warps=4,
         **launch_options(tiling.chained, registers=168),
     )

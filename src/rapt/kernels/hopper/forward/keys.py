@@ -12,16 +12,21 @@ from rapt.kernels.common.mask import end_key, first_key
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.boxes import copy_box
 from rapt.kernels.hopper.channel import (
+    PANEL,
     VECTOR,
     Channel,
+    arm,
     expect_copies,
     release,
+    strip,
+    wait_all_armed,
     wait_full,
     wait_handed_back,
     word_of,
 )
-from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, posted_job
+from rapt.kernels.hopper.forward.shape import Rings, first_value_column
 from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_page_table
 
 # The TMA boxes whose pages are looked up at a time.
@@ -40,12 +45,17 @@ def stream_keys(
     jobs: Channel,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
-    keys: Channel,
-    values: Channel,
+    bias_source: tma.tensor_descriptor | None,
+    rings: Rings,
     G: gl.constexpr,
-    PAGE_SIZE: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
     """Runs K one block ahead of V, the order in which the consumers need them and give their buffers back."""
+    arm(rings.k[0])
+    arm(rings.v)
+    if rings.bias is not None:
+        arm(rings.bias)
+    wait_all_armed(S.THREADS)
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
     # Two windows, since V still reads the last one when K starts on the next.
@@ -68,19 +78,22 @@ def stream_keys(
             job = posted_job(jobs, number - 1)
             block = job.end_block - 1 - step
             if call.page_table is None:
-                ahead = _Block(gl.minimum(job.request, last_outer), job.head, job.sequence.kv_start + block * G.KEYS)
+                row = job.sequence.kv_start + block * G.KEYS
+                ahead = _Block(gl.minimum(job.request, last_outer), job.head // S.SHARING, row)
             else:
                 used = step % (_WINDOW // BOXES) * BOXES
                 if used == 0:
                     lookups += 1
-                    _look_up(windows.index(lookups & 1), call, job, (block + 1) * BOXES - _WINDOW, BOX, G, PAGE_SIZE)
+                    _look_up(windows.index(lookups & 1), call, job, (block + 1) * BOXES - _WINDOW, BOX, G, S.PAGE_SIZE)
                 ahead = _Block(((lookups & 1) + 1) * _WINDOW - used - BOXES, job.head, block * G.KEYS)
             step += 1
             if step == steps:
                 release(jobs, number - 1)
-            _fill(keys, count, k_source, ahead, windows, G, PAGE_SIZE)
+            _fill(rings.k, count, k_source, ahead, 0, windows, G, S.PAGE_SIZE)
+            if rings.bias is not None:
+                _fill_bias(rings.bias, count, bias_source, job, block * G.KEYS, G)
         if count > 0:
-            _fill(values, count - 1, v_source, behind, windows, G, PAGE_SIZE)
+            _fill((rings.v,), count - 1, v_source, behind, first_value_column(S), windows, G, S.PAGE_SIZE)
         behind = ahead
         count += 1
 
@@ -110,20 +123,21 @@ def _look_up(
 
 @gluon.jit
 def _fill(
-    ring: Channel,
+    ring: gl.tuple,
     count: gl.tensor,
     source: tma.tensor_descriptor,
     block: _Block,
+    column: gl.tensor,
     windows: gl.shared_memory_descriptor,
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
-    BOXES: gl.constexpr = ring.buffers.shape[1] // BOX
-    wait_handed_back(ring, count, G.ROWS // CONSUMER_ROWS)
-    barrier = expect_copies(ring, count)
+    BOXES: gl.constexpr = G.KEYS // BOX
+    wait_handed_back(ring[0], count, G.ROWS // CONSUMER_ROWS)
+    barrier = expect_copies(ring[0], count, 0 if len(ring) == 1 else ring[1].buffers.shape[2])
     if PAGE_SIZE == 0:
-        copy_box(ring, count, barrier, source, 0, block)
+        _copy_rows(ring, count, barrier, source, 0, block, column)
     else:
         # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
         UNROLL: gl.constexpr = min(BOXES, 4)
@@ -132,4 +146,34 @@ def _fill(
             for offset in gl.static_range(UNROLL):
                 box = first + offset
                 row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
-                copy_box(ring, count, barrier, source, box, (word_of(windows, block.outer + box), block.head, row))
+                at = (word_of(windows, block.outer + box), block.head, row)
+                _copy_rows(ring, count, barrier, source, box, at, column)
+
+
+@gluon.jit
+def _copy_rows(
+    ring: gl.tuple,
+    count: gl.tensor,
+    barrier: gl.shared_memory_descriptor,
+    source: tma.tensor_descriptor,
+    box: gl.tensor,
+    at: gl.tuple,
+    column: gl.tensor,
+) -> None:
+    for part in gl.static_range(len(ring)):
+        copy_box(ring[part], count, barrier, source, box, at, column + part * ring[0].buffers.shape[2])
+
+
+@gluon.jit
+def _fill_bias(
+    ring: Channel, count: gl.tensor, source: tma.tensor_descriptor, job: Job, key: gl.tensor, G: gl.constexpr
+) -> None:
+    """With a bias the groups are taken apart, so a tile's rows are tokens of one head."""
+    PANELS: gl.constexpr = G.KEYS // PANEL
+    request, head = gl.minimum(job.request, source.shape[0] - 1), gl.minimum(job.head, source.shape[1] - 1)
+    wait_handed_back(ring, count, G.ROWS // CONSUMER_ROWS)
+    barrier = expect_copies(ring, count)
+    for consumer in gl.static_range(G.ROWS // CONSUMER_ROWS):
+        for panel in gl.static_range(PANELS):
+            at = (request, head, job.row + consumer * CONSUMER_ROWS, key + panel * PANEL)
+            tma_load(source, at, barrier, strip(ring, count, consumer * PANELS + panel, 0, CONSUMER_ROWS, 4))

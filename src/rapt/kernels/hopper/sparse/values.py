@@ -10,7 +10,7 @@ from rapt.kernels.common.sparse_rows import SparseCall, head_rows
 from rapt.kernels.common.sparse_work import Shares, Stretch, part_of
 from rapt.kernels.common.work import NONE
 from rapt.kernels.hopper.accumulator import accumulator_layout, rescale
-from rapt.kernels.hopper.channel import buffer, half_columns, release, wait_full
+from rapt.kernels.hopper.channel import buffer, columns_of, release, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.sparse.buffers import V_DIM, Buffers
 from rapt.kernels.hopper.steering import aligned_rows
@@ -39,7 +39,7 @@ def weigh(
             wait_full(buffers.rows[0], count)
             wait_full(buffers.weights, count)
             out = rescale(out, buffer(buffers.decays, count).load(ROW))
-            values = half_columns(buffers.rows[0], count, HALF)
+            values = columns_of(buffers.rows[0], count, HALF, _COLUMNS)
             out = own_mma_wait(0, deps=[warpgroup_mma(buffer(buffers.weights, count), values, out, is_async=True)])
             thread_barrier()
             release(buffers.rows[0], count)
