@@ -36,7 +36,7 @@ class Form(NamedTuple):
     @property
     def suits_hopper(self):
         _, _, dim, v_dim, dtype = self.geometry
-        shaped = dim in (64, 128, 256) and v_dim is None and self.page_size % 16 == 0
+        shaped = dim % 8 == (v_dim or 0) % 8 == 0 and self.page_size % 16 == 0
         return shaped and dtype != torch.float32 and not self.has(*NOT_ON_HOPPER)
 
 
@@ -52,6 +52,8 @@ FORMS = [
     Form("paged", Geometry(2, 2, 256, dtype=BF16), "tree", 128),
     Form("paged", calls.DEFAULT, "invariant window"),
     Form("decode", Geometry(6, 2, 128), "sinks", 32),
+    Form("gaps", Geometry(3, 1, 176, 104, BF16), "softcap"),
+    Form("decode", Geometry(2, 1, 512), "window"),
     Form("dense", Geometry(2, 1, 80), "bias misaligned"),
     Form("padded", Geometry(4, 2, 32, dtype=BF16), "mask bias alibi window softcap"),
     Form("varlen", Geometry(2, 2, 192, 128, BF16), "alibi scale<=0"),

@@ -111,7 +111,8 @@ def test_both_passes_are_right_and_take_the_hopper_kernels(native, fn):
         check_both_passes(
             call, lambda q, k, v: fn(*arrange(q, k, v, *offsets), **THEIRS, return_attn_probs=True), **OURS
         )
-    assert [(each.pipeline, each.backward_pipeline) for each in seen] == [("hopper.forward", "hopper.backward")]
+    forward = "hopper.whole_k" if fn in PADDED else "hopper.forward"
+    assert [(each.pipeline, each.backward_pipeline) for each in seen] == [(forward, "hopper.backward")]
     assert_right(call, fn(*arrange(*(call.arguments[name] for name in "qkv"), *offsets)), None)
 
 

@@ -66,8 +66,15 @@ def varlen(device, pipeline):
     return attend(call, pipeline, window=(900, 5), sinks=sinks, dropout_p=0.1, deterministic=True)
 
 
-def paged(device, pipeline, **options):
-    return attend(calls.paged(calls.random_sequences(RAGGED, device), tail=1), pipeline, causal=True, **options)
+def bias(device, pipeline):
+    call = calls.dense(calls.random_sequences([(135, 72), (3, 0), (20, 9)], device), pad=0)
+    options = {"bias": torch.randn(135, 72, device=device).half(), "pipeline": pipeline}
+    return [call.fn(**arguments, **options) for arguments in (*with_bad_metadata(call.arguments), call.arguments)][-1:]
+
+
+def paged(device, pipeline, geometry=calls.DEFAULT, **options):
+    call = calls.paged(calls.random_sequences(RAGGED, device, geometry), tail=1)
+    return attend(call, pipeline, causal=True, **options)
 
 
 def tree(device, pipeline):
@@ -139,8 +146,11 @@ def rotary(device, pipeline):
 OF_BOTH_FAMILIES = {
     "sparse": sparse,
     "whole-k": lambda device, backend: dense(device, f"{backend}.whole_k"),
-    "dense-128": dense,
-    "dense-256": lambda *where: dense(*where, Geometry(2, 1, 256)),
+    "dense-128": lambda device, backend: dense(device, f"{backend}.forward"),
+    "dense-256": lambda device, backend: dense(device, f"{backend}.forward", Geometry(2, 1, 256)),
+    "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
+    "sliced-values": lambda device, backend: paged(device, backend, Geometry(2, 1, 320, 264)),
+    "bias": bias,
     "varlen": varlen,
     "paged": paged,
     "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
@@ -148,7 +158,6 @@ OF_BOTH_FAMILIES = {
     "decode": decode,
 }
 PORTABLE_ONLY = {
-    "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
     "padded-with-bias": padded_with_bias,
     "fp8": lambda *where: decode(*where, fp8=True),
     "append": append,

@@ -38,6 +38,10 @@ SAMPLE = {
         "bf16 128 prefill tree",
         "bf16 128 prefill invariant" + PLANNED,
         "bf16 128 dense dropout",
+        "bf16 96 varlen plain",
+        "bf16 192/128 prefill plain",
+        "bf16 512 padded plain",
+        "bf16 128 padded bias",
     ],
     "sm80 portable.forward": ["bf16 128 dense plain", "bf16 128 decode plain" + PLANNED, "bf16 128 decode everything"],
     "sm86 portable.forward": [

@@ -15,6 +15,11 @@ import rapt
 
 DROPOUT_SEED = 7
 OF_THE_LAYER = ("q", "k_cache", "v_cache", "k_scale", "v_scale", "sinks")
+BY_NAME = {
+    f"{own}.{name}": backend
+    for own, backend in (("portable", PORTABLE), ("hopper", HOPPER))
+    for name in ("forward", "whole_k")
+}
 ON_A_GPU = [
     pytest.param(*backend.values, form, marks=backend.marks, id=f"{backend.id}-{form}")
     for form in FORMS
@@ -25,7 +30,8 @@ ON_A_GPU += [
     pytest.param(backend.values[0]._replace(name=name), form, marks=backend.marks, id=f"{name}-{form}")
     for form in FORMS
     if form.suits_hopper and form.storage in ("dense", "gaps")
-    for name, backend in {"portable.forward": PORTABLE, "portable.whole_k": PORTABLE, "hopper.whole_k": HOPPER}.items()
+    for name, backend in BY_NAME.items()
+    if name != "portable.whole_k" or form.geometry.v_dim is None
 ]
 
 

@@ -123,7 +123,7 @@ def test_a_transformer_s_call_takes_hopper_in_place_and_keeps_its_layout(monkeyp
     out = sdpa(*tensors, is_causal=True, enable_gqa=True)
     ((addresses, report),) = seen
     assert addresses == [x.data_ptr() for x in tensors] and out.stride() == tensors[0].stride()
-    assert (report.pipeline, report.backward_pipeline) == ("hopper.forward", "hopper.backward")
+    assert (report.pipeline, report.backward_pipeline) == ("hopper.whole_k", "hopper.backward")
     check([x.float() for x in tensors], is_causal=True, enable_gqa=True)
 
 

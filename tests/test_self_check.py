@@ -61,7 +61,8 @@ def h100(monkeypatch):
 
 
 def small(store=calls.dense, device="cpu", dim=64):
-    return store(calls.random_sequences([(20, 30)], device, Geometry(2, 2, dim)))
+    """With more heads than the card has processors, so that it is no call for whole-K."""
+    return store(calls.random_sequences([(20, 30)], device, Geometry(136, 136, dim)))
 
 
 def attend(call, **options):
@@ -179,7 +180,7 @@ def test_the_check_waits_for_the_end_of_a_capture(h100, monkeypatch):
         attend(dense, pipeline="hopper")
         with pytest.raises(rapt.UnsupportedError, match=r"invariant=True ties.*one ordinary call first"):
             attend(paged, invariant=True)
-    assert h100.launched == ["portable.whole_k", "hopper.forward"]
+    assert h100.launched == ["portable.forward", "hopper.forward"]
     attend(dense)
     assert h100.launched[2:] == ["portable.forward", "hopper.forward", "hopper.forward"]
 

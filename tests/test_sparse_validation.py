@@ -66,12 +66,11 @@ def explain(tokens, width, *, dim=512, rows=2**21, **options):
     return rapt.explain(rapt.sparse_attention, q, kv, indices, target="sm90", **options)
 
 
-def test_the_hopper_kernel_runs_only_when_asked_for():
-    report = explain(128, 640)
-    assert (report.pipeline, report.backward_pipeline) == ("portable.sparse", "portable.sparse_backward")
-    assert "never run" in report.rejected["hopper.sparse"]
-    forced = explain(128, 640, pipeline="hopper")
-    assert (forced.pipeline, forced.backward_pipeline) == ("hopper.sparse", "portable.sparse_backward")
+def test_the_hopper_kernel_takes_the_model_s_dims():
+    for forced in (None, "hopper"):
+        report = explain(128, 640, pipeline=forced)
+        assert (report.pipeline, report.backward_pipeline) == ("hopper.sparse", "portable.sparse_backward")
+    assert explain(128, 640, dim=128).pipeline == "portable.sparse"
     with pytest.raises(rapt.UnsupportedError, match="not 128"):
         explain(128, 640, dim=128, pipeline="hopper")
 

@@ -14,6 +14,7 @@ from rapt.integrations.transformers.routes import LeftPadded
 BF16 = Setting("cpu", torch.bfloat16)
 GPU = pytest.param(Setting("cuda", torch.float32), id="cuda", marks=pytest.mark.gpu)
 OFFSETS = torch.tensor([0, 3, 9, 18], dtype=torch.int32)
+ON_HOPPER = {"hopper.forward", "hopper.whole_k"}
 BATCHES = {
     "plain": {},
     "unpadded": {"attention_mask": padding("xxxxxxxxx", "xxxxxxxxx")},
@@ -42,7 +43,7 @@ def storage(tensor):
 def test_training_takes_the_hopper_kernels(kind, batch, use_cache, calls):
     build(kind, BF16)(tokens(2, 9), **BATCHES[batch], use_cache=use_cache)
     reports = [call.explain() for call in calls]
-    assert [(r.pipeline, r.backward_pipeline) for r in reports] == [("hopper.forward", "hopper.backward")] * 2
+    assert [(r.pipeline in ON_HOPPER, r.backward_pipeline) for r in reports] == [(True, "hopper.backward")] * 2
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -61,10 +62,10 @@ def test_generation_reads_the_cache_in_place(kind, batch, cache, calls):
     layers = build(kind, BF16).generate(tokens(2, 9), **BATCHES[batch], **options).past_key_values.layers
     assert len(calls) == 6 and all(call.kwargs.get("mask") is None and call.kwargs["bias"] is None for call in calls)
     pipelines = [call.explain().pipeline for call in calls]
-    assert pipelines[:2] == ["hopper.forward"] * 2
+    assert set(pipelines[:2]) <= ON_HOPPER
     for call, pipeline in zip(calls[2:], pipelines[2:], strict=True):
         assert (
-            pipeline == "hopper.forward"
+            pipeline in ON_HOPPER
             or "when each request has one token" in call.explain().rejected["hopper.forward"]
         )
     for call, layer in zip(calls[-2:], layers, strict=True):

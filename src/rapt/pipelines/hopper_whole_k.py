@@ -31,7 +31,13 @@ FORWARD = hopper.FORWARD._replace(
         hopper.NO_BIAS,
         Rule(lambda problem, _: not problem.invariant, "does not take invariant=True"),
     ),
-    preferences=portable_whole_k.UNDERFILLED,
+    preferences=(
+        *portable_whole_k.UNDERFILLED,
+        Rule(
+            lambda problem, _: not (problem.ragged_q or problem.ragged_kv),
+            "leaves calls with lengths on the device to the planner, which fills the GPU by splitting keys",
+        ),
+    ),
     configure=lambda problem, hardware: _configure_buffers(problem, hardware, _choices(problem, hardware)[0]),
     tiles=Tiles(_choices, _configure_buffers),
 )
