@@ -164,6 +164,12 @@ def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def _locate_keys(tensor: View, outer: tl.tensor, first_row: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The rows' 64-bit products are the same in every block, and so leave the loop."""
+    return locate(tensor, outer, first_row, head) + row.to(tl.int64) * tensor.strides[1]
+
+
+@triton.jit
 def _visit(
     state: State,
     q: tl.tuple,
@@ -188,16 +194,18 @@ def _visit(
         if G.WINDOWED:
             wanted = wanted & (keys >= first_key(first, sequence, call.band))
     if call.page_table is None:
-        outer, row = job.request, sequence.kv_start + keys
+        outer, first_row, row = job.request, sequence.kv_start + block * G.KEYS, tl.arange(0, G.KEYS)
     else:
         page = tl.load(entry(call.page_table, (job.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
         outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
-        row = keys.to(tl.uint32) % S.PAGE_SIZE
-    k = _load_rows(cache.k, locate(cache.k, outer, row, job.head), wanted, S.K_CHUNK, S.K_REST, S.DIM)
+        first_row, row = 0, keys.to(tl.uint32) % S.PAGE_SIZE
+    starts = _locate_keys(cache.k, outer, first_row, row, job.head)
+    k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
     if S.V_IS_K:
         v = (k[0],)
     else:
-        v = _load_rows(cache.v, locate(cache.v, outer, row, job.head), wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
+        starts = _locate_keys(cache.v, outer, first_row, row, job.head)
+        v = _load_rows(cache.v, starts, wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
 
     products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
     for chunk in tl.static_range(len(k)):
