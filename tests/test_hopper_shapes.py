@@ -14,8 +14,6 @@ from emulator import emulated_h100
 
 import rapt
 from rapt.pipelines import hopper_backward
-from rapt.pipelines.families import COMMON_CALL
-from rapt.problem.hardware import TARGETS
 
 
 @pytest.fixture(
@@ -65,9 +63,12 @@ def test_gradients_of_a_group_in_uneven_shares(hopper, monkeypatch):
     gradients.check(hopper, calls.dense(sequences), deterministic=True)
 
 
-def test_no_section_of_a_causal_backward_is_a_small_remainder():
-    problem = COMMON_CALL._replace(batch=3, heads=4, kv_heads=4, q_rows=3001, kv_rows=3001)
-    assert hopper_backward.configure(problem, TARGETS["sm90"]).section == 12
+def test_gradients_of_single_and_closing_lanes(hopper):
+    batch, length = (40, 1100) if hopper.on_gpu else (5, 130)
+    sequences = calls.random_sequences(
+        [(length if hopper.on_gpu else 9, length)] * batch, hopper.device, Geometry(1, 1)
+    )
+    gradients.check(hopper, calls.dense(sequences), causal=True, deterministic=True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The Hopper forward kernel with one warpgroup: emulated, and on a GPU."""
+"""The Hopper kernel for small dense calls: emulated, and on a GPU."""
 
 from contextlib import nullcontext
 
@@ -12,7 +12,6 @@ from emulator import emulated_h100
 
 import rapt
 from rapt.pipelines import hopper_whole_k
-from rapt.pipelines.families import COMMON_CALL
 
 
 @pytest.fixture(
@@ -30,25 +29,24 @@ def sequences(backend, lengths, dim):
     return calls.random_sequences(lengths, backend.device, Geometry(3, 1, dim))
 
 
-def test_dense(whole_k):
-    checks.check(whole_k, calls.dense(sequences(whole_k, [(77, 530)], 128)), causal=True)
+@pytest.mark.parametrize("lengths", [(77, 330), (30, 9), (2, 130)], ids=str)
+def test_causal(whole_k, lengths):
+    checks.check(whole_k, calls.dense(sequences(whole_k, [lengths], 128)), causal=True)
 
 
-def test_ragged_with_options(whole_k):
-    call = calls.varlen(sequences(whole_k, [(50, 260), (0, 3), (2, 1)], 256), gap=1)
-    checks.check(whole_k, call, window=(200, 7), softcap=5.0, sinks=torch.randn(3, device=whole_k.device))
-
-
-def test_paged_without_lookahead(whole_k, monkeypatch):
-    problem = COMMON_CALL._replace(dim=64, v_dim=64)
-    monkeypatch.setitem(hopper_whole_k._BUFFERS, 64, hopper_whole_k._choices(problem, None)[-1])
-    checks.check(whole_k, calls.paged(sequences(whole_k, [(1, 700), (30, 200)], 64)), causal=True)
+@pytest.mark.parametrize(("dim", "lookahead"), [(256, 2), (80, 1), (64, 0)])
+def test_options_at_each_lookahead(whole_k, dim, lookahead, monkeypatch):
+    monkeypatch.setattr(hopper_whole_k, "_choices", lambda *_: [hopper_whole_k.Tile(64, lookahead)])
+    call = calls.dense(sequences(whole_k, [(25, 460)] * 2, dim), "bhsd")
+    for name in "kv":
+        call.arguments[name][:, :, :135] = torch.nan  # left of every row's window
+    checks.check(whole_k, call, window=(300, 7), softcap=5.0, sinks=torch.randn(3, device=whole_k.device))
 
 
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("causal", [False, True])
-def test_many_tiles_a_worker(causal):
+def test_many_waves_of_tiles(causal):
     backend = Backend("hopper.whole_k", torch.device("cuda"))
     checks.check(backend, calls.dense(sequences(backend, [(3001, 3001)] * 3, 128)), causal=causal)
 

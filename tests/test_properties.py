@@ -31,7 +31,7 @@ ON_A_GPU += [
     for form in FORMS
     if form.suits_hopper and form.storage in ("dense", "gaps")
     for name, backend in BY_NAME.items()
-    if name != "portable.whole_k" or form.geometry.v_dim is None
+    if {"portable.whole_k": form.geometry.v_dim is None, "hopper.whole_k": form.storage == "dense"}.get(name, True)
 ]
 
 

@@ -125,7 +125,7 @@ def test_the_tile_that_a_table_chose_is_the_one_checked(h100, monkeypatch):
     tuned = selection._replace(config=hopper.configure_buffers(COMMON_CALL, H100, buffers))
     monkeypatch.setattr(h100, "launch", lambda selection, operands: launched.append(selection.config.tuning))
     forward_trial(tuned, H100, torch.device("meta")).own()
-    assert launched == [buffers] != [selection.config.tuning]
+    assert [tuning[:3] for tuning in launched] == [buffers] != [selection.config.tuning]
 
 
 @pytest.mark.interpreter

@@ -185,7 +185,6 @@ def _assert_reached(counter, count):
 # By a part of the assembly that tells it from the others.
 _ASSEMBLY = {
     "shfl.sync.idx": lambda value: value,
-    "mov.b32": lambda values: values,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),

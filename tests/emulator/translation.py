@@ -3,7 +3,7 @@
 import ast
 import builtins
 import inspect
-from functools import cache, wraps
+from functools import cache, partial, wraps
 
 import triton.language as tl
 from triton.experimental.gluon._runtime import GluonJITFunction
@@ -67,8 +67,12 @@ def launch(kernel, *args, grid, warmup, num_warps, **options):
 
     @wraps(body)
     def program(**arguments):
-        language.running.machine = Machine(num_warps, seed=interpreter_builder.grid_idx[0])
-        body(**{name: _with_tensors(value, float) for name, value in arguments.items()})
+        machine = language.running.machine = Machine(num_warps, seed=interpreter_builder.grid_idx[0])
+        run = partial(body, **{name: _with_tensors(value, float) for name, value in arguments.items()})
+        if "warp_specialize" in kernel.src:
+            run()
+        else:
+            machine.run([("the kernel", num_warps, run)])
 
     program.__signature__ = inspect.signature(body)
     args = [language.Descriptor(arg) if isinstance(arg, TensorDescriptor) else arg for arg in args]

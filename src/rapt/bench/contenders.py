@@ -10,7 +10,6 @@ import rapt
 from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
 from rapt.pipelines.catalog import select_untuned
-from rapt.pipelines.hopper import Buffers
 from rapt.pipelines.selection import configured
 from rapt.problem import unpaged
 from rapt.problem.hardware import device_hardware
@@ -49,7 +48,7 @@ def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
     problem, hardware = call.problem, device_hardware(call.device)
     chosen = select_untuned(problem, hardware, pipeline).pipeline
     assert chosen.tiles is not None
-    tile = next(tile for tile in chosen.tiles.choices(problem, hardware) if _blocks_ahead(tile) == 0)
+    tile = next(tile for tile in chosen.tiles.choices(problem, hardware) if tile.lookahead == 0)
     selection = configured(chosen, problem, chosen.tiles.configure(problem, hardware, tile), {})
 
     def run() -> torch.Tensor:
@@ -60,10 +59,6 @@ def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
         return out
 
     return Contender(run, pipeline=chosen.name)
-
-
-def _blocks_ahead(tile: Any) -> int:
-    return tile.k_buffers - 1 if isinstance(tile, Buffers) else tile.lookahead
 
 
 Build = Callable[[Inputs], Contender]

@@ -74,9 +74,9 @@ def _dense_cases() -> Iterator[Case]:
 
 
 def _whole_k_cases() -> Iterator[Case]:
-    """From 64-row tiles that fill half of an H100 to 128-row ones that just fill it."""
+    """From 64-row tiles that fill half of an H100 to several waves of 128-row ones."""
     pipelines = ("hopper.whole_k", "hopper.forward", "portable.whole_k", "portable.forward")
-    for length, heads in ((512, 8), (K, 8), (2 * K, 4), (K, 12), (K, 16)):
+    for length, heads in ((512, 8), (K, 8), (2 * K, 4), (K, 12), (K, 16), (K, 32), (2 * K, 32)):
         yield Case(
             "whole-k", f"{length}-{heads}heads", dense(1, length, heads), pipelines=pipelines, without_lookahead=True
         )

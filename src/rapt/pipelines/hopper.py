@@ -128,13 +128,12 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= _RING_BARRIERS]
 
 
-def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers, rows: int = 128) -> tiled.Config:
+def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
     problem = _as_tiled(problem)
     keys, workers = _block(problem)[0], max(hardware.processors // value_slices(problem), 1)
-    tiling = Tiling(rows, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    tiling = Tiling(128, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    flags = EXPERIMENT.get("early", 2 * (rows == 64 or key_width(problem) == 64)), rows > 64 and EXPERIMENT.get("turns", True), 64 if rows == 64 else EXPERIMENT.get("strip", 8)
-    return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias, *flags), order)
+    return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
 
 
 def configure(problem: Problem, hardware: Hardware) -> tiled.Config:

@@ -64,15 +64,13 @@ def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> floa
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
     keys, stages = _BLOCKS[backward_widths(problem)]
     shares = EXPERIMENT.get("shares") or min(range(1, problem.group + 1), key=partial(_steps, problem, hardware, keys))
-    stages = (*EXPERIMENT.get("stages", stages), EXPERIMENT.get("ahead", backward_widths(problem)[0] == 64))
     if problem.band.right is None:
         return KeySweep(keys, stages, shares, 1)
-    # Under a causal band, two waves of programs are enough for the short ones to level out the long. The last
-    # section needs them most, so it is never a small remainder.
+    # Two waves of programs are enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    least = min(ceil_div(EXPERIMENT.get("waves", 2) * hardware.processors, places), lanes)
-    section = next(size for size in range(least, lanes + 1) if lanes % size == 0 or lanes % size >= least)
-    return KeySweep(keys, stages, shares, section)
+    return KeySweep(
+        keys, stages, shares, min(ceil_div(int(EXPERIMENT.get("waves", 2) * hardware.processors), places), lanes)
+    )
 
 
 def _tiles(problem: Problem) -> int:

@@ -30,6 +30,4 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(kernel.launch, problem, tiling, split, operands)
 
 
-FORWARD = Pipeline(
-    "hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch
-)
+FORWARD = Pipeline("hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch)

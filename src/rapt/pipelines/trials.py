@@ -63,7 +63,8 @@ def _differentiate(pipeline: Pipeline, problem: Problem, hardware: Hardware, dev
 def forward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
     problem = _small(selection.problem)
     # The kernel's own settings are the waiting call's, since a table may have chosen them.
-    config = selection.pipeline.configure(problem, hardware)._replace(tuning=selection.config.tuning)
+    config = selection.pipeline.configure(problem, hardware)
+    config = config._replace(tiling=selection.config.tiling, tuning=selection.config.tuning)
     own = selection.pipeline._replace(configure=lambda *_: config)
     launch = partial(_attend, problem=problem, hardware=hardware, device=device)
     return Trial(partial(launch, own), partial(launch, portable.FORWARD), selection.problem.dtype)

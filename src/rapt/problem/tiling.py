@@ -52,7 +52,7 @@ class KeySweep(NamedTuple):
     keys: int
     stages: tuple[int, int, int]
     shares: int
-    section: int
+    closing: int
 
 
 class DenseOrder(NamedTuple):
@@ -103,6 +103,11 @@ def backward_widths(problem: Problem) -> tuple[int, int]:
     """Likewise for the backward kernel, which takes the key's in one piece."""
     first, rest, value = padded_widths(problem)
     return next_power_of_2(first + rest), value
+
+
+def whole_width(problem: Problem) -> int:
+    """Likewise for the whole-K kernel, which has one width for both."""
+    return max(next_power_of_2(max(problem.dim, problem.v_dim)), 64)
 
 
 def value_slices(problem: Problem) -> int:

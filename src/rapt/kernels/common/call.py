@@ -18,6 +18,6 @@ class Call(NamedTuple):
     tree_width: Any  # opaque
 
 
-def call_record(problem: Problem, operands: Operands, work: Work) -> Call:
+def call_record(problem: Problem, operands: Operands, work: Work | None) -> Call:
     tables = table(operands.page_table), table(operands.tree_mask)
     return Call(view(operands.q), results(operands), work, band_reach(problem), *tables, opaque(problem.tree_width))

@@ -15,10 +15,10 @@ def _strides(tensor: Tensor) -> list[int]:
     return [stride if size > 1 else PANEL.value for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
+def descriptor(tensor: Tensor, box_rows: int, box_columns: int = PANEL.value) -> TensorDescriptor:
     """Of an [outer, rows, heads, dim] view, addressed as (outer, head, row)."""
     (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
-    shape, box = [outer, heads, rows, dim], [1, 1, box_rows, PANEL.value]
+    shape, box = [outer, heads, rows, dim], [1, 1, box_rows, box_columns]
     return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, swizzled(4))
 
 

@@ -33,7 +33,7 @@ def swizzled(axes: int) -> gl.NVMMASharedLayout:
 class Channel(NamedTuple):
     buffers: Any  # [stages, rows, columns]
     full: Any  # mbarriers; 0 in an outlet
-    empty: Any  # mbarriers; in a ring, the first named barrier; 0 in a single buffer
+    empty: Any  # mbarriers; in a ring, the first named barrier; 0 in an inlet
 
 
 @gluon.jit
@@ -58,15 +58,10 @@ def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS
 
 
 @gluon.jit
-def wait_all_armed(THREADS: gl.constexpr) -> None:
-    """Every partition of a kernel whose partitions `arm` its channels. It borrows a barrier of the turns."""
+def wait_all_armed() -> None:
+    """For all twelve warps of a kernel whose partitions `arm` its channels. It borrows a barrier of the turns."""
     fence_async_shared()
-    instruction(_sync_assembly(THREADS))
-
-
-@gluon.constexpr_function
-def _sync_assembly(threads: int) -> str:
-    return f"bar.sync 15, {threads};"
+    instruction("bar.sync 15, 384;")
 
 
 @gluon.jit
@@ -99,9 +94,16 @@ def widened(channel: Channel, COLUMNS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def open_single(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
-    """One buffer, filled once and never given back."""
-    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), _barriers(1), gl.to_tensor(0))
+def open_inlet(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """Buffers that are never given back: they are filled once, or by their own reader."""
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
+    return Channel(buffers, _barriers(STAGES), gl.to_tensor(0))
+
+
+@gluon.jit
+def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """One buffer that never leaves its partition."""
+    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
@@ -163,6 +165,18 @@ def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
     return channel.buffers.index(_stage(channel, count))
+
+
+@gluon.jit
+def as_box(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """A buffer with the two leading axes of one entry that a TMA box has."""
+    SHAPE: gl.constexpr = _boxes_shape(channel.buffers.shape)
+    return reinterpret(channel.buffers, SHAPE, swizzled(4)).index(_stage(channel, count))
+
+
+@gluon.constexpr_function
+def _boxes_shape(shape: list[int]) -> list[int]:
+    return [shape[0], 1, 1, shape[1], shape[2]]
 
 
 @gluon.constexpr_function
@@ -263,13 +277,13 @@ def release(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor, WARPGROUPS: gl.constexpr = 2) -> None:
-    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted, WARPGROUPS)
+def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
+    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted)
 
 
 @gluon.jit
-def wait_handed_back(ring: Channel, count: gl.tensor, WARPGROUPS: gl.constexpr = 2) -> None:
-    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0], WARPGROUPS)
+def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
+    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0])
 
 
 @gluon.jit
@@ -284,12 +298,9 @@ def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def _named_barrier(
-    OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor, WARPGROUPS: gl.constexpr = 2
-) -> None:
-    """For one or two warpgroups and one warp."""
-    THREADS: gl.constexpr = "288" if WARPGROUPS == 2 else "160"
-    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, " + THREADS + "; mov.u32 $0, 0;"
+def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
+    """For two warpgroups and one warp."""
+    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 

@@ -35,12 +35,6 @@ def pinned(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def computed_here(values: gl.tensor) -> gl.tensor:
-    """The same fp32 values. LLVM would otherwise put their arithmetic off until they are used."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
-
-
-@gluon.jit
 def scheduling_fence(not_negative: gl.tensor) -> None:
     """A branch that is never taken. ptxas moves a wait for a matrix product up to the last branch before it."""
     SPIN: gl.constexpr = (

@@ -15,6 +15,7 @@ from rapt.kernels.hopper.backward.transfer import Channels
 from rapt.kernels.hopper.backward.work import TOKENS, Block
 from rapt.kernels.hopper.channel import (
     SWIZZLED,
+    Channel,
     buffer,
     hand_back,
     hand_over,
@@ -43,13 +44,13 @@ def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descript
 
 
 @gluon.jit
-def _start_scores(channels: Channels, step: gl.tensor, exists: gl.tensor, fixed: gl.tensor) -> Any:
-    wait_full(channels.q, step, exists)
-    return _product(channels.k.buffers.index(fixed), buffer(channels.q, step).permute((1, 0)))
+def _receive(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    wait_full(channel, count)
+    return buffer(channel, count)
 
 
 @gluon.jit
-def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr, AHEAD: gl.constexpr) -> gl.tuple:
+def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr) -> gl.tuple:
     """Returns dK and dV, unscaled.
 
     A product with both operands in shared memory takes all its bandwidth, and loads and stores wait. So those three
@@ -75,24 +76,20 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
     wait_full(channels.k, zero)
     wait_full(channels.v, zero)
     offsets, deltas = _statistics(channels, zero, block.steps > 0, head >> 31)
-    if AHEAD:
-        scores = own_mma_wait(0, deps=[_start_scores(channels, zero, block.steps > 0, head >> 31)])
     thread_barrier()
     for step in range(block.steps):
         # Zero, unknown to the compiler, which would keep every descriptor of a fixed buffer in registers, and spill.
         fixed = head >> 31
-        if not AHEAD:
-            pending_scores = _start_scores(channels, step, True, fixed)
-        wait_full(channels.d_out, step)
-        q, d_out = buffer(channels.q, step), buffer(channels.d_out, step)
+        q = _receive(channels.q, step)
+        pending_scores = _product(channels.k.buffers.index(fixed), q.permute((1, 0)))
+        d_out = _receive(channels.d_out, step)
         v = channels.v.buffers.index(fixed)
         if scoring.dropout.seed is None:
             pending_d_weights = warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
         else:
             pending_d_weights = _product(v, d_out.permute((1, 0)))
 
-        if not AHEAD:
-            scores = own_mma_wait(1, deps=[pending_scores])
+        scores = own_mma_wait(1, deps=[pending_scores])
         scores = cap(scores, scoring)
         top_token = top_row(token, sequence.q_len, TOKENS)
         if (token < inner_first) | (WINDOWED and top_token + TOKENS > inner_end):
@@ -119,8 +116,6 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
             operand = gl.convert_layout(d_scores, OPERAND)
             pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
             hand_back(channels.d_out, step, True)
-            if AHEAD:
-                pending_scores = _start_scores(channels, step + 1, step + 1 < block.steps, fixed)
         else:
             # There is room for one tile of Q only, so its last use comes first.
             pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
@@ -131,7 +126,7 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
             hand_back(channels.q, step, True)
         hand_back(channels.stats, step, True)
         wait_empty(channels.d_q, step)
-        d_q = own_mma_wait(2 if AHEAD else 1 if IN_REGISTERS else 0, deps=[pending_d_q])
+        d_q = own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
         staging = buffer(channels.d_q, step)
         staging.store(register_order(d_q).reshape(staging.shape))
         offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
@@ -140,10 +135,8 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
         fence_async_shared()
         hand_over(channels.d_q, step)
         if IN_REGISTERS:
-            d_k, operand = own_mma_wait(1 if AHEAD else 0, deps=[pending_d_k, operand])
+            d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
             hand_back(channels.q, step, True)
-        if AHEAD:
-            scores = own_mma_wait(0, deps=[pending_scores])
     return d_k, d_v
 
 

@@ -21,7 +21,7 @@ from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
-from rapt.kernels.hopper.channel import UNSWIZZLED, arm, open_outlet, open_ring, open_single, open_statistics
+from rapt.kernels.hopper.channel import UNSWIZZLED, arm, open_inlet, open_outlet, open_ring, open_statistics
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
@@ -43,7 +43,6 @@ class Shape(NamedTuple):
     Q_STAGES: Any
     D_OUT_STAGES: Any
     D_Q_STAGES: Any
-    AHEAD: Any
     WINDOWED: Any
 
 
@@ -66,8 +65,8 @@ def hopper_backward(
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
     channels = Channels(
-        arm(open_single(DTYPE, S.KEYS, S.K_WIDTH)),
-        arm(open_single(DTYPE, S.KEYS, S.V_WIDTH)),
+        arm(open_inlet(DTYPE, 1, S.KEYS, S.K_WIDTH)),
+        arm(open_inlet(DTYPE, 1, S.KEYS, S.V_WIDTH)),
         arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)),
         arm(open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.V_WIDTH, S.Q_STAGES)),
         arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
@@ -99,7 +98,7 @@ def _consume_and_store(
     scale: gl.tensor,
     S: Shape,
 ) -> None:
-    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED, S.AHEAD)
+    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED)
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
     thread_barrier()
@@ -109,7 +108,12 @@ def _consume_and_store(
 
 @gluon.jit
 def _store(
-    target: View, share_rows: gl.tensor, sums: gl.tensor, staging: gl.shared_memory_descriptor, block: Block, DIM: gl.constexpr
+    target: View,
+    share_rows: gl.tensor,
+    sums: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    block: Block,
+    DIM: gl.constexpr,
 ) -> None:
     if target.data.dtype.element_ty != gl.float32:
         # Through shared memory, so that each thread stores 16 bytes at a time.
@@ -139,7 +143,7 @@ def launch(
     assert gradients is not None
     entries = problem.kv_entries
     lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
-    counts = entries * lanes, lanes, places, sweep.section, sweep.shares, problem.group
+    counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths = backward_widths(problem)
     box = [TOKENS.value * widths[0] // _SUM_COLUMNS, _SUM_COLUMNS]

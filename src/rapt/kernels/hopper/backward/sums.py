@@ -74,4 +74,6 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
-    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](shares, view(gradient), counts, dim, tiling.next_power_of_2(dim), enable_fp_fusion=True)
+    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](
+        shares, view(gradient), counts, dim, tiling.next_power_of_2(dim), enable_fp_fusion=True
+    )

@@ -22,7 +22,7 @@ class Grid(NamedTuple):
     lanes: Any  # of all requests
     request_lanes: Any
     places: Any  # key blocks of one lane
-    section: Any  # lanes that go out together, first blocks first, since under a causal band those take longest
+    closing: Any  # the last lanes, which go out together, first blocks first
     shares: Any  # of one group
     group: Any
 
@@ -51,9 +51,12 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -
 
 @gluon.jit
 def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
-    places, section = reveal(grid.places), reveal(grid.section)
-    first_lane = gl.program_id(0) // (section * places) * section
-    width = gl.minimum(section, reveal(grid.lanes) - first_lane)
+    """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal band the first blocks
+    take longest, so the closing lanes start those together, and leave short ones to level the end.
+    """
+    places, single = reveal(grid.places), reveal(grid.lanes) - reveal(grid.closing)
+    first_lane = gl.minimum(gl.program_id(0) // places, single)
+    width = gl.where(first_lane < single, 1, reveal(grid.closing))
     within = gl.program_id(0) - first_lane * places
     lane = first_lane + within % width
     place = lane // reveal(grid.request_lanes) * places + within // width

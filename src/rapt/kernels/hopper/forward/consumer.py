@@ -5,20 +5,30 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
-from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
-from rapt.kernels.hopper.channel import Channel, arm, buffer, columns_of, hand_back, pass_turn, release, take_turn, wait_all_armed, wait_full
+from rapt.kernels.hopper.channel import (
+    Channel,
+    arm,
+    buffer,
+    columns_of,
+    hand_back,
+    pass_turn,
+    release,
+    take_turn,
+    wait_all_armed,
+    wait_full,
+)
 from rapt.kernels.hopper.compat import thread_barrier
-from rapt.kernels.hopper.forward.edges import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.forward.epilogue import deliver
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.scoring import Scoring, cap
-from rapt.kernels.hopper.steering import computed_here, keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.weights import column_sums, drop, row_maxima
 
 
 @gluon.jit
@@ -40,7 +50,6 @@ def consume(
     """
     tiles, keys, values = queries[0], rings.k[0], rings.v
     DIM: gl.constexpr = S.V_WIDTH
-    WARPGROUPS: gl.constexpr = G.ROWS // ROWS
     OUT: gl.constexpr = accumulator_layout(DIM)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
@@ -53,19 +62,16 @@ def consume(
     scoring_one, weighing_one = False, False  # whether this step has a block for each product
     opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a job
     more = True
-    exponents, decay = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES), peak
-    scored_number, scored_block = 0, 0
     if WARPGROUP == 0:
         # A consumer does not release a job: the warp that stores its output does, later.
-        arm(jobs, READERS=1 + WARPGROUPS)
-    wait_all_armed(S.THREADS)
-    if WARPGROUP == 1 and S.TURNS:
+        arm(jobs, READERS=3)
+    wait_all_armed()
+    if WARPGROUP == 1:
         pass_turn(WARPGROUP)
     thread_barrier()
     while more | scoring_one | weighing_one:
         wait_full(keys, count, scoring_one)
-        if S.TURNS:
-            take_turn(WARPGROUP)
+        take_turn(WARPGROUP)
         pending_scores = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
         for part in gl.static_range(len(queries)):
             q, k = buffer(queries[part], started - 1), buffer(rings.k[part], count).permute((1, 0))
@@ -73,17 +79,12 @@ def consume(
                 # Zero, unknown to the compiler, which would keep all 32 descriptors of a fixed buffer in registers.
                 q = tiles.buffers.index(block >> 31)
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)
-        if S.EARLY:
-            scheduling_fence(finished)
-            weights, totals = _weigh(exponents, totals, decay, weights, scoring, jobs, scored_number, scored_block, WARPGROUP, G)
-            totals = computed_here(totals)
         wait_full(values, count - 1, weighing_one)
         pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
-        if S.TURNS:
-            pass_turn(WARPGROUP)
+        pass_turn(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
-        hand_back(keys, count, scoring_one, WARPGROUPS)
+        hand_back(keys, count, scoring_one)
         scores = cap(scores, scoring)
         if rings.bias is not None:
             wait_full(rings.bias, count, scoring_one)
@@ -93,20 +94,18 @@ def consume(
             scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
         old_peak = peak
         peak = gl.where(opening, NO_KEY_YET, peak)
-        exponents, decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, SLACK)
-        if S.EARLY & 1 or rings.bias is not None:
-            exponents = computed_here(exponents)
+        exponents, decay, peak = softmax_step(scores, row_maxima(scores), peak, scoring.unit, SLACK)
         # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
         thread_barrier()
         if rings.bias is not None:
-            hand_back(rings.bias, count, scoring_one, WARPGROUPS)
+            hand_back(rings.bias, count, scoring_one)
         scheduling_fence(count)
 
         out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
-        hand_back(values, count - 1, weighing_one, WARPGROUPS)
+        hand_back(values, count - 1, weighing_one)
         count += gl.cast(scoring_one, gl.int32)
         decay = gl.where(opening, 1.0, decay)
-        scored_number, scored_block = started - 1, block
+        scored_job, scored_block = posted_job(jobs, started - 1), block
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
@@ -127,7 +126,7 @@ def consume(
                 if ~closing:
                     job = posted_job(jobs, started - 1)
                     if job.row + ROWS >= job.sequence.q_len * G.GROUP:
-                        count = _stand_by(rings, count, block + 1 - first_block, WARPGROUP, S)
+                        count = _stand_by(rings, count, block + 1 - first_block, WARPGROUP)
                         block, closing = first_block, True
             if closing:
                 # With one query buffer, the next job's queries come only after this job's output has left.
@@ -141,40 +140,21 @@ def consume(
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
         out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-        if not S.EARLY:
-            weights, totals = _weigh(exponents, totals, decay, weights, scoring, jobs, scored_number, scored_block, WARPGROUP, G)
+        fresh = gl.exp2(exponents)
+        totals = fma(totals, decay[:, None], column_sums(fresh))
+        if scoring.dropout.seed is not None:
+            fresh = drop(fresh, scoring.dropout, scored_job, scored_block, WARPGROUP * ROWS, G)
+        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
 
 
 @gluon.jit
-def _weigh(
-    exponents: gl.tensor,
-    totals: gl.tensor,
-    decay: gl.tensor,
-    spent: gl.tensor,
-    scoring: Scoring,
-    jobs: Channel,
-    number: gl.tensor,
-    block: gl.tensor,
-    WARPGROUP: gl.constexpr,
-    G: gl.constexpr,
-) -> gl.tuple:
-    """A block's weights, in the form of the `spent` ones, and the rows' new totals."""
-    fresh = gl.exp2(exponents)
-    totals = fma(totals, decay[:, None], _column_sums(fresh))
-    if scoring.dropout.seed is not None:
-        fresh = _drop(fresh, scoring.dropout, posted_job(jobs, number), block, WARPGROUP, G)
-    return gl.convert_layout(fresh.to(spent.dtype), spent.type.layout), totals
-
-
-@gluon.jit
-def _stand_by(rings: Rings, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _stand_by(rings: Rings, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
     """The main loop's waits and turns alone, for a warpgroup with no real row, as in decoding."""
     for _ in range(steps):
         keep_loop_rolled()
         wait_full(rings.k[0], count)
-        if S.TURNS:
-            take_turn(WARPGROUP)
-            pass_turn(WARPGROUP)
+        take_turn(WARPGROUP)
+        pass_turn(WARPGROUP)
         hand_back(rings.k[0], count, True)
         if rings.bias is not None:
             wait_full(rings.bias, count)
@@ -200,29 +180,3 @@ def _treat_edge(
     if call.work.items is not None or G.WINDOWED:
         clear_foreign_values(values, count, call, job.sequence, block * G.KEYS, G)
     return mask_scores(scores, call, job.sequence, job.row + WARPGROUP * ROWS, block * G.KEYS, G)
-
-
-@gluon.jit
-def _row_maxima(scores: gl.tensor) -> gl.tensor:
-    """In two stages, since one would be a single chain of dependent instructions for each row."""
-    maxima = gl.max(gl.max(scores.reshape([ROWS, scores.shape[1] // 16, 16]), 1), 1)
-    return gl.convert_layout(maxima, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _column_sums(weights: gl.tensor) -> gl.tensor:
-    """[rows, 8]: each thread adds its own columns, and the threads meet once, at the job's end."""
-    sums = gl.sum(weights.reshape([ROWS, weights.shape[1] // 8, 8]), 1)
-    return gl.convert_layout(sums, weights.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def _drop(
-    weights: gl.tensor, dropout: Dropout, job: Job, block: gl.tensor, WARPGROUP: gl.constexpr, G: gl.constexpr
-) -> gl.tensor:
-    LAYOUT: gl.constexpr = weights.type.layout
-    in_tile = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    rows = tile_rows(job.row, in_tile, job.head, job.sequence, G)
-    keys = column_codes(dropout, job.request, block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
-    tokens = row_codes(dropout, job.request, rows.head, rows.token)
-    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)

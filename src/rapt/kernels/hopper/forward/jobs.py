@@ -25,7 +25,7 @@ def open_jobs() -> Channel:
 
 
 @gluon.jit
-def post_jobs(call: Call, jobs: Channel, G: gl.constexpr, S: gl.constexpr) -> None:
+def post_jobs(call: Call, jobs: Channel, G: gl.constexpr) -> None:
     work, band = call.work, pinned_band(call)
     if call.work.dense is not None:
         work = Work(None, None, DenseList(*[pinned(field) for field in call.work.dense]))
@@ -38,7 +38,7 @@ def post_jobs(call: Call, jobs: Channel, G: gl.constexpr, S: gl.constexpr) -> No
         for row in gl.static_range(0, G.ROWS, CONSUMER_ROWS):
             words += inner_blocks(job.row + row, CONSUMER_ROWS, job.sequence, band, call.tree, G)
         if count == 0:
-            wait_all_armed(S.THREADS)
+            wait_all_armed()
         wait_empty(jobs, count)
         for word in gl.static_range(len(words)):
             write_word(jobs, count, word, words[word])

@@ -2,7 +2,7 @@
 
 There is one program an SM. A warp walks its work list and posts the jobs, and another streams K and V by TMA. Two
 warpgroups own 64 rows of the tile each and take turns at the tensor cores; each has a warp that brings its queries and
-takes away its output. With tiles of 64 rows there is one warpgroup, and room for more blocks of keys on their way.
+takes away its output.
 """
 
 import math
@@ -38,11 +38,10 @@ def hopper_forward(
     G: Geometry,
     S: Shape,
 ) -> None:
-    """The partitions arm the channels, while the first job is being found: done here, that takes a microsecond."""
+    """The partitions arm the channels, while the first job is being found."""
     DTYPE: gl.constexpr = k_source.dtype
-    TALL: gl.constexpr = G.ROWS > CONSUMER_ROWS
     upper = widened(open_channel(DTYPE, S.Q_STAGES, CONSUMER_ROWS, S.K_WIDTH), S.K_REST)
-    lower = widened(open_channel(DTYPE, S.Q_STAGES, CONSUMER_ROWS, S.K_WIDTH), S.K_REST) if TALL else None
+    lower = widened(open_channel(DTYPE, S.Q_STAGES, CONSUMER_ROWS, S.K_WIDTH), S.K_REST)
     rings = Rings(
         widened(open_ring(DTYPE, S.K_STAGES, G.KEYS, S.K_WIDTH, 0), S.K_REST),
         open_ring(DTYPE, S.V_STAGES, G.KEYS, S.V_WIDTH, S.K_STAGES),
@@ -51,30 +50,18 @@ def hopper_forward(
     jobs = open_jobs()
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
-    if TALL:
-        gl.warp_specialize(
-            [
-                (consume, (call, scoring, jobs, upper, rings, 0, G, S)),
-                (consume, (call, scoring, jobs, lower, rings, 1, G, S)),
-                (stream_keys, (call, jobs, k_source, v_source, bias_source, rings, G, S)),
-                (post_jobs, (call, jobs, G, S)),
-                (move_rows, (call, jobs, upper, 0, G, S)),
-                (move_rows, (call, jobs, lower, 1, G, S)),
-            ],
-            [4, 1, 1, 1, 1],
-            [224, 56, 56, 56, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (call, scoring, jobs, upper, rings, 0, G, S)),
-                (move_rows, (call, jobs, upper, 0, G, S)),
-                (stream_keys, (call, jobs, k_source, v_source, bias_source, rings, G, S)),
-                (post_jobs, (call, jobs, G, S)),
-            ],
-            [4, 1, 1],
-            [128, 120, 120],
-        )
+    gl.warp_specialize(
+        [
+            (consume, (call, scoring, jobs, upper, rings, 0, G, S)),
+            (consume, (call, scoring, jobs, lower, rings, 1, G, S)),
+            (stream_keys, (call, jobs, k_source, v_source, bias_source, rings, G, S)),
+            (post_jobs, (call, jobs, G)),
+            (move_rows, (call, jobs, upper, 0, G, S)),
+            (move_rows, (call, jobs, lower, 1, G, S)),
+        ],
+        [4, 1, 1, 1, 1],
+        [224, 56, 56, 56, 56],
+    )
 
 
 def launch(
@@ -82,7 +69,6 @@ def launch(
 ) -> None:
     box_rows, widths = math.gcd(problem.page_size, tiling.keys), padded_widths(problem)
     sharing = problem.kv_heads // operands.k.shape[2]
-    threads = 32 * (12 if tiling.rows > CONSUMER_ROWS else 10)
     launch_kernel(
         hopper_forward,
         (workers, value_slices(problem)),
@@ -92,7 +78,7 @@ def launch(
         descriptor(operands.v, box_rows),
         None if operands.bias is None else bias_descriptor(operands.bias, CONSUMER_ROWS.value),
         geometry(problem, tiling),
-        constants(Shape, problem.dim, problem.v_dim, *widths, problem.page_size, sharing, threads, *buffers),
+        constants(Shape, problem.dim, problem.v_dim, *widths, problem.page_size, sharing, *buffers),
         num_warps=4,
         **launch_options(tiling.chained, registers=168),
     )

@@ -55,7 +55,7 @@ def stream_keys(
     arm(rings.v)
     if rings.bias is not None:
         arm(rings.bias)
-    wait_all_armed(S.THREADS)
+    wait_all_armed()
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
     # Two windows, since V still reads the last one when K starts on the next.
@@ -134,7 +134,7 @@ def _fill(
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
-    wait_handed_back(ring[0], count, G.ROWS // CONSUMER_ROWS)
+    wait_handed_back(ring[0], count)
     barrier = expect_copies(ring[0], count, 0 if len(ring) == 1 else ring[1].buffers.shape[2])
     if PAGE_SIZE == 0:
         _copy_rows(ring, count, barrier, source, 0, block, column)
@@ -171,7 +171,7 @@ def _fill_bias(
     """With a bias the groups are taken apart, so a tile's rows are tokens of one head."""
     PANELS: gl.constexpr = G.KEYS // PANEL
     request, head = gl.minimum(job.request, source.shape[0] - 1), gl.minimum(job.head, source.shape[1] - 1)
-    wait_handed_back(ring, count, G.ROWS // CONSUMER_ROWS)
+    wait_handed_back(ring, count)
     barrier = expect_copies(ring, count)
     for consumer in gl.static_range(G.ROWS // CONSUMER_ROWS):
         for panel in gl.static_range(PANELS):

@@ -16,14 +16,10 @@ class Shape(NamedTuple):
     V_WIDTH: Any
     PAGE_SIZE: Any
     SHARING: Any  # the tiles' heads that read one KV head: 1, unless the groups were taken apart
-    THREADS: Any
     Q_STAGES: Any
     K_STAGES: Any
     V_STAGES: Any
     BIAS_STAGES: Any
-    EARLY: Any
-    TURNS: Any
-    STRIP: Any
 
 
 class Rings(NamedTuple):

@@ -1,4 +1,4 @@
-"""What the forward kernel does for a block that its rows do not see whole."""
+"""What the forward kernels do for a block that their rows do not see whole."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -52,7 +52,7 @@ def clear_foreign_values(
 ) -> None:
     """Zeroes the rows of a V block that hold no key that any of the request's rows sees.
 
-    Both warpgroups do this, each before its own product, and write the same bytes.
+    Two warpgroups that share the block both do this, each before its own product, and write the same bytes.
     """
     band = pinned_band(call)
     first = first_key(0, sequence, band) - key if G.WINDOWED else 0

@@ -1,0 +1,58 @@
+"""Moves a strip of a tile's rows between a tensor and shared memory, 16 bytes a thread.
+
+Addressing each row by itself serves any group size, layout and ragged end, which TMA boxes would not.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import View, locate
+from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.work import Job
+from rapt.kernels.hopper.channel import PANEL, Channel, strip
+from rapt.kernels.hopper.compat import async_load
+from rapt.kernels.hopper.steering import aligned_rows
+
+
+@gluon.constexpr_function
+def _layout(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def strip_pointers(tensor: View, job: Job, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """To the first panel of ROWS rows from the tile's `row` on; which rows are real; and the panel's columns."""
+    LAYOUT: gl.constexpr = _layout(gl.num_warps())
+    rows = tile_rows(job.row, row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), job.head, job.sequence, G)
+    starts = aligned_rows(locate(tensor, job.request, job.sequence.q_start + rows.token, rows.head))
+    columns = gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
+    return starts + columns, rows.real[:, None], columns
+
+
+@gluon.jit
+def load_strip(source: gl.tuple, tiles: gl.tuple, count: gl.tensor, index: gl.tensor, DIM: gl.constexpr) -> None:
+    """Starts the copies into a `widened` channel. Rows that are not real, and columns past DIM, become zeros."""
+    pointers, real, columns = source
+    for part in gl.static_range(len(tiles)):
+        for panel in gl.static_range(tiles[part].buffers.shape[2] // PANEL):
+            first = part * tiles[0].buffers.shape[2] + panel * PANEL
+            target = strip(tiles[part], count, panel, index, pointers.shape[0])
+            async_load(target, pointers + first, real & (columns + first < DIM))
+
+
+@gluon.jit
+def store_strip(
+    target: gl.tuple,
+    tiles: Channel,
+    count: gl.tensor,
+    index: gl.tensor,
+    first_column: gl.tensor,
+    WIDTH: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    """A buffer's first WIDTH columns go to those from `first_column` on, up to DIM."""
+    pointers, real, columns = target
+    for panel in gl.static_range((min(DIM, WIDTH) + PANEL - 1) // PANEL):
+        first = first_column + panel * PANEL
+        values = strip(tiles, count, panel, index, pointers.shape[0]).load(_layout(gl.num_warps()))
+        gl.store(pointers + first, values, real & (columns + first < DIM))

@@ -1,0 +1,216 @@
+"""The Hopper kernel for small dense calls, and its launcher.
+
+A program is one warpgroup with one tile of 64 rows, and asks for its own blocks of keys ahead of time. There are no
+helper warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from rapt.kernels.common.arguments import Geometry, constants, geometry, opaque, reveal
+from rapt.kernels.common.call import Call, call_record
+from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.mask import Sequence, inner_blocks, tile_blocks
+from rapt.kernels.common.results import conclude, tile_rows
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
+from rapt.kernels.common.work import NONE, Job
+from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
+from rapt.kernels.hopper.boxes import descriptor
+from rapt.kernels.hopper.channel import Channel, arm, as_box, buffer, expect_copies, open_inlet, open_private, wait_full
+from rapt.kernels.hopper.compat import thread_barrier, tma_load
+from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
+from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
+from rapt.kernels.hopper.weights import column_sums, drop, row_maxima
+from rapt.problem.spec import Operands, Problem
+from rapt.problem.tiling import Tiling, tiles_per_head, whole_width
+from rapt.recording import launch_kernel
+
+
+class Shape(NamedTuple):
+    """Compile-time constants. Both head dims are padded with zeros to WIDTH."""
+
+    DIM: Any
+    V_DIM: Any
+    WIDTH: Any
+    LOOKAHEAD: Any  # blocks of keys that are on their way while one is multiplied
+    WARM: Any
+
+
+class Stream(NamedTuple):
+    """Step s of the loop takes block `end_block - 1 - s`."""
+
+    k: Any
+    v: Any
+    steps: Any
+
+
+@gluon.jit
+def hopper_whole_k(
+    call: Call,
+    scoring: Scoring,
+    lengths: gl.tuple,
+    k_source: tma.tensor_descriptor,
+    v_source: tma.tensor_descriptor,
+    G: Geometry,
+    S: Shape,
+) -> None:
+    DTYPE: gl.constexpr = k_source.dtype
+    job, zero = _own_job(call, lengths, G), gl.to_tensor(0)
+    tile = open_private(DTYPE, G.ROWS, S.WIDTH)
+    stream = Stream(
+        arm(open_inlet(DTYPE, 1 + S.LOOKAHEAD, G.KEYS, S.WIDTH)),
+        arm(open_inlet(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.KEYS, S.WIDTH)),
+        job.end_block - job.first_block,
+    )
+    fence_async_shared()
+    wait_for_previous_kernel(G)
+    let_next_kernel_start(G)
+    _fetch(stream.k, k_source, job, zero, G)
+    load_strip(strip_pointers(call.q, job, zero, G.ROWS, G), (tile,), zero, zero, S.DIM)
+    async_copy.commit_group()
+    for step in range(S.LOOKAHEAD):
+        keep_loop_rolled()
+        _fetch(stream.v, v_source, job, step, G)
+        _fetch(stream.k, k_source, job, step + 1, G)
+    _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, G)
+
+    out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
+
+    normaliser, lse = softmax_end(peak, gl.sum(totals, 1), scoring.unit)
+    if scoring.dropout.seed is not None:
+        normaliser *= scoring.dropout.gain
+    ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
+    rows = tile_rows(job.row, gl.arange(0, G.ROWS, ROW), job.head, job.sequence, G)
+    share = conclude(call.results, job.request, job.sequence, rows, gl.convert_layout(lse, ROW))
+    buffer(tile, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
+    thread_barrier()
+    store_strip(strip_pointers(call.results.out, job, zero, G.ROWS, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
+
+
+@gluon.jit
+def _own_job(call: Call, lengths: gl.tuple, G: gl.constexpr) -> Job:
+    """The last tiles go first, since under a causal band they take longest."""
+    zero, none, tile = gl.to_tensor(0), gl.to_tensor(NONE), gl.num_programs(2) - 1 - gl.program_id(2)
+    sequence = Sequence(zero, reveal(lengths[0]), zero, reveal(lengths[1]))
+    first, end = tile_blocks(tile, sequence, call.band, G)
+    return Job(gl.program_id(1), gl.program_id(0), tile * G.ROWS, first, end, sequence, none, none, none)
+
+
+@gluon.jit
+def _fetch(inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.tensor, G: gl.constexpr) -> None:
+    """Asks for a step's block, if there is such a step."""
+    block = job.end_block - 1 - step
+    if block >= job.first_block:
+        tma_load(source, (job.request, job.head, block * G.KEYS, 0), expect_copies(inlet, step), as_box(inlet, step))
+
+
+@gluon.jit
+def _attend(
+    call: Call,
+    scoring: Scoring,
+    job: Job,
+    queries: gl.shared_memory_descriptor,
+    stream: Stream,
+    k_source: tma.tensor_descriptor,
+    v_source: tma.tensor_descriptor,
+    G: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tuple:
+    """A step's softmax runs beside the previous block's product with V.
+
+    Step -1 computes on whatever the buffers hold, to bring the loop's code into the cache while the data is on its way.
+    """
+    OUT: gl.constexpr = accumulator_layout(S.WIDTH)
+    SCORES: gl.constexpr = accumulator_layout(G.KEYS)
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
+    out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), gl.zeros([G.ROWS, G.KEYS], queries.dtype, WEIGHTS)
+    no_peak = gl.full([G.ROWS], NO_KEY_YET, gl.float32, gl.SliceLayout(1, SCORES))
+    no_totals = gl.zeros([G.ROWS, 8], gl.float32, SCORES)
+    peak, totals = no_peak, no_totals
+    inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.band, None, G)
+    for step in range(-S.WARM, stream.steps):
+        block = job.end_block - 1 - step
+        if step == 0:
+            peak, totals = no_peak, no_totals
+            async_copy.wait_group(0)
+            fence_async_shared()
+            thread_barrier()
+        wait_full(stream.k, step, step >= 0)
+        unused = gl.zeros([G.ROWS, G.KEYS], gl.float32, SCORES)
+        k = buffer(stream.k, step).permute((1, 0))
+        pending_scores = warpgroup_mma(queries, k, unused, use_acc=False, is_async=True)
+        wait_full(stream.v, step - 1, step > 0)
+        pending_out = warpgroup_mma(weights, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
+        if S.LOOKAHEAD > 0:
+            _refill(stream, k_source, v_source, job, step - 1, G)
+
+        scores = cap(warpgroup_mma_wait(1, deps=[pending_scores]), scoring)
+        if (block >= inner_end) | (G.WINDOWED and block < inner_first):
+            if G.WINDOWED:
+                if step >= 0:
+                    clear_foreign_values(stream.v, step, call, job.sequence, block * G.KEYS, G)
+            scores = mask_scores(scores, call, job.sequence, job.row, block * G.KEYS, G)
+        exponents, decay, peak = softmax_step(scores, row_maxima(scores), peak, scoring.unit, SLACK)
+        fresh = gl.exp2(exponents)
+        totals = fma(totals, decay[:, None], column_sums(fresh))
+        if scoring.dropout.seed is not None:
+            fresh = drop(fresh, scoring.dropout, job, block, 0, G)
+        scheduling_fence(block)
+
+        out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
+        if S.LOOKAHEAD == 0:
+            _refill(stream, k_source, v_source, job, step, G)
+        out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
+        weights = gl.convert_layout(fresh.to(queries.dtype), WEIGHTS)
+
+    last = stream.steps - 1
+    wait_full(stream.v, last)
+    pending_out = warpgroup_mma(weights, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)
+    return warpgroup_mma_wait(0, deps=[pending_out, weights])[0], peak, totals
+
+
+@gluon.jit
+def _refill(
+    stream: Stream,
+    k_source: tma.tensor_descriptor,
+    v_source: tma.tensor_descriptor,
+    job: Job,
+    done: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    """The buffers that step `done` has read: its keys', and the values' of the step before."""
+    thread_barrier()
+    if done >= 0:
+        _fetch(stream.k, k_source, job, done + stream.k.buffers.shape[0], G)
+        ahead = done - 1 + stream.v.buffers.shape[0]
+        if ahead >= stream.k.buffers.shape[0]:
+            _fetch(stream.v, v_source, job, ahead, G)
+
+
+def launch(problem: Problem, tiling: Tiling, tuning: tuple[int, ...], operands: Operands) -> None:
+    lookahead, warm, registers = tuning
+    width = whole_width(problem)
+    launch_kernel(
+        hopper_whole_k,
+        (problem.kv_heads, problem.batch, tiles_per_head(problem, tiling)),
+        call_record(problem, operands, None),
+        scoring_record(problem, operands),
+        (opaque(problem.q_rows), opaque(problem.kv_rows)),
+        descriptor(operands.k, tiling.keys, width),
+        descriptor(operands.v, tiling.keys, width),
+        geometry(problem, tiling),
+        constants(Shape, problem.dim, problem.v_dim, width, lookahead, warm),
+        num_warps=4,
+        **launch_options(tiling.chained, registers),
+    )
