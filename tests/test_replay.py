@@ -33,3 +33,15 @@ def test_replays_are_right_on_a_gpu(gpu_backend, monkeypatch):
     with ThreadPoolExecutor(1) as thread:  # which has no CUDA context yet
         results = thread.submit(rapt.varlen_attention, **first.arguments, **options).result()
     checks.assert_right(first, *results, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("pipeline", ["hopper.forward", "hopper.whole_k"])
+def test_a_new_thread_s_first_launch_may_need_tma(pipeline):
+    call = calls.dense(calls.random_sequences([(70, 300)], "cuda", calls.SERVING))
+    options = {"return_lse": True, "pipeline": pipeline}
+    rapt.attention(**call.arguments, **options)  # leaves the kernel loaded, and memory in the allocator's cache
+    with ThreadPoolExecutor(1) as thread:
+        results = thread.submit(rapt.attention, **call.arguments, **options, causal=True).result()
+    checks.assert_right(call, *results, causal=True)

@@ -54,7 +54,7 @@ def h100(monkeypatch):
     monkeypatch.setattr(Selection, "launch", lambda selection, scratch, operands: fake.launch(selection, operands))
     monkeypatch.setattr(Selection, "schedule", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(hardware, "_stand_ins", [hardware.TARGETS["sm90"]._replace(index=0)])
+    monkeypatch.setattr(hardware, "stand_ins", [hardware.TARGETS["sm90"]._replace(index=0)])
     hardware.device_hardware.cache_clear()
     yield fake
     hardware.device_hardware.cache_clear()

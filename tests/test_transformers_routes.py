@@ -64,10 +64,7 @@ def test_generation_reads_the_cache_in_place(kind, batch, cache, calls):
     pipelines = [call.explain().pipeline for call in calls]
     assert set(pipelines[:2]) <= ON_HOPPER
     for call, pipeline in zip(calls[2:], pipelines[2:], strict=True):
-        assert (
-            pipeline in ON_HOPPER
-            or "when each request has one token" in call.explain().rejected["hopper.forward"]
-        )
+        assert pipeline in ON_HOPPER or "when each request has one token" in call.explain().rejected["hopper.forward"]
     for call, layer in zip(calls[-2:], layers, strict=True):
         assert (storage(call.args[1]), storage(call.args[2])) == (storage(layer.keys), storage(layer.values))
 

@@ -84,7 +84,7 @@ class MockH100:
             self._kernels[kernel.function] = kernel
 
         CompiledKernel._init_handles = load_and_note
-        hardware._stand_ins.append(hardware.TARGETS["sm90"]._replace(index=0))
+        hardware.stand_ins.append(hardware.TARGETS["sm90"]._replace(index=0))
         hardware.device_hardware.cache_clear()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that a replay makes, as `cuda.h` declares them."""
+"""The few calls of NVIDIA's driver that Rapt makes itself, as `cuda.h` declares them."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
@@ -35,6 +35,15 @@ def current_context() -> int | None:
     context = c_void_p()
     driver().cuCtxGetCurrent(byref(context))
     return context.value
+
+
+def ensure_context(index: int) -> None:
+    """Gives a thread that has no context its device's primary one, as CUDA's runtime would at its first launch."""
+    if current_context() is None:
+        device, context = c_int(), c_void_p()
+        driver().cuDeviceGet(byref(device), index)
+        if not driver().cuDevicePrimaryCtxRetain(byref(context), device):
+            driver().cuCtxSetCurrent(context)
 
 
 def parameter_sizes(function: int) -> list[int] | None:

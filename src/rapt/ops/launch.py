@@ -1,12 +1,14 @@
 """What every public call does between describing and launching: memory for results and scratch, and the device."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rapt.ops.driver import ensure_context
 from rapt.pipelines.catalog import select_to_run
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.call import Call
@@ -22,8 +24,12 @@ _STAY = contextlib.nullcontext()
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever the tensors are."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if device.type != "cuda":
+        return _STAY
+    if device.index != torch.cuda.current_device():
         return torch.cuda.device(device)
+    if torch.version.hip is None and os.name == "posix":
+        ensure_context(device.index)  # a new thread has none, and Triton encodes TMA descriptors before it makes one
     return _STAY
 
 

@@ -58,6 +58,7 @@ class Relaunch:
 
     def __init__(self, calls: list[KernelCall], address_count: int, context: int | None) -> None:
         self._context, self._launch = context, driver().cuLaunchKernelEx
+        self._stream = 0
         self._addresses = (c_uint64 * address_count)()
         self._pack_into = struct.Struct(f"{address_count}Q").pack_into
         places = {item for call in calls for item in call.parameters if isinstance(item, Place) and item.offset}
@@ -74,8 +75,11 @@ class Relaunch:
         for follower in self._followers:
             if follower.address != addresses[follower.follows]:
                 follower.move(addresses[follower.follows])
-        for config, arguments in self._launches:
-            config.stream = stream
+        if stream != self._stream:
+            self._stream = stream
+            for config, _ in self._launches:
+                config.stream = stream
+        for _, arguments in self._launches:
             if error := self._launch(*arguments):
                 recover(error, self._context, self._launch, arguments)
 

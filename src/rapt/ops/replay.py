@@ -19,6 +19,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from rapt.ops.driver import current_context
 from rapt.ops.launch import overwritten
@@ -27,7 +28,7 @@ from rapt.ops.relaunch import Relaunch
 from rapt.ops.signature import GUARDS, Key, matcher, sign
 from rapt.pipelines.releases import triton_is_before
 from rapt.problem.audit import audit_wanted
-from rapt.problem.hardware import Hardware, device_hardware, is_capturing
+from rapt.problem.hardware import Hardware, device_hardware, is_capturing, stand_ins
 from rapt.problem.memory import extent
 from rapt.recording import Recording, recording
 
@@ -95,7 +96,7 @@ class _Replay:
             or getattr(self._runtime.launch_exit_hook, "calls", True)
             or forward_ad._current_level >= 0
             or self._current_device() != self._index
-            or device_hardware(self._device) != self._hardware
+            or (stand_ins and stand_ins[-1] != self._hardware)
             or (_RAPT_CHECK in _ENVIRONMENT and audit_wanted(self._device))
             or (self._clashes and self._clash(addresses))
         ):
@@ -142,7 +143,7 @@ class Replays:
 
     def replay(self, arguments: tuple[Any, ...]) -> Results | None:
         """A public call's first step, before any check or cast. None, with nothing done, unless `run` recorded it."""
-        if torch.compiler.is_compiling() or not self._by_key:
+        if is_dynamo_compiling() or not self._by_key:
             return None
         if _len_torch_dispatch_stack() or _is_any_autocast_enabled() or (signed := sign(arguments, self._kept)) is None:
             return None

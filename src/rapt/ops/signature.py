@@ -1,7 +1,7 @@
 """All that a call's validation and decisions follow from, read in as little time as Python allows.
 
-The *key* is hashed: types, scalars, shapes, alignments, and which tensors start at the same address. The rest of what
-is known of the tensors seldom differs under one key, and is quicker to compare than to hash: see `matcher`.
+The *key* is hashed: types, scalars, alignments, which tensors start at the same address and, but in a plan, shapes. The
+rest of what is known of the tensors seldom differs under one key, and is quicker to compare than to hash: see `matcher`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from rapt.problem.memory import VECTOR_BYTES
@@ -49,7 +49,9 @@ def sign(arguments: tuple[Any, ...], kept: tuple[Tensor, ...]) -> tuple[Key, tup
     tensors = form.tensors(arguments)
     try:
         addresses = [*map(_address, tensors + kept)]
-        key = (form, torch.is_grad_enabled(), form.scalars(arguments), *map(_shape, tensors))
+        key: Key = (form, is_grad_enabled(), form.scalars(arguments))
+        if not kept:  # a plan's shapes are fixed, but for the number of pages
+            key += tuple(map(_shape, tensors))
     except RuntimeError:  # a tensor without an address or without a shape
         return None
     if reduce(or_, addresses) % VECTOR_BYTES or len({0, *addresses}) <= len(addresses):
@@ -62,7 +64,7 @@ def sign(arguments: tuple[Any, ...], kept: tuple[Tensor, ...]) -> tuple[Key, tup
 
 
 def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tells whether other tensors have these ones' strides, dtypes, devices and flags. It holds no tensor."""
+    """Tells whether other tensors have these ones' shapes, strides, dtypes, devices and flags. It holds no tensor."""
     # PyTorch's check is four times as quick, but fails whenever a tensor is given twice.
     if hasattr(GUARDS, "TensorGuards") and len(set(map(id, tensors))) == len(tensors):
         sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
@@ -72,4 +74,4 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 def _facts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-    return [(x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()) for x in tensors]
+    return [(x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()) for x in tensors]

@@ -70,25 +70,25 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-_stand_ins: list[Hardware] = []
+stand_ins: list[Hardware] = []
 
 
 @contextmanager
 def standing_in(hardware: Hardware) -> Iterator[None]:
     """Makes every device look like `hardware`, to all threads. For compiling ahead of time, where nothing runs."""
-    _stand_ins.append(hardware._replace(index=None))
+    stand_ins.append(hardware._replace(index=None))
     device_hardware.cache_clear()
     try:
         yield
     finally:
-        _stand_ins.pop()
+        stand_ins.pop()
         device_hardware.cache_clear()
 
 
 @cache
 def device_hardware(device: torch.device) -> Hardware:
-    if _stand_ins:
-        return _stand_ins[-1]
+    if stand_ins:
+        return stand_ins[-1]
     has_triton = importlib.util.find_spec("triton") is not None
     interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     if has_triton and interpreting and device.type in ("cpu", "cuda"):
