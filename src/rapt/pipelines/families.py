@@ -64,7 +64,7 @@ _ATTENTION = Family(
     catalog.PIPELINES,
     COMMON_CALL,
     {name: {"dtype": dtype, "kv_dtype": dtype} for name, dtype in DTYPES.items()},
-    ((64, 64), (128, 128), (256, 256), (96, 96), (192, 128), (512, 512), (576, 512)),
+    ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)),
     _UNPAGED | _PAGED,
     (
         *_SHARED_FEATURES,

@@ -91,7 +91,8 @@ def support_rows(machines: Iterable[Hardware]) -> list[tuple[str, ...]]:
 
 def _summary(taken: list[Point], asked: list[Point]) -> tuple[str, ...]:
     dtypes, dims, calls, features = (dict.fromkeys(axis) for axis in zip(*taken, strict=True))
-    lacking = dict.fromkeys(point.feature for point in asked if point.feature not in (*features, PLAIN, EVERYTHING))
+    wanted = (point.feature for point in asked if point.call in calls)
+    lacking = dict.fromkeys(feature for feature in wanted if feature not in (*features, PLAIN, EVERYTHING))
     # Those that it takes in other dtypes, or with some feature, and not in a plain call.
     plain = {(point.dtype, point.dims) for point in taken if point.feature == PLAIN}
     gaps = "".join(f"; not {own} in {dtype}" for dtype, own in product(dtypes, dims) if (dtype, own) not in plain)
