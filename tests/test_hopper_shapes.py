@@ -103,3 +103,28 @@ def test_a_bias_that_tma_cannot_bring_goes_to_portable(shape, dtype):
     report = rapt.explain(rapt.attention, q, k, k, bias=torch.empty(shape, dtype=dtype, device="meta"), target="sm90")
     assert report.pipeline == "portable.forward"
     assert "needs a bias of q's dtype" in report.rejected["hopper.forward"]
+
+
+def explain(queries, keys, heads, kv_heads, **options):
+    q, k = (
+        torch.empty(1, *sizes, 128, dtype=torch.bfloat16, device="meta")
+        for sizes in ((queries, heads), (keys, kv_heads))
+    )
+    return rapt.explain(rapt.attention, q, k, k, target="sm90", **options)
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(2, 32), (64, 8)])
+def test_few_queries_on_many_keys_are_split(queries, heads):
+    report = explain(queries, 1 << 17, heads, 8)
+    assert report.pipeline == "hopper.forward" and report.workspace_bytes > 0
+
+
+@pytest.mark.parametrize(("kv_heads", "options"), [(8, {}), (8, {"causal": True}), (4, {"window": (1024, 0)})])
+def test_a_long_backward_pass_takes_no_scratch_for_shares(kv_heads, options):
+    grouped, plain = (explain(1 << 16, 1 << 16, 32, own, **options) for own in (kv_heads, 32))
+    assert grouped.backward_workspace_bytes == plain.backward_workspace_bytes
+
+
+def test_an_invariant_call_is_never_sliced():
+    call = calls.paged(calls.random_sequences([(3, 40)], "cpu", Geometry(v_dim=512)))
+    assert rapt.explain(call.fn, **call.arguments, invariant=True, target="sm90").pipeline == "portable.forward"

@@ -83,7 +83,7 @@ RULES = (
     *SHARED_RULES,
     dims_up_to(512),
     Rule(
-        lambda problem, _: not problem.invariant or key_width(problem) <= 256,
+        lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
         "takes invariant=True only up to head dim 256",
     ),
     Rule(

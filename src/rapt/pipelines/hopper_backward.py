@@ -1,6 +1,5 @@
 """The `hopper` back end's backward pipeline."""
 
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div
+from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div, reach
 from rapt.workspace import Workspace
 
 # Padded head dims: keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
@@ -50,9 +49,10 @@ class Scratch(NamedTuple):
 def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
     """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
     programs = key_places(problem, keys) * problem.kv_heads * shares
-    tiles = query_places(problem, BACKWARD_TOKENS) / problem.batch
+    all_tiles = query_places(problem, BACKWARD_TOKENS) / problem.batch
+    tiles = min(all_tiles, (reach(problem.band.left) + reach(problem.band.right) + keys) / BACKWARD_TOKENS)
     overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
-    is_ramp = problem.band.right is not None
+    is_ramp = problem.band.right is not None and 2 * tiles > all_tiles
     mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
     if not (is_ramp or problem.ragged_q or problem.ragged_kv):
         return ceil_div(programs, hardware.processors) * mean
@@ -61,9 +61,15 @@ def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> floa
     return max(longest, programs * mean / hardware.processors) + longest / 8
 
 
+def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
+    """The fewest that are nearly as quick as any, since each takes an fp32 dK and dV of scratch."""
+    steps = {shares: _steps(problem, hardware, keys, shares) for shares in range(1, problem.group + 1)}
+    return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
+
+
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
     keys, stages = _BLOCKS[backward_widths(problem)]
-    shares = EXPERIMENT.get("shares") or min(range(1, problem.group + 1), key=partial(_steps, problem, hardware, keys))
+    shares = EXPERIMENT.get("shares") or _shares(problem, hardware, keys)
     if problem.band.right is None:
         return KeySweep(keys, stages, shares, 1)
     # Two waves of programs are enough for the short ones to level out the long.

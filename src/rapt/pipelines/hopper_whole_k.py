@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rapt.pipelines import hopper, portable_whole_k
+from rapt.pipelines import hopper, portable_whole_k, tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Addressing, Operands, Problem
@@ -67,7 +67,10 @@ RULES = (
 PREFERENCES = (
     portable_whole_k.NOT_DECODE,
     Rule(_all_tiles_run_at_once, "is for calls so small that all their 64-row tiles run at once"),
-    portable_whole_k.SPLITTING_DOES_NOT_FILL,
+    Rule(
+        lambda problem, hardware: not tiled.splitting_pays(problem, Tiling(128, 0, hardware.processors)),
+        "cannot split keys, and these are so many that it pays",
+    ),
 )
 
 FORWARD = Pipeline(

@@ -58,14 +58,11 @@ RULES = (
 )
 
 NOT_DECODE = Rule(lambda problem, _: not portable.is_decode(problem), "has tiles too tall for one token a request")
-SPLITTING_DOES_NOT_FILL = Rule(
-    _splitting_does_not_fill, "gains nothing where the keys are so many that splitting them fills the GPU"
-)
 PREFERENCES = (
     Rule(lambda problem, _: not problem.page_size, "would give a server's small steps a kernel of their own"),
     NOT_DECODE,
     Rule(_underfilled, "is for calls that leave half of a GPU idle with 128-row tiles"),
-    SPLITTING_DOES_NOT_FILL,
+    Rule(_splitting_does_not_fill, "gains nothing where the keys are so many that splitting them fills the GPU"),
     Rule(
         lambda problem, hardware: not _takes_dims(problem, hardware) or _default_tile(problem, hardware).keys >= 32,
         "has too little shared memory for blocks of 32 keys",
