@@ -36,7 +36,7 @@ def test_causal(whole_k, lengths):
 
 @pytest.mark.parametrize(("dim", "lookahead"), [(256, 2), (80, 1), (64, 0)])
 def test_options_at_each_lookahead(whole_k, dim, lookahead, monkeypatch):
-    monkeypatch.setattr(hopper_whole_k, "_choices", lambda *_: [hopper_whole_k.Tile(64, lookahead)])
+    monkeypatch.setattr(hopper_whole_k, "_TILES", [hopper_whole_k.Tile(lookahead)])
     call = calls.dense(sequences(whole_k, [(25, 460)] * 2, dim), "bhsd")
     for name in "kv":
         call.arguments[name][:, :, :135] = torch.nan  # left of every row's window

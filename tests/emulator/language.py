@@ -178,6 +178,10 @@ def _saturated(values):
     return numpy.nan_to_num(values).clip(0, 1)
 
 
+def _paired(low, high):
+    return _tensor(numpy.stack([_array(low), _array(high)], -1).astype(numpy.float16).view(numpy.int32)[..., 0])
+
+
 def _assert_reached(counter, count):
     assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
 
@@ -185,6 +189,8 @@ def _assert_reached(counter, count):
 # By a part of the assembly that tells it from the others.
 _ASSEMBLY = {
     "shfl.sync.idx": lambda value: value,
+    "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
+    "cvt.rn.f16x2": _paired,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),
@@ -200,6 +206,9 @@ def inline_asm_elementwise(assembly, constraints, operands, dtype, is_pure, pack
         number, wanted = map(_int, operands or (int(barrier[2]), True))
         if wanted:
             running.machine.named_barrier(number, int(barrier[3]), barrier[1] == "sync")
+        return None
+    if bound := re.search(r"set\.gt\.u32\.f32 a, a, (\d+)", assembly):
+        running.machine.current.carry = bool((_array(operands[0]) > int(bound[1])).any())
         return None
     (meaning,) = (meaning for part, meaning in _ASSEMBLY.items() if part in assembly)
     return meaning(*operands)

@@ -14,7 +14,7 @@ class Partition:
     def __init__(self, name, warps):
         self.name, self.warps = name, warps
         self.can_go_on, self.waits_for = lambda: True, "its start"
-        self.copies, self.products, self.stores = [], [], []
+        self.copies, self.products, self.stores, self.carry = [], [], [], False
         self.gate, self.done, self.result, self.error = threading.Semaphore(0), False, None, None
 
 

@@ -6,37 +6,29 @@ from rapt.pipelines import hopper, portable_whole_k, tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Addressing, Operands, Problem
-from rapt.problem.tiling import Tiling, most_tiles, tiles_per_head, whole_width
+from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, most_tiles, tiles_per_head, whole_width
 
 _MOST_ON_AN_AXIS = 65_535  # of a grid's second and third
 
 
 class Tile(NamedTuple):
-    keys: int
     lookahead: int  # blocks of keys that are on their way while one is multiplied
 
 
 class Config(NamedTuple):
     tiling: Tiling
-    tuning: tuple[int, ...]
+    tuning: int  # the lookahead
 
 
-# By padded head dim.
-_TILES = {64: Tile(128, 2), 128: Tile(64, 2), 256: Tile(64, 2)}
-
-
-def _choices(problem: Problem, hardware: Hardware) -> list[Tile]:
-    default = _TILES[whole_width(problem)]
-    other = [default._replace(keys=192 - default.keys)] if whole_width(problem) <= 128 else []
-    return [default, *(default._replace(lookahead=fewer) for fewer in range(default.lookahead)), *other]
+_TILES = [Tile(2), Tile(1), Tile(0)]
+_SHORT = Tiling(WHOLE_K_ROWS, 0, 0)
 
 
 def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
-    tile = Tile(*hopper.EXPERIMENT.get("lean", tile))
-    return Config(
-        Tiling(portable_whole_k.ROWS, tile.keys, hardware.processors, chained=hopper.EXPERIMENT.get("chained", True)),
-        (tile.lookahead, hopper.EXPERIMENT.get("warm", 1), hopper.EXPERIMENT.get("regs")),
-    )
+    """Long blocks are quicker. At head dim 128, only short ones leave an SM room for a second program."""
+    width, is_alone = whole_width(problem), most_tiles(problem, _SHORT) <= hardware.processors
+    keys = 128 if width == 64 or (width == 128 and is_alone) else 64
+    return Config(Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True), tile.lookahead)
 
 
 def _launch(problem: Problem, config: Config, scratch: None, operands: Operands) -> None:
@@ -46,12 +38,12 @@ def _launch(problem: Problem, config: Config, scratch: None, operands: Operands)
 
 
 def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
-    return max(problem.batch, tiles_per_head(problem, Tiling(portable_whole_k.ROWS, 0, 0))) <= _MOST_ON_AN_AXIS
+    return max(problem.batch, tiles_per_head(problem, _SHORT)) <= _MOST_ON_AN_AXIS
 
 
 def _all_tiles_run_at_once(problem: Problem, hardware: Hardware) -> bool:
     resident = 2 if whole_width(problem) <= 128 else 1
-    return most_tiles(problem, Tiling(portable_whole_k.ROWS, 0, 0)) <= resident * hardware.processors
+    return most_tiles(problem, _SHORT) <= resident * hardware.processors
 
 
 RULES = (
@@ -76,10 +68,10 @@ PREFERENCES = (
 FORWARD = Pipeline(
     "hopper.whole_k",
     RULES,
-    lambda problem, hardware: _configure_tile(problem, hardware, _choices(problem, hardware)[0]),
+    lambda problem, hardware: _configure_tile(problem, hardware, _TILES[0]),
     lambda *_: None,
     lambda *_: None,
     _launch,
     PREFERENCES,
-    Tiles(_choices, _configure_tile),
+    Tiles(lambda *_: _TILES, _configure_tile),
 )

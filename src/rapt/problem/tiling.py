@@ -14,6 +14,8 @@ from rapt.problem.spec import MAX_ROWS, Problem
 ITEM_WORDS = 12
 # The query tokens of a step of the Hopper backward kernel.
 BACKWARD_TOKENS = 64
+# The rows of a tile of either whole-K pipeline.
+WHOLE_K_ROWS = 64
 # Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
 SEGMENT_KEYS = 1024
 OCTAVE_BITS = 3
@@ -107,7 +109,7 @@ def backward_widths(problem: Problem) -> tuple[int, int]:
 
 def whole_width(problem: Problem) -> int:
     """Likewise for the whole-K kernel, which has one width for both."""
-    return max(next_power_of_2(max(problem.dim, problem.v_dim)), 64)
+    return backward_widths(problem)[0]
 
 
 def value_slices(problem: Problem) -> int:

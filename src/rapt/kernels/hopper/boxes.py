@@ -29,7 +29,7 @@ def bias_descriptor(bias: Tensor, box_rows: int) -> TensorDescriptor:
 
 
 def bounded_descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
-    """Likewise, for boxes that hold any number of rows and otherwise zeros: see `bounded_box`.
+    """Like `descriptor`, for boxes that hold any number of rows and otherwise zeros: see `bounded_box`.
 
     TMA only clears what lies outside an axis. So one axis picks the first row, and another counts from that row on,
     and is entered below zero. The zeros cannot come last, for that needs a base address before the tensor's, and TMA

@@ -18,7 +18,7 @@ from rapt.kernels.hopper.steering import instruction
 # A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
 PANEL = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32))
+UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 # Of the 16 named barriers, Triton takes two and one for each worker partition.
 _FIRST_RING_BARRIER = gl.constexpr(7)
@@ -107,9 +107,9 @@ def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr)
 
 
 @gluon.jit
-def open_outlet(STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+def open_outlet(STAGES: gl.constexpr, SLABS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
     """fp32 tiles that both warpgroups `hand_over` to one warp, which gives them back by `release`."""
-    buffers = gl.allocate_shared_memory(gl.float32, [STAGES, ROWS, COLUMNS], UNSWIZZLED)
+    buffers = gl.allocate_shared_memory(gl.float32, [STAGES, SLABS, ROWS, COLUMNS], UNSWIZZLED)
     return Channel(buffers, gl.to_tensor(0), _barriers(STAGES))
 
 

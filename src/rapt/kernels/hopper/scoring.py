@@ -25,7 +25,7 @@ def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None =
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
     scoring = plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
-    # Programs hide keys with the least finite bias, which has no base-2 exponent.
+    # Callers hide keys with the least finite bias, which has no base-2 exponent.
     return scoring._replace(unit=None, factor=problem.softcap or problem.scale) if problem.has_bias else scoring
 
 

@@ -1,4 +1,4 @@
-"""Hints and inline assembly that compute nothing, and steer the compiler."""
+"""Hints and inline assembly that steer the compiler, or say what Gluon cannot."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -32,6 +32,33 @@ def pinned(value: gl.tensor) -> gl.tensor:
     """The same int32, through a shuffle: the compiler can neither fold it nor hoist what is derived from it."""
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
     return gl.inline_asm_elementwise(SHUFFLE, "=r,r", [gl.to_tensor(value)], gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
+    """For the index of a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
+    return not_negative >> 31
+
+
+@gluon.constexpr_function
+def _carry_if_above(power: int) -> str:
+    return (
+        "{ .reg .b32 a, b; max.f32 a, $4, $5; max.f32 b, $6, $7; max.f32 a, a, b; "
+        f"set.gt.u32.f32 a, a, {2**power}.0; add.cc.u32 a, a, 1; }}"
+    )
+
+
+@gluon.jit
+def any_in_warp_above(values: gl.tensor, POWER: gl.constexpr) -> gl.tensor:
+    """Of a thread's four fp32 values, against 2**POWER. Warps may differ, so no barrier may depend on it.
+
+    Gluon has no way from a thread's own values to a scalar, so the answer goes by the carry flag.
+    """
+    gl.inline_asm_elementwise(_carry_if_above(POWER), "=r,=r,=r,=r,r,r,r,r", [values], gl.int32, False, 4)
+    VOTE: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 c; addc.u32 c, 0, 0; setp.ne.u32 p, c, 0; vote.sync.any.pred $0, p, 0xffffffff; }"
+    )
+    return gl.inline_asm_elementwise(VOTE, "=b", [], gl.int1, False, 1)
 
 
 @gluon.jit

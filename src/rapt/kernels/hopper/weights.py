@@ -1,34 +1,125 @@
-"""A warpgroup's steps from a block of scores to its weights, which the forward kernels share."""
+"""A warpgroup's steps from a block of scores to its weights, which the forward kernels share.
+
+The softmax is optimistic. A row's *peak* is the maximum of its first block, and later blocks are weighed against that
+with no look at their own. Only if a weight comes near overflow is the block done again, with a higher peak. That leaves
+little in a step but its exponentials.
+"""
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
-from rapt.kernels.common.work import Job
+from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
+from rapt.kernels.hopper.scoring import Scoring
+from rapt.kernels.hopper.steering import any_in_warp_above
+
+
+class Place(NamedTuple):
+    """Of a block of scores, for dropout."""
+
+    job: Any
+    block: Any
+    first_row: Any  # in the tile
+
+
+@gluon.constexpr_function
+def _slack(dtype: gl.dtype) -> int:
+    """Weights may reach 2 to this power."""
+    return 15 if dtype == gl.float16 else 30
 
 
 @gluon.jit
-def row_maxima(scores: gl.tensor) -> gl.tensor:
+def first_peak(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
+    top = _row_maxima(scores)
+    return softmax_step(scores, top, gl.full(top.shape, NO_KEY_YET, gl.float32, top.type.layout), scoring.unit)[2]
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor, peak: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """The weights, `_paired`, and their [rows, 8] sums: each thread adds its own columns."""
+    no_top = gl.full(peak.shape, float("-inf"), gl.float32, peak.type.layout)
+    weights = gl.exp2(softmax_step(scores, no_top, peak, scoring.unit)[0])
+    sums = gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 8]), 1)
+    sums = gl.convert_layout(sums, weights.type.layout, assert_trivial=True)
+    if scoring.dropout.seed is not None:
+        weights = _drop(weights, scoring.dropout, place, G)
+    return _paired(weights, DTYPE), sums
+
+
+@gluon.jit
+def _paired(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounded, two to a word. LLVM would put the rounding off, and take 16-bit values apart where two paths meet."""
+    ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    halves = weights.reshape([weights.shape[0], weights.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [halves[0], halves[1]], gl.int32, False, 1)
+
+
+@gluon.jit
+def no_weights(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, G.KEYS], gl.int32, LAYOUT).reshape([ROWS, G.KEYS // 2, 2]).split()[0]
+
+
+@gluon.jit
+def as_operand(pairs: gl.tensor, DTYPE: gl.constexpr, OUT: gl.constexpr) -> gl.tensor:
+    """For the product whose result has the layout OUT. It costs no instruction."""
+    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).reshape([pairs.shape[0], 2 * pairs.shape[1]])
+    return gl.convert_layout(halves.to(DTYPE, bitcast=True), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def settle(
+    scores: gl.tensor,
+    weighed: gl.tuple,
+    out: gl.tensor,
+    peak: gl.tensor,
+    totals: gl.tensor,
+    scoring: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """Counts a weighed block, after doing it again if it must. Returns the weights, `out`, the peak and the totals.
+
+    Each warp decides for itself. A row's peak moves only if its own weight is too large, which always sets off the
+    test, so its bits do not depend on the other rows.
+    """
+    weights, sums = weighed
+    SLACK: gl.constexpr = _slack(DTYPE)
+    if any_in_warp_above(sums, SLACK - 1):
+        decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, SLACK)[1:]
+        out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None]
+        totals *= decay[:, None]
+        weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
+    return weights, out, peak, totals + sums
+
+
+@gluon.jit
+def end_of_rows(peak: gl.tensor, totals: gl.tensor, scoring: Scoring) -> gl.tuple:
+    """The factor that turns the rows' sums into their output, and their LSE."""
+    normaliser, lse = softmax_end(peak, gl.sum(totals, 1), scoring.unit)
+    if scoring.dropout.seed is not None:
+        normaliser *= scoring.dropout.gain
+    return normaliser, lse
+
+
+@gluon.jit
+def _row_maxima(scores: gl.tensor) -> gl.tensor:
     """In two stages, since one would be a single chain of dependent instructions for each row."""
     maxima = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 16, 16]), 1), 1)
     return gl.convert_layout(maxima, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
 
 
 @gluon.jit
-def column_sums(weights: gl.tensor) -> gl.tensor:
-    """[rows, 8]: each thread adds its own columns, and the threads meet once, at the job's end."""
-    sums = gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 8]), 1)
-    return gl.convert_layout(sums, weights.type.layout, assert_trivial=True)
-
-
-@gluon.jit
-def drop(
-    weights: gl.tensor, dropout: Dropout, job: Job, block: gl.tensor, FIRST_ROW: gl.constexpr, G: gl.constexpr
-) -> gl.tensor:
+def _drop(weights: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = weights.type.layout
-    in_tile = FIRST_ROW + gl.arange(0, weights.shape[0], gl.SliceLayout(1, LAYOUT))
+    job = place.job
+    in_tile = place.first_row + gl.arange(0, weights.shape[0], gl.SliceLayout(1, LAYOUT))
     rows = tile_rows(job.row, in_tile, job.head, job.sequence, G)
-    keys = column_codes(dropout, job.request, block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
+    keys = column_codes(dropout, job.request, place.block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
     tokens = row_codes(dropout, job.request, rows.head, rows.token)
     return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)

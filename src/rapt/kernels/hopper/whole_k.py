@@ -21,17 +21,16 @@ from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.mask import Sequence, inner_blocks, tile_blocks
 from rapt.kernels.common.results import conclude, tile_rows
-from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.work import NONE, Job
-from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
+from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.boxes import descriptor
 from rapt.kernels.hopper.channel import Channel, arm, as_box, buffer, expect_copies, open_inlet, open_private, wait_full
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
-from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
-from rapt.kernels.hopper.weights import column_sums, drop, row_maxima
+from rapt.kernels.hopper.weights import Place, as_operand, end_of_rows, first_peak, no_weights, settle, weigh
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, tiles_per_head, whole_width
 from rapt.recording import launch_kernel
@@ -44,7 +43,6 @@ class Shape(NamedTuple):
     V_DIM: Any
     WIDTH: Any
     LOOKAHEAD: Any  # blocks of keys that are on their way while one is multiplied
-    WARM: Any
 
 
 class Stream(NamedTuple):
@@ -87,9 +85,7 @@ def hopper_whole_k(
 
     out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
 
-    normaliser, lse = softmax_end(peak, gl.sum(totals, 1), scoring.unit)
-    if scoring.dropout.seed is not None:
-        normaliser *= scoring.dropout.gain
+    normaliser, lse = end_of_rows(peak, totals, scoring)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     rows = tile_rows(job.row, gl.arange(0, G.ROWS, ROW), job.head, job.sequence, G)
     share = conclude(call.results, job.request, job.sequence, rows, gl.convert_layout(lse, ROW))
@@ -127,57 +123,54 @@ def _attend(
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
-    """A step's softmax runs beside the previous block's product with V.
-
-    Step -1 computes on whatever the buffers hold, to bring the loop's code into the cache while the data is on its way.
-    """
+    """A step's exponentials run beside the previous block's product with V. The first step's product is dropped."""
     OUT: gl.constexpr = accumulator_layout(S.WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
-    out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), gl.zeros([G.ROWS, G.KEYS], queries.dtype, WEIGHTS)
-    no_peak = gl.full([G.ROWS], NO_KEY_YET, gl.float32, gl.SliceLayout(1, SCORES))
-    no_totals = gl.zeros([G.ROWS, 8], gl.float32, SCORES)
-    peak, totals = no_peak, no_totals
+    DTYPE: gl.constexpr = queries.dtype
+    out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), no_weights(SCORES, G.ROWS, G)
+    peak, totals = gl.zeros([G.ROWS], gl.float32, gl.SliceLayout(1, SCORES)), gl.zeros([G.ROWS, 8], gl.float32, SCORES)
     inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.band, None, G)
-    for step in range(-S.WARM, stream.steps):
+    async_copy.wait_group(0)
+    fence_async_shared()
+    thread_barrier()
+    for step in range(stream.steps):
+        keep_loop_rolled()
         block = job.end_block - 1 - step
-        if step == 0:
-            peak, totals = no_peak, no_totals
-            async_copy.wait_group(0)
-            fence_async_shared()
-            thread_barrier()
-        wait_full(stream.k, step, step >= 0)
+        wait_full(stream.k, step)
         unused = gl.zeros([G.ROWS, G.KEYS], gl.float32, SCORES)
         k = buffer(stream.k, step).permute((1, 0))
         pending_scores = warpgroup_mma(queries, k, unused, use_acc=False, is_async=True)
         wait_full(stream.v, step - 1, step > 0)
-        pending_out = warpgroup_mma(weights, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
+        operand = as_operand(weights, DTYPE, OUT)
+        pending_out = warpgroup_mma(operand, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
         if S.LOOKAHEAD > 0:
             _refill(stream, k_source, v_source, job, step - 1, G)
 
         scores = cap(warpgroup_mma_wait(1, deps=[pending_scores]), scoring)
-        if (block >= inner_end) | (G.WINDOWED and block < inner_first):
-            if G.WINDOWED:
-                if step >= 0:
+        on_edge = (block >= inner_end) | (G.WINDOWED and block < inner_first)
+        if (step == 0) | on_edge:
+            if on_edge:
+                if G.WINDOWED:
                     clear_foreign_values(stream.v, step, call, job.sequence, block * G.KEYS, G)
-            scores = mask_scores(scores, call, job.sequence, job.row, block * G.KEYS, G)
-        exponents, decay, peak = softmax_step(scores, row_maxima(scores), peak, scoring.unit, SLACK)
-        fresh = gl.exp2(exponents)
-        totals = fma(totals, decay[:, None], column_sums(fresh))
-        if scoring.dropout.seed is not None:
-            fresh = drop(fresh, scoring.dropout, job, block, 0, G)
-        scheduling_fence(block)
+                scores = mask_scores(scores, call, job.sequence, job.row, block * G.KEYS, G)
+            if step == 0:
+                peak = first_peak(scores, scoring)
+        place = Place(job, block, 0)
+        weighed = weigh(scores, peak, scoring, place, DTYPE, G)
+        scheduling_fence(job.end_block - step)
 
-        out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
+        out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
+        # A copy that ptxas cannot drop, or it would find these registers written during the product, and serialise.
+        weighed = weighed[0] | hidden_zero(block), weighed[1]
         if S.LOOKAHEAD == 0:
             _refill(stream, k_source, v_source, job, step, G)
-        out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-        weights = gl.convert_layout(fresh.to(queries.dtype), WEIGHTS)
+        weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
 
     last = stream.steps - 1
     wait_full(stream.v, last)
-    pending_out = warpgroup_mma(weights, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)
-    return warpgroup_mma_wait(0, deps=[pending_out, weights])[0], peak, totals
+    operand = as_operand(weights, DTYPE, OUT)
+    pending_out = warpgroup_mma(operand, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)
+    return warpgroup_mma_wait(0, deps=[pending_out, operand])[0], peak, totals
 
 
 @gluon.jit
@@ -198,8 +191,7 @@ def _refill(
             _fetch(stream.v, v_source, job, ahead, G)
 
 
-def launch(problem: Problem, tiling: Tiling, tuning: tuple[int, ...], operands: Operands) -> None:
-    lookahead, warm, registers = tuning
+def launch(problem: Problem, tiling: Tiling, lookahead: int, operands: Operands) -> None:
     width = whole_width(problem)
     launch_kernel(
         hopper_whole_k,
@@ -210,7 +202,7 @@ def launch(problem: Problem, tiling: Tiling, tuning: tuple[int, ...], operands: 
         descriptor(operands.k, tiling.keys, width),
         descriptor(operands.v, tiling.keys, width),
         geometry(problem, tiling),
-        constants(Shape, problem.dim, problem.v_dim, width, lookahead, warm),
+        constants(Shape, problem.dim, problem.v_dim, width, lookahead),
         num_warps=4,
-        **launch_options(tiling.chained, registers),
+        **launch_options(tiling.chained),
     )

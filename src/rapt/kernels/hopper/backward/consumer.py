@@ -25,6 +25,7 @@ from rapt.kernels.hopper.channel import (
 )
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, cap
+from rapt.kernels.hopper.steering import hidden_zero
 
 
 @gluon.constexpr_function
@@ -75,11 +76,10 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
 
     wait_full(channels.k, zero)
     wait_full(channels.v, zero)
-    offsets, deltas = _statistics(channels, zero, block.steps > 0, head >> 31)
+    offsets, deltas = _statistics(channels, zero, block.steps > 0, hidden_zero(head))
     thread_barrier()
     for step in range(block.steps):
-        # Zero, unknown to the compiler, which would keep every descriptor of a fixed buffer in registers, and spill.
-        fixed = head >> 31
+        fixed = hidden_zero(head)
         q = _receive(channels.q, step)
         pending_scores = _product(channels.k.buffers.index(fixed), q.permute((1, 0)))
         d_out = _receive(channels.d_out, step)

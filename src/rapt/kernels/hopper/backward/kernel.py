@@ -70,7 +70,7 @@ def hopper_backward(
         arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)),
         arm(open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.V_WIDTH, S.Q_STAGES)),
         arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
-        arm(open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1])),
+        arm(open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1], sums.block_shape[2])),
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
     gl.warp_specialize(
@@ -129,6 +129,13 @@ def _store(
     gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])
 
 
+def _sums_descriptor(sums: Tensor, dim: int, width: int) -> TensorDescriptor:
+    """A row holds 16 columns of one warp's tokens. Rows of padding lie outside it: these additions can saturate L2."""
+    box = [TOKENS.value // 16, width // 16, _SUM_COLUMNS]
+    real = sums.view(-1, *box[1:])[:, : -(-dim // 16)]
+    return TensorDescriptor.from_tensor(real, box, UNSWIZZLED.value)
+
+
 def launch(
     problem: Problem,
     sweep: KeySweep,
@@ -146,7 +153,6 @@ def launch(
     counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths = backward_widths(problem)
-    box = [TOKENS.value * widths[0] // _SUM_COLUMNS, _SUM_COLUMNS]
     hopper_backward[(entries * lanes * places,)](
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
@@ -160,7 +166,7 @@ def launch(
         bounded_descriptor(operands.k, sweep.keys),
         bounded_descriptor(operands.v, sweep.keys),
         bounded_descriptor(gradients.out, TOKENS.value),
-        TensorDescriptor.from_tensor(sums.view(-1, _SUM_COLUMNS), box, UNSWIZZLED.value),
+        _sums_descriptor(sums, problem.dim, widths[0]),
         constants(Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.band.left is not None),
         num_warps=8,
         **launch_options(chained=False, registers=168),

@@ -103,7 +103,7 @@ def add_query_gradients(
             if tile < block.previous_end_tile:
                 _wait_for_count(turns.counters + place, block.key // KEYS)
         wait_handed_over(d_q, step)
-        tma_add(sums, [place * d_q.buffers.shape[1], 0], buffer(d_q, step))
+        tma_add(sums, [place * sums.block_shape[0], 0, 0], buffer(d_q, step))
         tma.store_wait(0)
         release(d_q, step)
         if turns.counters is not None:

@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
+from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.work import NONE, Job
-from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout, rescale
+from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.channel import (
     Channel,
     arm,
@@ -27,8 +27,8 @@ from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.scoring import Scoring, cap
-from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
-from rapt.kernels.hopper.weights import column_sums, drop, row_maxima
+from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled
+from rapt.kernels.hopper.weights import Place, as_operand, end_of_rows, first_peak, no_weights, settle, weigh
 
 
 @gluon.jit
@@ -49,12 +49,11 @@ def consume(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     tiles, keys, values = queries[0], rings.k[0], rings.v
-    DIM: gl.constexpr = S.V_WIDTH
-    OUT: gl.constexpr = accumulator_layout(DIM)
+    OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, OUT, 2)
-    out = gl.zeros([ROWS, DIM], gl.float32, OUT)
-    weights = gl.zeros([ROWS, G.KEYS], values.buffers.dtype, WEIGHTS)
+    DTYPE: gl.constexpr = values.buffers.dtype
+    out = gl.zeros([ROWS, S.V_WIDTH], gl.float32, OUT)
+    weights = no_weights(SCORES, ROWS, G)
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
     started, finished, count = 0, 0, 0  # jobs, jobs and blocks
@@ -76,11 +75,11 @@ def consume(
         for part in gl.static_range(len(queries)):
             q, k = buffer(queries[part], started - 1), buffer(rings.k[part], count).permute((1, 0))
             if S.K_WIDTH == 512:
-                # Zero, unknown to the compiler, which would keep all 32 descriptors of a fixed buffer in registers.
-                q = tiles.buffers.index(block >> 31)
+                q = tiles.buffers.index(hidden_zero(block))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)
         wait_full(values, count - 1, weighing_one)
-        pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
+        operand = as_operand(weights, DTYPE, OUT)
+        pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
         pass_turn(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
@@ -90,22 +89,22 @@ def consume(
             wait_full(rings.bias, count, scoring_one)
             bias = columns_of(rings.bias, count, WARPGROUP, G.KEYS).load(SCORES)
             scores = fma(scores, scoring.factor, bias.to(gl.float32))
-        if scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0])):
-            scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
         old_peak = peak
-        peak = gl.where(opening, NO_KEY_YET, peak)
-        exponents, decay, peak = softmax_step(scores, row_maxima(scores), peak, scoring.unit, SLACK)
+        on_edge = scoring_one & ((block >= inner[1]) | (G.WINDOWED and block < inner[0]))
+        if opening | on_edge:
+            if on_edge:
+                scores = _treat_edge(scores, call, posted_job(jobs, started - 1), block, values, count, WARPGROUP, G)
+            if opening:
+                peak = first_peak(scores, scoring)
         # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
         thread_barrier()
         if rings.bias is not None:
             hand_back(rings.bias, count, scoring_one)
-        scheduling_fence(count)
 
-        out, weights = warpgroup_mma_wait(0, deps=[pending_out, weights])
+        out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         hand_back(values, count - 1, weighing_one)
         count += gl.cast(scoring_one, gl.int32)
-        decay = gl.where(opening, 1.0, decay)
-        scored_job, scored_block = posted_job(jobs, started - 1), block
+        place = Place(posted_job(jobs, started - 1), block, WARPGROUP * ROWS)
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
@@ -114,10 +113,8 @@ def consume(
             if opening:
                 if weighing_one:
                     job = posted_job(jobs, finished)
-                    normaliser, lse = softmax_end(old_peak, gl.sum(totals, 1), scoring.unit)
-                    if scoring.dropout.seed is not None:
-                        normaliser *= scoring.dropout.gain
-                    staging = columns_of(tiles, finished, 0, DIM)
+                    normaliser, lse = end_of_rows(old_peak, totals, scoring)
+                    staging = columns_of(tiles, finished, 0, S.V_WIDTH)
                     out = deliver(out, normaliser, lse, call, job, staging, WARPGROUP, G, S)
                     release(tiles, finished)
                     finished += 1
@@ -139,12 +136,8 @@ def consume(
                     started += 1
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
-        out = rescale(out, gl.convert_layout(decay, gl.SliceLayout(1, OUT)))
-        fresh = gl.exp2(exponents)
-        totals = fma(totals, decay[:, None], column_sums(fresh))
-        if scoring.dropout.seed is not None:
-            fresh = drop(fresh, scoring.dropout, scored_job, scored_block, WARPGROUP * ROWS, G)
-        weights = gl.convert_layout(fresh.to(values.buffers.dtype), WEIGHTS)
+        weighed = weigh(scores, peak, scoring, place, DTYPE, G)
+        weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
 
 
 @gluon.jit

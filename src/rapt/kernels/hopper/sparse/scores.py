@@ -82,7 +82,7 @@ def _products(buffers: Buffers, count: gl.tensor, LAYOUT: gl.constexpr, G: gl.co
     wait_full(buffers.rows[0], count)
     fence_async_shared()  # the copies were not TMA's, so the tensor cores would not otherwise be sure to see them
     products = gl.zeros([G.HEADS, G.KEYS], gl.float32, LAYOUT)
-    only_stage = pinned(0)  # or the queries' 32 descriptors are hoisted out of the loop, and spill
+    only_stage = pinned(0)  # as `hidden_zero`, which the compiler would see through here
     for chunk in gl.static_range(len(buffers.rows)):
         keys = buffer(buffers.rows[chunk], count).permute((1, 0))
         queries = buffers.queries[chunk].buffers.index(only_stage)
