@@ -226,5 +226,5 @@ def test_the_drivers_error_is_raised(gpu):
 
 def test_a_kernel_with_other_parameters_is_not_replayed(gpu):
     call, declared = partial(rapt.attention, **dense() | {"scale": 0.125}), parameters._declared_sizes
-    with patch.object(parameters, "_declared_sizes", lambda kernel: [*declared(kernel), 8]):
+    with patch.object(parameters, "_declared_sizes", lambda *asked: [4, *declared(*asked)[:-1]]):
         assert not any(is_replayed(gpu, call) for _ in range(2))

@@ -244,7 +244,7 @@ def test_whole_k_is_timed_with_and_without_lookahead(kernel_backend, monkeypatch
     (result,) = run_case(case, replace(fake_bench(pipelines=[pipeline]), device=kernel_backend.device))
     expected = [(f"rapt {pipeline}", Status.OK), (f"rapt {pipeline} without lookahead", Status.OK)]
     assert [(entry.name, entry.status) for entry in result.entries] == expected
-    assert configs[0].tiling == configs[-1].tiling and configs[0] != configs[-1]
+    assert configs[0].tiling[:2] == configs[-1].tiling[:2] and configs[0] != configs[-1]
 
 
 @pytest.mark.gpu

@@ -43,8 +43,11 @@ class FakeH100:
 
     def launch(self, selection, operands):
         self.launched.append(selection.pipeline.name)
-        stand_in = reference.FORWARD if operands.gradients is None else reference.BACKWARD
-        stand_in.launch(selection.problem, None, None, operands)
+        if isinstance(selection.problem, SparseProblem):
+            attend_sparse(selection.problem, operands)
+        else:
+            stand_in = reference.FORWARD if operands.gradients is None else reference.BACKWARD
+            stand_in.launch(selection.problem, None, None, operands)
         self.faults.get(selection.pipeline.name, lambda operands: None)(operands)
 
 
@@ -61,8 +64,8 @@ def h100(monkeypatch):
 
 
 def small(store=calls.dense, device="cpu", dim=64):
-    """With more heads than the card has processors, so that it is no call for whole-K."""
-    return store(calls.random_sequences([(20, 30)], device, Geometry(136, 136, dim)))
+    """With more heads than the card runs at once, so that it is no call for whole-K."""
+    return store(calls.random_sequences([(20, 30)], device, Geometry(272, 272, dim)))
 
 
 def attend(call, **options):
@@ -229,7 +232,8 @@ def test_doctor_shows_the_check(h100, capsys):
     h100.faults["hopper.backward"] = does_not_compile
     assert run(["doctor"]) == 1
     report = capsys.readouterr().out
-    assert "3.99.0" in report and "sm90, 132 processors" in report and "hopper.forward agrees" in report
+    assert "3.99.0" in report and "sm90, 132 processors" in report
+    assert all(f"hopper.{name} agrees" in report for name in ("forward", "whole_k", "sparse"))
     assert "PROBLEM: hopper.backward: it did not compile" in report
 
 
@@ -250,6 +254,9 @@ def test_the_real_kernels_pass(store, dim):
     assert "hopper.forward" in self_check._trusted
     if store is not calls.paged:
         assert train(call).isfinite().all() and "hopper.backward" in self_check._trusted
+    if store is calls.dense:
+        attend(call, pipeline="hopper.whole_k")
+        assert "hopper.whole_k" in self_check._trusted
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 

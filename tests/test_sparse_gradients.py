@@ -126,3 +126,11 @@ def test_autocast_and_double_backward():
     (d_q,) = torch.autograd.grad(out.square().sum(), arguments["q"], create_graph=True)
     with pytest.raises(rapt.UnsupportedError, match="double backward"):
         d_q.sum().backward()
+
+
+def test_one_key_beside_a_faint_sink(general_backend):
+    """The key's weight is nearly 1, so its gradient is the small difference of two large terms."""
+    call = sparse_calls.random_call([1, 1], general_backend.device, heads=3, dim=64)
+    call.arguments["q"] /= 8
+    sinks = torch.full((3,), -3.0, device=general_backend.device)
+    check_gradients(general_backend, call, sparse_calls.random_incoming(call, False), sinks=sinks)

@@ -14,8 +14,9 @@ import rapt
 from rapt.cli.output import say
 from rapt.pipelines import portable, releases, self_check, tables
 from rapt.pipelines.catalog import PIPELINES, select_backward, select_untuned
-from rapt.pipelines.families import COMMON_CALL
-from rapt.pipelines.trials import backward_trial, forward_trial
+from rapt.pipelines.families import COMMON_CALL, COMMON_SPARSE_CALL
+from rapt.pipelines.sparse import select_sparse
+from rapt.pipelines.trials import backward_trial, forward_trial, sparse_trial
 from rapt.pipelines.variants import support_rows
 from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware
 
@@ -101,9 +102,12 @@ def _checks(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
         return
     proven = releases.triton_release() in releases.RUN_ON_HARDWARE
     yield Finding("self-check", "programs skip it under this Triton" if proven else "each program runs it once")
-    problem = COMMON_CALL
-    chosen = select_untuned(problem, hardware, "hopper.forward"), select_backward(problem, hardware, "hopper")
-    for selection, make_trial in zip(chosen, (forward_trial, backward_trial), strict=True):
+    for selection, make_trial in (
+        (select_untuned(COMMON_CALL, hardware, "hopper.forward"), forward_trial),
+        (select_untuned(COMMON_CALL, hardware, "hopper.whole_k"), forward_trial),
+        (select_backward(COMMON_CALL, hardware, "hopper"), backward_trial),
+        (select_sparse(COMMON_SPARSE_CALL, hardware, "hopper"), sparse_trial),
+    ):
         name = selection.pipeline.name
         try:
             fault = self_check.fault_in(make_trial(selection, hardware, device))

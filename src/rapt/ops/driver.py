@@ -46,13 +46,18 @@ def ensure_context(index: int) -> None:
             driver().cuCtxSetCurrent(context)
 
 
-def parameter_sizes(function: int) -> list[int] | None:
-    """None if the driver cannot tell, as before CUDA 12.4."""
+def parameter_sizes(function: int, count: int) -> list[int] | None:
+    """Of up to `count` parameters: asking for one more is an error, which compute-sanitizer would report.
+
+    None if the driver cannot tell, as before CUDA 12.4.
+    """
     if not hasattr(driver(), "cuFuncGetParamInfo"):
         return None
     sizes: list[int] = []
     offset, size = c_size_t(), c_size_t()
-    while not driver().cuFuncGetParamInfo(c_void_p(function), c_size_t(len(sizes)), byref(offset), byref(size)):
+    for index in range(count):
+        if driver().cuFuncGetParamInfo(c_void_p(function), c_size_t(index), byref(offset), byref(size)):
+            break
         sizes.append(size.value)
     return sizes or None
 

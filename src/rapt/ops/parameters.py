@@ -72,7 +72,7 @@ def kernel_call(launch: Launch, locate: Locator) -> KernelCall:
             raise Unrepeatable(f"{kernel.name} takes a {kind}")
     parameters += [bytes(_POINTER_BYTES)] * 2  # Triton's two kinds of scratch
 
-    sizes, declared = [_size(parameter) for parameter in parameters], _declared_sizes(kernel)
+    sizes, declared = [_size(parameter) for parameter in parameters], _declared_sizes(kernel, len(parameters))
     if declared is not None and sizes != declared:
         raise Unrepeatable(f"{kernel.name} takes parameters of {declared} bytes, not of {sizes}")
     return KernelCall(kernel, (*launch.grid, 1, 1)[:3], parameters)
@@ -105,5 +105,5 @@ def _size(parameter: Parameter) -> int:
 
 
 @lru_cache(maxsize=256)
-def _declared_sizes(kernel: Any) -> list[int] | None:
-    return parameter_sizes(kernel.function)
+def _declared_sizes(kernel: Any, count: int) -> list[int] | None:
+    return parameter_sizes(kernel.function, count)

@@ -42,6 +42,8 @@ class Architecture(NamedTuple):
     reads_shared: bool = False
     # A tall tile's forward kernel may keep one more buffer busy than it loads ahead.
     holds_a_block: bool = False
+    # Its changes of layout were seen to fit in the buffers of a plain, unpaged call, so tuning may fill the rest.
+    reuses_buffers: bool = False
     # Queries stay in shared memory. AMD's only pass through on their way to registers.
     holds_queries: bool = True
     # The first release of Triton that compiles the kernels for it.
@@ -71,8 +73,8 @@ _STAGED_IN_REGISTERS = TileRule(
 AMPERE = Architecture(("sm80",), (_FITS_SHARED_MEMORY,), (_SUMS_FIT_REGISTERS,), lookahead=2)
 # The same instructions in 99 KB of shared memory.
 SMALL_AMPERE = AMPERE._replace(targets=("sm86", "sm89"))
-HOPPER = AMPERE._replace(targets=("sm90",), reads_shared=True, holds_a_block=True)
-BLACKWELL = HOPPER._replace(targets=("sm100",), limits=(_FITS_SHARED_MEMORY, _FITS_TENSOR_MEMORY))
+HOPPER = AMPERE._replace(targets=("sm90",), reads_shared=True, holds_a_block=True, reuses_buffers=True)
+BLACKWELL = HOPPER._replace(targets=("sm100",), reuses_buffers=False, limits=(_FITS_SHARED_MEMORY, _FITS_TENSOR_MEMORY))
 SMALL_BLACKWELL = AMPERE._replace(targets=("sm120",), holds_a_block=True)
 CDNA3 = Architecture(
     ("gfx942",), (_FITS_SHARED_MEMORY,), (_SUMS_FIT_WAVES, _STAGED_IN_REGISTERS), lookahead=1, holds_queries=False

@@ -94,9 +94,10 @@ _ATTENTION_BACKWARD = _ATTENTION._replace(
 )
 
 _LISTS = {"lists": {}, "ragged-lists": {"ragged": True}}
+COMMON_SPARSE_CALL = SparseProblem(torch.bfloat16, 8, 64, 512, 512, rows=4096, longest=640, ragged=False, scale=0.1)
 _SPARSE = Family(
     sparse.PIPELINES,
-    SparseProblem(torch.bfloat16, 8, 64, 512, 512, rows=4096, longest=640, ragged=False, scale=0.1),
+    COMMON_SPARSE_CALL,
     {name: {"dtype": dtype} for name, dtype in DTYPES.items()},
     ((128, 128), (512, 512), (576, 512)),
     _LISTS,

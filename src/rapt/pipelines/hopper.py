@@ -2,11 +2,9 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
-from rapt.pipelines.portable import HAS_TRITON
+from rapt.pipelines.rules import hopper_attention
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, padded_widths, value_slices
@@ -29,7 +27,9 @@ _BLOCKS = {
 }
 _BIAS_BUFFERS = 2
 _BLOCKS_BESIDE_BIAS = {64: (128, Buffers(3, 2, 3)), 128: (128, Buffers(1, 2, 2)), 256: (64, Buffers(1, 2, 2))}
-_VECTOR = 8  # elements in 16 bytes
+# Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
+_RING_BARRIERS = 7
+ROWS = 128
 EXPERIMENT: dict[str, Any] = {}
 
 
@@ -37,51 +37,8 @@ def key_width(problem: Problem) -> int:
     return sum(padded_widths(problem)[:2])
 
 
-def dims_up_to(most: int) -> Rule:
-    return Rule(
-        lambda problem, _: all(dim <= most and dim % _VECTOR == 0 for dim in (problem.dim, problem.v_dim)),
-        f"takes head dims that are multiples of {_VECTOR}, up to {most}, not {{problem.dim}} and {{problem.v_dim}}",
-    )
-
-
-# Those of every Hopper kernel.
-COMMON_RULES = (
-    Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
-    HAS_TRITON,
-    Rule(
-        lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
-    ),
-)
-POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
-# Each buffer of keys or values needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
-_RING_BARRIERS = 7
-
-# Those of the forward and the backward kernel.
-SHARED_RULES = (
-    *COMMON_RULES,
-    Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
-    Rule(
-        lambda problem, _: problem.page_size % 16 == 0,
-        "takes page sizes that are multiples of 16, not {problem.page_size}",
-    ),
-    Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
-    Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes"),
-    POSITIVE_SCALE,
-    Rule(
-        lambda problem, _: problem.kv_aligned,
-        "needs k and v that are not empty, with contiguous rows aligned to 16 bytes",
-    ),
-    Rule(
-        lambda problem, _: problem.q_aligned,
-        "needs q and out with contiguous rows aligned to 16 bytes",
-        varies_by_step=True,
-    ),
-)
-NO_BIAS = Rule(lambda problem, _: not problem.has_bias, "takes no bias")
-
 RULES = (
-    *SHARED_RULES,
-    dims_up_to(512),
+    *hopper_attention(widest=512),
     Rule(
         lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
         "takes invariant=True only up to head dim 256",
@@ -125,13 +82,14 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and key_width(problem) == 128:
         stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
-    return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= _RING_BARRIERS]
+    barriers = _RING_BARRIERS - _BIAS_BUFFERS * problem.has_bias
+    return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
 
 
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
     problem = _as_tiled(problem)
     keys, workers = _block(problem)[0], max(hardware.processors // value_slices(problem), 1)
-    tiling = Tiling(128, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
 

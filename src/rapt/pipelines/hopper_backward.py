@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.pipelines.hopper import EXPERIMENT, NO_BIAS, SHARED_RULES, dims_up_to
+from rapt.pipelines.hopper import EXPERIMENT
 from rapt.pipelines.pipeline import Pipeline, Rule
+from rapt.pipelines.rules import NO_BIAS, hopper_attention
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
@@ -24,8 +25,7 @@ _BLOCKS = {
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
 RULES = (
-    *SHARED_RULES,
-    dims_up_to(256),
+    *hopper_attention(widest=256),
     NO_BIAS,
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
@@ -34,7 +34,7 @@ RULES = (
 
 def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
     rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
-    return rows <= 8 * problem.tokens or rows * problem.heads * problem.dim * 4 <= 256 * MIB
+    return rows <= 8 * problem.tokens or rows * problem.heads * backward_widths(problem)[0] * 4 <= 256 * MIB
 
 
 PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
@@ -58,7 +58,10 @@ def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> floa
         return ceil_div(programs, hardware.processors) * mean
     # Unequal programs run in no waves, but some of the longest is left over at the end.
     longest = tiles * ceil_div(problem.group, shares) + overhead
-    return max(longest, programs * mean / hardware.processors) + longest / 8
+    # They also fall out of step, so the rows of all the heads in flight must stay in L2. Those of two heads each do.
+    overlapping = key_places(problem, keys) / problem.batch < hardware.processors
+    misses = 0.05 * min(max(problem.group / shares - 2, 0), 4) if is_ramp and overlapping else 0
+    return (max(longest, programs * mean / hardware.processors) + longest / 8) * (1 + misses)
 
 
 def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
@@ -72,10 +75,10 @@ def configure(problem: Problem, hardware: Hardware) -> KeySweep:
     shares = EXPERIMENT.get("shares") or _shares(problem, hardware, keys)
     if problem.band.right is None:
         return KeySweep(keys, stages, shares, 1)
-    # Two waves of programs are enough for the short ones to level out the long.
+    # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
     return KeySweep(
-        keys, stages, shares, min(ceil_div(int(EXPERIMENT.get("waves", 2) * hardware.processors), places), lanes)
+        keys, stages, shares, min(ceil_div(int(EXPERIMENT.get("waves", 1) * hardware.processors), places), lanes)
     )
 
 

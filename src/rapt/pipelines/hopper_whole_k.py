@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from rapt.pipelines import hopper, portable_whole_k, tiled
+from rapt.pipelines import hopper, tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
+from rapt.pipelines.rules import NO_BIAS, NOT_DECODE, hopper_attention
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Addressing, Operands, Problem
+from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, most_tiles, tiles_per_head, whole_width
 
 _MOST_ON_AN_AXIS = 65_535  # of a grid's second and third
@@ -47,20 +48,19 @@ def _all_tiles_run_at_once(problem: Problem, hardware: Hardware) -> bool:
 
 
 RULES = (
-    *hopper.SHARED_RULES,
-    hopper.dims_up_to(256),
-    hopper.NO_BIAS,
+    *hopper_attention(widest=256),
+    NO_BIAS,
     Rule(
-        lambda problem, _: problem.addressing is Addressing.DENSE and not (problem.ragged_q or problem.ragged_kv),
+        lambda problem, _: not tiled.has_device_lengths(problem),
         "takes only dense calls without lengths; the planner fills the GPU for the others",
     ),
     Rule(_fits_a_grid, f"takes at most {_MOST_ON_AN_AXIS} requests, and as many tiles a head"),
 )
 PREFERENCES = (
-    portable_whole_k.NOT_DECODE,
+    NOT_DECODE,
     Rule(_all_tiles_run_at_once, "is for calls so small that all their 64-row tiles run at once"),
     Rule(
-        lambda problem, hardware: not tiled.splitting_pays(problem, Tiling(128, 0, hardware.processors)),
+        lambda problem, hardware: not tiled.splitting_pays(problem, Tiling(hopper.ROWS, 0, hardware.processors)),
         "cannot split keys, and these are so many that it pays",
     ),
 )

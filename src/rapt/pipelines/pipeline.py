@@ -33,7 +33,10 @@ class Tiles(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """`configure` makes the config and `lay_out` the scratch; both are opaque to all but the same pipeline."""
+    """`configure` makes the config and `lay_out` the scratch; both are opaque to all but the same pipeline.
+
+    Only the self-check looks inside: it copies a Hopper forward config's `tiling` and `tuning`.
+    """
 
     name: str
     rules: tuple[Rule, ...]

@@ -9,12 +9,12 @@ import torch
 from rapt.pipelines import tiled
 from rapt.pipelines.architectures import Footprint, architecture, converts_fp8, has_compiler, obeys, register_limit
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
+from rapt.pipelines.rules import HAS_TRITON, is_decode
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, Tuning, WorkLists, head_chunks, next_power_of_2
 from rapt.schedule.lists import queued_order
 
-HAS_TRITON = Rule(lambda _, hardware: hardware.has_triton, "needs Triton, which is not installed")
 HAS_COMPILER = Rule(lambda _, hardware: has_compiler(hardware), "needs a newer Triton to compile for {hardware.arch}")
 
 RULES = (
@@ -47,10 +47,6 @@ def _key_bytes(problem: Problem) -> int:
     k_width, v_width = _widths(problem)
     latent = problem.v_in_k and problem.v_dim == head_chunks(problem.dim)[0] < problem.dim
     return (k_width if latent else k_width + v_width) * problem.kv_dtype.itemsize
-
-
-def is_decode(problem: Problem) -> bool:
-    return problem.longest_query == 1 and not problem.ragged_q
 
 
 def tile_of(problem: Problem, rows: int, keys: int, lookahead: int) -> Tile:
@@ -88,6 +84,16 @@ def footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
     widened = keys * _key_bytes(problem) * size if problem.kv_dtype != problem.dtype and rows >= 64 else 0
     shared_bytes = buffers * block + widened + rows * (k_width + weights) * size + 2 * KIB
     return Footprint(shared_bytes, warps, rows, keys, v_width, lookahead)
+
+
+def _close_footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
+    """Without the margins, where they are not needed. Tiles that fill memory so may spill, so they are no defaults."""
+    bound = footprint(problem, hardware, tile)
+    is_plain = not (problem.page_size or problem.has_bias or problem.has_mask) and problem.dtype.itemsize == 2
+    if not (is_plain and architecture(hardware).reuses_buffers and (tile.rows, tile.warps) == (128, 8)):
+        return bound
+    buffers = (tile.lookahead + 1) * tile.keys * _key_bytes(problem) + tile.rows * _widths(problem)[0] * 2
+    return bound._replace(shared_bytes=buffers + 2 * KIB) if tile.lookahead > 1 else bound
 
 
 def fits(problem: Problem, hardware: Hardware, tile: Tile) -> bool:
@@ -131,7 +137,7 @@ def tiles_around(problem: Problem, hardware: Hardware, default: Tile, heights: I
     neighbours = [
         tile
         for tile in map(Tile._make, product(heights, widths, (1, 2, 3), (4, 8)))
-        if obeys(own.limits + own.economies, footprint(problem, hardware, tile), hardware)
+        if obeys(own.limits + own.economies, _close_footprint(problem, hardware, tile), hardware)
     ]
     return list(dict.fromkeys([default, *twins, *neighbours]))
 

@@ -4,16 +4,15 @@ An SM then holds one program, and no other hides its waits. So Q stays on chip, 
 allows, and all of the next block is in flight while this one is multiplied.
 """
 
-import torch
-
 from rapt.pipelines import portable, tiled
 from rapt.pipelines.architectures import architecture
 from rapt.pipelines.pipeline import Rule, Tiles
+from rapt.pipelines.rules import HALF_PRECISION, KEYS_ALIGNED, NO_FP8, NOT_DECODE
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
+from rapt.problem.tiling import WHOLE_K_ROWS as ROWS
 from rapt.problem.tiling import Tiling, most_tiles
 
-ROWS = 64
 # Head dim: the keys of a block, if they fit. A longer block's scores would leave no registers for the sums.
 _KEYS = {64: 128, 128: 128, 256: 64}
 _FEWEST_KEYS = 16
@@ -43,21 +42,15 @@ def _splitting_does_not_fill(problem: Problem, hardware: Hardware) -> bool:
 
 RULES = (
     *portable.RULES,
-    Rule(
-        lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
-    ),
-    Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache"),
+    HALF_PRECISION,
+    NO_FP8,
     Rule(
         _takes_dims, "takes head dims 64, 128 and 256, equal for keys and values, not {problem.dim} and {problem.v_dim}"
     ),
     Rule(lambda problem, _: not problem.invariant, "does not take invariant=True"),
-    Rule(
-        lambda problem, _: problem.kv_aligned,
-        "needs k and v that are not empty, with contiguous rows aligned to 16 bytes",
-    ),
+    KEYS_ALIGNED,
 )
 
-NOT_DECODE = Rule(lambda problem, _: not portable.is_decode(problem), "has tiles too tall for one token a request")
 PREFERENCES = (
     Rule(lambda problem, _: not problem.page_size, "would give a server's small steps a kernel of their own"),
     NOT_DECODE,

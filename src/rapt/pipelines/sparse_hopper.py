@@ -1,15 +1,15 @@
 """The `hopper` back end's pipeline for sparse attention."""
 
 from rapt.pipelines import sparse_split
-from rapt.pipelines.hopper import COMMON_RULES, POSITIVE_SCALE
 from rapt.pipelines.pipeline import Pipeline, Rule
+from rapt.pipelines.rules import EVERY_HOPPER_KERNEL, POSITIVE_SCALE
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults
 from rapt.problem.sweeps import Sweep
 
 RULES = (
-    *COMMON_RULES,
+    *EVERY_HOPPER_KERNEL,
     Rule(
         lambda problem, _: problem.dim in (512, 576) and problem.v_dim == 512,
         "takes head dims 512 and 576 with v_dim 512, not {problem.dim} with {problem.v_dim}",

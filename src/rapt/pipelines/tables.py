@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rapt.pipelines.pipeline import Pipeline
-from rapt.pipelines.portable import is_decode
+from rapt.pipelines.rules import is_decode
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import MAX_HEAD_DIM, Addressing, Band, Problem
 

@@ -25,14 +25,16 @@ class Config(NamedTuple):
     order: DenseOrder | None  # None if the planner makes the work lists
 
 
+def has_device_lengths(problem: Problem) -> bool:
+    return problem.addressing is not Addressing.DENSE or problem.ragged_q or problem.ragged_kv
+
+
 def needs_plan(problem: Problem, tiling: Tiling) -> bool:
-    """Whether lengths are on the device, or so few tiles read so many keys that splitting them pays."""
-    if problem.addressing is not Addressing.DENSE or problem.ragged_q or problem.ragged_kv:
-        return True
-    return splitting_pays(problem, tiling)
+    return has_device_lengths(problem) or splitting_pays(problem, tiling)
 
 
 def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
+    """It does where few tiles read many keys."""
     tiles = most_tiles(problem, tiling)
     idle = -tiles % tiling.workers  # workers, in the last round
     keys = min(problem.kv_rows, reach(problem.band.left) + reach(problem.band.right) + tiling.rows)

@@ -74,7 +74,11 @@ def sparse_backward(
             exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse[:, None] * -LOG2_E)
         # The rounding error of a huge LSE could overflow the weight.
         weights = tl.exp2(tl.minimum(exponents, 0.0))
-        d_scores = weights * (head_products(d_out, kv, V) - delta[:, None]) * slope
+        d_weights = head_products(d_out, kv, V)
+        if length <= KEYS:
+            # With few keys the difference below may nearly cancel, and the rounded output's delta is too coarse.
+            delta = tl.where(lse == float("inf"), 0.0, tl.sum(weights * d_weights, 1) - _lse_gradient(d, rows))
+        d_scores = weights * (d_weights - delta[:, None]) * slope
         d_scores = tl.where(kv.wanted[None, :], d_scores, 0.0)
         d_kv = _row_gradients(d_scores, weights, q, d_out, scoring.scale, K, V)
         if ONLY_BOUNDS:
@@ -87,6 +91,11 @@ def sparse_backward(
 
 
 @triton.jit
+def _lse_gradient(d: Derivatives, rows: Rows) -> tl.tensor:
+    return 0.0 if d.lse is None else tl.load(entry(d.lse, (rows.token, rows.head)))
+
+
+@triton.jit
 def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: tl.constexpr) -> tl.tuple:
     """The LSE, with +inf for a row that has no weights, and the delta. The sinks' kernel reads both from `stats`."""
     out = call.results.out
@@ -96,8 +105,7 @@ def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: t
         values = tl.load(locate(out, 0, rows.token, rows.head)[:, None] + columns * out.strides[3], columns < V.DIM, 0)
         slopes = tl.load(locate(d.out, 0, rows.token, rows.head)[:, None] + columns, columns < V.DIM, 0)
         delta += tl.sum(values.to(tl.float32) * slopes.to(tl.float32), 1)
-    if d.lse is not None:
-        delta -= tl.load(entry(d.lse, (rows.token, rows.head)))
+    delta -= _lse_gradient(d, rows)
     lse = tl.load(entry(call.results.lse, (0, rows.token, rows.head)))
     weighed = rows.real & (lse != float("-inf"))
     lse, delta = tl.where(weighed, lse, float("inf")), tl.where(weighed, delta, 0.0)
