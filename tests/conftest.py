@@ -10,6 +10,7 @@ Triton settles whether a kernel is interpreted when its module is imported, so t
 
 import os
 import zlib
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import interpreter
@@ -70,6 +71,20 @@ def kernel_backend(request):
 @pytest.fixture(params=[PORTABLE, HOPPER])
 def gpu_backend(request):
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        _backend("hopper.forward", "cpu", pytest.mark.interpreter),
+        _backend("hopper.forward", "cuda", *HOPPER.marks),
+    ]
+)
+def hopper(request):
+    """The general Hopper kernel: emulated in the interpreter lane, and real in the GPU lane."""
+    from emulator import emulated_h100
+
+    with emulated_h100() if INTERPRETING else nullcontext():
+        yield request.param
 
 
 @pytest.fixture(params=[TORCH, INTERPRETER])

@@ -1,7 +1,6 @@
 """Head dims that the Hopper kernels pad or slice, and a bias: emulated, and on a GPU."""
 
 import math
-from contextlib import nullcontext
 
 import calls
 import checks
@@ -9,22 +8,9 @@ import gradients
 import pytest
 import torch
 from calls import Geometry
-from conftest import Backend
-from emulator import emulated_h100
 
 import rapt
 from rapt.pipelines import hopper_backward
-
-
-@pytest.fixture(
-    params=[
-        pytest.param("cpu", marks=pytest.mark.interpreter),
-        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper]),
-    ]
-)
-def hopper(request):
-    with emulated_h100() if request.param == "cpu" else nullcontext():
-        yield Backend("hopper.forward", torch.device(request.param))
 
 
 def among_nan(call):

@@ -5,7 +5,6 @@ import checks
 import pytest
 import torch
 from calls import Geometry
-from test_hopper_shapes import hopper  # noqa: F401
 
 KEYS = 520
 
@@ -20,19 +19,19 @@ def rising(device, dtype, nats):
 
 @pytest.mark.parametrize("name", ["hopper.forward", "hopper.whole_k"])
 @pytest.mark.parametrize("nats", [3, 12, 100])
-def test_scores_that_keep_rising(hopper, name, nats):  # noqa: F811
+def test_scores_that_keep_rising(hopper, name, nats):
     for dtype in (torch.float16, torch.bfloat16) if hopper.on_gpu else (torch.float16,):
         checks.check(hopper._replace(name=name), calls.dense([rising(hopper.device, dtype, nats)]))
 
 
-def test_a_bias_that_keeps_rising_after_hidden_keys(hopper):  # noqa: F811
+def test_a_bias_that_keeps_rising_after_hidden_keys(hopper):
     bias = (torch.arange(KEYS, 0, -1) * torch.linspace(0, 0.5, 20)[:, None]).to(hopper.device, torch.float16)
     bias[::2, 300:] = -torch.inf
     sequences = calls.random_sequences([(20, KEYS)], hopper.device, Geometry(1, 1))
     checks.check(hopper, calls.dense(sequences), bias=bias)
 
 
-def test_a_row_s_bits_do_not_depend_on_a_neighbour_that_overflows(hopper):  # noqa: F811
+def test_a_row_s_bits_do_not_depend_on_a_neighbour_that_overflows(hopper):
     steep = rising(hopper.device, torch.float16, 30)
     calm = steep._replace(q=steep.q.clone())
     calm.q[5:, 0, 0] = 0

@@ -1,28 +1,19 @@
 """The Hopper kernel for small dense calls: emulated, and on a GPU."""
 
-from contextlib import nullcontext
-
 import calls
 import checks
 import pytest
 import torch
 from calls import Geometry
 from conftest import Backend
-from emulator import emulated_h100
 
 import rapt
 from rapt.pipelines import hopper_whole_k
 
 
-@pytest.fixture(
-    params=[
-        pytest.param("cpu", marks=pytest.mark.interpreter),
-        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hopper]),
-    ]
-)
-def whole_k(request):
-    with emulated_h100() if request.param == "cpu" else nullcontext():
-        yield Backend("hopper.whole_k", torch.device(request.param))
+@pytest.fixture
+def whole_k(hopper):
+    return hopper._replace(name="hopper.whole_k")
 
 
 def sequences(backend, lengths, dim):
