@@ -1,7 +1,7 @@
 """All that a call's validation and decisions follow from, read in as little time as Python allows.
 
 The *key* is hashed: types, scalars, alignments, which tensors start at the same address and, but in a plan, shapes. The
-rest of what is known of the tensors seldom differs under one key, and is quicker to compare than to hash: see `matcher`.
+rest seldom differs under one key, and is quicker to compare than to hash: see `matcher`.
 """
 
 from collections.abc import Callable, Sequence

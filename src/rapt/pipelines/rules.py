@@ -39,7 +39,8 @@ def hopper_attention(widest: int) -> tuple[Rule, ...]:
         NO_FP8,
         Rule(
             lambda problem, _: all(dim <= widest and dim % _VECTOR == 0 for dim in (problem.dim, problem.v_dim)),
-            f"takes head dims that are multiples of {_VECTOR}, up to {widest}, not {{problem.dim}} and {{problem.v_dim}}",
+            f"takes head dims that are multiples of {_VECTOR}, up to {widest}, "
+            "not {problem.dim} and {problem.v_dim}",
         ),
         Rule(
             lambda problem, _: problem.page_size % 16 == 0,

@@ -85,6 +85,8 @@ def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:
         if batch * queries <= most_rows:
             yield batch, queries, queries
             yield batch, queries, min(most_rows // batch, _MOST_KEYS)
+    # One regime of whole-K lies between one program a processor and two, so it takes every doubling to meet it.
+    yield from ((1 << doublings, 2, 2) for doublings in range(1, 10))
 
 
 def take(model: Model, step: Step) -> None:
