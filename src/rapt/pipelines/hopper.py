@@ -1,6 +1,6 @@
 """The `hopper` back end's attention pipeline."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
@@ -30,7 +30,6 @@ _BLOCKS_BESIDE_BIAS = {64: (128, Buffers(3, 2, 3)), 128: (128, Buffers(1, 2, 2))
 # Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
 _RING_BARRIERS = 7
 ROWS = 128
-EXPERIMENT: dict[str, Any] = {}
 
 
 def key_width(problem: Problem) -> int:

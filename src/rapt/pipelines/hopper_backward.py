@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.pipelines.hopper import EXPERIMENT
 from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.pipelines.rules import NO_BIAS, hopper_attention
 from rapt.problem.hardware import MIB, Hardware
@@ -72,14 +71,12 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
 
 def configure(problem: Problem, hardware: Hardware) -> KeySweep:
     keys, stages = _BLOCKS[backward_widths(problem)]
-    shares = EXPERIMENT.get("shares") or _shares(problem, hardware, keys)
+    shares = _shares(problem, hardware, keys)
     if problem.band.right is None:
         return KeySweep(keys, stages, shares, 1)
     # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    return KeySweep(
-        keys, stages, shares, min(ceil_div(int(EXPERIMENT.get("waves", 1) * hardware.processors), places), lanes)
-    )
+    return KeySweep(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes))
 
 
 def _tiles(problem: Problem) -> int:

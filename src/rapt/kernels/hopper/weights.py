@@ -14,7 +14,7 @@ from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
 from rapt.kernels.hopper.scoring import Scoring
-from rapt.kernels.hopper.steering import any_in_warp_above
+from rapt.kernels.hopper.steering import any_in_warp_above, hidden_zero
 
 
 class Place(NamedTuple):
@@ -57,6 +57,12 @@ def _paired(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
     halves = weights.reshape([weights.shape[0], weights.shape[1] // 2, 2]).split()
     return gl.inline_asm_elementwise(ROUND, "=r,f,f", [halves[0], halves[1]], gl.int32, False, 1)
+
+
+@gluon.jit
+def copied(weighed: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
+    """For weights made while the last ones were multiplied. Sharing their registers, ptxas would serialise that."""
+    return weighed[0] | hidden_zero(not_negative), weighed[1]
 
 
 @gluon.jit

@@ -28,9 +28,9 @@ from rapt.kernels.hopper.channel import Channel, arm, as_box, buffer, expect_cop
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
-from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
 from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
-from rapt.kernels.hopper.weights import Place, as_operand, end_of_rows, first_peak, no_weights, settle, weigh
+from rapt.kernels.hopper.weights import Place, as_operand, copied, end_of_rows, first_peak, no_weights, settle, weigh
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, tiles_per_head, whole_width
 from rapt.recording import launch_kernel
@@ -160,8 +160,7 @@ def _attend(
         scheduling_fence(job.end_block - step)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        # A copy that ptxas cannot drop, or it would find these registers written during the product, and serialise.
-        weighed = weighed[0] | hidden_zero(block), weighed[1]
+        weighed = copied(weighed, block)
         if S.LOOKAHEAD == 0:
             _refill(stream, k_source, v_source, job, step, G)
         weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)

@@ -27,8 +27,8 @@ from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.scoring import Scoring, cap
-from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled
-from rapt.kernels.hopper.weights import Place, as_operand, end_of_rows, first_peak, no_weights, settle, weigh
+from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.weights import Place, as_operand, copied, end_of_rows, first_peak, no_weights, settle, weigh
 
 
 @gluon.jit
@@ -52,6 +52,8 @@ def consume(
     OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     DTYPE: gl.constexpr = values.buffers.dtype
+    # Weighing while the product with V runs takes a second set of weights, and pays where that product is this long.
+    BESIDE_PRODUCT: gl.constexpr = S.V_WIDTH == 128 and rings.bias is None and scoring.dropout.seed is None
     out = gl.zeros([ROWS, S.V_WIDTH], gl.float32, OUT)
     weights = no_weights(SCORES, ROWS, G)
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
@@ -100,15 +102,18 @@ def consume(
         thread_barrier()
         if rings.bias is not None:
             hand_back(rings.bias, count, scoring_one)
+        place = Place(posted_job(jobs, started - 1), block, WARPGROUP * ROWS)
+        if BESIDE_PRODUCT:
+            weighed = weigh(scores, peak, scoring, place, DTYPE, G)
+            scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         hand_back(values, count - 1, weighing_one)
         count += gl.cast(scoring_one, gl.int32)
-        place = Place(posted_job(jobs, started - 1), block, WARPGROUP * ROWS)
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
         scored = scoring_one
-        # All that is rare sits behind one branch, and before the weights, which ptxas only schedules well in one piece.
+        # All that is rare sits behind one branch.
         if opening | closing:
             if opening:
                 if weighing_one:
@@ -136,7 +141,7 @@ def consume(
                     started += 1
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
-        weighed = weigh(scores, peak, scoring, place, DTYPE, G)
+        weighed = copied(weighed, block) if BESIDE_PRODUCT else weigh(scores, peak, scoring, place, DTYPE, G)
         weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
 
 
