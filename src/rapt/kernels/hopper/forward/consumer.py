@@ -52,8 +52,9 @@ def consume(
     OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     DTYPE: gl.constexpr = values.buffers.dtype
-    # Weighing while the product with V runs takes a second set of weights, and pays where that product is this long.
-    BESIDE_PRODUCT: gl.constexpr = S.V_WIDTH == 128 and rings.bias is None and scoring.dropout.seed is None
+    # Weighing while the product with V runs pays at this width. Only plain scores leave it the registers.
+    PLAIN: gl.constexpr = rings.bias is None and scoring.tanh_scale is None and scoring.dropout.seed is None
+    BESIDE_PRODUCT: gl.constexpr = S.V_WIDTH == 128 and PLAIN
     out = gl.zeros([ROWS, S.V_WIDTH], gl.float32, OUT)
     weights = no_weights(SCORES, ROWS, G)
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
