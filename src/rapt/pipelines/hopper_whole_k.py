@@ -19,6 +19,7 @@ class Tile(NamedTuple):
 class Config(NamedTuple):
     tiling: Tiling
     tuning: int  # the lookahead
+    general: Tiling  # `hopper.forward`'s, which takes the smaller batches that split their keys
 
 
 _TILES = [Tile(2), Tile(1), Tile(0)]
@@ -29,13 +30,14 @@ def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
     """Long blocks are quicker. At head dim 128, only short ones leave an SM room for a second program."""
     width, is_alone = whole_width(problem), most_tiles(problem, _SHORT) <= hardware.processors
     keys = 128 if width == 64 or (width == 128 and is_alone) else 64
-    return Config(Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True), tile.lookahead)
+    tiling = Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True)
+    return Config(tiling, tile.lookahead, hopper.configure(problem, hardware).tiling)
 
 
 def _launch(problem: Problem, config: Config, scratch: None, operands: Operands) -> None:
     from rapt.kernels.hopper import whole_k
 
-    whole_k.launch(problem, *config, operands)
+    whole_k.launch(problem, config.tiling, config.tuning, operands)
 
 
 def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
@@ -69,7 +71,7 @@ FORWARD = Pipeline(
     "hopper.whole_k",
     RULES,
     lambda problem, hardware: _configure_tile(problem, hardware, _TILES[0]),
-    lambda *_: None,
+    lambda problem, config, workspace: tiled.take_spare(problem, config.general, workspace),
     lambda *_: None,
     _launch,
     PREFERENCES,

@@ -48,14 +48,18 @@ def can_chain(hardware: Hardware) -> bool:
 def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists | None:
     if config.order is None:
         return lay_out_lists(problem, config.tiling, workspace)
-    if spare := _bytes_of_smaller_batches(problem, config.tiling):
-        workspace.take("spare", (spare,), torch.uint8)
+    take_spare(problem, config.tiling, workspace)
     return None
+
+
+def take_spare(problem: Problem, tiling: Tiling, workspace: Workspace) -> None:
+    """A workspace sized for a dense batch must serve the smaller ones, which may split their keys."""
+    if spare := _bytes_of_smaller_batches(problem, tiling):
+        workspace.take("spare", (spare,), torch.uint8)
 
 
 @lru_cache(maxsize=4096)
 def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
-    """A workspace sized for a dense batch must serve the smaller ones, which may split their keys."""
     # No batch with four tiles for each worker is split.
     most = min(problem.batch, 4 * tiling.workers // max(most_tiles(problem._replace(batch=1), tiling), 1))
     for batch in range(most, 0, -1):
