@@ -37,7 +37,9 @@ class Launch(absent.Launch):
     def barriers_are_live(self):
         """For each array of mbarriers, whether the warp partitions hold it. If not, its bytes go to some buffer."""
         code = self.kernel.asm["ttgir"]
-        held = re.search(r"ttg\.warp_specialize\((.*?)\)", code)[1].split(", ")
+        # Without partitions, a barrier lives until its last wait.
+        holder = r"ttg\.warp_specialize\((.*?)\)" if "ttg.warp_specialize" in code else r"(?s)scf\.for(.*)"
+        held = re.findall(r"%[\w.]+", re.search(holder, code)[1])
         return [name in held for name in re.findall(r"(%\S+) = ttg\.local_alloc : \(\) -> \S+<\d+x1xi64", code)]
 
 

@@ -95,13 +95,36 @@ def settle(
     test, so its bits do not depend on the other rows.
     """
     weights, sums = weighed
-    SLACK: gl.constexpr = _slack(DTYPE)
-    if any_in_warp_above(sums, SLACK - 1):
-        decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, SLACK)[1:]
-        out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None]
-        totals *= decay[:, None]
+    if any_in_warp_above(sums, _slack(DTYPE) - 1):
+        out, peak, totals = _follow_maxima(scores, out, peak, totals, scoring, DTYPE)
         weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
     return weights, out, peak, totals + sums
+
+
+@gluon.jit
+def weigh_carefully(
+    scores: gl.tensor,
+    out: gl.tensor,
+    peak: gl.tensor,
+    totals: gl.tensor,
+    scoring: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """Like `weigh` and `settle`, but it looks at the maxima first, and so need not keep the scores."""
+    out, peak, totals = _follow_maxima(scores, out, peak, totals, scoring, DTYPE)
+    weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
+    return weights, out, peak, totals + sums
+
+
+@gluon.jit
+def _follow_maxima(
+    scores: gl.tensor, out: gl.tensor, peak: gl.tensor, totals: gl.tensor, scoring: Scoring, DTYPE: gl.constexpr
+) -> gl.tuple:
+    """Raises the peaks that this block would overflow, and brings the sums to their scale."""
+    decay, peak = softmax_step(scores, _row_maxima(scores), peak, scoring.unit, _slack(DTYPE))[1:]
+    return out * gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None], peak, totals * decay[:, None]
 
 
 @gluon.jit

@@ -28,7 +28,17 @@ from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
-from rapt.kernels.hopper.weights import Place, as_operand, copied, end_of_rows, first_peak, no_weights, settle, weigh
+from rapt.kernels.hopper.weights import (
+    Place,
+    as_operand,
+    copied,
+    end_of_rows,
+    first_peak,
+    no_weights,
+    settle,
+    weigh,
+    weigh_carefully,
+)
 
 
 @gluon.jit
@@ -77,8 +87,8 @@ def consume(
         pending_scores = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
         for part in gl.static_range(len(queries)):
             q, k = buffer(queries[part], started - 1), buffer(rings.k[part], count).permute((1, 0))
-            if S.K_WIDTH == 512:
-                q = tiles.buffers.index(hidden_zero(block))
+            if S.Q_STAGES == 1:
+                q = queries[part].buffers.index(hidden_zero(block))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)
         wait_full(values, count - 1, weighing_one)
         operand = as_operand(weights, DTYPE, OUT)
@@ -142,8 +152,12 @@ def consume(
                     started += 1
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
-        weighed = copied(weighed, block) if BESIDE_PRODUCT else weigh(scores, peak, scoring, place, DTYPE, G)
-        weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
+        if scoring.dropout.seed is None:
+            weighed = copied(weighed, block) if BESIDE_PRODUCT else weigh(scores, peak, scoring, place, DTYPE, G)
+            weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
+        else:
+            # Its hashes leave no registers to keep the scores for a second try.
+            weights, out, peak, totals = weigh_carefully(scores, out, peak, totals, scoring, place, DTYPE, G)
 
 
 @gluon.jit
