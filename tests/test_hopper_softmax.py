@@ -6,6 +6,8 @@ import pytest
 import torch
 from calls import Geometry
 
+import rapt
+
 KEYS = 520
 
 
@@ -37,3 +39,13 @@ def test_a_row_s_bits_do_not_depend_on_a_neighbour_that_overflows(hopper):
     calm.q[5:, 0, 0] = 0
     results = [checks.run(hopper, calls.paged([own]), invariant=True) for own in (steep, calm)]
     checks.assert_same_bits(*([result[:5] for result in pair] for pair in results))
+
+
+@pytest.mark.parametrize("name", ["hopper.forward", "hopper.whole_k"])
+def test_dropout_on_scores_that_keep_rising(hopper, name):
+    q, k, v = (tensor[None] for tensor in rising(hopper.device, torch.float16, 12))
+    results = []
+    for pipeline in (name, "torch"):
+        torch.manual_seed(1)
+        results.append(rapt.attention(q, k, v, dropout_p=0.3, pipeline=pipeline))
+    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)

@@ -127,9 +127,9 @@ def test_kernels_compile_quietly_and_are_sound(case):
     assert launches
     for launch in launches:
         assert launch.shared_bytes <= TARGETS[CASES[case][0]].shared_bytes, launch.name
-    specialised = [launch for launch in launches if "ttg.warp_specialize" in launch.kernel.asm["ttgir"]]
-    assert specialised or not case.startswith("hopper")
-    for launch in specialised:
+    in_gluon = [launch for launch in launches if launch.function.startswith("hopper_")]
+    assert in_gluon or not case.startswith("hopper")
+    for launch in in_gluon:
         assert set(launch.barriers_are_live) == {True}, launch.name
         assert launch.spilled_bytes <= MOST_SPILLED_BYTES, launch.name
         # Where ptxas cannot overlap the products, it waits after each instruction.
