@@ -37,7 +37,7 @@ def _accumulator(rows: int, columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _product(left: gl.shared_memory_descriptor, right: gl.shared_memory_descriptor) -> Any:
+def _product(left: gl.shared_memory_descriptor | gl.tensor, right: gl.shared_memory_descriptor) -> Any:
     ROWS: gl.constexpr = left.shape[0]
     COLUMNS: gl.constexpr = right.shape[1]
     unused = gl.zeros([ROWS, COLUMNS], gl.float32, _accumulator(ROWS, COLUMNS))
@@ -64,6 +64,8 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
     SUMS: gl.constexpr = _accumulator(KEYS, K_WIDTH)
     # Where the warpgroups share the columns, each needs the other's scores, and takes them from shared memory.
     IN_REGISTERS: gl.constexpr = KEYS == 128
+    # Narrow heads leave registers for K and V, so the first products leave shared memory free for loads and stores.
+    NARROW: gl.constexpr = K_WIDTH == 64
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     shared = gl.allocate_shared_memory(DTYPE, [1 if IN_REGISTERS else 2, KEYS, TOKENS], SWIZZLED)
     sequence = block.sequence
@@ -76,14 +78,20 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
 
     wait_full(channels.k, zero)
     wait_full(channels.v, zero)
-    offsets, deltas = _statistics(channels, zero, block.steps > 0, hidden_zero(head))
+    if NARROW:
+        HELD: gl.constexpr = gl.DotOperandLayout(0, _accumulator(KEYS, TOKENS), 2)
+        held_k, held_v = buffer(channels.k, zero).load(HELD), buffer(channels.v, zero).load(HELD)
+    else:
+        offsets, deltas = _statistics(channels, zero, block.steps > 0, hidden_zero(head))
     thread_barrier()
     for step in range(block.steps):
         fixed = hidden_zero(head)
         q = _receive(channels.q, step)
-        pending_scores = _product(channels.k.buffers.index(fixed), q.permute((1, 0)))
+        pending_scores = _product(held_k if NARROW else channels.k.buffers.index(fixed), q.permute((1, 0)))
+        if NARROW:
+            offsets, deltas = _statistics(channels, step, True, fixed)
         d_out = _receive(channels.d_out, step)
-        v = channels.v.buffers.index(fixed)
+        v = held_v if NARROW else channels.v.buffers.index(fixed)
         if scoring.dropout.seed is None:
             pending_d_weights = warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
         else:
@@ -129,7 +137,8 @@ def consume(block: Block, band: Reach, scoring: Scoring, channels: Channels, WIN
         d_q = own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
         staging = buffer(channels.d_q, step)
         staging.store(register_order(d_q).reshape(staging.shape))
-        offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
+        if not NARROW:
+            offsets, deltas = _statistics(channels, step + 1, step + 1 < block.steps, fixed)
         last_head = head == block.first_head + block.heads - 1
         token, head = gl.where(last_head, token - TOKENS, token), gl.where(last_head, block.first_head, head + 1)
         fence_async_shared()
