@@ -53,6 +53,7 @@ class Shape(NamedTuple):
     PAGE_SIZE: Any
     OPERAND: Any  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
     ONE_LOOP: Any  # mask every block, so that short lists of blocks fill one software pipeline only
+    HOLD_OFFSETS: Any  # a block's row offsets are the same in every block, and are multiplied out once
 
 
 class Cache(NamedTuple):
@@ -164,9 +165,14 @@ def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
-def _locate_keys(tensor: View, outer: tl.tensor, first_row: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """The rows' 64-bit products are the same in every block, and so leave the loop."""
-    return locate(tensor, outer, first_row, head) + row.to(tl.int64) * tensor.strides[1]
+def _locate_keys(
+    tensor: View, outer: tl.tensor, first_row: tl.tensor, row: tl.tensor, head: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    if S.HOLD_OFFSETS:
+        starts = locate(tensor, outer, first_row, head) + row.to(tl.int64) * tensor.strides[1]
+    else:
+        starts = locate(tensor, outer, row, head)
+    return starts
 
 
 @triton.jit
@@ -195,16 +201,18 @@ def _visit(
             wanted = wanted & (keys >= first_key(first, sequence, call.band))
     if call.page_table is None:
         outer, first_row, row = job.request, sequence.kv_start + block * G.KEYS, tl.arange(0, G.KEYS)
+        if not S.HOLD_OFFSETS:
+            row = sequence.kv_start + keys
     else:
         page = tl.load(entry(call.page_table, (job.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
         outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
         first_row, row = 0, keys.to(tl.uint32) % S.PAGE_SIZE
-    starts = _locate_keys(cache.k, outer, first_row, row, job.head)
+    starts = _locate_keys(cache.k, outer, first_row, row, job.head, S)
     k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
     if S.V_IS_K:
         v = (k[0],)
     else:
-        starts = _locate_keys(cache.v, outer, first_row, row, job.head)
+        starts = _locate_keys(cache.v, outer, first_row, row, job.head, S)
         v = _load_rows(cache.v, starts, wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
 
     products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
@@ -257,11 +265,20 @@ def _store(
         store_partial_lse(partials, job.slot, rows, lse)
 
 
-def _shape(problem: Problem, tiling: Tiling) -> Shape:
+def _has_room_for_offsets(problem: Problem, tiling: Tiling, tuning: Tuning) -> bool:
+    """Each 16 bytes that a thread loads take a 64-bit offset. From 192 registers on, those and the sums spill."""
+    k_width, v_width = sum(head_chunks(problem.dim)), sum(head_chunks(problem.v_dim))
+    sums = tiling.rows * (tiling.keys + v_width)
+    offsets = 2 * tiling.keys * (k_width + v_width) * problem.kv_dtype.itemsize // 16
+    return sums + offsets < 192 * 32 * tuning.warps
+
+
+def _shape(problem: Problem, tiling: Tiling, tuning: Tuning) -> Shape:
     k_chunks, v_chunks = head_chunks(problem.dim), head_chunks(problem.v_dim)
     v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0]
     one_loop = problem.invariant or tiling.rows < 64
-    facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop
+    hold_offsets = problem.page_size > 0 or _has_room_for_offsets(problem, tiling, tuning)
+    facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop, hold_offsets
     return constants(Shape, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
 
 
@@ -282,7 +299,7 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
         Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
         scoring_record(problem, operands),
         geometry(problem, tiling),
-        _shape(problem, tiling),
+        _shape(problem, tiling, tuning),
         num_warps=tuning.warps,
         num_stages=tuning.stages,
         **launch_options(tiling.chained, tuning.registers),
