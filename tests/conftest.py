@@ -127,6 +127,14 @@ def _same_start(monkeypatch):
         monkeypatch.setattr(module, "_REPLAYS", Replays())
 
 
+@pytest.fixture(autouse=True)
+def _leave_gpu_memory_to_other_workers():
+    """The fp64 oracle's scores take gigabytes, which each worker's allocator would keep to itself."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 def pytest_configure():
     if IN_WORKER:
         torch.set_num_threads(1)

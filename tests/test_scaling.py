@@ -71,10 +71,12 @@ def test_time(native_backend, name):
 
 
 def peak_bytes(step):
-    step()
+    # Autograd's thread lets go of the gradients a moment after it returns them. Unheld, they could be freed too late.
+    first_results = step()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     step()
+    del first_results
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
