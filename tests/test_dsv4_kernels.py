@@ -197,7 +197,7 @@ def test_good_metadata_passes_the_check(kernel, monkeypatch):
 
 @pytest.mark.parametrize(
     ("tokens", "topk", "tile"),
-    [(1, 1, 1), (1, 16, 16), (1, 512, 64), (48, 1024, 128), (64, 1024, 128), (256, 2048, 1024), (4096, 2048, 1024)],
+    [(1, 1, 1), (1, 16, 16), (1, 512, 64), (128, 512, 64), (128, 1024, 64), (256, 2048, 256), (4096, 2048, 1024)],
 )
 def test_the_tile_rule(tokens, topk, tile):
     assert translate_tile(tokens, topk) == tile

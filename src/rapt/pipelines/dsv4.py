@@ -11,8 +11,8 @@ from rapt.reference.dsv4.rings import update_states, write_window
 from rapt.reference.dsv4.rotary import norm_rope
 from rapt.reference.dsv4.translate import translate
 
-# About four programs for each processor of a large GPU.
-TRANSLATE_PROGRAMS = 512
+# About as many programs as an H100 holds at once. With 512, calls of 48 to 128 tokens lose a tenth to 64-slot tiles.
+TRANSLATE_PROGRAMS = 2048
 SMALL_TILE, LARGEST_TILE = 64, 1024
 
 
