@@ -12,7 +12,7 @@ from tools.performance_page.runs import counted_us, ratios, select, suites_of
 from tools.performance_page.tables import TIE
 
 # Distinct for colour-blind readers.
-_RAPT, _BEHIND, _PEERS = "#0072b2", "#d55e00", ("#999999", "#e69f00", "#009e73")
+_RAPT, _BEHIND, _PEERS = "#0072b2", "#d55e00", ("#777777", "#b97a00", "#009e73")
 _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -73,7 +73,7 @@ def _draw_rates(figure: Any, run: Run, results: list[Result]) -> None:
         places = [place + (number + 0.5) * width - 0.4 for place in timed]
         colour = _RAPT if name == DEFAULT_ENTRY else _PEERS[(number - 1) % len(_PEERS)]
         bars = axes.bar(places, list(timed.values()), width, color=colour, label=name)
-        axes.bar_label(bars, fmt="%.0f", fontsize=7)
+        axes.bar_label(bars, fmt="%.0f", fontsize=7, padding=-10, color="white")  # clear of the ceiling's line
     axes.axhline(run.ceilings.matmul_tflop_per_s, color="black", linestyle="--", linewidth=1, label="matrix product")
     axes.set_xticks(range(len(results)), ["\n".join(result.case.label.rsplit("-", 1)) for result in results])
     axes.set_ylabel("TFLOP/s")
