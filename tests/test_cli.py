@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -57,13 +58,19 @@ def test_bad_lengths_name_the_option(text):
         "# one step\r131072  # the long one\r2x77\r",
         '"Länge"\r\n"131072";\r\n77;\r\n77;\r\n',
         "[\n  131072, 77,\n  77\n]\n",
+        "seq_len_v2\n131072\n77\n77\n",
         "1.310720000000000000e+05\n7.7e+01\n7.7e+01\n",
     ],
-    ids=["typed", "column", "comments", "spreadsheet", "json", "numpy"],
+    ids=["typed", "column", "comments", "spreadsheet", "json", "numbered-name", "numpy"],
 )
 def test_lengths_as_people_save_them(text, encoding, tmp_path):
     (path := tmp_path / "my lengths.txt").write_bytes(text.encode(encoding))
     assert parse_lengths("--kv-lens", f"@{path}") == [131072, 77, 77]
+
+
+def test_a_comma_in_a_json_list_is_no_thousands_separator(tmp_path):
+    (path := tmp_path / "lengths.json").write_text("[16,384]")
+    assert parse_lengths("--kv-lens", f"@{path}") == [16, 384]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +81,8 @@ def test_lengths_as_people_save_them(text, encoding, tmp_path):
         (b"5\n6\nseven\n", "line 3"),
         (b"5\n#N/A\n6\n", "line 2"),
         (b"NaN\n5\n6\n", "line 1"),
+        (b"l28\n5\n6\n", "line 1"),
+        (b"[5, -1]", "'-1'"),
         (b"request,keys\n0,128\n1,256\n", "one length on each line"),
         (b'"1,500"\n"2,500"\n', "between its thousands"),
         (b"keys\n12,345\n", "one length on each line"),
@@ -118,6 +127,8 @@ def test_version(capsys):
         ("explain --fp8-cache", "for paged calls"),
         ("explain --invariant", "invariant"),
         ("explain --target sm80 --pipeline hopper", "hopper.forward"),
+        ("explain --target sm89 --dim 576 --dtype fp32", " | portable.forward: "),
+        ("demo --model ./no/such/folder", "no such folder"),
         ("explain varlen --kv-lens 3x1k --q-lens 2x5", "must agree"),
         ("explain paged --kv-lens 10 --q-lens 11", "11 new tokens but 10 keys"),
         ("plan", "--kv-lens"),
@@ -215,6 +226,19 @@ def test_plan_needs_neither_a_gpu_nor_triton_and_draws_the_loads(tmp_path, monke
     printed = capsys.readouterr().out
     assert "on sm90" in printed and "on 132 of 132 workers" in printed
     assert (tmp_path / "loads.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_plot_that_fails_halfway_leaves_the_old_one(tmp_path, monkeypatch, capsys):
+    def print_half(figure, file, **_):
+        with open(file, "wb") if isinstance(file, str | os.PathLike) else nullcontext(file) as opened:
+            opened.write(b"half")
+        raise RuntimeError("out of ink")
+
+    (path := tmp_path / "loads.png").write_bytes(b"old")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", print_half)
+    assert run(["plan", "--kv-lens", "1k", "--plot", str(path)]) == 2
+    assert "out of ink" in capsys.readouterr().err
+    assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
 def test_plan_of_a_batch_without_work(capsys):

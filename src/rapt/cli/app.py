@@ -1,5 +1,6 @@
 """Puts the commands together, and turns bad input into one line on stderr."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -46,7 +47,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
         if not hasattr(error, "format_message"):
             raise
         message = error.format_message()
-    typer.echo(f"rapt: {' '.join(message.split())}", err=True)
+    # Indented lines are the items of a list, such as each pipeline's reason.
+    one_line = " ".join(re.sub(r"(?<!:)\n +", " | ", message).split())
+    typer.echo(f"rapt: {one_line}", err=True)
     return 2
 
 

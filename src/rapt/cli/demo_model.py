@@ -1,5 +1,6 @@
 """`rapt demo --model NAME`: a language model from transformers writes a few lines, with Rapt as its attention."""
 
+import os
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ def generate_text(name: str) -> None:
 
 
 def _load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not os.path.isdir(name):
+        raise CommandError(f"--model is {name!r}, but there is no such folder")
     try:
         register()
     except ImportError as error:

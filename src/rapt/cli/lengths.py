@@ -25,7 +25,8 @@ _THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\w)")
 _GROUPED_NUMBER = re.compile(r'"\d{1,3}(?:[, ]\d{3})+"|\b\d{1,3}(?:[\u00a0\u2009\u202f]\d{3})+\b')
 # Neither may swallow a missing value, such as a spreadsheet's #N/A.
 _COMMENT = re.compile(r"#(\s.*|$)")
-_COLUMN_NAME = re.compile(r"[\"']?(?!(nan|inf|n/?a|null|none)\b)[^\W\d][^\d,;\t]*", re.IGNORECASE)
+_COLUMN_NAME = re.compile(r"[\"']?(?!(nan|inf|n/?a|null|none)\b)([^\W\d][^\d,;\t]*|[^\W\d]{2}\w*[\"']?)", re.IGNORECASE)
+_JSON_LIST = re.compile(r"\s*\[\s*[1-9]\d*(\s*,\s*(0|[1-9]\d*))*\s*\]\s*")
 
 
 def parse_lengths(option: str, text: str) -> list[int]:
@@ -58,6 +59,8 @@ def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
         raise ValueError(f"{option} names the file {name!r}, which cannot be read: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{option} names the file {name!r}, which is not text in UTF-8 or UTF-16") from error
+    if _JSON_LIST.fullmatch(text):
+        text = text.replace(",", ", ")  # none of these can separate thousands
     stripped = enumerate((_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines()), start=1)
     lines = [(f"{option}: line {number} of {name}", line) for number, line in stripped if line]
     is_column = len(lines) > 1

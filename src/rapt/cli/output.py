@@ -48,14 +48,14 @@ def require_file_path(option: str, path: Path) -> None:
             raise CommandError(f"{option} is {path}, but {needed} is read-only")
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes) -> None:
     """A reader sees the old file or the new one, whole, whatever happens meanwhile."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at the file
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

@@ -1,10 +1,11 @@
 """Draws each worker's load. matplotlib is optional."""
 
+import io
 import statistics
 import textwrap
 from pathlib import Path
 
-from rapt.cli.output import CommandError
+from rapt.cli.output import CommandError, write_file
 from rapt.schedule.inspect import Item
 
 # By (is_stream, is_split); the colours stay distinct for colour-blind readers.
@@ -52,9 +53,9 @@ def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
     axes.set(xlim=(-1, len(workers)), ylim=(0, 1.05 * max(*loads, 1)), xlabel="worker", ylabel="planned cost")
     axes.set_title("\n".join(textwrap.fill(line, 130) for line in title.splitlines()), fontsize="medium")
     figure.legend(loc="outside lower center", ncols=len(boxes) + 1, frameon=False)
+    picture = io.BytesIO()
     try:
-        figure.savefig(path, dpi=150)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
-    except RuntimeError as error:  # a format that needs another program, as .pgf needs LaTeX
+        figure.savefig(picture, format=path.suffix[1:].lower(), dpi=150)
+    except (OSError, RuntimeError) as error:  # a format that needs another program, as .pgf needs LaTeX
         raise CommandError(f"cannot write {path}: {error}") from error
+    write_file(path, picture.getvalue())
