@@ -114,6 +114,27 @@ def test_a_callers_cache_is_filled_in_place_and_can_be_copied_and_reset():
         assert_near(model(ids[:1], past_key_values=cache).logits, expected[:1], 1e-3)
 
 
+@torch.no_grad()
+def test_a_refused_token_leaves_the_cache_whole():
+    stock, model = models()
+    ids = prompts(1, 30)
+    past = model(ids[:, :20]).past_key_values
+    with pytest.raises(IndexError):
+        model(torch.tensor([[10**6]]), past_key_values=past)
+    assert_near(model(ids[:, 20:], past_key_values=past).logits, stock(ids).logits[:, 20:], 1e-3)
+
+
+@torch.no_grad()
+def test_a_cache_that_a_failure_left_half_filled_says_so():
+    _, model = models()
+    ids = prompts(1, 30)
+    past = model(ids[:, :20]).past_key_values
+    with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(ids[:, 20:], past_key_values=past)
+    with pytest.raises(ValueError, match="half filled; start with a new one"):
+        model(ids[:, 20:], past_key_values=past)
+
+
 def test_parameters_and_checkpoints_stay_as_they_are(tmp_path):
     model, _ = models()
     parameters, state = dict(model.named_parameters()), model.state_dict()

@@ -8,8 +8,10 @@ import random
 import pytest
 import torch
 from checks import dirty_allocations
-from dsv4_models import KINDS, TINY, Server, assert_near, dirty_cache, pair, stock_config, stock_output
+from dsv4_models import KINDS, TINY, Server, assert_near, dirty_cache, own_layer, pair, stock_config, stock_output
+from torch._subclasses import FakeTensorMode
 
+from rapt import dsv4
 from rapt.dsv4 import serving
 
 pytest.importorskip("transformers")
@@ -212,3 +214,14 @@ def test_projections_that_cannot_be_joined_give_the_same():
             server.step({server.add(*texts(stock, 50)): 50})
         assert len(calls) == products
         assert_all_right(stock, server)
+
+
+@pytest.mark.parametrize("real_first", [False, True])
+def test_a_trace_with_fake_tensors_leaves_nothing_behind(real_first):
+    layer, x = own_layer("sliding", rope_theta=1234.0 + real_first), torch.randn(1, 20, TINY["hidden_size"])
+    if real_first:
+        layer(x)
+    with FakeTensorMode():
+        assert dsv4.Attention(layer.config, 0)(torch.empty(x.shape)).shape == x.shape
+    out = layer(x)
+    assert type(out) is torch.Tensor and out.isfinite().all()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rapt.problem.scalars import integer, wrong_type
 from rapt.problem.tiling import ceil_div
@@ -27,6 +27,11 @@ class Record:
     blocks: list[int] = field(default_factory=list)
     ticket: Ticket = field(default_factory=Ticket)
 
+    def all_gaps(self) -> dict[int, int]:
+        """Counting the layers that have yet to run its latest step."""
+        gaps = dict.fromkeys(self.ticket.pending, self.start) | self.gaps
+        return {layer: first for layer, first in gaps.items() if first < self.length}
+
 
 class Advance(NamedTuple):
     """A step that has been checked, but not yet entered in the books."""
@@ -48,6 +53,28 @@ class Books:
         self.free_blocks = list(reversed(range(blocks)))
         self.records: dict[int, Record] = {}
         self.added = 0
+
+    def stored(self) -> dict[str, Any]:
+        records = {
+            sequence: {
+                "slot": record.slot,
+                "length": record.length,
+                "reached": record.reached,
+                "blocks": list(record.blocks),
+                "gaps": record.all_gaps(),
+            }
+            for sequence, record in self.records.items()
+        }
+        return {"added": self.added, "records": records}
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        """Into new books of the same sizes."""
+        self.added = stored["added"]
+        self.records = {sequence: Record(**fields) for sequence, fields in stored["records"].items()}
+        slots = {record.slot for record in self.records.values()}
+        blocks = {block for record in self.records.values() for block in record.blocks}
+        self.free_slots = [slot for slot in self.free_slots if slot not in slots]
+        self.free_blocks = [block for block in self.free_blocks if block not in blocks]
 
     def add(self) -> int:
         if not self.free_slots:
@@ -113,8 +140,7 @@ class Books:
             record.blocks.append(self.free_blocks.pop())
         for record, count in zip(advance.records, advance.counts, strict=True):
             if record.ticket.pending or record.gaps:
-                gaps = dict.fromkeys(record.ticket.pending, record.start) | record.gaps
-                record.gaps = {layer: first for layer, first in gaps.items() if first < record.length}
+                record.gaps = record.all_gaps()
                 ticket.barred.update(record.gaps)
             record.start = record.length
             record.length += count

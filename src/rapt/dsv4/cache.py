@@ -1,7 +1,9 @@
 """The state of many sequences in the layers of one model."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from rapt.dsv4.books import Advance, Books
 from rapt.dsv4.config import Config, check_config, check_layer_index
 from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
+from rapt.dsv4.stored import check_version, versioned
 from rapt.ops.launch import on_device
 from rapt.problem.hardware import is_capturing
 from rapt.problem.scalars import integer, wrong_type
@@ -71,11 +74,37 @@ class Cache:
             self._table = torch.full((slots, width), -1, dtype=torch.int32, device=device)
         self._states = {layer: self._allocate(layer, blocks) for layer in self._kinds}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """`pickle` gives each view its own memory, but the rings and the entries must lie within the rows."""
-        vars(self).update(attributes)
-        if any(state.ring.data_ptr() != state.rows.data_ptr() for state in self._states.values()):
-            self._grow(self._books.blocks)
+    def __getstate__(self) -> dict[str, Any]:
+        books = self._books
+        return versioned(
+            config=asdict(self._config),
+            sizes={
+                "max_sequences": books.slots,
+                "max_length": books.max_length,
+                "blocks": books.blocks,
+                "max_drafts": books.max_drafts,
+            },
+            books=books.stored(),
+            table=self._table,
+            layers={layer: state.whole_tensors() for layer, state in self._states.items()},
+        )
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        check_version(stored)
+        layers, table = stored["layers"], stored["table"]
+        dtype = next(iter(layers.values()))[0].dtype
+        Cache.__init__(
+            self, Config(**stored["config"]), **stored["sizes"], layers=layers, dtype=dtype, device=table.device
+        )
+        self._books.restore(stored["books"])
+        self._table.copy_(table)
+        for layer, state in self._states.items():
+            for target, source in zip(state.whole_tensors(), layers[layer], strict=True):
+                target.copy_(source)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        """`__setstate__` copies the tensors, so a second copy would only take memory."""
+        return copy.copy(self)
 
     @property
     def block_tokens(self) -> int:

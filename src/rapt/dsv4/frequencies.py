@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt.dsv4.config import Config
+from rapt.ops.library import is_traced
 
 WHOLE_TURN = 2**64
 
@@ -28,10 +29,18 @@ def frequencies(config: Config, kind: str) -> list[float]:
     return [theta ** (-pair / pairs) * (1 - blend + blend / config.yarn_factor) for pair, blend in enumerate(blends)]
 
 
-@cache
 def turns(config: Config, kind: str, device: torch.device) -> Tensor:
     """The frequencies in the kernels' fixed point. Shared by all layers and caches."""
+    # A tracer's tensor must not outlive its trace, and a fake mode refuses a real one.
+    is_watched = is_traced(None) or torch._C._are_functorch_transforms_active()
+    return (_new_turns if is_watched else _shared_turns)(config, kind, device)
+
+
+def _new_turns(config: Config, kind: str, device: torch.device) -> Tensor:
     exact = (round(frequency / math.tau * WHOLE_TURN) for frequency in frequencies(config, kind))
     signed = [(value + WHOLE_TURN // 2) % WHOLE_TURN - WHOLE_TURN // 2 for value in exact]
     with torch.inference_mode(False):
         return torch.tensor(signed, dtype=torch.int64, device=device)
+
+
+_shared_turns = cache(_new_turns)

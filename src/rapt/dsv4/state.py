@@ -23,6 +23,11 @@ class LayerState(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.ring, *(tensor for compressor in self.compressors for tensor in compressor)]
 
+    def whole_tensors(self) -> list[Tensor]:
+        """Without the views of `rows`. Stored caches depend on this order."""
+        rings = [ring for compressor in self.compressors for ring in (compressor.kv_state, compressor.score_state)]
+        return [self.rows, *rings, *(compressor.pool for compressor in self.compressors[1:])]
+
 
 def geometry(config: Config, kind: str, block_tokens: int, max_drafts: int) -> Geometry:
     window = config.sliding_window

@@ -1,7 +1,7 @@
 """A step's metadata on the device, which all layers share."""
 
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,6 +39,9 @@ class Step:
         self._ticket = Ticket(void=True)
         self._repeatable = True
         self._done: set[int] = set()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Step cannot be copied or pickled, as it is tied to its cache; copy the cache between steps")
 
     @property
     def tokens(self) -> int:

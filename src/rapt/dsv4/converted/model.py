@@ -1,7 +1,9 @@
 """The layer that replaces transformers' own, and the hook that prepares each call of the model for all such layers."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,8 +29,13 @@ class Batch:
     """Reaches the layers in place of the mask."""
 
     padding: Padding
-    steps: dict[torch.device, Step] | None
+    advance: Callable[[], dict[torch.device, Step]] | None
     continues: bool  # from tokens in the cache
+
+    @cached_property
+    def steps(self) -> dict[torch.device, Step] | None:
+        """The cache moves on at the first layer, so that input which the model refuses before then leaves it whole."""
+        return None if self.advance is None else self.advance()
 
 
 class ConvertedAttention(nn.Module):
@@ -132,14 +139,13 @@ def prepare(body: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[t
             "as it pools padding into its compressed entries",
             stacklevel=1,
         )
-    steps = None
+    advance = None
     if past is not None:
         devices = [layer.sinks.device for layer in layers]
-        steps = past.advance(
-            layers[0].config, devices, _dtype_of(body, inputs, devices[0]), padding.counts, inputs.shape[1]
-        )
+        dtype = _dtype_of(body, inputs, devices[0])
+        advance = partial(past.advance, layers[0].config, devices, dtype, padding.counts, inputs.shape[1])
     # The model hands on the one value of a dict as it is, and builds no mask of its own.
-    return (), call | {"attention_mask": {"rapt": Batch(padding, steps, columns > 0)}, "past_key_values": cache}
+    return (), call | {"attention_mask": {"rapt": Batch(padding, advance, columns > 0)}, "past_key_values": cache}
 
 
 def _refuse_options(body: Any, call: dict[str, Any], layers: list[ConvertedAttention]) -> None:

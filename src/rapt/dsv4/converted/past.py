@@ -8,6 +8,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from rapt.dsv4.cache import BLOCK_TOKENS, Cache
 from rapt.dsv4.config import Config
 from rapt.dsv4.step import Step
+from rapt.dsv4.stored import check_version, versioned
 from rapt.problem.errors import UnsupportedError
 
 
@@ -22,6 +23,16 @@ class Past(CacheLayerMixin):
         self.caches: dict[torch.device, Cache] = {}
         self.lengths: list[int] = []  # of each row, without padding
         self.columns = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return versioned(caches=list(self.caches.values()), lengths=self.lengths, columns=self.columns)
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        check_version(stored)
+        Past.__init__(self)
+        # `torch.load` may have moved the tensors.
+        self.caches = {cache._table.device: cache for cache in stored["caches"]}
+        self.lengths, self.columns = stored["lengths"], stored["columns"]
 
     def advance(
         self, config: Config, devices: list[torch.device], dtype: torch.dtype, counts: list[int], width: int
@@ -47,6 +58,10 @@ class Past(CacheLayerMixin):
         held = {(device, cache._dtype, cache._config) for device, cache in self.caches.items()}
         if held != {(device, dtype, config) for device in devices}:
             raise ValueError("past_key_values was filled by another model, or with another dtype or devices")
+        if any(record.all_gaps() for cache in self.caches.values() for record in cache._books.records.values()):
+            raise ValueError(
+                "an earlier call failed within the layers, and left past_key_values half filled; start with a new one"
+            )
         lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         for cache in self.caches.values():
             if (needed := sum(map(cache._books.blocks_for, lengths))) > cache._books.blocks:
