@@ -85,6 +85,20 @@ def test_a_plan_replays_each_layer(gpu):
         plan.run(layers[0]["q"].requires_grad_(), layers[0]["k_cache"], layers[0]["v_cache"])
 
 
+def test_more_layouts_than_a_key_holds_do_not_push_each_other_out(gpu):
+    arguments = decode()
+    plan, pages = rapt.plan_paged(**arguments), len(arguments["k_cache"])
+    caches = [torch.zeros(pages + more, *arguments["k_cache"].shape[1:]).bfloat16() for more in range(9)]
+    runs = [partial(plan.run, arguments["q"], cache, cache.clone()) for cache in caches]
+    for run in runs:
+        run()
+    assert [is_replayed(gpu, run) for run in runs] == [True] * 8 + [False]
+    # One that stays in use gets its place.
+    for _ in range(replay._MISSES_AN_EVICTION):
+        runs[-1]()
+    assert is_replayed(gpu, runs[-1])
+
+
 def test_the_callers_memory_is_checked_every_time(gpu):
     def lent():
         arguments = decode()

@@ -1,5 +1,8 @@
 """`rapt.plan_paged`: plan once, run for every layer, refresh when the metadata changes."""
 
+import copy
+import pickle
+
 import calls
 import pytest
 import torch
@@ -132,3 +135,37 @@ def test_tensors_that_differ_from_the_plan_say_how(change, words):
         plan.run(*tensors(make(**change)))
     for word in words:
         refusal.match(rf"\b{word}\b")
+
+
+@pytest.mark.parametrize("bad", [{"sinks": torch.zeros(3)}, {"k_scale": 2.0}, {"out": torch.zeros(1)}], ids=list)
+def test_a_refused_first_run_does_not_fix_the_plan_s_shapes(bad):
+    sequences = (calls.random_sequences([(1, 30)], "cpu", calls.Geometry(heads)) for heads in (6, 4))
+    refused, call = (calls.paged(each, decode=True) for each in sequences)
+    plan = rapt.plan_paged(call.arguments["page_table"], call.arguments["kv_lens"])
+    with pytest.raises((ValueError, TypeError), match=next(iter(bad))):
+        plan.run(*tensors(refused), **bad)
+    assert_right(call, *plan.run(*tensors(call), return_lse=True))
+
+
+def test_a_cache_that_the_check_refused_is_forgotten(monkeypatch):
+    monkeypatch.setenv("RAPT_CHECK", "1")
+    call = calls.paged(calls.random_sequences([(1, 60)], "cpu"))
+    plan, (q, k_cache, v_cache) = rapt.plan_paged(**call.arguments), tensors(call)
+    with pytest.raises(ValueError, match="page_table"):
+        plan.run(q, k_cache[:1], v_cache[:1])
+    plan.refresh()
+    assert_right(call, *plan.run(q, k_cache, v_cache, return_lse=True))
+
+
+@pytest.mark.parametrize("names", [("q", "page_table"), ("k_cache", "page_table"), ("k_cache", "kv_lens")])
+def test_the_short_form_takes_no_other_pair_of_tensors(names):
+    metadata = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    with pytest.raises(TypeError, match=r"or \(page_table, kv_lens\)"):
+        rapt.plan_paged(**dict(zip(names, metadata, strict=True)))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_a_plan_cannot_be_copied(duplicate):
+    plan = rapt.plan_paged(**calls.paged(calls.random_sequences([(1, 30)], "cpu")).arguments)
+    with pytest.raises(TypeError, match="call plan_paged again"):
+        duplicate(plan)

@@ -76,6 +76,14 @@ def test_bias_used_as_a_mask(general_backend):
     check(general_backend, call, bias=bias)
 
 
+def test_an_fp64_bias_beyond_fp32_saturates(general_backend):
+    q, k, v = torch.randn(3, 1, 20, 2, 16, device=general_backend.device)
+    bias = torch.zeros(20, 20, dtype=torch.float64, device=general_backend.device)
+    bias[0], bias[1], bias[2, 7] = torch.finfo(torch.float64).min, -math.inf, 1e300
+    out = rapt.attention(q, k, v, bias=bias, pipeline=general_backend.name)
+    torch.testing.assert_close(out[0, :3], torch.stack([v[0].mean(0), torch.zeros_like(v[0, 0]), v[0, 7]]))
+
+
 def test_alibi(general_backend):
     slopes = rapt.alibi_slopes(4).to(general_backend.device)
     sequences = calls.ragged(general_backend)

@@ -285,3 +285,21 @@ def test_no_destination_that_shares_memory_is_accepted():
 
     for_all(holds, views, views, count=200)
     assert len(accepted) > 10
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_tensors_are_refused_by_name(layout):
+    nested = torch.nested.nested_tensor([torch.zeros(8, 4, 16), torch.zeros(3, 4, 16)], layout=layout)
+    plain = torch.zeros(2, 8, 4, 16)
+    for name, tensors in (("q", (nested, nested, nested)), ("k", (plain, nested, nested))):
+        with pytest.raises(TypeError, match=f"{name} is a .*nested tensor.*varlen_attention"):
+            rapt.attention(*tensors)
+
+
+def test_a_backward_pipeline_s_name_is_refused():
+    q = torch.zeros(1, 8, 4, 16)
+    with pytest.raises(ValueError, match=r"pipeline is 'torch\.backward'.*torch\.forward"):
+        rapt.attention(q, q, q, pipeline="torch.backward")
+    with pytest.raises(ValueError, match=r"pipeline is 'torch\.sparse_backward'"):
+        rapt.sparse_attention(q[0], q[0, 0], torch.zeros(8, 1, dtype=torch.int32), pipeline="torch.sparse_backward")

@@ -5,22 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.problem.hardware import real_device
 from rapt.problem.tensors import COMPUTE_DTYPES
 
 
 def autocast(tensors: tuple[Any, ...], cache: object = None) -> tuple[Any, ...]:
-    """Casts as SDPA does. A cache is never cast, so tensors that meet one take its dtype, unless that is FP8."""
     if not torch._C._is_any_autocast_enabled():
         return tensors
-    return tuple(_cast(tensor, cache) for tensor in tensors)
+    return tuple(cast_to(tensor, autocast_dtype(tensor, cache)) for tensor in tensors)
 
 
-def _cast(tensor: object, cache: object) -> object:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in COMPUTE_DTYPES:
-        return tensor
-    device_type = tensor.device.type
-    if tensor.is_meta or not torch.is_autocast_enabled(device_type):
-        return tensor
+def autocast_dtype(tensor: object, cache: object) -> torch.dtype | None:
+    """As SDPA casts. A cache is never cast, so tensors that meet one take its dtype, unless that is FP8."""
+    if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
+        return None
+    device_type = real_device(tensor.device).type
+    if not torch.is_autocast_enabled(device_type):
+        return None
     if isinstance(cache, Tensor) and cache.dtype in COMPUTE_DTYPES:
-        return tensor.to(cache.dtype)
-    return tensor.to(torch.get_autocast_dtype(device_type))
+        return cache.dtype
+    return torch.get_autocast_dtype(device_type)
+
+
+def cast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
+    """What cannot be cast is left for the call's checks to refuse."""
+    is_cast = dtype is not None and isinstance(tensor, Tensor) and tensor.dtype in COMPUTE_DTYPES
+    return tensor.to(dtype) if is_cast else tensor

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.ops.autocast import autocast
+from rapt.ops.autocast import autocast_dtype, cast_to
 from rapt.ops.launch import on_device, overwritten
 from rapt.ops.library import check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
@@ -13,12 +13,18 @@ from rapt.pipelines.auxiliary import APPEND, choose
 from rapt.problem.append import Append, describe_append
 from rapt.problem.audit import audit_append, audit_csr, audit_wanted
 from rapt.problem.hardware import device_hardware
+from rapt.problem.memory import is_leading_columns
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.scalars import integer
-from rapt.problem.spec import MAX_ROWS
-from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_tensor, count_requests, refuse_gradients
-
-INT32_MAX = torch.iinfo(torch.int32).max
+from rapt.problem.spec import INT32_MAX, MAX_ROWS
+from rapt.problem.tensors import (
+    INDEX_DTYPES,
+    check_addressable,
+    check_lengths,
+    check_tensor,
+    count_requests,
+    refuse_gradients,
+)
 
 
 def append_kv(
@@ -54,14 +60,27 @@ def append_kv(
         pipeline: Forces "portable" or "torch".
     """
     check_pipeline_name(pipeline)
-    k, v = autocast((k, v), k_cache)
+    dtype = autocast_dtype(k, k_cache)
     if not is_traced(k):
+        k, v = cast_new_rows(k, v, dtype)
         _write(describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), pipeline)
         return
     tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
     check_are_tensors(tensors, {"q_offsets": q_offsets})
     refuse_gradients({**tensors, "k_scale": k_scale, "v_scale": v_scale})
-    _APPEND_KV(*tensors.values(), q_offsets, *split_scales(k_scale, v_scale), pipeline)
+    # The operator casts, since a tracer cannot tell whether v is a view of k.
+    _APPEND_KV(*tensors.values(), q_offsets, *split_scales(k_scale, v_scale), dtype, pipeline)
+
+
+def cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """Latent values, which are the keys' first columns, stay so."""
+    cast_k = cast_to(k, dtype)
+    if cast_k is not k and isinstance(v, Tensor):
+        check_addressable("k", k)
+        check_addressable("v", v)
+        if (v.dtype, v.shape[:-1]) == (k.dtype, k.shape[:-1]) and v.ndim == k.ndim > 0 and is_leading_columns(v, k):
+            return cast_k, cast_k[..., : v.shape[-1]]
+    return cast_k, cast_to(v, dtype)
 
 
 def _write(call: Append, pipeline: str | None) -> None:
@@ -77,7 +96,8 @@ def _write(call: Append, pipeline: str | None) -> None:
 
 
 def _describe(flat: tuple[Any, ...]) -> Append:
-    k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *scales, _ = flat
+    k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *scales, dtype, _ = flat
+    k, v = cast_new_rows(k, v, dtype)
     return describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *join_scales(*scales))
 
 
@@ -92,7 +112,7 @@ def _fake(*flat: Any) -> None:
 _APPEND_KV = define(
     "append_kv",
     "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor page_table, Tensor kv_lens, "
-    f"Tensor? q_offsets, {SCALE_PARAMETERS}, str? pipeline) -> ()",
+    f"Tensor? q_offsets, {SCALE_PARAMETERS}, ScalarType? cast_to, str? pipeline) -> ()",
     _run,
     _fake,
     "k_cache",

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
-from rapt.ops.autocast import autocast
-from rapt.ops.cache import append_kv
+from rapt.ops.autocast import autocast, autocast_dtype
+from rapt.ops.cache import append_kv, cast_new_rows
 from rapt.ops.launch import check_workspace
 from rapt.ops.merge import merge
 from rapt.ops.plan_paged import plan_paged, sort_plan_tensors
@@ -24,12 +24,13 @@ from rapt.pipelines.sparse import select_sparse
 from rapt.problem.append import describe_append
 from rapt.problem.call import Call
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.hardware import Hardware, device_hardware, named_hardware
+from rapt.problem.hardware import Hardware, device_hardware, named_hardware, real_device
 from rapt.problem.merge import describe_merge
 from rapt.problem.options import Options, check_pipeline_name
 from rapt.problem.paged import describe_paged
 from rapt.problem.scalars import wrong_type
 from rapt.problem.sparse import SparseInputs, describe_sparse
+from rapt.problem.tensors import records_gradient, requires_grad
 from rapt.problem.unpaged import (
     Inputs,
     attention_records_gradient,
@@ -37,8 +38,6 @@ from rapt.problem.unpaged import (
     dense_inputs,
     describe_unpaged,
     packed_inputs,
-    records_gradient,
-    requires_grad,
     varlen_inputs,
 )
 from rapt.workspace import measure
@@ -93,11 +92,7 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
 
 
 def _hardware(target: str | None, device: torch.device) -> Hardware:
-    if target is not None:
-        return named_hardware(target)
-    if device.type == "meta":
-        device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    return device_hardware(device)
+    return device_hardware(real_device(device)) if target is None else named_hardware(target)
 
 
 def _take_options(arguments: dict[str, Any]) -> Options:
@@ -184,10 +179,10 @@ def _explain_merge(target: str | None, pipeline: str | None, workspace: object, 
     return Explanation(hardware.arch, chosen.name, dict(rejected), needed)
 
 
-def _explain_append(target: str | None, pipeline: str | None, **arguments: Any) -> Explanation:
+def _explain_append(target: str | None, k: Any, v: Any, pipeline: str | None, **arguments: Any) -> Explanation:
     check_pipeline_name(pipeline)
-    arguments["k"], arguments["v"] = autocast((arguments["k"], arguments["v"]), arguments["k_cache"])
-    hardware = _hardware(target, describe_append(**arguments).page_table.device)
+    k, v = cast_new_rows(k, v, autocast_dtype(k, arguments["k_cache"]))
+    hardware = _hardware(target, describe_append(k, v, **arguments).page_table.device)
     chosen, rejected = choose(APPEND, hardware, pipeline)
     return Explanation(hardware.arch, chosen.name, dict(rejected), 0)
 

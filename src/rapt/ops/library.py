@@ -9,6 +9,7 @@ from torch import Tensor
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.memory import holds_its_values, is_fake
 from rapt.problem.scalars import wrong_type
+from rapt.problem.tensors import check_strided
 
 # Takes an operator's arguments, then `out` and `workspace`. Returns the output and, if one was made, the LSE.
 Runner = Callable[..., tuple[Tensor, Tensor | None]]
@@ -32,7 +33,9 @@ def backward_needs_operator(out: Tensor, *gradients: Tensor | None) -> bool:
 def check_are_tensors(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
     """The dispatcher would refuse these too, but less clearly."""
     for name, value in {**required, **optional}.items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
+        if isinstance(value, Tensor):
+            check_strided(name, value)
+        elif value is not None or name in required:
             raise wrong_type(name, value, "a torch.Tensor")
 
 

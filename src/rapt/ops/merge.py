@@ -12,8 +12,7 @@ from rapt.pipelines.auxiliary import MERGE, choose
 from rapt.problem.hardware import device_hardware
 from rapt.problem.merge import Part, check_part_counts, describe_merge
 from rapt.problem.options import check_pipeline_name
-from rapt.problem.tensors import refuse_gradients
-from rapt.problem.unpaged import records_gradient
+from rapt.problem.tensors import records_gradient, refuse_gradients
 from rapt.reference.merge import differentiate_merge
 from rapt.workspace import Workspace, measure
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -100,7 +101,10 @@ class PagedPlan:
         if layer is None:
             check_step(*step, device=None)
         else:
-            self._bind_outside_graphs(layer, None)
+            _outside_graphs(self._bind)(layer, None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a PagedPlan cannot be copied or pickled, as it is tied to its tensors; call plan_paged again")
 
     def refresh(self) -> None:
         """Schedules again, after the metadata changed in place. It runs on the device and can be captured."""
@@ -133,9 +137,10 @@ class PagedPlan:
             return result if lse is None else (result, lse)
 
         check_flag("return_lse", return_lse)
-        (q,) = autocast((q,), k_cache)
         if not self._planned:
-            self._bind_outside_graphs(Layer(q, k_cache, v_cache), out)
+            options = {"sinks": sinks, "k_scale": k_scale, "v_scale": v_scale, "return_lse": return_lse}
+            return _outside_graphs(self._first_run)(Layer(q, k_cache, v_cache), out, options)
+        (q,) = autocast((q,), k_cache)
         if not is_traced(q):
             shared, scales = self._shared, (k_scale, v_scale)
             result, lse = self._replays.run(
@@ -154,6 +159,15 @@ class PagedPlan:
         made, lse = _RUN(self._number, *self._shared, q, k_cache, v_cache, sinks, *scales, out, return_lse)
         result = made if out is None else out
         return (result, lse) if return_lse else result
+
+    def _first_run(self, layer: Layer, out: Tensor | None, options: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+        """If it fails, the plan is still free to take other shapes."""
+        try:
+            self._bind(layer, out)
+            return self.run(*layer, out=out, **options)
+        except BaseException:
+            self._planned, self._replays = (), Replays()
+            raise
 
     def _run(
         self,
@@ -180,17 +194,13 @@ class PagedPlan:
         selection = self._selection_for(describe_storage(q, k_cache, v_cache, out))
 
         out, lse = allocate_results(q, self._out_shape, out, return_lse)
-        self._pages = k_cache.shape[0]
         with on_device(self._device):
-            self._audit(shared)
+            self._audit(shared, k_cache.shape[0])
+            self._pages = k_cache.shape[0]
             if out.numel():
                 call = Call(selection.problem, PACKED, self._out_shape, inputs, lengths)
                 selection.launch(scratch, call.operands(out, lse))
         return out, lse
-
-    def _bind_outside_graphs(self, layer: Layer, out: Tensor | None) -> None:
-        bind = torch.compiler.disable(self._bind) if torch.compiler.is_compiling() else self._bind
-        bind(layer, out)
 
     def _bind(self, layer: Layer, out: Tensor | None) -> None:
         step, options = self._step, self._step.options
@@ -215,7 +225,6 @@ class PagedPlan:
         self._schedule(self._shared, self._scratch)
         self._number = next(_NUMBERS)
         _PLANS[self._number] = self
-        # Set last, so that a first run that fails leaves the plan unbound.
         self._planned = tuple(
             _Planned(t.shape, t.dtype, t.device, axis) for t, axis in zip(layer, (0, 1, 1), strict=True)
         )
@@ -225,13 +234,13 @@ class PagedPlan:
 
     def _schedule(self, shared: _Shared, scratch: Any) -> None:
         with on_device(self._device):
-            self._audit(shared)
+            self._audit(shared, self._pages)
             if math.prod(self._out_shape):
                 self._selection.schedule(scratch, shared.lengths)
 
-    def _audit(self, shared: _Shared) -> None:
+    def _audit(self, shared: _Shared, pages: int) -> None:
         if audit_wanted(self._device):
-            audit_attention(self._selection.problem, shared.lengths, shared.page_table, self._pages)
+            audit_attention(self._selection.problem, shared.lengths, shared.page_table, pages)
 
     def _selection_for(self, storage: Storage) -> Selection:
         """The planned pipeline and config, told the truth about this layer's addresses and strides."""
@@ -264,6 +273,10 @@ class PagedPlan:
         if planned.v_in_k != storage.v_in_k:
             differences.append(f"v_cache is {'' if storage.v_in_k else 'not '}a view of k_cache, unlike the plan's")
         return "; ".join(differences)
+
+
+def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 # An operator cannot take an object, so it finds its plan by number.

@@ -140,7 +140,9 @@ def sort_plan_tensors(
     given = [tensor for tensor in (q, k_cache, v_cache, page_table, kv_lens) if tensor is not None]
     if len(given) == 5:
         return Layer(q, k_cache, v_cache), page_table, kv_lens
-    if len(given) == 2 and v_cache is None:
+    has_table = (q is None) != (page_table is None)
+    has_lengths = kv_lens is not None or (q is not None and k_cache is not None)
+    if len(given) == 2 and has_table and has_lengths:
         return None, given[0], given[1]
     raise TypeError(
         f"plan_paged got {len(given)} tensors; "

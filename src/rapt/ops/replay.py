@@ -36,6 +36,8 @@ Results = tuple[Tensor, Tensor | None]
 
 _MOST_KEYS = 1024
 _MOST_UNDER_A_KEY = 8
+# Under a full key few misses are recorded, or signatures that take turns would push each other out at every call.
+_MISSES_AN_EVICTION = 64
 # Recording adds to a call's time, so it is given up on. Not at once: a first call may also run a self-check.
 _MOST_ATTEMPTS = 2
 # `os.environ` takes a microsecond to find that a name is not set. The dict behind it does not.
@@ -140,6 +142,7 @@ class Replays:
     def __init__(self, kept: Sequence[Tensor] = ()) -> None:
         self._kept = tuple(kept)
         self._by_key: dict[Key, list[_Signature]] = {}
+        self._misses = 0
 
     def replay(self, arguments: tuple[Any, ...]) -> Results | None:
         """A public call's first step, before any check or cast. None, with nothing done, unless `run` recorded it."""
@@ -176,6 +179,10 @@ class Replays:
         # A pipeline that cannot check itself during a capture steps aside, and that choice must not be kept.
         if (signature is not None and signature.attempts >= _MOST_ATTEMPTS) or is_capturing(q.device):
             return in_full()
+        if signature is None and len(self._by_key.get(key, ())) >= _MOST_UNDER_A_KEY:
+            self._misses += 1
+            if self._misses % _MISSES_AN_EVICTION:
+                return in_full()
 
         with recording() as notes:
             results = in_full()

@@ -21,8 +21,7 @@ from rapt.ops.sparse_launch import allocate_sparse_gradients, run_sparse, run_sp
 from rapt.problem.options import Options
 from rapt.problem.scalars import integer
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, check_sparse_options, describe_sparse
-from rapt.problem.tensors import refuse_gradients
-from rapt.problem.unpaged import records_gradient
+from rapt.problem.tensors import records_gradient, refuse_gradients
 
 # A call laid flat, as autograd and the dispatcher need it: the fields of `SparseInputs`, then the scalars.
 _PARAMETERS = (

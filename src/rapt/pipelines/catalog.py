@@ -53,7 +53,7 @@ def select_backward_to_run(problem: Problem, hardware: Hardware, forced: str | N
 
 def select_untuned(problem: Problem, hardware: Hardware, forced: str | None) -> Selection:
     """Reads no table, so that one that is damaged or missing can be made anew."""
-    return select_among(PIPELINES, problem, hardware, forced, known=_KNOWN, obstacles=self_check.failures)
+    return select_among(PIPELINES, problem, hardware, forced, obstacles=self_check.failures)
 
 
 def config_of(pipeline: Pipeline, problem: Problem, hardware: Hardware) -> Any:
@@ -72,16 +72,8 @@ def tuned_tiles(hardware: Hardware) -> dict[Key, Any]:
 
 @lru_cache(maxsize=4096)
 def _forward(problem: Problem, hardware: Hardware, forced: str | None, obstacles: tuple[Obstacle, ...]) -> Selection:
-    invariant = problem.invariant
     return select_among(
-        PIPELINES,
-        problem,
-        hardware,
-        forced,
-        known=_KNOWN,
-        invariant=invariant,
-        obstacles=obstacles,
-        configure=config_of,
+        PIPELINES, problem, hardware, forced, invariant=problem.invariant, obstacles=obstacles, configure=config_of
     )
 
 

@@ -42,7 +42,7 @@ def select_sparse_to_run(
 def _forward(
     problem: SparseProblem, hardware: Hardware, forced: str | None, obstacles: tuple[Obstacle, ...]
 ) -> Selection:
-    return select_among(PIPELINES, problem, hardware, forced, known=_KNOWN, obstacles=obstacles)
+    return select_among(PIPELINES, problem, hardware, forced, obstacles=obstacles)
 
 
 @lru_cache(maxsize=4096)

@@ -102,3 +102,10 @@ def device_hardware(device: torch.device) -> Hardware:
         arch, shared_bytes = f"sm{card.major}{card.minor}", card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     index = torch.cuda.current_device() if device.index is None else device.index
     return Hardware(arch, card.multi_processor_count, shared_bytes, card.L2_cache_size, has_triton, index)
+
+
+def real_device(device: torch.device) -> torch.device:
+    """A meta tensor stands for one on the current GPU, or else on the CPU."""
+    if device.type != "meta":
+        return device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+INT32_MAX = 2**31 - 1
 MAX_HEAD_DIM = 576
 # Kernels add a length to a window's reach in int32, and number a sequence's (token, query head of a group) rows.
 MAX_ROWS = 2**30 - 1

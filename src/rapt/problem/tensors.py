@@ -1,6 +1,6 @@
 """Checks of one tensor argument: its type, dtype, device and shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,9 +23,14 @@ def _is_transformed(tensor: Tensor) -> bool:
     return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def check_addressable(name: str, tensor: Tensor) -> None:
+def check_strided(name: str, tensor: Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one")
+        advice = ", and rapt.varlen_attention takes sequences of different lengths" if tensor.is_nested else ""
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one{advice}")
+
+
+def check_addressable(name: str, tensor: Tensor) -> None:
+    check_strided(name, tensor)
     if _is_transformed(tensor):
         raise UnsupportedError(f"{name} is under forward-mode differentiation or torch.func; use torch.autograd")
     if not torch.compiler.is_dynamo_compiling() and not holds_its_values(tensor):
@@ -101,3 +106,20 @@ def refuse_gradients(arguments: Mapping[str, object]) -> None:
                 f"{name} requires grad, but this call has no backward pass; "
                 "run it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
             )
+
+
+def requires_grad(value: object) -> bool:
+    return value is not None and isinstance(value, Tensor) and value.requires_grad
+
+
+def records_gradient(differentiable: Iterable[object], out: object, workspace: object) -> bool:
+    """Whether autograd will record the call, in which case the caller may lend it no memory."""
+    if not torch.is_grad_enabled() or not any(requires_grad(value) for value in differentiable):
+        return False
+    for name, value in (("out", out), ("workspace", workspace)):
+        if value is not None:
+            raise UnsupportedError(
+                f"{name} was given, but an input requires grad, and a call that records a gradient allocates its own "
+                f"memory; leave {name} out, or run the call under torch.no_grad()"
+            )
+    return True

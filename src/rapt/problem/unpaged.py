@@ -1,6 +1,5 @@
 """Describes any call that has a backward pass, whatever its layout, and that backward pass."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import Options, window_bounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Lengths, Problem
+from rapt.problem.tensors import records_gradient, requires_grad
 from rapt.problem.varlen import describe_varlen
 
 
@@ -63,23 +63,6 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
         kv_lens = lengths.q_lens if lengths.kv_lens is None else lengths.kv_lens
         return lengths._replace(kv_offsets=lengths.q_offsets, kv_lens=kv_lens)
     return lengths
-
-
-def requires_grad(value: object) -> bool:
-    return value is not None and isinstance(value, Tensor) and value.requires_grad
-
-
-def records_gradient(differentiable: Iterable[object], out: object, workspace: object) -> bool:
-    """Whether autograd will record the call, in which case the caller may lend it no memory."""
-    if not torch.is_grad_enabled() or not any(requires_grad(value) for value in differentiable):
-        return False
-    for name, value in (("out", out), ("workspace", workspace)):
-        if value is not None:
-            raise UnsupportedError(
-                f"{name} was given, but an input requires grad, and a call that records a gradient allocates its own "
-                f"memory; leave {name} out, or run the call under torch.no_grad()"
-            )
-    return True
 
 
 def attention_records_gradient(inputs: Inputs, options: Options) -> bool:

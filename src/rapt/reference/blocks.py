@@ -8,6 +8,7 @@ import contextlib
 import torch
 from torch import Tensor
 
+from rapt.problem.scalars import FP32_MAX
 from rapt.problem.spec import Addressing, Operands, Problem
 from rapt.reference.tiling import Tile
 
@@ -59,7 +60,10 @@ def products(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
 def add_biases(problem: Problem, operands: Operands, tile: Tile, block: range, scores: Tensor) -> Tensor:
     """Works in place."""
     if operands.bias is not None:
-        scores += _dense_block(problem, operands.bias, tile, block).float()
+        bias = _dense_block(problem, operands.bias, tile, block)
+        if bias.dtype == torch.float64:  # a finite bias stays finite in fp32, or it would act as a mask
+            bias = torch.where(bias.isinf(), bias, bias.clamp(-FP32_MAX, FP32_MAX))
+        scores += bias.float()
     if operands.alibi_slopes is not None:
         slopes = split_heads(problem, operands.alibi_slopes[tile.requests].float()[..., None, None])
         scores -= slopes * (tile.diagonal[..., None] - indices(block, tile)).abs()[:, None, None]

@@ -15,8 +15,11 @@ from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, k
 from rapt.kernels.common.mask import diagonal, in_band, in_tree
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
+from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Operands, Problem
+
+LARGEST = tl.constexpr(FP32_MAX)
 
 
 class Scoring(NamedTuple):
@@ -102,6 +105,16 @@ def _load_pairs(tensor: View, pairs: Pairs, stored: tl.tensor, KEY_AXIS: tl.cons
 
 
 @triton.jit
+def _narrow(bias: tl.tensor) -> tl.tensor:
+    """A finite bias stays finite in fp32, or it would act as a mask."""
+    narrowed = bias.to(tl.float32)
+    if bias.dtype == tl.float64:
+        overflowed = (tl.abs(narrowed) == float("inf")) & (narrowed.to(tl.float64) != bias)
+        narrowed = tl.where(overflowed, tl.where(narrowed < 0, -LARGEST, LARGEST), narrowed)
+    return narrowed
+
+
+@triton.jit
 def bias_and_mask(
     scores: tl.tensor,
     scoring: Scoring,
@@ -117,7 +130,7 @@ def bias_and_mask(
     if ON_EDGE:
         stored = stored & (key < pairs.sequence.kv_len)
     if scoring.bias is not None:
-        scores += _load_pairs(scoring.bias, pairs, stored, KEY_AXIS).to(tl.float32)
+        scores += _narrow(_load_pairs(scoring.bias, pairs, stored, KEY_AXIS))
     if scoring.slopes is not None:
         slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head)), pairs.rows.real, 0.0).to(tl.float32)
         distance = tl.abs(diagonal(token, pairs.sequence, band) - key).to(tl.float32)

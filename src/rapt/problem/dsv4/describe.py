@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from rapt.problem.dsv4.records import INT32_MAX, Gates, StateUpdate, Translate, WindowWrite
+from rapt.problem.dsv4.records import Gates, StateUpdate, Translate, WindowWrite
 from rapt.problem.memory import check_writable
 from rapt.problem.scalars import check_flag, integer
+from rapt.problem.spec import INT32_MAX
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor, refuse_gradients
 
 

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-INT32_MAX = 2**31 - 1
-
 
 class Translate(NamedTuple):
     """Turns each token's selected entries into pool rows, at the head of its slice of `out`."""

@@ -2,7 +2,8 @@
 
 import torch
 
-from rapt.problem.dsv4.records import INT32_MAX, Translate
+from rapt.problem.dsv4.records import Translate
+from rapt.problem.spec import INT32_MAX
 from rapt.reference.rows import write_rows
 
 

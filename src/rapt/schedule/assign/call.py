@@ -9,10 +9,10 @@ from rapt.problem.audit import audit_wanted
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import INTERPRETER, device_hardware
 from rapt.problem.scalars import check_choice, check_flag, integer
+from rapt.problem.spec import INT32_MAX
 from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_offsets, check_tensor, count_requests
 from rapt.schedule.assign.host import assign_on_host
 from rapt.schedule.assign.records import Job, LengthSource, TileAssignment
-from rapt.schedule.assign.rules import INT32_MAX
 
 # Kernels index in int32, and may look a block or a tile beyond the last entry.
 MAX_COUNT = 2**30
@@ -64,10 +64,10 @@ def assign_tiles(
         q=_length_source("q", q_offsets, q_lens, batch, device),
         kv=_length_source("kv", kv_offsets, kv_lens, batch, device),
         batch=batch,
-        max_tokens=_count("max_tokens", max_tokens, least=0),
-        num_heads=_count("num_heads", num_heads, least=1),
-        tile_size=_count("tile_size", tile_size, least=1),
-        num_buckets=_count("num_buckets", num_buckets, least=1),
+        max_tokens=integer("max_tokens", max_tokens, least=0, most=MAX_COUNT),
+        num_heads=integer("num_heads", num_heads, least=1, most=MAX_COUNT),
+        tile_size=integer("tile_size", tile_size, least=1, most=MAX_COUNT),
+        num_buckets=integer("num_buckets", num_buckets, least=1, most=MAX_COUNT),
         causal=causal,
         greedy=policy == "greedy",
     )
@@ -79,13 +79,6 @@ def assign_tiles(
     if audit_wanted(device):
         _audit(job)
     return _assign(job, device)
-
-
-def _count(name: str, value: object, *, least: int) -> int:
-    count = integer(name, value, least=least)
-    if count > MAX_COUNT:
-        raise ValueError(f"{name} is {count}; it must be at most {MAX_COUNT}")
-    return count
 
 
 def _length_source(

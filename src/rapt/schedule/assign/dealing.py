@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.chain import wait_for_previous_kernel
+from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, TILES_MASK, WORK, Items
 from rapt.schedule.assign.records import TileAssignment
 
-INT32_MAX = tl.constexpr(rules.INT32_MAX)
+INT32_MAX = tl.constexpr(spec.INT32_MAX)
 CAP_MARGIN = tl.constexpr(rules.CAP_MARGIN)
 SAMPLED_ITEMS = tl.constexpr(rules.SAMPLED_ITEMS)
 SAMPLE_STEP = tl.constexpr(rules.SAMPLE_STEP)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.records import Job, TileAssignment
 
@@ -56,7 +57,7 @@ def _read_requests(job: Job) -> list[Request]:
         return []
     step = job.tile_size if job.causal else 0
     return [
-        Request(rows, min(max(keys, 0), rules.INT32_MAX), -(-rows // job.tile_size), step)
+        Request(rows, min(max(keys, 0), spec.INT32_MAX), -(-rows // job.tile_size), step)
         for rows, keys in zip(q_lens, job.kv.read(), strict=True)
     ]
 

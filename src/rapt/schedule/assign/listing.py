@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.chain import let_next_kernel_start
+from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, WORK, Items
 
-INT32_MAX = tl.constexpr(rules.INT32_MAX)
+INT32_MAX = tl.constexpr(spec.INT32_MAX)
 MAX_KEYS = tl.constexpr(rules.MAX_KEYS)
 MAX_WORK = tl.constexpr(rules.MAX_WORK)
 TILE_OVERHEAD = tl.constexpr(rules.TILE_OVERHEAD)

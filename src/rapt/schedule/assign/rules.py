@@ -1,7 +1,5 @@
 """The constants that the kernels and their host version share. Costs are in keys."""
 
-INT32_MAX = 2**31 - 1
-
 # What a tile costs beyond its visible keys: loading queries, filling the pipeline and storing the result.
 TILE_OVERHEAD = 64
 # A tile that sees no key only stores zeros.

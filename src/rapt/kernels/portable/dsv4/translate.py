@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from rapt.problem.dsv4.records import INT32_MAX, Translate
+from rapt.problem.dsv4.records import Translate
+from rapt.problem.spec import INT32_MAX
 from rapt.problem.tiling import ceil_div
 
 LAST_ROW = tl.constexpr(INT32_MAX)
