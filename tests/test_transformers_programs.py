@@ -60,7 +60,7 @@ def assert_one_line(name, cause, capsys):
 
 def test_the_demo_names_what_is_missing(tmp_path, monkeypatch, capsys):
     assert_one_line(str(tmp_path), "could not be loaded", capsys)
-    assert_one_line(str(tmp_path / "nothing"), "could not be loaded", capsys)
+    assert_one_line(str(tmp_path / "nothing"), "no such folder", capsys)
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert_one_line(SMOL, "pip install transformers", capsys)
 

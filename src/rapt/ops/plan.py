@@ -137,9 +137,19 @@ class PagedPlan:
             return result if lse is None else (result, lse)
 
         check_flag("return_lse", return_lse)
-        if not self._planned:
-            options = {"sinks": sinks, "k_scale": k_scale, "v_scale": v_scale, "return_lse": return_lse}
-            return _outside_graphs(self._first_run)(Layer(q, k_cache, v_cache), out, options)
+        run = self._bound_run if self._planned else _outside_graphs(self._first_run)
+        return run(Layer(q, k_cache, v_cache), out, sinks, k_scale, v_scale, return_lse)
+
+    def _bound_run(
+        self,
+        layer: Layer,
+        out: Tensor | None,
+        sinks: Tensor | None,
+        k_scale: Tensor | float | None,
+        v_scale: Tensor | float | None,
+        return_lse: bool,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        q, k_cache, v_cache = layer
         (q,) = autocast((q,), k_cache)
         if not is_traced(q):
             shared, scales = self._shared, (k_scale, v_scale)
@@ -160,11 +170,11 @@ class PagedPlan:
         result = made if out is None else out
         return (result, lse) if return_lse else result
 
-    def _first_run(self, layer: Layer, out: Tensor | None, options: dict[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+    def _first_run(self, layer: Layer, out: Tensor | None, *options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """If it fails, the plan is still free to take other shapes."""
         try:
             self._bind(layer, out)
-            return self.run(*layer, out=out, **options)
+            return self._bound_run(layer, out, *options)
         except BaseException:
             self._planned, self._replays = (), Replays()
             raise
