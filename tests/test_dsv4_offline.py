@@ -71,5 +71,5 @@ def test_the_variants_that_no_layer_launches_compile(target):
             swa_pages=1,
             csa_block_capacity=64,
         )
-    assert [launch.grid for launch in launches] == [(4, 1), (150, 1, 1), (256, 2)]
+    assert [launch.grid for launch in launches] == [(4, 1), (150, 1, 1), (256, 8)]
     assert_fit(launches, target)
