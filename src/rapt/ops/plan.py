@@ -137,6 +137,7 @@ class PagedPlan:
             return result if lse is None else (result, lse)
 
         check_flag("return_lse", return_lse)
+        (q,) = autocast((q,), k_cache)
         run = self._bound_run if self._planned else _outside_graphs(self._first_run)
         return run(Layer(q, k_cache, v_cache), out, sinks, k_scale, v_scale, return_lse)
 
@@ -150,11 +151,10 @@ class PagedPlan:
         return_lse: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
         q, k_cache, v_cache = layer
-        (q,) = autocast((q,), k_cache)
         if not is_traced(q):
             shared, scales = self._shared, (k_scale, v_scale)
             result, lse = self._replays.run(
-                lambda: self._run(shared, self._scratch, Layer(q, k_cache, v_cache), sinks, scales, out, return_lse),
+                lambda: self._run(shared, self._scratch, layer, sinks, scales, out, return_lse),
                 (q, k_cache, v_cache, sinks, *scales, out, return_lse),
                 out,
                 shared.buffer,

@@ -137,13 +137,12 @@ def sort_plan_tensors(
     q: Any, k_cache: Any, v_cache: Any, page_table: Any, kv_lens: Any
 ) -> tuple[Layer | None, Tensor, Tensor]:
     """Tells the two forms apart: in the short one, metadata given by position arrives as q and k_cache."""
-    given = [tensor for tensor in (q, k_cache, v_cache, page_table, kv_lens) if tensor is not None]
+    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
+    given = tuple(name for name, tensor in tensors.items() if tensor is not None)
     if len(given) == 5:
         return Layer(q, k_cache, v_cache), page_table, kv_lens
-    has_table = (q is None) != (page_table is None)
-    has_lengths = kv_lens is not None or (q is not None and k_cache is not None)
-    if len(given) == 2 and has_table and has_lengths:
-        return None, given[0], given[1]
+    if given in (("q", "k_cache"), ("q", "kv_lens"), ("page_table", "kv_lens")):
+        return None, tensors[given[0]], tensors[given[1]]
     raise TypeError(
         f"plan_paged got {len(given)} tensors; "
         "it needs (q, k_cache, v_cache, page_table, kv_lens) or (page_table, kv_lens)"
