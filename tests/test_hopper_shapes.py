@@ -43,9 +43,25 @@ def test_gradients_at_padded_dims(hopper, dim, v_dim, heads):
     gradients.check(hopper, among_nan(calls.varlen(sequences)), causal=True)
 
 
-def test_gradients_of_a_group_in_uneven_shares(hopper, monkeypatch):
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "options"),
+    [
+        (64, 64, {"window": (70, 0), "deterministic": True}),
+        (136, 72, {"window": (70, 0), "deterministic": True}),
+        (192, 128, {"softcap": 5.0}),
+    ],
+)
+def test_gradients_of_blocks_with_no_step_one_or_many(hopper, dim, v_dim, options):
+    lengths = [(1500, 1900) if hopper.on_gpu else (140, 150), (3, 300), (0, 5)]
+    dtype = torch.bfloat16 if hopper.on_gpu else torch.float16
+    sequences = calls.random_sequences(lengths, hopper.device, Geometry(2, 1, dim, v_dim, dtype))
+    gradients.check(hopper, among_nan(calls.varlen(sequences)), **options)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (192, 128)])
+def test_gradients_of_a_group_in_uneven_shares(hopper, monkeypatch, dim, v_dim):
     monkeypatch.setattr(hopper_backward, "_steps", lambda problem, hardware, keys, shares: abs(shares - 2))
-    sequences = calls.random_sequences([(61, 67)], hopper.device, Geometry(6, 2))
+    sequences = calls.random_sequences([(61, 67)], hopper.device, Geometry(6, 2, dim, v_dim))
     gradients.check(hopper, calls.dense(sequences), deterministic=True)
 
 

@@ -14,6 +14,8 @@ SAMPLE = {
         "bf16 128 dense deterministic",
         "bf16 128 dense dropout",
         "bf16 192/128 varlen plain",
+        "fp16 192/128 dense deterministic",
+        "bf16 192/128 dense dropout",
     ],
     "sm80 portable.backward": ["bf16 128 dense dropout"],
     "sm86 portable.backward": ["bf16 128 padded everything", "bf16 512 dense plain"],

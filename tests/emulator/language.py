@@ -182,6 +182,11 @@ def _paired(low, high):
     return _tensor(numpy.stack([_array(low), _array(high)], -1).astype(numpy.float16).view(numpy.int32)[..., 0])
 
 
+def _as_floats(pairs):
+    halves = numpy.ascontiguousarray(_array(pairs))[..., None].view(numpy.float16).astype(numpy.float32)
+    return _tensor(halves[..., 0]), _tensor(halves[..., 1])
+
+
 def _assert_reached(counter, count):
     assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
 
@@ -191,6 +196,7 @@ _ASSEMBLY = {
     "shfl.sync.idx": lambda value: value,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
+    "cvt.f32.f16": _as_floats,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),

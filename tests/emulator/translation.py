@@ -4,6 +4,7 @@ import ast
 import builtins
 import inspect
 from functools import cache, partial, wraps
+from types import ModuleType, SimpleNamespace
 
 import triton.language as tl
 from triton.experimental.gluon._runtime import GluonJITFunction
@@ -48,15 +49,18 @@ def _lazily(function):
     return wraps(function)(lambda *args, **kwargs: _translated(function)(*args, **kwargs))
 
 
+def _emulated(value):
+    if isinstance(value, ModuleType) and value.__name__.startswith("rapt.kernels.hopper."):
+        return SimpleNamespace(**{name: _emulated(own) for name, own in vars(value).items()})
+    return _lazily(value.fn) if isinstance(value, GluonJITFunction) else value
+
+
 @cache
 def _translated(function):
     lines, first_line = inspect.getsourcelines(function)
     tree = ast.increment_lineno(_Assignments().visit(ast.parse("".join(lines))), first_line - 1)
     tree.body[0].decorator_list = []
-    names = {
-        name: _lazily(value.fn) if isinstance(value, GluonJITFunction) else value
-        for name, value in function.__globals__.items()
-    }
+    names = {name: _emulated(value) for name, value in function.__globals__.items()}
     defined = {}
     exec(compile(ast.fix_missing_locations(tree), inspect.getfile(function), "exec"), names | _NAMES, defined)
     return defined[function.__name__]

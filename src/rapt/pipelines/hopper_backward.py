@@ -1,5 +1,6 @@
 """The `hopper` back end's backward pipeline."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -15,10 +16,11 @@ from rapt.workspace import Workspace
 
 # Padded head dims: keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
 _BLOCKS = {
-    (64, 64): (128, (3, 2, 2)),
-    (128, 128): (128, (3, 2, 2)),
-    (256, 128): (64, (2, 2, 1)),
-    (256, 256): (64, (1, 1, 1)),
+    (64, 0, 64): (128, (3, 2, 2)),
+    (128, 0, 128): (128, (3, 2, 2)),
+    (128, 64, 128): (128, (2, 2, 1)),
+    (256, 0, 128): (64, (2, 2, 1)),
+    (256, 0, 256): (64, (1, 1, 1)),
 }
 # What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
@@ -31,9 +33,13 @@ RULES = (
 )
 
 
+def _sum_widths(problem: Problem) -> list[int]:
+    return [width for width in backward_widths(problem)[:2] if width]
+
+
 def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
     rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
-    return rows <= 8 * problem.tokens or rows * problem.heads * backward_widths(problem)[0] * 4 <= 256 * MIB
+    return rows <= 8 * problem.tokens or rows * problem.heads * sum(_sum_widths(problem)) * 4 <= 256 * MIB
 
 
 PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
@@ -41,7 +47,7 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 
 class Scratch(NamedTuple):
     stats: Tensor
-    zeroed: Tensor  # the sums of dQ, then a counter for each of their tiles if the order is fixed
+    zeroed: Tensor  # the sums of dQ, part by part, then a counter for each of their tiles if the order is fixed
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
 
 
@@ -85,7 +91,7 @@ def _tiles(problem: Problem) -> int:
 
 def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
-    words = _tiles(problem) * (BACKWARD_TOKENS * backward_widths(problem)[0] + problem.deterministic)
+    words = _tiles(problem) * (BACKWARD_TOKENS * sum(_sum_widths(problem)) + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if sweep.shares == 1:
         return Scratch(stats, zeroed, None)
@@ -101,11 +107,13 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
     gradients = operands.gradients
     assert gradients is not None
     stats, zeroed, shares = scratch
-    words = _tiles(problem) * BACKWARD_TOKENS * backward_widths(problem)[0]
-    counters = zeroed[words:].view(torch.int32) if problem.deterministic else None
+    sum_rows = _tiles(problem) * BACKWARD_TOKENS
+    *parts, spare = zeroed.tensor_split([sum_rows * end for end in accumulate(_sum_widths(problem))])
+    d_q = [part.view(sum_rows, -1) for part in parts]
+    counters = spare.view(torch.int32) if problem.deterministic else None
     rows.launch(problem, operands, stats, clear=zeroed)
-    kernel.launch(problem, sweep, operands, stats, zeroed[:words], counters, shares)
-    sums.convert_queries(problem, operands.lengths, zeroed, gradients.q)
+    kernel.launch(problem, sweep, operands, stats, d_q, counters, shares)
+    sums.convert_queries(problem, operands.lengths, d_q, gradients.q)
     if shares is not None:
         sums.add_shares(shares[0], gradients.k)
         sums.add_shares(shares[1], gradients.v)

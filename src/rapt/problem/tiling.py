@@ -101,15 +101,22 @@ def padded_widths(problem: Problem) -> tuple[int, int, int]:
     return width, 0, min(width, 256)
 
 
-def backward_widths(problem: Problem) -> tuple[int, int]:
-    """Likewise for the backward kernel, which takes the key's in one piece."""
+def backward_widths(problem: Problem) -> tuple[int, int, int]:
+    """Likewise for the backward kernel. With the key in two parts, it has no registers for a soft cap or dropout."""
     first, rest, value = padded_widths(problem)
-    return next_power_of_2(first + rest), value
+    is_plain = problem.softcap is None and not problem.dropout_p
+    return (first, rest, value) if is_plain else (whole_width(problem), 0, value)
+
+
+def key_parts(problem: Problem) -> tuple[range, ...]:
+    """The key's real columns, in each part that the backward kernel gives it."""
+    first, rest, _ = backward_widths(problem)
+    return (range(first), range(first, problem.dim)) if rest else (range(problem.dim),)
 
 
 def whole_width(problem: Problem) -> int:
-    """Likewise for the whole-K kernel, which has one width for both."""
-    return backward_widths(problem)[0]
+    """The whole-K kernel has one width for keys and values."""
+    return next_power_of_2(sum(padded_widths(problem)[:2]))
 
 
 def value_slices(problem: Problem) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from rapt.kernels.hopper.compat import reinterpret
 from rapt.kernels.hopper.steering import instruction
@@ -107,10 +107,17 @@ def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr)
 
 
 @gluon.jit
-def open_outlet(STAGES: gl.constexpr, SLABS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+def open_outlet(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> Channel:
     """fp32 tiles that both warpgroups `hand_over` to one warp, which gives them back by `release`."""
-    buffers = gl.allocate_shared_memory(gl.float32, [STAGES, SLABS, ROWS, COLUMNS], UNSWIZZLED)
-    return Channel(buffers, gl.to_tensor(0), _barriers(STAGES))
+    return Channel(boxes_of(STAGES, target), gl.to_tensor(0), _barriers(STAGES))
+
+
+@gluon.jit
+def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    SLABS: gl.constexpr = target.block_shape[0]
+    ROWS: gl.constexpr = target.block_shape[1]
+    COLUMNS: gl.constexpr = target.block_shape[2]
+    return gl.allocate_shared_memory(gl.float32, [STAGES, SLABS, ROWS, COLUMNS], UNSWIZZLED)
 
 
 @gluon.jit
@@ -150,6 +157,11 @@ def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared
 def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr) -> Channel:
     """A channel of int32 scalars."""
     return channel_of(gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR))
+
+
+@gluon.jit
+def open_private_words(WORDS: gl.constexpr) -> Channel:
+    return Channel(gl.allocate_shared_memory(gl.int32, [1, WORDS], VECTOR), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
@@ -287,9 +299,9 @@ def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def hand_over(channel: Channel, count: gl.tensor) -> None:
+def hand_over(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
     """Like `publish`, from both warpgroups to one warp, with no stall. For two stages, in a kernel with no turns."""
-    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), True)
+    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), wanted)
 
 
 @gluon.jit

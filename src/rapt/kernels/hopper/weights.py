@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
+from rapt.kernels.hopper.pairs import paired
 from rapt.kernels.hopper.scoring import Scoring
 from rapt.kernels.hopper.steering import any_in_warp_above, hidden_zero
 
@@ -41,22 +42,14 @@ def first_peak(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
 def weigh(
     scores: gl.tensor, peak: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
-    """The weights, `_paired`, and their [rows, 8] sums: each thread adds its own columns."""
+    """The weights, `paired`, and their [rows, 8] sums: each thread adds its own columns."""
     no_top = gl.full(peak.shape, float("-inf"), gl.float32, peak.type.layout)
     weights = gl.exp2(softmax_step(scores, no_top, peak, scoring.unit)[0])
     sums = gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 8]), 1)
     sums = gl.convert_layout(sums, weights.type.layout, assert_trivial=True)
     if scoring.dropout.seed is not None:
         weights = _drop(weights, scoring.dropout, place, G)
-    return _paired(weights, DTYPE), sums
-
-
-@gluon.jit
-def _paired(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Rounded, two to a word. LLVM would put the rounding off, and take 16-bit values apart where two paths meet."""
-    ROUND: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    halves = weights.reshape([weights.shape[0], weights.shape[1] // 2, 2]).split()
-    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [halves[0], halves[1]], gl.int32, False, 1)
+    return paired(weights, DTYPE), sums
 
 
 @gluon.jit
@@ -68,13 +61,6 @@ def copied(weighed: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
 @gluon.jit
 def no_weights(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     return gl.zeros([ROWS, G.KEYS], gl.int32, LAYOUT).reshape([ROWS, G.KEYS // 2, 2]).split()[0]
-
-
-@gluon.jit
-def as_operand(pairs: gl.tensor, DTYPE: gl.constexpr, OUT: gl.constexpr) -> gl.tensor:
-    """For the product whose result has the layout OUT. It costs no instruction."""
-    halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).reshape([pairs.shape[0], 2 * pairs.shape[1]])
-    return gl.convert_layout(halves.to(DTYPE, bitcast=True), gl.DotOperandLayout(0, OUT, 2), assert_trivial=True)
 
 
 @gluon.jit

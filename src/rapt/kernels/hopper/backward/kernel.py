@@ -4,6 +4,7 @@ A program keeps a block of keys, and the gradients of its K and V, on chip. It s
 adds each one's share of dQ to fp32 sums in L2; in a fixed order of key blocks, if the bits must repeat.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,21 +13,33 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.common.arguments import View, band_reach, constants, locate, opaque, view
+from rapt.kernels.common.arguments import View, band_reach, constants, opaque, view
 from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.stats import Stats, stats_record
-from rapt.kernels.hopper.backward.consumer import consume
-from rapt.kernels.hopper.backward.sums import top_row
+from rapt.kernels.hopper.backward.epilogue import destination_of, park, parked, store_gradient
+from rapt.kernels.hopper.backward.sweeps import narrow, two_part, wide
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
+from rapt.kernels.hopper.backward.weights import sight_of
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
-from rapt.kernels.hopper.channel import UNSWIZZLED, arm, open_inlet, open_outlet, open_ring, open_statistics
+from rapt.kernels.hopper.channel import (
+    UNSWIZZLED,
+    arm,
+    beside,
+    boxes_of,
+    open_inlet,
+    open_outlet,
+    open_ring,
+    open_statistics,
+    wait_full,
+    widened,
+)
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import KeySweep, backward_widths
+from rapt.problem.tiling import KeySweep, backward_widths, ceil_div, key_parts
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
@@ -39,6 +52,7 @@ class Shape(NamedTuple):
     DIM: Any
     V_DIM: Any
     K_WIDTH: Any
+    K_REST: Any
     V_WIDTH: Any
     Q_STAGES: Any
     D_OUT_STAGES: Any
@@ -61,16 +75,22 @@ def hopper_backward(
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
     sums: tma.tensor_descriptor,
+    rest_sums: tma.tensor_descriptor | None,
     S: Shape,
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
+    outlet = arm(open_outlet(S.D_Q_STAGES, sums))
+    if rest_sums is None:
+        d_q, targets = (outlet,), (sums,)
+    else:
+        d_q, targets = (outlet, beside(outlet, boxes_of(S.D_Q_STAGES, rest_sums))), (sums, rest_sums)
     channels = Channels(
-        arm(open_inlet(DTYPE, 1, S.KEYS, S.K_WIDTH)),
+        widened(arm(open_inlet(DTYPE, 1, S.KEYS, S.K_WIDTH)), S.K_REST),
         arm(open_inlet(DTYPE, 1, S.KEYS, S.V_WIDTH)),
-        arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)),
+        widened(arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)), S.K_REST),
         arm(open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.V_WIDTH, S.Q_STAGES)),
         arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
-        arm(open_outlet(S.D_Q_STAGES, sums.block_shape[0], sums.block_shape[1], sums.block_shape[2])),
+        d_q,
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
     gl.warp_specialize(
@@ -78,8 +98,8 @@ def hopper_backward(
             (_consume_and_store, (block, grid, scoring, channels, d_k, d_v, share_rows, scale, S)),
             (stream_tiles, (block, channels, q, k, v, d_out)),
             (stream_stats, (block, channels.stats, stats)),
-            (add_query_gradients, (block, channels.d_q, sums, turns, 0, S.KEYS)),
-            (add_query_gradients, (block, channels.d_q, sums, turns, 1, S.KEYS)),
+            (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
+            (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
         ],
         [1, 1, 1, 1],
         [24, 24, 24, 24],
@@ -98,41 +118,31 @@ def _consume_and_store(
     scale: gl.tensor,
     S: Shape,
 ) -> None:
-    k_sums, v_sums = consume(block, grid.band, scoring, channels, S.WINDOWED)
+    sight = sight_of(block, grid.band, S.KEYS)
+    destination = destination_of(block, sight.top_key)
+    wait_full(channels.k[0], gl.to_tensor(0))
+    wait_full(channels.v, gl.to_tensor(0))
+    if S.K_REST > 0:
+        words = park(destination)
+        k_sums, v_sums = two_part.sweep(block, sight, scoring, channels, S.WINDOWED)
+        destination = parked(words)
+    elif S.K_WIDTH == 64:
+        k_sums, v_sums = narrow.sweep(block, sight, scoring, channels, S.WINDOWED)
+    else:
+        k_sums, v_sums = wide.sweep(block, sight, scoring, channels, S.WINDOWED)
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
     thread_barrier()
-    _store(d_k, share_rows, k_sums * scale, channels.k.buffers.index(0), block, S.DIM)
-    _store(d_v, share_rows, v_sums, channels.v.buffers.index(0), block, S.V_DIM)
+    for part in gl.static_range(len(k_sums)):
+        staging = channels.k[part].buffers.index(0)
+        store_gradient(d_k, share_rows, k_sums[part] * scale, staging, destination, part * S.K_WIDTH, S.DIM)
+    store_gradient(d_v, share_rows, v_sums, channels.v.buffers.index(0), destination, 0, S.V_DIM)
 
 
-@gluon.jit
-def _store(
-    target: View,
-    share_rows: gl.tensor,
-    sums: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    block: Block,
-    DIM: gl.constexpr,
-) -> None:
-    if target.data.dtype.element_ty != gl.float32:
-        # Through shared memory, so that each thread stores 16 bytes at a time.
-        staging.store(sums.to(staging.dtype))
-        thread_barrier()
-        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-    LAYOUT: gl.constexpr = sums.type.layout
-    KEYS: gl.constexpr = sums.shape[0]
-    key = top_row(block.key, block.sequence.kv_len, KEYS) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
-    starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
-    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_rows * DIM, 16)
-    columns = gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])
-
-
-def _sums_descriptor(sums: Tensor, dim: int, width: int) -> TensorDescriptor:
+def _sums_descriptor(sums: Tensor, columns: range) -> TensorDescriptor:
     """A row holds 16 columns of one warp's tokens. Rows of padding lie outside it: these additions can saturate L2."""
-    box = [TOKENS.value // 16, width // 16, _SUM_COLUMNS]
-    real = sums.view(-1, *box[1:])[:, : -(-dim // 16)]
+    box = [TOKENS.value // 16, sums.shape[1] // 16, _SUM_COLUMNS]
+    real = sums.view(-1, *box[1:])[:, : ceil_div(len(columns), 16)]
     return TensorDescriptor.from_tensor(real, box, UNSWIZZLED.value)
 
 
@@ -141,11 +151,14 @@ def launch(
     sweep: KeySweep,
     operands: Operands,
     stats: Tensor,
-    sums: Tensor,
+    sums: Sequence[Tensor],
     counters: Tensor | None,
     shares: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """`sums` and `counters` start at zero. With `shares`, which have a leading axis for them, dK and dV go there."""
+    """`sums`, one for each part of the key, and `counters` start at zero.
+
+    With `shares`, which have a leading axis for them, dK and dV go there.
+    """
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries
@@ -153,6 +166,7 @@ def launch(
     counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths = backward_widths(problem)
+    first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     hopper_backward[(entries * lanes * places,)](
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
@@ -166,7 +180,8 @@ def launch(
         bounded_descriptor(operands.k, sweep.keys),
         bounded_descriptor(operands.v, sweep.keys),
         bounded_descriptor(gradients.out, TOKENS.value),
-        _sums_descriptor(sums, problem.dim, widths[0]),
+        first_sums,
+        rest_sums[0] if rest_sums else None,
         constants(Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.band.left is not None),
         num_warps=8,
         **launch_options(chained=False, registers=168),

@@ -1,5 +1,7 @@
 """The passes after the backward kernel, which turn its fp32 sums into gradients. They are plain Triton."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -48,12 +50,14 @@ def query_gradients(
     tl.store(pointers, rows, (token >= tile * _TOKENS)[:, None] & (columns < DIM))
 
 
-def convert_queries(problem: Problem, lengths: Lengths, sums: Tensor, d_q: Tensor) -> None:
-    places, width = query_places(problem, _TOKENS.value), tiling.backward_widths(problem)[0]
-    arguments = view(d_q), batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
-    query_gradients[(places * problem.heads,)](
-        sums, *arguments, problem.dim, width, num_warps=width // 32, enable_fp_fusion=True
-    )
+def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
+    places = query_places(problem, _TOKENS.value)
+    arguments = batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
+    for part, columns in zip(sums, tiling.key_parts(problem), strict=True):
+        target, width = view(d_q[..., columns.start :]), part.shape[1]
+        query_gradients[(places * problem.heads,)](
+            part, target, *arguments, len(columns), width, num_warps=width // 32, enable_fp_fusion=True
+        )
 
 
 @triton.jit

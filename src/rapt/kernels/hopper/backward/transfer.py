@@ -27,6 +27,8 @@ from rapt.kernels.hopper.steering import instruction, keep_loop_rolled
 
 
 class Channels(NamedTuple):
+    """`k`, `q` and `d_q` are tuples, as from `widened`."""
+
     k: Any
     v: Any
     q: Any
@@ -43,8 +45,10 @@ class Turns(NamedTuple):
 
 
 @gluon.jit
-def _fill(channel: Channel, count: gl.tensor, source: tma.tensor_descriptor, box: gl.tuple) -> None:
-    copy_box(channel, count, expect_copies(channel, count), source, 0, box)
+def _fill(parts: gl.tuple, count: gl.tensor, source: tma.tensor_descriptor, box: gl.tuple) -> None:
+    barrier = expect_copies(parts[0], count, 0 if len(parts) == 1 else parts[1].buffers.shape[2])
+    for part in gl.static_range(len(parts)):
+        copy_box(parts[part], count, barrier, source, 0, box, part * parts[0].buffers.shape[2])
 
 
 @gluon.jit
@@ -60,15 +64,15 @@ def stream_tiles(
     sequence, once = block.sequence, gl.to_tensor(0)
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
     _fill(channels.k, once, k, box)
-    _fill(channels.v, once, v, box)
+    _fill((channels.v,), once, v, box)
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
         box = bounded_box(q, block.request, head, sequence.q_start + tile * TOKENS, sequence.q_len - tile * TOKENS)
-        wait_handed_back(channels.q, step)
+        wait_handed_back(channels.q[0], step)
         _fill(channels.q, step, q, box)
         wait_handed_back(channels.d_out, step)
-        _fill(channels.d_out, step, d_out, box)
+        _fill((channels.d_out,), step, d_out, box)
 
 
 @gluon.jit
@@ -91,9 +95,10 @@ def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
 
 @gluon.jit
 def add_query_gradients(
-    block: Block, d_q: Channel, sums: tma.tensor_descriptor, turns: Turns, STAGE: gl.constexpr, KEYS: gl.constexpr
+    block: Block, parts: gl.tuple, sums: gl.tuple, turns: Turns, STAGE: gl.constexpr, KEYS: gl.constexpr
 ) -> None:
     """Adds one stage's tiles to the fp32 sums in L2. Each stage has a warp, since a fixed order means long waits."""
+    d_q = parts[0]
     STAGES: gl.constexpr = d_q.buffers.shape[0]
     for step in range(STAGE, block.steps if STAGE < STAGES else 0, STAGES):
         keep_loop_rolled()
@@ -103,7 +108,8 @@ def add_query_gradients(
             if tile < block.previous_end_tile:
                 _wait_for_count(turns.counters + place, block.key // KEYS)
         wait_handed_over(d_q, step)
-        tma_add(sums, [place * sums.block_shape[0], 0, 0], buffer(d_q, step))
+        for part in gl.static_range(len(parts)):
+            tma_add(sums[part], [place * sums[part].block_shape[0], 0, 0], buffer(parts[part], step))
         tma.store_wait(0)
         release(d_q, step)
         if turns.counters is not None:

@@ -41,6 +41,13 @@ class Block(NamedTuple):
     previous_end_tile: Any  # of the block before this one, which visits every earlier tile that this one does
 
 
+class Place(NamedTuple):
+    """Of a step's query tile."""
+
+    token: Any
+    head: Any
+
+
 @gluon.jit
 def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -> gl.tuple:
     first = first_token(key, sequence, grid.band)
@@ -95,3 +102,16 @@ def step_at(block: Block, step: gl.tensor) -> gl.tuple:
     """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
     tiles_done = step // block.heads
     return block.end_tile - 1 - tiles_done, block.first_head + step - tiles_done * block.heads
+
+
+@gluon.jit
+def opening_place(block: Block) -> Place:
+    return Place((block.end_tile - 1) * TOKENS, block.first_head)
+
+
+@gluon.jit
+def next_place(block: Block, place: Place) -> Place:
+    """The order of `step_at`, without its division."""
+    last_head = place.head == block.first_head + block.heads - 1
+    token = gl.where(last_head, place.token - TOKENS, place.token)
+    return Place(token, gl.where(last_head, block.first_head, place.head + 1))

@@ -26,11 +26,11 @@ from rapt.kernels.hopper.forward.epilogue import deliver
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS as ROWS
 from rapt.kernels.hopper.forward.jobs import posted_inner_blocks, posted_job
 from rapt.kernels.hopper.forward.shape import Rings
+from rapt.kernels.hopper.pairs import as_operand
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.hopper.weights import (
     Place,
-    as_operand,
     copied,
     end_of_rows,
     first_peak,

@@ -1,0 +1,62 @@
+"""Where a program's dK and dV go, and their way there."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import View, locate
+from rapt.kernels.hopper.backward.work import Block
+from rapt.kernels.hopper.channel import Channel, open_private_words, read_word, write_word
+from rapt.kernels.hopper.compat import thread_barrier
+
+
+class Destination(NamedTuple):
+    request: Any
+    kv_head: Any
+    share: Any
+    top_row: Any  # in the tensor
+    first_real_row: Any
+
+
+@gluon.jit
+def destination_of(block: Block, top_key: gl.tensor) -> Destination:
+    start = block.sequence.kv_start
+    return Destination(block.request, block.kv_head, block.share, start + top_key, start + block.key)
+
+
+@gluon.jit
+def park(destination: Destination) -> Channel:
+    """In shared memory, for a sweep that needs every register."""
+    words = open_private_words(8)
+    for word in gl.static_range(len(destination)):
+        write_word(words, gl.to_tensor(0), word, destination[word])
+    return words
+
+
+@gluon.jit
+def parked(words: Channel) -> Destination:
+    return Destination(*[read_word(words, gl.to_tensor(0), word) for word in (0, 1, 2, 3, 4)])
+
+
+@gluon.jit
+def store_gradient(
+    target: View,
+    share_rows: gl.tensor,
+    sums: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    to: Destination,
+    FIRST_COLUMN: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    if target.data.dtype.element_ty != gl.float32:
+        # Through shared memory, so that each thread stores 16 bytes at a time.
+        staging.store(sums.to(staging.dtype))
+        thread_barrier()
+        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+    LAYOUT: gl.constexpr = sums.type.layout
+    row = to.top_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
+    starts = locate(target, to.request, row, to.kv_head)
+    starts = gl.multiple_of(starts + to.share.to(gl.int64) * share_rows * DIM, 16)
+    columns = FIRST_COLUMN + gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
+    gl.store(starts[:, None] + columns[None, :], sums, (row >= to.first_real_row)[:, None] & (columns < DIM)[None, :])
