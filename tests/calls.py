@@ -179,6 +179,12 @@ def paged(sequences, page_size=16, *, decode=False, tail=0, width=None, pool=Non
     return Call(rapt.paged_attention, arguments, sequences, q_offsets[:-1])
 
 
+def latent(sequences, page_size, **options):
+    """A paged call whose values are the first 512 columns of its keys."""
+    call = paged([Sequence(q, k, k[..., :512]) for q, k, _ in sequences], page_size, **options)
+    return call.replace(v_cache=call.arguments["k_cache"][..., :512])
+
+
 def quantised(call, k_scale, v_scale):
     """A paged call with its caches in FP8, and its sequences holding the values that those caches stand for."""
 

@@ -17,7 +17,7 @@ PAGED = ("paged", "decode")
 DENSE = ("dense", "padded")
 STORAGES = ("varlen", "paged", "padded", "gaps", "decode", "dense")
 EVERYWHERE = ("window", "softcap", "sinks", "alibi", "int64", "misaligned", "scale<=0")
-NOT_ON_HOPPER = {"alibi", "bias", "mask", "fp8", "fp8-by-head", "latent", "misaligned", "scale<=0", "any-strides"}
+NOT_ON_HOPPER = {"alibi", "bias", "mask", "fp8", "fp8-by-head", "misaligned", "scale<=0", "any-strides"}
 BF16 = torch.bfloat16
 
 
@@ -61,6 +61,7 @@ FORMS = [
     Form("paged", SERVING, "fp8 tree softcap", 7),
     Form("decode", calls.DEFAULT, "fp8-by-head alibi window misaligned", 1),
     Form("decode", Geometry(16, 1, 576, 512, BF16), "latent", 64),
+    Form("paged", Geometry(72, 1, 512, 512), "latent window sinks int64", 32),
 ]
 
 

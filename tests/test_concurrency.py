@@ -12,6 +12,7 @@ from calls import SERVING, Geometry
 
 import rapt
 
+LATENT = Geometry(128, 1, 576, dtype=torch.bfloat16)
 WIDE = Geometry(dim=256, dtype=torch.bfloat16)
 
 
@@ -28,7 +29,7 @@ def uneven():
 def both_passes(backend, call, **options):
     leaves = gradients.leaves_of(call.arguments)
     arguments = call.arguments | leaves | options | {"deterministic": True, "pipeline": backend.name}
-    out_grad = gradients.incoming(call, call.arguments["q"])
+    out_grad = gradients.incoming(call, call.arguments["q"][..., : call.arguments["v"].shape[-1]])
 
     def step():
         out, lse = call.fn(**arguments, return_lse=True)
@@ -80,6 +81,8 @@ STEPS = {
     "dense-64": lambda b: both_passes(b, dense(b, 14, calls.DEFAULT)),
     "dense-128-shared-keys": lambda b: both_passes(b, dense(b, 3, SERVING), causal=True),
     "dense-256": lambda b: both_passes(b, dense(b, 6, WIDE), causal=True),
+    "dense-192": lambda b: both_passes(b, dense(b, 6, Geometry(4, 2, 192, 128, torch.bfloat16)), causal=True),
+    "latent": lambda b: planned(b, calls.latent(sequences_for(b, [(2, 70 * n) for n in range(90)], LATENT), 64)),
     "varlen": lambda b: both_passes(b, calls.varlen(sequences_for(b, uneven(), calls.DEFAULT)), window=(300, 20)),
     "paged": lambda b: planned(b, calls.paged(sequences_for(b, uneven(), SERVING), tail=50)),
     "invariant": lambda b: planned(b, calls.paged(sequences_for(b, uneven(), SERVING)), invariant=True),

@@ -62,9 +62,9 @@ def test_the_emulator_notices_a_missing_step(step, fault, monkeypatch):
     from emulator import translation
     from triton.runtime.errors import InterpreterError
 
-    from rapt.kernels.hopper.sparse import scores
+    from rapt.kernels.hopper.relay import weights
 
-    monkeypatch.setattr(scores, step, lambda channel, count: None)
+    monkeypatch.setattr(weights, step, lambda channel, count: None)
     monkeypatch.setattr(translation, "_translated", cache(translation._translated.__wrapped__))
     with pytest.raises((AssertionError, InterpreterError), match=fault):
         sparse_calls.check(HOPPER, sparse_calls.random_call([9] * 6, "cpu", heads=1, dim=512))

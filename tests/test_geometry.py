@@ -73,8 +73,7 @@ def test_latent_attention_reads_values_from_the_key_cache(general_backend, decod
     geometry = Geometry(16, 1, 576, dtype=torch.bfloat16)
     lengths = [(1, 70), (1, 600)] if decode else [(1, 70), (5, 33)]
     sequences = calls.random_sequences(lengths, general_backend.device, geometry)
-    call = calls.paged([calls.Sequence(q, k, k[..., :512]) for q, k, _ in sequences], 64, decode=decode)
-    check(general_backend, call.replace(v_cache=call.arguments["k_cache"][..., :512]), causal=True, scale=192**-0.5)
+    check(general_backend, calls.latent(sequences, 64, decode=decode), causal=True, scale=192**-0.5)
 
 
 def test_largest_head_dims_with_values_of_their_own(general_backend):

@@ -77,6 +77,11 @@ def paged(device, pipeline, geometry=calls.DEFAULT, **options):
     return attend(call, pipeline, causal=True, **options)
 
 
+def latent(device, pipeline):
+    call = calls.latent(calls.random_sequences([(1, 1), (0, 5), (3, 1300), (2, 0)], device, Geometry(70, 1, 576)), 16)
+    return attend(call, pipeline, causal=True)
+
+
 def tree(device, pipeline):
     call = calls.paged(calls.random_sequences([(7, 7), (5, 131)], device))
     return attend(call, pipeline, tree_mask=torch.rand(12, 7, device=device) < 0.5)
@@ -150,6 +155,8 @@ OF_BOTH_FAMILIES = {
     "dense-256": lambda device, backend: dense(device, f"{backend}.forward", Geometry(2, 1, 256)),
     "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
     "sliced-values": lambda device, backend: paged(device, backend, Geometry(2, 1, 320, 264)),
+    "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
+    "latent": latent,
     "bias": bias,
     "varlen": varlen,
     "paged": paged,

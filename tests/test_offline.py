@@ -88,6 +88,7 @@ SAMPLE = {
     "sm86 portable.whole_k": ["bf16 256 padded everything"],
     "sm100 portable.whole_k": ["bf16 128 dense plain"],
     "sm90 hopper.whole_k": ["bf16 128 dense plain"],
+    "sm90 hopper.latent": ["bf16 576/512 prefill latent"],
     "sm90 hopper.sparse": ["bf16 512 lists plain"],
     "sm120 portable.sparse": ["bf16 576/512 ragged-lists softcap"],
 }

@@ -139,9 +139,16 @@ def _paged_cases() -> Iterator[Case]:
         shape = paged(requests, dim=dim, page_size=page_size, dtype=dtypes[dtype])
         yield Case("bandwidth", f"page{page_size}-dim{dim}-{dtype}", shape)
 
-    for heads in (16, 128):
-        shape = paged([(1, 8 * K)] * 128, heads, 1, 576, v_dim=512, v_in_k=True, page_size=64)
-        yield Case("latent", f"128x8k-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
+    batches = {
+        "128x8k": ([(1, 8 * K)] * 128, (16, 128)),
+        "4x2k": ([(1, 2 * K)] * 4, (16, 128)),
+        "chat": (chat_requests(100, seed=7), (16, 128)),
+        "speculative": ([(2, 4 * K)] * 50, (32,)),
+    }
+    for label, (requests, head_counts) in batches.items():
+        for heads in head_counts:
+            shape = paged(requests, heads, 1, 576, v_dim=512, v_in_k=True, page_size=64)
+            yield Case("latent", f"{label}-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
 
 
 def _sweep_cases() -> Iterator[Case]:

@@ -14,7 +14,7 @@ import rapt
 from rapt.cli.output import say
 from rapt.pipelines import portable, releases, self_check, tables
 from rapt.pipelines.catalog import PIPELINES, select_backward, select_untuned
-from rapt.pipelines.families import COMMON_CALL, COMMON_SPARSE_CALL
+from rapt.pipelines.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
 from rapt.pipelines.sparse import select_sparse
 from rapt.pipelines.trials import backward_trial, forward_trial, sparse_trial
 from rapt.pipelines.variants import support_rows
@@ -105,6 +105,7 @@ def _checks(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
     for selection, make_trial in (
         (select_untuned(COMMON_CALL, hardware, "hopper.forward"), forward_trial),
         (select_untuned(COMMON_CALL, hardware, "hopper.whole_k"), forward_trial),
+        (select_untuned(COMMON_LATENT_CALL, hardware, "hopper.latent"), forward_trial),
         (select_backward(COMMON_CALL, hardware, "hopper"), backward_trial),
         (select_sparse(COMMON_SPARSE_CALL, hardware, "hopper"), sparse_trial),
     ):

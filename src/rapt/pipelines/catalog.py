@@ -8,6 +8,7 @@ import torch
 from rapt.pipelines import (
     hopper,
     hopper_backward,
+    hopper_latent,
     hopper_whole_k,
     portable,
     portable_backward,
@@ -22,7 +23,14 @@ from rapt.pipelines.trials import backward_trial, forward_trial
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
 
-PIPELINES = (hopper_whole_k.FORWARD, hopper.FORWARD, portable_whole_k.FORWARD, portable.FORWARD, reference.FORWARD)
+PIPELINES = (
+    hopper_whole_k.FORWARD,
+    hopper_latent.FORWARD,
+    hopper.FORWARD,
+    portable_whole_k.FORWARD,
+    portable.FORWARD,
+    reference.FORWARD,
+)
 BACKWARD_PIPELINES = (hopper_backward.BACKWARD, portable_backward.BACKWARD, reference.BACKWARD)
 _KNOWN = PIPELINES + BACKWARD_PIPELINES
 

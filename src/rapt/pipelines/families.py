@@ -49,6 +49,7 @@ _PAGED: dict[str, Fields] = {"prefill": _CACHE | {"ragged_q": True}, "decode": _
 _BATCHES, _ALL = ("dense", "padded"), (*_UNPAGED, *_PAGED)
 _FP8, _CAPPED = {"kv_dtype": torch.float8_e4m3fn}, {"band": Band(100, 7), "softcap": 30.0}
 _EVERY_SCORE = _CAPPED | {"has_alibi": True, "has_bias": True, "has_mask": True}
+_LATENT: Fields = {"v_in_k": True, "heads": 128, "kv_heads": 1, "page_size": 64}
 _LEARNED = {"has_bias": True, "bias_grad_shape": (2, 8, 512, 512)}
 
 _SHARED_FEATURES = (
@@ -60,6 +61,7 @@ _SHARED_FEATURES = (
     Feature("mask", _BATCHES, {"has_mask": True}),
 )
 COMMON_CALL = Problem(Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2, 128, 128, 512, 512, 0.1, Band(None, 0))
+COMMON_LATENT_CALL = COMMON_CALL._replace(dim=576, v_dim=512, **{**_PAGED["decode"], **_LATENT})
 _ATTENTION = Family(
     catalog.PIPELINES,
     COMMON_CALL,
@@ -71,7 +73,7 @@ _ATTENTION = Family(
         Feature("bias", _BATCHES, {"has_bias": True}),
         Feature("tree", ("prefill",), {"tree_width": 64}),
         Feature("invariant", (*_PAGED,), {"invariant": True}),
-        Feature("latent", (*_PAGED,), {"v_in_k": True, "heads": 128, "kv_heads": 1, "page_size": 64}),
+        Feature("latent", (*_PAGED,), _LATENT),
         Feature("fp8-cache", (*_PAGED,), _FP8),
         Feature("pages-of-1", (*_PAGED,), {"page_size": 1}),
         Feature("pages-of-48", (*_PAGED,), {"page_size": 48, "softcap": 50.0}),

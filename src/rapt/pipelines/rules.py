@@ -13,7 +13,13 @@ HALF_PRECISION = Rule(
 )
 NO_FP8 = Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache")
 NO_BIAS = Rule(lambda problem, _: not problem.has_bias, "takes no bias")
+NO_ALIBI = Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes")
 POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
+QUERIES_ALIGNED = Rule(
+    lambda problem, _: problem.q_aligned,
+    "needs q and out with contiguous rows aligned to 16 bytes",
+    varies_by_step=True,
+)
 KEYS_ALIGNED = Rule(
     lambda problem, _: problem.kv_aligned, "needs k and v that are not empty, with contiguous rows aligned to 16 bytes"
 )
@@ -33,7 +39,7 @@ EVERY_HOPPER_KERNEL = (
 
 
 def hopper_attention(widest: int) -> tuple[Rule, ...]:
-    """Those of every Hopper kernel but the sparse one."""
+    """Those of the Hopper kernels that bring their keys by TMA."""
     return (
         *EVERY_HOPPER_KERNEL,
         NO_FP8,
@@ -47,12 +53,8 @@ def hopper_attention(widest: int) -> tuple[Rule, ...]:
             "takes page sizes that are multiples of 16, not {problem.page_size}",
         ),
         Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
-        Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes"),
+        NO_ALIBI,
         POSITIVE_SCALE,
         KEYS_ALIGNED,
-        Rule(
-            lambda problem, _: problem.q_aligned,
-            "needs q and out with contiguous rows aligned to 16 bytes",
-            varies_by_step=True,
-        ),
+        QUERIES_ALIGNED,
     )

@@ -20,8 +20,8 @@ RULES = (
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
-    # The queries and two blocks fill shared memory. The stages are those of the weights, for which little is left.
-    return sparse_split.tile(problem, hardware, Sweep(64, 64, 4, 2 if problem.dim == 512 else 1, 128))
+    # The queries and two blocks fill shared memory.
+    return sparse_split.tile(problem, hardware, Sweep(64, 64, 4, 2, 128))
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:

@@ -96,9 +96,12 @@ def _summary(taken: list[Point], asked: list[Point]) -> tuple[str, ...]:
     # Those that it takes in other dtypes, or with some feature, and not in a plain call.
     plain = {(point.dtype, point.dims) for point in taken if point.feature == PLAIN}
     gaps = "".join(f"; not {own} in {dtype}" for dtype, own in product(dtypes, dims) if (dtype, own) not in plain)
+    kinds = f"all but {', '.join(lacking)}" if lacking else "all"
+    if not plain:
+        gaps, kinds = "", f"only with {' or '.join(features)}"
     return (
         ", ".join(dtypes),
         ("any" if all(point.dims in dims for point in asked) else ", ".join(dims)) + gaps,
         "all" if all(point.call in calls for point in asked) else ", ".join(calls),
-        f"all but {', '.join(lacking)}" if lacking else "all",
+        kinds,
     )

@@ -211,8 +211,11 @@ def pick_kernel(
             top += 1
         low = tl.full([], -INFINITY_RANK - 1, tl.int32)
         for step in range(top + 1):
-            if tl.where(step > 0, k * S.GROUP, _count_at(length, top, S)) <= SMALL_TILE:
+            candidates = tl.where(step > 0, k * S.GROUP, _count_at(length, top, S))
+            if candidates <= SMALL_TILE:
                 low = _pick(scores, maxima, level_rows, picks, length, top - step, step > 0, low, S, SMALL_TILE)
+            elif candidates <= S.TILE // 2:
+                low = _pick(scores, maxima, level_rows, picks, length, top - step, step > 0, low, S, S.TILE // 2)
             else:
                 low = _pick(scores, maxima, level_rows, picks, length, top - step, step > 0, low, S, S.TILE)
 

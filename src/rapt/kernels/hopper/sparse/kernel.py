@@ -1,8 +1,6 @@
 """The Hopper sparse kernel and its launcher.
 
-There is one program an SM, which takes 64 heads through one worker's stretch of tokens. Their fp32 output fills the
-registers of two warpgroups. So a third computes the weights for both, while they are busy with the block before, and a
-fourth gathers the rows.
+There is one program an SM, which takes 64 heads through one worker's stretch of tokens, by the steps in `relay`.
 """
 
 from triton.experimental import gluon
@@ -18,11 +16,9 @@ from rapt.kernels.common.sparse_work import (
     sparse_geometry,
     worker_and_first_head,
 )
+from rapt.kernels.hopper.relay.buffers import open_buffers
 from rapt.kernels.hopper.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.sparse.buffers import open_buffers
-from rapt.kernels.hopper.sparse.gather import gather
-from rapt.kernels.hopper.sparse.scores import score
-from rapt.kernels.hopper.sparse.values import weigh
+from rapt.kernels.hopper.sparse.loops import gather, score, weigh
 from rapt.kernels.hopper.steering import pinned
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
@@ -32,19 +28,12 @@ _PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def hopper_sparse(
-    call: SparseCall,
-    shares: Shares,
-    scoring: Scoring,
-    G: SparseGeometry,
-    DIM: gl.constexpr,
-    WEIGHT_STAGES: gl.constexpr,
-) -> None:
+def hopper_sparse(call: SparseCall, shares: Shares, scoring: Scoring, G: SparseGeometry, DIM: gl.constexpr) -> None:
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
     worker, first_head = [pinned(number) for number in worker_and_first_head(shares, G)]
     stretch = find_stretch(call.lists, shares, worker, gl.arange(0, 128, _PROBES), G)
-    buffers = open_buffers(call.q.data.dtype.element_ty, DIM, WEIGHT_STAGES, G)
+    buffers = open_buffers(call.q.data.dtype.element_ty, DIM)
     gl.warp_specialize(
         [
             (weigh, (call, shares, stretch, first_head, buffers, 0, G)),
@@ -67,7 +56,6 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
         plain_scoring(problem.scale, problem.softcap),
         sparse_geometry(tiling, operands.inputs),
         problem.dim,
-        sweep.stages,
         num_warps=sweep.warps,
         **launch_options(tiling.chained, sweep.registers),
     )

@@ -1,0 +1,1 @@
+"""The Hopper kernel for a paged latent cache."""
