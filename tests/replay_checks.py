@@ -1,5 +1,6 @@
 """A replayed call sends the driver the same bytes as the full path. `test_replay.py` runs these in a process apart."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import patch
@@ -17,7 +18,7 @@ from triton import knobs
 from triton.runtime import JITFunction
 
 import rapt
-from rapt.ops import autograd, parameters, replay, signature
+from rapt.ops import autograd, parameters, replay, signature, start_up
 from rapt.ops.replay import Replays
 from rapt.pipelines import releases
 
@@ -59,6 +60,27 @@ def decode():
 
 def sparse():
     return sparse_calls.random_call([700], "cpu", dim=16, extra_rows=8).arguments
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(gpu, monkeypatch, has_threads):
+    compile_kernel, together, met = JITFunction.run, threading.Barrier(3, timeout=60), []
+
+    def run(kernel, *arguments, warmup, **options):
+        if warmup:
+            together.wait()
+            met.append(kernel.__name__)
+        return compile_kernel(kernel, *arguments, warmup=warmup, **options)
+
+    monkeypatch.setattr(start_up, "_started", set())
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", not has_threads)
+    with in_full(), gpu.watch() as first:
+        rapt.paged_attention(**decode())
+    assert len(first) == 3
+    with in_full():
+        rapt.paged_attention(**decode())
+    assert sorted(met) == ["finish", "plan_work", "portable_forward"] * has_threads
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt.cli.app import run
+from rapt.ops import launch
 from rapt.pipelines import catalog, hopper, reference, releases, self_check, sparse
 from rapt.pipelines.families import COMMON_CALL
 from rapt.pipelines.pipeline import Selection
@@ -56,6 +57,7 @@ def h100(monkeypatch):
     fake = FakeH100()
     monkeypatch.setattr(Selection, "launch", lambda selection, scratch, operands: fake.launch(selection, operands))
     monkeypatch.setattr(Selection, "schedule", lambda *_: None)
+    monkeypatch.setattr(launch, "compile_ahead", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(hardware, "stand_ins", [hardware.TARGETS["sm90"]._replace(index=0)])
     hardware.device_hardware.cache_clear()

@@ -1,4 +1,4 @@
-"""Notes what a call launches, so that `ops.replay` can launch the same again without deciding anything."""
+"""Notes what a call launches: for `ops.replay` to launch the same again, or for `ops.start_up` to compile it first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +15,13 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Request(NamedTuple):
+    kernel: Any  # Triton's JITFunction
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
 @dataclass
 class Recording:
     launches: list[Launch] = field(default_factory=list)
@@ -22,6 +29,7 @@ class Recording:
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
+_rehearsed: ContextVar[list[Request] | None] = ContextVar("rehearsal", default=None)
 
 
 @contextmanager
@@ -34,11 +42,25 @@ def recording() -> Iterator[Recording]:
         _current.reset(token)
 
 
+@contextmanager
+def rehearsal() -> Iterator[list[Request]]:
+    """Gathers launches in place of making them."""
+    requests: list[Request] = []
+    token = _rehearsed.set(requests)
+    try:
+        yield requests
+    finally:
+        _rehearsed.reset(token)
+
+
 def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """`kernel[grid](...)`, with all of the kernel's arguments by position.
 
     A forward pass must do all its work on the device through this, since nothing else is replayed.
     """
+    if (requests := _rehearsed.get()) is not None:
+        requests.append(Request(kernel, grid, arguments, options))
+        return
     compiled = kernel[grid](*arguments, **options)
     if (notes := _current.get()) is not None:
         notes.launches.append(Launch(compiled, grid, arguments))

@@ -3,18 +3,22 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rapt.ops.driver import ensure_context
+from rapt.ops.start_up import compile_ahead, is_first
 from rapt.pipelines.catalog import select_to_run
+from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.call import Call
 from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options
+from rapt.problem.spec import Operands
 from rapt.problem.tensors import check_tensor
 from rapt.recording import note_scratch
 from rapt.workspace import BASE_ALIGNMENT, Workspace
@@ -77,8 +81,8 @@ def draw_seed(dropout_p: float, device: torch.device) -> Tensor | None:
 
 
 def run_attention(call: Call, options: Options, dropout_seed: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    device = call.device
-    selection = select_to_run(call.problem, device_hardware(device), options.pipeline, device)
+    device, hardware = call.device, device_hardware(call.device)
+    selection = select_to_run(call.problem, hardware, options.pipeline, device)
     buffer = scratch_buffer(
         options.workspace, selection.workspace_bytes, device, lambda: call.named_inputs() | {"out": options.out}
     )
@@ -89,6 +93,13 @@ def run_attention(call: Call, options: Options, dropout_seed: Tensor | None = No
             audit_attention(call.problem, call.lengths, operands.page_table, operands.k.shape[0])
         if out.numel():
             scratch = selection.carve(Workspace(buffer))
-            selection.schedule(scratch, call.lengths)
-            selection.launch(scratch, operands)
+            work = partial(_schedule_and_launch, selection, scratch, operands)
+            if is_first(selection, scratch is not None, hardware):
+                compile_ahead(work, partial(on_device, device))
+            work()
     return out, lse
+
+
+def _schedule_and_launch(selection: Selection, scratch: Any, operands: Operands) -> None:
+    selection.schedule(scratch, operands.lengths)
+    selection.launch(scratch, operands)

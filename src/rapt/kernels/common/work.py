@@ -48,8 +48,12 @@ def store_items(items: tl.tensor, index: tl.tensor, item: Item, wanted: tl.tenso
     words: tl.tuple = (item.request, item.head, item.tile, item.first_block, item.end_block, item.slot)
     words += item.sequence
     words += (item.link,)
-    for word in tl.static_range(len(words)):
-        tl.store(at + word, words[word], wanted)
+    # One store, in a loop that LLVM unrolls: each store in the source adds 0.1 s to Triton's compilation.
+    for word in range(len(words)):
+        value = tl.zeros_like(index)
+        for candidate in tl.static_range(len(words)):
+            value = tl.where(word == candidate, words[candidate], value)
+        tl.store(at + word, value, wanted)
 
 
 class Partials(NamedTuple):

@@ -80,10 +80,8 @@ def hopper_backward(
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
     outlet = arm(open_outlet(S.D_Q_STAGES, sums))
-    if rest_sums is None:
-        d_q, targets = (outlet,), (sums,)
-    else:
-        d_q, targets = (outlet, beside(outlet, boxes_of(S.D_Q_STAGES, rest_sums))), (sums, rest_sums)
+    d_q = (outlet,) if rest_sums is None else (outlet, beside(outlet, boxes_of(S.D_Q_STAGES, rest_sums)))
+    targets = (sums,) if rest_sums is None else (sums, rest_sums)
     channels = Channels(
         widened(arm(open_inlet(DTYPE, 1, S.KEYS, S.K_WIDTH)), S.K_REST),
         arm(open_inlet(DTYPE, 1, S.KEYS, S.V_WIDTH)),
