@@ -86,6 +86,8 @@ def first_variant(pipeline):
 # The target, and what to call.
 CASES = {
     "hopper-128": ("sm90", lambda: train("hopper", calls.dense(sequences()), causal=True)),
+    "hopper-64": ("sm90", lambda: train("hopper", calls.dense(sequences(Geometry(8, 2, 64))))),
+    "hopper-192": ("sm90", lambda: train("hopper", calls.dense(sequences(Geometry(8, 2, 192, 128))), causal=True)),
     "hopper-256": ("sm90", lambda: train("hopper", calls.dense(sequences(Geometry(8, 2, 256))), deterministic=True)),
     "hopper-paged": ("sm90", lambda: forward("hopper", calls.paged(sequences()), window=(100, 0), softcap=30.0)),
     "portable-bias": ("sm80", lambda: train("portable", biased(), sinks=torch.zeros(4))),

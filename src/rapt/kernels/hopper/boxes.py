@@ -6,8 +6,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.hopper.channel import PANEL, Channel, strip, swizzled
+from rapt.kernels.hopper.channel import PANEL, Channel
 from rapt.kernels.hopper.compat import tma_load
+from rapt.kernels.hopper.views import strip, swizzled
 
 
 def _strides(tensor: Tensor) -> list[int]:

@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from rapt.kernels.hopper.compat import reinterpret
 from rapt.kernels.hopper.steering import instruction
 
 # A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
@@ -20,14 +19,9 @@ PANEL = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Of the 16 named barriers, Triton takes two and one for each worker partition.
+# Of the 16 named barriers, Triton takes two and one for each worker partition of several warps, by its place.
 _FIRST_RING_BARRIER = gl.constexpr(7)
 _RING_BARRIERS = gl.constexpr(7)
-
-
-@gluon.constexpr_function
-def swizzled(axes: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(128, 16, rank=axes)
 
 
 class Channel(NamedTuple):
@@ -107,9 +101,9 @@ def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr)
 
 
 @gluon.jit
-def open_outlet(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> Channel:
-    """fp32 tiles that both warpgroups `hand_over` to one warp, which gives them back by `release`."""
-    return Channel(boxes_of(STAGES, target), gl.to_tensor(0), _barriers(STAGES))
+def outlet_of(buffers: gl.shared_memory_descriptor) -> Channel:
+    """Both warpgroups `hand_over` a buffer to one warp, which gives it back by `release`."""
+    return Channel(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
 
 
 @gluon.jit
@@ -146,26 +140,7 @@ def open_statistics(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.
 
 
 @gluon.jit
-def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
-    VECTORS: gl.constexpr = 2 * ring.buffers.shape[0]
-    ROWS: gl.constexpr = ring.buffers.shape[1] // 2
-    vectors = reinterpret(ring.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
-    return vectors.index(2 * _stage(ring, count) + WHICH)
-
-
-@gluon.jit
-def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr) -> Channel:
-    """A channel of int32 scalars."""
-    return channel_of(gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR))
-
-
-@gluon.jit
-def open_private_words(WORDS: gl.constexpr) -> Channel:
-    return Channel(gl.allocate_shared_memory(gl.int32, [1, WORDS], VECTOR), gl.to_tensor(0), gl.to_tensor(0))
-
-
-@gluon.jit
-def _stage(channel: Channel, count: gl.tensor) -> gl.tensor:
+def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) % channel.buffers.shape[0]).to(gl.int32)
 
 
@@ -176,92 +151,19 @@ def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    return channel.buffers.index(_stage(channel, count))
-
-
-@gluon.jit
-def as_box(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    """A buffer with the two leading axes of one entry that a TMA box has."""
-    SHAPE: gl.constexpr = _boxes_shape(channel.buffers.shape)
-    return reinterpret(channel.buffers, SHAPE, swizzled(4)).index(_stage(channel, count))
-
-
-@gluon.constexpr_function
-def _boxes_shape(shape: list[int]) -> list[int]:
-    return [shape[0], 1, 1, shape[1], shape[2]]
-
-
-@gluon.constexpr_function
-def _strips_shape(strips: int, rows: int, axes: int) -> list[int]:
-    return [strips, *[1] * (axes - 2), rows, PANEL.value]
-
-
-@gluon.jit
-def strip(
-    channel: Channel,
-    count: gl.tensor,
-    panel: gl.tensor,
-    index: gl.tensor,
-    ROWS: gl.constexpr,
-    AXES: gl.constexpr = 2,
-) -> gl.shared_memory_descriptor:
-    """The index-th run of ROWS rows in one panel of a buffer, with leading axes of one entry up to AXES."""
-    STRIPS: gl.constexpr = channel.buffers.shape[1] // ROWS
-    PANELS: gl.constexpr = channel.buffers.shape[2] // PANEL
-    ALL: gl.constexpr = channel.buffers.shape[0] * PANELS * STRIPS
-    SHAPE: gl.constexpr = _strips_shape(ALL, ROWS, AXES)
-    strips = reinterpret(channel.buffers, SHAPE, swizzled(AXES))
-    return strips.index((_stage(channel, count) * PANELS + panel) * STRIPS + index)
-
-
-@gluon.jit
-def columns_of(
-    channel: Channel, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """The INDEX-th run of COLUMNS columns of a buffer, which is a run of whole panels."""
-    RUNS: gl.constexpr = channel.buffers.shape[2] // COLUMNS
-    SHAPE: gl.constexpr = _runs_shape(channel.buffers.shape, RUNS)
-    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(RUNS * _stage(channel, count) + INDEX)
-
-
-@gluon.constexpr_function
-def _runs_shape(shape: list[int], runs: int) -> list[int]:
-    return [runs * shape[0], shape[1], shape[2] // runs]
-
-
-@gluon.jit
-def _cell(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_memory_descriptor:
-    WORDS: gl.constexpr = words.numel
-    return reinterpret(words, (gl.constexpr(WORDS), 1), VECTOR).index(index)
-
-
-@gluon.jit
-def word_of(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
-    """A scalar from an int32 buffer, by its flat index."""
-    return _cell(words, index).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item()
-
-
-@gluon.jit
-def read_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
-    return word_of(channel.buffers, _stage(channel, count) * channel.buffers.shape[1] + WORD)
-
-
-@gluon.jit
-def write_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
-    word = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    _cell(channel.buffers, _stage(channel, count) * channel.buffers.shape[1] + WORD).store(word)
+    return channel.buffers.index(stage_of(channel, count))
 
 
 @gluon.jit
 def wait_empty(channel: Channel, count: gl.tensor) -> None:
     """Until the readers have released the buffer's previous contents, if it had any."""
-    mbarrier.wait(channel.empty.index(_stage(channel, count)), _phase(channel, count) ^ 1)
+    mbarrier.wait(channel.empty.index(stage_of(channel, count)), _phase(channel, count) ^ 1)
 
 
 @gluon.jit
 def expect_copies(channel: Channel, count: gl.tensor, BESIDE: gl.constexpr = 0) -> gl.shared_memory_descriptor:
     """The barrier on which TMA copies that fill the whole buffer, and BESIDE more columns, publish it."""
-    barrier = channel.full.index(_stage(channel, count))
+    barrier = channel.full.index(stage_of(channel, count))
     BYTES: gl.constexpr = channel.buffers.shape[1] * (channel.buffers.shape[2] + BESIDE) * 2
     mbarrier.expect(barrier, BYTES)
     return barrier
@@ -269,44 +171,48 @@ def expect_copies(channel: Channel, count: gl.tensor, BESIDE: gl.constexpr = 0) 
 
 @gluon.jit
 def publish(channel: Channel, count: gl.tensor) -> None:
-    mbarrier.arrive(channel.full.index(_stage(channel, count)))
+    mbarrier.arrive(channel.full.index(stage_of(channel, count)))
 
 
 @gluon.jit
 def publish_copies(channel: Channel, count: gl.tensor) -> None:
     """Each thread arrives when its asynchronous copies have landed, and does not wait for that."""
-    async_copy.mbarrier_arrive(channel.full.index(_stage(channel, count)), increment_count=False)
+    async_copy.mbarrier_arrive(channel.full.index(stage_of(channel, count)), increment_count=False)
 
 
 @gluon.jit
 def wait_full(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.wait(channel.full.index(_stage(channel, count)), _phase(channel, count), wanted)
+    mbarrier.wait(channel.full.index(stage_of(channel, count)), _phase(channel, count), wanted)
 
 
 @gluon.jit
 def release(channel: Channel, count: gl.tensor) -> None:
-    mbarrier.arrive(channel.empty.index(_stage(channel, count)))
+    mbarrier.arrive(channel.empty.index(stage_of(channel, count)))
 
 
 @gluon.jit
 def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
-    _named_barrier("bar.arrive", ring.empty + _stage(ring, count), wanted)
+    _named_barrier("bar.arrive", ring.empty + stage_of(ring, count), wanted)
 
 
 @gluon.jit
 def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
-    _named_barrier("bar.sync", ring.empty + _stage(ring, count), count >= ring.buffers.shape[0])
+    _named_barrier("bar.sync", ring.empty + stage_of(ring, count), count >= ring.buffers.shape[0])
 
 
 @gluon.jit
-def hand_over(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
+def hand_over(channel: Channel, count: gl.tensor) -> None:
     """Like `publish`, from both warpgroups to one warp, with no stall. For two stages, in a kernel with no turns."""
-    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), wanted)
+    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
 
 
 @gluon.jit
 def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
-    _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + _stage(channel, count), True)
+    """Or published, if the channel is no outlet."""
+    if isinstance(channel.full, gl.shared_memory_descriptor):
+        wait_full(channel, count)
+    else:
+        _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
 
 
 @gluon.jit

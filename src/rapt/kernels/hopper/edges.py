@@ -6,9 +6,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, end_key, first_key, in_band, in_tree
-from rapt.kernels.hopper.channel import PANEL, Channel, strip, wait_full
+from rapt.kernels.hopper.channel import PANEL, Channel, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.steering import pinned_band
+from rapt.kernels.hopper.views import strip
 
 
 @gluon.jit

@@ -9,9 +9,10 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.arguments import View, locate
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.work import Job
-from rapt.kernels.hopper.channel import PANEL, Channel, strip
+from rapt.kernels.hopper.channel import PANEL, Channel
 from rapt.kernels.hopper.compat import async_load
 from rapt.kernels.hopper.steering import aligned_rows
+from rapt.kernels.hopper.views import strip
 
 
 @gluon.constexpr_function

@@ -24,13 +24,14 @@ from rapt.kernels.common.results import conclude, tile_rows
 from rapt.kernels.common.work import NONE, Job
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.boxes import descriptor
-from rapt.kernels.hopper.channel import Channel, arm, as_box, buffer, expect_copies, open_inlet, open_private, wait_full
+from rapt.kernels.hopper.channel import Channel, arm, buffer, expect_copies, open_inlet, open_private, wait_full
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.pairs import as_operand
 from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
 from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
 from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
+from rapt.kernels.hopper.views import as_box
 from rapt.kernels.hopper.weights import Place, copied, end_of_rows, first_peak, no_weights, settle, weigh
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, tiles_per_head, whole_width

@@ -7,8 +7,17 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import View, locate
 from rapt.kernels.hopper.backward.work import Block
-from rapt.kernels.hopper.channel import Channel, open_private_words, read_word, write_word
+from rapt.kernels.hopper.channel import Channel
 from rapt.kernels.hopper.compat import thread_barrier
+from rapt.kernels.hopper.scoring import Scoring
+from rapt.kernels.hopper.words import open_private_words, read_word, write_word
+
+
+class Outputs(NamedTuple):
+    d_k: Any
+    d_v: Any
+    share_rows: Any  # from one share's dK or dV to the next
+    scale: Any
 
 
 class Destination(NamedTuple):
@@ -40,7 +49,22 @@ def parked(words: Channel) -> Destination:
 
 
 @gluon.jit
-def store_gradient(
+def store_gradients(
+    outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, to: Destination, S: gl.constexpr
+) -> None:
+    """`sums` are as a sweep returns them, and `staging` has shared memory for each."""
+    k_sums, v_sums = sums
+    if scoring.dropout.seed is not None:
+        v_sums = v_sums * scoring.dropout.gain
+    thread_barrier()
+    for part in gl.static_range(len(k_sums)):
+        scaled = k_sums[part] * outputs.scale
+        _store(outputs.d_k, outputs.share_rows, scaled, staging[0][part], to, part * S.K_WIDTH, S.DIM)
+    _store(outputs.d_v, outputs.share_rows, v_sums, staging[1], to, 0, S.V_DIM)
+
+
+@gluon.jit
+def _store(
     target: View,
     share_rows: gl.tensor,
     sums: gl.tensor,
@@ -53,7 +77,7 @@ def store_gradient(
         # Through shared memory, so that each thread stores 16 bytes at a time.
         staging.store(sums.to(staging.dtype))
         thread_barrier()
-        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
     LAYOUT: gl.constexpr = sums.type.layout
     row = to.top_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
     starts = locate(target, to.request, row, to.kv_head)

@@ -17,25 +17,25 @@ from rapt.kernels.common.arguments import View, band_reach, constants, opaque, v
 from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.stats import Stats, stats_record
-from rapt.kernels.hopper.backward.epilogue import destination_of, park, parked, store_gradient
-from rapt.kernels.hopper.backward.sweeps import narrow, two_part, wide
+from rapt.kernels.hopper.backward.consumer import Job, consume, consume_half
+from rapt.kernels.hopper.backward.epilogue import Outputs
+from rapt.kernels.hopper.backward.sweeps.narrow import multiply_for_queries
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
-from rapt.kernels.hopper.backward.weights import sight_of
-from rapt.kernels.hopper.backward.work import TOKENS, Block, Grid, own_block
+from rapt.kernels.hopper.backward.work import TOKENS, Grid, own_block
 from rapt.kernels.hopper.boxes import bounded_descriptor
 from rapt.kernels.hopper.channel import (
     UNSWIZZLED,
     arm,
     beside,
     boxes_of,
+    channel_of,
+    open_channel,
     open_inlet,
-    open_outlet,
     open_ring,
     open_statistics,
-    wait_full,
+    outlet_of,
     widened,
 )
-from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
@@ -43,6 +43,7 @@ from rapt.problem.tiling import KeySweep, backward_widths, ceil_div, key_parts
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
+_NARROW = gl.constexpr(64)
 
 
 class Shape(NamedTuple):
@@ -79,7 +80,8 @@ def hopper_backward(
     S: Shape,
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
-    outlet = arm(open_outlet(S.D_Q_STAGES, sums))
+    staging = boxes_of(S.D_Q_STAGES, sums)
+    outlet = arm(channel_of(staging) if S.K_WIDTH == _NARROW else outlet_of(staging))
     d_q = (outlet,) if rest_sums is None else (outlet, beside(outlet, boxes_of(S.D_Q_STAGES, rest_sums)))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)
     channels = Channels(
@@ -91,50 +93,34 @@ def hopper_backward(
         d_q,
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
-    gl.warp_specialize(
-        [
-            (_consume_and_store, (block, grid, scoring, channels, d_k, d_v, share_rows, scale, S)),
-            (stream_tiles, (block, channels, q, k, v, d_out)),
-            (stream_stats, (block, channels.stats, stats)),
-            (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
-            (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
-        ],
-        [1, 1, 1, 1],
-        [24, 24, 24, 24],
-    )
-
-
-@gluon.jit
-def _consume_and_store(
-    block: Block,
-    grid: Grid,
-    scoring: Scoring,
-    channels: Channels,
-    d_k: View,
-    d_v: View,
-    share_rows: gl.tensor,
-    scale: gl.tensor,
-    S: Shape,
-) -> None:
-    sight = sight_of(block, grid.band, S.KEYS)
-    destination = destination_of(block, sight.top_key)
-    wait_full(channels.k[0], gl.to_tensor(0))
-    wait_full(channels.v, gl.to_tensor(0))
-    if S.K_REST > 0:
-        words = park(destination)
-        k_sums, v_sums = two_part.sweep(block, sight, scoring, channels, S.WINDOWED)
-        destination = parked(words)
-    elif S.K_WIDTH == 64:
-        k_sums, v_sums = narrow.sweep(block, sight, scoring, channels, S.WINDOWED)
+    job = Job(block, grid.band, scoring, Outputs(d_k, d_v, share_rows, scale))
+    if S.K_WIDTH == _NARROW:
+        for_queries = arm(open_channel(DTYPE, 3, S.KEYS, TOKENS), WRITERS=2)
+        gl.warp_specialize(
+            [
+                (consume_half, (job, channels, for_queries, 0, S)),
+                (consume_half, (job, channels, for_queries, 1, S)),
+                (multiply_for_queries, (block, channels, for_queries)),
+                (stream_tiles, (block, channels, q, k, v, d_out)),
+                (stream_stats, (block, channels.stats, stats)),
+                (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
+                (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
+            ],
+            [4, 4, 1, 1, 1, 1],
+            [208, 72, 24, 24, 24, 24],
+        )
     else:
-        k_sums, v_sums = wide.sweep(block, sight, scoring, channels, S.WINDOWED)
-    if scoring.dropout.seed is not None:
-        v_sums = v_sums * scoring.dropout.gain
-    thread_barrier()
-    for part in gl.static_range(len(k_sums)):
-        staging = channels.k[part].buffers.index(0)
-        store_gradient(d_k, share_rows, k_sums[part] * scale, staging, destination, part * S.K_WIDTH, S.DIM)
-    store_gradient(d_v, share_rows, v_sums, channels.v.buffers.index(0), destination, 0, S.V_DIM)
+        gl.warp_specialize(
+            [
+                (consume, (job, channels, S)),
+                (stream_tiles, (block, channels, q, k, v, d_out)),
+                (stream_stats, (block, channels.stats, stats)),
+                (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
+                (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
+            ],
+            [1, 1, 1, 1],
+            [24, 24, 24, 24],
+        )
 
 
 def _sums_descriptor(sums: Tensor, columns: range) -> TensorDescriptor:
@@ -164,6 +150,7 @@ def launch(
     counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths = backward_widths(problem)
+    warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     hopper_backward[(entries * lanes * places,)](
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
@@ -181,6 +168,6 @@ def launch(
         first_sums,
         rest_sums[0] if rest_sums else None,
         constants(Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.band.left is not None),
-        num_warps=8,
-        **launch_options(chained=False, registers=168),
+        num_warps=warps,
+        **launch_options(chained=False, registers=registers),
     )

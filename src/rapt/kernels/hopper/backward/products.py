@@ -12,26 +12,25 @@ from rapt.kernels.hopper.compat import thread_barrier
 
 
 @gluon.constexpr_function
-def accumulator(rows: int, columns: int) -> gl.NVMMADistributedLayout:
-    """The two warpgroups share 128 rows, or the columns of 64."""
-    if rows == 128:
-        return gl.NVMMADistributedLayout([3, 0], [8, 1], [16, columns, 16])
+def accumulator(rows: int, columns: int, warps: int) -> gl.NVMMADistributedLayout:
+    """Each warp has 16 rows, so two warpgroups with only 64 share the columns."""
+    if rows == 16 * warps:
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
     return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
 
 
 @gluon.jit
-def no_sums(channel: Channel) -> gl.tensor:
-    """Zeros for the gradient of a channel's buffer."""
-    ROWS: gl.constexpr = channel.buffers.shape[1]
+def no_sums(channel: Channel, ROWS: gl.constexpr) -> gl.tensor:
+    """Zeros for the gradient of some rows of a channel's buffer."""
     COLUMNS: gl.constexpr = channel.buffers.shape[2]
-    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS))
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
 
 
 @gluon.jit
 def product(left: gl.shared_memory_descriptor | gl.tensor, right: gl.shared_memory_descriptor) -> Any:
     ROWS: gl.constexpr = left.shape[0]
     COLUMNS: gl.constexpr = right.shape[1]
-    unused = gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS))
+    unused = gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
     return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
 
 
@@ -42,22 +41,16 @@ def left_side(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def receive(channel: Channel, count: gl.tensor, exists: gl.tensor = True) -> gl.shared_memory_descriptor:
-    wait_full(channel, count, exists)
+def receive(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    wait_full(channel, count)
     return buffer(channel, count)
 
 
 @gluon.jit
-def replace(target: gl.shared_memory_descriptor, values: gl.tensor) -> None:
-    """The other warpgroup may read them after the next barrier."""
-    thread_barrier()  # its products have read what the target held
+def share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_memory_descriptor:
+    thread_barrier()  # the other warpgroup's products have read what the target held
     target.store(values)
     fence_async_shared()
-
-
-@gluon.jit
-def share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_memory_descriptor:
-    replace(target, values)
     thread_barrier()
     return target
 

@@ -18,12 +18,12 @@ from rapt.kernels.hopper.channel import (
     expect_copies,
     publish,
     release,
-    statistic,
     wait_handed_back,
     wait_handed_over,
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_add
 from rapt.kernels.hopper.steering import instruction, keep_loop_rolled
+from rapt.kernels.hopper.views import statistic
 
 
 class Channels(NamedTuple):

@@ -13,9 +13,10 @@ from rapt.kernels.common.softmax import fma
 from rapt.kernels.hopper.backward.products import accumulator
 from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Place
-from rapt.kernels.hopper.channel import Channel, statistic, wait_full
+from rapt.kernels.hopper.channel import Channel, wait_full
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import hidden_zero
+from rapt.kernels.hopper.views import statistic
 
 
 class Sight(NamedTuple):
@@ -38,13 +39,13 @@ def sight_of(block: Block, band: Reach, KEYS: gl.constexpr) -> Sight:
 def load_offsets(stats: Channel, step: gl.tensor, exists: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     """Waits for a step's statistics. Returns its negated base-2 LSEs."""
     wait_full(stats, step, exists)
-    return statistic(stats, step, 0).load(gl.SliceLayout(0, accumulator(KEYS, TOKENS)))
+    return statistic(stats, step, 0).load(gl.SliceLayout(0, accumulator(KEYS, TOKENS, gl.num_warps())))
 
 
 @gluon.jit
 def load_deltas(stats: Channel, step: gl.tensor, fixed: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     """A step's negated deltas, as the start of the weights' gradient."""
-    LAYOUT: gl.constexpr = accumulator(KEYS, TOKENS)
+    LAYOUT: gl.constexpr = accumulator(KEYS, TOKENS, gl.num_warps())
     deltas = statistic(stats, step, 1).load(gl.SliceLayout(0, LAYOUT))
     # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
     zeros = (gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT)) & fixed).to(gl.float32, bitcast=True)

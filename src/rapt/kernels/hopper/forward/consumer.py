@@ -12,7 +12,6 @@ from rapt.kernels.hopper.channel import (
     Channel,
     arm,
     buffer,
-    columns_of,
     hand_back,
     pass_turn,
     release,
@@ -29,6 +28,7 @@ from rapt.kernels.hopper.forward.shape import Rings
 from rapt.kernels.hopper.pairs import as_operand
 from rapt.kernels.hopper.scoring import Scoring, cap
 from rapt.kernels.hopper.steering import hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.views import columns_of
 from rapt.kernels.hopper.weights import (
     Place,
     copied,

@@ -9,8 +9,9 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import Sequence, inner_blocks
 from rapt.kernels.common.work import NONE, DenseList, Job, Work, first_cursor, job_at
-from rapt.kernels.hopper.channel import Channel, open_words, publish, read_word, wait_all_armed, wait_empty, write_word
+from rapt.kernels.hopper.channel import Channel, publish, wait_all_armed, wait_empty
 from rapt.kernels.hopper.steering import pinned, pinned_band
+from rapt.kernels.hopper.words import open_words, read_word, write_word
 
 # A job stays posted until its output is stored, while the queries of the next two are fetched.
 _STAGES = gl.constexpr(4)

@@ -18,16 +18,16 @@ from rapt.kernels.hopper.channel import (
     arm,
     expect_copies,
     release,
-    strip,
     wait_all_armed,
     wait_full,
     wait_handed_back,
-    word_of,
 )
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, posted_job
 from rapt.kernels.hopper.forward.shape import Rings, first_value_column
 from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_page_table
+from rapt.kernels.hopper.views import strip
+from rapt.kernels.hopper.words import word_of
 
 # The TMA boxes whose pages are looked up at a time.
 _WINDOW = gl.constexpr(128)

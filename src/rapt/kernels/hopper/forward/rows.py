@@ -7,15 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from rapt.kernels.common.arguments import View
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.work import NONE, Job
-from rapt.kernels.hopper.channel import (
-    Channel,
-    arm,
-    publish,
-    release,
-    wait_all_armed,
-    wait_empty,
-    wait_full,
-)
+from rapt.kernels.hopper.channel import Channel, arm, publish, release, wait_all_armed, wait_empty, wait_full
 from rapt.kernels.hopper.compat import thread_barrier
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, posted_job
 from rapt.kernels.hopper.forward.shape import first_value_column

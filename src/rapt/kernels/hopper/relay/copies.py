@@ -3,12 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.hopper.channel import (
-    PANEL,
-    buffer,
-    publish_copies,
-    wait_empty,
-)
+from rapt.kernels.hopper.channel import PANEL, buffer, publish_copies, wait_empty
 from rapt.kernels.hopper.compat import async_load
 from rapt.kernels.hopper.relay.buffers import V_DIM
 from rapt.kernels.hopper.steering import aligned_rows

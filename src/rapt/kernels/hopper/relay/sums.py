@@ -7,15 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from rapt.kernels.common.results import Rows, store_partial
 from rapt.kernels.common.work import Partials
 from rapt.kernels.hopper.accumulator import accumulator_layout, rescale
-from rapt.kernels.hopper.channel import (
-    buffer,
-    columns_of,
-    release,
-    wait_full,
-)
+from rapt.kernels.hopper.channel import buffer, release, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.relay.buffers import ROWS, V_DIM, Buffers
 from rapt.kernels.hopper.steering import aligned_rows
+from rapt.kernels.hopper.views import columns_of
 
 
 @gluon.constexpr_function

@@ -6,13 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_step
 from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout
-from rapt.kernels.hopper.channel import (
-    buffer,
-    publish,
-    release,
-    wait_empty,
-    wait_full,
-)
+from rapt.kernels.hopper.channel import buffer, publish, release, wait_empty, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
 from rapt.kernels.hopper.relay.buffers import KEYS, ROWS, Buffers
 from rapt.kernels.hopper.scoring import Scoring, cap

@@ -1,4 +1,4 @@
-"""The loops of the backward kernel's two warpgroups. Each returns dK, in parts, and dV, unscaled.
+"""The loops of the backward kernel's warpgroups. Each sweep returns dK, in parts, and dV, unscaled.
 
 Scores are transposed, keys by tokens, so dK and dV stay in registers. What registers those leave decides how much of a
 step can overlap, so head dims differ in the order of the same five products.

@@ -39,9 +39,9 @@ def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WIND
     keys, queries, outlet = channels.k, channels.q, channels.d_q
     KEYS: gl.constexpr = keys[0].buffers.shape[1]
     DTYPE: gl.constexpr = keys[0].buffers.dtype
-    SCORES: gl.constexpr = accumulator(KEYS, TOKENS)
+    SCORES: gl.constexpr = accumulator(KEYS, TOKENS, gl.num_warps())
     shared = gl.allocate_shared_memory(DTYPE, [1, KEYS, TOKENS], SWIZZLED)
-    d_k, d_k_rest, d_v = no_sums(keys[0]), no_sums(keys[1]), no_sums(channels.v)
+    d_k, d_k_rest, d_v = no_sums(keys[0], KEYS), no_sums(keys[1], KEYS), no_sums(channels.v, KEYS)
     place = opening_place(block)
 
     thread_barrier()

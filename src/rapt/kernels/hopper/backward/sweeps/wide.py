@@ -37,7 +37,7 @@ def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WIND
     # Where the warpgroups share the columns, each needs the other's scores, and takes them from shared memory.
     IN_REGISTERS: gl.constexpr = KEYS == 128
     shared = gl.allocate_shared_memory(DTYPE, [1 if IN_REGISTERS else 2, KEYS, TOKENS], SWIZZLED)
-    d_k, d_v = no_sums(keys), no_sums(channels.v)
+    d_k, d_v = no_sums(keys, KEYS), no_sums(channels.v, KEYS)
     place, zero = opening_place(block), gl.to_tensor(0)
 
     offsets = load_offsets(channels.stats, zero, block.steps > 0, KEYS)

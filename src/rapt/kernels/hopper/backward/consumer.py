@@ -1,0 +1,52 @@
+"""The warpgroups that hold dK and dV: they wait for their keys, run their head dim's sweep and store the results."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.hopper.backward.epilogue import destination_of, park, parked, store_gradients
+from rapt.kernels.hopper.backward.sweeps import narrow, two_part, wide
+from rapt.kernels.hopper.backward.transfer import Channels
+from rapt.kernels.hopper.backward.weights import Sight, sight_of
+from rapt.kernels.hopper.channel import Channel, wait_full
+
+
+class Job(NamedTuple):
+    block: Any
+    band: Any
+    scoring: Any
+    outputs: Any
+
+
+@gluon.jit
+def _wait_for_keys(channels: Channels) -> None:
+    wait_full(channels.k[0], gl.to_tensor(0))
+    wait_full(channels.v, gl.to_tensor(0))
+
+
+@gluon.jit
+def consume(job: Job, channels: Channels, S: gl.constexpr) -> None:
+    """Both warpgroups, in step."""
+    sight = sight_of(job.block, job.band, S.KEYS)
+    destination = destination_of(job.block, sight.top_key)
+    _wait_for_keys(channels)
+    if S.K_REST > 0:
+        words = park(destination)
+        sums = two_part.sweep(job.block, sight, job.scoring, channels, S.WINDOWED)
+        destination = parked(words)
+    else:
+        sums = wide.sweep(job.block, sight, job.scoring, channels, S.WINDOWED)
+    staging = [part.buffers.index(0) for part in channels.k], channels.v.buffers.index(0)
+    store_gradients(job.outputs, sums, staging, job.scoring, destination, S)
+
+
+@gluon.jit
+def consume_half(job: Job, channels: Channels, for_queries: Channel, WARPGROUP: gl.constexpr, S: gl.constexpr) -> None:
+    whole = sight_of(job.block, job.band, S.KEYS)
+    sight = Sight(whole.band, whole.top_key + WARPGROUP * narrow.OWN_KEYS, whole.inner_first, whole.inner_end)
+    _wait_for_keys(channels)
+    sums = narrow.sweep(job.block, sight, job.scoring, channels, for_queries, WARPGROUP, S.WINDOWED)
+    # Both go through V's buffer, since the third warpgroup may still be reading K.
+    staging = narrow.own_keys(channels.v, gl.to_tensor(0), WARPGROUP)
+    store_gradients(job.outputs, sums, ((staging,), staging), job.scoring, destination_of(job.block, sight.top_key), S)
