@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rapt.ops.driver import ensure_context
-from rapt.ops.start_up import compile_ahead, is_first
+from rapt.ops.start_up import claim_first, compile_ahead
 from rapt.pipelines.catalog import select_to_run
 from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
@@ -94,7 +94,7 @@ def run_attention(call: Call, options: Options, dropout_seed: Tensor | None = No
         if out.numel():
             scratch = selection.carve(Workspace(buffer))
             work = partial(_schedule_and_launch, selection, scratch, operands)
-            if is_first(selection, scratch is not None, hardware):
+            if claim_first(selection, scratch is not None, hardware):
                 compile_ahead(work, partial(on_device, device))
             work()
     return out, lse

@@ -1,12 +1,14 @@
 """Shortens the first call of a kind, by doing side by side what Triton would do in turn.
 
-Most of that work is native code or a child process, so threads are enough. Errors are left for the call itself to meet.
+Most of that work is native code or a child process, so threads are enough.
+A compiler's error is left for the call itself to meet.
 """
 
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from rapt.pipelines.pipeline import Selection
@@ -17,7 +19,7 @@ _THREADS = 3  # a planned call's kernels
 _started: set[tuple[Any, ...]] = set()
 
 
-def is_first(selection: Selection, is_planned: bool, hardware: Hardware) -> bool:
+def claim_first(selection: Selection, is_planned: bool, hardware: Hardware) -> bool:
     """True once for each kind of call. A later one may still need a kernel of its own, and compiles that as usual."""
     problem = selection.problem
     kind = selection.pipeline.name, is_planned, problem.addressing, problem.dtype, problem.dim, problem.group, hardware
@@ -38,14 +40,20 @@ def compile_ahead(work: Callable[[], None], on_device: Callable[[], AbstractCont
                 driver.active.launcher_cls(binary.src, binary.metadata)  # some releases build it in C, and cache it
 
     # Triton's front end changes the warning filters, and threads can restore them in the wrong order.
-    # A pool raises RuntimeError if it cannot have a thread, as after the main one has ended.
-    with warnings.catch_warnings(), suppress(RuntimeError), ThreadPoolExecutor(_THREADS) as pool:
+    with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
         # Triton hashes its own library and builds its driver's helper, while the kernels are imported and hashed.
-        preludes = pool.submit(cache.triton_key), pool.submit(lambda: driver.active)
+        preludes = _start(pool, [cache.triton_key, lambda: driver.active])
         with rehearsal() as requests:
             work()
         for request in requests:
             _ = request.kernel.cache_key
         wait(preludes)
-        for request in requests:
-            pool.submit(compile_one, request)
+        # Waiting here lets the pool still join its threads after an interrupt.
+        wait(_start(pool, [partial(compile_one, request) for request in requests]))
+
+
+def _start(pool: ThreadPoolExecutor, tasks: list[Callable[[], object]]) -> list[Future[object]]:
+    try:
+        return [pool.submit(task) for task in tasks]
+    except RuntimeError:  # no thread is to be had, as after the main one has ended
+        return []

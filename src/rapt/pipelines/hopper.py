@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
-from rapt.pipelines.rules import hopper_attention
+from rapt.pipelines.rules import tma_kernel_rules
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, padded_widths, value_slices
@@ -37,7 +37,7 @@ def key_width(problem: Problem) -> int:
 
 
 RULES = (
-    *hopper_attention(widest=512),
+    *tma_kernel_rules(widest=512),
     Rule(
         lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
         "takes invariant=True only up to head dim 256",

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from rapt.pipelines.pipeline import Pipeline, Rule
-from rapt.pipelines.rules import NO_BIAS, hopper_attention
+from rapt.pipelines.rules import NO_BIAS, tma_kernel_rules
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div, reach
 from rapt.workspace import Workspace
 
-# Padded head dims: keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
+# By `backward_widths`: the keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
 _BLOCKS = {
     (64, 0, 64): (128, (3, 2, 2)),
     (128, 0, 128): (128, (3, 2, 2)),
@@ -26,7 +26,7 @@ _BLOCKS = {
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
 RULES = (
-    *hopper_attention(widest=256),
+    *tma_kernel_rules(widest=256),
     NO_BIAS,
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),

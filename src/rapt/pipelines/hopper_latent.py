@@ -2,12 +2,18 @@
 
 from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule
-from rapt.pipelines.rules import EVERY_HOPPER_KERNEL, KEYS_ALIGNED, NO_ALIBI, NO_FP8, POSITIVE_SCALE, QUERIES_ALIGNED
+from rapt.pipelines.rules import (
+    EVERY_HOPPER_KERNEL,
+    KEYS_ALIGNED,
+    NO_ALIBI,
+    NO_FP8,
+    POSITIVE_SCALE,
+    QUERIES_ALIGNED,
+    RELAY_DIMS,
+)
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, WorkLists
-
-_PROGRAM_ROWS = _KEYS = 64
+from rapt.problem.tiling import RELAY_KEYS, RELAY_ROWS, Tiling, WorkLists
 
 RULES = (
     *EVERY_HOPPER_KERNEL,
@@ -15,10 +21,7 @@ RULES = (
         lambda problem, _: problem.page_size > 0 and problem.v_in_k,
         "takes only a paged cache whose values are a view of its keys",
     ),
-    Rule(
-        lambda problem, _: problem.dim in (512, 576) and problem.v_dim == 512,
-        "takes head dims 512 and 576 with v_dim 512, not {problem.dim} with {problem.v_dim}",
-    ),
+    RELAY_DIMS,
     Rule(lambda problem, _: not problem.invariant, "does not take invariant=True"),
     NO_FP8,
     NO_ALIBI,
@@ -30,9 +33,9 @@ RULES = (
 
 def _configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     # A worker with one program would take a token's two tiles in turn, and read its keys from memory twice.
-    programs = 2 if problem.group > _PROGRAM_ROWS else 1
+    programs = 2 if problem.group > RELAY_ROWS else 1
     workers = max(hardware.processors // programs, 1)
-    tiling = Tiling(programs * _PROGRAM_ROWS, _KEYS, workers, overhead=2, stream_slack=8, chained=True)
+    tiling = Tiling(programs * RELAY_ROWS, RELAY_KEYS, workers, overhead=2, stream_slack=8, chained=True)
     return tiled.Config(tiling, None, None)
 
 

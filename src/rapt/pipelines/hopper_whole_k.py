@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rapt.pipelines import hopper, tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
-from rapt.pipelines.rules import NO_BIAS, NOT_DECODE, hopper_attention
+from rapt.pipelines.rules import NO_BIAS, NOT_DECODE, tma_kernel_rules
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, most_tiles, tiles_per_head, whole_width
@@ -50,7 +50,7 @@ def _all_tiles_run_at_once(problem: Problem, hardware: Hardware) -> bool:
 
 
 RULES = (
-    *hopper_attention(widest=256),
+    *tma_kernel_rules(widest=256),
     NO_BIAS,
     Rule(
         lambda problem, _: not tiled.has_device_lengths(problem),

@@ -4,6 +4,7 @@ import torch
 
 from rapt.pipelines.pipeline import Rule
 from rapt.problem.spec import Problem
+from rapt.problem.tiling import RELAY_V_DIM
 
 _VECTOR = 8  # 16-bit elements in 16 bytes
 
@@ -19,6 +20,10 @@ QUERIES_ALIGNED = Rule(
     lambda problem, _: problem.q_aligned,
     "needs q and out with contiguous rows aligned to 16 bytes",
     varies_by_step=True,
+)
+RELAY_DIMS = Rule(
+    lambda problem, _: problem.dim in (RELAY_V_DIM, RELAY_V_DIM + 64) and problem.v_dim == RELAY_V_DIM,
+    "takes head dims 512 and 576 with v_dim 512, not {problem.dim} with {problem.v_dim}",
 )
 KEYS_ALIGNED = Rule(
     lambda problem, _: problem.kv_aligned, "needs k and v that are not empty, with contiguous rows aligned to 16 bytes"
@@ -38,7 +43,7 @@ EVERY_HOPPER_KERNEL = (
 )
 
 
-def hopper_attention(widest: int) -> tuple[Rule, ...]:
+def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
     """Those of the Hopper kernels that bring their keys by TMA."""
     return (
         *EVERY_HOPPER_KERNEL,

@@ -14,6 +14,8 @@ from rapt.problem.spec import MAX_ROWS, Problem
 ITEM_WORDS = 12
 # The query tokens of a step of the Hopper backward kernel.
 BACKWARD_TOKENS = 64
+# The rows of a program of the Hopper sparse and latent kernels, the keys of their blocks, and their values' width.
+RELAY_ROWS, RELAY_KEYS, RELAY_V_DIM = 64, 64, 512
 # The rows of a tile of either whole-K pipeline.
 WHOLE_K_ROWS = 64
 # Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.

@@ -45,7 +45,7 @@ def check_tunable(shape: Shape, hardware: Hardware, pipeline: str | None) -> Non
             raise ValueError(f"a request has {q_len} queries and {kv_len} keys; to be timed, each query must see a key")
     chosen = select_untuned(describe(make_inputs(shape, "meta")).problem, hardware, pipeline).pipeline
     if chosen.tiles is None:
-        raise UnsupportedError(f"{chosen.name} has no tiles to tune")
+        raise UnsupportedError(f"{chosen.name} has no tiles to tune; --pipeline can name another, such as portable")
 
 
 def search(

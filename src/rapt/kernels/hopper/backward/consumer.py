@@ -43,6 +43,7 @@ def consume(job: Job, channels: Channels, S: gl.constexpr) -> None:
 
 @gluon.jit
 def consume_half(job: Job, channels: Channels, for_queries: Channel, WARPGROUP: gl.constexpr, S: gl.constexpr) -> None:
+    gl.static_assert(S.KEYS == 2 * narrow.OWN_KEYS)
     whole = sight_of(job.block, job.band, S.KEYS)
     sight = Sight(whole.band, whole.top_key + WARPGROUP * narrow.OWN_KEYS, whole.inner_first, whole.inner_end)
     _wait_for_keys(channels)

@@ -11,7 +11,7 @@ from rapt.kernels.common.arguments import Geometry, View, geometry, opaque, view
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.work import Work
-from rapt.kernels.hopper.latent.loops import copy, score, weigh
+from rapt.kernels.hopper.latent.loops import copy, score, sum_values
 from rapt.kernels.hopper.relay.buffers import ROWS, open_buffers
 from rapt.kernels.hopper.scoring import Scoring, plain_scoring
 from rapt.problem.spec import Operands, Problem
@@ -28,8 +28,8 @@ def hopper_latent(
     let_next_kernel_start(G)
     gl.warp_specialize(
         [
-            (weigh, (call, buffers, 0, G)),
-            (weigh, (call, buffers, 1, G)),
+            (sum_values, (call, buffers, 0, G)),
+            (sum_values, (call, buffers, 1, G)),
             (score, (call, scoring, buffers, G)),
             (copy, (call, cache, pages, buffers, PAGE_SIZE, G)),
         ],

@@ -79,7 +79,7 @@ def score(call: Call, scoring: Scoring, buffers: Buffers, G: gl.constexpr) -> No
 
 
 @gluon.jit
-def weigh(call: Call, buffers: Buffers, HALF: gl.constexpr, G: gl.constexpr) -> None:
+def sum_values(call: Call, buffers: Buffers, HALF: gl.constexpr, G: gl.constexpr) -> None:
     index, job, count = gl.program_id(0), 0, 0
     while index != NONE:
         item = load_item(call.work.items, index)

@@ -6,11 +6,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.hopper.channel import VECTOR, arm, beside, channel_of, open_channel, widened
+from rapt.problem import tiling
 
-ROWS = gl.constexpr(64)
-KEYS = gl.constexpr(64)
-V_DIM = gl.constexpr(512)
-_GATHERING_THREADS = gl.constexpr(128)
+ROWS = gl.constexpr(tiling.RELAY_ROWS)
+KEYS = gl.constexpr(tiling.RELAY_KEYS)
+V_DIM = gl.constexpr(tiling.RELAY_V_DIM)
+_COPYING_THREADS = gl.constexpr(128)
 
 
 class Buffers(NamedTuple):
@@ -27,7 +28,7 @@ class Buffers(NamedTuple):
 def _open_heads(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr, DIM: gl.constexpr, READERS: gl.constexpr
 ) -> gl.tuple:
-    return widened(arm(open_channel(DTYPE, STAGES, HEIGHT, V_DIM), _GATHERING_THREADS, READERS), DIM - V_DIM)
+    return widened(arm(open_channel(DTYPE, STAGES, HEIGHT, V_DIM), _COPYING_THREADS, READERS), DIM - V_DIM)
 
 
 @gluon.jit

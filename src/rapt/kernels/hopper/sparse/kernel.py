@@ -18,7 +18,7 @@ from rapt.kernels.common.sparse_work import (
 )
 from rapt.kernels.hopper.relay.buffers import open_buffers
 from rapt.kernels.hopper.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.sparse.loops import gather, score, weigh
+from rapt.kernels.hopper.sparse.loops import gather, score, sum_values
 from rapt.kernels.hopper.steering import pinned
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
@@ -36,8 +36,8 @@ def hopper_sparse(call: SparseCall, shares: Shares, scoring: Scoring, G: SparseG
     buffers = open_buffers(call.q.data.dtype.element_ty, DIM)
     gl.warp_specialize(
         [
-            (weigh, (call, shares, stretch, first_head, buffers, 0, G)),
-            (weigh, (call, shares, stretch, first_head, buffers, 1, G)),
+            (sum_values, (call, shares, stretch, first_head, buffers, 0, G)),
+            (sum_values, (call, shares, stretch, first_head, buffers, 1, G)),
             (score, (call, shares, scoring, stretch, first_head, buffers, G)),
             (gather, (call, shares, stretch, first_head, buffers, G)),
         ],

@@ -83,7 +83,7 @@ def _hide(scores: gl.tensor, gaps: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def weigh(
+def sum_values(
     call: SparseCall,
     shares: Shares,
     stretch: Stretch,
