@@ -10,7 +10,7 @@ from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
 from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.softmax import fma
-from rapt.kernels.hopper.backward.products import accumulator
+from rapt.kernels.hopper.backward.products import accumulator, product
 from rapt.kernels.hopper.backward.sums import top_row
 from rapt.kernels.hopper.backward.work import TOKENS, Block, Place
 from rapt.kernels.hopper.channel import Channel, wait_full
@@ -57,7 +57,10 @@ def start_weight_gradients(
     v: gl.shared_memory_descriptor | gl.tensor, d_out: gl.shared_memory_descriptor, deltas: gl.tensor, scoring: Scoring
 ) -> Any:
     """Less the deltas, unless dropout has to come between."""
-    return warpgroup_mma(v, d_out.permute((1, 0)), deltas, use_acc=scoring.dropout.seed is None, is_async=True)
+    if scoring.dropout.seed is None:
+        return warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
+    else:
+        return product(v, d_out.permute((1, 0)))
 
 
 @gluon.jit
