@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.softmax import LOG2_E
@@ -108,6 +108,7 @@ def add_query_gradients(
             if tile < block.previous_end_tile:
                 _wait_for_count(turns.counters + place, block.key // KEYS)
         wait_handed_over(d_q, step)
+        fence_async_shared()  # here, since it would stall the writers
         for part in gl.static_range(len(parts)):
             tma_add(sums[part], [place * sums[part].block_shape[0], 0, 0], buffer(parts[part], step))
         tma.store_wait(0)

@@ -5,7 +5,7 @@ Blocks of 64 keys would leave more room, but add to dQ twice as often, and L2 ca
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.hopper.backward.products import (
     accumulator,
@@ -82,7 +82,6 @@ def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WIND
         pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)
         stage(outlet[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
         place = next_place(block, place)
-        fence_async_shared()
         hand_over(outlet[0], step)
         d_k, d_k_rest, operand = own_mma_wait(0, deps=[pending_d_k, pending_d_k_rest, operand])
         hand_back(queries[0], step, True)

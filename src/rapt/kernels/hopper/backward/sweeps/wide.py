@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.hopper.backward.products import (
     left_side,
@@ -84,7 +84,6 @@ def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WIND
         offsets = load_offsets(channels.stats, step + 1, step + 1 < block.steps, KEYS)
         deltas = load_deltas(channels.stats, step + 1, fixed, KEYS)
         place = next_place(block, place)
-        fence_async_shared()
         hand_over(outlet, step)
         if IN_REGISTERS:
             d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
