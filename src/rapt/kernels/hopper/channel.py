@@ -222,7 +222,7 @@ def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tenso
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 
-# The two warpgroups take turns at the tensor cores through the last two named barriers.
+# The two warpgroups take turns through the last two named barriers.
 @gluon.jit
 def take_turn(WARPGROUP: gl.constexpr) -> None:
     instruction("bar.sync 14, 256;" if WARPGROUP == 0 else "bar.sync 15, 256;")

@@ -65,6 +65,8 @@ def consume(
     # Weighing while the product with V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = rings.bias is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     BESIDE_PRODUCT: gl.constexpr = S.V_WIDTH == 128 and PLAIN
+    # The warpgroups take turns at what is scarcer: at this width the exponentials, and otherwise the tensor cores.
+    TURNS_TO_WEIGH: gl.constexpr = S.V_WIDTH == 64 and PLAIN
     out = gl.zeros([ROWS, S.V_WIDTH], gl.float32, OUT)
     weights = no_weights(SCORES, ROWS, G)
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
@@ -83,7 +85,8 @@ def consume(
     thread_barrier()
     while more | scoring_one | weighing_one:
         wait_full(keys, count, scoring_one)
-        take_turn(WARPGROUP)
+        if not TURNS_TO_WEIGH:
+            take_turn(WARPGROUP)
         pending_scores = gl.zeros([ROWS, G.KEYS], gl.float32, SCORES)
         for part in gl.static_range(len(queries)):
             q, k = buffer(queries[part], started - 1), buffer(rings.k[part], count).permute((1, 0))
@@ -93,7 +96,8 @@ def consume(
         wait_full(values, count - 1, weighing_one)
         operand = as_operand(weights, DTYPE, OUT)
         pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
-        pass_turn(WARPGROUP)
+        if not TURNS_TO_WEIGH:
+            pass_turn(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         hand_back(keys, count, scoring_one)
@@ -152,12 +156,16 @@ def consume(
                     started += 1
             thread_barrier()
         opened, opening, weighing_one = opening, closing, scored
+        if TURNS_TO_WEIGH:
+            take_turn(WARPGROUP)
         if scoring.dropout.seed is None:
             weighed = copied(weighed, block) if BESIDE_PRODUCT else weigh(scores, peak, scoring, place, DTYPE, G)
             weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
         else:
             # Its hashes leave no registers to keep the scores for a second try.
             weights, out, peak, totals = weigh_carefully(scores, out, peak, totals, scoring, place, DTYPE, G)
+        if TURNS_TO_WEIGH:
+            pass_turn(WARPGROUP)
 
 
 @gluon.jit
