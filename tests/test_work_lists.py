@@ -6,13 +6,13 @@ from collections import defaultdict
 import bounds
 import pytest
 import torch
+from device_lists import worker_items
 from hypothesis import strategies as st
 from properties import case_count, for_all, numbers
 
 from rapt.problem.spec import Addressing, Band, Problem
 from rapt.problem.tiling import SEGMENT_KEYS, Tiling, segment_count
 from rapt.schedule.host_planner import plan_on_host
-from rapt.schedule.inspect import worker_items
 
 HEADS, KV_HEADS = 6, 3
 CAUSAL = Band(right=0)

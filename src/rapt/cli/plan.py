@@ -14,8 +14,7 @@ from rapt.cli.plan_plot import check_plot_file, draw_loads
 from rapt.pipelines.catalog import select
 from rapt.problem.spec import Addressing
 from rapt.problem.tiling import most_tiles
-from rapt.schedule.host_planner import plan_on_host
-from rapt.schedule.inspect import Item
+from rapt.schedule.host_planner import Item, plan_on_host
 from rapt.tuning.described import describe
 
 DEFAULT_PLOT = Path("plan.png")

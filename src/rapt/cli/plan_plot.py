@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from rapt.cli.output import CommandError, write_file
-from rapt.schedule.inspect import Item
+from rapt.schedule.host_planner import Item
 
 # By (is_stream, is_split); the colours stay distinct for colour-blind readers.
 STYLES = {

@@ -10,12 +10,22 @@ from typing import NamedTuple
 
 from rapt.problem.spec import Problem
 from rapt.problem.tiling import OCTAVE_BITS, SEGMENT_KEYS, Tiling, ceil_div, reach
-from rapt.schedule.inspect import Item
 from rapt.schedule.lists import CHUNK
 
 _STEP = 16
 _SHORTEST_SPAN = 2
 _MOST_SORTED_STEPS = 2**31 // CHUNK - 1
+
+
+class Item(NamedTuple):
+    request: int
+    head: int
+    tile: int
+    first_block: int
+    end_block: int
+    is_split: bool
+    is_stream: bool  # the request's only tile for this head
+    cost: int  # its blocks and the tile's overhead
 
 
 class _Request:

@@ -1,25 +1,14 @@
-"""Runs the device planner on given lengths and reads its lists back, for tests. Private."""
+"""Runs the device planner on given lengths and reads its lists back."""
 
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 
 from rapt.problem.spec import Addressing, Lengths, Problem
 from rapt.problem.tiling import Tiling, WorkLists
+from rapt.schedule.host_planner import Item
 from rapt.schedule.lists import lay_out_lists
 from rapt.workspace import Workspace, measure
-
-
-class Item(NamedTuple):
-    request: int
-    head: int
-    tile: int
-    first_block: int
-    end_block: int
-    is_split: bool
-    is_stream: bool  # the request's only tile for this head
-    cost: int  # its blocks and the tile's overhead
 
 
 def read_lists(problem: Problem, tiling: Tiling, lists: WorkLists) -> list[list[Item]]:
