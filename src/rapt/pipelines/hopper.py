@@ -7,7 +7,7 @@ from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.rules import tma_kernel_rules
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, WorkLists, padded_widths, value_slices
+from rapt.problem.tiling import Tiling, WorkLists, key_width, value_slices
 from rapt.schedule.lists import persistent_order
 
 
@@ -30,10 +30,6 @@ _BLOCKS_BESIDE_BIAS = {64: (128, Buffers(3, 2, 3)), 128: (128, Buffers(1, 2, 2))
 # Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
 _RING_BARRIERS = 7
 ROWS = 128
-
-
-def key_width(problem: Problem) -> int:
-    return sum(padded_widths(problem)[:2])
 
 
 RULES = (

@@ -116,9 +116,14 @@ def key_parts(problem: Problem) -> tuple[range, ...]:
     return (range(first), range(first, problem.dim)) if rest else (range(problem.dim),)
 
 
+def key_width(problem: Problem) -> int:
+    """Both parts of the padded key together."""
+    return sum(padded_widths(problem)[:2])
+
+
 def whole_width(problem: Problem) -> int:
     """The whole-K kernel has one width for keys and values."""
-    return next_power_of_2(sum(padded_widths(problem)[:2]))
+    return next_power_of_2(key_width(problem))
 
 
 def value_slices(problem: Problem) -> int:
