@@ -103,7 +103,6 @@ def any_step(draw):
         "invariant": draw(st.booleans()),
         "overhead": draw(st.sampled_from([2, 1])),
         "stream_costs": draw(st.sampled_from([(14, 29), (16, 16)])),
-        "stream_slack": draw(st.sampled_from([8, 1])),
     }
 
 

@@ -84,7 +84,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
     problem = _as_tiled(problem)
     keys, workers = _block(problem)[0], max(hardware.processors // value_slices(problem), 1)
-    tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), stream_slack=8, chained=True)
+    tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
 

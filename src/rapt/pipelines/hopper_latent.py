@@ -35,7 +35,7 @@ def _configure(problem: Problem, hardware: Hardware) -> tiled.Config:
     # A worker with one program would take a token's two tiles in turn, and read its keys from memory twice.
     programs = 2 if problem.group > RELAY_ROWS else 1
     workers = max(hardware.processors // programs, 1)
-    tiling = Tiling(programs * RELAY_ROWS, RELAY_KEYS, workers, overhead=2, stream_slack=8, chained=True)
+    tiling = Tiling(programs * RELAY_ROWS, RELAY_KEYS, workers, overhead=2, chained=True)
     return tiled.Config(tiling, None, None)
 
 

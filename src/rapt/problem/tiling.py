@@ -32,9 +32,6 @@ class Tiling(NamedTuple):
     overhead: int = 1
     # The time of a stream's block, in sixteenths of a full tile's: with bandwidth to spare, and with none.
     stream_costs: tuple[int, int] = (16, 16)
-    # Streams alone stay whole if that loads no worker more than this many 128ths over the mean, since the bandwidth
-    # that an idle worker leaves goes to the others.
-    stream_slack: int = 1
     # Kernels are chained by programmatic dependent launch.
     chained: bool = False
     # A limit for the planner's threads, where an NVIDIA SM must hold two of its programs.

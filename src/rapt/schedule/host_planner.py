@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from rapt.problem.spec import Problem
 from rapt.problem.tiling import OCTAVE_BITS, SEGMENT_KEYS, Tiling, ceil_div, reach
-from rapt.schedule.lists import CHUNK
+from rapt.schedule.lists import CHUNK, LEAST_SHARE, STREAM_SLACK
 
 _STEP = 16
-_SHORTEST_SPAN = 2
 _MOST_SORTED_STEPS = 2**31 // CHUNK - 1
 
 
@@ -129,10 +128,9 @@ def _budget(requests: list[_Request], tiling: Tiling) -> _Budget:
     least, most = tiling.stream_costs
     stream_step = max(most - _STEP * shared // max(streamed, 1), least)
     step = _STEP if shared else stream_step
-    mean = ceil_div(streamed * stream_step + shared * _STEP, tiling.workers)
-    mean = max(mean, (_SHORTEST_SPAN + tiling.overhead) * step)
-    mean_steps = mean // step
-    slack = tiling.overhead + 1 + mean_steps * (1 if shared else tiling.stream_slack) // 128
+    mean_steps = max(ceil_div(streamed * stream_step + shared * _STEP, tiling.workers * step), LEAST_SHARE)
+    mean = mean_steps * step
+    slack = tiling.overhead + 1 + mean_steps * (1 if shared else STREAM_SLACK) // 128
     longest = max((request.steps for request in requests if request.units), default=0)
     one_round = sum(request.units for request in requests) <= tiling.workers and longest <= mean_steps + slack
     dealable = min((mean_steps if one_round else mean_steps // 2) + slack, _MOST_SORTED_STEPS)

@@ -27,8 +27,8 @@ _CHUNK = tl.constexpr(lists.CHUNK)
 _LANES = tl.constexpr(64)
 # The cost of a step whose block comes from L2.
 _STEP = tl.constexpr(16)
-# The fewest blocks that a worker is given before the next one gets any: below this, a split does not pay.
-_SHORTEST_SPAN = tl.constexpr(2)
+_LEAST_SHARE = tl.constexpr(lists.LEAST_SHARE)
+_STREAM_SLACK = tl.constexpr(lists.STREAM_SLACK)
 # A sort key holds the steps and the request in 31 bits.
 _MOST_SORTED_STEPS = tl.constexpr(2**31 // lists.CHUNK - 1)
 
@@ -96,11 +96,10 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     relief = _STEP * shared // tl.maximum(streamed, 1)
     stream_step = tl.maximum(reveal(plan.most_stream_cost) - relief, reveal(plan.least_stream_cost)).to(tl.int32)
     step = tl.where(shared > 0, _STEP, stream_step)
-    overhead = reveal(plan.overhead)
-    mean = tl.cdiv(streamed * stream_step + shared * _STEP, workers)
-    mean = tl.maximum(mean, (_SHORTEST_SPAN + overhead) * step)
-    mean_steps = mean // step
-    slack = overhead + 1 + (mean_steps * tl.where(shared > 0, 1, reveal(plan.stream_slack)) >> 7)
+    # A share of whole steps makes the busiest worker no slower, and fewer parts.
+    mean_steps = tl.maximum(tl.cdiv(streamed * stream_step + shared * _STEP, workers * step), _LEAST_SHARE)
+    mean = mean_steps * step
+    slack = reveal(plan.overhead) + 1 + (mean_steps * tl.where(shared > 0, 1, _STREAM_SLACK) >> 7)
     # A long unit in the first round would end the dealing early, unless that round is the only one.
     one_round = (units <= workers) & (tl.max(longest) <= mean_steps + slack)
     dealable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
@@ -253,7 +252,6 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         overhead=opaque(tiling.overhead),
         least_stream_cost=opaque(tiling.stream_costs[0]),
         most_stream_cost=opaque(tiling.stream_costs[1]),
-        stream_slack=opaque(tiling.stream_slack),
         items=work.items,
         cuts=work.cuts,
         dealt=work.dealt,

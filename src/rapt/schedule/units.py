@@ -30,7 +30,6 @@ class Planning(NamedTuple):
     overhead: Any
     least_stream_cost: Any
     most_stream_cost: Any
-    stream_slack: Any
     items: Any
     cuts: Any
     dealt: Any

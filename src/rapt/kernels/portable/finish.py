@@ -16,7 +16,8 @@ from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, ceil_div, next_power_of_2
 from rapt.recording import launch_kernel
 
-_MOST_PROGRAMS_PER_WORKER = 16
+# About as many as a large GPU holds at once. Each has to find its tile, even if no row is left for it.
+_MOST_PROGRAMS = 1024
 # A tile in few parts is folded, some rows and this many parts at a time; one in many parts is summed a row at a time.
 _FOLD_PARTS = tl.constexpr(4)
 # The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds six programs at once.
@@ -76,10 +77,7 @@ def finish(work: Work, cuts: tl.tensor, results: Results, padding: Padding, G: G
         rows = tl.minimum(item.sequence.q_len * G.GROUP - item.tile * G.ROWS, G.ROWS)
         place = tl.program_id(1) * (following - first) + worker - first
         split, programs = Split(item, first, last), tl.num_programs(1) * (following - first)
-        # Each step of either way is a trip to memory.
-        folds = tl.cdiv(rows, programs * S.FOLD_ROWS) * tl.cdiv(last - first, _FOLD_PARTS)
-        sums = tl.cdiv(rows, programs) * tl.cdiv(last - first + 1, S.SUM_PARTS)
-        if G.INVARIANT or folds <= sums:
+        if G.INVARIANT or last - first <= _FOLD_PARTS:
             segments = tl.load(cuts + workers + other, continues, 0), tl.where(continues, end_segment, 0)
             for row in range(place * S.FOLD_ROWS, rows, programs * S.FOLD_ROWS):
                 _fold_rows(work.partials, cuts, results, split, row, segments, G, S)
@@ -196,7 +194,7 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
     programs = ceil_div(lists.partial_lse.shape[1], min(fold_rows, _FOLD_PARTS.value))
     launch_kernel(
         finish,
-        (tiling.workers, min(programs, _MOST_PROGRAMS_PER_WORKER)),
+        (tiling.workers, min(programs, ceil_div(_MOST_PROGRAMS, tiling.workers))),
         planned_work(problem, lists),
         lists.cuts,
         results(operands),
