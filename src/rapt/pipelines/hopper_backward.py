@@ -11,7 +11,7 @@ from rapt.pipelines.rules import NO_BIAS, tma_kernel_rules
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div, reach
+from rapt.problem.tiling import BACKWARD_TOKENS, KeySweep, backward_widths, ceil_div, key_part_widths, reach
 from rapt.workspace import Workspace
 
 # By `backward_widths`: the keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
@@ -33,13 +33,9 @@ RULES = (
 )
 
 
-def _sum_widths(problem: Problem) -> list[int]:
-    return [width for width in backward_widths(problem)[:2] if width]
-
-
 def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
     rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
-    return rows <= 8 * problem.tokens or rows * problem.heads * sum(_sum_widths(problem)) * 4 <= 256 * MIB
+    return rows <= 8 * problem.tokens or rows * problem.heads * sum(key_part_widths(problem)) * 4 <= 256 * MIB
 
 
 PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
@@ -91,7 +87,7 @@ def _tiles(problem: Problem) -> int:
 
 def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
-    words = _tiles(problem) * (BACKWARD_TOKENS * sum(_sum_widths(problem)) + problem.deterministic)
+    words = _tiles(problem) * (BACKWARD_TOKENS * sum(key_part_widths(problem)) + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if sweep.shares == 1:
         return Scratch(stats, zeroed, None)
@@ -108,7 +104,7 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
     assert gradients is not None
     stats, zeroed, shares = scratch
     sum_rows = _tiles(problem) * BACKWARD_TOKENS
-    *parts, spare = zeroed.tensor_split([sum_rows * end for end in accumulate(_sum_widths(problem))])
+    *parts, spare = zeroed.tensor_split([sum_rows * end for end in accumulate(key_part_widths(problem))])
     d_q = [part.view(sum_rows, -1) for part in parts]
     counters = spare.view(torch.int32) if problem.deterministic else None
     rows.launch(problem, operands, stats, clear=zeroed)

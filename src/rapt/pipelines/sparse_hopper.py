@@ -7,7 +7,7 @@ from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseTiling, SplitResults
 from rapt.problem.sweeps import Sweep
-from rapt.problem.tiling import RELAY_KEYS, RELAY_ROWS
+from rapt.problem.tiling import RELAY_KEYS, RELAY_ROWS, RELAY_STAGES
 
 RULES = (
     *EVERY_HOPPER_KERNEL,
@@ -18,7 +18,8 @@ RULES = (
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
-    return sparse_split.tile(problem, hardware, Sweep(RELAY_ROWS, RELAY_KEYS, warps=4, stages=2, registers=128))
+    sweep = Sweep(RELAY_ROWS, RELAY_KEYS, warps=4, stages=RELAY_STAGES, registers=128)
+    return sparse_split.tile(problem, hardware, sweep)
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:

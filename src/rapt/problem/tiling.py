@@ -4,6 +4,7 @@ A request's *rows* are its (token, query head of one group) pairs, token-major, 
 head whatever the group size. Its keys are cut into *blocks* at multiples of `Tiling.keys`.
 """
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,8 @@ ITEM_WORDS = 12
 BACKWARD_TOKENS = 64
 # The rows of a program of the Hopper sparse and latent kernels, the keys of their blocks, and their values' width.
 RELAY_ROWS, RELAY_KEYS, RELAY_V_DIM = 64, 64, 512
+# The blocks that they hold at once.
+RELAY_STAGES = 2
 # The rows of a tile of either whole-K pipeline.
 WHOLE_K_ROWS = 64
 # Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
@@ -107,10 +110,15 @@ def backward_widths(problem: Problem) -> tuple[int, int, int]:
     return (first, rest, value) if is_plain else (whole_width(problem), 0, value)
 
 
-def key_parts(problem: Problem) -> tuple[range, ...]:
-    """The key's real columns, in each part that the backward kernel gives it."""
-    first, rest, _ = backward_widths(problem)
-    return (range(first), range(first, problem.dim)) if rest else (range(problem.dim),)
+def key_part_widths(problem: Problem) -> list[int]:
+    """Of the one or two padded parts that the backward kernel gives the key."""
+    return [width for width in backward_widths(problem)[:2] if width]
+
+
+def key_parts(problem: Problem) -> list[range]:
+    """The key's real columns in each of those."""
+    edges = accumulate(key_part_widths(problem), initial=0)
+    return [range(start, min(end, problem.dim)) for start, end in pairwise(edges)]
 
 
 def key_width(problem: Problem) -> int:

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.hopper.channel import PANEL, Channel
+from rapt.kernels.hopper.channel import PANEL
 from rapt.kernels.hopper.compat import tma_load
 from rapt.kernels.hopper.views import strip, swizzled
 
@@ -52,7 +52,7 @@ def bounded_box(
 
 @gluon.jit
 def copy_box(
-    channel: Channel,
+    parts: gl.tuple,
     count: gl.tensor,
     barrier: gl.shared_memory_descriptor,
     source: tma.tensor_descriptor,
@@ -61,6 +61,8 @@ def copy_box(
     first_column: gl.tensor = 0,
 ) -> None:
     """Fills a buffer's box-th run of rows from the place `at`. What lies outside the tensor arrives as zeros."""
-    for panel in gl.static_range(channel.buffers.shape[2] // PANEL):
-        target = strip(channel, count, panel, box, source.block_shape[len(at) - 1], len(at) + 1)
-        tma_load(source, at + (gl.to_tensor(first_column + panel * PANEL),), barrier, target)  # noqa: RUF005
+    for part in gl.static_range(len(parts)):
+        for panel in gl.static_range(parts[part].buffers.shape[2] // PANEL):
+            target = strip(parts[part], count, panel, box, source.block_shape[len(at) - 1], len(at) + 1)
+            column = first_column + part * parts[0].buffers.shape[2] + panel * PANEL
+            tma_load(source, at + (gl.to_tensor(column),), barrier, target)  # noqa: RUF005

@@ -110,7 +110,8 @@ def _fetch(inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.ten
     """Asks for a step's block, if there is such a step."""
     block = job.end_block - 1 - step
     if block >= job.first_block:
-        tma_load(source, (job.request, job.head, block * G.KEYS, 0), expect_copies(inlet, step), as_box(inlet, step))
+        at = job.request, job.head, block * G.KEYS, 0
+        tma_load(source, at, expect_copies((inlet,), step), as_box(inlet, step))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from rapt.kernels.hopper.backward.weights import Sight, sight_of
 from rapt.kernels.hopper.channel import Channel, wait_full
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
     block: Any
     band: Any
     scoring: Any
@@ -26,28 +26,32 @@ def _wait_for_keys(channels: Channels) -> None:
 
 
 @gluon.jit
-def consume(job: Job, channels: Channels, S: gl.constexpr) -> None:
+def consume(task: Task, channels: Channels, S: gl.constexpr) -> None:
     """Both warpgroups, in step."""
-    sight = sight_of(job.block, job.band, S.KEYS)
-    destination = destination_of(job.block, sight.top_key)
+    sight = sight_of(task.block, task.band, S.KEYS)
+    destination = destination_of(task.block, sight.top_key)
     _wait_for_keys(channels)
     if S.K_REST > 0:
         words = park(destination)
-        sums = two_part.sweep(job.block, sight, job.scoring, channels, S.WINDOWED)
+        sums = two_part.sweep(task.block, sight, task.scoring, channels, S.WINDOWED)
         destination = parked(words)
     else:
-        sums = wide.sweep(job.block, sight, job.scoring, channels, S.WINDOWED)
+        sums = wide.sweep(task.block, sight, task.scoring, channels, S.WINDOWED)
     staging = [part.buffers.index(0) for part in channels.k], channels.v.buffers.index(0)
-    store_gradients(job.outputs, sums, staging, job.scoring, destination, S)
+    store_gradients(task.outputs, sums, staging, task.scoring, destination, S)
 
 
 @gluon.jit
-def consume_half(job: Job, channels: Channels, for_queries: Channel, WARPGROUP: gl.constexpr, S: gl.constexpr) -> None:
+def consume_half(
+    task: Task, channels: Channels, for_queries: Channel, WARPGROUP: gl.constexpr, S: gl.constexpr
+) -> None:
     gl.static_assert(S.KEYS == 2 * narrow.OWN_KEYS)
-    whole = sight_of(job.block, job.band, S.KEYS)
+    whole = sight_of(task.block, task.band, S.KEYS)
     sight = Sight(whole.band, whole.top_key + WARPGROUP * narrow.OWN_KEYS, whole.inner_first, whole.inner_end)
     _wait_for_keys(channels)
-    sums = narrow.sweep(job.block, sight, job.scoring, channels, for_queries, WARPGROUP, S.WINDOWED)
+    sums = narrow.sweep(task.block, sight, task.scoring, channels, for_queries, WARPGROUP, S.WINDOWED)
     # Both go through V's buffer, since the third warpgroup may still be reading K.
     staging = narrow.own_keys(channels.v, gl.to_tensor(0), WARPGROUP)
-    store_gradients(job.outputs, sums, ((staging,), staging), job.scoring, destination_of(job.block, sight.top_key), S)
+    store_gradients(
+        task.outputs, sums, ((staging,), staging), task.scoring, destination_of(task.block, sight.top_key), S
+    )

@@ -17,7 +17,7 @@ from rapt.kernels.common.arguments import View, band_reach, constants, opaque, v
 from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.stats import Stats, stats_record
-from rapt.kernels.hopper.backward.consumer import Job, consume, consume_half
+from rapt.kernels.hopper.backward.consumer import Task, consume, consume_half
 from rapt.kernels.hopper.backward.epilogue import Outputs
 from rapt.kernels.hopper.backward.sweeps.narrow import multiply_for_queries
 from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
@@ -93,13 +93,13 @@ def hopper_backward(
         d_q,
     )
     block = own_block(grid, S.KEYS, turns.counters is not None)
-    job = Job(block, grid.band, scoring, Outputs(d_k, d_v, share_rows, scale))
+    task = Task(block, grid.band, scoring, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         for_queries = arm(open_channel(DTYPE, 3, S.KEYS, TOKENS), WRITERS=2)
         gl.warp_specialize(
             [
-                (consume_half, (job, channels, for_queries, 0, S)),
-                (consume_half, (job, channels, for_queries, 1, S)),
+                (consume_half, (task, channels, for_queries, 0, S)),
+                (consume_half, (task, channels, for_queries, 1, S)),
                 (multiply_for_queries, (block, channels, for_queries)),
                 (stream_tiles, (block, channels, q, k, v, d_out)),
                 (stream_stats, (block, channels.stats, stats)),
@@ -112,7 +112,7 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (consume, (job, channels, S)),
+                (consume, (task, channels, S)),
                 (stream_tiles, (block, channels, q, k, v, d_out)),
                 (stream_stats, (block, channels.stats, stats)),
                 (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),

@@ -46,9 +46,7 @@ class Turns(NamedTuple):
 
 @gluon.jit
 def _fill(parts: gl.tuple, count: gl.tensor, source: tma.tensor_descriptor, box: gl.tuple) -> None:
-    barrier = expect_copies(parts[0], count, 0 if len(parts) == 1 else parts[1].buffers.shape[2])
-    for part in gl.static_range(len(parts)):
-        copy_box(parts[part], count, barrier, source, 0, box, part * parts[0].buffers.shape[2])
+    copy_box(parts, count, expect_copies(parts, count), source, 0, box)
 
 
 @gluon.jit

@@ -135,9 +135,9 @@ def _fill(
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = G.KEYS // BOX
     wait_handed_back(ring[0], count)
-    barrier = expect_copies(ring[0], count, 0 if len(ring) == 1 else ring[1].buffers.shape[2])
+    barrier = expect_copies(ring, count)
     if PAGE_SIZE == 0:
-        _copy_rows(ring, count, barrier, source, 0, block, column)
+        copy_box(ring, count, barrier, source, 0, block, column)
     else:
         # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
         UNROLL: gl.constexpr = min(BOXES, 4)
@@ -147,21 +147,7 @@ def _fill(
                 box = first + offset
                 row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
                 at = (word_of(windows, block.outer + box), block.head, row)
-                _copy_rows(ring, count, barrier, source, box, at, column)
-
-
-@gluon.jit
-def _copy_rows(
-    ring: gl.tuple,
-    count: gl.tensor,
-    barrier: gl.shared_memory_descriptor,
-    source: tma.tensor_descriptor,
-    box: gl.tensor,
-    at: gl.tuple,
-    column: gl.tensor,
-) -> None:
-    for part in gl.static_range(len(ring)):
-        copy_box(ring[part], count, barrier, source, box, at, column + part * ring[0].buffers.shape[2])
+                copy_box(ring, count, barrier, source, box, at, column)
 
 
 @gluon.jit
@@ -172,7 +158,7 @@ def _fill_bias(
     PANELS: gl.constexpr = G.KEYS // PANEL
     request, head = gl.minimum(job.request, source.shape[0] - 1), gl.minimum(job.head, source.shape[1] - 1)
     wait_handed_back(ring, count)
-    barrier = expect_copies(ring, count)
+    barrier = expect_copies((ring,), count)
     for consumer in gl.static_range(G.ROWS // CONSUMER_ROWS):
         for panel in gl.static_range(PANELS):
             at = (request, head, job.row + consumer * CONSUMER_ROWS, key + panel * PANEL)

@@ -6,14 +6,21 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.arguments import View, entry, locate, reveal
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks
-from rapt.kernels.common.results import Rows, conclude, store_partial_lse, tile_rows
+from rapt.kernels.common.results import Rows, tile_rows
 from rapt.kernels.common.softmax import softmax_end
 from rapt.kernels.common.work import NONE, Item, load_item
 from rapt.kernels.hopper.edges import mask_scores
 from rapt.kernels.hopper.relay.buffers import KEYS, ROWS, Buffers
 from rapt.kernels.hopper.relay.copies import COPIED_ROW, PREFETCHED_ROW, copy_rows, prefetch_queries
 from rapt.kernels.hopper.relay.sums import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
-from rapt.kernels.hopper.relay.weights import SCORED_ROW, pass_factors, pass_weights, score_block, start_rows
+from rapt.kernels.hopper.relay.weights import (
+    SCORED_ROW,
+    Destination,
+    pass_factors,
+    pass_weights,
+    score_block,
+    start_rows,
+)
 from rapt.kernels.hopper.scoring import Scoring
 from rapt.kernels.hopper.steering import pinned, pinned_band, pinned_page_table
 
@@ -70,11 +77,8 @@ def score(call: Call, scoring: Scoring, buffers: Buffers, G: gl.constexpr) -> No
 
         factors, lse = softmax_end(peak, total, scoring.unit)
         rows = _own_rows(item, SCORED_ROW, G)
-        if item.slot == NONE:
-            factors = gl.sum(factors[:, None] * conclude(call.results, item.request, item.sequence, rows, lse), 1)
-        else:
-            store_partial_lse(call.work.partials, item.slot, rows, lse)
-        pass_factors(buffers, job, factors)
+        destination = Destination(call.results, item.request, item.sequence, rows, call.work.partials, item.slot)
+        pass_factors(buffers, job, factors, lse, destination)
         index, job = item.link, job + 1
 
 

@@ -11,6 +11,7 @@ from rapt.problem import tiling
 ROWS = gl.constexpr(tiling.RELAY_ROWS)
 KEYS = gl.constexpr(tiling.RELAY_KEYS)
 V_DIM = gl.constexpr(tiling.RELAY_V_DIM)
+_KEY_STAGES = gl.constexpr(tiling.RELAY_STAGES)
 _COPYING_THREADS = gl.constexpr(128)
 
 
@@ -37,7 +38,7 @@ def open_buffers(DTYPE: gl.constexpr, DIM: gl.constexpr) -> Buffers:
     WEIGHT_STAGES: gl.constexpr = 2 if DIM == V_DIM else 1
     queries = _open_heads(DTYPE, 1, ROWS, DIM, 1)
     # The scoring warpgroup need not give a block back: it is done with it before the other two can start.
-    keys = _open_heads(DTYPE, 2, KEYS, DIM, 2)
+    keys = _open_heads(DTYPE, _KEY_STAGES, KEYS, DIM, 2)
     weights = arm(open_channel(DTYPE, WEIGHT_STAGES, ROWS, KEYS), READERS=2)
     decays = beside(weights, gl.allocate_shared_memory(gl.float32, [WEIGHT_STAGES, ROWS], VECTOR))
     factors = arm(channel_of(gl.allocate_shared_memory(gl.float32, [1, ROWS], VECTOR)), READERS=2)

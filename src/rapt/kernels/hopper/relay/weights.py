@@ -1,10 +1,14 @@
 """The steps of the warpgroup that turns queries and keys into softmax weights."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
+from rapt.kernels.common.results import conclude, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_step
+from rapt.kernels.common.work import NONE
 from rapt.kernels.hopper.accumulator import SLACK, accumulator_layout
 from rapt.kernels.hopper.channel import buffer, publish, release, wait_empty, wait_full
 from rapt.kernels.hopper.compat import own_mma_wait, thread_barrier
@@ -14,6 +18,17 @@ from rapt.kernels.hopper.steering import pinned
 
 _SCORES = gl.constexpr(accumulator_layout(KEYS.value))
 SCORED_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
+
+
+class Destination(NamedTuple):
+    """Where a job's rows go: to a slot of the partial results, or with none to the caller."""
+
+    results: Any
+    request: Any
+    sequence: Any
+    rows: Any
+    partials: Any
+    slot: Any
 
 
 @gluon.jit
@@ -58,7 +73,12 @@ def pass_weights(
 
 
 @gluon.jit
-def pass_factors(buffers: Buffers, job: gl.tensor, factors: gl.tensor) -> None:
+def pass_factors(buffers: Buffers, job: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination) -> None:
+    """Ends a job: stores its rows' LSEs, and passes on the factors that turn their sums into results."""
+    if to.slot == NONE:
+        factors = gl.sum(factors[:, None] * conclude(to.results, to.request, to.sequence, to.rows, lse), 1)
+    else:
+        store_partial_lse(to.partials, to.slot, to.rows, lse)
     wait_empty(buffers.factors, job)
     buffer(buffers.factors, job).store(factors)
     thread_barrier()

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import locate
-from rapt.kernels.common.results import conclude, store_partial_lse
 from rapt.kernels.common.softmax import softmax_end
 from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, is_row, listed, row_starts
 from rapt.kernels.common.sparse_work import Part, Shares, Stretch, part_of
@@ -12,7 +11,14 @@ from rapt.kernels.common.work import NONE
 from rapt.kernels.hopper.relay.buffers import KEYS, ROWS, Buffers
 from rapt.kernels.hopper.relay.copies import COPIED_ROW, PREFETCHED_ROW, copy_rows, prefetch_queries
 from rapt.kernels.hopper.relay.sums import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
-from rapt.kernels.hopper.relay.weights import SCORED_ROW, pass_factors, pass_weights, score_block, start_rows
+from rapt.kernels.hopper.relay.weights import (
+    SCORED_ROW,
+    Destination,
+    pass_factors,
+    pass_weights,
+    score_block,
+    start_rows,
+)
 from rapt.kernels.hopper.scoring import Scoring
 
 
@@ -59,11 +65,8 @@ def score(
 
         factors, lse = softmax_end(peak, total, scoring.unit)
         heads = head_rows(call, token, first_head + gl.arange(0, ROWS, SCORED_ROW))
-        if part.slot == NONE:
-            factors = gl.sum(factors[:, None] * conclude(call.results, 0, all_tokens(), heads, lse), 1)
-        else:
-            store_partial_lse(shares.partials, part.slot, heads, lse)
-        pass_factors(buffers, job, factors)
+        destination = Destination(call.results, 0, all_tokens(), heads, shares.partials, part.slot)
+        pass_factors(buffers, job, factors, lse, destination)
 
 
 @gluon.jit
