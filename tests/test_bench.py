@@ -169,6 +169,16 @@ def test_only_right_peers_count_and_the_others_give_their_reason(monkeypatch):
     assert found["rapt hopper"].status is Status.REFUSED and "hopper.forward" in found["rapt hopper"].reason
 
 
+def test_a_contender_that_writes_nothing_is_wrong_even_in_memory_that_held_the_answer(monkeypatch):
+    def idle(inputs):
+        reused = rapt_forward(inputs).run()
+        return Contender(lambda: reused)
+
+    monkeypatch.setitem(PEERS, "idle", idle)
+    (result,) = run_case(Case("tiny", "dense", SMALL, ("idle",)), fake_bench())
+    assert (entries(result)["rapt"].status, entries(result)["idle"].status) == (Status.OK, Status.WRONG)
+
+
 def test_a_case_too_large_for_the_card_is_said(monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError

@@ -150,9 +150,22 @@ def _measure_all(case: AnyCase, candidates: list[_Candidate], bench: Bench) -> l
     except Exception as exception:  # some inputs are made by kernels, and the other cases should still run
         return [[_unable(Entry(name, is_peer), exception) for name, is_peer, _ in candidates]] * len(case.measures)
     # Memory is read during the run that is checked: at the longest lengths a second one would take seconds.
-    gauge: Gauge = bench.memory_gauge if Measure.MEMORY in case.measures else lambda call: (call(), None)
+    gauge: Gauge = bench.memory_gauge if Measure.MEMORY in case.measures else partial(_run_for_check, case.task)
     checked = [_build_and_check(candidate, inputs, check, gauge) for candidate in candidates]
     return [_measure(measure, checked, bench) for measure in case.measures]
+
+
+def _run_for_check(task: Task, call: Call) -> tuple[Any, None]:
+    """The second run gets the first one's spoilt memory, and not the reference's, which may hold the right answer."""
+    if task not in (Task.TRANSLATION, Task.RING_WRITE):  # these work in place
+        _spoil(call())
+    return call(), None
+
+
+def _spoil(result: Any) -> None:
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, torch.Tensor):
+            part.fill_(torch.nan if part.is_floating_point() else -1)
 
 
 def _build_and_check(candidate: _Candidate, inputs: Any, check: Check, gauge: Gauge) -> tuple[Entry, Contender | None]:
@@ -165,9 +178,7 @@ def _build_and_check(candidate: _Candidate, inputs: Any, check: Check, gauge: Ga
     except Exception as exception:  # whatever a library raises, the other contenders still run
         return _unable(entry, exception), None
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
-    for part in result if isinstance(result, tuple) else (result,):
-        if isinstance(part, torch.Tensor):
-            part.fill_(torch.nan if part.is_floating_point() else -1)
+    _spoil(result)
     status = Status.WRONG if fault else Status.OK
     entry = replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error, peak_bytes=peak_bytes)
     return entry, contender
