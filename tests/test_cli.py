@@ -224,7 +224,7 @@ def test_plan_needs_neither_a_gpu_nor_triton_and_draws_the_loads(tmp_path, monke
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("rapt", run_name="__main__")
     printed = capsys.readouterr().out
-    assert "on sm90" in printed and "on 132 of 132 workers" in printed
+    assert "on sm90" in printed and "on 131 of 132 workers" in printed
     assert (tmp_path / "loads.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -155,6 +155,16 @@ def test_the_largest_tile_that_a_table_may_pin_fits(target):
     compile_and_check(largest)
 
 
+@pytest.mark.parametrize("name", ["hopper.latent bf16 576/512 prefill latent", "hopper.forward bf16 128 prefill plain"])
+def test_an_sm_holds_several_programs_of_the_finishing_kernel(name):
+    with absent_gpu("sm90", lambda launch: launch.function == "finish") as launches:
+        find(f"sm90 {name}").launch(torch.device("meta"))
+    finish = launches[-1]
+    registers = int(re.search(r"\bREG:(\d+)", finish.cuobjdump("-res-usage"))[1])
+    assert finish.spilled_bytes == 0
+    assert 65536 // (registers * 32 * finish.kernel.metadata.num_warps) >= 5
+
+
 def beyond_the_sample():
     wanted = os.environ.get("RAPT_COMPILE")
     if wanted not in (None, "defaults", "all"):

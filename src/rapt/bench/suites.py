@@ -142,6 +142,7 @@ def _paged_cases() -> Iterator[Case]:
     batches = {
         "128x8k": ([(1, 8 * K)] * 128, (16, 128)),
         "4x2k": ([(1, 2 * K)] * 4, (16, 128)),
+        "1x3000": ([(1, 3000)], (16, 128)),
         "chat": (chat_requests(100, seed=7), (16, 128)),
         "speculative": ([(2, 4 * K)] * 50, (32,)),
     }
@@ -149,6 +150,23 @@ def _paged_cases() -> Iterator[Case]:
         for heads in head_counts:
             shape = paged(requests, heads, 1, 576, v_dim=512, v_in_k=True, page_size=64)
             yield Case("latent", f"{label}-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
+
+
+def _short_cases() -> Iterator[Case]:
+    """Steps of tens of microseconds, much of which is start-up."""
+    steps = {
+        "decode-1x512": [(1, 512)],
+        "decode-1x2k": [(1, 2 * K)],
+        "decode-3x700": [(1, 700)] * 3,
+        "speculative-1x2k": [(4, 2 * K)],
+        "speculative-4x512": [(4, 512)] * 4,
+        "speculative-4x4k": [(4, 4 * K)] * 4,
+        "prefill-256": [(256, 256)],
+        "chunk-64-on-4k": [(64, 4 * K)],
+    }
+    for label, requests in steps.items():
+        yield Case("short", label, paged(requests), _serving_peers(paged(requests)))
+    yield Case("short", "varlen-4x256", varlen([256] * 4, 8, causal=True), ("fa2", "fa3", "torch-varlen"))
 
 
 def _sweep_cases() -> Iterator[Case]:
@@ -187,7 +205,7 @@ def _sweep_cases() -> Iterator[Case]:
 @cache
 def all_cases() -> dict[str, AnyCase]:
     cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_paged_cases()]
-    cases += [*dsv4_cases(), *_sweep_cases()]
+    cases += [*_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: case for case in cases}
 
 
