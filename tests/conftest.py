@@ -49,6 +49,8 @@ TORCH_GPU = _backend("torch", "cuda", pytest.mark.gpu)
 INTERPRETER = _backend("portable", "cpu", pytest.mark.interpreter)
 PORTABLE = _backend("portable", "cuda", pytest.mark.gpu)
 HOPPER = _backend("hopper", "cuda", pytest.mark.gpu, pytest.mark.hopper)
+# By name, since the back end gives small calls to whole-K.
+HOPPER_FORWARD = _backend("hopper.forward", "cuda", *HOPPER.marks)
 
 
 @pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE, HOPPER])
@@ -73,12 +75,7 @@ def gpu_backend(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        _backend("hopper.forward", "cpu", pytest.mark.interpreter),
-        _backend("hopper.forward", "cuda", *HOPPER.marks),
-    ]
-)
+@pytest.fixture(params=[_backend("hopper.forward", "cpu", pytest.mark.interpreter), HOPPER_FORWARD])
 def hopper(request):
     """The general Hopper kernel: emulated in the interpreter lane, and real in the GPU lane."""
     from emulator import emulated_h100

@@ -111,8 +111,7 @@ def test_both_passes_are_right_and_take_the_hopper_kernels(native, fn):
         check_both_passes(
             call, lambda q, k, v: fn(*arrange(q, k, v, *offsets), **THEIRS, return_attn_probs=True), **OURS
         )
-    forward = "hopper.whole_k" if fn in PADDED else "hopper.forward"
-    assert [(each.pipeline, each.backward_pipeline) for each in seen] == [(forward, "hopper.backward")]
+    assert [(each.pipeline, each.backward_pipeline) for each in seen] == [("hopper.whole_k", "hopper.backward")]
     assert_right(call, fn(*arrange(*(call.arguments[name] for name in "qkv"), *offsets)), None)
 
 
@@ -194,7 +193,7 @@ def test_attention_chunk(chunk, window):
                 q, k, v, offsets, kv_offsets, 37, 70, window_size=window, attention_chunk=chunk, return_attn_probs=True
             )
         assert_right(call, *our_results(returned), window=window, mask=chunk_masks(call.sequences, chunk))
-        assert [each.pipeline for each in seen] == ["hopper.forward"]
+        assert [each.pipeline for each in seen] == ["hopper.whole_k"]
 
 
 def test_qkv_may_be_joined_along_the_heads():

@@ -19,7 +19,7 @@ from rapt.integrations import flash_attn as fa2
 from rapt.integrations import flash_attn_3 as fa3
 
 HEADS, KV_HEADS, DIM = 4, 2, 64
-HOPPER, DECODE, APPEND = "hopper.forward", "portable.forward", "portable.append"
+HOPPER, WHOLE_K, DECODE, APPEND = "hopper.forward", "hopper.whole_k", "portable.forward", "portable.append"
 
 
 class Case(NamedTuple):
@@ -48,26 +48,26 @@ class Case(NamedTuple):
 PADS, SLOTS, RAGGED = (3, 0, 34), (3, 0, 1), (7, 0, 12)
 CASES = {
     "decode": Case([APPEND, DECODE], new=1, pairs=32, causal=True),
-    "prefill": Case([APPEND, HOPPER], capacity=45, queries=9, new=9, pairs=8, interleaved=False, causal=True),
-    "unordered rotary": Case([APPEND, HOPPER], queries=4, new=6, pairs=16),
-    "windowed rotary": Case([APPEND, HOPPER], queries=4, new=4, pairs=32, interleaved=False, window=(6, 1)),
-    "read only": Case([HOPPER], queries=5, causal=True),
-    "one length": Case([APPEND, HOPPER], cached=43, queries=5, new=5, pairs=8, causal=True),
+    "prefill": Case([APPEND, WHOLE_K], capacity=45, queries=9, new=9, pairs=8, interleaved=False, causal=True),
+    "unordered rotary": Case([APPEND, WHOLE_K], queries=4, new=6, pairs=16),
+    "windowed rotary": Case([APPEND, WHOLE_K], queries=4, new=4, pairs=32, interleaved=False, window=(6, 1)),
+    "read only": Case([WHOLE_K], queries=5, causal=True),
+    "one length": Case([APPEND, WHOLE_K], cached=43, queries=5, new=5, pairs=8, causal=True),
     "whole cache": Case([DECODE], cached=None),
-    "heads first": Case(["torch.append", HOPPER], "bhsd", queries=3, new=3, causal=True),
+    "heads first": Case(["torch.append", WHOLE_K], "bhsd", queries=3, new=3, causal=True),
     "stacked": Case([APPEND, HOPPER], "stacked", queries=3, new=3, slots=SLOTS, causal=True),
     "shared slots": Case([HOPPER], "sliced", cached=(21, 30, 21), queries=3, slots=(3, 3, 0)),
     "odd slots": Case(["torch.append", DECODE], "bhsd", capacity=45, new=1, slots=SLOTS),
-    "leftpad": Case([APPEND, HOPPER], capacity=45, queries=5, new=5, leftpad=PADS, pairs=8, causal=True),
+    "leftpad": Case([APPEND, WHOLE_K], capacity=45, queries=5, new=5, leftpad=PADS, pairs=8, causal=True),
     "leftpad slots": Case([APPEND, DECODE], new=1, slots=SLOTS, leftpad=PADS),
     "leftpad heads first": Case([DECODE], "bhsd", queries=2, leftpad=PADS),
     "paged decode": Case([APPEND, DECODE], "paged", new=1, pairs=32),
     "paged prefill": Case([APPEND, HOPPER], "paged", queries=13, new=13, causal=True),
     "paged leftpad slots": Case([APPEND, DECODE], "paged", queries=2, new=2, slots=SLOTS, leftpad=PADS),
-    "packed": Case([APPEND, HOPPER], queries=RAGGED, new=RAGGED, pairs=16, causal=True),
+    "packed": Case([APPEND, WHOLE_K], queries=RAGGED, new=RAGGED, pairs=16, causal=True),
     "packed unordered": Case([APPEND, HOPPER], "paged", queries=RAGGED, new=2, pairs=8, rotary_seqlens=(1, 9, 4)),
-    "packed keys": Case([APPEND, HOPPER], queries=3, new=RAGGED, leftpad=PADS),
-    "chunks": Case([APPEND, HOPPER], queries=9, new=9, leftpad=PADS, pairs=8, chunk=5),
+    "packed keys": Case([APPEND, WHOLE_K], queries=3, new=RAGGED, leftpad=PADS),
+    "chunks": Case([APPEND, WHOLE_K], queries=9, new=9, leftpad=PADS, pairs=8, chunk=5),
     "paged chunks": Case([HOPPER], "paged", cached=(21, 3, 35), queries=(7, 5, 30), chunk=16, causal=True),
     "paged odd chunks": Case([DECODE], "paged", queries=8, leftpad=PADS, chunk=6, window=(3, 2)),
     "chunked decode": Case([DECODE], "paged", chunk=32),

@@ -1,4 +1,4 @@
-"""The Hopper kernel for small dense calls: emulated, and on a GPU."""
+"""The Hopper kernel for small calls: emulated, and on a GPU."""
 
 import calls
 import checks
@@ -32,6 +32,30 @@ def test_options_at_each_lookahead(whole_k, dim, lookahead, monkeypatch):
     for name in "kv":
         call.arguments[name][:, :, :135] = torch.nan  # left of every row's window
     checks.check(whole_k, call, window=(300, 7), softcap=5.0, sinks=torch.randn(3, device=whole_k.device))
+
+
+RAGGED = [(1, 1), (37, 37), (0, 5), (3, 150), (43, 9), (2, 0), (22, 130)]
+STORAGES = {
+    "packed": calls.varlen,
+    "gaps": lambda sequences: calls.varlen(sequences, gap=23, head=30, tail=50),
+    "padded": lambda sequences: calls.dense(sequences, pad=5),
+}
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize(("dim", "options"), [(128, {"causal": True}), (80, {"window": (20, 7)})])
+def test_lengths_on_the_device(whole_k, storage, dim, options):
+    checks.check(whole_k, STORAGES[storage](sequences(whole_k, RAGGED, dim)), **options)
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "pipeline"),
+    [(4, 2048, 2048, "hopper.whole_k"), (4, 4096, 4096, "hopper.forward"), (16, 32, 32768, "hopper.forward")],
+)
+def test_it_takes_packed_calls_unless_one_request_could_need_splitting(batch, queries, keys, pipeline):
+    q, k = (torch.empty(rows, 4, 128, dtype=torch.bfloat16, device="meta") for rows in (queries, keys))
+    offsets = torch.empty(batch + 1, dtype=torch.int32, device="meta")
+    assert rapt.explain(rapt.varlen_attention, q, k, k, offsets, offsets, target="sm90").pipeline == pipeline
 
 
 @pytest.mark.gpu

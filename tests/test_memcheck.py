@@ -54,6 +54,10 @@ def dense(device, pipeline, geometry=SERVING):
     return attend(calls.dense(calls.random_sequences([(131, 150)] * 2, device, geometry)), pipeline, causal=True)
 
 
+def padded(device, pipeline):
+    return attend(calls.dense(calls.random_sequences([(35, 170), (3, 0), (0, 9)], device), pad=2), pipeline)
+
+
 def padded_with_bias(device, pipeline):
     call = calls.dense(calls.random_sequences([(35, 70), (3, 0), (20, 9)], device), pad=0)
     options = {"bias": torch.randn(35, 70, device=device), "mask": torch.rand(3, 1, 35, 70, device=device) < 0.7}
@@ -158,7 +162,9 @@ OF_BOTH_FAMILIES = {
     "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
     "latent": latent,
     "bias": bias,
-    "varlen": varlen,
+    "varlen": lambda device, backend: varlen(device, f"{backend}.forward"),
+    "varlen-whole-k": lambda device, backend: varlen(device, f"{backend}.whole_k"),
+    "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),
     "paged": paged,
     "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
     "tree": tree,

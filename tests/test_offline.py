@@ -87,7 +87,7 @@ SAMPLE = {
     "sm90 portable.whole_k": ["fp16 64 varlen plain", "bf16 256 dense plain"],
     "sm86 portable.whole_k": ["bf16 256 padded everything"],
     "sm100 portable.whole_k": ["bf16 128 dense plain"],
-    "sm90 hopper.whole_k": ["bf16 128 dense plain"],
+    "sm90 hopper.whole_k": ["bf16 128 dense plain", "bf16 128 varlen plain", "bf16 128 varlen dropout"],
     "sm90 hopper.latent": ["bf16 576/512 prefill latent"],
     "sm90 hopper.sparse": ["bf16 512 lists plain"],
     "sm120 portable.sparse": ["bf16 576/512 ragged-lists softcap"],

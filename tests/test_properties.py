@@ -29,9 +29,10 @@ ON_A_GPU = [
 ON_A_GPU += [
     pytest.param(backend.values[0]._replace(name=name), form, marks=backend.marks, id=f"{name}-{form}")
     for form in FORMS
-    if form.suits_hopper and form.storage in ("dense", "gaps")
+    if form.suits_hopper and form.storage not in ("paged", "decode")
     for name, backend in BY_NAME.items()
-    if {"portable.whole_k": form.geometry.v_dim is None, "hopper.whole_k": form.storage == "dense"}.get(name, True)
+    if form.storage in ("dense", "gaps") or name == "hopper.forward"
+    if name != "portable.whole_k" or form.geometry.v_dim is None
 ]
 
 

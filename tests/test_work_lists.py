@@ -143,13 +143,13 @@ def test_equal_streams_that_fit_are_not_split(kernel_device):
 
 
 def test_streams_stay_whole_at_the_cost_of_a_few_idle_workers():
-    lists = plan([(1, 32768)] * 170, 132, None)
+    lists = plan([(1, 32768)] * 170, 132, None, overhead=2)
     assert not any(item.is_split for items in lists for item in items)
 
 
 @pytest.mark.parametrize(("keys", "longest"), [(2048, 2), (12_000, 3)])
 def test_a_short_step_is_cut_into_equal_parts_of_a_few_blocks(keys, longest):
-    lists = plan([(1, keys)], 132, None)
+    lists = plan([(1, keys)], 132, None, overhead=2)
     first_head = [item.end_block - item.first_block for items in lists for item in items if item.head == 0]
     assert set(first_head[1:-1]) == {longest}
 

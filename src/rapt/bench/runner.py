@@ -163,7 +163,7 @@ def _run_for_check(task: Task, call: Call) -> tuple[Any, None]:
 
 
 def _spoil(result: Any) -> None:
-    for part in result if isinstance(result, tuple) else (result,):
+    for part in result if isinstance(result, tuple | list) else (result,):
         if isinstance(part, torch.Tensor):
             part.fill_(torch.nan if part.is_floating_point() else -1)
 

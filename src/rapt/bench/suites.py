@@ -166,7 +166,8 @@ def _short_cases() -> Iterator[Case]:
     }
     for label, requests in steps.items():
         yield Case("short", label, paged(requests), _serving_peers(paged(requests)))
-    yield Case("short", "varlen-4x256", varlen([256] * 4, 8, causal=True), ("fa2", "fa3", "torch-varlen"))
+    for label, lengths in {"varlen-4x256": [256] * 4, "varlen-7": [600, 333, 200, 100, 64, 37, 17]}.items():
+        yield Case("short", label, varlen(lengths, 8, causal=True), ("fa2", "fa3", "torch-varlen"))
 
 
 def _sweep_cases() -> Iterator[Case]:

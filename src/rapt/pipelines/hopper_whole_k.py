@@ -6,8 +6,9 @@ from rapt.pipelines import hopper, tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.rules import NO_BIAS, NOT_DECODE, tma_kernel_rules
 from rapt.problem.hardware import Hardware
+from rapt.problem.places import whole_k_grid
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, most_tiles, tiles_per_head, whole_width
+from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, most_tiles, whole_width
 
 _MOST_ON_AN_AXIS = 65_535  # of a grid's second and third
 
@@ -35,13 +36,13 @@ def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
 
 
 def _launch(problem: Problem, config: Config, scratch: None, operands: Operands) -> None:
-    from rapt.kernels.hopper import whole_k
+    from rapt.kernels.hopper.whole_k import kernel
 
-    whole_k.launch(problem, config.tiling, config.tuning, operands)
+    kernel.launch(problem, config.tiling, config.tuning, operands)
 
 
 def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
-    return max(problem.batch, tiles_per_head(problem, _SHORT)) <= _MOST_ON_AN_AXIS
+    return max(whole_k_grid(problem)[1:]) <= _MOST_ON_AN_AXIS
 
 
 def _all_tiles_run_at_once(problem: Problem, hardware: Hardware) -> bool:
@@ -49,22 +50,22 @@ def _all_tiles_run_at_once(problem: Problem, hardware: Hardware) -> bool:
     return most_tiles(problem, _SHORT) <= resident * hardware.processors
 
 
+def _splitting_never_pays(problem: Problem, hardware: Hardware) -> bool:
+    """Lengths are not known here, and one request may have all the keys."""
+    worst = problem._replace(batch=1) if problem.has_device_lengths else problem
+    return not tiled.splitting_pays(worst, Tiling(hopper.ROWS, 0, hardware.processors))
+
+
 RULES = (
     *tma_kernel_rules(widest=256),
     NO_BIAS,
-    Rule(
-        lambda problem, _: not tiled.has_device_lengths(problem),
-        "takes only dense calls without lengths; the planner fills the GPU for the others",
-    ),
+    Rule(lambda problem, _: not problem.page_size, "takes no paged cache"),
     Rule(_fits_a_grid, f"takes at most {_MOST_ON_AN_AXIS} requests, and as many tiles a head"),
 )
 PREFERENCES = (
     NOT_DECODE,
     Rule(_all_tiles_run_at_once, "is for calls so small that all their 64-row tiles run at once"),
-    Rule(
-        lambda problem, hardware: not tiled.splitting_pays(problem, Tiling(hopper.ROWS, 0, hardware.processors)),
-        "cannot split keys, and these are so many that it pays",
-    ),
+    Rule(_splitting_never_pays, "cannot split keys, and these are so many that it pays"),
 )
 
 FORWARD = Pipeline(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Addressing, Lengths, Operands, Problem
+from rapt.problem.spec import Lengths, Operands, Problem
 from rapt.problem.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
 from rapt.schedule.lists import lay_out_lists
 from rapt.workspace import Workspace, measure
@@ -25,12 +25,8 @@ class Config(NamedTuple):
     order: DenseOrder | None  # None if the planner makes the work lists
 
 
-def has_device_lengths(problem: Problem) -> bool:
-    return problem.addressing is not Addressing.DENSE or problem.ragged_q or problem.ragged_kv
-
-
 def needs_plan(problem: Problem, tiling: Tiling) -> bool:
-    return has_device_lengths(problem) or splitting_pays(problem, tiling)
+    return problem.has_device_lengths or splitting_pays(problem, tiling)
 
 
 def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
@@ -53,13 +49,15 @@ def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists
 
 
 def take_spare(problem: Problem, tiling: Tiling, workspace: Workspace) -> None:
-    """A workspace sized for a dense batch must serve the smaller ones, which may split their keys."""
+    """A workspace sized for a call without work lists must serve the smaller ones, which may split their keys."""
     if spare := _bytes_of_smaller_batches(problem, tiling):
         workspace.take("spare", (spare,), torch.uint8)
 
 
 @lru_cache(maxsize=4096)
 def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
+    if problem.has_device_lengths:
+        return measure(partial(lay_out_lists, problem, tiling))
     # No batch with four tiles for each worker is split.
     most = min(problem.batch, 4 * tiling.workers // max(most_tiles(problem._replace(batch=1), tiling), 1))
     for batch in range(most, 0, -1):

@@ -1,7 +1,7 @@
 """How many places the tiles of a ragged batch may take. `kernels.common.tiles` is the device's side."""
 
 from rapt.problem.spec import Addressing, Problem
-from rapt.problem.tiling import ceil_div
+from rapt.problem.tiling import WHOLE_K_ROWS, ceil_div
 
 
 def place_count(requests: int, stored_rows: int, has_offsets: bool, tile_rows: int) -> int:
@@ -25,3 +25,10 @@ def query_places(problem: Problem, tile_rows: int) -> int:
 
 def key_places(problem: Problem, tile_rows: int) -> int:
     return place_count(problem.batch, problem.kv_rows, has_kv_offsets(problem), tile_rows)
+
+
+def whole_k_grid(problem: Problem) -> tuple[int, int, int]:
+    """KV heads, batch entries, and the places of an entry, for the Hopper whole-K kernel."""
+    entries, requests = (1, problem.batch) if has_q_offsets(problem) else (problem.batch, 1)
+    places = place_count(requests, problem.q_rows * problem.group, has_q_offsets(problem), WHOLE_K_ROWS)
+    return problem.kv_heads, entries, places

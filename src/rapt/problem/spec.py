@@ -78,6 +78,10 @@ class Problem(NamedTuple):
         return self.batch if self.addressing is Addressing.DENSE or self.padded_kv else 1
 
     @property
+    def has_device_lengths(self) -> bool:
+        return self.addressing is not Addressing.DENSE or self.ragged_q or self.ragged_kv
+
+    @property
     def longest_query(self) -> int:
         """A bound on one request's query tokens."""
         return 1 if self.addressing is Addressing.PAGED and not self.ragged_q else self.q_rows

@@ -72,7 +72,7 @@ class WorkLists(NamedTuple):
 
     items: Tensor  # [capacity, ITEM_WORDS]
     # [3, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
-    # that it continues, which are equal if it continues none, and 0 and 1 if the call is not invariant.
+    # that it continues, which are both 0 if it continues none, and 0 and 1 if the call is not invariant.
     cuts: Tensor
     dealt: Tensor  # [requests]; the planner's own
     padded: Tensor  # [1]; whether any query token belongs to no request

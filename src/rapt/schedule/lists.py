@@ -17,7 +17,7 @@ from rapt.workspace import Workspace
 
 # The planner sorts and deals this many requests at a time.
 CHUNK = 256
-# The fewest steps that a worker is given before the next one gets any: below this, a split does not pay.
+# The fewest steps that a worker gets before the next gets any. Shorter parts cost more to merge than they save.
 LEAST_SHARE = 2
 # Streams alone stay whole if that loads no worker more than this many 128ths over the mean. The bandwidth that an idle
 # worker leaves goes to the others, and the heads of a request then read each page at the same time.

@@ -2,6 +2,7 @@
 
 With offsets, request r's tiles of T rows take the *places* from `start_r // T + r` on: the spare place that each
 request adds makes room for its last, partial tile. Without offsets, every request has the places of the longest.
+With a GROUP, each token counts as that many rows.
 """
 
 import triton
@@ -12,25 +13,25 @@ from rapt.kernels.common.lengths import Axis, Batch
 
 
 @triton.jit
-def _most_tiles(axis: Axis, T: tl.constexpr) -> tl.tensor:
-    return (reveal(axis.longest) + (T - 1)) // T
+def _most_tiles(axis: Axis, T: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
+    return (reveal(axis.longest) * GROUP + (T - 1)) // T
 
 
 @triton.jit
-def first_place(axis: Axis, request: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def first_place(axis: Axis, request: tl.tensor, T: tl.constexpr, GROUP: tl.constexpr = 1) -> tl.tensor:
     """Of a request from 0 up to the batch size."""
     if axis.offsets is None:
-        place = request * _most_tiles(axis, T)
+        place = request * _most_tiles(axis, T, GROUP)
     else:
         start = tl.load(entry(axis.offsets, (request,)))
-        place = tl.minimum(tl.maximum(start, 0), reveal(axis.longest)).to(tl.int32) // T + request
+        place = tl.minimum(tl.maximum(start, 0), reveal(axis.longest)).to(tl.int32) * GROUP // T + request
     return place
 
 
 @triton.jit
-def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr) -> tl.tuple:
+def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr, GROUP: tl.constexpr = 1) -> tl.tuple:
     """The request and the tile at a place. The place is vacant unless `tile * T` is below the request's length."""
-    most = _most_tiles(axis, T)
+    most = _most_tiles(axis, T, GROUP)
     if axis.offsets is None:
         request = place // tl.maximum(most, 1)
     else:
@@ -38,8 +39,8 @@ def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr) -> tl.t
         candidates = reveal(batch.requests)
         while candidates > 1:
             half = candidates >> 1
-            request = tl.where(first_place(axis, request + half, T) <= place, request + half, request)
+            request = tl.where(first_place(axis, request + half, T, GROUP) <= place, request + half, request)
             candidates -= half
-    tile = place - first_place(axis, request, T)
+    tile = place - first_place(axis, request, T, GROUP)
     # Places before the first request are vacant too, and no tile may overflow the caller's product.
     return request, tl.where(tile < 0, most, tl.minimum(tile, most))

@@ -77,7 +77,6 @@ def pinned_band(call: Call) -> Reach:
 
 
 @gluon.jit
-def pinned_page_table(call: Call) -> Table:
+def pinned_table(table: Table) -> Table:
     """Likewise. A stride too large for int32 stays as it is."""
-    strides = call.page_table.strides
-    return Table(call.page_table.data, [pinned(stride) if stride.dtype == gl.int32 else stride for stride in strides])
+    return Table(table.data, [pinned(stride) if stride.dtype == gl.int32 else stride for stride in table.strides])

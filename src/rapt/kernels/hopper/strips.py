@@ -7,7 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.results import Rows, tile_rows
 from rapt.kernels.common.work import Job
 from rapt.kernels.hopper.channel import PANEL, Channel
 from rapt.kernels.hopper.compat import async_load
@@ -21,13 +22,34 @@ def _layout(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
+def strip_rows(
+    first: gl.tensor, head: gl.tensor, sequence: Sequence, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr
+) -> Rows:
+    """ROWS rows from `row` on, of the tile that starts at `first`."""
+    in_tile = row + gl.arange(0, ROWS, gl.SliceLayout(1, _layout(gl.num_warps())))
+    return tile_rows(first, in_tile, head, sequence, G)
+
+
+@gluon.jit
+def _first_panel(tensor: View, request: gl.tensor, token: gl.tensor, rows: Rows) -> gl.tuple:
+    starts = aligned_rows(locate(tensor, request, token, rows.head))
+    columns = gl.arange(0, PANEL, gl.SliceLayout(0, _layout(gl.num_warps())))[None, :]
+    return starts + columns, rows.real[:, None], columns
+
+
+@gluon.jit
 def strip_pointers(tensor: View, job: Job, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """To the first panel of ROWS rows from the tile's `row` on; which rows are real; and the panel's columns."""
-    LAYOUT: gl.constexpr = _layout(gl.num_warps())
-    rows = tile_rows(job.row, row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), job.head, job.sequence, G)
-    starts = aligned_rows(locate(tensor, job.request, job.sequence.q_start + rows.token, rows.head))
-    columns = gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
-    return starts + columns, rows.real[:, None], columns
+    rows = strip_rows(job.row, job.head, job.sequence, row, ROWS, G)
+    return _first_panel(tensor, job.request, job.sequence.q_start + rows.token, rows)
+
+
+@gluon.jit
+def clear_strip(tensor: View, request: gl.tensor, rows: Rows, DIM: gl.constexpr) -> None:
+    """Zeroes the real ones among some `strip_rows` of the storage itself."""
+    pointers, real, columns = _first_panel(tensor, request, rows.token, rows)
+    for first in gl.static_range(0, DIM, PANEL):
+        gl.store(pointers + first, 0.0, real & (columns + first < DIM))
 
 
 @gluon.jit

@@ -8,10 +8,10 @@ import triton.language as tl
 from rapt.kernels.common.arguments import Geometry, constants, entry, geometry, locate, opaque, reveal
 from rapt.kernels.common.chain import launch_options, wait_for_previous_kernel
 from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fold, softmax_end
 from rapt.kernels.common.work import NONE, Partials, Work, load_item, own_slots, planned_work
-from rapt.kernels.portable.ownership import owned
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, ceil_div, next_power_of_2
 from rapt.recording import launch_kernel
@@ -20,7 +20,7 @@ from rapt.recording import launch_kernel
 _MOST_PROGRAMS = 1024
 # A tile in few parts is folded, some rows and this many parts at a time; one in many parts is summed a row at a time.
 _FOLD_PARTS = tl.constexpr(4)
-# The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds six programs at once.
+# The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds several programs at once.
 _FOLD_ELEMENTS = 1024
 _SUM_ELEMENTS = 8192
 _PADDING_HEADS = tl.constexpr(8)
@@ -67,7 +67,7 @@ def finish(work: Work, cuts: tl.tensor, results: Results, padding: Padding, G: G
             _clear_padding(results, padding, tl.arange(0, S.COLUMNS), S.V_DIM)
     earlier = tl.where(starts_one & (other <= worker), other, NONE)
     later = tl.where(starts_one & (other > worker), other, workers)
-    first, following = tl.split(tl.max(tl.join(earlier, -later), 0))
+    first, following = tl.split(tl.max(tl.join(earlier, -later), 0))  # a max and a min in one reduction
     following = -following
     if first != NONE:
         item = load_item(work.items, tl.load(cuts + first))
@@ -119,7 +119,8 @@ def _fold_rows(
                 holder = tl.max(tl.where((segments[0] <= part) & (part < segments[1]), tl.arange(0, S.WORKERS), 0))
                 slot, exists = own_slots(holder, workers, partials.stride) + 1 + part, part < end
             else:
-                slot, exists = workers + part, tl.load(cuts + 2 * workers + part, part < end, 0) != 0
+                slot = workers + part  # the stride is 1, and reading it would cost a third more registers
+                exists = tl.load(cuts + 2 * workers + part, part < end, 0) != 0
             present = Rows(rows.in_tile, rows.token, rows.head, rows.real & exists)
             parts += (load_partial(partials, slot, present, columns, S.V_DIM),)
         for offset in tl.static_range(_FOLD_PARTS):
@@ -145,7 +146,7 @@ def _sum_row(
         part = lowest + tl.arange(0, S.SUM_PARTS)
         # A worker between the first and the last may have got no block.
         exists = (part == split.first) | (tl.load(cuts + 2 * workers + part, part <= split.last, 0) != 0)
-        # With two slots a worker, offsets fit 32 bits, which halves this loop's code.
+        # The slots have a stride of 1 here, so offsets fit 32 bits, which halves this loop's code.
         at = tl.where(part == split.first, part, workers + part) * reveal(partials.rows) + row
         wait_for_previous_kernel(G)
         lse = tl.load(partials.lse + at, exists, float("-inf"))
@@ -190,7 +191,7 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         padding = Padding(batch, lists.padded, opaque(problem.tokens), opaque(problem.heads))
     columns = next_power_of_2(problem.v_dim)
     fold_rows, sum_parts = min(max(_FOLD_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
-    # Enough for a single step, whichever way a tile is merged.
+    # Enough that none has to loop over rows: a tile that is summed has the programs of over _FOLD_PARTS workers.
     programs = ceil_div(lists.partial_lse.shape[1], min(fold_rows, _FOLD_PARTS.value))
     launch_kernel(
         finish,

@@ -3,14 +3,13 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Table
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.results import Results, Rows, conclude, fold_after, store_partial, store_partial_lse, tile_rows
 from rapt.kernels.common.work import NONE, Job, Partials
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
 from rapt.kernels.hopper.forward.shape import first_value_column
-from rapt.kernels.hopper.steering import pinned, scheduling_fence
+from rapt.kernels.hopper.steering import pinned, pinned_table, scheduling_fence
 
 
 @gluon.jit
@@ -39,8 +38,8 @@ def deliver(
             out, lse = _fold_columns(_pinned_partials(call), job.source, rows, 0, out, lse, S)
             thread_barrier()  # all have read the LSE that is overwritten below
     if job.slot == NONE:
-        lse_table = None if call.results.lse is None else _pinned_table(call.results.lse)
-        sinks = None if call.results.sinks is None else _pinned_table(call.results.sinks)
+        lse_table = None if call.results.lse is None else pinned_table(call.results.lse)
+        sinks = None if call.results.sinks is None else pinned_table(call.results.sinks)
         out = out * conclude(Results(call.results.out, lse_table, sinks), job.request, job.sequence, rows, lse)
         staging.store(out.to(staging.dtype))
         forestall_fence()
@@ -50,11 +49,6 @@ def deliver(
         store_partial(partials, job.slot, rows, columns, out, S.V_DIM)
         store_partial_lse(partials, job.slot, rows, lse)
     return out
-
-
-@gluon.jit
-def _pinned_table(table: Table) -> Table:
-    return Table(table.data, [pinned(stride) for stride in table.strides])
 
 
 @gluon.jit

@@ -25,7 +25,7 @@ from rapt.kernels.hopper.channel import (
 from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, posted_job
 from rapt.kernels.hopper.forward.shape import Rings, first_value_column
-from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_page_table
+from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, pinned_band, pinned_table
 from rapt.kernels.hopper.views import strip
 from rapt.kernels.hopper.words import word_of
 
@@ -114,7 +114,7 @@ def _look_up(
     used = (key >= job.first_block * G.KEYS) & (key < end_key(job.sequence.q_len - 1, job.sequence, band))
     if G.WINDOWED:
         used = used & (key + BOX > first_key(0, job.sequence, band))
-    entries = entry(pinned_page_table(call), (job.request, key.to(gl.uint32) // PAGE_SIZE))
+    entries = entry(pinned_table(call.page_table), (job.request, key.to(gl.uint32) // PAGE_SIZE))
     pages = gl.load(entries, used, -1).to(gl.int32)
     thread_barrier()
     window.store(pages)

@@ -22,7 +22,7 @@ from rapt.kernels.hopper.relay.weights import (
     start_rows,
 )
 from rapt.kernels.hopper.scoring import Scoring
-from rapt.kernels.hopper.steering import pinned, pinned_band, pinned_page_table
+from rapt.kernels.hopper.steering import pinned, pinned_band, pinned_table
 
 
 @gluon.jit
@@ -40,7 +40,7 @@ def _starts(tensor: View, item: Item, rows: Rows) -> gl.tensor:
 def copy(call: Call, cache: View, pages: gl.tensor, buffers: Buffers, PAGE_SIZE: gl.constexpr, G: gl.constexpr) -> None:
     """A key that none of the request's rows sees, or whose page is not in the pool, is not read."""
     index, job, count = gl.program_id(0), 0, 0
-    band, page_table = pinned_band(call), pinned_page_table(call)
+    band, page_table = pinned_band(call), pinned_table(call.page_table)
     while index != NONE:
         item = load_item(call.work.items, index)
         rows = _own_rows(item, COPIED_ROW, G)

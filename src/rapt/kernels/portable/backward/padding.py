@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import View, locate, opaque, reveal, view
 from rapt.kernels.common.lengths import Axis, Batch, batch_record
-from rapt.kernels.portable.ownership import owned
+from rapt.kernels.common.ownership import owned
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import ceil_div
 

@@ -1,4 +1,4 @@
-"""The Hopper kernel for small dense calls, and its launcher.
+"""The Hopper kernel for small calls, and its launcher.
 
 A program is one warpgroup with one tile of 64 rows, and asks for its own blocks of keys ahead of time. There are no
 helper warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
@@ -16,12 +16,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from rapt.kernels.common.arguments import Geometry, constants, geometry, opaque, reveal
+from rapt.kernels.common.arguments import Geometry, constants, geometry
 from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.mask import Sequence, inner_blocks, tile_blocks
+from rapt.kernels.common.lengths import Batch, batch_record
+from rapt.kernels.common.mask import inner_blocks
 from rapt.kernels.common.results import conclude, tile_rows
-from rapt.kernels.common.work import NONE, Job
+from rapt.kernels.common.work import Job
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.boxes import descriptor
 from rapt.kernels.hopper.channel import Channel, arm, buffer, expect_copies, open_inlet, open_private, wait_full
@@ -29,12 +30,23 @@ from rapt.kernels.hopper.compat import thread_barrier, tma_load
 from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.pairs import as_operand
 from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
-from rapt.kernels.hopper.steering import keep_loop_rolled, scheduling_fence
+from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, scheduling_fence
 from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
 from rapt.kernels.hopper.views import as_box
-from rapt.kernels.hopper.weights import Place, copied, end_of_rows, first_peak, no_weights, settle, weigh
+from rapt.kernels.hopper.weights import (
+    Place,
+    copied,
+    end_of_rows,
+    first_peak,
+    no_weights,
+    settle,
+    weigh,
+    weigh_carefully,
+)
+from rapt.kernels.hopper.whole_k.tile import clear_padding, own_job
+from rapt.problem.places import whole_k_grid
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, tiles_per_head, whole_width
+from rapt.problem.tiling import Tiling, whole_width
 from rapt.recording import launch_kernel
 
 
@@ -45,6 +57,7 @@ class Shape(NamedTuple):
     V_DIM: Any
     WIDTH: Any
     LOOKAHEAD: Any  # blocks of keys that are on their way while one is multiplied
+    HAS_LENGTHS: Any  # on the device
 
 
 class Stream(NamedTuple):
@@ -59,23 +72,25 @@ class Stream(NamedTuple):
 def hopper_whole_k(
     call: Call,
     scoring: Scoring,
-    lengths: gl.tuple,
+    batch: Batch,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     G: Geometry,
     S: Shape,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
-    job, zero = _own_job(call, lengths, G), gl.to_tensor(0)
     tile = open_private(DTYPE, G.ROWS, S.WIDTH)
-    stream = Stream(
-        arm(open_inlet(DTYPE, 1 + S.LOOKAHEAD, G.KEYS, S.WIDTH)),
-        arm(open_inlet(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.KEYS, S.WIDTH)),
-        job.end_block - job.first_block,
-    )
+    keys = arm(open_inlet(DTYPE, 1 + S.LOOKAHEAD, G.KEYS, S.WIDTH))
+    values = arm(open_inlet(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.KEYS, S.WIDTH))
     fence_async_shared()
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
+    job, zero = own_job(call, batch, G), gl.to_tensor(0)
+    if S.HAS_LENGTHS:
+        if job.row >= job.sequence.q_len * G.GROUP:
+            clear_padding(call, batch, job, S.V_DIM, G)
+            return
+    stream = Stream(keys, values, job.end_block - job.first_block)
     _fetch(stream.k, k_source, job, zero, G)
     load_strip(strip_pointers(call.q, job, zero, G.ROWS, G), (tile,), zero, zero, S.DIM)
     async_copy.commit_group()
@@ -84,6 +99,7 @@ def hopper_whole_k(
         _fetch(stream.v, v_source, job, step, G)
         _fetch(stream.k, k_source, job, step + 1, G)
     _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, G)
+    clear_padding(call, batch, job, S.V_DIM, G)
 
     out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
 
@@ -93,16 +109,8 @@ def hopper_whole_k(
     share = conclude(call.results, job.request, job.sequence, rows, gl.convert_layout(lse, ROW))
     buffer(tile, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
     thread_barrier()
-    store_strip(strip_pointers(call.results.out, job, zero, G.ROWS, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
-
-
-@gluon.jit
-def _own_job(call: Call, lengths: gl.tuple, G: gl.constexpr) -> Job:
-    """The last tiles go first, since under a causal band they take longest."""
-    zero, none, tile = gl.to_tensor(0), gl.to_tensor(NONE), gl.num_programs(2) - 1 - gl.program_id(2)
-    sequence = Sequence(zero, reveal(lengths[0]), zero, reveal(lengths[1]))
-    first, end = tile_blocks(tile, sequence, call.band, G)
-    return Job(gl.program_id(1), gl.program_id(0), tile * G.ROWS, first, end, sequence, none, none, none)
+    top = pinned(0) if S.HAS_LENGTHS else zero  # or the queries' row numbers would be kept for this, and spill
+    store_strip(strip_pointers(call.results.out, job, top, G.ROWS, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
 
 
 @gluon.jit
@@ -110,7 +118,7 @@ def _fetch(inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.ten
     """Asks for a step's block, if there is such a step."""
     block = job.end_block - 1 - step
     if block >= job.first_block:
-        at = job.request, job.head, block * G.KEYS, 0
+        at = gl.minimum(job.request, source.shape[0] - 1), job.head, job.sequence.kv_start + block * G.KEYS, 0
         tma_load(source, at, expect_copies((inlet,), step), as_box(inlet, step))
 
 
@@ -153,20 +161,27 @@ def _attend(
         on_edge = (block >= inner_end) | (G.WINDOWED and block < inner_first)
         if (step == 0) | on_edge:
             if on_edge:
-                if G.WINDOWED:
+                # Without lengths, a sequence ends with its axis, and TMA fills in zeros past that.
+                if S.HAS_LENGTHS or G.WINDOWED:
                     clear_foreign_values(stream.v, step, call, job.sequence, block * G.KEYS, G)
                 scores = mask_scores(scores, call, job.sequence, job.row, block * G.KEYS, G)
             if step == 0:
                 peak = first_peak(scores, scoring)
         place = Place(job, block, 0)
-        weighed = weigh(scores, peak, scoring, place, DTYPE, G)
-        scheduling_fence(job.end_block - step)
+        if scoring.dropout.seed is None:
+            weighed = weigh(scores, peak, scoring, place, DTYPE, G)
+            scheduling_fence(job.end_block - step)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        weighed = copied(weighed, block)
+        if scoring.dropout.seed is None:
+            weighed = copied(weighed, block)
         if S.LOOKAHEAD == 0:
             _refill(stream, k_source, v_source, job, step, G)
-        weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
+        if scoring.dropout.seed is None:
+            weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
+        else:
+            # Its hashes leave no registers to keep the scores for a second try.
+            weights, out, peak, totals = weigh_carefully(scores, out, peak, totals, scoring, place, DTYPE, G)
 
     last = stream.steps - 1
     wait_full(stream.v, last)
@@ -197,14 +212,14 @@ def launch(problem: Problem, tiling: Tiling, lookahead: int, operands: Operands)
     width = whole_width(problem)
     launch_kernel(
         hopper_whole_k,
-        (problem.kv_heads, problem.batch, tiles_per_head(problem, tiling)),
+        whole_k_grid(problem),
         call_record(problem, operands, None),
         scoring_record(problem, operands),
-        (opaque(problem.q_rows), opaque(problem.kv_rows)),
+        batch_record(problem, operands.lengths),
         descriptor(operands.k, tiling.keys, width),
         descriptor(operands.v, tiling.keys, width),
         geometry(problem, tiling),
-        constants(Shape, problem.dim, problem.v_dim, width, lookahead),
+        constants(Shape, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths),
         num_warps=4,
         **launch_options(tiling.chained),
     )

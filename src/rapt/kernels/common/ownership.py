@@ -15,7 +15,7 @@ def owned(batch: Batch, axis: Axis, row: tl.tensor) -> tl.tensor:
         stored = reveal(axis.longest)
         request, row = (row // stored).to(tl.int32), row % stored
     else:
-        request = tl.zeros(row.shape, tl.int32)
+        request = (row * 0).to(tl.int32)
         candidates = requests
         while candidates > 1:
             half = candidates >> 1

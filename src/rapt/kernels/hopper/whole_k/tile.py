@@ -1,0 +1,54 @@
+"""With no planner before it and no finishing kernel after, a program finds its own tile and clears its own padding."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import entry, reveal
+from rapt.kernels.common.call import Call
+from rapt.kernels.common.lengths import Batch, load_sequences
+from rapt.kernels.common.mask import Sequence, tile_blocks
+from rapt.kernels.common.ownership import owned
+from rapt.kernels.common.results import Rows
+from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.common.work import NONE, Job
+from rapt.kernels.hopper.steering import pinned, pinned_table
+from rapt.kernels.hopper.strips import clear_strip, strip_rows
+
+
+@gluon.jit
+def _place() -> gl.tensor:
+    """The last tiles go first, since under a causal band they take longest."""
+    return gl.num_programs(2) - 1 - gl.program_id(2)
+
+
+@gluon.jit
+def own_job(call: Call, batch: Batch, G: gl.constexpr) -> Job:
+    """Its rows may lie past the request's end."""
+    if batch.queries.offsets is None:
+        request, tile = gl.program_id(1), _place()
+    else:
+        request, tile = tile_at(batch, batch.queries, _place(), G.ROWS, G.GROUP)
+    sequence, none = load_sequences(batch, request), gl.to_tensor(NONE)
+    if batch.queries.offsets is not None or batch.queries.lens is not None or batch.keys.lens is not None:
+        request, tile, sequence = pinned(request), pinned(tile), Sequence(*[pinned(field) for field in sequence])
+    first, end = tile_blocks(tile, sequence, call.band, G)
+    return Job(request, gl.program_id(0), tile * G.ROWS, first, end, sequence, none, none, none)
+
+
+@gluon.jit
+def clear_padding(call: Call, batch: Batch, job: Job, V_DIM: gl.constexpr, G: gl.constexpr) -> None:
+    """Each place answers for one tile's worth of the stored rows, whichever requests they belong to."""
+    if batch.queries.offsets is not None or batch.queries.lens is not None:
+        stored = Sequence(0, reveal(batch.queries.longest), 0, 0)
+        # Pinned, or the addresses would be kept through the main loop for the results, and spill.
+        request, head = pinned(gl.program_id(1)), pinned(job.head)
+        rows = strip_rows(_place() * G.ROWS, head, stored, 0, G.ROWS, G)
+        if batch.queries.offsets is None:
+            is_padding = rows.token >= job.sequence.q_len
+        else:
+            is_padding = ~owned(batch, batch.queries, rows.token)
+        padding = Rows(rows.in_tile, rows.token, rows.head, rows.real & is_padding)
+        clear_strip(call.results.out, request, padding, V_DIM)
+        if call.results.lse is not None:
+            at = entry(pinned_table(call.results.lse), (request, rows.token, rows.head))
+            gl.store(at, float("-inf"), padding.real)
