@@ -19,6 +19,7 @@ import torch
 
 from rapt.ops import autograd, paged, sparse_autograd
 from rapt.ops.replay import Replays
+from rapt.pipelines import catalog, hopper_whole_k
 
 pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracle")
 
@@ -59,6 +60,12 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE, HOPPER, HOPPER_FORWARD])
+def unpaged_backend(request):
+    """Every back end, and both of the Hopper kernels that take a call without pages."""
+    return request.param
+
+
 @pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE])
 def general_backend(request):
     """The back ends that have every feature, for calls that `hopper` does not take."""
@@ -82,6 +89,15 @@ def hopper(request):
 
     with emulated_h100() if INTERPRETING else nullcontext():
         yield request.param
+
+
+@pytest.fixture(params=[False, True], ids=["roomy", "crowded"])
+def crowding(request, monkeypatch):
+    """`hopper.whole_k` in each of its two shapes, whatever the size of the call."""
+    monkeypatch.setattr(hopper_whole_k, "_is_crowded", lambda *_: request.param)
+    catalog._forward.cache_clear()
+    yield
+    catalog._forward.cache_clear()
 
 
 @pytest.fixture(params=[TORCH, INTERPRETER])

@@ -28,6 +28,10 @@ class Launch(absent.Launch):
             return subprocess.check_output([knobs.nvidia.cuobjdump.path, flag, file.name], text=True)
 
     @property
+    def registers(self):
+        return int(re.search(r"\bREG:(\d+)", self.cuobjdump("-res-usage"))[1])
+
+    @property
     def spilled_bytes(self):
         """A thread's local memory on an NVIDIA GPU, which is where registers spill to."""
         usage = self.cuobjdump("-res-usage")

@@ -65,11 +65,11 @@ def test_rate_and_independence(native_backend, p):
     assert_rate((dropped & dropped.mT)[..., upper], p * p, "mirror images")
 
 
-def test_kept_weights_are_scaled_up_and_the_lse_is_untouched(backend):
-    (sequence,) = calls.random_sequences([(16, 64)], backend.device, sharpness=0)
-    sequence.v[:] = torch.eye(64, device=backend.device)[:, None]
+def test_kept_weights_are_scaled_up_and_the_lse_is_untouched(unpaged_backend):
+    (sequence,) = calls.random_sequences([(16, 64)], unpaged_backend.device, sharpness=0)
+    sequence.v[:] = torch.eye(64, device=unpaged_backend.device)[:, None]
     call = calls.varlen([sequence])
-    out, lse = call.fn(**call.arguments, dropout_p=0.75, pipeline=backend.name, return_lse=True)
+    out, lse = call.fn(**call.arguments, dropout_p=0.75, pipeline=unpaged_backend.name, return_lse=True)
     assert out.unique().tolist() == [0, 4 / 64]
     assert_rows_are(lse, math.log(64))
 
@@ -110,9 +110,11 @@ def test_storage_does_not_change_what_is_dropped(cpu_backend):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_both_passes_against_the_recovered_mask(backend, causal):
-    lengths = [(37, 70)] + ([] if backend.interpreted else [(0, 5), (20, 9), (257, 257), (129, 400), (300, 130)])
-    check_against_the_mask(backend, lengths, 0.25, causal=causal)
+def test_both_passes_against_the_recovered_mask(unpaged_backend, causal):
+    lengths = [(37, 70)] + (
+        [] if unpaged_backend.interpreted else [(0, 5), (20, 9), (257, 257), (129, 400), (300, 130)]
+    )
+    check_against_the_mask(unpaged_backend, lengths, 0.25, causal=causal)
 
 
 def test_with_other_options(cpu_backend):

@@ -1,4 +1,4 @@
-"""The Hopper kernel for small calls: emulated, and on a GPU."""
+"""The Hopper kernel for small calls and short sequences: emulated, and on a GPU."""
 
 import calls
 import checks
@@ -6,13 +6,15 @@ import pytest
 import torch
 from calls import Geometry
 from conftest import Backend
+from offline import absent_gpu
 
 import rapt
 from rapt.pipelines import hopper_whole_k
+from rapt.problem.hardware import TARGETS
 
 
 @pytest.fixture
-def whole_k(hopper):
+def whole_k(hopper, crowding):
     return hopper._replace(name="hopper.whole_k")
 
 
@@ -48,11 +50,28 @@ def test_lengths_on_the_device(whole_k, storage, dim, options):
     checks.check(whole_k, STORAGES[storage](sequences(whole_k, RAGGED, dim)), **options)
 
 
+def test_dropout_does_not_follow_the_blocks(whole_k):
+    call = calls.varlen(sequences(whole_k, [(37, 137), (70, 9)], 128))
+    results = []
+    for pipeline in (whole_k.name, "torch"):
+        torch.manual_seed(1)
+        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=pipeline))
+    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+
+
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "pipeline"),
-    [(4, 2048, 2048, "hopper.whole_k"), (4, 4096, 4096, "hopper.forward"), (16, 32, 32768, "hopper.forward")],
+    [
+        (4, 2048, 2048, "hopper.whole_k"),
+        (300, 30_000, 30_000, "hopper.whole_k"),
+        (4, 32_768, 32_768, "hopper.forward"),
+        (16, 32, 32_768, "hopper.forward"),
+        # One request of few queries may have nearly all the keys.
+        (4, 3500, 1 << 20, "hopper.forward"),
+        (4, 3500, 8192, "hopper.forward"),
+    ],
 )
-def test_it_takes_packed_calls_unless_one_request_could_need_splitting(batch, queries, keys, pipeline):
+def test_it_takes_packed_calls_of_short_sequences(batch, queries, keys, pipeline):
     q, k = (torch.empty(rows, 4, 128, dtype=torch.bfloat16, device="meta") for rows in (queries, keys))
     offsets = torch.empty(batch + 1, dtype=torch.int32, device="meta")
     assert rapt.explain(rapt.varlen_attention, q, k, k, offsets, offsets, target="sm90").pipeline == pipeline
@@ -66,8 +85,36 @@ def test_many_waves_of_tiles(causal):
     checks.check(backend, calls.dense(sequences(backend, [(3001, 3001)] * 3, 128)), causal=causal)
 
 
-@pytest.mark.parametrize(("batch", "pipeline"), [(1, "hopper.whole_k"), (8, "hopper.forward")])
-def test_it_takes_the_calls_that_leave_the_gpu_underfilled(batch, pipeline):
-    q = torch.empty(batch, 512, 8, 128, dtype=torch.bfloat16, device="meta")
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_many_short_sequences(storage, dim):
+    backend = Backend("hopper.whole_k", torch.device("cuda"))
+    checks.check(backend, STORAGES[storage](sequences(backend, RAGGED * 60, dim)), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "pipeline"),
+    [
+        (1, 512, "hopper.whole_k"),
+        (8, 512, "hopper.forward"),
+        (4096, 49, "hopper.whole_k"),
+        (4096, 128, "hopper.forward"),
+    ],
+)
+def test_it_takes_the_calls_that_would_underfill_the_gpu_or_tall_tiles(batch, length, pipeline):
+    q = torch.empty(batch, length, 8, 128, dtype=torch.bfloat16, device="meta")
     report = rapt.explain(rapt.attention, q, q, q, target="sm90")
     assert (report.pipeline, report.backward_pipeline) == (pipeline, "hopper.backward")
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("storage", "dim", "programs"), [("packed", 128, 4), ("padded", 64, 4), ("gaps", 256, 2)])
+def test_an_sm_holds_several_programs_of_a_crowded_call(storage, dim, programs):
+    call = STORAGES[storage](calls.random_sequences([(40, 40)] * 300, "cpu", Geometry(1, 1, dim)))
+    with absent_gpu("sm90") as launches:
+        call.fn(**call.arguments, causal=True, return_lse=True)
+    (launch,) = launches
+    assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}
+    assert programs * launch.registers * 128 <= 65536 and programs * launch.shared_bytes <= TARGETS["sm90"].shared_bytes

@@ -13,11 +13,11 @@ def sliding(backend):
     return [0, 17, 64] if backend.interpreted else [0, 1, 17, 63, 64, 65, 127, 128, 129, 500, 5000]
 
 
-def test_sliding_windows_dense(backend):
-    for pair in [(70, 150)] if backend.interpreted else [(304, 304), (144, 704), (304, 144)]:
-        call = calls.dense(calls.random_sequences([pair] * 2, backend.device))
-        for left in sliding(backend):
-            check(backend, call, causal=True, window=(left, None))
+def test_sliding_windows_dense(unpaged_backend):
+    for pair in [(70, 150)] if unpaged_backend.interpreted else [(304, 304), (144, 704), (304, 144)]:
+        call = calls.dense(calls.random_sequences([pair] * 2, unpaged_backend.device))
+        for left in sliding(unpaged_backend):
+            check(unpaged_backend, call, causal=True, window=(left, None))
 
 
 def test_pages_left_of_every_window_are_never_read(backend):
@@ -26,21 +26,23 @@ def test_pages_left_of_every_window_are_never_read(backend):
         check(backend, calls.without_old_pages(call, left), causal=True, window=(left, 0))
 
 
-def test_two_sided_windows(backend):
-    call = calls.varlen(calls.ragged(backend))
-    for window in [(5, 3), (0, 70)] if backend.interpreted else [(5, 3), (0, 70), (127, 129), (200, 2), (2**40, 2**40)]:
-        check(backend, call, window=window)
+def test_two_sided_windows(unpaged_backend):
+    call = calls.varlen(calls.ragged(unpaged_backend))
+    for window in (
+        [(5, 3), (0, 70)] if unpaged_backend.interpreted else [(5, 3), (0, 70), (127, 129), (200, 2), (2**40, 2**40)]
+    ):
+        check(unpaged_backend, call, window=window)
 
 
-def test_windows_open_on_one_side(backend):
-    call = calls.varlen(calls.ragged(backend))
-    check(backend, call, window=(-1, 7))
-    check(backend, call, window=(7, -1))
+def test_windows_open_on_one_side(unpaged_backend):
+    call = calls.varlen(calls.ragged(unpaged_backend))
+    check(unpaged_backend, call, window=(-1, 7))
+    check(unpaged_backend, call, window=(7, -1))
 
 
-def test_top_left_alignment(backend):
-    check(backend, calls.dense(calls.ragged(backend), pad=0), causal=True, align="top_left")
-    check(backend, calls.paged(calls.ragged(backend)), window=(20, 3), align="top_left")
+def test_top_left_alignment(unpaged_backend):
+    check(unpaged_backend, calls.dense(calls.ragged(unpaged_backend), pad=0), causal=True, align="top_left")
+    check(unpaged_backend, calls.paged(calls.ragged(unpaged_backend)), window=(20, 3), align="top_left")
 
 
 def test_spellings_of_one_window(torch_backend):

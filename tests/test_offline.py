@@ -160,9 +160,8 @@ def test_an_sm_holds_several_programs_of_the_finishing_kernel(name):
     with absent_gpu("sm90", lambda launch: launch.function == "finish") as launches:
         find(f"sm90 {name}").launch(torch.device("meta"))
     finish = launches[-1]
-    registers = int(re.search(r"\bREG:(\d+)", finish.cuobjdump("-res-usage"))[1])
     assert finish.spilled_bytes == 0
-    assert 65536 // (registers * 32 * finish.kernel.metadata.num_warps) >= 5
+    assert 65536 // (finish.registers * 32 * finish.kernel.metadata.num_warps) >= 5
 
 
 def beyond_the_sample():

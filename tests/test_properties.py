@@ -100,6 +100,15 @@ def test_each_compiled_form(backend, form):
     assert_cases_are_right(backend, st.just(form), longest, case_count(8, share=1 / len(ON_A_GPU)))
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("crowding", [True], ids=["crowded"], indirect=True)
+@pytest.mark.parametrize("form", [form for form in FORMS if form.suits_hopper and form.storage not in PAGED], ids=str)
+def test_each_compiled_form_of_whole_k(crowding, form):
+    backend = HOPPER.values[0]._replace(name="hopper.whole_k")
+    assert_cases_are_right(backend, st.just(form), (400, 700), case_count(8, share=1 / len(ON_A_GPU)))
+
+
 @pytest.mark.parametrize("storages", [PAGED, ("padded", "dense"), ("gaps", "varlen")], ids="-".join)
 def test_any_form(cpu_backend, storages):
     if cpu_backend.interpreted:

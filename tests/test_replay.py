@@ -24,9 +24,10 @@ def test_replays_send_the_driver_the_same_bytes():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.version.hip is not None, reason="only NVIDIA's launches are replayed")
-def test_replays_are_right_on_a_gpu(gpu_backend, monkeypatch):
+@pytest.mark.parametrize("kernel", ["forward", "whole_k"])
+def test_replays_are_right_on_a_gpu(gpu_backend, kernel, monkeypatch):
     first, second = (calls.varlen(calls.random_sequences([(70, 300), (5, 5)], "cuda", calls.SERVING)) for _ in range(2))
-    options = {"causal": True, "return_lse": True, "pipeline": gpu_backend.name}
+    options = {"causal": True, "return_lse": True, "pipeline": f"{gpu_backend.name}.{kernel}"}
     rapt.varlen_attention(**first.arguments, **options)
     monkeypatch.setattr(autograd, "describe_unpaged", None)  # so that the full path would fail
     checks.assert_right(second, *rapt.varlen_attention(**second.arguments, **options), causal=True)

@@ -15,10 +15,10 @@ def sinks_for(backend, heads=4):
     return torch.linspace(-4, 9, heads, device=backend.device)
 
 
-def test_scale(backend):
-    call = calls.paged(calls.ragged(backend))
+def test_scale(unpaged_backend):
+    call = calls.paged(calls.ragged(unpaged_backend))
     for scale in (0.01, 1.0):
-        check(backend, call, causal=True, scale=scale)
+        check(unpaged_backend, call, causal=True, scale=scale)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])
@@ -26,39 +26,46 @@ def test_scale_that_is_not_positive(general_backend, scale):
     check(general_backend, calls.paged(calls.ragged(general_backend)), causal=True, scale=scale)
 
 
-def test_softcap(backend):
-    call = calls.varlen(calls.ragged(backend))
+def test_softcap(unpaged_backend):
+    call = calls.varlen(calls.ragged(unpaged_backend))
     for softcap in (1.5, 50.0):
-        check(backend, call, causal=True, softcap=softcap)
+        check(unpaged_backend, call, causal=True, softcap=softcap)
 
 
-def test_softcap_of_huge_scores(backend):
-    (sequence,) = calls.random_sequences([(1, 2)], backend.device)
+def test_softcap_of_huge_scores(unpaged_backend):
+    (sequence,) = calls.random_sequences([(1, 2)], unpaged_backend.device)
     sequence.q[:] = 32
     sequence.k[0], sequence.k[1] = 32, -32
     sequence.v[0], sequence.v[1] = 1, 2
-    out, lse = run(backend, calls.varlen([sequence]), causal=True, softcap=50.0)
+    out, lse = run(unpaged_backend, calls.varlen([sequence]), causal=True, softcap=50.0)
     assert_rows_are(out, 1)
     assert_rows_are(lse, 50)
 
 
-def test_sinks(backend):
-    check(backend, calls.paged(calls.ragged(backend), tail=2), causal=True, sinks=sinks_for(backend))
+def test_sinks(unpaged_backend):
+    check(
+        unpaged_backend,
+        calls.paged(calls.ragged(unpaged_backend), tail=2),
+        causal=True,
+        sinks=sinks_for(unpaged_backend),
+    )
 
 
-def test_sinks_of_extreme_size(backend):
-    sinks = torch.tensor([-math.inf, -200, 200, 0], device=backend.device)
-    out, lse = run(backend, calls.paged(calls.ramps([(1, 3), (1, 0)], backend.device)), causal=True, sinks=sinks)
+def test_sinks_of_extreme_size(unpaged_backend):
+    sinks = torch.tensor([-math.inf, -200, 200, 0], device=unpaged_backend.device)
+    out, lse = run(
+        unpaged_backend, calls.paged(calls.ramps([(1, 3), (1, 0)], unpaged_backend.device)), causal=True, sinks=sinks
+    )
     assert_rows_are(out, [[1, 1, 0, 0.75], [0, 0, 0, 0]])
     assert_rows_are(lse, [[math.log(3), math.log(3), 200, math.log(4)], sinks.tolist()])
 
 
 @pytest.mark.parametrize("store", [calls.dense, calls.varlen, calls.paged])
-def test_window_scale_softcap_and_sinks_together(backend, store):
-    sequences = calls.ragged(backend, calls.SERVING)
+def test_window_scale_softcap_and_sinks_together(unpaged_backend, store):
+    sequences = calls.ragged(unpaged_backend, calls.SERVING)
     call = store(sequences[-2:-1] * 2) if store is calls.dense else store(sequences, tail=2)
-    sinks = sinks_for(backend, 8).bfloat16()
-    check(backend, call, causal=True, window=(100, 5), scale=0.15, softcap=8.0, sinks=sinks)
+    sinks = sinks_for(unpaged_backend, 8).bfloat16()
+    check(unpaged_backend, call, causal=True, window=(100, 5), scale=0.15, softcap=8.0, sinks=sinks)
 
 
 def test_bias_broadcasts(general_backend):

@@ -66,8 +66,8 @@ def h100(monkeypatch):
 
 
 def small(store=calls.dense, device="cpu", dim=64):
-    """With more heads than the card runs at once, so that it is no call for whole-K."""
-    return store(calls.random_sequences([(20, 30)], device, Geometry(272, 272, dim)))
+    """With keys enough to split, so that it is no call for whole-K."""
+    return store(calls.random_sequences([(20, 1700)], device, Geometry(2, 2, dim)))
 
 
 def attend(call, **options):
@@ -185,7 +185,7 @@ def test_the_check_waits_for_the_end_of_a_capture(h100, monkeypatch):
         attend(dense, pipeline="hopper")
         with pytest.raises(rapt.UnsupportedError, match=r"invariant=True ties.*one ordinary call first"):
             attend(paged, invariant=True)
-    assert h100.launched == ["portable.forward", "hopper.forward"]
+    assert h100.launched == ["portable.whole_k", "hopper.forward"]
     attend(dense)
     assert h100.launched[2:] == ["portable.forward", "hopper.forward", "hopper.forward"]
 

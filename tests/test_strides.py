@@ -12,31 +12,31 @@ from checks import assert_rows_are, check
 import rapt
 
 
-def test_views_of_packed_qkv(backend):
+def test_views_of_packed_qkv(unpaged_backend):
     # With three heads, or three tokens, a wrong guess at the packed axis still has the right size.
     for tokens in (3, 48):
-        call = calls.dense(calls.random_sequences([(tokens, tokens)] * 2, backend.device, calls.Geometry(3, 3)))
+        call = calls.dense(calls.random_sequences([(tokens, tokens)] * 2, unpaged_backend.device, calls.Geometry(3, 3)))
         for axis in (2, 3):
             views = torch.stack([call.arguments[name] for name in "qkv"], dim=axis).unbind(axis)
-            check(backend, call.replace(**dict(zip("qkv", views, strict=True))), causal=True)
+            check(unpaged_backend, call.replace(**dict(zip("qkv", views, strict=True))), causal=True)
 
 
-def test_each_tensor_has_its_own_strides(backend):
-    call = calls.varlen(calls.ragged(backend))
+def test_each_tensor_has_its_own_strides(unpaged_backend):
+    call = calls.varlen(calls.ragged(unpaged_backend))
     q, k, v = (call.arguments[name] for name in "qkv")
     views = {
         "q": q.transpose(0, 1).contiguous().transpose(0, 1),
         "k": calls.embedded(k, offset=8, pad=16),
         "v": v.repeat_interleave(2, dim=0)[::2],
     }
-    check(backend, call.replace(**views), causal=True)
+    check(unpaged_backend, call.replace(**views), causal=True)
 
 
-def test_strided_output_leaves_the_memory_between_its_rows(backend):
-    call = calls.paged(calls.ragged(backend), tail=3)
+def test_strided_output_leaves_the_memory_between_its_rows(unpaged_backend):
+    call = calls.paged(calls.ragged(unpaged_backend), tail=3)
     storage = call.arguments["q"].new_full((4, len(call.arguments["q"]), 2, 64), 7)
     out = storage[:, :, 1].transpose(0, 1).fill_(math.nan)
-    check(backend, call, causal=True, out=out)
+    check(unpaged_backend, call, causal=True, out=out)
     assert (storage[:, :, 0] == 7).all()
 
 

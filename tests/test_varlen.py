@@ -6,14 +6,13 @@ import calls
 import pytest
 import torch
 from checks import assert_right, assert_rows_are, check, run
-from conftest import HOPPER, HOPPER_FORWARD, INTERPRETER, PORTABLE, TORCH
 
 import rapt
 
 
-@pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE, HOPPER, HOPPER_FORWARD])
-def backend(request):
-    return request.param
+@pytest.fixture
+def backend(unpaged_backend):
+    return unpaged_backend
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -170,6 +170,26 @@ def _short_cases() -> Iterator[Case]:
         yield Case("short", label, varlen(lengths, 8, causal=True), ("fa2", "fa3", "torch-varlen"))
 
 
+def _many_short_cases() -> Iterator[Case]:
+    """Batches as encoders and vision models have them."""
+    batches = {
+        "1024x49-dim64": dense(1024, 49, 12, dim=64),
+        "64x197-dim64": dense(64, 197, 12, dim=64),
+        "64x128-dim64": dense(64, 128, 16, dim=64),
+        "8x256": dense(8, 256, 16),
+        "256x128-group4-causal": dense(256, 128, 16, 4, causal=True),
+    }
+    yield from (Case("many-short", label, shape, ("cudnn", "sdpa-flash")) for label, shape in batches.items())
+    sentences = [1 + kv_len // 25 for _, kv_len in chat_requests(200, seed=8)]
+    packed = {
+        "packed-4x512-causal": varlen([512] * 4, 8, causal=True),
+        "packed-64x128": varlen([128] * 64, 16),
+        "packed-500x30-group4-causal": varlen([30] * 500, 16, 4, causal=True),
+        "packed-long-tail": varlen(sentences, 16),
+    }
+    yield from (Case("many-short", label, shape, ("fa2", "fa3", "torch-varlen")) for label, shape in packed.items())
+
+
 def _sweep_cases() -> Iterator[Case]:
     """Shapes that no config was chosen for."""
     pytorch = ("cudnn", "sdpa-flash")
@@ -206,7 +226,7 @@ def _sweep_cases() -> Iterator[Case]:
 @cache
 def all_cases() -> dict[str, AnyCase]:
     cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_paged_cases()]
-    cases += [*_short_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases += [*_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: case for case in cases}
 
 

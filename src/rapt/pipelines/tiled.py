@@ -29,12 +29,16 @@ def needs_plan(problem: Problem, tiling: Tiling) -> bool:
     return problem.has_device_lengths or splitting_pays(problem, tiling)
 
 
+def keys_of_a_tile(problem: Problem, tiling: Tiling) -> int:
+    """At most."""
+    return min(problem.kv_rows, reach(problem.band.left) + reach(problem.band.right) + tiling.rows)
+
+
 def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
     """It does where few tiles read many keys."""
     tiles = most_tiles(problem, tiling)
     idle = -tiles % tiling.workers  # workers, in the last round
-    keys = min(problem.kv_rows, reach(problem.band.left) + reach(problem.band.right) + tiling.rows)
-    return 4 * idle > tiles and idle * keys > _PLANNING_KEYS * tiling.workers
+    return 4 * idle > tiles and idle * keys_of_a_tile(problem, tiling) > _PLANNING_KEYS * tiling.workers
 
 
 def can_chain(hardware: Hardware) -> bool:
@@ -49,7 +53,7 @@ def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists
 
 
 def take_spare(problem: Problem, tiling: Tiling, workspace: Workspace) -> None:
-    """A workspace sized for a call without work lists must serve the smaller ones, which may split their keys."""
+    """A workspace sized for a call without work lists must serve the smaller ones, which may need them."""
     if spare := _bytes_of_smaller_batches(problem, tiling):
         workspace.take("spare", (spare,), torch.uint8)
 

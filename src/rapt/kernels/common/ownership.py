@@ -14,13 +14,17 @@ def owned(batch: Batch, axis: Axis, row: tl.tensor) -> tl.tensor:
     if axis.offsets is None:
         stored = reveal(axis.longest)
         request, row = (row // stored).to(tl.int32), row % stored
+        start, length = span(axis, request, request < requests)
+        end = start + length
+    elif axis.lens is None:  # no gaps between requests
+        start, end = tl.load(entry(axis.offsets, (requests * 0,))), tl.load(entry(axis.offsets, (requests,)))
     else:
         request = (row * 0).to(tl.int32)
         candidates = requests
         while candidates > 1:
             half = candidates >> 1
-            start = tl.load(entry(axis.offsets, (request + half,)))
-            request = tl.where(start <= row, request + half, request)
+            request = tl.where(tl.load(entry(axis.offsets, (request + half,))) <= row, request + half, request)
             candidates -= half
-    start, length = span(axis, request, request < requests)
-    return (row >= start) & (row < start + length)
+        start, length = span(axis, request, request < requests)
+        end = start + length
+    return (row >= start) & (row < end)

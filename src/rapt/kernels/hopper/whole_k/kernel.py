@@ -1,4 +1,4 @@
-"""The Hopper kernel for small calls, and its launcher.
+"""The Hopper kernel for small calls and short sequences, and its launcher.
 
 A program is one warpgroup with one tile of 64 rows, and asks for its own blocks of keys ahead of time. There are no
 helper warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
@@ -43,11 +43,13 @@ from rapt.kernels.hopper.weights import (
     weigh,
     weigh_carefully,
 )
-from rapt.kernels.hopper.whole_k.tile import clear_padding, own_job
+from rapt.kernels.hopper.whole_k.tile import clear_padding, own_job, pinned_job
 from rapt.problem.places import whole_k_grid
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, whole_width
 from rapt.recording import launch_kernel
+
+_REGISTERS_OF_FOUR = 128  # a thread's, with four programs on an SM
 
 
 class Shape(NamedTuple):
@@ -58,6 +60,7 @@ class Shape(NamedTuple):
     WIDTH: Any
     LOOKAHEAD: Any  # blocks of keys that are on their way while one is multiplied
     HAS_LENGTHS: Any  # on the device
+    CROWDED: Any  # tiles wait for room on an SM
 
 
 class Stream(NamedTuple):
@@ -85,10 +88,10 @@ def hopper_whole_k(
     fence_async_shared()
     wait_for_previous_kernel(G)
     let_next_kernel_start(G)
-    job, zero = own_job(call, batch, G), gl.to_tensor(0)
+    job, zero = own_job(call, batch, G, S), gl.to_tensor(0)
     if S.HAS_LENGTHS:
         if job.row >= job.sequence.q_len * G.GROUP:
-            clear_padding(call, batch, job, S.V_DIM, G)
+            clear_padding(call, batch, job, G, S)
             return
     stream = Stream(keys, values, job.end_block - job.first_block)
     _fetch(stream.k, k_source, job, zero, G)
@@ -99,17 +102,19 @@ def hopper_whole_k(
         _fetch(stream.v, v_source, job, step, G)
         _fetch(stream.k, k_source, job, step + 1, G)
     _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, G)
-    clear_padding(call, batch, job, S.V_DIM, G)
+    clear_padding(call, batch, job, G, S)
 
     out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
 
     normaliser, lse = end_of_rows(peak, totals, scoring)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
-    rows = tile_rows(job.row, gl.arange(0, G.ROWS, ROW), job.head, job.sequence, G)
+    top = zero
+    if S.HAS_LENGTHS or S.CROWDED:  # or the queries' addresses would be kept through the loop for this, and spill
+        top, job = pinned(0), pinned_job(job)
+    rows = tile_rows(job.row, top + gl.arange(0, G.ROWS, ROW), job.head, job.sequence, G)
     share = conclude(call.results, job.request, job.sequence, rows, gl.convert_layout(lse, ROW))
     buffer(tile, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
     thread_barrier()
-    top = pinned(0) if S.HAS_LENGTHS else zero  # or the queries' row numbers would be kept for this, and spill
     store_strip(strip_pointers(call.results.out, job, top, G.ROWS, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
 
 
@@ -208,18 +213,20 @@ def _refill(
             _fetch(stream.v, v_source, job, ahead, G)
 
 
-def launch(problem: Problem, tiling: Tiling, lookahead: int, operands: Operands) -> None:
-    width = whole_width(problem)
+def launch(problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, operands: Operands) -> None:
+    """Crowded programs start request by request, so that those that share keys find them in L2."""
+    width, (heads, entries, places) = whole_width(problem), whole_k_grid(problem)
+    fits_four = crowded and width <= 128 and not (problem.dropout_p or problem.softcap)  # those would spill
     launch_kernel(
         hopper_whole_k,
-        whole_k_grid(problem),
+        (heads, places, entries) if crowded else (heads, entries, places),
         call_record(problem, operands, None),
         scoring_record(problem, operands),
         batch_record(problem, operands.lengths),
         descriptor(operands.k, tiling.keys, width),
         descriptor(operands.v, tiling.keys, width),
         geometry(problem, tiling),
-        constants(Shape, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths),
+        constants(Shape, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths, crowded),
         num_warps=4,
-        **launch_options(tiling.chained),
+        **launch_options(tiling.chained, _REGISTERS_OF_FOUR if fits_four else None),
     )
