@@ -100,10 +100,10 @@ def test_many_short_sequences(storage, dim):
         (1, 512, "hopper.whole_k"),
         (8, 512, "hopper.forward"),
         (4096, 49, "hopper.whole_k"),
-        (4096, 128, "hopper.forward"),
+        (4096, 256, "hopper.forward"),
     ],
 )
-def test_it_takes_the_calls_that_would_underfill_the_gpu_or_tall_tiles(batch, length, pipeline):
+def test_it_takes_small_dense_calls_and_short_sequences(batch, length, pipeline):
     q = torch.empty(batch, length, 8, 128, dtype=torch.bfloat16, device="meta")
     report = rapt.explain(rapt.attention, q, q, q, target="sm90")
     assert (report.pipeline, report.backward_pipeline) == (pipeline, "hopper.backward")

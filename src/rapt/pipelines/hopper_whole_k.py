@@ -11,8 +11,9 @@ from rapt.problem.spec import Addressing, Operands, Problem
 from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, ceil_div, most_tiles, whole_width
 
 _MOST_ON_AN_AXIS = 65_535  # of a grid's second and third
-# The keys that one processor's tiles read at head dim 128, where `hopper.forward` draws level on an H100. With lengths
-# on the device, it has a planner and a merge to pay for.
+# Where `hopper.forward` draws level on an H100, in keys at head dim 128: of each tile, however many there are; and of
+# all a processor's tiles. With lengths on the device, it has a planner and a merge to pay for.
+_LEVEL_KEYS_OF_A_TILE = 128
 _LEVEL_KEYS, _LEVEL_KEYS_WITH_LENGTHS = 1_500, 12_000
 
 
@@ -78,17 +79,18 @@ def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
     return max(whole_k_grid(problem)[1:]) <= _MOST_ON_AN_AXIS
 
 
+def _mean_keys(even: Problem) -> int:
+    """That a tile reads, scaled to head dim 128."""
+    hidden = min(even.q_rows, even.kv_rows) // 2 if even.band.right == 0 else 0
+    return min(tiled.keys_of_a_tile(even, _SHORT), even.kv_rows - hidden) * whole_width(even) // 128
+
+
 def _is_light(problem: Problem, hardware: Hardware) -> bool:
     even = _evened(problem)
-    keys = tiled.keys_of_a_tile(even, _SHORT)
-    if _all_tiles_run_at_once(even, hardware):
+    if _all_tiles_run_at_once(even, hardware) or _mean_keys(even) <= _LEVEL_KEYS_OF_A_TILE:
         return True
-    if even.q_rows * even.group <= WHOLE_K_ROWS and keys <= hopper.ROWS:
-        return True  # taller tiles would be half empty, however many there are
-    if even.band.right == 0:
-        keys = min(keys, even.kv_rows - min(even.q_rows, even.kv_rows) // 2)
     level = _LEVEL_KEYS_WITH_LENGTHS if problem.has_device_lengths else _LEVEL_KEYS
-    return most_tiles(even, _SHORT) * keys * max(whole_width(even) // 128, 1) <= level * hardware.processors
+    return most_tiles(even, _SHORT) * _mean_keys(even) <= level * hardware.processors
 
 
 def _splitting_never_pays(problem: Problem, hardware: Hardware) -> bool:
