@@ -80,9 +80,9 @@ def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
 
 
 def _mean_keys(even: Problem) -> int:
-    """That a tile reads, scaled to head dim 128."""
+    """That a tile would read without a window, scaled to head dim 128."""
     hidden = min(even.q_rows, even.kv_rows) // 2 if even.band.right == 0 else 0
-    return min(tiled.keys_of_a_tile(even, _SHORT), even.kv_rows - hidden) * whole_width(even) // 128
+    return (even.kv_rows - hidden) * whole_width(even) // 128
 
 
 def _is_light(problem: Problem, hardware: Hardware) -> bool:
