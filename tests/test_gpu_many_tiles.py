@@ -5,8 +5,14 @@ import pytest
 import torch
 from calls import SERVING
 from checks import assert_same_bits, check, run
+from conftest import HOPPER_FORWARD, PORTABLE
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=[PORTABLE, HOPPER_FORWARD])
+def gpu_backend(request):
+    return request.param
 
 
 def equal(backend, batch, queries, keys):

@@ -77,6 +77,11 @@ def test_it_takes_packed_calls_of_short_sequences(batch, queries, keys, pipeline
     assert rapt.explain(rapt.varlen_attention, q, k, k, offsets, offsets, target="sm90").pipeline == pipeline
 
 
+def test_it_leaves_padded_calls_whose_one_request_could_need_splitting():
+    q, lens = torch.empty(2, 8192, 1, 128, dtype=torch.bfloat16, device="meta"), calls.ints([1, 1], "meta")
+    assert rapt.explain(rapt.attention, q, q, q, q_lens=lens, causal=True, target="sm90").pipeline == "hopper.forward"
+
+
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("causal", [False, True])

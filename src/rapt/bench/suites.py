@@ -186,6 +186,7 @@ def _many_short_cases() -> Iterator[Case]:
         "packed-64x128": varlen([128] * 64, 16),
         "packed-500x30-group4-causal": varlen([30] * 500, 16, 4, causal=True),
         "packed-long-tail": varlen(sentences, 16),
+        "packed-one-long-group4-causal": varlen([16 * K] + [8] * 300, 16, 4, causal=True),
     }
     yield from (Case("many-short", label, shape, ("fa2", "fa3", "torch-varlen")) for label, shape in packed.items())
 

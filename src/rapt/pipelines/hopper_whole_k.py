@@ -93,14 +93,18 @@ def _is_light(problem: Problem, hardware: Hardware) -> bool:
     return most_tiles(even, _SHORT) * _mean_keys(even) <= level * hardware.processors
 
 
+def _neediest(problem: Problem) -> Problem:
+    """The one request that would gain most from split keys, among those that are likely in this storage."""
+    if problem.addressing is Addressing.DENSE:
+        return problem._replace(batch=1) if problem.has_device_lengths else problem
+    # One token on all the keys that the other queries do not need for themselves.
+    keys = problem.kv_rows if problem.padded_kv else max(problem.kv_rows - problem.q_rows, 0)
+    return problem._replace(batch=1, q_rows=1, kv_rows=keys)
+
+
 def _splitting_never_pays(problem: Problem, hardware: Hardware) -> bool:
-    """Where there are more keys than queries, a request of one token may have all the surplus."""
-    cases = [_evened(problem)]
-    if problem.has_device_lengths and problem.ragged_q:
-        cases.append(cases[0]._replace(batch=1, q_rows=1, kv_rows=max(problem.kv_rows - problem.q_rows, 0)))
-    elif problem.has_device_lengths:
-        cases.append(problem._replace(batch=1))
-    return not any(tiled.splitting_pays(case, Tiling(hopper.ROWS, 0, hardware.processors)) for case in cases)
+    tiling = Tiling(hopper.ROWS, 0, hardware.processors)
+    return not any(tiled.splitting_pays(case, tiling) for case in (_evened(problem), _neediest(problem)))
 
 
 RULES = (
