@@ -50,6 +50,15 @@ def test_lengths_on_the_device(whole_k, storage, dim, options):
     checks.check(whole_k, STORAGES[storage](sequences(whole_k, RAGGED, dim)), **options)
 
 
+@pytest.mark.parametrize("crowding", [True], ids=["crowded"], indirect=True)
+@pytest.mark.parametrize("storage", STORAGES)
+def test_causal_heads_with_their_own_keys(whole_k, storage):
+    """These take longer blocks, with one buffer of keys."""
+    lengths = [(1, 1), (150, 290), (0, 5), (70, 333), (66, 64)]
+    call = STORAGES[storage](calls.random_sequences(lengths, whole_k.device, Geometry(1, 1, 128)))
+    checks.check(whole_k, call, causal=True)
+
+
 def test_dropout_does_not_follow_the_blocks(whole_k):
     call = calls.varlen(sequences(whole_k, [(37, 137), (70, 9)], 128))
     results = []
@@ -77,6 +86,22 @@ def test_it_takes_packed_calls_of_short_sequences(batch, queries, keys, pipeline
     assert rapt.explain(rapt.varlen_attention, q, k, k, offsets, offsets, target="sm90").pipeline == pipeline
 
 
+@pytest.mark.parametrize(
+    ("mean", "dim", "pipeline"),
+    [
+        (320, 128, "hopper.whole_k"),
+        (1000, 128, "hopper.forward"),
+        (1000, 64, "hopper.whole_k"),
+        (3000, 64, "hopper.forward"),
+    ],
+)
+def test_it_takes_longer_documents_if_heads_are_narrow(mean, dim, pipeline):
+    q = torch.empty(200 * mean, 16, dim, dtype=torch.bfloat16, device="meta")
+    offsets = torch.empty(201, dtype=torch.int32, device="meta")
+    report = rapt.explain(rapt.varlen_attention, q, q, q, offsets, offsets, causal=True, target="sm90")
+    assert report.pipeline == pipeline
+
+
 def test_it_leaves_padded_calls_whose_one_request_could_need_splitting():
     q, lens = torch.empty(2, 8192, 1, 128, dtype=torch.bfloat16, device="meta"), calls.ints([1, 1], "meta")
     assert rapt.explain(rapt.attention, q, q, q, q_lens=lens, causal=True, target="sm90").pipeline == "hopper.forward"
@@ -99,12 +124,21 @@ def test_many_short_sequences(storage, dim):
     checks.check(backend, STORAGES[storage](sequences(backend, RAGGED * 60, dim)), causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_many_documents_whose_heads_have_their_own_keys():
+    lengths = [(length, length) for length in (700, 1, 130, 64, 333, 17)] * 30
+    call = calls.varlen(calls.random_sequences(lengths, "cuda", Geometry(2, 2, 128)))
+    checks.check(Backend("hopper.whole_k", torch.device("cuda")), call, causal=True)
+
+
 @pytest.mark.parametrize(
     ("batch", "length", "pipeline"),
     [
         (1, 512, "hopper.whole_k"),
         (8, 512, "hopper.forward"),
         (4096, 49, "hopper.whole_k"),
+        (4096, 150, "hopper.whole_k"),  # 128-row tiles would be mostly padding
         (4096, 256, "hopper.forward"),
     ],
 )
@@ -115,11 +149,14 @@ def test_it_takes_small_dense_calls_and_short_sequences(batch, length, pipeline)
 
 
 @pytest.mark.offline
-@pytest.mark.parametrize(("storage", "dim", "programs"), [("packed", 128, 4), ("padded", 64, 4), ("gaps", 256, 2)])
-def test_an_sm_holds_several_programs_of_a_crowded_call(storage, dim, programs):
-    call = STORAGES[storage](calls.random_sequences([(40, 40)] * 300, "cpu", Geometry(1, 1, dim)))
+@pytest.mark.parametrize(
+    ("storage", "length", "dim", "programs"),
+    [("packed", 40, 128, 4), ("packed", 130, 128, 3), ("padded", 40, 64, 4), ("gaps", 40, 256, 2)],
+)
+def test_an_sm_holds_several_programs_of_a_crowded_call(storage, length, dim, programs):
+    call = STORAGES[storage](calls.random_sequences([(length, length)] * 300, "cpu", Geometry(1, 1, dim)))
     with absent_gpu("sm90") as launches:
         call.fn(**call.arguments, causal=True, return_lse=True)
     (launch,) = launches
     assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}
-    assert programs * launch.registers * 128 <= 65536 and programs * launch.shared_bytes <= TARGETS["sm90"].shared_bytes
+    assert min(65536 // (128 * launch.registers), TARGETS["sm90"].shared_bytes // launch.shared_bytes) == programs

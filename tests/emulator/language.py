@@ -83,6 +83,11 @@ def _arrive(memory, bytes=0):
     running.machine.wait()
 
 
+def _expect(memory, bytes, pred=True):
+    if _int(pred):
+        _arrive(memory, bytes)
+
+
 def _wait(memory, phase, wanted=True):
     barrier, phase = _barrier(memory), _int(phase)
     if _int(wanted):
@@ -128,7 +133,9 @@ class Descriptor:
         return indices @ self.strides * inside, inside
 
 
-def tma_load(source, at, memory, target):
+def tma_load(source, at, memory, target, pred=True):
+    if not _int(pred):
+        return
     places, inside = source.box(at)
     values, barrier = numpy.where(inside, source.cells[places], 0), _barrier(memory)
     assert list(values.shape) == target.shape
@@ -224,7 +231,7 @@ def nothing(*arguments, **options):
     return None
 
 
-mbarrier = SimpleNamespace(init=_init, arrive=_arrive, expect=_arrive, wait=_wait, MBarrierLayout=nothing)
+mbarrier = SimpleNamespace(init=_init, arrive=_arrive, expect=_expect, wait=_wait, MBarrierLayout=nothing)
 async_copy = SimpleNamespace(commit_group=nothing, wait_group=_wait_for_copies, mbarrier_arrive=_arrive_after_copies)
 tma = SimpleNamespace(store_wait=_wait_for_stores, tensor_descriptor=Descriptor)
 

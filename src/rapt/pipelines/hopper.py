@@ -69,6 +69,11 @@ def _block(problem: Problem) -> tuple[int, Buffers]:
     return (_BLOCKS_BESIDE_BIAS if problem.has_bias else _BLOCKS)[key_width(problem)]
 
 
+def keys_of_a_block(problem: Problem) -> int:
+    """A bias does not change them."""
+    return _BLOCKS[key_width(problem)][0]
+
+
 def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     """Other ways to share out the same memory."""
     queries, keys, values = stages = _block(problem)[1]

@@ -161,12 +161,12 @@ def wait_empty(channel: Channel, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def expect_copies(parts: gl.tuple, count: gl.tensor) -> gl.shared_memory_descriptor:
+def expect_copies(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -> gl.shared_memory_descriptor:
     """The barrier on which TMA copies that fill a whole buffer publish it. `parts` are as from `widened`."""
     barrier = parts[0].full.index(stage_of(parts[0], count))
     BESIDE: gl.constexpr = 0 if len(parts) == 1 else parts[1].buffers.shape[2]
     BYTES: gl.constexpr = parts[0].buffers.shape[1] * (parts[0].buffers.shape[2] + BESIDE) * 2
-    mbarrier.expect(barrier, BYTES)
+    mbarrier.expect(barrier, BYTES, pred=wanted)
     return barrier
 
 

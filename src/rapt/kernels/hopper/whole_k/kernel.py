@@ -49,8 +49,6 @@ from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, whole_width
 from rapt.recording import launch_kernel
 
-_REGISTERS_OF_FOUR = 128  # a thread's, with four programs on an SM
-
 
 class Shape(NamedTuple):
     """Compile-time constants. Both head dims are padded with zeros to WIDTH."""
@@ -121,10 +119,14 @@ def hopper_whole_k(
 @gluon.jit
 def _fetch(inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.tensor, G: gl.constexpr) -> None:
     """Asks for a step's block, if there is such a step."""
-    block = job.end_block - 1 - step
-    if block >= job.first_block:
-        at = gl.minimum(job.request, source.shape[0] - 1), job.head, job.sequence.kv_start + block * G.KEYS, 0
-        tma_load(source, at, expect_copies((inlet,), step), as_box(inlet, step))
+    if step < job.end_block - job.first_block:
+        tma_load(source, _corner(source, job, step, G), expect_copies((inlet,), step), as_box(inlet, step))
+
+
+@gluon.jit
+def _corner(source: tma.tensor_descriptor, job: Job, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    key = job.sequence.kv_start + (job.end_block - 1) * G.KEYS - step * G.KEYS
+    return gl.minimum(job.request, source.shape[0] - 1), job.head, key, 0
 
 
 @gluon.jit
@@ -204,19 +206,24 @@ def _refill(
     done: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    """The buffers that step `done` has read: its keys', and the values' of the step before."""
+    """The buffers that step `done` has read: its keys', and the values' of the step before.
+
+    Triton puts a barrier between announcing a copy and starting it. With no branch around either, two copies share one.
+    """
+    k_step, v_step = done + stream.k.buffers.shape[0], done - 1 + stream.v.buffers.shape[0]
+    wants_k = (done >= 0) & (k_step < stream.steps)
+    wants_v = (v_step >= stream.k.buffers.shape[0]) & (v_step < stream.steps)
     thread_barrier()
-    if done >= 0:
-        _fetch(stream.k, k_source, job, done + stream.k.buffers.shape[0], G)
-        ahead = done - 1 + stream.v.buffers.shape[0]
-        if ahead >= stream.k.buffers.shape[0]:
-            _fetch(stream.v, v_source, job, ahead, G)
+    k_barrier, v_barrier = expect_copies((stream.k,), k_step, wants_k), expect_copies((stream.v,), v_step, wants_v)
+    tma_load(k_source, _corner(k_source, job, k_step, G), k_barrier, as_box(stream.k, k_step), pred=wants_k)
+    tma_load(v_source, _corner(v_source, job, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
 
 
-def launch(problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, operands: Operands) -> None:
+def launch(
+    problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, registers: int | None, operands: Operands
+) -> None:
     """Crowded programs start request by request, so that those that share keys find them in L2."""
     width, (heads, entries, places) = whole_width(problem), whole_k_grid(problem)
-    fits_four = crowded and width <= 128 and not (problem.dropout_p or problem.softcap)  # those would spill
     launch_kernel(
         hopper_whole_k,
         (heads, places, entries) if crowded else (heads, entries, places),
@@ -228,5 +235,5 @@ def launch(problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, oper
         geometry(problem, tiling),
         constants(Shape, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths, crowded),
         num_warps=4,
-        **launch_options(tiling.chained, _REGISTERS_OF_FOUR if fits_four else None),
+        **launch_options(tiling.chained, registers),
     )
