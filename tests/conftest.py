@@ -93,7 +93,7 @@ def hopper(request):
 
 @pytest.fixture(params=[False, True], ids=["roomy", "crowded"])
 def crowding(request, monkeypatch):
-    """`hopper.whole_k` in each of its two shapes, whatever the size of the call."""
+    """`hopper.whole_k` with and without room on the SMs, whatever the size of the call."""
     monkeypatch.setattr(hopper_whole_k, "_is_crowded", lambda *_: request.param)
     catalog._forward.cache_clear()
     yield

@@ -44,6 +44,7 @@ class Launch(absent.Launch):
         # Without partitions, a barrier lives until its last wait.
         holder = r"ttg\.warp_specialize\((.*?)\)" if "ttg.warp_specialize" in code else r"(?s)scf\.for(.*)"
         held = re.findall(r"%[\w.]+", re.search(holder, code)[1])
+        held += [array for view, array in re.findall(r"(%\S+) = ttg\.memdesc_index (%[\w.]+)", code) if view in held]
         return [name in held for name in re.findall(r"(%\S+) = ttg\.local_alloc : \(\) -> \S+<\d+x1xi64", code)]
 
 

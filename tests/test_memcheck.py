@@ -63,6 +63,11 @@ def many_short(device, pipeline):
     return [*attend(calls.varlen(sequences), pipeline), *attend(calls.dense(sequences, pad=0), pipeline)]
 
 
+def many_documents(device, pipeline):
+    sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (200, 400)] * 20, device, Geometry(4, 4, 128))
+    return attend(calls.varlen(sequences), pipeline, causal=True)
+
+
 def padded_with_bias(device, pipeline):
     call = calls.dense(calls.random_sequences([(35, 70), (3, 0), (20, 9)], device), pad=0)
     options = {"bias": torch.randn(35, 70, device=device), "mask": torch.rand(3, 1, 35, 70, device=device) < 0.7}
@@ -171,6 +176,7 @@ OF_BOTH_FAMILIES = {
     "varlen-whole-k": lambda device, backend: varlen(device, f"{backend}.whole_k"),
     "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),
     "many-short": many_short,
+    "many-documents": many_documents,
     "paged": paged,
     "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
     "tree": tree,

@@ -36,7 +36,7 @@ def short_block(problem: Problem) -> int:
 
 
 def _scores(even: Problem, rows: int, keys: int, overhead: int = 0) -> float:
-    """About how many such tiles and blocks compute without a window, padding and masked ones included."""
+    """About how many scores such tiles and blocks compute without a window, padding and masked ones included."""
 
     def padded(length: int, unit: int) -> float:
         return max(length + unit / 2, unit) if even.has_device_lengths else ceil_div(length, unit) * unit
@@ -51,7 +51,7 @@ def _cost_of_a_score(problem: Problem) -> float:
     """Beside the forward kernel's. Short tiles read each key twice as often; narrow heads hide that behind the exp."""
     if whole_width(problem) == 64:
         return 1.0
-    # Unknown lengths get no credit for a causal band, since they may hide a long sequence.
+    # Groups and causal ramps measured cheaper. Ramps of unknown lengths did not, where they hid a long sequence.
     is_even_ramp = problem.band.right == 0 and not problem.has_device_lengths
     cost = 1.35 if problem.group > 1 or is_even_ramp else 1.5
     return cost * whole_width(problem) / key_width(problem)

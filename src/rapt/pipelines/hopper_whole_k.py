@@ -42,7 +42,7 @@ def _is_crowded(problem: Problem, hardware: Hardware) -> bool:
 
 
 def _has_tall_diagonals(even: Problem) -> bool:
-    """Whether causal tiles hold 64 tokens each, and most come after others. Half a tile would not see a short block."""
+    """Whether each head has several causal tiles of 64 tokens. A last block of 32 keys would be half masked rows."""
     return even.group == 1 and even.band.right == 0 and even.band.left is None and even.kv_rows >= 2 * WHOLE_K_ROWS
 
 
