@@ -64,8 +64,8 @@ def many_short(device, pipeline):
 
 
 def many_documents(device, pipeline):
-    sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (200, 400)] * 20, device, Geometry(4, 4, 128))
-    return attend(calls.varlen(sequences), pipeline, causal=True)
+    sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (400, 400)] * 20, device, Geometry(4, 4, 128))
+    return attend(calls.varlen(sequences), f"{pipeline}.whole_k", causal=True)
 
 
 def padded_with_bias(device, pipeline):
