@@ -86,7 +86,26 @@ def test_padded_and_compiled_steps():
     assert_greedy(results, build("gemma2", CPU, "eager"))
 
 
+@pytest.fixture
+def finished_resets(monkeypatch):
+    """transformers clears its inputs on the default stream, and copies the first batch in on one that does not wait.
+
+    While other processes hold the GPU, the clearing can come second. That batch's keys are then never written.
+    """
+    from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+
+    start = ContinuousBatchingManager._create_batch_processor
+
+    def start_and_wait(manager):
+        processor = start(manager)
+        torch.cuda.synchronize()
+        return processor
+
+    monkeypatch.setattr(ContinuousBatchingManager, "_create_batch_processor", start_and_wait)
+
+
 @pytest.mark.gpu
+@pytest.mark.usefixtures("finished_resets")
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 @pytest.mark.parametrize(("dtype", "slack"), [(torch.float32, 1e-4), (torch.float16, 0.05)])
