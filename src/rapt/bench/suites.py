@@ -178,14 +178,20 @@ def _many_short_cases() -> Iterator[Case]:
         "64x128-dim64": dense(64, 128, 16, dim=64),
         "8x256": dense(8, 256, 16),
         "256x128-group4-causal": dense(256, 128, 16, 4, causal=True),
+        "128x256-causal": dense(128, 256, 16, causal=True),
+        "40x800-dim64-causal": dense(40, 800, 16, dim=64, causal=True),
+        "256x128-dim256-group4": dense(256, 128, 8, 2, dim=256),
     }
     yield from (Case("many-short", label, shape, ("cudnn", "sdpa-flash")) for label, shape in batches.items())
     sentences = [1 + kv_len // 25 for _, kv_len in chat_requests(200, seed=8)]
+    documents = [1 + kv_len // 10 for _, kv_len in chat_requests(200, seed=9)]
     packed = {
         "packed-4x512-causal": varlen([512] * 4, 8, causal=True),
         "packed-64x128": varlen([128] * 64, 16),
         "packed-500x30-group4-causal": varlen([30] * 500, 16, 4, causal=True),
         "packed-long-tail": varlen(sentences, 16),
+        "packed-documents-causal": varlen(documents, 16, causal=True),
+        "packed-one-long": varlen([16 * K] + [8] * 300, 16),
         "packed-one-long-group4-causal": varlen([16 * K] + [8] * 300, 16, 4, causal=True),
     }
     yield from (Case("many-short", label, shape, ("fa2", "fa3", "torch-varlen")) for label, shape in packed.items())
