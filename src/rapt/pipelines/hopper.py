@@ -17,16 +17,17 @@ class Buffers(NamedTuple):
     v_buffers: int
 
 
-# The padded head dim of the keys: the keys of a block, and buffers that together fill shared memory.
-_BLOCKS = {
-    64: (128, Buffers(3, 3, 4)),
-    128: (128, Buffers(3, 2, 2)),
-    192: (128, Buffers(1, 2, 2)),
-    256: (64, Buffers(1, 2, 3)),
-    512: (32, Buffers(1, 2, 2)),
+# By the padded head dim of the keys: the keys of a block, and buffers of such blocks that together fill shared memory.
+_KEYS = {64: 128, 128: 128, 192: 128, 256: 64, 512: 32}
+_BUFFERS = {
+    64: Buffers(3, 3, 4),
+    128: Buffers(3, 2, 2),
+    192: Buffers(1, 2, 2),
+    256: Buffers(1, 2, 3),
+    512: Buffers(1, 2, 2),
 }
 _BIAS_BUFFERS = 2
-_BLOCKS_BESIDE_BIAS = {64: (128, Buffers(3, 2, 3)), 128: (128, Buffers(1, 2, 2)), 256: (64, Buffers(1, 2, 2))}
+_BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
 # Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
 _RING_BARRIERS = 7
 ROWS = 128
@@ -39,7 +40,7 @@ RULES = (
         "takes invariant=True only up to head dim 256",
     ),
     Rule(
-        lambda problem, _: not problem.has_bias or key_width(problem) in _BLOCKS_BESIDE_BIAS,
+        lambda problem, _: not problem.has_bias or key_width(problem) in _BUFFERS_BESIDE_BIAS,
         "has no room for a bias at head dims {problem.dim} and {problem.v_dim}",
     ),
     Rule(
@@ -65,18 +66,13 @@ def _as_tiled(problem: Problem) -> Problem:
     return problem._replace(kv_heads=problem.heads) if problem.has_bias else problem
 
 
-def _block(problem: Problem) -> tuple[int, Buffers]:
-    return (_BLOCKS_BESIDE_BIAS if problem.has_bias else _BLOCKS)[key_width(problem)]
-
-
 def keys_of_a_block(problem: Problem) -> int:
-    """A bias does not change them."""
-    return _BLOCKS[key_width(problem)][0]
+    return _KEYS[key_width(problem)]
 
 
 def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     """Other ways to share out the same memory."""
-    queries, keys, values = stages = _block(problem)[1]
+    queries, keys, values = stages = (_BUFFERS_BESIDE_BIAS if problem.has_bias else _BUFFERS)[key_width(problem)]
     others = [(queries, values, keys)]
     if queries > 1 and not problem.has_bias:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
@@ -88,7 +84,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
     problem = _as_tiled(problem)
-    keys, workers = _block(problem)[0], max(hardware.processors // value_slices(problem), 1)
+    keys, workers = keys_of_a_block(problem), max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)

@@ -92,14 +92,14 @@ def hopper_whole_k(
             clear_padding(call, batch, job, G, S)
             return
     stream = Stream(keys, values, job.end_block - job.first_block)
-    _fetch(stream.k, k_source, job, zero, G)
+    _fetch(stream.k, k_source, job, zero, stream.steps, G)
     load_strip(strip_pointers(call.q, job, zero, G.ROWS, G), (tile,), zero, zero, S.DIM)
     async_copy.commit_group()
     for step in range(S.LOOKAHEAD):
         keep_loop_rolled()
-        _fetch(stream.v, v_source, job, step, G)
-        _fetch(stream.k, k_source, job, step + 1, G)
-    _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, G)
+        _fetch(stream.v, v_source, job, step, stream.steps, G)
+        _fetch(stream.k, k_source, job, step + 1, stream.steps, G)
+    _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, stream.steps, G)
     clear_padding(call, batch, job, G, S)
 
     out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
@@ -117,9 +117,11 @@ def hopper_whole_k(
 
 
 @gluon.jit
-def _fetch(inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.tensor, G: gl.constexpr) -> None:
+def _fetch(
+    inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.tensor, steps: gl.tensor, G: gl.constexpr
+) -> None:
     """Asks for a step's block, if there is such a step."""
-    if step < job.end_block - job.first_block:
+    if step < steps:
         tma_load(source, _corner(source, job, step, G), expect_copies((inlet,), step), as_box(inlet, step))
 
 
