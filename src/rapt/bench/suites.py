@@ -177,6 +177,8 @@ def _many_short_cases() -> Iterator[Case]:
         "64x197-dim64": dense(64, 197, 12, dim=64),
         "64x128-dim64": dense(64, 128, 16, dim=64),
         "8x256": dense(8, 256, 16),
+        "375x80": dense(375, 80, 16),
+        "100x300-dim192-128": replace(dense(100, 300, 16, dim=192), v_dim=128),
         "256x128-group4-causal": dense(256, 128, 16, 4, causal=True),
         "128x256-causal": dense(128, 256, 16, causal=True),
         "40x800-dim64-causal": dense(40, 800, 16, dim=64, causal=True),
