@@ -64,7 +64,9 @@ def is_light(problem: Problem, hardware: Hardware) -> bool:
     if even.kv_rows > _MOST_KEYS or whole_width(problem) > WIDEST:
         return False
     whole_k = _scores(even, WHOLE_K_ROWS, short_block(problem)) * _cost_of_a_score(problem)
-    forward = _scores(even, hopper.ROWS, hopper.keys_of_a_block(problem), _KEYS_BETWEEN_TILES)
+    short = hopper.short_shape(problem, hardware)
+    keys, speed = (short.keys, short.speed) if short else (hopper.keys_of_a_block(problem), 1.0)
+    forward = _scores(even, hopper.ROWS, keys, _KEYS_BETWEEN_TILES) / speed
     head_start = _HEAD_START_WITH_LENGTHS if problem.has_device_lengths else _HEAD_START
     return whole_k <= forward + head_start * hardware.processors
 

@@ -7,7 +7,7 @@ from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.rules import tma_kernel_rules
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, WorkLists, key_width, value_slices
+from rapt.problem.tiling import Tiling, WorkLists, key_width, most_tiles, value_slices
 from rapt.schedule.lists import persistent_order
 
 
@@ -15,6 +15,13 @@ class Buffers(NamedTuple):
     q_buffers: int
     k_buffers: int
     v_buffers: int
+
+
+class ShortShape(NamedTuple):
+    longest: int  # keys of a sequence
+    keys: int  # of a block
+    buffers: Buffers
+    speed: float  # measured, over what `crossover` would expect from the scores alone
 
 
 # By the padded head dim of the keys: the keys of a block, and buffers of such blocks that together fill shared memory.
@@ -25,6 +32,13 @@ _BUFFERS = {
     192: Buffers(1, 2, 2),
     256: Buffers(1, 2, 3),
     512: Buffers(1, 2, 2),
+}
+# Smaller blocks pad short sequences less. Wide heads also gain a second query buffer, without which the tensor cores
+# idle between tiles. One buffer of values will not do: a consumer clears the next block's edge while it holds the last.
+_SHORT_SHAPES = {
+    128: ShortShape(96, 32, Buffers(3, 3, 4), 1.1),
+    192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4),
+    256: ShortShape(512, 32, Buffers(2, 3, 3), 1.05),
 }
 _BIAS_BUFFERS = 2
 _BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
@@ -82,9 +96,22 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
 
 
+def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
+    """For several tiles a worker. Not in a server, whose steps share one kernel, nor where bits must not change."""
+    if problem.has_device_lengths or problem.invariant or problem.has_bias:
+        return None
+    short = _SHORT_SHAPES.get(key_width(problem))
+    if short is None or problem.kv_rows > short.longest:
+        return None
+    return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
+
+
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> tiled.Config:
+    keys = keys_of_a_block(problem)
+    if short := short_shape(problem, hardware):
+        keys, buffers = short.keys, short.buffers
     problem = _as_tiled(problem)
-    keys, workers = keys_of_a_block(problem), max(hardware.processors // value_slices(problem), 1)
+    workers = max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
     order = None if tiled.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return tiled.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)

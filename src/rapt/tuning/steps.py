@@ -87,6 +87,8 @@ def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:
             yield batch, queries, min(most_rows // batch, _MOST_KEYS)
     # One regime of whole-K lies between one program a processor and two, so it takes every doubling to meet it.
     yield from ((1 << doublings, 2, 2) for doublings in range(1, 10))
+    # The forward kernel's short shapes are chosen where its tiles have little padding.
+    yield from ((256, 512, keys) for keys in (96, 512))
 
 
 def take(model: Model, step: Step) -> None:

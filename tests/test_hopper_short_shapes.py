@@ -1,0 +1,105 @@
+"""The smaller blocks that `hopper.forward` takes for many short dense sequences."""
+
+from dataclasses import replace
+from itertools import product
+
+import calls
+import checks
+import pytest
+import torch
+from calls import Geometry
+from offline import absent_gpu
+
+import rapt
+from rapt.bench.cases import dense
+from rapt.problem.hardware import TARGETS
+from rapt.tuning.steps import Model, Part
+from rapt.tuning.warming import needed_kernels
+
+# Head dims of keys and values, and a number of keys that is few at those dims.
+SHORT = [(128, 128, 77), (192, 128, 150), (256, 256, 131)]
+OPTIONS = {"full": {}, "causal": {"causal": True}, "window": {"window": (40, 3), "softcap": 5.0}}
+
+
+def many_tiles(backend, queries, keys, dim, v_dim, kv_heads=2):
+    batch = 110 if backend.on_gpu else 2
+    return calls.dense(
+        calls.random_sequences([(queries, keys)] * batch, backend.device, Geometry(2, kv_heads, dim, v_dim))
+    )
+
+
+def meta_call(batch, queries, keys, dim, v_dim):
+    sizes = ((queries, dim), (keys, dim), (keys, v_dim))
+    return [torch.empty(batch, rows, 8, width, dtype=torch.bfloat16, device="meta") for rows, width in sizes]
+
+
+def forward_launch(*tensors, wanted=True, **options):
+    with absent_gpu("sm90", lambda launch: wanted and launch.function == "hopper_forward") as launches:
+        rapt.attention(*tensors, **options, pipeline="hopper.forward")
+    (launch,) = (launch for launch in launches if launch.function == "hopper_forward")
+    return launch
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_options(hopper, dim, v_dim, keys, options):
+    checks.check(hopper, many_tiles(hopper, 130, keys, dim, v_dim), **OPTIONS[options])
+
+
+@pytest.mark.parametrize(("dim", "v_dim", "queries", "keys"), [(96, 96, 70, 1), (136, 72, 129, 64), (200, 256, 65, 33)])
+def test_groups_padded_dims_and_one_or_two_blocks(hopper, dim, v_dim, queries, keys):
+    call = many_tiles(hopper, queries, keys, dim, v_dim, kv_heads=1)
+    checks.check(hopper, call, sinks=torch.randn(2, device=hopper.device))
+
+
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_dropout_does_not_follow_the_blocks(hopper, dim, v_dim, keys):
+    call, results = many_tiles(hopper, 130, keys, dim, v_dim), []
+    for pipeline in (hopper.name, "torch"):
+        torch.manual_seed(1)
+        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=pipeline))
+    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "length", "pipeline"),
+    [
+        (128, 128, 64, "hopper.whole_k"),
+        (128, 128, 90, "hopper.forward"),
+        (192, 128, 64, "hopper.whole_k"),
+        (192, 128, 150, "hopper.forward"),
+    ],
+)
+def test_the_choice_of_pipeline_counts_on_them(dim, v_dim, length, pipeline):
+    report = rapt.explain(rapt.attention, *meta_call(1000, length, length, dim, v_dim), target="sm90")
+    assert report.pipeline == pipeline
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_only_many_short_sequences_of_known_lengths_take_them(dim, v_dim, keys):
+    def kernel(batch, keys, **options):
+        return forward_launch(*meta_call(batch, 130, keys, dim, v_dim), wanted=False, **options).key
+
+    assert kernel(1000, keys) != kernel(1000, 2000) == kernel(2, keys)
+    lens = calls.ints([1] * 1000, "meta")
+    assert kernel(1000, keys, kv_lens=lens) == kernel(1000, 2000, kv_lens=lens)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_they_fit_an_sm(dim, v_dim, keys):
+    launch = forward_launch(*meta_call(1000, 130, keys, dim, v_dim))
+    assert launch.shared_bytes <= TARGETS["sm90"].shared_bytes
+    assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("dim", "v_dim"), [dims[:2] for dims in SHORT])
+def test_warming_meets_them(dim, v_dim):
+    model = Model(replace(dense(1, 1, 8, dim=dim), v_dim=v_dim), backward=False)
+    listed = {kernel.key for kernel in needed_kernels(model, [Part.DENSE], TARGETS["sm90"])}
+    with absent_gpu("sm90", wanted=lambda launch: False) as launches:
+        for queries, keys, causal in product((80, 300, 4000), (30, 80, 300, 1000), (False, True)):
+            rapt.attention(*meta_call(200, queries, keys, dim, v_dim), causal=causal)
+    assert {launch.name for launch in launches if launch.key not in listed} == set()
