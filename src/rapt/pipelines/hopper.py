@@ -21,7 +21,7 @@ class ShortShape(NamedTuple):
     longest: int  # keys of a sequence
     keys: int  # of a block
     buffers: Buffers
-    speed: float  # measured, over what `crossover` would expect from the scores alone
+    speed: float  # on an H200, over what `crossover` would expect from the scores alone
 
 
 # By the padded head dim of the keys: the keys of a block, and buffers of such blocks that together fill shared memory.
