@@ -101,6 +101,15 @@ def check(backend, call, **options):
     return out, lse
 
 
+def check_dropout(pipeline, call):
+    """Under one seed, the pipeline drops the weights that plain PyTorch does."""
+    results = []
+    for name in (pipeline, "torch"):
+        torch.manual_seed(1)
+        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=name))
+    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+
+
 def assert_rows_are(result, values):
     """Every element of `result[i]` is `values[i]`, to the result's precision. Zeros and infinities are exact."""
     expected = torch.as_tensor(values, dtype=torch.float64, device=result.device)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from calls import Geometry
 from offline import absent_gpu
+from test_offline import assert_fit, assert_sound_hopper_kernel
 
 import rapt
 from rapt.bench.cases import dense
@@ -54,11 +55,7 @@ def test_groups_padded_dims_and_one_or_two_blocks(hopper, dim, v_dim, queries, k
 
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
 def test_dropout_does_not_follow_the_blocks(hopper, dim, v_dim, keys):
-    call, results = many_tiles(hopper, 130, keys, dim, v_dim), []
-    for pipeline in (hopper.name, "torch"):
-        torch.manual_seed(1)
-        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=pipeline))
-    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+    checks.check_dropout(hopper.name, many_tiles(hopper, 130, keys, dim, v_dim))
 
 
 @pytest.mark.parametrize(
@@ -90,8 +87,8 @@ def test_only_many_short_sequences_of_known_lengths_take_them(dim, v_dim, keys):
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
 def test_they_fit_an_sm(dim, v_dim, keys):
     launch = forward_launch(*meta_call(1000, 130, keys, dim, v_dim))
-    assert launch.shared_bytes <= TARGETS["sm90"].shared_bytes
-    assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}
+    assert_fit([launch], "sm90")
+    assert_sound_hopper_kernel(launch)
 
 
 @pytest.mark.offline

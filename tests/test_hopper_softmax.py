@@ -6,8 +6,6 @@ import pytest
 import torch
 from calls import Geometry
 
-import rapt
-
 KEYS = 520
 
 
@@ -43,9 +41,4 @@ def test_a_row_s_bits_do_not_depend_on_a_neighbour_that_overflows(hopper):
 
 @pytest.mark.parametrize("name", ["hopper.forward", "hopper.whole_k"])
 def test_dropout_on_scores_that_keep_rising(hopper, name):
-    q, k, v = (tensor[None] for tensor in rising(hopper.device, torch.float16, 12))
-    results = []
-    for pipeline in (name, "torch"):
-        torch.manual_seed(1)
-        results.append(rapt.attention(q, k, v, dropout_p=0.3, pipeline=pipeline))
-    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+    checks.check_dropout(name, calls.dense([rising(hopper.device, torch.float16, 12)]))

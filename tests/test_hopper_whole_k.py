@@ -61,11 +61,7 @@ def test_causal_heads_with_their_own_keys(whole_k, storage):
 
 def test_dropout_does_not_follow_the_blocks(whole_k):
     call = calls.varlen(sequences(whole_k, [(37, 137), (70, 9)], 128))
-    results = []
-    for pipeline in (whole_k.name, "torch"):
-        torch.manual_seed(1)
-        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=pipeline))
-    torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
+    checks.check_dropout(whole_k.name, call)
 
 
 @pytest.mark.parametrize(
