@@ -1,4 +1,4 @@
-"""The smaller blocks that `hopper.forward` takes for many short dense sequences."""
+"""The smaller blocks that `hopper.forward` takes for many short sequences."""
 
 from dataclasses import replace
 from itertools import product
@@ -14,7 +14,7 @@ from test_offline import assert_fit, assert_sound_hopper_kernel
 import rapt
 from rapt.bench.cases import dense
 from rapt.problem.hardware import TARGETS
-from rapt.tuning.steps import Model, Part
+from rapt.tuning.steps import UNPAGED, Model
 from rapt.tuning.warming import needed_kernels
 
 # Head dims of keys and values, and a number of keys that is few at those dims.
@@ -22,11 +22,16 @@ SHORT = [(128, 128, 77), (192, 128, 150), (256, 256, 131)]
 OPTIONS = {"full": {}, "causal": {"causal": True}, "window": {"window": (40, 3), "softcap": 5.0}}
 
 
-def many_tiles(backend, queries, keys, dim, v_dim, kv_heads=2):
+def many_tiles(backend, queries, keys, dim, v_dim, kv_heads=2, layout=calls.dense):
     batch = 110 if backend.on_gpu else 2
-    return calls.dense(
-        calls.random_sequences([(queries, keys)] * batch, backend.device, Geometry(2, kv_heads, dim, v_dim))
-    )
+    return layout(calls.random_sequences([(queries, keys)] * batch, backend.device, Geometry(2, kv_heads, dim, v_dim)))
+
+
+def packed(backend):
+    """Short on average. The planner splits the last request's keys, and the gaps between requests hold NaN."""
+    short = [(130, 150), (0, 5), (3, 0), (65, 65), (1, 63)] * (30 if backend.on_gpu else 1)
+    lengths = [*short, (5, 9000 if backend.on_gpu else 900)]
+    return calls.varlen(calls.random_sequences(lengths, backend.device, Geometry(2, 1, 192, 128)), gap=2)
 
 
 def meta_call(batch, queries, keys, dim, v_dim):
@@ -34,9 +39,18 @@ def meta_call(batch, queries, keys, dim, v_dim):
     return [torch.empty(batch, rows, 8, width, dtype=torch.bfloat16, device="meta") for rows, width in sizes]
 
 
-def forward_launch(*tensors, wanted=True, **options):
+def meta_packed_call(batch, queries, keys, dim, v_dim):
+    offsets = torch.empty(batch + 1, dtype=torch.int32, device="meta")
+    return [*(tensor.flatten(0, 1) for tensor in meta_call(batch, queries, keys, dim, v_dim)), offsets, offsets]
+
+
+def packed_launch(batch, keys, dim, v_dim, wanted=True):
+    return forward_launch(*meta_packed_call(batch, 130, keys, dim, v_dim), wanted=wanted, fn=rapt.varlen_attention)
+
+
+def forward_launch(*tensors, wanted=True, fn=rapt.attention, **options):
     with absent_gpu("sm90", lambda launch: wanted and launch.function == "hopper_forward") as launches:
-        rapt.attention(*tensors, **options, pipeline="hopper.forward")
+        fn(*tensors, **options, pipeline="hopper.forward")
     (launch,) = (launch for launch in launches if launch.function == "hopper_forward")
     return launch
 
@@ -58,6 +72,15 @@ def test_dropout_does_not_follow_the_blocks(hopper, dim, v_dim, keys):
     checks.check_dropout(hopper.name, many_tiles(hopper, 130, keys, dim, v_dim))
 
 
+@pytest.mark.parametrize("options", OPTIONS)
+def test_packed_options(hopper, options):
+    checks.check(hopper, packed(hopper), **OPTIONS[options])
+
+
+def test_packed_dropout(hopper):
+    checks.check_dropout(hopper.name, many_tiles(hopper, 130, 150, 192, 128, layout=calls.varlen))
+
+
 @pytest.mark.parametrize(
     ("dim", "v_dim", "length", "pipeline"),
     [
@@ -74,13 +97,30 @@ def test_the_choice_of_pipeline_counts_on_them(dim, v_dim, length, pipeline):
 
 @pytest.mark.offline
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
-def test_only_many_short_sequences_of_known_lengths_take_them(dim, v_dim, keys):
+def test_dense_calls_take_them_only_for_many_short_sequences_of_known_lengths(dim, v_dim, keys):
     def kernel(batch, keys, **options):
         return forward_launch(*meta_call(batch, 130, keys, dim, v_dim), wanted=False, **options).key
 
     assert kernel(1000, keys) != kernel(1000, 2000) == kernel(2, keys)
     lens = calls.ints([1] * 1000, "meta")
     assert kernel(1000, keys, kv_lens=lens) == kernel(1000, 2000, kv_lens=lens)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_packed_calls_take_one_by_their_mean_length_at_dim_192_alone(dim, v_dim, keys):
+    def kernel(batch, keys):
+        return packed_launch(batch, keys, dim, v_dim, wanted=False).key
+
+    assert kernel(1000, 2000) == kernel(2, keys)
+    assert (kernel(1000, keys) != kernel(1000, 2000)) == (dim == 192)
+
+
+@pytest.mark.offline
+def test_the_packed_one_fits_an_sm():
+    launch = packed_launch(1000, 150, 192, 128)
+    assert_fit([launch], "sm90")
+    assert_sound_hopper_kernel(launch)
 
 
 @pytest.mark.offline
@@ -95,8 +135,9 @@ def test_they_fit_an_sm(dim, v_dim, keys):
 @pytest.mark.parametrize(("dim", "v_dim"), [dims[:2] for dims in SHORT])
 def test_warming_meets_them(dim, v_dim):
     model = Model(replace(dense(1, 1, 8, dim=dim), v_dim=v_dim), backward=False)
-    listed = {kernel.key for kernel in needed_kernels(model, [Part.DENSE], TARGETS["sm90"])}
+    listed = {kernel.key for kernel in needed_kernels(model, UNPAGED, TARGETS["sm90"])}
     with absent_gpu("sm90", wanted=lambda launch: False) as launches:
         for queries, keys, causal in product((80, 300, 4000), (30, 80, 300, 1000), (False, True)):
             rapt.attention(*meta_call(200, queries, keys, dim, v_dim), causal=causal)
+            rapt.varlen_attention(*meta_packed_call(200, queries, keys, dim, v_dim), causal=causal)
     assert {launch.name for launch in launches if launch.key not in listed} == set()

@@ -68,6 +68,11 @@ def many_documents(device, pipeline):
     return attend(calls.varlen(sequences), f"{pipeline}.whole_k", causal=True)
 
 
+def short_shapes(device, pipeline):
+    sequences = calls.random_sequences([(70, 67)] * 70, device, Geometry(2, 2, 192, 128))
+    return [*attend(calls.varlen(sequences), pipeline), *attend(calls.dense(sequences), pipeline)]
+
+
 def padded_with_bias(device, pipeline):
     call = calls.dense(calls.random_sequences([(35, 70), (3, 0), (20, 9)], device), pad=0)
     options = {"bias": torch.randn(35, 70, device=device), "mask": torch.rand(3, 1, 35, 70, device=device) < 0.7}
@@ -177,6 +182,7 @@ OF_BOTH_FAMILIES = {
     "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),
     "many-short": many_short,
     "many-documents": many_documents,
+    "short-shapes": lambda device, backend: short_shapes(device, f"{backend}.forward"),
     "paged": paged,
     "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
     "tree": tree,

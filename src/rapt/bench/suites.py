@@ -193,6 +193,7 @@ def _many_short_cases() -> Iterator[Case]:
         "packed-500x30-group4-causal": varlen([30] * 500, 16, 4, causal=True),
         "packed-long-tail": varlen(sentences, 16),
         "packed-documents-causal": varlen(documents, 16, causal=True),
+        "packed-documents-dim192-128-causal": replace(varlen(documents, 16, dim=192, causal=True), v_dim=128),
         "packed-one-long": varlen([16 * K] + [8] * 300, 16),
         "packed-one-long-group4-causal": varlen([16 * K] + [8] * 300, 16, 4, causal=True),
     }

@@ -3,7 +3,7 @@
 from rapt.pipelines import hopper, tiled
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Addressing, Problem
-from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, ceil_div, key_width, most_tiles, whole_width
+from rapt.problem.tiling import WHOLE_K_ROWS, Tiling, ceil_div, key_width, mean_keys, most_tiles, whole_width
 
 WIDEST = 256
 SHORT_TILES = Tiling(WHOLE_K_ROWS, 0, 0)
@@ -17,12 +17,8 @@ _HEAD_START, _HEAD_START_WITH_LENGTHS = 24_000, 96_000
 
 def evened(problem: Problem) -> Problem:
     """The dense call of the same size. Of a packed call's lengths, the host knows only the mean."""
-    batch = max(problem.batch, 1)
-    return problem._replace(
-        addressing=Addressing.DENSE,
-        q_rows=ceil_div(problem.tokens, batch),
-        kv_rows=ceil_div(problem.kv_rows * problem.kv_entries, batch),
-    )
+    queries = ceil_div(problem.tokens, max(problem.batch, 1))
+    return problem._replace(addressing=Addressing.DENSE, q_rows=queries, kv_rows=mean_keys(problem))
 
 
 def all_tiles_run_at_once(even: Problem, hardware: Hardware) -> bool:

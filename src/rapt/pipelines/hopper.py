@@ -6,8 +6,8 @@ from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.rules import tma_kernel_rules
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, WorkLists, key_width, most_tiles, value_slices
+from rapt.problem.spec import Addressing, Operands, Problem
+from rapt.problem.tiling import Tiling, WorkLists, key_width, mean_keys, most_tiles, value_slices
 from rapt.schedule.lists import persistent_order
 
 
@@ -18,10 +18,11 @@ class Buffers(NamedTuple):
 
 
 class ShortShape(NamedTuple):
-    longest: int  # keys of a sequence
+    longest: int  # keys of a sequence, on average
     keys: int  # of a block
     buffers: Buffers
     speed: float  # on an H200, over what `crossover` would expect from the scores alone
+    packed: bool = False  # whether it is known to pay in a varlen call too
 
 
 # By the padded head dim of the keys: the keys of a block, and buffers of such blocks that together fill shared memory.
@@ -37,7 +38,7 @@ _BUFFERS = {
 # idle between tiles. One buffer of values will not do: a consumer clears the next block's edge while it holds the last.
 _SHORT_SHAPES = {
     128: ShortShape(96, 32, Buffers(3, 3, 4), 1.1),
-    192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4),
+    192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4, packed=True),
     256: ShortShape(512, 32, Buffers(2, 3, 3), 1.05),
 }
 _BIAS_BUFFERS = 2
@@ -97,11 +98,12 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 
 
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
-    """For several tiles a worker. Not in a server, whose steps share one kernel, nor where bits must not change."""
-    if problem.has_device_lengths or problem.invariant or problem.has_bias:
-        return None
+    """For several tiles a worker. Not over a cache, whose steps share one kernel, nor where bits must not change."""
     short = _SHORT_SHAPES.get(key_width(problem))
-    if short is None or problem.kv_rows > short.longest:
+    if short is None or problem.invariant or problem.has_bias or mean_keys(problem) > short.longest:
+        return None
+    is_packed = problem.addressing is Addressing.VARLEN and not problem.padded_kv
+    if problem.has_device_lengths and not (is_packed and short.packed):
         return None
     return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
 

@@ -141,6 +141,11 @@ def reach(bound: int | None) -> int:
     return MAX_ROWS if bound is None else bound
 
 
+def mean_keys(problem: Problem) -> int:
+    """Stored for each request of an unpaged call."""
+    return ceil_div(problem.kv_rows * problem.kv_entries, max(problem.batch, 1))
+
+
 def tiles_per_head(problem: Problem, tiling: Tiling) -> int:
     """Of the longest request."""
     return ceil_div(problem.longest_query * problem.group, tiling.rows)
