@@ -13,13 +13,31 @@ from test_offline import assert_fit, assert_sound_hopper_kernel
 
 import rapt
 from rapt.bench.cases import dense
+from rapt.pipelines import tiled
+from rapt.pipelines.hopper import keys_of_a_block
 from rapt.problem.hardware import TARGETS
+from rapt.tuning.search import check_tunable
 from rapt.tuning.steps import UNPAGED, Model
 from rapt.tuning.warming import needed_kernels
 
 # Head dims of keys and values, and a number of keys that is few at those dims.
 SHORT = [(128, 128, 77), (192, 128, 150), (256, 256, 131)]
 OPTIONS = {"full": {}, "causal": {"causal": True}, "window": {"window": (40, 3), "softcap": 5.0}}
+HEAVY = OPTIONS["window"] | {"dropout_p": 0.1, "return_lse": True}
+
+
+@pytest.fixture
+def short(hopper, monkeypatch):
+    """The `hopper` back end, for tests that would prove nothing if their calls took the usual blocks."""
+    taken, launch = [], tiled.launch
+
+    def noting(attend, problem, config, *rest):
+        taken.append(config.tiling.keys < keys_of_a_block(problem))
+        launch(attend, problem, config, *rest)
+
+    monkeypatch.setattr(tiled, "launch", noting)
+    yield hopper
+    assert taken and all(taken)
 
 
 def many_tiles(backend, queries, keys, dim, v_dim, kv_heads=2, layout=calls.dense):
@@ -28,7 +46,7 @@ def many_tiles(backend, queries, keys, dim, v_dim, kv_heads=2, layout=calls.dens
 
 
 def packed(backend):
-    """Short on average. The planner splits the last request's keys, and the gaps between requests hold NaN."""
+    """Short on average. The last request has keys enough to split, and the gaps between requests hold NaN."""
     short = [(130, 150), (0, 5), (3, 0), (65, 65), (1, 63)] * (30 if backend.on_gpu else 1)
     lengths = [*short, (5, 9000 if backend.on_gpu else 900)]
     return calls.varlen(calls.random_sequences(lengths, backend.device, Geometry(2, 1, 192, 128)), gap=2)
@@ -44,8 +62,8 @@ def meta_packed_call(batch, queries, keys, dim, v_dim):
     return [*(tensor.flatten(0, 1) for tensor in meta_call(batch, queries, keys, dim, v_dim)), offsets, offsets]
 
 
-def packed_launch(batch, keys, dim, v_dim, wanted=True):
-    return forward_launch(*meta_packed_call(batch, 130, keys, dim, v_dim), wanted=wanted, fn=rapt.varlen_attention)
+def packed_launch(batch, keys, dim, v_dim, **options):
+    return forward_launch(*meta_packed_call(batch, 130, keys, dim, v_dim), fn=rapt.varlen_attention, **options)
 
 
 def forward_launch(*tensors, wanted=True, fn=rapt.attention, **options):
@@ -57,28 +75,43 @@ def forward_launch(*tensors, wanted=True, fn=rapt.attention, **options):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
-def test_options(hopper, dim, v_dim, keys, options):
-    checks.check(hopper, many_tiles(hopper, 130, keys, dim, v_dim), **OPTIONS[options])
+def test_options(short, dim, v_dim, keys, options):
+    checks.check(short, many_tiles(short, 130, keys, dim, v_dim), **OPTIONS[options])
 
 
 @pytest.mark.parametrize(("dim", "v_dim", "queries", "keys"), [(96, 96, 70, 1), (136, 72, 129, 64), (200, 256, 65, 33)])
-def test_groups_padded_dims_and_one_or_two_blocks(hopper, dim, v_dim, queries, keys):
-    call = many_tiles(hopper, queries, keys, dim, v_dim, kv_heads=1)
-    checks.check(hopper, call, sinks=torch.randn(2, device=hopper.device))
+def test_groups_padded_dims_and_one_or_two_blocks(short, dim, v_dim, queries, keys):
+    call = many_tiles(short, queries, keys, dim, v_dim, kv_heads=1)
+    checks.check(short, call, sinks=torch.randn(2, device=short.device))
 
 
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
-def test_dropout_does_not_follow_the_blocks(hopper, dim, v_dim, keys):
-    checks.check_dropout(hopper.name, many_tiles(hopper, 130, keys, dim, v_dim))
+def test_dropout_does_not_follow_the_blocks(short, dim, v_dim, keys):
+    checks.check_dropout(short.name, many_tiles(short, 130, keys, dim, v_dim))
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-def test_packed_options(hopper, options):
-    checks.check(hopper, packed(hopper), **OPTIONS[options])
+def test_packed_options(short, options):
+    checks.check(short, packed(short), **OPTIONS[options])
 
 
-def test_packed_dropout(hopper):
-    checks.check_dropout(hopper.name, many_tiles(hopper, 130, 150, 192, 128, layout=calls.varlen))
+def test_packed_dropout(short):
+    checks.check_dropout(short.name, many_tiles(short, 130, 150, 192, 128, layout=calls.varlen))
+
+
+@pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
+def test_scores_that_keep_rising(short, dim, v_dim, keys):
+    call = many_tiles(short, 130, keys, dim, v_dim)
+    for q, k, _ in call.sequences:  # towards key 0, which the kernel visits last
+        q[..., 0] = torch.linspace(-1, 8, len(q))[:, None]
+        k[..., 0] = torch.arange(keys, 0, -1)[:, None] / 2
+    checks.check(short, calls.dense(call.sequences))
+
+
+def test_tune_refuses_a_batch_on_which_tiles_make_no_difference():
+    check_tunable(dense(256, 2000, 16), TARGETS["sm90"], None)
+    with pytest.raises(rapt.UnsupportedError, match="alike under every tile"):
+        check_tunable(dense(256, 90, 16), TARGETS["sm90"], None)
 
 
 @pytest.mark.parametrize(
@@ -117,16 +150,18 @@ def test_packed_calls_take_one_by_their_mean_length_at_dim_192_alone(dim, v_dim,
 
 
 @pytest.mark.offline
-def test_the_packed_one_fits_an_sm():
-    launch = packed_launch(1000, 150, 192, 128)
+@pytest.mark.parametrize("options", [{}, HEAVY], ids=["plain", "heavy"])
+def test_the_packed_one_fits_an_sm(options):
+    launch = packed_launch(1000, 150, 192, 128, **options)
     assert_fit([launch], "sm90")
     assert_sound_hopper_kernel(launch)
 
 
 @pytest.mark.offline
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
-def test_they_fit_an_sm(dim, v_dim, keys):
-    launch = forward_launch(*meta_call(1000, 130, keys, dim, v_dim))
+@pytest.mark.parametrize("options", [{}, HEAVY], ids=["plain", "heavy"])
+def test_they_fit_an_sm(dim, v_dim, keys, options):
+    launch = forward_launch(*meta_call(1000, 130, keys, dim, v_dim), **options)
     assert_fit([launch], "sm90")
     assert_sound_hopper_kernel(launch)
 

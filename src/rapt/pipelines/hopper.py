@@ -6,7 +6,8 @@ from rapt.pipelines import tiled
 from rapt.pipelines.pipeline import Pipeline, Rule, Tiles
 from rapt.pipelines.rules import tma_kernel_rules
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Addressing, Operands, Problem
+from rapt.problem.places import has_kv_offsets
+from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, key_width, mean_keys, most_tiles, value_slices
 from rapt.schedule.lists import persistent_order
 
@@ -18,7 +19,7 @@ class Buffers(NamedTuple):
 
 
 class ShortShape(NamedTuple):
-    longest: int  # keys of a sequence, on average
+    most_mean_keys: int  # of a sequence
     keys: int  # of a block
     buffers: Buffers
     speed: float  # on an H200, over what `crossover` would expect from the scores alone
@@ -34,9 +35,9 @@ _BUFFERS = {
     256: Buffers(1, 2, 3),
     512: Buffers(1, 2, 2),
 }
-# Smaller blocks pad short sequences less. Wide heads also gain a second query buffer, without which the tensor cores
+# Smaller blocks pad short sequences less. Wide heads also gain more query buffers, without which the tensor cores
 # idle between tiles. One buffer of values will not do: a consumer clears the next block's edge while it holds the last.
-_SHORT_SHAPES = {
+SHORT_SHAPES = {
     128: ShortShape(96, 32, Buffers(3, 3, 4), 1.1),
     192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4, packed=True),
     256: ShortShape(512, 32, Buffers(2, 3, 3), 1.05),
@@ -98,12 +99,12 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 
 
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
-    """For several tiles a worker. Not over a cache, whose steps share one kernel, nor where bits must not change."""
-    short = _SHORT_SHAPES.get(key_width(problem))
-    if short is None or problem.invariant or problem.has_bias or mean_keys(problem) > short.longest:
+    """For several tiles a worker. Not over a cache, whose steps share one kernel; a bias has buffers of its own."""
+    short = SHORT_SHAPES.get(key_width(problem))
+    if short is None or problem.has_bias:
         return None
-    is_packed = problem.addressing is Addressing.VARLEN and not problem.padded_kv
-    if problem.has_device_lengths and not (is_packed and short.packed):
+    is_served = short.packed if has_kv_offsets(problem) else not problem.has_device_lengths
+    if not is_served or mean_keys(problem) > short.most_mean_keys:
         return None
     return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
 

@@ -43,9 +43,17 @@ def check_tunable(shape: Shape, hardware: Hardware, pipeline: str | None) -> Non
     for q_len, kv_len in zip(shape.q_lens, shape.kv_lens, strict=True):
         if min(q_len, kv_len) == 0 or (shape.causal and q_len > kv_len):
             raise ValueError(f"a request has {q_len} queries and {kv_len} keys; to be timed, each query must see a key")
-    chosen = select_untuned(describe(make_inputs(shape, "meta")).problem, hardware, pipeline).pipeline
+    problem = describe(make_inputs(shape, "meta")).problem
+    chosen = select_untuned(problem, hardware, pipeline).pipeline
     if chosen.tiles is None:
         raise UnsupportedError(f"{chosen.name} has no tiles to tune; --pipeline can name another, such as portable")
+    first, *others = (
+        chosen.tiles.configure(problem, hardware, tile) for tile in chosen.tiles.choices(problem, hardware)
+    )
+    if others and all(config == first for config in others):
+        raise UnsupportedError(
+            f"{chosen.name} runs so many short sequences alike under every tile; tune on longer ones"
+        )
 
 
 def search(

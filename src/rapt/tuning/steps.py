@@ -12,7 +12,7 @@ from torch import Tensor
 import rapt
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs, make_inputs
-from rapt.pipelines import self_check
+from rapt.pipelines import hopper, self_check
 from rapt.pipelines.catalog import select, select_backward
 from rapt.pipelines.trials import backward_trial, forward_trial
 from rapt.problem.hardware import device_hardware
@@ -88,7 +88,7 @@ def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:
     # One regime of whole-K lies between one program a processor and two, so it takes every doubling to meet it.
     yield from ((1 << doublings, 2, 2) for doublings in range(1, 10))
     # The forward kernel's short shapes are chosen where its tiles have little padding.
-    yield from ((256, 512, keys) for keys in (96, 512))
+    yield from ((256, 512, short.most_mean_keys) for short in hopper.SHORT_SHAPES.values())
 
 
 def take(model: Model, step: Step) -> None:
