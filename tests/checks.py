@@ -101,12 +101,12 @@ def check(backend, call, **options):
     return out, lse
 
 
-def check_dropout(pipeline, call):
-    """Under one seed, the pipeline drops the weights that plain PyTorch does."""
+def check_dropout(pipeline, call, same_call=None):
+    """Under one seed, the pipeline drops the weights that plain PyTorch does, which may be given another layout."""
     results = []
-    for name in (pipeline, "torch"):
+    for name, own in ((pipeline, call), ("torch", same_call or call)):
         torch.manual_seed(1)
-        results.append(call.fn(**call.arguments, dropout_p=0.3, pipeline=name))
+        results.append(own.rows(own.fn(**own.arguments, dropout_p=0.3, pipeline=name)))
     torch.testing.assert_close(*results, rtol=2e-3, atol=4e-3)
 
 

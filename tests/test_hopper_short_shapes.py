@@ -96,7 +96,9 @@ def test_packed_options(short, options):
 
 
 def test_packed_dropout(short):
-    checks.check_dropout(short.name, many_tiles(short, 130, 150, 192, 128, layout=calls.varlen))
+    dense_call = many_tiles(short, 130, 150, 192, 128)
+    # On a GPU, plain PyTorch would take minutes over this batch if it were packed.
+    checks.check_dropout(short.name, calls.varlen(dense_call.sequences), same_call=dense_call)
 
 
 @pytest.mark.parametrize(("dim", "v_dim", "keys"), SHORT)
