@@ -23,11 +23,12 @@ from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import select, select_backward
 from rapt.problem.call import PACKED, Call, check_seed
 from rapt.problem.hardware import device_hardware
-from rapt.problem.layouts import LAYOUTS
+from rapt.problem.layouts import LAYOUTS, unpack
 from rapt.problem.options import Options, check_options, window_bounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Addressing, Lengths
 from rapt.problem.tensors import refuse_gradients
+from rapt.problem.tracing import without_guards
 from rapt.problem.unpaged import (
     Inputs,
     attention_records_gradient,
@@ -158,9 +159,11 @@ def _run(*flat: Any) -> tuple[Tensor, Tensor | None]:
 
 def _fake(*flat: Any) -> tuple[Tensor, Tensor | None]:
     arguments, out = _Arguments(*flat[:-2]), flat[-2]
-    # The window has no bearing on shapes, and checking symbolic bounds would tie the graph to their values.
-    call = describe_unpaged(arguments.inputs(), arguments.options()._replace(window=None, out=out))
-    return allocate_results(arguments.first, call.out_shape, out, return_lse=True)
+    inputs = arguments.inputs()
+    with without_guards(arguments.first):
+        describe_unpaged(inputs, arguments.options()._replace(out=out))
+    q, _, v = unpack(LAYOUTS[inputs.layout], inputs.tensors)
+    return allocate_results(q, (*q.shape[:-1], v.shape[-1]), out, return_lse=True)
 
 
 def _run_backward(

@@ -25,6 +25,7 @@ from rapt.problem.tensors import (
     count_requests,
     refuse_gradients,
 )
+from rapt.problem.tracing import without_guards
 
 
 def append_kv(
@@ -106,7 +107,8 @@ def _run(*flat: Any) -> None:
 
 
 def _fake(*flat: Any) -> None:
-    _describe(flat)
+    with without_guards(flat[0]):
+        _describe(flat)
 
 
 _APPEND_KV = define(

@@ -7,17 +7,13 @@ import torch
 from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.memory import holds_its_values, is_fake
+from rapt.problem.memory import holds_its_values
 from rapt.problem.scalars import wrong_type
 from rapt.problem.tensors import check_strided
+from rapt.problem.tracing import is_traced as is_traced
 
 # Takes an operator's arguments, then `out` and `workspace`. Returns the output and, if one was made, the LSE.
 Runner = Callable[..., tuple[Tensor, Tensor | None]]
-
-
-def is_traced(tensor: object) -> bool:
-    """Whether something watches operators, and would miss a kernel launched behind its back."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or is_fake(tensor)
 
 
 def need_dispatcher(values: tuple[object, ...]) -> bool:

@@ -13,6 +13,7 @@ from rapt.problem.hardware import device_hardware
 from rapt.problem.merge import Part, check_part_counts, describe_merge
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.tensors import records_gradient, refuse_gradients
+from rapt.problem.tracing import without_guards
 from rapt.reference.merge import differentiate_merge
 from rapt.workspace import Workspace, measure
 
@@ -72,8 +73,9 @@ def _run(
 def _fake(
     outs: Sequence[Tensor], lses: Sequence[Tensor], pipeline: str | None, out: Tensor | None, workspace: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    first = describe_merge(outs, lses, out).parts[0].out
-    return allocate_results(first, first.shape, out, return_lse=True)
+    with without_guards(outs[0]):
+        describe_merge(outs, lses, out)
+    return allocate_results(outs[0], outs[0].shape, out, return_lse=True)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -15,6 +15,7 @@ from rapt.problem.paged import describe_paged
 from rapt.problem.scalars import positive_number
 from rapt.problem.spec import Addressing
 from rapt.problem.tensors import refuse_gradients
+from rapt.problem.tracing import without_guards
 
 _REPLAYS = Replays()
 # A schema has no unions, so each scale takes two places, of which at most one is filled.
@@ -84,12 +85,12 @@ def attend_paged(
     return results if options.return_lse else results[0]
 
 
-def _describe(flat: tuple[Any, ...], with_window: bool) -> tuple[Call, Options]:
+def _describe(flat: tuple[Any, ...]) -> tuple[Call, Options]:
     q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, alibi_slopes, sinks, *rest = flat
     *scales, causal, left, right, align, scale, softcap, return_lse, invariant, pipeline, out, workspace = rest
     options = Options(
         causal=causal,
-        window=(left, right) if with_window else None,
+        window=(left, right),
         align=align,
         scale=scale,
         softcap=softcap,
@@ -108,13 +109,14 @@ def _describe(flat: tuple[Any, ...], with_window: bool) -> tuple[Call, Options]:
 
 
 def _run(*flat: Any) -> tuple[Tensor, Tensor | None]:
-    return run_attention(*_describe(flat, with_window=True))
+    return run_attention(*_describe(flat))
 
 
 def _fake(*flat: Any) -> tuple[Tensor, Tensor | None]:
-    # The window has no bearing on shapes, and checking symbolic bounds would tie the graph to their values.
-    call, options = _describe(flat, with_window=False)
-    return allocate_results(call.inputs["q"], call.out_shape, options.out, options.return_lse)
+    q, _, v_cache, *_, return_lse, _, _, out, _ = flat
+    with without_guards(q):
+        _describe(flat)
+    return allocate_results(q, (*q.shape[:-1], v_cache.shape[-1]), out, return_lse)
 
 
 _OPERATORS = define_operators("paged_attention", _PARAMETERS, _run, _fake)

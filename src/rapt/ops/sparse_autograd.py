@@ -22,6 +22,7 @@ from rapt.problem.options import Options
 from rapt.problem.scalars import integer
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, check_sparse_options, describe_sparse
 from rapt.problem.tensors import records_gradient, refuse_gradients
+from rapt.problem.tracing import without_guards
 
 # A call laid flat, as autograd and the dispatcher need it: the fields of `SparseInputs`, then the scalars.
 _PARAMETERS = (
@@ -78,8 +79,10 @@ def _run(*flat: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def _fake(*flat: Any) -> tuple[Tensor, Tensor | None]:
-    problem, inputs, options = _describe(flat[:-2], out=flat[-2])
-    return allocate_results(inputs.q, (problem.tokens, problem.heads, problem.v_dim), options.out, return_lse=True)
+    q, v_dim, out = flat[0], flat[_TENSORS], flat[-2]
+    with without_guards(q):
+        _describe(flat[:-2], out=out)
+    return allocate_results(q, (*q.shape[:-1], q.shape[-1] if v_dim is None else v_dim), out, return_lse=True)
 
 
 def _run_backward(

@@ -1,12 +1,13 @@
 """The keyword options that the attention calls share, and the checks that need no shapes."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import check_choice, check_flag, finite_number, integer, positive_number, wrong_type
 from rapt.problem.spec import MAX_ROWS, Addressing, Band
+from rapt.problem.tracing import is_symbolic
 
 Window = tuple[int | None, int | None]
 ALIGNMENTS = ("bottom_right", "top_left")
@@ -84,6 +85,8 @@ def window_bounds(window: object) -> Window:
 def _bound(name: str, value: object) -> int | None:
     if value is None:
         return None
+    if is_symbolic(value):  # the real call checks it
+        return cast(int, value)
     bound = integer(name, value, least=-1)
     return bound if 0 <= bound <= MAX_ROWS else None
 

@@ -9,6 +9,8 @@ import torch
 # Kernels take their scalars as fp32.
 FP32_MAX = torch.finfo(torch.float32).max
 FP32_TINY = torch.finfo(torch.float32).tiny
+_INTEGERS = (int, Integral, torch.SymInt)
+_NUMBERS = (float, int, Real, torch.SymFloat, torch.SymInt)
 
 
 def wrong_type(name: str, value: object, needed: str) -> TypeError:
@@ -32,7 +34,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def integer(name: str, value: object, *, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise wrong_type(name, value, "an integer")
     if int(value) < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
@@ -42,7 +44,7 @@ def integer(name: str, value: object, *, least: int, most: int | None = None) ->
 
 
 def finite_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
         raise wrong_type(name, value, "a Python number")
     try:
         number = float(value)
