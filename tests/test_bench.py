@@ -76,7 +76,7 @@ def test_rapt_is_right_on_a_small_copy_of_every_case(suite, monkeypatch):
     for case in select_cases([suite]):
         assert set(case.peers) <= set(PEERS)
         if case.task is Task.FORWARD:
-            bench = fake_bench(with_peers=False, pipelines=["auto"])
+            bench = fake_bench(peers=(), pipelines=["auto"])
             results = run_case(replace(case, shape=shrunk(case.shape)), bench)
             assert [result.measure for result in results] == list(case.measures)
             assert {(entry.status, entry.reason) for r in results for entry in r.entries} == {(Status.OK, None)}
@@ -157,7 +157,7 @@ def test_only_right_peers_count_and_the_others_give_their_reason(monkeypatch):
         monkeypatch.setitem(PEERS, name, build)
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     case = Case(
-        "tiny", "mixed", SMALL_MIXED, ("slow", "fast", "off", "broken", "fa3"), (Measure.DEVICE, Measure.PLANNING)
+        "tiny", "mixed", SMALL_MIXED, ("slow", "fast", "off", "broken", "fi-fa3"), (Measure.DEVICE, Measure.PLANNING)
     )
     running, planning = run_case(case, fake_bench(pipelines=("auto", "hopper")))
     found = entries(running)
@@ -165,7 +165,7 @@ def test_only_right_peers_count_and_the_others_give_their_reason(monkeypatch):
     assert planning.ratio(entries(planning)["rapt"]) == 200.0
     assert (found["off"].status, found["off"].time_us) == (Status.WRONG, 1)
     assert (found["broken"].status, found["broken"].reason) == (Status.FAILED, "ZeroDivisionError: division by zero")
-    assert found["fa3"].status is Status.MISSING and "not installed" in found["fa3"].reason
+    assert found["fi-fa3"].status is Status.MISSING and "not installed" in found["fi-fa3"].reason
     assert found["rapt hopper"].status is Status.REFUSED and "hopper.forward" in found["rapt hopper"].reason
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from test_bench import CEILINGS, CPU, SMALL, fake_bench
 from rapt.bench.cases import Case, Measure
 from rapt.bench.compare import changes, read_record
 from rapt.bench.results import Entry, Result, Run, Status, describe_environment
+from rapt.bench.suites import all_cases
 from rapt.cli import bench as bench_command
 from rapt.cli.app import run
 
@@ -40,6 +42,17 @@ def test_another_card_is_compared_by_ratio_and_another_shape_not_at_all(tmp_path
     then = make_run({"a": 50, "b": 50}, card="other")
     assert regressions(tmp_path, then, make_run({"a": 100, "b": 120}, peer_us=200)) == ["dense/b"]
     assert regressions(tmp_path, then, make_run({"a": 999}, shape=replace(SMALL, dim=32))) == []
+
+
+def test_the_releases_results_compare_with_todays_cases():
+    stored = read_record(Path(__file__).parents[1] / "docs" / "performance" / "h100.json")
+    ours = {key: figures for key, figures in stored.figures.items() if key.entry == "rapt"}
+    results = [
+        Result(all_cases()[key.case], Measure(key.measure), [Entry("rapt", False, time_us=2 * figures.cost)], 1, 1)
+        for key, figures in ours.items()
+    ]
+    found = changes(stored, Run("rapt bench", describe_environment(CPU) | {"card": stored.card}, CEILINGS, results))
+    assert len(ours) > 200 and [change.slowdown for change in found] == [2] * len(ours)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

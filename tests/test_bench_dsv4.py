@@ -16,6 +16,7 @@ from rapt.bench.dsv4.layer import LayerStep
 from rapt.bench.dsv4.sparse import Sparse
 from rapt.bench.dsv4.suites import dsv4_cases
 from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
+from rapt.bench.peers.flashmla_paths import BUILDS
 from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.workload import Draw, WorkloadCase
@@ -70,8 +71,8 @@ def test_rapt_and_pytorchs_peers_are_right_on_a_small_copy(name, monkeypatch):
         monkeypatch.setitem(sys.modules, f"rapt.{module}", None)
     case = shrunk(name)
     (result,) = run_case(case, fake_bench())
-    needs_triton = ("triton", "64-slot-tiles", "run-time-strides")
-    assert {name: reason for name, reason in faults(result).items() if not name.startswith(needs_triton)} == {}
+    needs_a_gpu = ("triton", "64-slot-tiles", "run-time-strides", *BUILDS)
+    assert {name: reason for name, reason in faults(result).items() if not name.startswith(needs_a_gpu)} == {}
     assert all(entry.status is not Status.FAILED for entry in result.entries)
     assert len(result.entries) == len(case.pipelines) + len(case.peers) and result.bytes_moved > 0
 
@@ -80,7 +81,8 @@ def test_rapt_and_pytorchs_peers_are_right_on_a_small_copy(name, monkeypatch):
 def test_the_kernels_are_right_on_a_small_copy(name, kernel_device):
     # The baseline's bf16 products would be wrong in the interpreter.
     case = shrunk(name, **({"dtype": torch.float16} if name.startswith("dsv4-sparse") else {}))
-    (result,) = run_case(case, replace(fake_bench(pipelines=["auto"]), device=kernel_device))
+    peers = [peer for peer in case.peers if peer not in BUILDS]
+    (result,) = run_case(case, replace(fake_bench(pipelines=["auto"], peers=peers), device=kernel_device))
     assert faults(result) == {}
     assert not (result.entries[0].pipeline or "").startswith("torch")
 
@@ -139,12 +141,12 @@ def test_only_a_peers_best_config_is_kept(monkeypatch):
 
 
 def test_a_kernel_that_never_ran_is_launched_only_when_asked_for():
-    (result,) = run_case(shrunk(SAMPLES[0]), fake_bench(with_peers=False))
+    (result,) = run_case(shrunk(SAMPLES[0]), fake_bench(peers=()))
     assert list(entries(result)) == ["rapt"]
 
 
 def test_another_calls_pipeline_stands_for_its_back_end():
-    (result,) = run_case(shrunk(SAMPLES[0]), fake_bench(pipelines=["torch.forward"], with_peers=False))
+    (result,) = run_case(shrunk(SAMPLES[0]), fake_bench(pipelines=["torch.forward"], peers=()))
     assert entries(result)["rapt torch.forward"].pipeline == "torch.sparse"
 
 
@@ -159,7 +161,7 @@ def test_listing_report_and_json(capsys, tmp_path):
     listed = capsys.readouterr().out
     assert all(name in listed for name in CASES) and "gather, triton" in listed
     report, path = Run("rapt bench", describe_environment(CPU), CEILINGS), tmp_path / "run.json"
-    assert run_and_report(report, list(map(shrunk, SAMPLES)), fake_bench(with_peers=False), path)
+    assert run_and_report(report, list(map(shrunk, SAMPLES)), fake_bench(peers=()), path)
     assert "dsv4-layer: device time" in capsys.readouterr().out
     saved = json.loads(path.read_text())["results"]
     assert [result["case"] for result in saved] == SAMPLES

@@ -93,7 +93,7 @@ def test_a_whole_run_gives_every_case_and_plot(whole_run, tmp_path):
 def test_losses_and_contenders_that_do_not_count_are_said(whole_run, tmp_path):
     run = changed(whole_run, "dense/1k-full", "cudnn", time_us=96.0)
     run = changed(run, "dense/4k-full", "cudnn", time_us=98.0)
-    run = changed(run, "dense/16k-full", "fa3", status=Status.WRONG, time_us=50.0, error=0.039)
+    run = changed(run, "dense/16k-full", "fi-fa3", status=Status.WRONG, time_us=50.0, error=0.039)
     run = changed(run, "dim64/4k-full", "cudnn", status=Status.FAILED, time_us=None, reason="/some/path")
     run = changed(run, "latent/128x8k-16heads", "rapt", status=Status.REFUSED, time_us=None)
     run = changed(run, "sustained/4k-causal", "rapt", time_us=120.0)
@@ -101,7 +101,7 @@ def test_losses_and_contenders_that_do_not_count_are_said(whole_run, tmp_path):
     slower = section(page, "Where Rapt is slower")
     assert re.findall(r"^\| `(.*?)`.* (\S+) \|$", slower, re.MULTILINE) == [("dense/1k-full", "0.96")]
     assert "Rapt refused `latent/128x8k-16heads`" in slower
-    assert "`fa3` takes 50.0 µs on `dense/16k-full`, but its error of 3.9%" in section(page, "Dense forward")
+    assert "`fi-fa3` takes 50.0 µs on `dense/16k-full`, but its error of 3.9%" in section(page, "Dense forward")
     assert "`cudnn` did not run on `dim64/4k-full`" in page and "/some/path" not in page
     assert "| rapt | 100.0 | 120.0 | 1.20 | 333 TFLOP/s | 1.25 |" in section(page, "Sustained load")
 
@@ -119,6 +119,21 @@ def test_any_entry_may_lack_a_figure(whole_run, share_right, tmp_path):
     page = (tmp_path / "page.md").read_text(encoding="utf-8")
     assert "None" not in page and "Rapt failed on" in page
     assert {path.name for path in tmp_path.glob("*.svg")} == set(re.findall(r"\((\w+\.svg)\)", page))
+
+
+def test_the_peers_that_a_run_lacked_are_said(whole_run, tmp_path):
+    def without_flash(result):
+        kept = [entry for entry in result.entries if not entry.name.startswith("flash-attn-3")]
+        return replace(result, entries=[replace(e, status=Status.MISSING) if e.name == "flashmla" else e for e in kept])
+
+    assert "lacked" not in page_of(whole_run, tmp_path)
+    page = page_of(replace(whole_run, results=list(map(without_flash, whole_run.results))), tmp_path)
+    assert "lacked these peers: `flash-attn-3`, `flash-attn-3-deterministic`, `flashmla`.**" in page
+
+
+def test_the_releases_results_open_with_flashinfers_kernels_named_as_its_own():
+    names = {entry.name for result in read_run(RESULTS).results for entry in result.entries}
+    assert "fi-fa3" in names and "fa3" not in names
 
 
 def test_absent_and_unknown_suites_are_said(whole_run, tmp_path):

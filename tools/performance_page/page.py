@@ -5,8 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from string import Template
 
-from rapt.bench.results import Run
+from rapt.bench.results import Run, Status
 from rapt.bench.suites import all_cases
+from rapt.bench.workload import family
 from tools.performance_page import tables
 from tools.performance_page.markdown import blocks, codes, paragraph
 from tools.performance_page.plots import PLOTS
@@ -39,7 +40,9 @@ def render(run: Run, results_link: Path) -> str:
             return blocks(*(blocks(f"## `{suite}`", *(t(run, suite) for t in _GENERAL)) for suite in others))
         if kind in _OF_SUITES:
             return _OF_SUITES[kind](run, *names) or f"This run has no figures for {codes(names)}."
-        return {"summary": tables.summary, "losses": tables.losses, "not_run": _not_run}[kind](run)
+        return {"summary": tables.summary, "losses": tables.losses, "not_run": _not_run, "absent_peers": _absent_peers}[
+            kind
+        ](run)
 
     text = _DIRECTIVE.sub(expand, template.substitute(_facts(run), results=results_link.as_posix()))
     return re.sub(r"\n{3,}", "\n\n", text)
@@ -59,6 +62,20 @@ def _facts(run: Run) -> dict[str, str]:
         "empty": f"{run.ceilings.empty_graph_us:.1f}",
         "tie": f"{tables.TIE:.0%}",
     }
+
+
+def _absent_peers(run: Run) -> str:
+    """The peers that the run's cases have today, and that the run had for none of them."""
+    cases = [all_cases()[result.case.name] for result in run.results if result.case.name in all_cases()]
+    entries = (entry for result in run.results for entry in result.entries)
+    present = {family(entry.name) for entry in entries if entry.is_peer and entry.status is not Status.MISSING}
+    absent = sorted({peer for case in cases for peer in case.peers} - present)
+    text = (
+        f"**This run lacked these peers: {codes(absent)}.** No ratio on this page is against them, so where one of "
+        "them is the fastest, the ratio here overstates Rapt's lead. The [README](../README.md#speed) has the figures "
+        "against FlashAttention-3, FlashAttention-4 and FlashMLA."
+    )
+    return paragraph(text) if absent else ""
 
 
 def _not_run(run: Run) -> str:

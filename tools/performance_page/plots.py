@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from rapt.bench.cases import Measure
 from rapt.bench.results import Result, Run
 from rapt.bench.runner import DEFAULT_ENTRY
+from rapt.bench.workload import family
 from tools.performance_page.runs import counted_us, ratios, select, suites_of
 from tools.performance_page.tables import TIE
 
 # Distinct for colour-blind readers.
-_RAPT, _BEHIND, _PEERS = "#0072b2", "#d55e00", ("#777777", "#b97a00", "#009e73")
+_RAPT, _BEHIND, _PEERS = "#0072b2", "#d55e00", ("#777777", "#b97a00", "#009e73", "#cc79a7", "#56b4e9")
 _STYLE: Any = {
     "font.size": 9,
     "axes.spines.top": False,
@@ -63,12 +64,14 @@ def _timed(suite: str) -> Callable[[Run], list[Result]]:
 
 
 def _draw_rates(figure: Any, run: Run, results: list[Result]) -> None:
-    names = list(dict.fromkeys(entry.name for result in results for entry in result.entries if entry.counted_us))
+    # A peer's best setting differs from case to case.
+    times = [{family(e.name) if e.is_peer else e.name: e.counted_us for e in result.entries} for result in results]
+    names = list(dict.fromkeys(name for case in times for name, us in case.items() if us))
     figure.set_size_inches(8, 3)
     axes, width = figure.subplots(), 0.8 / len(names)
     for number, name in enumerate(names):
         timed = {
-            place: result.flops / us / 1e6 for place, result in enumerate(results) if (us := counted_us(result, name))
+            place: result.flops / us / 1e6 for place, result in enumerate(results) if (us := times[place].get(name))
         }
         places = [place + (number + 0.5) * width - 0.4 for place in timed]
         colour = _RAPT if name == DEFAULT_ENTRY else _PEERS[(number - 1) % len(_PEERS)]

@@ -8,6 +8,8 @@ from rapt.bench.cases import Measure, Shape
 from rapt.bench.results import Entry, Result, Run, Status
 from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
 from rapt.bench.suites import SWEEPS
+from rapt.bench.workload import family
+from rapt.cli.bench_report import shown_error
 from rapt.cli.output import microseconds
 from tools.performance_page.markdown import (
     Row,
@@ -82,6 +84,8 @@ def _figures(run: Run, result: Result, entry: Entry, best_rate: float) -> Row:
         "Best peer": peer.name if peer else "",
         f"Peer {unit}": cost(result, peer),
         "Ratio": factor(result.ratio(entry)),
+        "Error": shown_error(result, entry),
+        "Peer's error": shown_error(result, peer) if peer else "",
         "Invariant": factor(_invariant_cost(result, entry)),
     }
 
@@ -110,7 +114,7 @@ def _left_out(results: Sequence[Result]) -> str:
                     f"`{peer.name}` takes {microseconds(peer.time_us)} µs on `{result.case.name}`, but {error}."
                 )
             else:
-                absent[peer.name, peer.status].append(result.case.name)
+                absent[family(peer.name), peer.status].append(result.case.name)
     for (name, status), cases in absent.items():
         verb = {Status.WRONG: "was wrong", Status.MISSING: "was not installed or did not fit"}.get(
             status, "did not run"
@@ -122,11 +126,11 @@ def _left_out(results: Sequence[Result]) -> str:
 
 def whole_k(run: Run, *suites: str) -> str:
     rows = []
-    for family in ("hopper", "portable"):
+    for backend in ("hopper", "portable"):
         for result in select(run, suites, Measure.DEVICE):
-            name, tall = f"{DEFAULT_ENTRY} {family}.whole_k", f"{DEFAULT_ENTRY} {family}.forward"
+            name, tall = f"{DEFAULT_ENTRY} {backend}.whole_k", f"{DEFAULT_ENTRY} {backend}.forward"
             if entry := named(result, name):
-                row = {"Case": f"`{result.case.label}`", "Pipeline": f"`{family}.whole_k`", "µs": cost(result, entry)}
+                row = {"Case": f"`{result.case.label}`", "Pipeline": f"`{backend}.whole_k`", "µs": cost(result, entry)}
                 for title, other in {"no lookahead": name + NO_LOOKAHEAD_SUFFIX, "128-row tiles": tall}.items():
                     row[f"With {title}, µs"] = cost(result, named(result, other))
                     row[f"Gain over {title}"] = factor(quotient(counted_us(result, other), entry.counted_us))

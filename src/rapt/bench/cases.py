@@ -30,6 +30,8 @@ class Shape:
     softcap: float | None = None
     has_bias: bool = False  # one [1, 1, queries, keys] matrix
     v_in_k: bool = False  # latent attention: the value is a view of the key's first v_dim columns
+    score_deviation: float = 1.0  # of the scaled scores; unit normal inputs give 1
+    sink_gap: float | None = None  # nats by which each sequence's first key scores above the mean of the others
 
     @property
     def batch(self) -> int:
@@ -42,6 +44,10 @@ class Shape:
     @property
     def is_decode(self) -> bool:
         return set(self.q_lens) == {1}
+
+    @property
+    def is_peaked(self) -> bool:
+        return self.score_deviation > 1 or self.sink_gap is not None
 
     @property
     def options(self) -> dict[str, Any]:

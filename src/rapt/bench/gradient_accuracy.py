@@ -66,12 +66,17 @@ class GradientReference:
         return self._checked_rows(totals)
 
     def _worst_errors(self, samples: list[list[Tensor]]) -> list[float]:
-        errors = [list(map(_worst_block, found, exact)) for found, exact in zip(samples, self._exact, strict=True)]
+        # Beside a sink, a block's true dq or dk can be smaller than fp32's rounding of dP, so each is one block.
+        rows = BLOCK_ROWS if self._shape.sink_gap is None else max(self._shape.kv_lens)
+        errors = [
+            list(map(_worst_block, found, exact, (rows, rows, BLOCK_ROWS)))
+            for found, exact in zip(samples, self._exact, strict=True)
+        ]
         return torch.tensor(errors).amax(0).tolist()  # unlike Python's max, this keeps a NaN
 
 
-def _worst_block(found: Tensor, exact: Tensor) -> float:
+def _worst_block(found: Tensor, exact: Tensor, block_rows: int) -> float:
     # In one norm, the large rows would hide errors in the others; row by row, some true gradients are zero.
     squares = torch.stack([found.double() - exact, exact]).square().flatten(2).sum(2)
-    error, size = adaptive_avg_pool1d(squares, -(-len(exact) // BLOCK_ROWS))
+    error, size = adaptive_avg_pool1d(squares, -(-len(exact) // block_rows))
     return float((error / size).max().sqrt())

@@ -14,6 +14,7 @@ from rapt.bench.cases import Shape
 from rapt.problem.spec import Addressing
 
 FP8_FILL_ELEMENTS = 1 << 27
+SINK_GAP_SPREAD = 0.1  # from row to row, as a share of the gap
 OUT_GRAD_SEED = 12345  # not that of the inputs, or the gradient would equal k
 
 
@@ -105,7 +106,7 @@ def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0
 
     k = normal(*kv_axes, shape.kv_heads, shape.dim, dtype=shape.kv_dtype)
     v = k[..., : shape.v_dim] if shape.v_in_k else normal(*kv_axes, shape.kv_heads, shape.v_dim, dtype=shape.kv_dtype)
-    return Inputs(
+    inputs = Inputs(
         shape,
         normal(*q_axes, shape.heads, shape.dim),
         k,
@@ -116,6 +117,23 @@ def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0
         page_table,
         normal(1, 1, shape.q_lens[0], shape.kv_lens[0]) if shape.has_bias else None,
     )
+    if shape.is_peaked and generator is not None:
+        _make_peaked(inputs)
+    return inputs
+
+
+def _make_peaked(inputs: Inputs) -> None:
+    """Widens the scores through q. Column 0 makes the sink: every query points along it, and only first keys do."""
+    shape, q, k = inputs.shape, inputs.q, inputs.k.flatten(0, -3)
+    if shape.sink_gap is None:
+        q *= shape.score_deviation
+        return
+    unit = shape.dim**0.25  # a product of two of these is a score of 1
+    q[..., 1:] *= shape.score_deviation
+    q[..., 0] = unit * (1 + SINK_GAP_SPREAD * q[..., 0].float())
+    k[..., 0] = 0
+    first_keys = inputs.kv_offsets[:-1] if inputs.page_table is None else inputs.page_table[:, 0] * shape.page_size
+    k[first_keys, :, 0] = unit * shape.sink_gap
 
 
 def _shuffled_page_table(counts: list[int], device: torch.device, generator: torch.Generator | None) -> Tensor:

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 class Status(StrEnum):
     OK = "ok"
     WRONG = "wrong"  # timed, but it does not count
-    REFUSED = "refused"  # Rapt does not take this case on the pipeline that was asked for
+    REFUSED = "refused"  # the contender does not take this case: on the pipeline asked for, or in this build
     MISSING = "missing"
     FAILED = "failed"
 
@@ -146,6 +146,10 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
             "triton": _installed_version("triton"),
             "flashinfer": _installed_version("flashinfer-python"),
+            "flash-attn-3": _installed_version("flash-attn-3"),
+            "flash-attn-4": _installed_version("flash-attn-4"),
+            "flashmla": _installed_version("flash-mla"),
+            "vllm": _installed_version("vllm"),
             "transformers": _installed_version("transformers"),
         },
     }

@@ -3,7 +3,9 @@
 import gc
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from rapt.bench.contenders import (
 from rapt.bench.gradient_accuracy import GradientReference
 from rapt.bench.inputs import make_inputs
 from rapt.bench.memory import peak_memory
-from rapt.bench.peers import PEERS
+from rapt.bench.peers import REFUSALS, peer_configs
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
 from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
@@ -46,7 +48,7 @@ class Bench:
 
     device: torch.device = field(default_factory=lambda: torch.device("cuda"))
     pipelines: Sequence[str] = ()  # by default, each case's own
-    with_peers: bool = True
+    peers: Sequence[str] = ("*",)  # names or shell wildcards
     with_invariant: bool = True
     device_clock: Clock = field(default_factory=GraphClock)
     sustained_clock: Clock = field(default_factory=SustainedClock)
@@ -54,9 +56,12 @@ class Bench:
     wall_clock: Clock = field(default_factory=Clock)
     memory_gauge: Gauge = peak_memory
 
-    def clock(self, measure: Measure, is_peer: bool) -> Clock:
-        if measure is Measure.PLANNING and is_peer:
-            return self.wall_clock  # the peers plan on the host, which no graph can capture
+    def has_peer(self, name: str) -> bool:
+        return any(fnmatchcase(family(name), pattern) for pattern in self.peers)
+
+    def clock(self, measure: Measure, contender: Contender) -> Clock:
+        if measure is Measure.PLANNING and contender.plans_on_host:
+            return self.wall_clock
         return {Measure.SUSTAINED: self.sustained_clock, Measure.HOST: self.host_clock}.get(measure, self.device_clock)
 
 
@@ -86,7 +91,7 @@ def run_case(case: AnyCase, bench: Bench | None = None) -> list[Result]:
 def _keep_best_configs(entries: list[Entry]) -> list[Entry]:
     def best_of(name: str) -> Entry:
         configs = (entry for entry in entries if entry.is_peer and family(entry.name) == name)
-        return min(configs, key=lambda entry: entry.cost or math.inf)
+        return min(configs, key=lambda entry: (entry.cost or math.inf, entry.time_us or math.inf))
 
     return [entry for entry in entries if not entry.is_peer or entry is best_of(family(entry.name))]
 
@@ -104,8 +109,7 @@ def _candidates(case: AnyCase, bench: Bench) -> Iterator[_Candidate]:
     if isinstance(case, WorkloadCase):
         for name, forced in _pipelines(case, bench, case.shape.pipeline_names):
             yield _Candidate(name, False, partial(case.shape.rapt, pipeline=forced))
-        if bench.with_peers:
-            yield from (_Candidate(name, True, build) for name, build in case.shape.peers().items())
+        yield from (_Candidate(name, True, build) for name, build in case.shape.peers().items() if bench.has_peer(name))
         return
     if case.task is Task.TILE_ASSIGNMENT:
         for policy in ("parallel", "greedy"):
@@ -128,8 +132,8 @@ def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
             yield _Candidate(name + NO_LOOKAHEAD_SUFFIX, False, partial(rapt_without_lookahead, pipeline=forced))
         if case.with_invariant and bench.with_invariant:
             yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
-    if bench.with_peers:
-        yield from (_Candidate(name, True, PEERS[name]) for name in case.peers)
+    for peer in filter(bench.has_peer, case.peers):
+        yield from (_Candidate(name, True, build) for name, build in peer_configs(peer, case).items())
 
 
 def _inputs_and_check(case: AnyCase, device: torch.device) -> tuple[Any, Check]:
@@ -171,17 +175,39 @@ def _spoil(result: Any) -> None:
 def _build_and_check(candidate: _Candidate, inputs: Any, check: Check, gauge: Gauge) -> tuple[Entry, Contender | None]:
     entry = Entry(candidate.name, candidate.is_peer)
     try:
-        contender = candidate.build(inputs)
-        returned, peak_bytes = gauge(contender.run)
+        with _refusals_as_unsupported(candidate.name):
+            contender = candidate.build(inputs)
+            returned, peak_bytes = gauge(contender.run)
         result = contender.unpack(returned)
         error, fault = check(result)
     except Exception as exception:  # whatever a library raises, the other contenders still run
+        _require_working_gpu(candidate.name)
         return _unable(entry, exception), None
     # The allocator hands this memory to the next contender, which must not inherit a right answer.
     _spoil(result)
     status = Status.WRONG if fault else Status.OK
     entry = replace(entry, status=status, reason=fault, pipeline=contender.pipeline, error=error, peak_bytes=peak_bytes)
     return entry, contender
+
+
+def _require_working_gpu(suspect: str) -> None:
+    """After a fault such as an illegal address, nothing more runs in this process."""
+    try:
+        synchronize()
+    except torch.AcceleratorError as error:
+        error.add_note(suspect)
+        raise
+
+
+@contextmanager
+def _refusals_as_unsupported(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as exception:
+        # By exact type: PyTorch's errors for lack of memory and for a fault of the GPU derive from RuntimeError.
+        if type(exception) not in REFUSALS.get(family(name), ()):
+            raise
+        raise UnsupportedError(next(iter(str(exception).strip().splitlines()), repr(exception))) from exception
 
 
 def _measure(measure: Measure, checked: list[tuple[Entry, Contender | None]], bench: Bench) -> list[Entry]:
@@ -194,7 +220,7 @@ def _measure(measure: Measure, checked: list[tuple[Entry, Contender | None]], be
             call = contender.replan if measure is Measure.PLANNING else contender.run
             if call is None:
                 continue  # it has no planning step
-            clock = bench.clock(measure, entry.is_peer)
+            clock = bench.clock(measure, contender)
             try:
                 ready = clock.prepare(call)
             except Exception as exception:

@@ -13,14 +13,17 @@ import torch
 
 from rapt.bench.cases import Case, Measure, Shape, Task, dense, paged, varlen
 from rapt.bench.dsv4.suites import dsv4_cases
+from rapt.bench.peers import DETERMINISTIC_PEERS, flash_peers
 from rapt.bench.workload import AnyCase
 from rapt.problem.spec import Addressing
 
 K = 1024
-DENSE_PEERS = ("cudnn", "fa3")
+DENSE_PEERS = ("cudnn", "fi-fa3")
 RAGGED_PROMPTS = [8192, 3000, 1500, 700, 333, 200, 100, 64, 37, 17]
 # Their cases differ in layout only, so each is also set against the best of its suite.
 SWEEPS = ("bandwidth",)
+# Each other suite that has peers is also set against FlashAttention and FlashMLA. `portable` stands for other GPUs.
+WITH_FIXED_PEERS = ("portable", "deterministic-both")
 
 
 def chat_requests(decodes: int, prefills: int = 0, seed: int = 0) -> list[tuple[int, int]]:
@@ -58,7 +61,7 @@ def _dense_cases() -> Iterator[Case]:
     yield from _full_and_causal("ragged", ragged, DENSE_PEERS)
     small = ((512, 8), (1024, 8), (2048, 4), (256, 32), (777, 12))
     yield from _full_and_causal("underfilled", {f"{n}-{h}heads": dense(1, n, h) for n, h in small}, DENSE_PEERS)
-    yield from _full_and_causal("varlen", {"10-prompts": varlen(RAGGED_PROMPTS, 16)}, ("fa2", "fa3"))
+    yield from _full_and_causal("varlen", {"10-prompts": varlen(RAGGED_PROMPTS, 16)}, ("fi-fa2", "fi-fa3"))
 
     shapes = {"4k": headline["4k"]}
     yield from _full_and_causal("portable", shapes, ("sdpa-flash",), pipelines=("portable",))
@@ -70,7 +73,21 @@ def _dense_cases() -> Iterator[Case]:
 
     yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
     yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
+    steps = {
+        "1x128": dense(1, 128, 8),
+        "8x1k-dim64": dense(8, K, 12, dim=64, causal=True),
+        "1x2k-32on8": dense(1, 2 * K, 32, 8, causal=True),
+    }
+    for label, shape in steps.items():
+        yield Case("host", f"training-{label}", shape, ("sdpa",), (Measure.HOST,), Task.FORWARD_AND_BACKWARD)
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
+    steps = {
+        "1x128": dense(1, 128, 8),
+        "8x1k-dim64": dense(8, K, 12, dim=64, causal=True),
+        "1x2k-32on8": dense(1, 2 * K, 32, 8, causal=True),
+    }
+    for label, shape in steps.items():
+        yield Case("host", f"training-{label}", shape, ("sdpa",), (Measure.HOST,), Task.FORWARD_AND_BACKWARD)
 
 
 def _whole_k_cases() -> Iterator[Case]:
@@ -92,19 +109,36 @@ def _training_cases() -> Iterator[Case]:
     }
     for suite, shapes in suites.items():
         yield from _full_and_causal(suite, shapes, ("cudnn",), task=Task.BACKWARD)
-    # The peer stays in its usual mode, so the ratio shows what determinism costs against the fastest alternative.
+    # The peers stay in their usual mode, so the ratio shows what determinism costs against the fastest alternative.
     shapes = {"4k": headline["4k"]}
     yield from _full_and_causal("deterministic", shapes, ("cudnn",), task=Task.BACKWARD, deterministic=(True,))
+    yield from _full_and_causal(
+        "deterministic-both", shapes, DETERMINISTIC_PEERS, task=Task.BACKWARD, deterministic=(True,)
+    )
     for length in (16, 40, 80, 160):
         shape, task = dense(1, length * K, 16, causal=True), Task.FORWARD_AND_BACKWARD
         yield Case("memory", f"{length}k", shape, ("cudnn",), (Measure.MEMORY,), task, deterministic=(False, True))
 
 
+def _peaked_cases() -> Iterator[Case]:
+    """Scores as trained models have them. Unit normals seldom move a row's maximum, and never saturate its softmax."""
+    shapes = {
+        "deviation4-4k-full": dense(4, 4 * K, 16, score_deviation=4.0),
+        "deviation4-4k-causal": dense(4, 4 * K, 16, causal=True, score_deviation=4.0),
+        "sink21-4k-causal": dense(4, 4 * K, 16, causal=True, sink_gap=21.0),
+        "sink18-512-causal": dense(32, 512, 16, causal=True, sink_gap=18.0),
+    }
+    yield from (Case("peaked", label, shape, DENSE_PEERS) for label, shape in shapes.items())
+    yield from (
+        Case("peaked-backward", label, shape, ("cudnn",), task=Task.BACKWARD) for label, shape in shapes.items()
+    )
+
+
 def _serving_peers(shape: Shape) -> tuple[str, ...]:
     """Each of FlashInfer's paths that is meant for such a batch."""
     if shape.fp8_cache:
-        return ("fa2", "fi-decode", "xqa")
-    return ("fa2", "fi-mixed", "fi-decode", "xqa") if shape.is_decode else ("fa2", "fa3", "fi-mixed")
+        return ("fi-fa2", "fi-decode", "xqa")
+    return ("fi-fa2", "fi-mixed", "fi-decode", "xqa") if shape.is_decode else ("fi-fa2", "fi-fa3", "fi-mixed")
 
 
 def _paged_cases() -> Iterator[Case]:
@@ -167,7 +201,7 @@ def _short_cases() -> Iterator[Case]:
     for label, requests in steps.items():
         yield Case("short", label, paged(requests), _serving_peers(paged(requests)))
     for label, lengths in {"varlen-4x256": [256] * 4, "varlen-7": [600, 333, 200, 100, 64, 37, 17]}.items():
-        yield Case("short", label, varlen(lengths, 8, causal=True), ("fa2", "fa3", "torch-varlen"))
+        yield Case("short", label, varlen(lengths, 8, causal=True), ("fi-fa2", "fi-fa3", "torch-varlen"))
 
 
 def _many_short_cases() -> Iterator[Case]:
@@ -197,7 +231,9 @@ def _many_short_cases() -> Iterator[Case]:
         "packed-one-long": varlen([16 * K] + [8] * 300, 16),
         "packed-one-long-group4-causal": varlen([16 * K] + [8] * 300, 16, 4, causal=True),
     }
-    yield from (Case("many-short", label, shape, ("fa2", "fa3", "torch-varlen")) for label, shape in packed.items())
+    yield from (
+        Case("many-short", label, shape, ("fi-fa2", "fi-fa3", "torch-varlen")) for label, shape in packed.items()
+    )
 
 
 def _sweep_cases() -> Iterator[Case]:
@@ -220,7 +256,7 @@ def _sweep_cases() -> Iterator[Case]:
 
     for label, heads in {"long-tail": (16, 16), "long-tail-group7": (28, 4)}.items():
         documents = varlen([kv_len for _, kv_len in chat_requests(16, seed=1)], *heads, causal=True)
-        yield Case("sweep", label, documents, ("fa2", "fa3", "torch-varlen"))
+        yield Case("sweep", label, documents, ("fi-fa2", "fi-fa3", "torch-varlen"))
         yield Case("sweep-backward", label, documents, ("torch-varlen",), task=Task.BACKWARD)
 
     chats = {
@@ -233,11 +269,17 @@ def _sweep_cases() -> Iterator[Case]:
     yield from (Case("sweep", label, shape, _serving_peers(shape)) for label, shape in chats.items())
 
 
+def _with_flash_peers(case: AnyCase) -> AnyCase:
+    if not isinstance(case, Case) or not case.peers or case.suite in WITH_FIXED_PEERS:
+        return case
+    return replace(case, peers=case.peers + flash_peers(case))
+
+
 @cache
 def all_cases() -> dict[str, AnyCase]:
-    cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_paged_cases()]
+    cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases(), *_paged_cases()]
     cases += [*_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
-    return {case.name: case for case in cases}
+    return {case.name: _with_flash_peers(case) for case in cases}
 
 
 def select_cases(patterns: Sequence[str] = ()) -> list[AnyCase]:

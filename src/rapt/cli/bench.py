@@ -4,6 +4,7 @@ import gc
 import shlex
 import sys
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated
 
@@ -27,12 +28,14 @@ from rapt.pipelines.catalog import PIPELINES
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
 PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."
+PEER_HELP = "Time only this peer, of those that --list names. Repeat it, or use wildcards: 'flash-attn-*'."
 COMPARE_HELP = "Show regressions against this file, which an earlier run wrote with --json."
 
 
 def bench(
     patterns: Annotated[list[str] | None, typer.Argument(help=PATTERNS_HELP, show_default=False)] = None,
     pipeline: Annotated[list[str] | None, typer.Option(help=PIPELINE_HELP, show_default=False)] = None,
+    peer: Annotated[list[str] | None, typer.Option(help=PEER_HELP, show_default=False)] = None,
     peers: Annotated[bool, typer.Option(help="Time the peers too.")] = True,
     invariant: Annotated[bool, typer.Option(help="Time invariant=True too, on paged cases.")] = True,
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
@@ -44,8 +47,11 @@ def bench(
         cases = select_cases(patterns or ())
     if list_only and compare:
         raise CommandError("--list runs nothing, so --compare has nothing to compare; give one of them")
+    settings = Bench(
+        pipelines=list(dict.fromkeys(pipeline or ())), peers=_choose_peers(peer, peers, cases), with_invariant=invariant
+    )
     if list_only:
-        rows = [(case.name, _describe(case), ", ".join(case.peers)) for case in cases]
+        rows = [(case.name, _describe(case), ", ".join(filter(settings.has_peer, case.peers))) for case in cases]
         print_table(("case", "shape", "peers"), rows)
         return
     _check_pipelines(pipeline or ())
@@ -54,7 +60,6 @@ def bench(
     earlier = _read_earlier(compare, cases) if compare else None
     if not torch.cuda.is_available():
         raise CommandError("the benchmark needs a GPU, and PyTorch finds none; `rapt demo` runs on the CPU")
-    settings = Bench(pipelines=list(dict.fromkeys(pipeline or ())), with_peers=peers, with_invariant=invariant)
     run = Run(shlex.join(["rapt", *sys.argv[1:]]), describe_environment(settings.device), measure_ceilings())
     is_right = run_and_report(run, cases, settings, json_path)
     if earlier:
@@ -65,6 +70,18 @@ def bench(
 
 def _describe(case: AnyCase) -> str:
     return case.shape.describe() if isinstance(case.shape, Workload) else describe_shape(case.shape)
+
+
+def _choose_peers(patterns: Sequence[str] | None, with_peers: bool, cases: Sequence[AnyCase]) -> Sequence[str]:
+    if not patterns:
+        return ("*",) if with_peers else ()
+    if not with_peers:
+        raise CommandError("--peer chooses peers and --no-peers leaves them all out; give one of them")
+    known = sorted({name for case in cases for name in case.peers})
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise CommandError(f"--peer is {pattern!r}, but the chosen cases' peers are: {', '.join(known) or 'none'}")
+    return patterns
 
 
 def _read_earlier(path: Path, cases: Sequence[AnyCase]) -> Record:
@@ -103,7 +120,8 @@ def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_pat
                     progress.advance(bar)
         except torch.AcceleratorError as error:
             cause = str(error).splitlines()[0]
-            raise CommandError(f"the GPU failed during {case.name} and cannot go on: {cause}") from error
+            where = ", in ".join([case.name, *getattr(error, "__notes__", ())])
+            raise CommandError(f"the GPU failed during {where} and cannot go on: {cause}") from error
         finally:
             gc.unfreeze()
             print_suite(run.results[suite_start:], run.ceilings)

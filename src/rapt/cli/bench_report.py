@@ -10,10 +10,11 @@ from rapt.bench.compare import NOISE, Change, Figures, Record, changes
 from rapt.bench.results import Ceilings, Entry, Result, Run, Status
 from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
 from rapt.bench.suites import SWEEPS
+from rapt.bench.workload import family
 from rapt.cli.output import microseconds, print_table, say
 
-FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "peer us", "ratio")
-HEADER = ("case", "entry", "pipeline", *FIGURES[:5], "best peer", *FIGURES[5:], "other peers, us")
+FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "error", "peer us", "peer error", "ratio")
+HEADER = ("case", "entry", "pipeline", *FIGURES[:6], "best peer", *FIGURES[6:], "other peers, us")
 MEMORY_FIGURES = ("MiB", "bytes a token", "peer MiB", "ratio")
 MEMORY_HEADER = ("case", "entry", "pipeline", *MEMORY_FIGURES[:2], "best peer", *MEMORY_FIGURES[2:])
 CHANGE_FIGURES = ("then", "now", "ratio then", "ratio now", "change")
@@ -35,7 +36,7 @@ def print_suite(results: Sequence[Result], ceilings: Ceilings) -> None:
     """One table for each measure of a suite, then whatever went amiss in it."""
     for measure in dict.fromkeys(result.measure for result in results):
         measured = [result for result in results if result.measure is measure]
-        method = " (Rapt on the device, peers on the host)" if measure is Measure.PLANNING else ""
+        method = " (FlashInfer on the host, the others on the device)" if measure is Measure.PLANNING else ""
         say(f"\n{measured[0].case.suite}: {measure}{method}")
         ours = [(result, entry) for result in measured for entry in _ours(result)]
         if measure is Measure.MEMORY:
@@ -62,6 +63,12 @@ def outcome(entry: Entry) -> str:
     return f"{microseconds(entry.time_us)} ({entry.status})".strip()
 
 
+def shown_error(result: Result, entry: Entry) -> str:
+    """Only for peaked scores: on unit normals all right contenders err alike."""
+    shape = result.case.shape
+    return f"{entry.error:.1e}" if isinstance(shape, Shape) and shape.is_peaked and entry.error is not None else ""
+
+
 def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> list[str]:
     cells = dict.fromkeys(HEADER, "")
     ours, best_peer = _ours(result), result.best_peer
@@ -79,10 +86,12 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
         cells["vs default"] = f"{entry.counted_us / default.counted_us:.2f}x time"
     if ratio := result.ratio(entry):
         cells["ratio"] = f"{ratio:.3f}"
+    cells["error"] = shown_error(result, entry)
     if entry is ours[0]:
         cells["case"] = result.case.label
         if best_peer:
             cells["best peer"], cells["peer us"] = best_peer.name, outcome(best_peer)
+            cells["peer error"] = shown_error(result, best_peer)
         others = [peer for peer in result.entries if peer.is_peer and peer is not best_peer]
         cells["other peers, us"] = "; ".join(f"{peer.name} {outcome(peer)}" for peer in others)
     return list(cells.values())
@@ -124,7 +133,9 @@ def print_notes(results: Sequence[Result]) -> None:
     for result in results:
         for entry in result.entries:
             if entry.status is not Status.OK:
-                notes[f"{entry.name} {entry.status}: {entry.reason}"][result.case.label] = None
+                notes[f"{family(entry.name) if entry.is_peer else entry.name} {entry.status}: {entry.reason}"][
+                    result.case.label
+                ] = None
     case_count = len({result.case.label for result in results})
     for note, labels in notes.items():
         say(f"Note: {note} [{'every case' if len(labels) == case_count > 1 else ', '.join(labels)}]")

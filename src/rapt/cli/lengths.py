@@ -136,5 +136,7 @@ def describe_shape(shape: Shape) -> str:
         shape.window_left is not None and f"window {shape.window_left} to the left",
         shape.softcap is not None and f"softcap {shape.softcap:g}",
         shape.has_bias and "bias",
+        shape.score_deviation != 1 and f"score deviation {shape.score_deviation:g}",
+        shape.sink_gap is not None and f"a sink key {shape.sink_gap:g} nats up",
     )
     return ", ".join(part for part in parts if part)

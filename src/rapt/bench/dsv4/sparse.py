@@ -1,4 +1,4 @@
-"""`rapt.sparse_attention` against a gather in PyTorch and a plain Triton kernel."""
+"""`rapt.sparse_attention` against FlashMLA, a gather in PyTorch and a plain Triton kernel."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ import rapt
 from rapt.bench.accuracy import RowReference, sample
 from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
+from rapt.bench.peers import flashmla_paths
 from rapt.bench.workload import Check, Draw, Peers, Workload
 from rapt.pipelines.sparse import PIPELINES
 
@@ -96,7 +97,10 @@ class Sparse(Workload):
         for config in BASELINE_CONFIGS:
             if self.heads % config.heads == 0 and self.v_dim == self.dim:
                 peers["triton {}x{}w{}s{}".format(*config)] = partial(_baseline, config=config)
-        return peers
+        return peers | {build: partial(self._flashmla, build=build) for build in flashmla_paths.BUILDS}
+
+    def _flashmla(self, inputs: SparseInputs, build: str) -> Contender:
+        return flashmla_paths.sparse(*inputs, self.v_dim, build)
 
     def _gather(self, inputs: SparseInputs) -> Contender:
         bias = _bias(inputs.indices, self.dtype) if self.ragged else None

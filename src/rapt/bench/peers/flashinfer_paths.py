@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt.bench.contenders import Contender
 from rapt.bench.inputs import Inputs, offsets, page_counts
+from rapt.bench.peers.optional import import_peer
 from rapt.bench.timing import Call
 
 PLAN_SCRATCH_BYTES = 1 << 30
@@ -34,13 +35,7 @@ def _metadata(inputs: Inputs) -> _Metadata:
 
 
 def _library() -> Any:
-    try:
-        import flashinfer
-    except ModuleNotFoundError as error:
-        if error.name != "flashinfer":
-            raise
-        raise ModuleNotFoundError("FlashInfer is not installed (pip install flashinfer-python)") from None
-    return flashinfer
+    return import_peer("flashinfer", "FlashInfer (pip install flashinfer-python)")
 
 
 @cache
@@ -55,11 +50,11 @@ def _dtypes(inputs: Inputs) -> dict[str, torch.dtype]:
 
 def _planned(plan: Call, run: Call) -> Contender:
     plan()
-    return Contender(run, plan)
+    return Contender(run, plan, plans_on_host=True)
 
 
 def prefill(inputs: Inputs, backend: str) -> Contender:
-    """Its FlashAttention-2 or FlashAttention-3 kernel, over packed rows or over pages."""
+    """Its own version of FlashAttention-2 or FlashAttention-3, over packed rows or over pages."""
     flashinfer, shape = _library(), inputs.shape
     scratch = _scratch(PLAN_SCRATCH_BYTES, inputs.q.device)
     sizes = shape.heads, shape.kv_heads, shape.dim
