@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
+from rapt.ops.plan_metadata import Watch
 from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import config_of, select_to_run
 from rapt.pipelines.pipeline import Selection
@@ -92,6 +94,7 @@ class PagedPlan:
     _selection: Selection
     _shared: _Shared
     _scratch: Any
+    _watch: Watch
     _pages: int  # in the last cache seen, for RAPT_CHECK
 
     def __init__(self, step: Step, layer: Layer | None) -> None:
@@ -107,7 +110,7 @@ class PagedPlan:
         raise TypeError("a PagedPlan cannot be copied or pickled, as it is tied to its tensors; call plan_paged again")
 
     def refresh(self) -> None:
-        """Schedules again, after the metadata changed in place. It runs on the device and can be captured."""
+        """Schedules again, after the lengths or offsets changed in place. It runs on the device and can be captured."""
         if not self._planned:
             return
         if is_traced(self._shared.buffer):
@@ -130,11 +133,17 @@ class PagedPlan:
         """One layer's attention, with the arguments and results of `rapt.paged_attention`.
 
         q and the caches must have the planned shapes, dtypes and device. Their strides, and the number of
-        pages, may differ from layer to layer.
+        pages, may differ from layer to layer. If the lengths changed with no `refresh`, it schedules first; where
+        the host cannot know that, as in a graph's replay, the results are NaN.
         """
-        if replayed := self._replays.replay((q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse)):
-            result, lse = replayed
-            return result if lse is None else (result, lse)
+        if not is_dynamo_compiling() and self._planned:
+            schedule = self._watch.must_schedule()
+            arguments = q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse, schedule
+            if replayed := self._replays.replay(arguments):
+                if schedule:
+                    self._watch.note_scheduled()
+                result, lse = replayed
+                return result if lse is None else (result, lse)
 
         check_flag("return_lse", return_lse)
         (q,) = autocast((q,), k_cache)
@@ -152,13 +161,15 @@ class PagedPlan:
     ) -> Tensor | tuple[Tensor, Tensor]:
         q, k_cache, v_cache = layer
         if not is_traced(q):
-            shared, scales = self._shared, (k_scale, v_scale)
+            shared, scales, schedule = self._shared, (k_scale, v_scale), self._watch.must_schedule()
             result, lse = self._replays.run(
                 lambda: self._run(shared, self._scratch, layer, sinks, scales, out, return_lse),
-                (q, k_cache, v_cache, sinks, *scales, out, return_lse),
+                (q, k_cache, v_cache, sinks, *scales, out, return_lse, schedule),
                 out,
                 shared.buffer,
             )
+            if schedule:
+                self._watch.note_scheduled()
             return result if lse is None else (result, lse)
 
         tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
@@ -190,6 +201,7 @@ class PagedPlan:
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
         q, k_cache, v_cache = layer
+        schedule = self._watch.must_schedule()
         for planned, name, tensor in zip(self._planned, Layer._fields, layer, strict=True):
             planned.check(name, tensor)
         if k_cache.shape[0] != v_cache.shape[0]:
@@ -207,6 +219,8 @@ class PagedPlan:
         with on_device(self._device):
             self._audit(shared, k_cache.shape[0])
             self._pages = k_cache.shape[0]
+            if schedule:
+                self._schedule(shared, scratch)
             if out.numel():
                 call = Call(selection.problem, PACKED, self._out_shape, inputs, lengths)
                 selection.launch(scratch, call.operands(out, lse))
@@ -229,6 +243,9 @@ class PagedPlan:
             buffer, step.page_table, step.kv_lens, step.q_offsets, step.tree_mask, call.inputs["alibi_slopes"]
         )
         self._replays = Replays([tensor for tensor in self._shared if tensor is not None])
+        kept = {name: getattr(step, name) for name in ("page_table", "kv_lens", "q_offsets", "tree_mask")}
+        kept |= {"alibi_slopes": options.alibi_slopes, "workspace": options.workspace}
+        self._watch = Watch(kept, self._shared.lengths)
         self._scratch = self._carve(self._shared)
         self._out_shape: tuple[int, ...] = call.out_shape
         self._pages = layer.k_cache.shape[0]
@@ -243,10 +260,12 @@ class PagedPlan:
         return self._selection.carve(Workspace(shared.buffer))
 
     def _schedule(self, shared: _Shared, scratch: Any) -> None:
+        self._watch.check_places()
         with on_device(self._device):
             self._audit(shared, self._pages)
             if math.prod(self._out_shape):
                 self._selection.schedule(scratch, shared.lengths)
+        self._watch.note_scheduled()
 
     def _audit(self, shared: _Shared, pages: int) -> None:
         if audit_wanted(self._device):

@@ -111,8 +111,8 @@ def plan_paged(
     `plan_paged(page_table, kv_lens, ...)`, and the plan takes these from its first `run`.
 
     The plan keeps page_table, kv_lens, q_offsets, tree_mask, alibi_slopes and workspace by reference. After changing
-    the metadata in place, call `PagedPlan.refresh`. A workspace holds the plan's work list, so nothing else may
-    write to it between a refresh and the runs that follow.
+    their contents, call `PagedPlan.refresh`; their shapes, strides and addresses must stay. A workspace holds the
+    plan's work list, so nothing else may write to it between a refresh and the runs that follow.
     """
     options = Options(
         causal=causal,

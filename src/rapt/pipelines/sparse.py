@@ -6,20 +6,15 @@ import torch
 
 from rapt.pipelines import self_check, sparse_hopper, sparse_portable
 from rapt.pipelines.pipeline import Pipeline, Selection
-from rapt.pipelines.reference import FORWARD as TORCH_FORWARD
+from rapt.pipelines.reference import without_scratch
 from rapt.pipelines.selection import Obstacle, select_among
 from rapt.pipelines.trials import sparse_trial
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseProblem
 from rapt.reference.sparse import attend_sparse, differentiate_sparse
 
-_TORCH = TORCH_FORWARD._replace(
-    name="torch.sparse", launch=lambda problem, config, scratch, operands: attend_sparse(problem, operands)
-)
-_TORCH_BACKWARD = TORCH_FORWARD._replace(
-    name="torch.sparse_backward",
-    launch=lambda problem, config, scratch, operands: differentiate_sparse(problem, operands),
-)
+_TORCH = without_scratch("torch.sparse", attend_sparse)
+_TORCH_BACKWARD = without_scratch("torch.sparse_backward", differentiate_sparse)
 
 PIPELINES: tuple[Pipeline, ...] = (sparse_hopper.FORWARD, sparse_portable.FORWARD, _TORCH)
 BACKWARD_PIPELINES: tuple[Pipeline, ...] = (sparse_portable.BACKWARD, _TORCH_BACKWARD)

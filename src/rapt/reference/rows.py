@@ -11,20 +11,23 @@ class Spans(NamedTuple):
 
     start: Tensor
     length: Tensor
+    is_cut: Tensor  # bool: it asked for rows past the end of its storage
 
     def of(self, requests: Tensor) -> "Spans":
-        return Spans(self.start[requests], self.length[requests])
+        return Spans(*(field[requests] for field in self))
 
 
 def clamped_spans(offsets: Tensor | None, lens: Tensor | None, batch: int, stored: int, device: torch.device) -> Spans:
     """Spans that lie within `stored` rows, whatever the metadata holds."""
     if offsets is None:
         start = torch.zeros(batch, dtype=torch.int64, device=device)
-        length = torch.full_like(start, stored)
+        length, is_cut = torch.full_like(start, stored), start.bool()
     else:
         edges = offsets.long().clamp(0, stored)
-        start, length = edges[:-1], edges.diff().clamp(min=0)
-    return Spans(start, length if lens is None else torch.minimum(lens.long().clamp(min=0), length))
+        start, length, is_cut = edges[:-1], edges.diff().clamp(min=0), offsets[1:] > stored
+    if lens is not None:
+        length, is_cut = torch.minimum(lens.long().clamp(min=0), length), lens > length
+    return Spans(start, length, is_cut)
 
 
 def write_rows(target: Tensor, outer: Tensor, inner: Tensor, values: Tensor, wanted: Tensor) -> None:

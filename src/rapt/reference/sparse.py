@@ -39,7 +39,7 @@ def _blocks(problem: SparseProblem, inputs: SparseInputs) -> Iterator[_Blocks]:
     if problem.entries == 0 or problem.rows == 0:
         return
     device, size = inputs.q.device, min(problem.longest, _BLOCK_ROWS)
-    start, length = clamped_spans(inputs.offsets, None, problem.tokens, problem.longest, device)
+    start, length, _ = clamped_spans(inputs.offsets, None, problem.tokens, problem.longest, device)
     counts = (length + size - 1) // size
     ends = counts.cumsum(0)
     most = min(problem.entries // size + problem.tokens, problem.tokens * ceil_div(problem.longest, size))

@@ -16,6 +16,7 @@ import triton.language as tl
 from rapt.kernels.common.arguments import Geometry, band_reach, geometry, opaque, reveal
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start
 from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.staleness import note_lengths
 from rapt.kernels.common.work import END_BLOCK_WORD, ITEM_WORDS, LINK_WORD, NONE
 from rapt.problem.spec import Lengths, Problem
 from rapt.problem.tiling import Tiling, WorkLists, most_tiles, slots_per_worker
@@ -79,7 +80,10 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     streamed, shared = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
     units, tokens, longest = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int32)
     for first in range(0, reveal(plan.batch.requests), _CHUNK):
-        requests = survey(plan, first + tl.arange(0, _CHUNK), G)
+        request = first + tl.arange(0, _CHUNK)
+        requests = survey(plan, request, G)
+        if plan.planned_for is not None:
+            note_lengths(plan.planned_for, plan.batch, request, requests.sequence)
         steps = requests.units.to(tl.int64) * requests.steps
         streamed += tl.where(requests.tiles == 1, steps, 0)
         shared += tl.where(requests.tiles == 1, 0, steps)
@@ -256,6 +260,7 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         cuts=work.cuts,
         dealt=work.dealt,
         padded=work.padded,
+        planned_for=work.planned_for,
     )
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
     options = launch_options(chained=False, registers=tiling.planner_registers)

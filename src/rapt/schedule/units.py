@@ -34,6 +34,7 @@ class Planning(NamedTuple):
     cuts: Any
     dealt: Any
     padded: Any
+    planned_for: Any
 
 
 class Requests(NamedTuple):
@@ -51,7 +52,7 @@ def _blocks(tile: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -
 
 @triton.jit
 def survey(plan: Planning, request: tl.tensor, G: tl.constexpr) -> Requests:
-    sequence = load_sequences(plan.batch, request)
+    sequence = load_sequences(plan.batch, request, MARK_OVERLONG=True)
     tiles = tl.cdiv(sequence.q_len * G.GROUP, G.ROWS)
     shortest = _blocks(tiles * 0, sequence, plan.band, G)
     pair = shortest + _blocks(tl.maximum(tiles - 1, 0), sequence, plan.band, G)

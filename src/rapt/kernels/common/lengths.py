@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import entry, opaque, reveal, table
-from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.problem.spec import Addressing, Lengths, Problem
 
 
@@ -38,23 +38,35 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
-    """Each request's first row and length. One that is not real is empty."""
+def _clamped_span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """Each request's first row and length, and whether it asked for rows past the end of its storage."""
     longest = reveal(axis.longest)
     if axis.offsets is None:
         start = request * reveal(axis.step)
         length = tl.where(real, longest, 0)
+        is_cut = length < 0
     else:
         start = _clamp(tl.load(entry(axis.offsets, (request,)), real, 0), 0, longest)
-        length = _clamp(tl.load(entry(axis.offsets, (request + 1,)), real, 0), start, longest) - start
+        end = tl.load(entry(axis.offsets, (request + 1,)), real, 0)
+        length, is_cut = _clamp(end, start, longest) - start, end > longest
     if axis.lens is not None:
-        length = _clamp(tl.load(entry(axis.lens, (request,)), real, 0), 0, length)
+        wanted = tl.load(entry(axis.lens, (request,)), real, 0)
+        length, is_cut = _clamp(wanted, 0, length), wanted > length
+    return start, length, is_cut
+
+
+@triton.jit
+def span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """Each request's first row and length. One that is not real is empty."""
+    start, length, _ = _clamped_span(axis, request, real)
     return start, length
 
 
 @triton.jit
-def load_sequences(batch: Batch, request: tl.tensor) -> Sequence:
+def load_sequences(batch: Batch, request: tl.tensor, MARK_OVERLONG: tl.constexpr = False) -> Sequence:
     real = request < reveal(batch.requests)
-    q_start, q_len = span(batch.queries, request, real)
-    kv_start, kv_len = span(batch.keys, request, real)
+    q_start, q_len, q_is_cut = _clamped_span(batch.queries, request, real)
+    kv_start, kv_len, kv_is_cut = _clamped_span(batch.keys, request, real)
+    if MARK_OVERLONG:
+        kv_len = tl.where(q_is_cut | kv_is_cut, OVERLONG, kv_len)
     return Sequence(q_start, q_len, kv_start, kv_len)

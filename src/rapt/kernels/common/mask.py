@@ -7,9 +7,12 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import Reach, Table, entry, reveal
 
+# In a forward pass, the `kv_len` of a request that does not fit its storage. It sees no key, and its rows get NaN.
+OVERLONG = tl.constexpr(-1)
+
 
 class Sequence(NamedTuple):
-    """Where a request's tokens and keys lie. All four are clamped to the storage."""
+    """Where a request's tokens and keys lie. All four are clamped to the storage, but see OVERLONG."""
 
     q_start: Any
     q_len: Any
@@ -43,6 +46,13 @@ def first_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
 def end_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
     aligned = tl.minimum(key - diagonal(0, sequence, band), sequence.q_len)  # keeps the sum below inside int32
     return tl.maximum(tl.minimum(aligned + reveal(band.left) + 1, sequence.q_len), 0)
+
+
+@triton.jit
+def without_keyless_tail(sequence: Sequence, band: Reach) -> Sequence:
+    """Only a band aligned top left can leave the last tokens without keys, so dropping them moves no diagonal."""
+    q_len = end_token(sequence.kv_len - 1, sequence, band)
+    return Sequence(sequence.q_start, q_len, sequence.kv_start, sequence.kv_len)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import entry, locate, table, view
-from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.softmax import fold, fold_weights
 from rapt.kernels.common.work import Partials, partial_rows
@@ -37,6 +37,12 @@ def tile_rows(first: tl.tensor, in_tile: tl.tensor, kv_head: tl.tensor, sequence
     row = (first + in_tile).to(tl.uint32)
     token = (row // G.GROUP).to(tl.int32)
     return Rows(in_tile, token, kv_head * G.GROUP + (row % G.GROUP).to(tl.int32), token < sequence.q_len)
+
+
+@triton.jit
+def nan_if_overlong(sequence: Sequence, normaliser: tl.tensor, lse: tl.tensor) -> tl.tuple:
+    overlong = sequence.kv_len == OVERLONG
+    return tl.where(overlong, float("nan"), normaliser), tl.where(overlong, float("nan"), lse)
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""The last kernel of a planned call: it merges the parts of split tiles, and clears the rows that no request owns."""
+"""The last kernel of a planned call: it merges the parts of split tiles, and clears the rows that no request owns.
+
+If the lengths are no longer those that were planned, it fills the results with NaN instead.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +14,7 @@ from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fold, softmax_end
+from rapt.kernels.common.staleness import changed_requests
 from rapt.kernels.common.work import NONE, Partials, Work, load_item, own_slots, planned_work
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, ceil_div, next_power_of_2
@@ -27,13 +31,14 @@ _PADDING_HEADS = tl.constexpr(8)
 _PADDING_TOKENS = tl.constexpr(64)
 
 
-class Padding(NamedTuple):
-    """Counts are opaque. Empty where every stored token has a request."""
+class Tokens(NamedTuple):
+    """The stored query tokens, and the lengths that share them out. Counts are opaque."""
 
-    batch: Any = None
-    any: Any = None
-    tokens: Any = None
-    heads: Any = None
+    batch: Any
+    count: Any
+    heads: Any
+    any_padding: Any  # None where every token has a request
+    planned_for: Any  # None where no plan outlives its call
 
 
 class Shape(NamedTuple):
@@ -55,16 +60,25 @@ class Split(NamedTuple):
 
 
 @triton.jit
-def finish(work: Work, cuts: tl.tensor, results: Results, padding: Padding, G: Geometry, S: Shape) -> None:
+def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geometry, S: Shape) -> None:
     """A worker's programs join in merging the latest tile that was split, so a tile in many parts gets many."""
     # The plan is complete before the attention kernel lets this one start, so only partial results need the wait.
     worker, workers = tl.program_id(0), tl.num_programs(0)
     other = tl.arange(0, S.WORKERS)
-    starts_one = tl.load(cuts + other, other < workers, NONE) != NONE
+    split_items = tl.load(cuts + other, other < workers, NONE)
     end_segment = tl.load(cuts + 2 * workers + other, other < workers, 0)
-    if padding.any is not None:
-        if (tl.load(padding.any) != 0) & (tl.program_id(1) == 0):
-            _clear_padding(results, padding, tl.arange(0, S.COLUMNS), S.V_DIM)
+    padded = False if tokens.any_padding is None else tl.load(tokens.any_padding) != 0
+    if tokens.planned_for is not None:
+        if tl.max(changed_requests(tokens.planned_for, tokens.batch).to(tl.int32)) != 0:
+            wait_for_previous_kernel(G)
+            if tl.program_id(1) == 0:
+                for token in range(worker, reveal(tokens.count), workers):
+                    _fill_token(results, tokens, 0, token, float("nan"), float("nan"), S)
+            return
+    if tokens.any_padding is not None:
+        if padded & (tl.program_id(1) == 0):
+            _clear_padding(results, tokens, S)
+    starts_one = split_items != NONE
     earlier = tl.where(starts_one & (other <= worker), other, NONE)
     later = tl.where(starts_one & (other > worker), other, workers)
     first, following = tl.split(tl.max(tl.join(earlier, -later), 0))  # a max and a min in one reduction
@@ -163,32 +177,48 @@ def _sum_row(
 
 
 @triton.jit
-def _clear_padding(results: Results, padding: Padding, columns: tl.tensor, V_DIM: tl.constexpr) -> None:
-    tokens, heads = tl.cast(reveal(padding.tokens), tl.int64), reveal(padding.heads)
-    stored = reveal(padding.batch.queries.longest)
+def _clear_padding(results: Results, tokens: Tokens, S: tl.constexpr) -> None:
+    count, stored = tl.cast(reveal(tokens.count), tl.int64), reveal(tokens.batch.queries.longest)
     # Tokens are interleaved among the programs, since padding tends to lie together.
     lane = tl.arange(0, _PADDING_TOKENS)
     workers = tl.num_programs(0)
-    for first in range(tl.cast(tl.program_id(0), tl.int64), tokens, workers * _PADDING_TOKENS):
+    for first in range(tl.cast(tl.program_id(0), tl.int64), count, workers * _PADDING_TOKENS):
         token = first + lane * workers
-        remaining = (token < tokens) & ~owned(padding.batch, padding.batch.queries, token)
-        at = tl.min(tl.where(remaining, token, tokens))
-        while at < tokens:
-            for first_head in range(0, heads, _PADDING_HEADS):
-                head = first_head + tl.arange(0, _PADDING_HEADS)
-                row = locate(results.out, at // stored, at % stored, head)[:, None]
-                mask = (head < heads)[:, None] & (columns < V_DIM)[None, :]
-                tl.store(row + columns[None, :] * tl.cast(results.out.strides[3], tl.int64), 0.0, mask)
-                if results.lse is not None:
-                    tl.store(entry(results.lse, (at // stored, at % stored, head)), float("-inf"), head < heads)
-            at = tl.min(tl.where(remaining & (token > at), token, tokens))
+        remaining = (token < count) & ~owned(tokens.batch, tokens.batch.queries, token)
+        at = tl.min(tl.where(remaining, token, count))
+        while at < count:
+            _fill_token(results, tokens, at // stored, at % stored, 0.0, float("-inf"), S)
+            at = tl.min(tl.where(remaining & (token > at), token, count))
+
+
+@triton.jit
+def _fill_token(
+    results: Results,
+    tokens: Tokens,
+    outer: tl.tensor,
+    token: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    heads, columns = reveal(tokens.heads), tl.arange(0, S.COLUMNS)[None, :]
+    for first_head in range(0, heads, _PADDING_HEADS):
+        head = first_head + tl.arange(0, _PADDING_HEADS)
+        row = locate(results.out, outer, token, head)[:, None]
+        mask = (head < heads)[:, None] & (columns < S.V_DIM)
+        tl.store(row + columns * tl.cast(results.out.strides[3], tl.int64), out, mask)
+        if results.lse is not None:
+            tl.store(entry(results.lse, (outer, token, head)), lse, head < heads)
 
 
 def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operands) -> None:
-    padding = Padding()
-    if problem.ragged_q:
-        batch = batch_record(problem, operands.lengths)
-        padding = Padding(batch, lists.padded, opaque(problem.tokens), opaque(problem.heads))
+    tokens = Tokens(
+        batch_record(problem, operands.lengths),
+        opaque(problem.tokens),
+        opaque(problem.heads),
+        lists.padded if problem.ragged_q else None,
+        lists.planned_for,
+    )
     columns = next_power_of_2(problem.v_dim)
     fold_rows, sum_parts = min(max(_FOLD_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
     # Enough that none has to loop over rows: a tile that is summed has the programs of over _FOLD_PARTS workers.
@@ -199,7 +229,7 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         planned_work(problem, lists),
         lists.cuts,
         results(operands),
-        padding,
+        tokens,
         geometry(problem, tiling),
         constants(Shape, problem.v_dim, columns, next_power_of_2(tiling.workers), fold_rows, sum_parts),
         num_warps=min(max(columns // 32, 1), 4),

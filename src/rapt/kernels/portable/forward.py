@@ -27,6 +27,7 @@ from rapt.kernels.common.results import (
     Rows,
     conclude,
     fold_after,
+    nan_if_overlong,
     store_output,
     store_partial,
     store_partial_lse,
@@ -110,7 +111,9 @@ def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexp
 def _without_keys_if(condition: tl.tensor, job: Job) -> Job:
     """A pool of no pages has none that a bad page number could be clamped to."""
     old = job.sequence
-    sequence = Sequence(old.q_start, old.q_len, old.kv_start, tl.where(condition, 0, old.kv_len))
+    sequence = Sequence(
+        old.q_start, old.q_len, old.kv_start, tl.where(condition, tl.minimum(old.kv_len, 0), old.kv_len)
+    )
     return Job(job.request, job.head, job.row, job.first_block, job.end_block, sequence, job.source, job.slot, job.next)
 
 
@@ -239,6 +242,8 @@ def _store(
     state: State, call: Call, cache: Cache, scoring: Scoring, job: Job, rows: Rows, G: tl.constexpr, S: tl.constexpr
 ) -> None:
     normaliser, lse = softmax_end(state.peak, state.total, scoring.unit)
+    if call.work.items is not None:
+        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
     normaliser = normaliser * head_scale(cache.v_scale, job.head)
     if scoring.dropout.seed is not None:
         normaliser = normaliser * scoring.dropout.gain

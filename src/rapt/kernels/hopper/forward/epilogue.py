@@ -4,7 +4,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.call import Call
-from rapt.kernels.common.results import Results, Rows, conclude, fold_after, store_partial, store_partial_lse, tile_rows
+from rapt.kernels.common.results import (
+    Results,
+    Rows,
+    conclude,
+    fold_after,
+    nan_if_overlong,
+    store_partial,
+    store_partial_lse,
+    tile_rows,
+)
 from rapt.kernels.common.work import NONE, Job, Partials
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
@@ -30,6 +39,8 @@ def deliver(
     """
     ROWS: gl.constexpr = out.shape[0]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
+    if call.work.items is not None:
+        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
     rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)

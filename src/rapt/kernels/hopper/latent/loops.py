@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.arguments import View, entry, locate, reveal
 from rapt.kernels.common.call import Call
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks
-from rapt.kernels.common.results import Rows, tile_rows
+from rapt.kernels.common.results import Rows, nan_if_overlong, tile_rows
 from rapt.kernels.common.softmax import softmax_end
 from rapt.kernels.common.work import NONE, Item, load_item
 from rapt.kernels.hopper.edges import mask_scores
@@ -76,6 +76,7 @@ def score(call: Call, scoring: Scoring, buffers: Buffers, G: gl.constexpr) -> No
             count += 1
 
         factors, lse = softmax_end(peak, total, scoring.unit)
+        factors, lse = nan_if_overlong(item.sequence, factors, lse)
         rows = _own_rows(item, SCORED_ROW, G)
         destination = Destination(call.results, item.request, item.sequence, rows, call.work.partials, item.slot)
         pass_factors(buffers, job, factors, lse, destination)

@@ -34,7 +34,7 @@ def own_job(call: Call, batch: Batch, G: gl.constexpr, S: gl.constexpr) -> Job:
         request, tile = _entry(S), _place(S)
     else:
         request, tile = tile_at(batch, batch.queries, _place(S), G.ROWS, G.GROUP)
-    sequence, none = load_sequences(batch, request), gl.to_tensor(NONE)
+    sequence, none = load_sequences(batch, request, MARK_OVERLONG=S.HAS_LENGTHS), gl.to_tensor(NONE)
     if S.HAS_LENGTHS:  # pinned, to spare the main loop's registers
         request, tile, sequence = pinned(request), pinned(tile), Sequence(*[pinned(field) for field in sequence])
     first, end = tile_blocks(tile, sequence, call.band, G)

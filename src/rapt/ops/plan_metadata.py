@@ -1,0 +1,46 @@
+"""What the host can know of changes to the tensors that a plan keeps by reference."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from rapt.problem.hardware import is_capturing
+
+
+class Watch:
+    """`kept` must keep their place in memory. A work list follows from the contents of `lengths`."""
+
+    def __init__(self, kept: Mapping[str, Tensor | None], lengths: Sequence[Tensor | None]) -> None:
+        given = {name: tensor for name, tensor in kept.items() if tensor is not None}
+        self._kept = [(name, x, x.shape, x.stride(), x.data_ptr()) for name, x in given.items()]
+        present = [tensor for tensor in lengths if tensor is not None]
+        self._device = present[0].device
+        # An inference tensor has no version counter.
+        self._counted = [tensor for tensor in present if not tensor.is_inference()]
+        self._all_counted = len(self._counted) == len(present)
+        self._versions: list[int] | None = None
+        self._versions_tell = False
+
+    def check_places(self) -> None:
+        for name, tensor, shape, strides, address in self._kept:
+            if tensor.shape != shape:
+                change = f"has shape {list(tensor.shape)}, but the plan was made for {list(shape)}"
+            elif tensor.stride() != strides:
+                change = f"has strides {list(tensor.stride())}, but the plan was made for {list(strides)}"
+            elif tensor.data_ptr() != address:
+                change = "has moved to other memory since the plan was made"
+            else:
+                continue
+            raise ValueError(f"{name} {change}; change only its contents, or call plan_paged again")
+
+    def note_scheduled(self) -> None:
+        self._versions = [tensor._version for tensor in self._counted]
+        # A planner that was only captured has not run.
+        self._versions_tell = self._all_counted and not is_capturing(self._device)
+
+    def must_schedule(self) -> bool:
+        """Whether a run has to schedule first. A graph schedules only where its maker or a counted write says so."""
+        self.check_places()
+        if [tensor._version for tensor in self._counted] != self._versions:
+            return True
+        return not (self._versions_tell or is_capturing(self._device))
