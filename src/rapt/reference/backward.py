@@ -90,17 +90,24 @@ def _load_rows(
     def load(tensor: Tensor) -> Tensor:
         return blocks.by_head(problem, tensor[where]).where(live, 0)
 
-    grad_out = load(gradients.out)
-    delta = (grad_out * load(operands.out)).sum(-1, keepdim=True)
+    out, grad_out = load(operands.out), load(gradients.out)
+    if operands.sinks is not None:
+        only_sink = (lse == _sinks(problem, operands.sinks)) & (out == 0).all(-1, keepdim=True)
+        grad_out = grad_out.masked_fill(only_sink, 0)
+    delta = (grad_out * out).sum(-1, keepdim=True)
     if gradients.lse is not None:
         delta -= load(gradients.lse[..., None])
     return _Rows(live, load(operands.q), grad_out, lse, delta)
 
 
+def _sinks(problem: Problem, sinks: Tensor) -> Tensor:
+    return blocks.split_heads(problem, sinks.float()[None, :, None, None])
+
+
 def _sink_exponents(problem: Problem, operands: Operands, rows: _Rows) -> Tensor:
     if operands.sinks is None:
         return torch.full_like(rows.lse, -math.inf)
-    return blocks.split_heads(problem, operands.sinks.float()[None, :, None, None]) - rows.lse
+    return _sinks(problem, operands.sinks) - rows.lse
 
 
 def _lse_remainder(problem: Problem, operands: Operands, tile: Tile, token: Tensor, rows: _Rows) -> Tensor:

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, locate, opaque, reveal, view
-from rapt.kernels.common.lengths import Batch, batch_record, span
+from rapt.kernels.common.arguments import Reach, View, band_reach, locate, opaque, reveal, view
+from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
+from rapt.kernels.common.mask import without_keyless_tail
 from rapt.kernels.common.tiles import tile_at
 from rapt.problem import tiling
 from rapt.problem.places import query_places
@@ -35,24 +36,38 @@ def register_order(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def query_gradients(
-    sums: tl.tensor, d_q: View, batch: Batch, counts: tl.tuple, scale: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+    sums: tl.tensor,
+    d_q: View,
+    batch: Batch,
+    band: Reach,
+    counts: tl.tuple,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     heads, places = reveal(counts[0]), reveal(counts[1])
     place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * WIDTH) + tl.arange(0, _TOKENS * WIDTH))
     request, tile = tile_at(batch, batch.queries, place, _TOKENS)
-    start, length = span(batch.queries, request, True)
+    sequence, first = load_sequences(batch, request), tile * _TOKENS
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
     rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, WIDTH])
-    token = top_row(tile * _TOKENS, length, _TOKENS) + tl.arange(0, _TOKENS)
+    # The zeros above a partial tile wrap round, to the last tokens that see no key.
+    top = top_row(first, tl.maximum(without_keyless_tail(sequence, band).q_len, first), _TOKENS)
+    token = first + ((top + tl.arange(0, _TOKENS)) & (_TOKENS - 1))
     columns = tl.arange(0, WIDTH)[None, :]
-    pointers = locate(d_q, request, start + token, head)[:, None] + columns
-    tl.store(pointers, rows, (token >= tile * _TOKENS)[:, None] & (columns < DIM))
+    pointers = locate(d_q, request, sequence.q_start + token, head)[:, None] + columns
+    tl.store(pointers, rows, (token < sequence.q_len)[:, None] & (columns < DIM))
 
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
     places = query_places(problem, _TOKENS.value)
-    arguments = batch_record(problem, lengths), (opaque(problem.heads), opaque(places)), problem.scale
+    arguments = (
+        batch_record(problem, lengths),
+        band_reach(problem),
+        (opaque(problem.heads), opaque(places)),
+        problem.scale,
+    )
     for part, columns in zip(sums, tiling.key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
         query_gradients[(places * problem.heads,)](

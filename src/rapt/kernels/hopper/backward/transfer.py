@@ -58,7 +58,7 @@ def stream_tiles(
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
 ) -> None:
-    """Nothing past a request's end is read."""
+    """Nothing past a request's end is read, nor a row without keys: a zero weight would not stop their NaN."""
     sequence, once = block.sequence, gl.to_tensor(0)
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
     _fill(channels.k, once, k, box)
@@ -66,7 +66,8 @@ def stream_tiles(
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
-        box = bounded_box(q, block.request, head, sequence.q_start + tile * TOKENS, sequence.q_len - tile * TOKENS)
+        first, end = gl.maximum(tile * TOKENS, block.first_token), gl.minimum((tile + 1) * TOKENS, sequence.q_len)
+        box = bounded_box(q, block.request, head, sequence.q_start + first, end - first)
         wait_handed_back(channels.q[0], step)
         _fill(channels.q, step, q, box)
         wait_handed_back(channels.d_out, step)
@@ -82,7 +83,7 @@ def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
         tile, head = step_at(block, step)
         token = top_row(tile * TOKENS, block.sequence.q_len, TOKENS) + lanes
         lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
-        real = token >= tile * TOKENS
+        real = token >= gl.maximum(tile * TOKENS, block.first_token)
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
         wait_handed_back(ring, step)
         statistic(ring, step, 0).store(lse * -LOG2_E)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.lengths import load_sequences
-from rapt.kernels.common.mask import Sequence, end_token, first_token
+from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
 from rapt.problem import tiling
 
@@ -34,7 +34,8 @@ class Block(NamedTuple):
     first_head: Any
     heads: Any
     key: Any
-    sequence: Any
+    sequence: Any  # without the last tokens, if they see no key
+    first_token: Any  # that sees any key
     first_place: Any  # of the request's query tiles
     end_tile: Any
     steps: Any
@@ -69,7 +70,7 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
     place = lane // reveal(grid.request_lanes) * places + within // width
     lane %= reveal(grid.request_lanes)
     request, block = tile_at(grid.batch, grid.batch.keys, place, KEYS)
-    sequence = load_sequences(grid.batch, request)
+    sequence = without_keyless_tail(load_sequences(grid.batch, request), grid.band)
     first_tile, end_tile = _tiles(block * KEYS, sequence, grid, KEYS)
     previous_end_tile = 0
     if ORDERED:
@@ -90,6 +91,7 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
         heads,
         block * KEYS,
         sequence,
+        first_token(0, sequence, grid.band),
         first_place(grid.batch.queries, request, TOKENS),
         end_tile,
         (end_tile - first_tile) * heads,

@@ -1,7 +1,7 @@
 """The first pass of a backward: two numbers for each query row, head-major, so that a tile reads them together.
 
-`stats[0]` is the LSE and `stats[1]` the *delta*, rowsum(dO * O) - dLSE. A row whose LSE is -inf, as the forward leaves
-it in padding and where no key is seen, gets +inf and 0: its weights come out 0, and NaN in padding stays out.
+`stats[0]` is the LSE and `stats[1]` the *delta*, rowsum(dO * O) - dLSE. A row without keys, padding included, gets an
+LSE of +inf: its weights come out 0, and later kernels know to keep its NaN out. Its delta is only for the sinks.
 """
 
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ class Given(NamedTuple):
     d_out: Any
     lse: Any
     d_lse: Any
+    sinks: Any
     entries: Any  # opaque
     rows: Any  # of one batch entry; opaque
 
@@ -49,20 +50,24 @@ def backward_rows(
     real = (token < rows) & (outer < reveal(given.entries))
 
     lse = tl.load(entry(given.lse, (outer, token, head)), real, 0.0)
-    products = tl.zeros([ROWS, COLUMNS], tl.float32)
+    products, magnitudes = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in tl.static_range(0, V_DIM, COLUMNS):
         columns = tl.arange(0, COLUMNS) + first
         out = _load(given.out, outer, token, head, real, columns, V_DIM)
         products += out * _load(given.d_out, outer, token, head, real, columns, V_DIM)
+        magnitudes += tl.abs(out)
     if clearing.data is not None:
         _clear(clearing)
-    delta = tl.sum(products, 1)
+    empty = lse == float("-inf")
+    keyless = empty
+    if given.sinks is not None:
+        keyless |= (lse == tl.load(entry(given.sinks, (head,))).to(tl.float32)) & (tl.sum(magnitudes, 1) == 0)
+    delta = tl.where(keyless, 0.0, tl.sum(products, 1))
     if given.d_lse is not None:
         delta -= tl.load(entry(given.d_lse, (outer, token, head)), real, 0.0)
 
-    empty = lse == float("-inf")
     lse_at, delta_at = locate_stats(stats, outer, token, head)
-    tl.store(lse_at, tl.where(empty, float("inf"), lse), real)
+    tl.store(lse_at, tl.where(keyless, float("inf"), lse), real)
     tl.store(delta_at, tl.where(empty, 0.0, delta), real)
 
 
@@ -105,7 +110,7 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         programs = max(programs, ceil_div(clear.numel(), _CLEAR_CHUNK.value * _MOST_CHUNKS_PER_PROGRAM))
     if programs:
         tensors = view(operands.out), view(gradients.out), table(operands.lse), table(gradients.lse)
-        given = Given(*tensors, opaque(entries), opaque(stored))
+        given = Given(*tensors, table(operands.sinks), opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
         backward_rows[(programs,)](
             given, record, clearing, problem.v_dim, rows, columns, num_warps=4, num_stages=1, enable_fp_fusion=True

@@ -104,7 +104,8 @@ def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: t
         columns = (first + tl.arange(0, _DELTA_COLUMNS).to(tl.int64))[None, :]
         values = tl.load(locate(out, 0, rows.token, rows.head)[:, None] + columns * out.strides[3], columns < V.DIM, 0)
         slopes = tl.load(locate(d.out, 0, rows.token, rows.head)[:, None] + columns, columns < V.DIM, 0)
-        delta += tl.sum(values.to(tl.float32) * slopes.to(tl.float32), 1)
+        # A token without rows has an output of 0, and NaN in its gradient must not reach the sinks.
+        delta += tl.sum(tl.where(values == 0, 0.0, values.to(tl.float32) * slopes.to(tl.float32)), 1)
     delta -= _lse_gradient(d, rows)
     lse = tl.load(entry(call.results.lse, (0, rows.token, rows.head)))
     weighed = rows.real & (lse != float("-inf"))
