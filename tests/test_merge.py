@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from properties import case_count, for_all, numbers
 
 import rapt
+from rapt.integrations.flash_attn import flash_attn_func
 
 
 def attend_in_parts(backend, sequences, cuts, first_part_options):
@@ -40,6 +41,9 @@ def test_sinks_given_to_one_part(torch_backend):
         ([0, 4], [math.log(3), 0], 1, math.log(4)),
         ([0, 0], [-math.inf, -math.inf], 0, -math.inf),
         ([0, 5], [-math.inf, -1e5], 5, -1e5),
+        ([math.nan, 5], [math.inf, -1e5], 5, -1e5),
+        ([7, math.nan], [math.inf, -math.inf], 0, -math.inf),
+        (range(20), [math.inf] * 9 + [1] * 10 + [math.inf], 13.5, 1 + math.log(10)),
         ([2, 4], [3e4, 3e4], 3, 3e4 + math.log(2)),
         ([6], [1.5], 6, 1.5),
         (range(20), [1] * 20, 9.5, 1 + math.log(20)),
@@ -52,6 +56,23 @@ def test_closed_forms(device, values, logs, value, log):
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((2, 5, 3, 24), torch.float16, (2, 5, 3), torch.float32)
     assert_rows_are(out, value)
     assert_rows_are(lse, log)
+
+
+def test_the_empty_rows_of_flash_attention_2(device):
+    call = calls.dense(calls.random_sequences([(9, 12)], device, sharpness=6))
+    q, k, v = (call.arguments[name] for name in "qkv")
+    old = flash_attn_func(q, k[:, :8], v[:, :8], window_size=(-1, 4), return_attn_probs=True)
+    new = flash_attn_func(q, k[:, 8:], v[:, 8:], causal=True, return_attn_probs=True)
+    assert (new[1][..., :5] == math.inf).all()
+    assert_right(call, *rapt.merge([old[0], new[0]], [old[1].mT, new[1].mT]), causal=True)
+
+
+@pytest.mark.parametrize("other", [1.0, math.inf, -math.inf])
+def test_a_part_that_is_nan_is_not_taken_for_an_empty_one(device, other):
+    outs = torch.ones(2, 2, 3, 24, dtype=torch.float16, device=device)
+    lses = torch.tensor([[math.nan, 0.0], [other, other]], device=device)[..., None].repeat(1, 1, 3)
+    for result in rapt.merge(list(outs), list(lses)):
+        assert result[0].isnan().all() and result[1].isfinite().all()
 
 
 def test_bad_arguments():

@@ -23,15 +23,17 @@ def test_parts_have_the_gradients_of_the_whole(native_backend):
     gradients.assert_right(call, done)
 
 
-def test_against_the_definition_with_empty_parts(device):
+@pytest.mark.parametrize("empty", [-math.inf, math.inf])
+def test_against_the_definition_with_empty_parts(device, empty):
     outs, lses = torch.randn(3, 9, 4, 64, device=device).half(), 3 * torch.randn(3, 9, 4, device=device)
     outs[0, :3], lses[0, :3] = 0, -math.inf
     outs[:, 0], lses[:, 0] = 0, -math.inf
     given = torch.randn_like(outs[0]), torch.randn_like(lses[0])
-    leaves = outs.requires_grad_(), lses.requires_grad_()
-    found = torch.autograd.grad(rapt.merge(list(outs), list(lses)), leaves, given)
+    marked = lses.masked_fill(lses == -math.inf, empty)
+    leaves = outs.requires_grad_(), marked.requires_grad_()
+    found = torch.autograd.grad(rapt.merge(list(outs), list(marked)), leaves, given)
 
-    exact_leaves = exact_outs, exact_lses = [leaf.detach()[:, 1:].double().requires_grad_() for leaf in leaves]
+    exact_leaves = exact_outs, exact_lses = [x.detach()[:, 1:].double().requires_grad_() for x in (outs, lses)]
     merged = (exact_lses.softmax(0)[..., None] * exact_outs).sum(0), exact_lses.logsumexp(0)
     exact = torch.autograd.grad(merged, exact_leaves, [gradient[1:].double() for gradient in given])
     for grad, expected in zip(found, exact, strict=True):

@@ -33,8 +33,9 @@ def merge(
 
     Args:
         outs: Each part's output, [..., dim], with any strides; all of one shape and dtype.
-        lses: Each part's fp32 log-sum-exp, [...], as return_lse gives it. Where it is -inf the part is empty, and its
-            output there is ignored, NaN included. A row that is empty in every part gives 0 and -inf.
+        lses: Each part's fp32 log-sum-exp, [...], as return_lse gives it. Where it is -inf, or FlashAttention-2's
+            +inf, the part is empty, and its output there is ignored, NaN included. A row that is empty in every part
+            gives 0 and -inf.
         out: Where to write the output. It may share no memory with a part. Like workspace, it is refused where a
             gradient is recorded.
         workspace: Scratch, as for `rapt.attention`. Only a merge of more than eight parts needs any.

@@ -8,22 +8,28 @@ import torch
 from rapt.problem.merge import Part
 
 
-def merge(parts: Sequence[Part], result: Part) -> None:
+def _stacked_lses(parts: Sequence[Part]) -> torch.Tensor:
+    """[parts, ...], with -inf wherever a part is empty. FlashAttention-2 marks such a row with +inf."""
     lses = torch.stack([part.lse for part in parts])
+    return lses.masked_fill(lses == math.inf, -math.inf)
+
+
+def merge(parts: Sequence[Part], result: Part) -> None:
+    lses = _stacked_lses(parts)
     peak = lses.amax(0)
     weights = (lses - peak.masked_fill(peak == -math.inf, 0)).exp()
     total = weights.sum(0)
     weighted = torch.zeros_like(result.out, dtype=torch.float32)
-    for part, weight in zip(parts, weights, strict=True):
+    for part, lse, weight in zip(parts, lses, weights, strict=True):
         # An empty part's output may hold anything, and a zero weight does not hide a NaN.
-        weighted += weight[..., None] * part.out.float().masked_fill((part.lse == -math.inf)[..., None], 0)
+        weighted += weight[..., None] * part.out.float().masked_fill((lse == -math.inf)[..., None], 0)
     result.out.copy_(weighted / total.masked_fill(total == 0, 1)[..., None])
     result.lse.copy_(peak + total.log())
 
 
 def differentiate_merge(parts: Sequence[Part], incoming: Part) -> list[Part]:
     """Each part's gradients, from the result's. Every back end uses this."""
-    lses = torch.stack([part.lse for part in parts])
+    lses = _stacked_lses(parts)
     empty = lses == -math.inf
     dead = empty.all(0)
     weights = lses.masked_fill(dead, 0).softmax(0)

@@ -38,7 +38,8 @@ def _out_pointers(part: tl.tuple, row: tl.tensor, column: tl.tensor, inner_sizes
 
 @triton.jit
 def _load_lse(part: tl.tuple, row: tl.tensor, real: tl.tensor, inner_sizes: tl.tuple) -> tl.tensor:
-    return tl.load(part.lse + _row_offsets(row, inner_sizes, part.lse_strides), real, -float("inf"))
+    lse = tl.load(part.lse + _row_offsets(row, inner_sizes, part.lse_strides), real, -float("inf"))
+    return tl.where(lse == float("inf"), -float("inf"), lse)  # FlashAttention-2's mark of an empty row
 
 
 @triton.jit(do_not_specialize=["rows"])
