@@ -1,5 +1,6 @@
 """Rapt as PyTorch's flash attention. On a CPU the same kernels are registered for that device's dispatch key."""
 
+import inspect
 import itertools
 from typing import NamedTuple
 
@@ -7,13 +8,16 @@ import oracle
 import pytest
 import torch
 from torch.nn import attention, functional
+from torch.nn.attention import varlen
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 import rapt
-from rapt.integrations.pytorch import flash_ops
+from rapt.integrations.pytorch import flash_ops, varlen_ops
 
 aten = torch.ops.aten
 Q_OFFSETS, KV_OFFSETS = [0, 5, 5, 14], [0, 8, 11, 20]
+IS_NEWER = "block_table" in inspect.signature(varlen_attn).parameters
+GROUPED = {"enable_gqa": True} if IS_NEWER else {}
 
 
 class Active(NamedTuple):
@@ -137,7 +141,8 @@ def test_the_dense_operator_takes_a_window(active):
 
 def run_varlen(active, window):
     tensors, offsets = active.packed(), (active.ints(Q_OFFSETS), active.ints(KV_OFFSETS))
-    results = varlen_attn(*tensors, *offsets, 9, 9, window_size=window, scale=0.2, return_aux=AuxRequest(lse=True))
+    options = {"window_size": window, "scale": 0.2, "return_aux": AuxRequest(lse=True), **GROUPED}
+    results = varlen_attn(*tensors, *offsets, 9, 9, **options)
     check_both_passes(results, tensors, exact_packed, window=window, scale=0.2)
     assert active.ran == ["run_attention", "run_backward"]
 
@@ -149,6 +154,40 @@ def test_varlen_attn_causal(anywhere):
 @pytest.mark.parametrize("window", [(-1, -1), (2, 0), (1, 2)])
 def test_varlen_attn_with_other_windows(active, window):
     run_varlen(active, window)
+
+
+def test_varlen_attn_runs_rapt_where_pytorch_would_pick_cudnn(active, monkeypatch, caplog):
+    for name in ("_should_use_cudnn", "_can_use_cudnn"):  # before torch 2.14 the first says no, and is alone
+        monkeypatch.setattr(varlen, name, lambda *_: True, raising=False)
+    with caplog.at_level("INFO", varlen.log.name):
+        monkeypatch.setattr(varlen.log, "handlers", [caplog.handler])
+        run_varlen(active, (-1, -1))
+    assert "backend for varlen_attn" not in caplog.text  # PyTorch's kernels log their choice, and on a CPU it is flash
+
+
+def test_varlen_attn_compiles(active):
+    tensors, offsets = active.packed(), (active.ints(Q_OFFSETS), active.ints(KV_OFFSETS))
+    attend = torch.compile(lambda *xs: varlen_attn(*xs, 9, 9, **GROUPED), fullgraph=True, backend="aot_eager")
+    check_both_passes([attend(*tensors, *offsets)], tensors, exact_packed)
+    assert active.ran == ["run_attention", "run_backward"]
+
+
+def test_varlen_attn_keeps_its_kernels_if_ours_lack_an_argument(monkeypatch):
+    assert len(varlen_ops.varlen_kernels()) == 2
+    monkeypatch.setattr(varlen_ops, "varlen_backward", lambda grad_out, query: None)
+    assert varlen_ops.varlen_kernels() == {}
+
+
+@pytest.mark.skipif(not IS_NEWER, reason="needs a newer torch than 2.11")
+@torch.no_grad()
+def test_varlen_attn_over_pages_and_into_a_buffer(active):
+    q, k, v = active.packed()
+    lens, table = active.ints(KV_OFFSETS).diff(), active.ints(KV_OFFSETS[:-1])[:, None] + active.ints(range(9))
+    arguments = q, k[:, None], v[:, None], active.ints(Q_OFFSETS), None, 9, 9
+    options = {"seqused_k": lens, "block_table": table, "num_splits": 1, "return_aux": AuxRequest(lse=True), **GROUPED}
+    out = torch.empty_like(q)
+    assert_near(varlen_attn(*arguments, **options), exact_packed(q, k, v))
+    assert_near((out, varlen.varlen_attn_out(out, *arguments, **options)[1]), exact_packed(q, k, v))
 
 
 def test_results_are_as_the_meta_functions_promise(active):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations._overruns import with_overruns
+from rapt.integrations.pytorch.varlen_ops import varlen_kernels
 from rapt.ops.backward import InputGradients, run_backward
 from rapt.ops.launch import draw_seed, run_attention
 from rapt.problem.call import PACKED
@@ -26,13 +28,17 @@ class Override:
 
     def __init__(self, dispatch_key: str) -> None:
         self._library = torch.library.Library("aten", "IMPL")
+        self._varlen_library = torch.library.Library("torch_attn", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, kernel in KERNELS.items():
                 if hasattr(torch.ops.aten, name):
                     self._library.impl(name, kernel, dispatch_key)
+            for name, kernel in varlen_kernels().items():
+                self._varlen_library.impl(name, kernel, dispatch_key)
 
     def remove(self) -> None:
+        self._varlen_library._destroy()
         self._library._destroy()
 
 
@@ -215,7 +221,8 @@ def _as_cache(
     if offsets is None or lens is None:
         raise ValueError("cum_seq_k is None; it must be given, unless block_table and seqused_k both are")
     table = offsets[:-1, None] + torch.arange(longest, dtype=offsets.dtype, device=offsets.device)
-    return key[:, None], value[:, None], table, lens
+    stored = offsets.clamp(0, len(key)).diff()  # the table runs on into the next sequence's keys
+    return key[:, None], value[:, None], table, with_overruns(lens, lens > stored)
 
 
 def _refuse_debug_mask(return_debug_mask: bool) -> None:
