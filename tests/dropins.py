@@ -3,12 +3,26 @@
 import inspect
 from contextlib import contextmanager
 
+import numpy
 import pytest
 import torch
 
 import rapt
 
 CALLS = ("attention", "varlen_attention", "packed_attention", "paged_attention", "append_kv")
+
+
+def _each(hold):
+    return lambda value: tuple(map(hold, value)) if isinstance(value, tuple) else hold(value)
+
+
+# The ways in which a caller may hold a number, or a pair of them.
+HOLDERS = {
+    "tensor": torch.tensor,
+    "vectors": _each(lambda value: torch.tensor([value])),
+    "array": numpy.array,
+    "numpy scalars": _each(lambda value: numpy.array(value)[()]),
+}
 
 
 @contextmanager

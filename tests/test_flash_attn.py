@@ -9,7 +9,7 @@ import pytest
 import torch
 from calls import FP8, Geometry, Sequence
 from checks import assert_right, assert_same_bits
-from dropins import recorded_calls, signature
+from dropins import HOLDERS, recorded_calls, signature
 
 import rapt
 from rapt.integrations import flash_attn as fa2
@@ -122,6 +122,27 @@ def test_autocast_changes_nothing(fn):
     arguments = (PADDED | PACKED)[fn][1](v * 0, v * 0, v, *offsets)
     with torch.autocast("cpu", torch.float16):
         assert_same_bits(fn(*arguments), v)
+
+
+@pytest.mark.parametrize("held", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("fn", [*PADDED, *PACKED])
+def test_numbers_may_be_tensors_or_numpy_values(fn, held):
+    q, k, v = 3 * torch.randn(3, 1, 20, 2, 8)
+    tensors = (q, k, v) if fn in PADDED else (q[0], k[0], v[0], *[calls.ints([0, 20], "cpu")] * 2)
+    options = {"softmax_scale": 0.25, "causal": True, "window_size": (5, -1), "softcap": 9.0, "deterministic": True}
+    options |= {"dropout_p": 0.25} if fn.__module__ == fa2.__name__ else {"attention_chunk": 8}
+    options |= {"num_heads_q": 2} if fn is fa3.flash_attn_qkvpacked_func else {}
+    outs = []
+    for given in (options, {name: held(value) for name, value in options.items()}):
+        torch.manual_seed(1)
+        outs.append(fn(*(PADDED | PACKED)[fn][1](*tensors), **given))
+    assert_same_bits(*outs)
+
+
+def test_descales_count_only_for_fp8():
+    x, descale = torch.randn(2, 4, 2, 8).half(), torch.full((2, 2), 3.0)
+    out = fa3.flash_attn_func(x, x, x, q_descale=descale, k_descale=descale, v_descale=descale)
+    assert_same_bits(out, fa3.flash_attn_func(x, x, x))
 
 
 def test_alibi_and_dropout_are_passed_on():
@@ -254,7 +275,6 @@ X, OFFSETS = torch.zeros(2, 4, 2, 8), calls.ints([0, 4, 8], "cpu")
 T = X.flatten(0, 1)
 REFUSALS = [
     (rapt.UnsupportedError, "dropout mask", lambda: fa2.flash_attn_func(X, X, X, 0.1, return_attn_probs=True)),
-    (rapt.UnsupportedError, "k_descale", lambda: fa3.flash_attn_func(X, X, X, k_descale=torch.ones(2, 2))),
     (rapt.UnsupportedError, "qv", lambda: fa3.flash_attn_func(*[X.to(FP8)] * 3, qv=X.to(FP8))),
     (
         rapt.UnsupportedError,
@@ -273,6 +293,14 @@ REFUSALS = [
     (ValueError, "attention_chunk", lambda: fa3.flash_attn_func(X, X, X, attention_chunk=-1)),
     (ValueError, "num_heads_q", lambda: fa3.flash_attn_qkvpacked_func(X)),
     (ValueError, "window_size", lambda: fa2.flash_attn_func(X, X, X, window_size=(1,))),
+    (ValueError, "window_size is tensor", lambda: fa2.flash_attn_func(X, X, X, window_size=OFFSETS)),
+    (TypeError, "window_size is of type", lambda: fa2.flash_attn_func(X, X, X, window_size=torch.ones(2))),
+    (TypeError, "softcap", lambda: fa3.flash_attn_func(X, X, X, softcap=torch.ones(2))),
+    (
+        rapt.UnsupportedError,
+        "softmax_scale requires grad",
+        lambda: fa2.flash_attn_func(X, X, X, softmax_scale=torch.ones((), requires_grad=True)),
+    ),
     (TypeError, "softmax_scale", lambda: fa2.flash_attn_func(X, X, X, softmax_scale="1")),
     (TypeError, "causal", lambda: fa3.flash_attn_func(X, X, X, 0.0, 0.125)),  # FlashAttention-2's order
 ]

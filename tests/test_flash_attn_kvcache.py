@@ -1,190 +1,19 @@
 """`flash_attn_with_kvcache` of both versions, against a model that keeps each sequence's keys by themselves."""
 
 import math
-from itertools import accumulate
-from typing import NamedTuple
 
-import calls
 import offline
-import oracle
 import pytest
 import torch
-from calls import FP8, ints
+from calls import ints
 from checks import assert_same_bits
-from dropins import on_meta, pipelines_of
+from dropins import HOLDERS, on_meta, pipelines_of
+from flash_steps import CASES, DIM, HEADS, INTERPRETED, KV_HEADS, PADS, RAGGED, SLOTS, Case, Step, in_version_2, placed
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rapt
 from rapt.integrations import flash_attn as fa2
 from rapt.integrations import flash_attn_3 as fa3
-
-HEADS, KV_HEADS, DIM = 4, 2, 64
-HOPPER, WHOLE_K, DECODE, APPEND = "hopper.forward", "hopper.whole_k", "portable.forward", "portable.append"
-
-
-class Case(NamedTuple):
-    pipelines: list[str]  # on an H100
-    storage: str = "contiguous"
-    capacity: int = 48
-    cached: tuple[int, ...] | int | None = (21, 0, 35)
-    queries: tuple[int, ...] | int = 1  # a tuple is packed
-    new: tuple[int, ...] | int | None = None
-    slots: tuple[int, ...] | None = None
-    leftpad: tuple[int, ...] | None = None
-    pairs: int = 0  # of columns that are rotated
-    interleaved: bool = True
-    rotary_seqlens: tuple[int, ...] | None = None
-    causal: bool = False
-    window: tuple[int, int] = (-1, -1)
-    chunk: int = 0
-    fp8: bool = False
-
-    @property
-    def in_version_2(self):
-        packed = isinstance(self.queries, tuple) or isinstance(self.new, tuple)
-        return not (packed or self.rotary_seqlens or self.chunk or self.fp8)
-
-
-PADS, SLOTS, RAGGED = (3, 0, 34), (3, 0, 1), (7, 0, 12)
-CASES = {
-    "decode": Case([APPEND, DECODE], new=1, pairs=32, causal=True),
-    "prefill": Case([APPEND, WHOLE_K], capacity=45, queries=9, new=9, pairs=8, interleaved=False, causal=True),
-    "unordered rotary": Case([APPEND, WHOLE_K], queries=4, new=6, pairs=16),
-    "windowed rotary": Case([APPEND, WHOLE_K], queries=4, new=4, pairs=32, interleaved=False, window=(6, 1)),
-    "read only": Case([WHOLE_K], queries=5, causal=True),
-    "one length": Case([APPEND, WHOLE_K], cached=43, queries=5, new=5, pairs=8, causal=True),
-    "whole cache": Case([DECODE], cached=None),
-    "heads first": Case(["torch.append", WHOLE_K], "bhsd", queries=3, new=3, causal=True),
-    "stacked": Case([APPEND, HOPPER], "stacked", queries=3, new=3, slots=SLOTS, causal=True),
-    "shared slots": Case([HOPPER], "sliced", cached=(21, 30, 21), queries=3, slots=(3, 3, 0)),
-    "odd slots": Case(["torch.append", DECODE], "bhsd", capacity=45, new=1, slots=SLOTS),
-    "leftpad": Case([APPEND, WHOLE_K], capacity=45, queries=5, new=5, leftpad=PADS, pairs=8, causal=True),
-    "leftpad slots": Case([APPEND, DECODE], new=1, slots=SLOTS, leftpad=PADS),
-    "leftpad heads first": Case([DECODE], "bhsd", queries=2, leftpad=PADS),
-    "paged decode": Case([APPEND, DECODE], "paged", new=1, pairs=32),
-    "paged prefill": Case([APPEND, HOPPER], "paged", queries=13, new=13, causal=True),
-    "paged leftpad slots": Case([APPEND, DECODE], "paged", queries=2, new=2, slots=SLOTS, leftpad=PADS),
-    "packed": Case([APPEND, WHOLE_K], queries=RAGGED, new=RAGGED, pairs=16, causal=True),
-    "packed unordered": Case([APPEND, HOPPER], "paged", queries=RAGGED, new=2, pairs=8, rotary_seqlens=(1, 9, 4)),
-    "packed keys": Case([APPEND, WHOLE_K], queries=3, new=RAGGED, leftpad=PADS),
-    "chunks": Case([APPEND, WHOLE_K], queries=9, new=9, leftpad=PADS, pairs=8, chunk=5),
-    "paged chunks": Case([HOPPER], "paged", cached=(21, 3, 35), queries=(7, 5, 30), chunk=16, causal=True),
-    "paged odd chunks": Case([DECODE], "paged", queries=8, leftpad=PADS, chunk=6, window=(3, 2)),
-    "chunked decode": Case([DECODE], "paged", chunk=32),
-    "fp8": Case([APPEND, DECODE], queries=3, new=3, causal=True, fp8=True),
-    "paged fp8": Case([DECODE], "paged", queries=RAGGED, fp8=True),
-}
-# Each kind of view and of rotation once: a launch takes the interpreter about a second.
-INTERPRETED = ("prefill", "odd slots", "packed", "paged odd chunks")
-
-
-def each(count, batch=3):
-    return count if isinstance(count, tuple) else (count,) * batch
-
-
-def rotated(x, cos, sin, positions, interleaved):
-    pairs = cos.shape[1]
-    real, imaginary = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
-    )
-    turned = x.double()
-    z = torch.complex(turned[..., real], turned[..., imaginary])
-    z = z * torch.complex(cos.double(), sin.double())[positions, None]
-    turned[..., real], turned[..., imaginary] = z.real, z.imag
-    return turned.float().to(x.dtype)
-
-
-def stored(case, rows, order):
-    """Both caches from [2, slots, keys, kv_heads, dim]. `order` scatters pages."""
-    dtype = FP8 if case.fp8 else rows.dtype
-    if case.storage == "paged":
-        return rows.view(2, -1, 16, KV_HEADS, DIM)[:, order].to(dtype).unbind()
-    if case.storage == "sliced":
-        return torch.cat([rows, torch.full_like(rows[:, :, :5], math.nan)], 2)[:, :, :-5].unbind()
-    axes = {"contiguous": (0, 1, 2, 3, 4), "bhsd": (0, 1, 3, 2, 4), "stacked": (1, 2, 0, 3, 4)}[case.storage]
-    return torch.empty_permuted(rows.shape, axes, dtype=dtype, device=rows.device).copy_(rows).unbind()
-
-
-class Step:
-    """A case's arguments in FlashAttention-3's names, and what should come of them. Unused memory holds NaN."""
-
-    def __init__(self, case, device):
-        self.case = case
-
-        def normal(*shape):
-            x = torch.randn(shape, device=device)
-            return x.to(FP8).bfloat16() if case.fp8 else x.half()
-
-        slots, pads = case.slots or range(3), case.leftpad or each(0)
-        cached, new = each(case.capacity if case.cached is None else case.cached), each(case.new or 0)
-        rows = normal(2, 4 if case.slots else 3, case.capacity, KV_HEADS, DIM).fill_(math.nan)
-        for slot, pad, end in zip(slots, pads, cached, strict=True):
-            rows[:, slot, pad:end] = normal(2, end - pad, KV_HEADS, DIM)
-        order = torch.randperm(rows.shape[1] * case.capacity // 16, device=device)
-        qs, news = [normal(n, HEADS, DIM) for n in each(case.queries)], [normal(2, n, KV_HEADS, DIM) for n in new]
-
-        given = dict(zip(("k_cache", "v_cache"), stored(case, rows, order), strict=True))
-        self._add(given, "q", qs, case.queries, "cu_seqlens_q")
-        if case.new is not None:
-            for index, name in enumerate("kv"):
-                self._add(given, name, [kv[index] for kv in news], case.new, "cu_seqlens_k_new")
-        vectors = {"cache_seqlens": case.cached, "cache_batch_idx": case.slots, "cache_leftpad": case.leftpad}
-        for name, value in (vectors | {"rotary_seqlens": case.rotary_seqlens}).items():
-            if value is not None:
-                given[name] = ints(value, device) if isinstance(value, tuple) else value
-        if case.storage == "paged":
-            given["page_table"] = order.argsort().int().view(rows.shape[1], -1)
-        if case.pairs:
-            angles = 7 * torch.rand(case.capacity, case.pairs, device=device)
-            given |= {"rotary_cos": angles.cos().half(), "rotary_sin": angles.sin().half()}
-        if case.chunk:
-            given["attention_chunk"] = case.chunk
-        descales = 2.0 ** torch.randint(-1, 2, (3, 3, KV_HEADS), device=device)  # exact, so the usual bound holds
-        if case.fp8:
-            given |= dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
-        options = {"causal": case.causal, "window_size": case.window, "rotary_interleaved": case.interleaved}
-        self.arguments = given | options | {"return_softmax_lse": True}
-
-        self.sequences = []
-        for index, (q, kv, slot, pad, start) in enumerate(zip(qs, news, slots, pads, cached, strict=True)):
-            end = start + kv.shape[1]
-            rows[:, slot, start:end] = kv
-            if case.pairs:
-                ordered = case.causal or case.window != (-1, -1) or case.chunk > 0
-                first, steps = (case.rotary_seqlens or cached)[index], torch.arange(case.capacity, device=device)
-                tables = given["rotary_cos"], given["rotary_sin"]
-                q = rotated(q, *tables, first + steps[: len(q)] * ordered, case.interleaved)
-                rows[0, slot, start:end] = rotated(kv[0], *tables, first + steps[: end - start], case.interleaved)
-            sequence = [q, *rows[:, slot, pad:end]]
-            for side, x in enumerate(sequence if case.fp8 else ()):
-                sequence[side] = x * descales[side, index].repeat_interleave(x.shape[1] // KV_HEADS)[:, None].to(x)
-            self.sequences.append(calls.Sequence(*sequence))
-        self.caches = stored(case, rows, order)
-
-    def _add(self, given, name, parts, counts, offsets_name):
-        tokens = torch.cat(parts) if isinstance(counts, tuple) else torch.stack(parts)
-        given[name] = tokens.to(FP8) if self.case.fp8 else tokens
-        if isinstance(counts, tuple):
-            given[offsets_name] = ints(list(accumulate(counts, initial=0)), tokens.device)
-
-    def assert_right(self, out, lse):
-        case, q = self.case, self.arguments["q"]
-        assert out.shape == q.shape and lse.shape == (*q.shape[:-3], HEADS, q.shape[-3]) and lse.is_contiguous()
-        outs, lses = out.flatten(0, -3).split(each(case.queries)), lse.mT.flatten(0, -2).split(each(case.queries))
-        for (q, k, v), own_out, own_lse in zip(self.sequences, outs, lses, strict=True):
-            mask = None
-            if case.chunk:
-                rows, keys = (torch.arange(first, len(k), device=q.device) for first in (len(k) - len(q), 0))
-                mask = rows[:, None] // case.chunk == keys // case.chunk
-            oracle.assert_matches(own_out, own_lse, q, k, v, causal=case.causal, window=case.window, mask=mask)
-        for name, expected in zip(("k_cache", "v_cache"), self.caches, strict=True):
-            torch.testing.assert_close(self.arguments[name].float(), expected.float(), rtol=0, atol=0, equal_nan=True)
-
-
-def placed(names, *marks, device="cpu"):
-    return [
-        pytest.param(name, device, marks=marks, id=f"{name}-{marks[0].name if marks else device}") for name in names
-    ]
 
 
 @pytest.mark.parametrize(
@@ -202,8 +31,7 @@ def test_version_3(name, where, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.in_version_2])
 def test_version_2(name):
     step = Step(CASES[name], "cpu")
-    arguments = {key.replace("page_table", "block_table"): value for key, value in step.arguments.items()}
-    out, lse = fa2.flash_attn_with_kvcache(**arguments)
+    out, lse = fa2.flash_attn_with_kvcache(**in_version_2(step.arguments))
     assert not (lse == -math.inf).any()
     step.assert_right(out, lse.masked_fill(lse == math.inf, -math.inf))
 
@@ -290,6 +118,36 @@ def test_qv_reads_a_latent_cache_in_place(values_lead, page_size):
     torch.testing.assert_close(out, fa3.flash_attn_func(q, keys, values, qv=qv))
 
 
+@pytest.mark.parametrize("module", [fa2, fa3])
+@pytest.mark.parametrize("name", ["decode", "paged decode", "one length"])
+def test_a_rotary_table_must_cover_the_cache(module, name):
+    step = Step(CASES[name], "cpu")
+    arguments = step.arguments | {name: step.arguments[name][:-1] for name in ("rotary_cos", "rotary_sin")}
+    before = arguments["k_cache"].clone()
+    with pytest.raises(ValueError, match=r"rotary_cos has 47 positions; .* the 48 keys"):
+        module.flash_attn_with_kvcache(**(in_version_2(arguments) if module is fa2 else arguments))
+    assert_same_bits(arguments["k_cache"], before)
+
+
+@pytest.mark.parametrize("held", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("module", [fa2, fa3])
+def test_numbers_may_be_tensors_or_numpy_values(module, held):
+    step = Step(CASES["one length"]._replace(window=(6, 1), interleaved=False), "cpu")
+    options = {"softmax_scale": DIM**-0.5, "softcap": 0.0, "num_splits": 1}
+    options |= {
+        key: step.arguments[key] for key in ("causal", "window_size", "rotary_interleaved", "return_softmax_lse")
+    }
+    options = {key: held(value) for key, value in options.items()} | {"cache_seqlens": held(43).squeeze()}
+    step.assert_right(*module.flash_attn_with_kvcache(**step.arguments | options)[:2])
+
+
+@pytest.mark.parametrize("options", [{"num_splits": 1}, {"cache_batch_idx": ints([0, 1, 2], "cpu")}])
+def test_keys_and_values_may_be_stored_in_different_orders(options):
+    step = Step(CASES["decode"], "cpu")
+    step.arguments["v_cache"] = step.arguments["v_cache"].transpose(1, 2).contiguous().transpose(1, 2)
+    step.assert_right(*fa3.flash_attn_with_kvcache(**step.arguments, **options)[:2])
+
+
 def test_offsets_of_new_tokens_may_come_without_any():
     step = Step(Case([], "paged", queries=RAGGED, causal=True), "cpu")
     out, lse, *_ = fa3.flash_attn_with_kvcache(**step.arguments, cu_seqlens_k_new=ints([0, 21, 21, 56], "cpu"))
@@ -332,7 +190,7 @@ def zeros(*shape):
 REFUSALS = [
     (ValueError, "cache_seqlens is None", {"cache_seqlens": None}),
     (ValueError, "cache_seqlens is 48", {"cache_seqlens": 48}),
-    (ValueError, "positions of rotary_cos", {"cache_seqlens": 9, "rotary_cos": zeros(9, 8), "rotary_sin": zeros(9, 8)}),
+    (ValueError, "rotary_cos has 9", {"cache_seqlens": 9, "rotary_cos": zeros(9, 8), "rotary_sin": zeros(9, 8)}),
     (ValueError, "rotary_cos was given without k", {"k": None, "v": None}),
     (ValueError, "rotary_cos has shape", {"rotary_cos": zeros(48, 33), "rotary_sin": zeros(48, 33)}),
     (TypeError, "rotary_sin is None", {"rotary_sin": None}),
@@ -342,15 +200,15 @@ REFUSALS = [
     (ValueError, "cache_leftpad", {"cache_leftpad": ints([0], "cpu")}),
     (ValueError, "page_table holds 2", {"page_table": ints([[0], [1]], "cpu")}),
     (ValueError, "softcap", {"softcap": 1e30}),
-    (ValueError, "rotary_seqlens", {"rotary_seqlens": ints([0] * 3, "cpu"), "rotary_cos": None, "rotary_sin": None}),
+    (ValueError, "rotary_seqlens", {"rotary_seqlens": ints([0] * 2, "cpu")}),
+    (TypeError, "num_splits", {"num_splits": 1.5}),
     (rapt.UnsupportedError, "q requires grad", {"q": zeros(3, 1, HEADS, DIM).requires_grad_()}),
     (rapt.UnsupportedError, "would copy the cache", {"qv": zeros(3, 1, HEADS, DIM)}),
     (rapt.UnsupportedError, "k_descale requires grad", {"k_descale": torch.ones(3, KV_HEADS, requires_grad=True)}),
-    (rapt.UnsupportedError, "v_descale", {"v_descale": torch.ones(3, KV_HEADS)}),
     (
         rapt.UnsupportedError,
         "same proportion",
-        {"v_cache": zeros(3, KV_HEADS, 48, DIM).transpose(1, 2), "cache_batch_idx": ints([0, 1, 2], "cpu")},
+        {"v_cache": zeros(3, KV_HEADS, 48, DIM).transpose(1, 2), "cache_leftpad": ints([0, 0, 2], "cpu")},
     ),
 ]
 

@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
@@ -135,6 +136,12 @@ def test_dropout_and_autocast():
     assert not sdpa(q, k, torch.eye(7), dropout_p=1.0).any()
     with torch.autocast("cpu", torch.bfloat16):
         assert sdpa(q, k.half(), torch.eye(7)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("held", [torch.tensor, numpy.float32])
+def test_numbers_may_be_tensors_or_numpy_values(held):
+    tensors = random((2, 4), (2, 4), (2, 4))
+    assert torch.equal(sdpa(*tensors, dropout_p=held(0.0), scale=held(0.75)), sdpa(*tensors, scale=0.75))
 
 
 def test_it_compiles_whole():

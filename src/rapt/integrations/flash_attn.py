@@ -1,7 +1,7 @@
 """FlashAttention-2's functions, with the signatures of `flash_attn` 2.8, run by Rapt.
 
 An LSE is [batch, heads, tokens], or [heads, tokens] for packed sequences, and is +inf for a row that sees no key.
-`max_seqlen`, `max_seqlen_q`, `max_seqlen_k` and `num_splits` are hints that Rapt has no use for.
+`max_seqlen`, `max_seqlen_q` and `max_seqlen_k` are hints that Rapt has no use for.
 """
 
 import math
@@ -11,10 +11,10 @@ from torch import Tensor
 
 import rapt
 from rapt.integrations._autocast import without_autocast
-from rapt.integrations._flash.arguments import as_result, determinism, flag, heads_first, scoring
+from rapt.integrations._flash.arguments import as_result, determinism, heads_first, invariance, scoring
 from rapt.integrations._flash.kvcache import Step, attend_cache
+from rapt.integrations._scalars import flag, number
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.scalars import finite_number
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, count_requests
 
 __all__ = [
@@ -200,10 +200,12 @@ def flash_attn_with_kvcache(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Rotates q and k, writes k and v to the cache from cache_seqlens on, and attends to the cache, in place.
 
-    Returns the output, or with return_softmax_lse (output, LSE). There is no backward pass.
+    Returns the output, or with return_softmax_lse (output, LSE). There is no backward pass. With num_splits=1 a
+    sequence has the same bits in any batch.
     """
     options = scoring(softmax_scale, causal, window_size, softcap)
     options |= {"alibi_slopes": alibi_slopes, "return_lse": flag("return_softmax_lse", return_softmax_lse)}
+    options["invariant"] = invariance(num_splits)
     check_tensor("q", q, COMPUTE_DTYPES)
     step = Step(
         *(q, k_cache, v_cache, k, v),
@@ -225,8 +227,8 @@ def _options(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> dict[str, Any]:
-    return_lse = flag("return_attn_probs", return_attn_probs)
-    if return_lse and finite_number("dropout_p", dropout_p) > 0:
+    return_lse, dropout_p = flag("return_attn_probs", return_attn_probs), number("dropout_p", dropout_p)
+    if return_lse and dropout_p > 0:
         raise UnsupportedError(
             f"return_attn_probs=True was given with dropout_p={dropout_p}, but Rapt stores no dropout mask; "
             "for the LSE alone, use rapt.attention(..., return_lse=True)"

@@ -1,8 +1,8 @@
 """FlashAttention-3's functions, with the signatures of `flash_attn_interface`, run by Rapt.
 
 An LSE is [batch, heads, tokens], or [heads, tokens] for packed sequences, and is -inf for a row that sees no key.
-`max_seqlen_q`, `max_seqlen_k`, `num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` are hints that Rapt has
-no use for.
+`max_seqlen_q`, `max_seqlen_k`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and, outside the cache call, `num_splits`
+are hints that Rapt has no use for.
 """
 
 from typing import Any
@@ -12,10 +12,19 @@ from torch import Tensor
 
 import rapt
 from rapt.integrations._autocast import without_autocast
-from rapt.integrations._flash.arguments import Result, as_result, chunk_size, determinism, flag, heads_first, scoring
+from rapt.integrations._flash.arguments import (
+    Result,
+    as_result,
+    chunk_size,
+    determinism,
+    heads_first,
+    invariance,
+    scoring,
+)
 from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.integrations._flash.unpaged import attend_unpaged, split_qkv
+from rapt.integrations._scalars import flag
 from rapt.problem.spec import Lengths
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
 
@@ -152,10 +161,10 @@ def flash_attn_with_kvcache(
     """Rotates q and k, writes k and v to the cache from cache_seqlens on, and attends to the cache, in place.
 
     Returns the output, or with return_softmax_lse (output, LSE, two empty tensors in place of the splits' partial
-    results). There is no backward pass.
+    results). There is no backward pass. With num_splits=1 a sequence has the same bits in any batch.
     """
     options = scoring(softmax_scale, causal, window_size, softcap)
-    options["return_lse"] = flag("return_softmax_lse", return_softmax_lse)
+    options |= {"return_lse": flag("return_softmax_lse", return_softmax_lse), "invariant": invariance(num_splits)}
     step = Step(
         *(q, k_cache, v_cache, k, v),
         *(rotary_cos, rotary_sin, rotary_interleaved),

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.integrations._scalars import count, flag, number, python_scalar, python_scalars
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.scalars import finite_number, integer, wrong_type
+from rapt.problem.scalars import wrong_type
 from rapt.problem.spec import MAX_ROWS, Lengths
 from rapt.problem.tensors import (
     COMPUTE_DTYPES,
@@ -23,24 +24,18 @@ Result = tuple[Tensor, Tensor | None]  # the output and, if it was asked for, th
 STORED_DTYPES = (*COMPUTE_DTYPES, FP8)
 
 
-def flag(name: str, value: object) -> bool:
-    """FlashAttention takes 0 and 1 too."""
-    if not isinstance(value, int | Integral) or value not in (0, 1):
-        raise wrong_type(name, value, "True or False")
-    return bool(value)
-
-
 def scoring(softmax_scale: object, causal: object, window_size: object, softcap: object) -> dict[str, Any]:
     """Rapt's options. Any negative bound of the window is unbounded, and a cap that is not positive is off."""
-    if not isinstance(window_size, tuple | list) or not all(isinstance(bound, int | Integral) for bound in window_size):
+    bounds = python_scalars("window_size", window_size)
+    if not isinstance(bounds, list) or not all(isinstance(bound, int | Integral) for bound in bounds):
         raise wrong_type("window_size", window_size, "a pair of integers (left, right)")
-    if len(window_size) != 2:
+    if len(bounds) != 2:
         raise ValueError(f"window_size is {window_size!r}; it must be a pair (left, right)")
-    cap = 0.0 if softcap is None else finite_number("softcap", softcap)
+    cap = 0.0 if softcap is None else number("softcap", softcap)
     return {
-        "scale": None if softmax_scale is None else finite_number("softmax_scale", softmax_scale),
+        "scale": None if softmax_scale is None else number("softmax_scale", softmax_scale),
         "causal": flag("causal", causal),
-        "window": tuple(None if bound < 0 else bound for bound in window_size),
+        "window": tuple(None if bound < 0 else bound for bound in bounds),
         "softcap": cap if cap > 0 else None,
     }
 
@@ -50,9 +45,17 @@ def determinism(deterministic: object) -> bool | None:
     return flag("deterministic", deterministic) or None
 
 
+def invariance(num_splits: object) -> bool:
+    """One split is how engines ask for batch invariance. Any other number leaves the splitting to Rapt."""
+    splits = python_scalar("num_splits", num_splits)
+    if splits is not None and not isinstance(splits, int | Integral):
+        raise wrong_type("num_splits", num_splits, "an integer")
+    return splits == 1
+
+
 def chunk_size(attention_chunk: object) -> int:
     """0 stands for no chunks. A longer chunk than any sequence is cut down, so that it cannot overflow."""
-    return min(integer("attention_chunk", attention_chunk, least=0), MAX_ROWS + 1)
+    return min(count("attention_chunk", attention_chunk, least=0), MAX_ROWS + 1)
 
 
 def check_tokens(

@@ -12,6 +12,9 @@ from rapt.integrations._flash.chunks import cut
 from rapt.integrations._flash.packing import even_offsets, flattens_in_place, shaped_like
 from rapt.integrations._flash.pages import Pages, page_size_dividing
 from rapt.integrations._flash.sequences import attend_sequences
+from rapt.integrations._overruns import with_overruns
+from rapt.ops.library import is_traced
+from rapt.problem.memory import is_aligned
 from rapt.problem.spec import MAX_ROWS, Lengths
 from rapt.problem.tensors import FP8
 from rapt.reference.rows import clamped_spans
@@ -31,6 +34,16 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         return self.k.shape[1] * (1 if self.table is None else self.table.shape[1])
 
+    def ends(self, starts: Tensor, new: Tensor | int | None) -> Tensor:
+        """Where each sequence ends in its slot. That is past the capacity if any of its keys lie outside the cache."""
+        ends = starts if new is None else starts.clamp(max=self.capacity + 1) + new  # the sum must not wrap round
+        outside = None if self.leftpad is None else self.leftpad < 0
+        if self.slots is not None:
+            stored = len(self.k if self.table is None else self.table)
+            missing = ((self.slots < 0) | (self.slots >= stored)) & (ends > 0)  # a padding sequence needs no slot
+            outside = missing if outside is None else outside | missing
+        return ends if outside is None else with_overruns(ends, outside)
+
     def append(self, k: Tensor, v: Tensor, offsets: Tensor | None, ends: Tensor) -> None:
         """`ends` says where each sequence ends in its slot, with these tokens."""
         pages, pipeline = self._pages(), None
@@ -43,9 +56,11 @@ class Cache(NamedTuple):
 
     def reader(self, q: Tensor, q_offsets: Tensor | None, ends: Tensor, chunk: int, options: dict[str, Any]) -> Reader:
         """Makes the views now, so that a cache that allows none is refused before it is written. q gives its shape."""
-        kv_lens = ends if self.leftpad is None else (ends - self.leftpad).clamp(min=0)
+        kv_lens = ends
+        if self.leftpad is not None:
+            kv_lens = with_overruns((ends - self.leftpad).clamp(min=0), ends > self.capacity)
         chunk = chunk if self.batch and q.numel() else 0
-        if not self._reads_without_table(chunk):
+        if options["invariant"] or not self._reads_without_table(chunk):  # only paged calls can be invariant
             return self._paged_reader(q, q_offsets, kv_lens, chunk, options)
 
         k, v, kv_offsets = self.k[: self.batch], self.v[: self.batch], None
@@ -68,14 +83,14 @@ class Cache(NamedTuple):
         pages, q_offsets = self._pages(), _paged_offsets(q, q_offsets)
         if self.leftpad is not None:
             pages = pages.split(1)
-        elif self.table is None or chunk % pages.size:
+        elif chunk % pages.size or (self.table is None and pages.can_split(page_size_dividing(pages.size, chunk))):
             pages = pages.split(page_size_dividing(pages.size, chunk))
 
         if chunk:
             tokens = q.shape[:-2].numel()
             offsets = even_offsets(q) if q_offsets is None else q_offsets
             queries = clamped_spans(offsets, None, self.batch, tokens, q.device)
-            pieces = cut(queries, kv_lens.clamp(min=0), tokens, chunk)
+            pieces = cut(queries, kv_lens, self.capacity, tokens, chunk)
             sequence, first_key, kv_lens = pieces.sequence[:-1], pieces.first_key[:-1], pieces.kv_lens[:-1]
             first_key = first_key if self.leftpad is None else first_key + self.leftpad[sequence]
             pages = pages.from_keys(sequence, first_key, chunk)
@@ -85,7 +100,11 @@ class Cache(NamedTuple):
             pages = pages.from_keys(torch.arange(self.batch, device=q.device), self.leftpad, self.capacity)
 
         def read(queries: Tensor) -> Result:
-            result = rapt.paged_attention(queries.flatten(0, -3), *pages, kv_lens, q_offsets=q_offsets, **options)
+            rows = queries.flatten(0, -3)
+            # An invariant call may not fall back on another kernel for the sake of q's strides.
+            if options["invariant"] and (is_traced(rows) or not is_aligned(rows)):
+                rows = rows.clone(memory_format=torch.contiguous_format)
+            result = rapt.paged_attention(rows, *pages, kv_lens, q_offsets=q_offsets, **options)
             return shaped_like(queries, as_result(result))
 
         return read

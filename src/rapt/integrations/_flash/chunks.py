@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.integrations._overruns import with_overruns
 from rapt.reference.rows import Spans
 
 
@@ -22,9 +23,12 @@ class Pieces(NamedTuple):
     kv_lens: Tensor
 
 
-def cut(queries: Spans, kv_lens: Tensor, tokens: int, chunk: int) -> Pieces:
-    """For at least one sequence. `tokens` bounds the sum of the query lengths, and so the number of pieces."""
-    batch, kv_lens = len(kv_lens), kv_lens.long()
+def cut(queries: Spans, kv_lens: Tensor, stored: Tensor | int, tokens: int, chunk: int) -> Pieces:
+    """For at least one sequence. Each piece of one that is longer than its `stored` keys is too long as well.
+
+    `tokens` bounds the sum of the query lengths, and so the number of pieces.
+    """
+    batch, overruns, kv_lens = len(kv_lens), kv_lens > stored, kv_lens.long().clamp(min=0).clamp(max=stored)
     shifts = kv_lens - queries.length
     # Rows that stand before the first key share chunk -1, which has no keys.
     first, last = (shifts // chunk).clamp(min=-1), (kv_lens - 1) // chunk
@@ -38,4 +42,5 @@ def cut(queries: Spans, kv_lens: Tensor, tokens: int, chunk: int) -> Pieces:
     first_key, end_key = (torch.minimum((edge * chunk).clamp(min=0), keys) for edge in (number, number + 1))
     first_row = torch.where(number < 0, 0, (first_key - shift).clamp(min=0))
     q_lens = end_key - shift - first_row
-    return Pieces(sequence, queries.start[sequence] + first_row, q_lens, first_key, end_key - first_key)
+    piece_lens = with_overruns(end_key - first_key, overruns[sequence])
+    return Pieces(sequence, queries.start[sequence] + first_row, q_lens, first_key, piece_lens)

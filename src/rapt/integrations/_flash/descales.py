@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rapt.integrations._flash.packing import owners
-from rapt.problem.errors import UnsupportedError
 from rapt.problem.tensors import FLOAT_DTYPES, FP8, broadcast, check_tensor
 
 
@@ -22,11 +21,12 @@ class Descales(NamedTuple):
     v: Tensor | None = None
 
     def checked(self, q: Tensor, batch: int, kv_heads: int) -> "Descales":
+        if q.dtype != FP8:  # engines pass descales whatever the dtype, and FlashAttention-3 reads them only for FP8
+            return Descales()
+
         def check(name: str, value: Tensor | None) -> Tensor | None:
             if value is None:
                 return None
-            if q.dtype != FP8:
-                raise UnsupportedError(f"{name} was given with inputs of dtype {q.dtype}; only {FP8} has descales")
             descale = check_tensor(name, value, FLOAT_DTYPES, q.device)
             return broadcast(name, descale, (batch, kv_heads), "[batch, kv_heads]")
 

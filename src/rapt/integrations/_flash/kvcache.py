@@ -10,11 +10,12 @@ from rapt.integrations._flash.cache import Cache
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.pages import side_by_side
 from rapt.integrations._flash.rotary import Rotary, check_rotary
+from rapt.integrations._overruns import with_overruns
+from rapt.integrations._scalars import count
 from rapt.problem.cache import CACHE_AXES, check_caches
 from rapt.problem.call import check_heads, check_keys_and_values, expand_slopes
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, check_options
-from rapt.problem.scalars import integer
 from rapt.problem.spec import Addressing
 from rapt.problem.tensors import (
     INDEX_DTYPES,
@@ -64,18 +65,19 @@ def attend_cache(step: Step, options: dict[str, Any]) -> Result:
     expand_slopes(options.get("alibi_slopes"), cache.batch, q.shape[-2], q.device)
     read_from, values_lead = (cache, False) if qv is None else _with_values_as_keys(cache, q, qv)
 
-    starts = ends = _cached_lengths(step, cache, rotary)
-    if k is not None:
-        ends = starts + (k.shape[1] if new_offsets is None else new_offsets.diff())
+    starts = _cached_lengths(step, cache)
+    ends = cache.ends(starts, None if k is None else _token_counts(k, new_offsets))
+    positions = starts if step.rotary_seqlens is None else step.rotary_seqlens
+    ordered = options["causal"] or options["window"] != (None, None) or step.chunk > 0
+    if rotary is not None and (tokens := _positions_taken(step, ordered)) is not None:
+        ends = with_overruns(ends, rotary.lacks(positions, tokens) & (ends > 0))
     read = read_from.reader(q, q_offsets, ends, step.chunk, options)
 
     q = widened(q)
     if k is not None and v is not None:
         k, v = widened(k), widened(v)
         if rotary is not None:
-            starts = starts if step.rotary_seqlens is None else step.rotary_seqlens
-            ordered = options["causal"] or options["window"] != (None, None) or step.chunk > 0
-            q, k = rotary.apply(q, q_offsets, starts, ordered), rotary.apply(k, new_offsets, starts, True)
+            q, k = rotary.apply(q, q_offsets, positions, ordered), rotary.apply(k, new_offsets, positions, True)
         cache.append(k, v, new_offsets, ends)
     if qv is not None:
         q = torch.cat((qv, q) if values_lead else (q, qv), -1)
@@ -115,32 +117,47 @@ def _check_new_tokens(k: Tensor | None, v: Tensor | None, offsets: Tensor | None
 
 
 def _check_rotary(step: Step, q: Tensor, cache: Cache) -> Rotary | None:
-    rotary = check_rotary(step.rotary_cos, step.rotary_sin, step.rotary_interleaved, q)
+    rotary = check_rotary(step.rotary_cos, step.rotary_sin, step.rotary_interleaved, q, cache.capacity)
     if rotary is not None and step.k is None:
         raise ValueError("rotary_cos was given without k and v; only a call that appends tokens rotates them")
-    if step.rotary_seqlens is not None:
-        if rotary is None:
-            raise ValueError("rotary_seqlens was given without rotary_cos and rotary_sin; it gives positions in them")
+    if rotary is not None and step.rotary_seqlens is not None:
         check_lengths("rotary_seqlens", step.rotary_seqlens, cache.batch, q.device)
     return rotary
 
 
-def _cached_lengths(step: Step, cache: Cache, rotary: Rotary | None) -> Tensor:
+def _token_counts(x: Tensor, offsets: Tensor | None) -> Tensor | int:
+    return x.shape[1] if offsets is None else offsets.diff()
+
+
+def _positions_taken(step: Step, ordered: bool) -> Tensor | int | None:
+    """Each sequence's rotary positions, counted. None if they are rows of the cache, which the tables cover."""
+    assert step.k is not None
+    padded = step.cu_seqlens_q is None and step.cu_seqlens_k_new is None
+    if step.rotary_seqlens is None and padded and step.k.shape[1] >= (step.q.shape[1] if ordered else 1):
+        return None
+    keys, queries = _token_counts(step.k, step.cu_seqlens_k_new), _token_counts(step.q, step.cu_seqlens_q)
+    if not ordered:
+        queries = queries.clamp(max=1) if isinstance(queries, Tensor) else min(queries, 1)
+    if isinstance(keys, Tensor):
+        return keys.clamp(min=queries)
+    return queries.clamp(min=keys) if isinstance(queries, Tensor) else max(queries, keys)
+
+
+def _cached_lengths(step: Step, cache: Cache) -> Tensor:
     """Where each sequence ends before the step."""
     given, device = step.cache_seqlens, cache.k.device
-    if isinstance(given, Tensor):
+    if isinstance(given, Tensor) and given.ndim:
         check_lengths("cache_seqlens", given, cache.batch, device)
         return given
     if given is None and step.k is not None:
         raise ValueError("cache_seqlens is None; with k and v it must say where in the cache they go")
-    length = cache.capacity if given is None else integer("cache_seqlens", given, least=0)
+    length = cache.capacity if given is None else count("cache_seqlens", given, least=0)
     new = step.k.shape[1] if step.k is not None and step.cu_seqlens_k_new is None else 0
-    limits = {"keys that the cache holds for a sequence": cache.capacity}
-    if rotary is not None and step.rotary_seqlens is None:
-        limits["positions of rotary_cos"] = len(rotary.cos)
-    for meaning, limit in limits.items():
-        if length + new > limit:
-            raise ValueError(f"cache_seqlens is {length}; with {new} new tokens it must fit the {limit} {meaning}")
+    if length + new > cache.capacity:
+        raise ValueError(
+            f"cache_seqlens is {length}; with {new} new tokens it must fit the {cache.capacity} keys that the cache "
+            "holds for a sequence"
+        )
     return torch.full((cache.batch,), length, dtype=torch.int32, device=device)
 
 

@@ -29,24 +29,31 @@ class Pages(NamedTuple):
     def size(self) -> int:
         return self.k.shape[1]
 
+    def can_split(self, size: int) -> bool:
+        """Whether one table can name both caches' pages of `size`."""
+        steps = _steps(self.k, size)[1:]
+        return size == self.size or (steps == _steps(self.v, size)[1:] and self._count(size, *steps) <= MAX_ROWS)
+
+    def _count(self, size: int, page_step: int, part_step: int) -> int:
+        return (len(self.k) - 1) * page_step + (self.size // size - 1) * part_step + 1 if len(self.k) else 0
+
     def split(self, size: int) -> "Pages":
         """The same keys in pages of `size`, which divides the present one.
 
         Unless the old pages follow one another evenly, the new view has pages that the table never names, and that
         overlap the others. It can then be read, but not written.
         """
-        pages, parts = len(self.k), self.size // size
+        parts = self.size // size
         if parts == 1:
             return self
-        k_unit, *steps = _steps(self.k, size)
-        v_unit, *v_steps = _steps(self.v, size)
-        count = (pages - 1) * steps[0] + (parts - 1) * steps[1] + 1 if pages else 0
-        if steps != v_steps or count > MAX_ROWS:
+        if not self.can_split(size):
             raise UnsupportedError(
                 f"k_cache has strides {list(self.k.stride())} and v_cache has {list(self.v.stride())}; with "
-                "cache_batch_idx, cache_leftpad, attention_chunk or FP8 their first two must be in the same "
-                "proportion, as those of contiguous caches are"
+                "cache_leftpad or attention_chunk their first two must be in the same proportion, as those of "
+                "contiguous caches are"
             )
+        (k_unit, *steps), v_unit = _steps(self.k, size), _steps(self.v, size)[0]
+        count = self._count(size, *steps)
         k, v = (
             cache.as_strided((count, size, *cache.shape[2:]), (unit, *cache.stride()[1:]))
             for cache, unit in ((self.k, k_unit), (self.v, v_unit))

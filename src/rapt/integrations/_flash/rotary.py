@@ -5,12 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.integrations._flash.arguments import flag
+from rapt.integrations._flash.descales import widened
 from rapt.integrations._flash.packing import owners
+from rapt.integrations._scalars import flag
 from rapt.ops.launch import on_device
 from rapt.ops.library import is_traced
 from rapt.problem.hardware import Hardware, device_hardware
-from rapt.problem.tensors import FLOAT_DTYPES, check_shape, check_tensor
+from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
+
+_TABLE_DTYPES = (*FLOAT_DTYPES, FP8)
 
 
 class Rotary(NamedTuple):
@@ -31,6 +34,10 @@ class Rotary(NamedTuple):
         with on_device(x.device):
             rotate(batch, positions.expand(batch.shape[:2]), *self, out)
         return out
+
+    def lacks(self, starts: Tensor, tokens: Tensor | int) -> Tensor:
+        """Whether each sequence has a position outside the tables, if it takes `tokens` of them from its start on."""
+        return ((starts < 0) | (starts > len(self.cos) - tokens)) & (tokens > 0)
 
     def _by_operators(self, x: Tensor, positions: Tensor) -> Tensor:
         positions = positions.clamp(0, len(self.cos) - 1)
@@ -56,16 +63,22 @@ def _positions(x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool)
     return (starts - offsets[:-1])[sequence] + torch.arange(len(x), device=x.device) if advance else starts[sequence]
 
 
-def check_rotary(cos: object, sin: object, interleaved: object, q: Tensor) -> Rotary | None:
+def check_rotary(cos: object, sin: object, interleaved: object, q: Tensor, capacity: int) -> Rotary | None:
+    """`capacity` is the keys that the cache holds for a sequence."""
     pairing = flag("rotary_interleaved", interleaved)
     if cos is None and sin is None:
         return None
-    cosines = check_tensor("rotary_cos", cos, FLOAT_DTYPES, q.device, ("positions", "rotary_dim / 2"))
-    sines = check_tensor("rotary_sin", sin, FLOAT_DTYPES, q.device)
+    cosines = check_tensor("rotary_cos", cos, _TABLE_DTYPES, q.device, ("positions", "rotary_dim / 2"))
+    sines = check_tensor("rotary_sin", sin, _TABLE_DTYPES, q.device)
     check_shape("rotary_sin", sines, cosines.shape, "the shape of rotary_cos")
     if len(cosines) == 0 or 2 * cosines.shape[1] > q.shape[-1]:
         raise ValueError(
             f"rotary_cos has shape {list(cosines.shape)}; it must have at least one position, "
             f"and at most {q.shape[-1] // 2} columns: half the head dim"
         )
-    return Rotary(cosines, sines, pairing)
+    if len(cosines) < capacity:
+        raise ValueError(
+            f"rotary_cos has {len(cosines)} positions; it must have one for each of the {capacity} keys that the "
+            "cache holds for a sequence. Lengthen the rotary tables, or pass a shorter slice of the cache or page table"
+        )
+    return Rotary(widened(cosines), widened(sines), pairing)

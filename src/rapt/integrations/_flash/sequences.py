@@ -28,8 +28,8 @@ def attend_sequences(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths, chunk: i
     batch = len(q_offsets) - 1
     if chunk and batch:
         queries = clamped_spans(q_offsets, q_lens, batch, len(packed_q), q.device)
-        keys = clamped_spans(kv_offsets, kv_lens, batch, len(k), q.device)
-        pieces = cut(queries, keys.length, len(packed_q), chunk)
+        keys = clamped_spans(kv_offsets, None, batch, len(k), q.device)
+        pieces = cut(queries, kv_offsets.diff() if kv_lens is None else kv_lens, keys.length, len(packed_q), chunk)
         q_offsets, q_lens = pieces.first_row, pieces.q_lens[:-1]
         kv_offsets, kv_lens = keys.start[pieces.sequence] + pieces.first_key, pieces.kv_lens[:-1]
     result = rapt.varlen_attention(packed_q, k, v, q_offsets, kv_offsets, q_lens=q_lens, kv_lens=kv_lens, **options)

@@ -8,8 +8,8 @@ from torch import Tensor
 from rapt.integrations._flash.arguments import STORED_DTYPES, Result, check_qv, check_sequences, check_tokens
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.sequences import attend_sequences
+from rapt.integrations._scalars import count
 from rapt.problem.call import check_heads, check_keys_and_values
-from rapt.problem.scalars import integer
 from rapt.problem.spec import Lengths
 from rapt.problem.tensors import check_tensor
 
@@ -43,7 +43,7 @@ def attend_unpaged(
 
 def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     shape = check_tensor("qkv", qkv, STORED_DTYPES).shape
-    heads = None if num_heads_q is None else integer("num_heads_q", num_heads_q, least=1)
+    heads = None if num_heads_q is None else count("num_heads_q", num_heads_q, least=1)
     if qkv.ndim == 5 and shape[2] == 3 and heads in (None, shape[3]):
         return qkv.unbind(2)
     if qkv.ndim == 4 and heads is not None and shape[2] > heads and (shape[2] - heads) % 2 == 0:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.integrations._scalars import number, python_scalar
 from rapt.ops.autocast import autocast
-from rapt.problem.scalars import check_flag, finite_number
+from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_tensor
 
 
@@ -42,7 +43,8 @@ def scaled_dot_product_attention(
     """
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
-    if not 0 <= finite_number("dropout_p", dropout_p) <= 1:
+    dropout_p, scale = number("dropout_p", dropout_p), python_scalar("scale", scale)
+    if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
     query, key, value = autocast((query, key, value))  # before broadcasting, which a cast would make real
     for name, tensor in (("query", query), ("key", key), ("value", value)):
