@@ -10,63 +10,25 @@ import torch
 from calls import FP8, ints
 from checks import Guarded, assert_right, assert_same_bits
 from dropins import signature
+from flashinfer_steps import (
+    DECODE,
+    MIXED,
+    OURS,
+    PREFILL,
+    THEIRS,
+    assert_right_in_base_2,
+    graphed,
+    layer,
+    metadata,
+    paged,
+    planned,
+    wrapper_for,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rapt
 from rapt.integrations import flashinfer as dropin
 from rapt.integrations._flashinfer import runner
-
-MIXED = [(1, 1), (21, 21), (0, 5), (3, 70), (2, 0)]
-DECODES = [(1, 1), (1, 32), (1, 0), (1, 70)]
-DECODE, PREFILL = "BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"
-THEIRS = {"window_left": 30, "logits_soft_cap": 9.0, "sm_scale": 0.1}
-OURS = {"window": (30, None), "softcap": 9.0, "scale": 0.1}
-
-
-def paged(kind, device, lengths=None, geometry=calls.DEFAULT, page_size=16, **options):
-    lengths = lengths or (DECODES if kind == DECODE else MIXED)
-    return calls.paged(calls.random_sequences(lengths, device, geometry), page_size, decode=kind == DECODE, **options)
-
-
-def metadata(call):
-    """The leading arguments of `plan`. As in an engine, only the page numbers are on the device."""
-    table, kv_lens, page_size = (
-        call.arguments["page_table"],
-        call.arguments["kv_lens"].cpu(),
-        call.arguments["k_cache"].shape[1],
-    )
-    counts = (kv_lens + page_size - 1) // page_size
-    indptr = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-    indices = torch.cat([row[:count] for row, count in zip(table, counts.tolist(), strict=True)])
-    offsets = [call.arguments["q_offsets"].cpu()] if "q_offsets" in call.arguments else []
-    sizes = call.arguments["q"].shape[1], *call.arguments["k_cache"].shape[2:], page_size
-    return *offsets, indptr, indices, (kv_lens - 1) % page_size + 1, *sizes
-
-
-def layer(call, layout="NHD", joined=False):
-    caches = [call.arguments[name] for name in ("k_cache", "v_cache")]
-    caches = [cache.transpose(1, 2).contiguous() if layout == "HND" else cache for cache in caches]
-    return call.arguments["q"], torch.stack(caches, 1) if joined else tuple(caches)
-
-
-def wrapper_for(kind, device, *args, **kwargs):
-    return getattr(dropin, kind)(torch.empty(0, dtype=torch.uint8, device=device), *args, **kwargs)
-
-
-def planned(kind, call, layout="NHD", **options):
-    wrapper = wrapper_for(kind, call.arguments["q"].device, layout)
-    wrapper.plan(*metadata(call), **options)
-    return wrapper
-
-
-def graphed(kind, device, batch, **options):
-    sizes = [batch + 1] * (1 if kind == DECODE else 2) + [40, batch]
-    buffers = [torch.zeros(size, dtype=torch.int32, device=device) for size in sizes]
-    return wrapper_for(kind, device, "NHD", True, *[False] * (kind == DECODE), *buffers, **options), buffers
-
-
-def assert_right_in_base_2(call, results, **options):
-    assert_right(call, results[0], results[1] * math.log(2), **options)
 
 
 def test_signatures_are_the_peers():
@@ -230,9 +192,15 @@ def test_fp8(kind):
 def test_decode_of_several_tokens_is_causal():
     call = paged(PREFILL, "cpu", [(3, 3), (3, 40)])
     wrapper = wrapper_for(DECODE, "cpu")
-    for in_plan, in_run in (({"q_len_per_req": 3}, {}), ({}, {"q_len_per_req": 3})):
+    three = {"q_len_per_req": 3}
+    for in_plan, in_run in ((three, {}), ({}, three), ({}, {}), ({"q_len_per_req": 2}, {})):
         wrapper.plan(*metadata(call)[1:], **in_plan)
         assert_right(call, wrapper.run(*layer(call), **in_run), None, causal=True)
+    q, cache = layer(call)
+    assert_right(call, torch.compile(wrapper.run, backend="eager")(q, cache), None, causal=True)
+    for tokens, in_run, words in ((5, {}, "the same number"), (0, {}, "at least 1"), (4, three, "q_len_per_req=3")):
+        with pytest.raises(ValueError, match=f"q has {tokens} tokens.*{words}"):
+            wrapper.run(q[:tokens], cache, **in_run)
 
 
 @pytest.mark.parametrize("with_table", [False, True])
@@ -255,10 +223,12 @@ def test_alibi_has_the_standard_slopes():
         wrapper.run(*layer(call), return_lse=True)
 
 
+@pytest.mark.parametrize("method", ["run", "forward"])
+@pytest.mark.parametrize("kind", [DECODE, PREFILL])
 @pytest.mark.parametrize("option", [{}, {"fixed_split_size": 4}, {"disable_split_kv": True}])
-def test_fixed_splits_mean_batch_invariance(option, plans):
-    call = paged(DECODE, "cpu")
-    planned(DECODE, call, **option).run(*layer(call))
+def test_fixed_splits_mean_batch_invariance(option, kind, method, plans):
+    call = paged(kind, "cpu")
+    getattr(planned(kind, call, **option), method)(*layer(call))
     assert plans[0]["invariant"] == bool(option)
 
 
@@ -350,15 +320,13 @@ X = torch.zeros(1, dtype=torch.int32)
 UNSUPPORTED = rapt.UnsupportedError
 REFUSALS = [
     ("init", UNSUPPORTED, {"jit_args": []}),
-    ("init", UNSUPPORTED, {"custom_mask_buf": X}),
-    ("init", UNSUPPORTED, {"qo_indptr_buf": X}),
+    ("init", UNSUPPORTED, {"max_pages": 4}),
     ("init", ValueError, {"use_cuda_graph": True}),
     ("init", ValueError, {"kv_layout": "NDH"}),
     ("plan", UNSUPPORTED, {"custom_mask": X}),
     ("plan", UNSUPPORTED, {"packed_custom_mask": X}),
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ROPE_LLAMA"}),
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ALIBI"}),
-    ("plan", UNSUPPORTED, {"rope_theta": 1e4}),
     ("plan", UNSUPPORTED, {"prefix_len_ptr": X}),
     ("plan", UNSUPPORTED, {"kv_data_type": "float8_e5m2"}),
     ("plan", UNSUPPORTED, {"o_data_type": "bfloat16"}),

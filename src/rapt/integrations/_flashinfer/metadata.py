@@ -29,7 +29,9 @@ class Requests(NamedTuple):
     q_offsets: Tensor | None
 
     def to(self, device: torch.device) -> "Requests":
-        return Requests._make(None if x is None else _copy_to(device, x) for x in self)
+        # An inference tensor has no version counter, so a plan over it would schedule anew in every run.
+        with torch.inference_mode(False):
+            return Requests._make(None if x is None else _copy_to(device, x) for x in self)
 
 
 def _copy_into(target: Tensor, source: Tensor) -> Tensor:
@@ -151,7 +153,7 @@ class GraphBuffers:
         if width is None:
             roomy = min(len(self._csr.indices), _GRAPH_TABLE_ENTRIES // max(self._batch, 1), MAX_ROWS // page_size)
             width = max(roomy, pages)
-        # Outside inference mode, so that `plan` can write them in either mode.
+        # Outside inference mode, so that `plan` can write them in either mode and they have version counters.
         with torch.inference_mode(False):
             table, kv_lens, q_offsets = (
                 torch.zeros(shape, dtype=torch.int32, device=self._device)

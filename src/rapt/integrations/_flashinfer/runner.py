@@ -9,14 +9,15 @@ from torch import Tensor
 import rapt
 from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
-from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, refuse
+from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, check_scores, refuse
+from rapt.integrations._scalars import count, number
 from rapt.ops.library import is_traced
 from rapt.problem.cache import Scale
 from rapt.problem.call import Storage, describe_storage
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import is_capturing
 from rapt.problem.options import Options, check_options
-from rapt.problem.scalars import check_choice, finite_number, integer, wrong_type
+from rapt.problem.scalars import check_choice, wrong_type
 from rapt.problem.spec import Addressing
 from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
 
@@ -55,9 +56,9 @@ class Runner:
             raise wrong_type("float_workspace_buffer", workspace, "a torch.Tensor on the device to run on")
         check_choice("kv_layout", layout, ("NHD", "HND"))
         if max_pages is not None:
-            integer("max_pages", max_pages, least=1)
+            max_pages = count("max_pages", max_pages, least=1)
         if not graphed:
-            refuse("only a wrapper with use_cuda_graph=True has fixed buffers", **buffers, max_pages=max_pages)
+            refuse("only a wrapper with use_cuda_graph=True has a table of fixed width", max_pages=max_pages)
         self.device, self._layout = workspace.device, layout
         self.buffers = GraphBuffers(buffers, self.device, max_pages) if graphed else None
         self._step: _Step | None = None
@@ -68,7 +69,7 @@ class Runner:
         self._retired: list[object] = []  # earlier steps' memory, which graphs still read and write
 
     def plan(self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores) -> None:
-        check_options(Options(causal=scores.causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
+        self._prepare(shapes, scores)
         if self.buffers is None:
             requests = checked.requests.to(self.device)
             if self._captured:
@@ -82,9 +83,28 @@ class Runner:
             for plan in self._plans.values():
                 plan.refresh()
         self._used = set()
+        self._step = _Step(requests, checked.tokens, shapes, scores)
+
+    def rescore(
+        self, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
+    ) -> None:
+        """Replaces the planned step's options, as `forward` does."""
+        step = self._planned_step()
+        scores = check_scores(
+            step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale, step.scores.invariant
+        )
+        self._prepare(step.shapes, scores)
+        self._step = step._replace(scores=scores)
+
+    def _prepare(self, shapes: Shapes, scores: Scores) -> None:
+        check_options(Options(causal=scores.causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
         if scores.alibi and shapes.heads not in self._slopes:
             self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
-        self._step = _Step(requests, checked.tokens, shapes, scores)
+
+    def _planned_step(self) -> _Step:
+        if self._step is None:
+            raise RuntimeError("the wrapper was run before plan")
+        return self._step
 
     @without_autocast
     def run(
@@ -99,15 +119,13 @@ class Runner:
         sinks: Tensor | None,
         tokens_each: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`tokens_each` is decode's, which has no offsets."""
-        if self._step is None:
-            raise RuntimeError("run was called before plan")
-        step = self._step
+        """`tokens_each` is decode's q_len_per_req, which by default follows from q."""
+        step = self._planned_step()
         k_cache, v_cache = step.shapes.check_layer(q, cache, self._layout, self.device)
-        if tokens_each is None and len(q) < step.tokens:
+        if step.requests.q_offsets is None:
+            tokens_each = _tokens_each(len(q), step.tokens, tokens_each)
+        elif len(q) < step.tokens:
             raise ValueError(f"q has {len(q)} tokens; it must have the {step.tokens} at which qo_indptr ends")
-        if tokens_each is not None and len(q) != step.tokens * tokens_each:
-            raise ValueError(f"q has {len(q)} tokens; it must have {tokens_each} for each of {step.tokens} requests")
         if lse is not None:
             check_shape("lse", check_tensor("lse", lse, (torch.float32,), self.device), q.shape[:2], "[tokens, heads]")
         wants_lse = bool(return_lse) or lse is not None
@@ -116,9 +134,9 @@ class Runner:
                 "the LSE or sinks were asked for with pos_encoding_mode='ALIBI'; FlashInfer's bias differs from "
                 "Rapt's by a constant in each row, so only the plain output is the same"
             )
-        scores, cache_scales, out_scale = _place_scales(scales, step.scores, step.shapes)
+        scores, cache_scales, out_scale = _place_scales(scales, step.scores, step.shapes, self.device)
         if window_left is not None:
-            scores = scores._replace(window_left=integer("window_left", window_left, least=-1))
+            scores = scores._replace(window_left=count("window_left", window_left, least=-1))
 
         layer = q.to(step.shapes.out_dtype), k_cache, v_cache
         arguments = {"sinks": sinks, "out": out, "return_lse": wants_lse, **cache_scales}
@@ -152,7 +170,8 @@ class Runner:
     def _description(self, step: _Step, tokens_each: int | None) -> dict[str, Any]:
         requests, scores = step.requests, step.scores
         if tokens_each not in (None, 1):
-            offsets = torch.arange(step.tokens + 1, dtype=torch.int32, device=self.device) * tokens_each
+            with torch.inference_mode(False):  # for a version counter, like the rest of the metadata
+                offsets = torch.arange(step.tokens + 1, dtype=torch.int32, device=self.device) * tokens_each
             requests = requests._replace(q_offsets=offsets)
         return requests._asdict() | {
             "causal": scores.causal,
@@ -164,14 +183,27 @@ class Runner:
         }
 
 
-def _place_scales(scales: Scales, scores: Scores, shapes: Shapes) -> tuple[Scores, dict[str, Any], float]:
+def _tokens_each(tokens: int, requests: int, given: int | None) -> int:
+    each = given or max(tokens // max(requests, 1), 1)
+    if tokens != requests * each:
+        needed = "the same number, at least 1," if given is None else f"q_len_per_req={given}"
+        raise ValueError(f"q has {tokens} tokens; it must have {needed} for each of {requests} requests")
+    return each
+
+
+def _place_scales(
+    scales: Scales, scores: Scores, shapes: Shapes, device: torch.device
+) -> tuple[Scores, dict[str, Any], float]:
     """An FP8 cache has scales of its own. Any other's go to the softmax scale and to a factor for the output."""
     factors: list[Any] = []
     for name, scale in zip(("q_scale", "k_scale", "v_scale"), scales, strict=True):
-        if not isinstance(scale, Tensor):
-            factors.append(1.0 if scale is None else finite_number(name, scale))
+        # Only an FP8 cache's kernels can read a scale on the device.
+        if not isinstance(scale, Tensor) or (scale.numel() == 1 and (shapes.kv_dtype != FP8 or scale.device != device)):
+            factors.append(1.0 if scale is None else number(name, scale))
         elif shapes.kv_dtype != FP8:
-            raise UnsupportedError(f"{name} is a tensor; with a cache of dtype {shapes.kv_dtype} it must be a number")
+            raise UnsupportedError(
+                f"{name} has shape {list(scale.shape)}; with a cache of dtype {shapes.kv_dtype} it must be one number"
+            )
         elif check_tensor(name, scale, FLOAT_DTYPES).numel() not in (1, shapes.kv_heads):
             raise ValueError(f"{name} has shape {list(scale.shape)}; it must have one entry, or one for each KV head")
         else:

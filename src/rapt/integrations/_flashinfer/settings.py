@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.integrations._scalars import count, flag, number
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.scalars import check_choice, finite_number, integer, wrong_type
+from rapt.problem.scalars import check_choice, wrong_type
 from rapt.problem.tensors import COMPUTE_DTYPES, FP8, check_shape, check_tensor
 
 DataType = str | torch.dtype
@@ -66,7 +67,7 @@ def check_shapes(
     sizes: tuple[int, int, int, int, int], q_type: DataType | None, kv_type: DataType | None, out_type: DataType | None
 ) -> Shapes:
     names = ("num_qo_heads", "num_kv_heads", "the head dim", "head_dim_vo", "page_size")
-    heads, kv_heads, dim, v_dim, page_size = (integer(*named, least=1) for named in zip(names, sizes, strict=True))
+    heads, kv_heads, dim, v_dim, page_size = (count(*named, least=1) for named in zip(names, sizes, strict=True))
     if heads % kv_heads:
         raise ValueError(f"num_qo_heads is {heads}; it must be a multiple of num_kv_heads, {kv_heads}")
     q = _dtype("q_data_type", q_type)
@@ -104,26 +105,30 @@ def check_scores(
     window_left: int,
     logits_soft_cap: float | None,
     sm_scale: float | None,
-    fixed_split_size: int | None,
-    disable_split_kv: bool,
+    invariant: bool,
 ) -> Scores:
+    causal = flag("causal", causal)
     check_choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
     if pos_encoding_mode == "ROPE_LLAMA":
         raise UnsupportedError("pos_encoding_mode is 'ROPE_LLAMA'; rotate q and k before they reach the cache instead")
-    cap = 0.0 if logits_soft_cap is None else finite_number("logits_soft_cap", logits_soft_cap)
+    cap = 0.0 if logits_soft_cap is None else number("logits_soft_cap", logits_soft_cap)
     alibi = pos_encoding_mode == "ALIBI"
     # FlashInfer's bias grows with the key's position. Only up to the diagonal, and uncapped, is that Rapt's.
     if alibi and (cap > 0 or not causal):
         raise UnsupportedError("pos_encoding_mode is 'ALIBI'; it needs causal=True and no logits_soft_cap")
-    fixed_split = fixed_split_size is not None and integer("fixed_split_size", fixed_split_size, least=-1) > 0
     return Scores(
         causal,
-        integer("window_left", window_left, least=-1),
-        dim**-0.5 if sm_scale is None else finite_number("sm_scale", sm_scale),
+        count("window_left", window_left, least=-1),
+        dim**-0.5 if sm_scale is None else number("sm_scale", sm_scale),
         cap if cap > 0 else None,
         alibi,
-        invariant=fixed_split or bool(disable_split_kv),
+        invariant,
     )
+
+
+def is_invariant(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
+    fixed_split = fixed_split_size is not None and count("fixed_split_size", fixed_split_size, least=-1) > 0
+    return fixed_split or bool(disable_split_kv)
 
 
 def refuse(reason: str, **arguments: object) -> None:

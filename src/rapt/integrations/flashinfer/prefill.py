@@ -1,134 +1,29 @@
-"""FlashInfer's paged wrappers, with the signatures of 0.6.13, run by Rapt.
+"""The paged prefill wrapper of `flashinfer.prefill`."""
 
-An LSE is [tokens, heads], in base 2. `float_workspace_buffer` only names the device. `backend`, `use_tensor_cores`,
-`use_fp16_qk_reduction`, `non_blocking`, `enable_pdl`, `skip_softmax_threshold_scale_factor`, `max_token_per_sequence`
-and `max_sequence_kv` are hints that Rapt has no use for.
-"""
-
-from typing import Any
+from functools import partialmethod
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from rapt.integrations._flashinfer.metadata import Csr, convert, host_lengths
 from rapt.integrations._flashinfer.runner import Runner, Scales
-from rapt.integrations._flashinfer.settings import DataType, PagedCache, check_scores, check_shapes, refuse
+from rapt.integrations._flashinfer.settings import (
+    DataType,
+    PagedCache,
+    check_scores,
+    check_shapes,
+    is_invariant,
+    refuse,
+)
+from rapt.integrations._flashinfer.wrapper import NO_JIT, Wrapper, refuse_extras
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.scalars import integer
 from rapt.problem.tensors import INDEX_DTYPES, check_tensor
 
-__all__ = ["BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"]
-
-_NO_ROPE = "Rapt does not rotate the cache's keys"
-_NO_JIT = "Rapt compiles no variants of FlashInfer's kernels"
 _NO_MASK = "the wrapper takes no mask (for a tree, see tree_mask in rapt.plan_paged)"
 
 
-class BatchDecodeWithPagedKVCacheWrapper:
-    """Decode over a paged cache: `plan` once a step, then `run` for each layer.
-
-    With use_cuda_graph, `run` can be captured, and each later `plan` updates what the graph reads. `max_pages`, which
-    FlashInfer lacks, then bounds one request's pages.
-    """
-
-    def __init__(
-        self,
-        float_workspace_buffer: Tensor,
-        kv_layout: str = "NHD",
-        use_cuda_graph: bool = False,
-        use_tensor_cores: bool = False,
-        paged_kv_indptr_buffer: Tensor | None = None,
-        paged_kv_indices_buffer: Tensor | None = None,
-        paged_kv_last_page_len_buffer: Tensor | None = None,
-        backend: str = "auto",
-        jit_args: list[Any] | None = None,
-        *,
-        max_pages: int | None = None,
-    ) -> None:
-        refuse(_NO_JIT, jit_args=jit_args)
-        buffers = {
-            "paged_kv_indptr_buffer": paged_kv_indptr_buffer,
-            "paged_kv_indices_buffer": paged_kv_indices_buffer,
-            "paged_kv_last_page_len_buffer": paged_kv_last_page_len_buffer,
-        }
-        self._runner = Runner(float_workspace_buffer, kv_layout, use_cuda_graph, buffers, max_pages)
-        self._tokens_each = 1
-
-    @property
-    def is_cuda_graph_enabled(self) -> bool:
-        return self._runner.buffers is not None
-
-    def plan(
-        self,
-        indptr: Tensor,
-        indices: Tensor,
-        last_page_len: Tensor,
-        num_qo_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        page_size: int,
-        pos_encoding_mode: str = "NONE",
-        window_left: int = -1,
-        logits_soft_cap: float | None = None,
-        q_data_type: DataType | None = "float16",
-        kv_data_type: DataType | None = None,
-        o_data_type: DataType | None = None,
-        data_type: DataType | None = None,
-        sm_scale: float | None = None,
-        rope_scale: float | None = None,
-        rope_theta: float | None = None,
-        non_blocking: bool = True,
-        block_tables: Tensor | None = None,
-        seq_lens: Tensor | None = None,
-        fixed_split_size: int | None = None,
-        disable_split_kv: bool = False,
-        q_len_per_req: int = 1,
-    ) -> None:
-        """Takes a copy of the step's metadata, which may be on the host. Several tokens a request are causal."""
-        refuse(_NO_ROPE, rope_scale=rope_scale, rope_theta=rope_theta)
-        tokens_each = integer("q_len_per_req", q_len_per_req, least=1)
-        q_type, kv_type = (data_type if given is None else given for given in (q_data_type, kv_data_type))
-        shapes = check_shapes((num_qo_heads, num_kv_heads, head_dim, head_dim, page_size), q_type, kv_type, o_data_type)
-        scores = check_scores(
-            head_dim,
-            True,
-            pos_encoding_mode,
-            window_left,
-            logits_soft_cap,
-            sm_scale,
-            fixed_split_size,
-            disable_split_kv,
-        )
-        csr = Csr(indptr, indices, last_page_len)
-        self._runner.plan(csr, convert(csr, shapes.page_size, block_tables, seq_lens), shapes, scores)
-        self._tokens_each = tokens_each
-
-    def run(
-        self,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        *args: Any,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
-        out: Tensor | None = None,
-        lse: Tensor | None = None,
-        return_lse: bool = False,
-        enable_pdl: bool | None = None,
-        window_left: int | None = None,
-        sinks: Tensor | None = None,
-        q_len_per_req: int | None = None,
-        skip_softmax_threshold_scale_factor: float | None = None,
-        kv_cache_sf: PagedCache | None = None,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """One layer's output, [tokens, heads, dim], or with return_lse (output, LSE). The cache is read in place."""
-        _refuse_extras(args, kv_cache_sf)
-        tokens_each = self._tokens_each if q_len_per_req is None else integer("q_len_per_req", q_len_per_req, least=1)
-        scales = Scales(q_scale, k_scale, v_scale)
-        return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks, tokens_each)
-
-
-class BatchPrefillWithPagedKVCacheWrapper:
+class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     """Any mix of prefill and decode over a paged cache, used like `BatchDecodeWithPagedKVCacheWrapper`."""
 
     def __init__(
@@ -148,8 +43,7 @@ class BatchPrefillWithPagedKVCacheWrapper:
         *,
         max_pages: int | None = None,
     ) -> None:
-        refuse(_NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
-        refuse(_NO_MASK, custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf)
+        refuse(NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
         buffers = {
             "paged_kv_indptr_buf": paged_kv_indptr_buf,
             "paged_kv_indices_buf": paged_kv_indices_buf,
@@ -157,10 +51,6 @@ class BatchPrefillWithPagedKVCacheWrapper:
             "qo_indptr_buf": qo_indptr_buf,
         }
         self._runner = Runner(float_workspace_buffer, kv_layout, use_cuda_graph, buffers, max_pages)
-
-    @property
-    def is_cuda_graph_enabled(self) -> bool:
-        return self._runner.buffers is not None
 
     def plan(
         self,
@@ -200,7 +90,6 @@ class BatchPrefillWithPagedKVCacheWrapper:
         disable_split_kv: bool = False,
     ) -> None:
         """Takes a copy of the step's metadata, which may be on the host."""
-        refuse(_NO_ROPE, rope_scale=rope_scale, rope_theta=rope_theta)
         refuse(_NO_MASK, custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
         refuse(
             "Rapt has no multi-item scoring",
@@ -211,10 +100,8 @@ class BatchPrefillWithPagedKVCacheWrapper:
         )
         sizes = num_qo_heads, num_kv_heads, head_dim_qk, head_dim_qk if head_dim_vo is None else head_dim_vo, page_size
         shapes = check_shapes(sizes, q_data_type, kv_data_type, o_data_type)
-        scores = check_scores(
-            *(head_dim_qk, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale),
-            *(fixed_split_size, disable_split_kv),
-        )
+        invariant = is_invariant(fixed_split_size, disable_split_kv)
+        scores = check_scores(shapes.dim, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, invariant)
         check_tensor("qo_indptr", qo_indptr, INDEX_DTYPES)
         csr = Csr(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, qo_indptr)
         checked = convert(csr, shapes.page_size, block_tables, seq_lens)
@@ -242,15 +129,49 @@ class BatchPrefillWithPagedKVCacheWrapper:
         skip_softmax_threshold_scale_factor: float | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """One layer's output, [tokens, heads, v_dim], or with return_lse (output, LSE). The cache is read in place."""
-        _refuse_extras(args, kv_cache_sf)
+        refuse_extras(args, kv_cache_sf)
         scales = Scales(q_scale, k_scale, v_scale)
         return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks)
 
+    begin_forward = plan
+    run_return_lse = partialmethod(run, return_lse=True)
 
-def _refuse_extras(args: tuple[Any, ...], kv_cache_sf: PagedCache | None) -> None:
-    if args:
-        raise UnsupportedError(
-            f"run got {len(args)} more positional arguments, which are for FlashInfer's own kernels; "
-            "give FP8 scales as q_scale, k_scale and v_scale"
+    def forward(
+        self,
+        q: Tensor,
+        paged_kv_cache: PagedCache,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+    ) -> Tensor:
+        """`run` with these options, defaults included, in place of the plan's until the next `plan`."""
+        self._runner.rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return cast(Tensor, self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale))
+
+    def forward_return_lse(
+        self,
+        q: Tensor,
+        paged_kv_cache: PagedCache,
+        causal: bool = False,
+        pos_encoding_mode: str = "NONE",
+        use_fp16_qk_reduction: bool = False,
+        k_scale: float | None = None,
+        v_scale: float | None = None,
+        window_left: int = -1,
+        logits_soft_cap: float | None = None,
+        sm_scale: float | None = None,
+        rope_scale: float | None = None,
+        rope_theta: float | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`forward` that returns (output, LSE)."""
+        self._runner.rescore(causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        return cast(
+            tuple[Tensor, Tensor], self.run(q, paged_kv_cache, k_scale=k_scale, v_scale=v_scale, return_lse=True)
         )
-    refuse("Rapt has no NVFP4 cache", kv_cache_sf=kv_cache_sf)
