@@ -12,7 +12,7 @@ strictness = pytest.mark.parametrize("strict", [False, True], ids=["non-strict",
 
 
 @strictness
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("csr", "assign")])
+@pytest.mark.parametrize("name", CASES)
 def test_unbounded_axes(name, strict):
     case = CASES[name]
     program = export(Module(case.fn), case.inputs(), dynamic_shapes=case.dynamic_shapes(), strict=strict)

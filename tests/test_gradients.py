@@ -217,12 +217,10 @@ def test_the_judge_sees_one_wrong_row_a_small_bias_and_a_stray_value():
             gradients.assert_right(call, done._replace(grads=done.grads | {name: grad}))
 
 
-def test_forward_mode_and_functorch_are_refused():
+def test_forward_mode_is_refused():
     q = torch.randn(1, 4, 2, 16)
     with forward_ad.dual_level(), pytest.raises(rapt.UnsupportedError, match="forward-mode"):
         rapt.attention(forward_ad.make_dual(q, q), q, q)
-    with pytest.raises(rapt.UnsupportedError, match=r"torch\.func"):
-        torch.func.vmap(lambda x: rapt.attention(x, x, x))(q[None])
 
 
 def test_autograd_notices_an_overwritten_output(kernel_device):

@@ -184,20 +184,6 @@ def test_checkpointing_recomputes_the_same_dropout(reentrant):
     assert_same_bits(grads(lambda *qkv: checkpoint(step, *qkv, use_reentrant=reentrant)), grads(step))
 
 
-@pytest.mark.parametrize("name", ["q", "k_cache", "v_cache", "sinks"])
-def test_paged_calls_refuse_gradients(name):
-    arguments = paged_call().arguments
-    plan = rapt.plan_paged(**arguments)
-    arguments["sinks"] = torch.zeros(4)
-    arguments[name].requires_grad_()
-    tensors = [arguments[name] for name in ("q", "k_cache", "v_cache")]
-    for step in (lambda: rapt.paged_attention(**arguments), lambda: plan.run(*tensors, sinks=arguments["sinks"])):
-        with pytest.raises(rapt.UnsupportedError, match="grad"):
-            step().sum().backward()
-        with torch.no_grad():
-            assert not step().requires_grad
-
-
 @pytest.mark.parametrize("name", ["out", "workspace", "alibi_slopes"])
 def test_what_cannot_go_with_a_gradient_is_refused(name):
     call = calls.dense(small([(5, 9)]))

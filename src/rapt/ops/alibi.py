@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.scalars import integer
+from rapt.problem.tracing import fx_node, is_traced
 
 _MOST_HEADS = 1 << 20
 
@@ -14,6 +15,8 @@ def alibi_slopes(heads: int, *, device: torch.device | str | int | None = None) 
     With n the largest power of two up to `heads`, the first n are 2 ** (-8 * (h + 1) / n). The rest are every other
     slope of 2n heads, starting with the first.
     """
+    if is_traced(None) and (node := fx_node(alibi_slopes, heads, device=device)):
+        return node[0]
     heads = integer("heads", heads, least=1, most=_MOST_HEADS)
     try:
         device = None if device is None else torch.device(device)

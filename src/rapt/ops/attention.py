@@ -269,8 +269,9 @@ def paged_attention(
 
     The new tokens' keys must be in the cache already (see `rapt.append_kv`). To plan once for all the layers of a
     step, use `rapt.plan_paged`. The options not listed here are those of `rapt.attention`, except that bias, mask
-    and dropout are refused. As there, causal is False unless given. There is no backward pass. Under autocast q is
-    cast to the cache's dtype, or to autocast's if the cache is FP8.
+    and dropout are refused. As there, causal is False unless given. Under autocast q is cast to the cache's
+    dtype, or to autocast's if the cache is FP8. Inputs may require grad, but there is no gradient: a backward pass
+    that reaches the call raises `rapt.UnsupportedError`.
 
     Args:
         q: The new tokens' queries, [tokens, heads, dim].

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from rapt.ops.autocast import autocast
 from rapt.ops.backward import allocate_gradients, run_backward
+from rapt.ops.differentiation import Gradient
 from rapt.ops.launch import allocate_results, draw_seed, run_attention
 from rapt.ops.library import (
     backward_needs_operator,
     call_operator,
     check_are_tensors,
-    define,
+    define_backward,
     define_operators,
     is_traced,
     need_dispatcher,
-    refuse_double_backward,
 )
 from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import select, select_backward
@@ -28,13 +28,14 @@ from rapt.problem.options import Options, check_options, window_bounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Addressing, Lengths
 from rapt.problem.tensors import refuse_gradients
-from rapt.problem.tracing import without_guards
+from rapt.problem.tracing import fx_node, without_guards
 from rapt.problem.unpaged import (
     Inputs,
     attention_records_gradient,
     backward_problem,
     describe_unpaged,
     may_hide_whole_rows,
+    refuse_learned_slopes,
     requires_grad,
 )
 
@@ -78,7 +79,7 @@ class _Arguments(NamedTuple):
 _REPLAYS = Replays()
 _SHARED_WITH_OPTIONS = tuple(name for name in _Arguments._fields if name in Options._fields)
 _TENSORS = _Arguments._fields.index("layout")
-_BIAS, _SINKS = _Arguments._fields.index("bias"), _Arguments._fields.index("sinks")
+_BIAS, _SINKS, _SLOPES = map(_Arguments._fields.index, ("bias", "sinks", "alibi_slopes"))
 _PARAMETERS = (
     "Tensor first, Tensor? second, Tensor? third, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
     "Tensor? q_offsets, Tensor? q_lens, Tensor? kv_offsets, Tensor? kv_lens, Tensor? dropout_seed, str layout, "
@@ -98,6 +99,8 @@ def attend(
     inputs, options = Inputs(layout, autocast(tensors), Lengths(*lengths)), Options(*given)
     recorded = attention_records_gradient(inputs, options)
     if is_traced(inputs.tensors[0]) or need_dispatcher(inputs.tensors):
+        if node := fx_node(attend, layout, tensors, lengths, given):
+            return node[0]
         out, lse = _attend_traced(inputs, options)
     elif recorded:
         out, lse = _attend_recorded(inputs, options)
@@ -201,6 +204,8 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+    if ctx.needs_input_grad[_SLOPES]:  # vmap hides this from `attend`, and a traced program does not pass through it
+        refuse_learned_slopes()
     ctx.save_for_backward(*output, *inputs[:_TENSORS])
     ctx.scalars = inputs[_TENSORS:]
     ctx.set_materialize_grads(False)
@@ -232,13 +237,11 @@ class _Attention(torch.autograd.Function):
         return _backward(ctx, *gradients)
 
 
-ATTENTION = define_operators("attention", _PARAMETERS, _run, _fake)
-ATTENTION.pure.register_autograd(_backward, setup_context=_save)
-ATTENTION_BACKWARD = define(
+ATTENTION = define_operators("attention", _PARAMETERS, _run, _fake, Gradient(_save, _backward))
+ATTENTION_BACKWARD = define_backward(
     "attention_backward",
-    f"(Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool of_bias, bool of_sinks, {_PARAMETERS})"
-    " -> Tensor[]",
+    f"Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, bool of_bias, bool of_sinks, {_PARAMETERS}",
     _run_backward,
     _fake_backward,
+    most=_SINKS + 1,
 )
-ATTENTION_BACKWARD.register_autograd(refuse_double_backward)

@@ -15,7 +15,7 @@ from rapt.problem.audit import audit_append, audit_csr, audit_wanted
 from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import is_leading_columns
 from rapt.problem.options import check_pipeline_name
-from rapt.problem.scalars import integer
+from rapt.problem.scalars import integer, integer_or_symbol
 from rapt.problem.spec import INT32_MAX, MAX_ROWS
 from rapt.problem.tensors import (
     INDEX_DTYPES,
@@ -25,7 +25,7 @@ from rapt.problem.tensors import (
     count_requests,
     refuse_gradients,
 )
-from rapt.problem.tracing import without_guards
+from rapt.problem.tracing import fx_node, without_guards
 
 
 def append_kv(
@@ -44,8 +44,10 @@ def append_kv(
     """Writes each request's new tokens to its last rows in a paged cache, given the metadata of `paged_attention`.
 
     A token is dropped if no request owns it, if it would stand before its request's first row (as in a padding
-    request of length 0), if its request's length is past the table, or if its page is not in the cache. There is no
-    backward pass. Under autocast k and v are cast to the cache's dtype, or to autocast's if the cache is FP8.
+    request of length 0), if its request's length is past the table, or if its page is not in the cache. Under autocast
+    k and v are cast to the cache's dtype, or to autocast's if the cache is FP8.
+
+    A tensor that requires grad is refused at once, since the cache would otherwise keep every step's graph alive.
 
     Args:
         k: The new keys, [tokens, kv_heads, dim].
@@ -65,6 +67,9 @@ def append_kv(
     if not is_traced(k):
         k, v = cast_new_rows(k, v, dtype)
         _write(describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), pipeline)
+        return
+    options = {"q_offsets": q_offsets, "k_scale": k_scale, "v_scale": v_scale, "pipeline": pipeline}
+    if fx_node(append_kv, k, v, k_cache, v_cache, page_table, kv_lens, **options):
         return
     tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
     check_are_tensors(tensors, {"q_offsets": q_offsets})
@@ -138,12 +143,33 @@ def page_table_from_csr(
     Returns:
         (page_table, kv_lens), both int32. Unused entries of the table are 0.
     """
+    if not is_traced(indptr):
+        return _from_csr(indptr, indices, last_page_len, page_size, max_pages)
+    if node := fx_node(page_table_from_csr, indptr, indices, last_page_len, page_size=page_size, max_pages=max_pages):
+        return node[0]
+    check_are_tensors({"indptr": indptr, "indices": indices, "last_page_len": last_page_len}, {})
+    page_size = integer_or_symbol("page_size", page_size, least=1, most=MAX_ROWS)
+    max_pages = None if max_pages is None else integer_or_symbol("max_pages", max_pages, least=0, most=MAX_ROWS)
+    return _FROM_CSR(indptr, indices, last_page_len, page_size, max_pages)
+
+
+def _check_csr(
+    indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int, max_pages: int | None
+) -> tuple[int, int]:
+    """The page size and the table's width."""
     batch = count_requests("indptr", indptr, None)
     device = indptr.device
     entries = check_tensor("indices", indices, INDEX_DTYPES, device, ("pages",)).shape[0]
     check_lengths("last_page_len", last_page_len, batch, device)
     page_size = integer("page_size", page_size, least=1, most=MAX_ROWS)
-    width = entries if max_pages is None else integer("max_pages", max_pages, least=0, most=MAX_ROWS)
+    return page_size, entries if max_pages is None else integer("max_pages", max_pages, least=0, most=MAX_ROWS)
+
+
+def _from_csr(
+    indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int, max_pages: int | None
+) -> tuple[Tensor, Tensor]:
+    page_size, width = _check_csr(indptr, indices, last_page_len, page_size, max_pages)
+    batch, entries, device = last_page_len.shape[0], indices.shape[0], indptr.device
     if audit_wanted(device):
         audit_csr(indptr, last_page_len, entries, page_size, width)
 
@@ -156,3 +182,20 @@ def page_table_from_csr(
     # Clamped so that a page number too large for int32 stays a bad one instead of wrapping into the pool.
     pages = indices.clamp(-1, INT32_MAX).int()[(edges[:-1, None] + column).clamp_(max=entries - 1)]
     return pages.masked_fill_(column >= counts[:, None], 0), kv_lens
+
+
+def _fake_from_csr(
+    indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int, max_pages: int | None
+) -> tuple[Tensor, Tensor]:
+    with without_guards(indptr):
+        _check_csr(indptr, indices, last_page_len, page_size, max_pages)
+    batch, width = last_page_len.shape[0], indices.shape[0] if max_pages is None else max_pages
+    return indptr.new_empty((batch, width), dtype=torch.int32), indptr.new_empty(batch, dtype=torch.int32)
+
+
+_FROM_CSR = define(
+    "page_table_from_csr",
+    "(Tensor indptr, Tensor indices, Tensor last_page_len, SymInt page_size, SymInt? max_pages) -> (Tensor, Tensor)",
+    _from_csr,
+    _fake_from_csr,
+)

@@ -138,6 +138,7 @@ def _with_backward(forward: Explanation, backward: Selection) -> Explanation:
 def _explain_paged(target: str | None, q: Any, **arguments: Any) -> Explanation:
     options = _take_options(arguments)
     (q,) = autocast((q,), arguments["k_cache"])
+    records_gradient((q, *arguments.values(), options.sinks, options.alibi_slopes), options.out, None)
     call = describe_paged(q, **arguments, options=options)
     return _explain_forward(call, options, _hardware(target, call.device))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.ops.differentiation import Gradient
 from rapt.ops.launch import allocate_results, on_device, overwritten, scratch_buffer
 from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
 from rapt.pipelines.auxiliary import MERGE, choose
@@ -13,7 +14,7 @@ from rapt.problem.hardware import device_hardware
 from rapt.problem.merge import Part, check_part_counts, describe_merge
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.tensors import records_gradient, refuse_gradients
-from rapt.problem.tracing import without_guards
+from rapt.problem.tracing import fx_node, without_guards
 from rapt.reference.merge import differentiate_merge
 from rapt.workspace import Workspace, measure
 
@@ -48,6 +49,8 @@ def merge(
     check_part_counts(outs, lses)
     recorded = records_gradient((*outs, *lses), out, workspace)
     if is_traced(outs[0]):
+        if node := fx_node(merge, outs, lses, out=out, workspace=workspace, pipeline=pipeline):
+            return node[0]
         for name, parts in (("outs", outs), ("lses", lses)):
             check_are_tensors({f"{name}[{index}]": part for index, part in enumerate(parts)}, {})
         refuse_gradients({"out": out})
@@ -107,5 +110,6 @@ class _Merge(torch.autograd.Function):
         return None, *of_outs, *of_lses
 
 
-_OPERATORS = define_operators("merge", "Tensor[] outs, Tensor[] lses, str? pipeline", _run, _fake)
-_OPERATORS.pure.register_autograd(_backward, setup_context=_save)
+_OPERATORS = define_operators(
+    "merge", "Tensor[] outs, Tensor[] lses, str? pipeline", _run, _fake, Gradient(_save, _backward)
+)

@@ -15,6 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from rapt.problem.memory import VECTOR_BYTES
+from rapt.problem.tracing import is_traced
 
 Key = tuple[Any, ...]
 
@@ -70,7 +71,8 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
         return GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     expected = _facts(tensors)
-    return lambda *others: _facts(others) == expected
+    # PyTorch's check also fails under a tracer or a transform, whose dispatch keys it compares.
+    return lambda *others: not is_traced(None) and _facts(others) == expected
 
 
 def _facts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from rapt.ops.autocast import autocast
+from rapt.ops.differentiation import Gradient
 from rapt.ops.launch import allocate_results
 from rapt.ops.library import (
     backward_needs_operator,
     call_operator,
     check_are_tensors,
-    define,
+    define_backward,
     define_operators,
     is_traced,
-    refuse_double_backward,
 )
 from rapt.ops.replay import Replays
 from rapt.ops.sparse_launch import allocate_sparse_gradients, run_sparse, run_sparse_backward
@@ -22,7 +22,7 @@ from rapt.problem.options import Options
 from rapt.problem.scalars import integer
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, check_sparse_options, describe_sparse
 from rapt.problem.tensors import records_gradient, refuse_gradients
-from rapt.problem.tracing import without_guards
+from rapt.problem.tracing import fx_node, without_guards
 
 # A call laid flat, as autograd and the dispatcher need it: the fields of `SparseInputs`, then the scalars.
 _PARAMETERS = (
@@ -45,6 +45,8 @@ def attend_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -> 
     inputs = cast_sparse(inputs)
     recorded = records_gradient(inputs[:_DIFFERENTIABLE], options.out, options.workspace)
     if is_traced(inputs.q):
+        if node := fx_node(attend_sparse, inputs, v_dim, options):
+            return node[0][0], node[0][1]
         optional = {"extra_kv": inputs.extra_kv, "sinks": inputs.sinks, "offsets": inputs.offsets}
         check_are_tensors({"q": inputs.q, "kv": inputs.kv, "indices": inputs.indices}, optional)
         refuse_gradients({"out": options.out})
@@ -127,12 +129,11 @@ class _SparseAttention(torch.autograd.Function):
         return _backward(ctx, *gradients)
 
 
-SPARSE = define_operators("sparse_attention", _PARAMETERS, _run, _fake)
-SPARSE.pure.register_autograd(_backward, setup_context=_save)
-SPARSE_BACKWARD = define(
+SPARSE = define_operators("sparse_attention", _PARAMETERS, _run, _fake, Gradient(_save, _backward))
+SPARSE_BACKWARD = define_backward(
     "sparse_attention_backward",
-    f"(Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, {_PARAMETERS}) -> Tensor[]",
+    f"Tensor out, Tensor lse, Tensor? grad_out, Tensor? grad_lse, {_PARAMETERS}",
     _run_backward,
     _fake_backward,
+    most=_DIFFERENTIABLE,
 )
-SPARSE_BACKWARD.register_autograd(refuse_double_backward)

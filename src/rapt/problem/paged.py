@@ -20,7 +20,7 @@ from rapt.problem.call import (
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, Scoring, check_options, window_bounds
 from rapt.problem.spec import Addressing, Lengths, Problem
-from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_addressable, check_tensor, refuse_gradients
+from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_addressable, check_tensor
 
 
 def check_step(
@@ -99,7 +99,6 @@ def describe_paged(
     inputs["page_table"] = page_table
     inputs["tree_mask"] = tree_mask
     inputs["alibi_slopes"] = expand_slopes(options.alibi_slopes, batch, heads, device)
-    refuse_gradients(inputs)
     check_results(options.out, out_shape, inputs, lengths)
     storage = describe_storage(q, k_cache, v_cache, options.out)
     problem = Problem(

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 import torch
+
+from rapt.problem.tracing import is_symbolic, is_traced_size
 
 # Kernels take their scalars as fp32.
 FP32_MAX = torch.finfo(torch.float32).max
@@ -33,8 +36,8 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
-def integer(name: str, value: object, *, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
+def integer(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+    if isinstance(value, bool) or not (isinstance(value, _INTEGERS) or is_traced_size(value, whole=True)):
         raise wrong_type(name, value, "an integer")
     if int(value) < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
@@ -43,8 +46,13 @@ def integer(name: str, value: object, *, least: int, most: int | None = None) ->
     return int(value)
 
 
-def finite_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS):
+def integer_or_symbol(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+    """For an operator's argument. A symbol is left for the real call to check, so that it stays dynamic."""
+    return value if is_symbolic(value) else integer(name, value, least=least, most=most)
+
+
+def finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not (isinstance(value, _NUMBERS) or is_traced_size(value, whole=False)):
         raise wrong_type(name, value, "a Python number")
     try:
         number = float(value)

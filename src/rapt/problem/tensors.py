@@ -16,11 +16,10 @@ FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _is_transformed(tensor: Tensor) -> bool:
-    """The kernels would drop a tangent in silence, and cannot address a wrapped tensor."""
-    if torch._C._are_functorch_transforms_active() and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+def refuse_tangent(name: str, value: object) -> None:
+    """The kernels would drop it in silence."""
+    if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        raise UnsupportedError(f"{name} is under forward-mode differentiation; Rapt has reverse mode only")
 
 
 def check_strided(name: str, tensor: Tensor) -> None:
@@ -29,10 +28,19 @@ def check_strided(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} is a sparse or nested tensor; it must be an ordinary strided one{advice}")
 
 
+def check_are_tensors(required: Mapping[str, object], optional: Mapping[str, object]) -> None:
+    """The dispatcher would refuse these too, but less clearly."""
+    for name, value in {**required, **optional}.items():
+        if isinstance(value, Tensor):
+            check_strided(name, value)
+        elif value is not None or name in required:
+            raise wrong_type(name, value, "a torch.Tensor")
+
+
 def check_addressable(name: str, tensor: Tensor) -> None:
     check_strided(name, tensor)
-    if _is_transformed(tensor):
-        raise UnsupportedError(f"{name} is under forward-mode differentiation or torch.func; use torch.autograd")
+    if forward_ad._current_level >= 0:
+        refuse_tangent(name, tensor)
     if not torch.compiler.is_dynamo_compiling() and not holds_its_values(tensor):
         if type(tensor) is Tensor:
             raise TypeError(f"{name} is a lazy negation or zero, whose values are not in memory; pass its clone()")

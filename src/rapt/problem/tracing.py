@@ -1,21 +1,57 @@
 """What a call may ask of its arguments while PyTorch traces it, and sizes may be symbols."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import Proxy, _symbolic_trace
+from torch.utils._pytree import tree_leaves
 
-from rapt.problem.memory import is_fake
+from rapt.problem.hardware import stand_ins
 
 
 def is_traced(tensor: object) -> bool:
-    """Whether something watches operators, and would miss a kernel launched behind its back."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0 or is_fake(tensor)
+    """Whether a call must take its operator: a tracer or a transform would miss a kernel launched behind its back."""
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or _symbolic_trace._is_fx_tracing_flag
+        or isinstance(tensor, FakeTensor)
+        # Meta tensors have nothing to compute, unless kernels are being compiled for an absent GPU.
+        or (getattr(tensor, "is_meta", False) is True and not stand_ins)
+    )
+
+
+def fx_node(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any] | None:
+    """Records a whole call for `torch.fx.symbolic_trace`, if an argument is its proxy.
+
+    A proxy has no truth value, so the result comes in a tuple.
+    """
+    if is_dynamo_compiling():
+        return None
+    for leaf in tree_leaves((args, kwargs)):
+        if isinstance(leaf, Proxy):
+            torch.fx.node.has_side_effect(function)  # a call that writes to a cache or to `out` is not dead code
+            return (leaf.tracer.create_proxy("call_function", function, args, kwargs),)
+    return None
+
+
+def is_traced_size(value: object, *, whole: bool) -> bool:
+    """`torch.jit.trace` gives sizes, and numbers made of them, as tensors. It warns when one is read as a constant."""
+    if not isinstance(value, torch.Tensor) or not torch.jit.is_tracing():
+        return False
+    return value.ndim == 0 and not value.requires_grad and not (whole and value.is_floating_point())
 
 
 def is_symbolic(value: object) -> bool:
     """Whether `value` is an integer that follows a dynamic size. Dynamo shows those to Python as plain ones."""
-    if not torch.compiler.is_dynamo_compiling():
+    if not is_dynamo_compiling():
         return isinstance(value, torch.SymInt)
     from torch.fx.experimental.symbolic_shapes import has_static_value
 

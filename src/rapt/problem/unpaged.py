@@ -1,6 +1,6 @@
 """Describes any call that has a backward pass, whatever its layout, and that backward pass."""
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -65,11 +65,15 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
     return lengths
 
 
+def refuse_learned_slopes() -> NoReturn:
+    raise UnsupportedError(
+        "alibi_slopes requires grad, but the slopes have no gradient; detach them, or learn a bias instead"
+    )
+
+
 def attention_records_gradient(inputs: Inputs, options: Options) -> bool:
     if requires_grad(options.alibi_slopes) and torch.is_grad_enabled():
-        raise UnsupportedError(
-            "alibi_slopes requires grad, but the slopes have no gradient; detach them, or learn a bias instead"
-        )
+        refuse_learned_slopes()
     return records_gradient((*inputs.tensors, options.bias, options.sinks), options.out, options.workspace)
 
 

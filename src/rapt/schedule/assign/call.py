@@ -1,6 +1,6 @@
 """The public call: checks the arguments, allocates the result and picks the kernels or their host version."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,11 +8,19 @@ from torch import Tensor
 from rapt.problem.audit import audit_wanted
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import INTERPRETER, device_hardware
-from rapt.problem.scalars import check_choice, check_flag, integer
+from rapt.problem.scalars import check_choice, check_flag, integer, integer_or_symbol
 from rapt.problem.spec import INT32_MAX
-from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_offsets, check_tensor, count_requests
+from rapt.problem.tensors import (
+    INDEX_DTYPES,
+    check_are_tensors,
+    check_lengths,
+    check_offsets,
+    check_tensor,
+    count_requests,
+)
+from rapt.problem.tracing import fx_node, is_traced, without_guards
 from rapt.schedule.assign.host import assign_on_host
-from rapt.schedule.assign.records import Job, LengthSource, TileAssignment
+from rapt.schedule.assign.records import Job, LengthSource, TileAssignment, most_tiles
 
 # Kernels index in int32, and may look a block or a tile beyond the last entry.
 MAX_COUNT = 2**30
@@ -53,8 +61,23 @@ def assign_tiles(
     Negative lengths count as 0, and a batch of more than `max_tokens` query rows leaves every bucket empty.
     With RAPT_CHECK=1 the call synchronises and raises `ValueError` for either.
     """
+    tensors = (q_offsets, kv_offsets, q_lens, kv_lens)
+    counts = {"max_tokens": max_tokens, "num_heads": num_heads, "tile_size": tile_size, "num_buckets": num_buckets}
     check_flag("causal", causal)
     check_choice("policy", policy, ("parallel", "greedy"))
+    if not is_traced(q_lens if q_offsets is None else q_offsets):
+        return _run(*tensors, *counts.values(), causal, policy)
+    options = {"q_lens": q_lens, "kv_lens": kv_lens, "causal": causal, "policy": policy}
+    if node := fx_node(assign_tiles, q_offsets, kv_offsets, **counts, **options):
+        return node[0]
+    required = {"q_offsets": q_offsets} if q_lens is None else {}
+    check_are_tensors(required, dict(zip(("q_offsets", "kv_offsets", "q_lens", "kv_lens"), tensors, strict=True)))
+    numbers = [integer_or_symbol(name, count, least=int(name != "max_tokens")) for name, count in counts.items()]
+    return TileAssignment(*_ASSIGN_TILES(*tensors, *numbers, causal, policy))
+
+
+def _describe(*flat: Any) -> Job:
+    q_offsets, kv_offsets, q_lens, kv_lens, max_tokens, num_heads, tile_size, num_buckets, causal, policy = flat
     if q_offsets is None and q_lens is not None:
         batch, device = len(check_tensor("q_lens", q_lens, INDEX_DTYPES, None, ("batch",))), q_lens.device
     else:
@@ -76,9 +99,25 @@ def assign_tiles(
             f"max_tokens={max_tokens}, num_heads={num_heads} and tile_size={tile_size} allow {job.capacity} tiles; "
             f"there must be at most {MAX_COUNT}"
         )
+    return job
+
+
+def _run(*flat: Any) -> TileAssignment:
+    job = _describe(*flat)
+    device = job.q.values.device
     if audit_wanted(device):
         _audit(job)
     return _assign(job, device)
+
+
+def _fake(*flat: Any) -> tuple[Tensor, ...]:
+    q_offsets, _, q_lens, _, max_tokens, num_heads, tile_size, num_buckets, _, _ = flat
+    source = q_offsets if q_lens is None else q_lens
+    with without_guards(source):
+        _describe(*flat)
+    batch = source.shape[0] - 1 if q_lens is None else source.shape[0]
+    capacity = most_tiles(batch, max_tokens, num_heads, tile_size, torch.sym_min)
+    return tuple(source.new_empty(size, dtype=torch.int32) for size in (num_buckets + 1, capacity, capacity, capacity))
 
 
 def _length_source(
@@ -122,3 +161,15 @@ def _assign(job: Job, device: torch.device) -> TileAssignment:
     else:
         assign_on_host(job, result)
     return result
+
+
+# Integers have no gradient, so PyTorch's own kind of operator will do.
+_ASSIGN_TILES = torch.library.custom_op(
+    "rapt::assign_tiles",
+    lambda *flat: tuple(_run(*flat)),
+    mutates_args=(),
+    schema="(Tensor? q_offsets, Tensor? kv_offsets, Tensor? q_lens, Tensor? kv_lens, SymInt max_tokens, "
+    "SymInt num_heads, SymInt tile_size, SymInt num_buckets, bool causal, str policy) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
+_ASSIGN_TILES.register_fake(_fake)

@@ -1,5 +1,6 @@
 """What `assign_tiles` is asked and what it returns."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -43,6 +44,10 @@ class Job(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The most tiles there can be: a request's first row opens a tile, and so does every `tile_size`-th after."""
-        requests = min(self.batch, self.max_tokens)
-        return self.num_heads * (requests + (self.max_tokens - requests) // self.tile_size) if requests else 0
+        return most_tiles(self.batch, self.max_tokens, self.num_heads, self.tile_size)
+
+
+def most_tiles(batch: int, max_tokens: int, heads: int, tile_size: int, least: Callable[[int, int], int] = min) -> int:
+    """A request's first row opens a tile, and so does every `tile_size`-th after. Symbols need a `least` of theirs."""
+    requests = least(batch, max_tokens)
+    return heads * (requests + (max_tokens - requests) // tile_size) * least(requests, 1)
