@@ -44,6 +44,17 @@ def test_another_card_is_compared_by_ratio_and_another_shape_not_at_all(tmp_path
     assert regressions(tmp_path, then, make_run({"a": 999}, shape=replace(SMALL, dim=32))) == []
 
 
+def test_between_cards_a_peer_that_only_one_run_had_is_left_out(tmp_path):
+    def with_peers(card, **times):
+        base = make_run({"a": 50}, card)
+        ours, peers = base.results[0].entries[0], [Entry(name, True, time_us=us) for name, us in times.items()]
+        return replace(base, results=[replace(base.results[0], entries=[ours, *peers])])
+
+    then = with_peers("other", fa3=100.0)
+    assert regressions(tmp_path, then, with_peers("cpu", **{"fi-fa3": 100.0, "flash-attn-3": 40.0})) == []
+    assert regressions(tmp_path, then, with_peers("cpu", **{"fi-fa3": 80.0, "flash-attn-3": 40.0})) == ["dense/a"]
+
+
 def test_the_releases_results_compare_with_todays_cases():
     stored = read_record(Path(__file__).parents[1] / "docs" / "performance" / "h100.json")
     ours = {key: figures for key, figures in stored.figures.items() if key.entry == "rapt"}

@@ -1,10 +1,12 @@
 """The performance page's generator, on made-up runs of the real cases."""
 
+import errno
 import random
 import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -144,6 +146,31 @@ def test_absent_and_unknown_suites_are_said(whole_run, tmp_path):
     assert "| `1k-full` | 100.0 |" in section(page, "`novel`")
     lacking = section(page, "What has no figures")
     assert all(text in lacking for text in ("stopped early", "`dense/4k-full`", "`paged`"))
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "raised"),
+    [
+        ("matplotlib.figure.Figure.draw", KeyboardInterrupt, KeyboardInterrupt),
+        ("os.fsync", OSError(errno.ENOSPC, "No space left on device"), SystemExit),
+    ],
+)
+def test_the_old_page_and_plots_outlast_a_failure(whole_run, target, fault, raised, tmp_path, monkeypatch):
+    results = saved(replace(whole_run, results=whole_run.results[:1]), tmp_path)
+    old = [tmp_path / name for name in ("page.md", *(f"{plot}.svg" for plot in PLOTS))]
+    for path in old:
+        path.write_text("old")
+    monkeypatch.setattr(target, Mock(side_effect=fault))
+    with pytest.raises(raised):
+        main([str(results), str(old[0])])
+    assert {path: path.read_text() for path in tmp_path.iterdir() if path != results} == dict.fromkeys(old, "old")
+
+
+def test_the_page_does_not_replace_the_results(whole_run, tmp_path, capsys):
+    path = saved(replace(whole_run, results=whole_run.results[:1]), tmp_path)
+    with pytest.raises(SystemExit):
+        main([str(path), str(path)])
+    assert "would be lost" in capsys.readouterr().err and len(read_run(path).results) == 1
 
 
 @pytest.mark.parametrize(("old", "new"), [("{", "["), ('"ceilings"', '"other"'), ('"heads"', '"horns"')])

@@ -49,19 +49,27 @@ def test_bad_lengths_name_the_option(text):
         parse_lengths("--kv-lens", text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("text", ["4,5,,6", "4, 5, , 6", "4;5;;6", "4\t5\t\t6", '4,5,"",6', "[4,5,,6]", "4 5 ''"])
+def test_an_empty_cell_is_named(text):
+    with pytest.raises(ValueError, match="--kv-lens has an empty cell after entry 2, '5'"):
+        parse_lengths("--kv-lens", text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     "text",
     [
         "128k 77, 77\n",
-        "131072\r\n 77 \r\n\r\n77",
+        "\r\n131072\r\n 77 \r\n77\r\n\r\n",
+        "keys;;\n131072;;\n77;;\n\n# the last\n77;;\n;;\n",
+        "131072,77,77,,\n",
         "# one step\r131072  # the long one\r2x77\r",
         '"Länge"\r\n"131072";\r\n77;\r\n77;\r\n',
         "[\n  131072, 77,\n  77\n]\n",
         "seq_len_v2\n131072\n77\n77\n",
         "1.310720000000000000e+05\n7.7e+01\n7.7e+01\n",
     ],
-    ids=["typed", "column", "comments", "spreadsheet", "json", "numbered-name", "numpy"],
+    ids=["typed", "column", "padded-column", "padded-row", "comments", "spreadsheet", "json", "numbered-name", "numpy"],
 )
 def test_lengths_as_people_save_them(text, encoding, tmp_path):
     (path := tmp_path / "my lengths.txt").write_bytes(text.encode(encoding))
@@ -78,6 +86,14 @@ def test_a_comma_in_a_json_list_is_no_thousands_separator(tmp_path):
     [
         (b"", "no lengths"),
         (b"\x89PNG\r\n\x1a\n", "not text"),
+        ("5\n6\n".encode("utf-16"), "not text in UTF-8; save it"),
+        (b"5\n\n6\n", "line 2 of lengths.csv is an empty cell"),
+        (b"keys\r\n\r\n5\r\n6\r\n", "line 2 of lengths.csv is an empty cell"),
+        (b"5;\n6;\n;\n7;\n", "line 3 of lengths.csv is an empty cell"),
+        (b'5\n6\n""\n', "line 3 of lengths.csv has an empty cell"),
+        (b"5,6,,7\n", "line 1 of lengths.csv has an empty cell after entry 2, '6'"),
+        (b",5,6\n", "empty cell at its start"),
+        (b"[5,\n,\n6]\n", "empty cell after entry 1, '5'"),
         (b"5\n6\nseven\n", "line 3"),
         (b"5\n#N/A\n6\n", "line 2"),
         (b"NaN\n5\n6\n", "line 1"),
@@ -89,9 +105,10 @@ def test_a_comma_in_a_json_list_is_no_thousands_separator(tmp_path):
         (b"[[1, 200],\n [3, 400]]", "several lists"),
     ],
 )
-def test_a_bad_file_gets_one_line_with_the_cause(content, cause, tmp_path, capsys):
-    (path := tmp_path / "lengths.csv").write_bytes(content)
-    assert run(["plan", "--kv-lens", f"@{path}"]) == 2
+def test_a_bad_file_gets_one_line_with_the_cause(content, cause, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lengths.csv").write_bytes(content)
+    assert run(["plan", "--kv-lens", "@lengths.csv"]) == 2
     message = capsys.readouterr().err
     assert message.count("\n") == 1 and cause in message
 

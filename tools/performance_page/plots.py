@@ -1,8 +1,8 @@
 """The page's plots. matplotlib is imported only to draw them."""
 
+import io
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rapt.bench.cases import Measure
@@ -90,13 +90,17 @@ PLOTS = {
 }
 
 
-def draw_plots(run: Run, folder: Path) -> None:
+def draw_plots(run: Run) -> dict[str, bytes]:
+    """Each plot's file name and contents."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    files = {}
     for name, plot in PLOTS.items():
         if results := plot.results(run):
             with rc_context(_STYLE):
                 figure = Figure(layout="constrained")
                 plot.draw(figure, run, results)
-                figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+                figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+            files[f"{name}.svg"] = picture.getvalue()
+    return files

@@ -10,13 +10,10 @@ import torch
 
 from rapt.bench.cases import Case, Measure, Task
 from rapt.bench.compare import read_record
-from rapt.bench.results import Ceilings, Entry, Result, Run, Status
+from rapt.bench.results import STORED_NAMES, Ceilings, Entry, Result, Run, Status
 from rapt.bench.runner import INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
 from rapt.bench.suites import all_cases
 from rapt.problem.spec import Addressing
-
-# Files of the first release have these names for FlashInfer's kernels.
-_STORED_NAMES = {"fa2": "fi-fa2", "fa3": "fi-fa3"}
 
 
 def read_run(path: Path) -> Run:
@@ -39,7 +36,7 @@ def _result(saved: dict[str, Any]) -> Result:
 
 def _entry(saved: dict[str, Any]) -> Entry:
     entry = Entry(**{field.name: saved[field.name] for field in fields(Entry)})
-    return replace(entry, name=_STORED_NAMES.get(entry.name, entry.name), status=Status(entry.status))
+    return replace(entry, name=STORED_NAMES.get(entry.name, entry.name), status=Status(entry.status))
 
 
 def _shape(saved: dict[str, Any]) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rapt.bench.results import FORMAT_VERSION, Run, Status
+from rapt.bench.results import FORMAT_VERSION, STORED_NAMES, Run, Status
+from rapt.bench.workload import family
 
 # Two timings of one kernel differ by up to 3%.
 NOISE = 0.05
@@ -25,7 +26,17 @@ class Figures(NamedTuple):
     shape: dict[str, Any]
     status: str
     cost: float | None  # microseconds or bytes
-    ratio: float | None
+    peer_costs: dict[str, float]  # of the peers that were right on its case
+
+    @property
+    def ratio(self) -> float | None:
+        return min(self.peer_costs.values()) / self.cost if self.cost and self.peer_costs else None
+
+    def with_peers_of(self, other: "Figures") -> "Figures":
+        """A stronger peer that only one run had says nothing of a change in Rapt."""
+        return self._replace(
+            peer_costs={name: cost for name, cost in self.peer_costs.items() if name in other.peer_costs}
+        )
 
 
 class Record(NamedTuple):
@@ -73,14 +84,17 @@ def read_record(path: Path) -> Record:
 
 
 def changes(earlier: Record, run: Run) -> list[Change]:
-    """For the entries that both have, at the same shape. Between cards only the ratios to the peers compare."""
+    """For the entries that both have, at the same shape. Between cards only ratios to common peers compare."""
     current = _record(json.loads(run.to_text()))
     found = []
     for key, now in current.figures.items():
         then = earlier.figures.get(key)
         # A later release may describe a shape with more fields.
         if then is not None and all(now.shape.get(name) == value for name, value in then.shape.items()):
-            worse, better = (now.cost, then.cost) if earlier.card == current.card else (then.ratio, now.ratio)
+            worse, better = now.cost, then.cost
+            if earlier.card != current.card:
+                then, now = then.with_peers_of(now), now.with_peers_of(then)
+                worse, better = then.ratio, now.ratio
             found.append(Change(key, then, now, worse / better if worse and better else None))
     return found
 
@@ -94,12 +108,17 @@ def _figures(document: dict[str, Any]) -> Iterator[tuple[Key, Figures]]:
     for at, result in _objects(document, "", "results"):
         case, measure = (_field(result, at, name, str) for name in ("case", "measure"))
         shape = _field(result, at, "shape", dict)
+        ours, peer_costs = {}, {}
         for where, entry in _objects(result, at, "entries"):
+            name, status = (_field(entry, where, field, str) for field in ("name", "status"))
+            time_us, peak, _ = (_figure(entry, where, field) for field in ("time_us", "peak_bytes", "ratio"))
+            cost = (time_us or peak) if status == Status.OK else None
             if not _field(entry, where, "is_peer", bool):
-                name, status = (_field(entry, where, field, str) for field in ("name", "status"))
-                time_us, peak, ratio = (_figure(entry, where, field) for field in ("time_us", "peak_bytes", "ratio"))
-                cost = (time_us or peak) if status == Status.OK else None
-                yield Key(case, measure, name), Figures(shape, status, cost, ratio)
+                ours[name] = status, cost
+            elif cost:
+                peer_costs[family(STORED_NAMES.get(name, name))] = cost
+        for name, (status, cost) in ours.items():
+            yield Key(case, measure, name), Figures(shape, status, cost, peer_costs)
 
 
 def _objects(parent: Mapping[str, Any], where: str, name: str) -> Iterator[tuple[str, dict[str, Any]]]:

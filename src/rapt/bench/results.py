@@ -16,6 +16,8 @@ from rapt.bench.cases import Measure, Task
 from rapt.bench.workload import AnyCase
 
 FORMAT_VERSION = 1
+# Files of the first release have these names for FlashInfer's kernels.
+STORED_NAMES = {"fa2": "fi-fa2", "fa3": "fi-fa3"}
 
 
 class Status(StrEnum):

@@ -21,14 +21,16 @@ from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import select_cases
 from rapt.bench.workload import AnyCase, Workload
+from rapt.cli.bench_file import ResultFile
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
-from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say, write_file
+from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.pipelines.catalog import PIPELINES
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
 PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."
 PEER_HELP = "Time only this peer, of those that --list names. Repeat it, or use wildcards: 'flash-attn-*'."
+JSON_HELP = "Write the results here. A file that exists is replaced only once the run is complete."
 COMPARE_HELP = "Show regressions against this file, which an earlier run wrote with --json."
 
 
@@ -39,7 +41,7 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Time the peers too.")] = True,
     invariant: Annotated[bool, typer.Option(help="Time invariant=True too, on paged cases.")] = True,
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Write the results here, after each case.")] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", help=JSON_HELP)] = None,
     compare: Annotated[Path | None, typer.Option(help=COMPARE_HELP)] = None,
 ) -> None:
     """Check and time Rapt and its peers on this machine's GPU."""
@@ -105,7 +107,23 @@ def _check_pipelines(names: Sequence[str]) -> None:
 def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_path: Path | None) -> bool:
     """Prints each suite as it ends, or as far as it got. True unless Rapt was wrong or failed somewhere."""
     print_heading(run)
-    _save(run, json_path)
+    file = ResultFile(json_path) if json_path else None
+    try:
+        _run_suites(run, cases, settings, file)
+        run.is_complete = True
+        if file:
+            file.save_complete(run)
+    except BaseException:
+        if file and file.progress_path.exists():
+            say(f"\nThe results so far are in {file.progress_path}")
+        raise
+    if file:
+        say(f"\nWrote {file.path}")
+    ours = (entry for result in run.results for entry in result.entries if not entry.is_peer)
+    return not any(entry.status in (Status.WRONG, Status.FAILED) for entry in ours)
+
+
+def _run_suites(run: Run, cases: Sequence[AnyCase], settings: Bench, file: ResultFile | None) -> None:
     for suite in dict.fromkeys(case.suite for case in cases):
         suite_start = len(run.results)
         try:
@@ -116,7 +134,8 @@ def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_pat
                     progress.update(bar, description=case.name, refresh=True)
                     run.results += run_case(case, settings)
                     gc.freeze()  # each case ends in a collection, which need not walk the imported libraries again
-                    _save(run, json_path)
+                    if file:
+                        file.save_progress(run)
                     progress.advance(bar)
         except torch.AcceleratorError as error:
             cause = str(error).splitlines()[0]
@@ -125,12 +144,6 @@ def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_pat
         finally:
             gc.unfreeze()
             print_suite(run.results[suite_start:], run.ceilings)
-    run.is_complete = True
-    _save(run, json_path)
-    if json_path:
-        say(f"\nWrote {json_path}")
-    ours = (entry for result in run.results for entry in result.entries if not entry.is_peer)
-    return not any(entry.status in (Status.WRONG, Status.FAILED) for entry in ours)
 
 
 def _progress_bar() -> Progress:
@@ -138,8 +151,3 @@ def _progress_bar() -> Progress:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     # No refresh thread: it would take the interpreter lock in the middle of host timings.
     return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
-
-
-def _save(run: Run, path: Path | None) -> None:
-    if path is not None:
-        write_file(path, run.to_text())

@@ -1,14 +1,12 @@
 """Lengths and shapes as people type or save them."""
 
-import json
-import os
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from itertools import groupby
-from pathlib import Path
+from itertools import groupby, islice
 
 from rapt.bench.cases import Shape
+from rapt.cli.lengths_file import Saved, read_lengths_file
 from rapt.pipelines.tables import DTYPES
 from rapt.problem.spec import MAX_ROWS, Addressing
 
@@ -23,20 +21,28 @@ _TERM = re.compile(r"(?:(?P<count>\d{1,9})x)?(?P<number>\d+(?:\.\d+)?(?:e[+-]?\d
 _THOUSANDS = re.compile(r"(?<![\w.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\w)")
 # As spreadsheets write thousands: in a quoted cell, or with a space that nobody types between two numbers.
 _GROUPED_NUMBER = re.compile(r'"\d{1,3}(?:[, ]\d{3})+"|\b\d{1,3}(?:[\u00a0\u2009\u202f]\d{3})+\b')
-# Neither may swallow a missing value, such as a spreadsheet's #N/A.
-_COMMENT = re.compile(r"#(\s.*|$)")
-_COLUMN_NAME = re.compile(r"[\"']?(?!(nan|inf|n/?a|null|none)\b)([^\W\d][^\d,;\t]*|[^\W\d]{2}\w*[\"']?)", re.IGNORECASE)
-_JSON_LIST = re.compile(r"\s*\[\s*[1-9]\d*(\s*,\s*(0|[1-9]\d*))*\s*\]\s*")
+# Quotes around nothing, a separator that follows another or the start, or two tabs.
+_EMPTY_CELL = re.compile(r"""(?<!\w)("\s*+"|'\s*+')(?!\w)|(^|[,;\[(])\s*+[,;]|(?<=\S) *+\t *+\t""")
+_NUMBER = re.compile(r"\d[^\s,;+]*")
 
 
 def parse_lengths(option: str, text: str) -> list[int]:
     """'128k, 3 x 1k 77' is [131072, 1024, 1024, 1024, 77], and '@name' stands for the lengths in that file."""
     lengths: list[int] = []
-    for where, line in _saved_lines(option, text[1:]) if text.startswith("@") else [(option, text)]:
-        for term in _terms(where, line):
+    lines, is_column = read_lengths_file(option, text[1:]) if text.startswith("@") else Saved([(option, text)], False)
+    too_many = ValueError(f"{option} has more than {MAX_REQUESTS:,} lengths")
+    # Parsing a file's worth takes many seconds, so first a rough count: a term such as '3 x 1k' has two numbers.
+    numbers = (number for _, line in lines for number in _NUMBER.finditer(line))
+    if len(lines) > MAX_REQUESTS or any(islice(numbers, 2 * MAX_REQUESTS, None)):
+        raise too_many
+    for where, line in lines:
+        terms = _terms(where, line)
+        if is_column and len(terms) > 1:
+            raise ValueError(f"{where} has {_quoted(line)}; put one length on each line, or all on one line")
+        for term in terms:
             count, length = _run_of(where, term)
             if len(lengths) + count > MAX_REQUESTS:
-                raise ValueError(f"{option} has more than {MAX_REQUESTS:,} lengths")
+                raise too_many
             lengths += [length] * count
     if not lengths:
         raise ValueError(f"{option} has no lengths; write some such as 777, 128k or 127x1k")
@@ -50,39 +56,23 @@ def parse_length(option: str, text: str) -> int:
     return length
 
 
-def _saved_lines(option: str, name: str) -> list[tuple[str, str]]:
-    """A file's lines, less comments and a column's name, each after the words that say where it is."""
-    try:
-        saved = Path(os.path.expanduser(name)).read_bytes()
-        text = saved.decode(json.detect_encoding(saved))
-    except OSError as error:
-        raise ValueError(f"{option} names the file {name!r}, which cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{option} names the file {name!r}, which is not text in UTF-8 or UTF-16") from error
-    if _JSON_LIST.fullmatch(text):
-        text = text.replace(",", ", ")  # none of these can separate thousands
-    stripped = enumerate((_COMMENT.sub("", line).strip().rstrip(",;") for line in text.splitlines()), start=1)
-    lines = [(f"{option}: line {number} of {name}", line) for number, line in stripped if line]
-    is_column = len(lines) > 1
-    if lines and _COLUMN_NAME.fullmatch(lines[0][1]):
-        del lines[0]
-    # A table's other columns would be taken for lengths.
-    if sum(line.count("[") for _, line in lines) > 1:
-        raise ValueError(f"{option} names the file {name!r}, which holds several lists; it must hold one")
-    if is_column and lines and not lines[0][1].startswith("["):
-        for where, line in lines:
-            if len(_terms(where, line)) > 1:
-                raise ValueError(f"{where} has {_quoted(line)}; put one length on each line, or all on one line")
-    return lines
+def _refuse_empty_cell(where: str, text: str) -> None:
+    """Separators after the last length are only padding."""
+    if empty := _EMPTY_CELL.search(text.rstrip(",;]) \t\r\n")):
+        earlier = [cell for cell in _SEPARATORS.split(text[: empty.start()]) if cell]
+        place = f" after entry {len(earlier)}, {_quoted(earlier[-1])}" if earlier else " at its start"
+        raise ValueError(f"{where} has an empty cell{place}; give its length or delete it")
 
 
 def _terms(where: str, text: str) -> list[str]:
+    _refuse_empty_cell(where, text)
     if one_number := _GROUPED_NUMBER.search(text):
         raise ValueError(f"{where} has {_quoted(one_number[0])}; write a length with nothing between its thousands")
     plain = " ".join(re.sub(r"(?<=\d)_(?=\d)|\N{BYTE ORDER MARK}", "", text.lower()).split())
+    has_spaces = re.search(r"\w[,;]? \d", plain)
     for grouped in _THOUSANDS.findall(plain):
         # Alone, 100,200 is two lengths. But 16,384 is round, and beside a space a comma is unlikely to be a separator.
-        if ",0" in grouped or int(grouped.replace(",", "")) % 1024 == 0 or re.search(r"\w[,;]? \d", plain):
+        if ",0" in grouped or int(grouped.replace(",", "")[-10:]) % 1024 == 0 or has_spaces:
             raise ValueError(
                 f"{where} has {_quoted(grouped)}; write one length without commas, or several with a space after each"
             )

@@ -3,11 +3,14 @@
 import io
 import statistics
 import textwrap
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from rapt.cli.output import CommandError, write_file
 from rapt.schedule.host_planner import Item
 
+MOST_BOXES_A_BAR = 200
 # By (is_stream, is_split); the colours stay distinct for colour-blind readers.
 STYLES = {
     (False, False): ("bound by arithmetic", "#0072b2"),
@@ -26,6 +29,14 @@ def check_plot_file(path: Path) -> None:
         raise CommandError(f"--plot is {path}; it must end in a picture format such as .png, .svg or .pdf")
 
 
+def _segments(items: list[Item]) -> list[tuple[tuple[bool, bool], int]]:
+    """Each box's style and height. Items too thin to tell apart are joined, or a large batch would take gigabytes."""
+    style_of = attrgetter("is_stream", "is_split")
+    if len(items) <= MOST_BOXES_A_BAR:
+        return [(style_of(item), item.cost) for item in items]
+    return [(style, sum(item.cost for item in alike)) for style, alike in groupby(items, style_of)]
+
+
 def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
     """One bar a worker, with its items stacked in the order in which it runs them."""
     from matplotlib.collections import PolyCollection
@@ -35,10 +46,10 @@ def draw_loads(workers: list[list[Item]], title: str, path: Path) -> None:
     loads = []
     for worker, items in enumerate(workers):
         left, right, bottom = worker - 0.45, worker + 0.45, 0
-        for item in items:
-            top = bottom + item.cost
+        for style, cost in _segments(items):
+            top = bottom + cost
             corners = [(left, bottom), (right, bottom), (right, top), (left, top)]
-            boxes.setdefault((item.is_stream, item.is_split), []).append(corners)
+            boxes.setdefault(style, []).append(corners)
             bottom = top
         loads.append(bottom)
 

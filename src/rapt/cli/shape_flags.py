@@ -7,7 +7,7 @@ import torch
 import typer
 
 from rapt.bench.cases import Shape
-from rapt.cli.lengths import parse_length, parse_lengths
+from rapt.cli.lengths import MAX_REQUESTS, parse_length, parse_lengths
 from rapt.pipelines.tables import DTYPES
 from rapt.problem.hardware import TARGETS, Hardware, device_hardware, named_hardware
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Addressing
@@ -91,6 +91,8 @@ def _request_lengths(
     kind: Addressing, q_text: str | None, kv_text: str, repeats: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     kv_lens = parse_lengths("--kv-lens", kv_text)
+    if (requests := len(kv_lens) * repeats) > MAX_REQUESTS:
+        raise ValueError(f"--kv-lens and --batch make {requests:,} requests; a batch may have up to {MAX_REQUESTS:,}")
     if q_text is not None:
         q_lens = parse_lengths("--q-lens", q_text)
     else:
@@ -106,6 +108,6 @@ def _request_lengths(
             if q_len > kv_len:
                 raise ValueError(f"request {index} has {q_len} new tokens but {kv_len} keys; --kv-lens counts them too")
     for option, lengths in (("--q-lens", q_lens), ("--kv-lens", kv_lens)):
-        if max(sum(lengths), len(lengths)) * repeats > MAX_ROWS:
+        if sum(lengths) * repeats > MAX_ROWS:
             raise ValueError(f"{option} adds up to more than {MAX_ROWS:,} tokens over the batch")
     return tuple(q_lens) * repeats, tuple(kv_lens) * repeats

@@ -16,6 +16,7 @@ from rapt.problem.spec import MAX_HEAD_DIM, Addressing, Band, Problem
 FORMAT = "rapt-tuning"
 FORMAT_VERSION = 1
 VARIABLE = "RAPT_TUNING"
+LARGEST_FILE_BYTES = 64 << 20
 SHIPPED = Path(__file__).parent / "tuned"
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -157,9 +158,14 @@ def checked_tiles(path: Path, table: Table, pipelines: Sequence[Pipeline], hardw
 
 def read_table(path: Path) -> Table:
     try:
-        stored = json.loads(path.read_bytes())  # which detects the encoding, and skips a byte order mark
+        with path.open("rb") as file:
+            saved = file.read(LARGEST_FILE_BYTES + 1)
     except OSError as error:
         raise ValueError(f"the tuning table {path} cannot be read: {error.strerror}") from error
+    if len(saved) > LARGEST_FILE_BYTES:
+        raise _unusable(path, f"it is over {LARGEST_FILE_BYTES >> 20} MiB, which no table is")
+    try:
+        stored = json.loads(saved)  # given bytes, it follows a byte order mark
     except (ValueError, RecursionError) as error:
         raise _unusable(path, f"it is not JSON ({error})") from error
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
