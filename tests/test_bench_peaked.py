@@ -55,9 +55,14 @@ def test_a_rounded_top_weight_passes_on_unit_normals_and_is_caught_beside_a_sink
 
 
 @pytest.mark.training
-def test_rounding_in_fp32_does_not_fail_rows_whose_gradients_all_but_vanish():
-    inputs = make_inputs(dense(1, 2048, 1, causal=True, sink_gap=21.0), CPU, seed=2)
-    assert GradientReference(inputs).check(fused_gradients(inputs, stale_max=False)).fault is None
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("length", "gap"), [(512, 18.0), (1024, 21.0)])
+def test_a_sound_fused_kernel_passes_by_a_margin_and_a_faulty_one_fails_on_any_data(length, gap, seed):
+    inputs = make_inputs(dense(1, length, 1, causal=True, sink_gap=gap), CPU, seed)
+    reference = GradientReference(inputs)
+    error, fault = reference.check(fused_gradients(inputs, stale_max=False))
+    assert fault is None and error < 0.6 * max(reference.tolerances)
+    assert reference.check(fused_gradients(inputs, stale_max=True)).fault
 
 
 def test_errors_are_printed_and_saved(capsys, tmp_path):

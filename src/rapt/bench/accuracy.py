@@ -72,6 +72,12 @@ def _attend(inputs: Inputs, request: int, rows: list[int], dtype: torch.dtype) -
 
 def plain_attention(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Some rows of a request, whose queries are `q`, against all its keys. Each tensor is [tokens, heads, dim]."""
+    weights = plain_scores(inputs, request, rows, q, k).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+
+
+def plain_scores(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor) -> Tensor:
+    """The masked scores of `plain_attention`, as [kv_heads, group, rows, keys]."""
     shape = inputs.shape
     scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k) * shape.dim**-0.5
     if shape.softcap is not None:
@@ -80,8 +86,7 @@ def plain_attention(inputs: Inputs, request: int, rows: list[int] | slice, q: Te
         scores = scores + inputs.bias[0, 0, rows].to(q.dtype)
     first, end = (bound[rows, None].to(q.device) for bound in shape.visible_keys(request))
     keys = torch.arange(len(k), device=q.device)
-    weights = scores.masked_fill((keys < first) | (keys >= end), -torch.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+    return scores.masked_fill((keys < first) | (keys >= end), -torch.inf)
 
 
 def check_tile_assignment(shape: Shape, tile_size: int, assignment: Any) -> Verdict:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from rapt.bench.accuracy import Verdict, plain_attention
+from rapt.bench.accuracy import Verdict, plain_attention, plain_scores
 from rapt.bench.inputs import Inputs
 
 NAMES = ("dq", "dk", "dv")
@@ -26,7 +26,13 @@ class GradientReference:
         self._places = [(shape.q_lens.index(max(shape.q_lens)), 0), (shape.batch - 1, shape.kv_heads - 1)]
         self._exact = [self._differentiate(inputs, *place, torch.float64) for place in self._places]
         plain = [self._differentiate(inputs, *place, shape.dtype) for place in self._places]
-        self.tolerances = [2 * error + 2 * torch.finfo(shape.dtype).eps for error in self._worst_errors(plain)]
+        errors = self._worst_errors(plain)
+        if shape.sink_gap is not None:
+            # Any fused kernel takes delta = dO·O from the 16-bit output. Beside a sink, that can cost more than all of
+            # plain PyTorch's roundings do.
+            fused = [self._differentiate(inputs, *place, torch.float64, round_output=True) for place in self._places]
+            errors = list(map(max, errors, self._worst_errors(fused)))
+        self.tolerances = [2 * error + 2 * torch.finfo(shape.dtype).eps for error in errors]
 
     def check(self, gradients: Sequence[Tensor]) -> Verdict:
         """`gradients` is (dq, dk, dv), each [..., heads, dim]."""
@@ -52,7 +58,9 @@ class GradientReference:
     def _checked_rows(self, gradients: list[Tensor]) -> list[Tensor]:
         return [gradient[-TAIL_ROWS:] for gradient in gradients] if self._first_row(gradients[0]) else gradients
 
-    def _differentiate(self, inputs: Inputs, request: int, kv_head: int, dtype: torch.dtype) -> list[Tensor]:
+    def _differentiate(
+        self, inputs: Inputs, request: int, kv_head: int, dtype: torch.dtype, round_output: bool = False
+    ) -> list[Tensor]:
         parts = self._heads((inputs.q, inputs.k, inputs.v), request, kv_head)
         q, k, v = leaves = [part.detach().to(dtype).requires_grad_() for part in parts]
         (out_grad,) = self._heads([inputs.out_grad], request, kv_head)
@@ -61,7 +69,12 @@ class GradientReference:
         for start in range(self._first_row(q), len(q), step):
             rows = slice(start, start + step)
             out = plain_attention(inputs, request, rows, q[rows], k, v)
-            for total, part in zip(totals, torch.autograd.grad(out, leaves, out_grad[rows].to(dtype)), strict=True):
+            outputs, given = [out], [out_grad[rows].to(dtype)]
+            if round_output:  # an error in delta acts as a gradient of the LSE
+                rounding = out.detach() - out.detach().to(self._shape.dtype)
+                outputs.append(plain_scores(inputs, request, rows, q[rows], k).logsumexp(-1)[0].T)
+                given.append((given[0] * rounding).sum(-1))
+            for total, part in zip(totals, torch.autograd.grad(outputs, leaves, given), strict=True):
                 total += part
         return self._checked_rows(totals)
 

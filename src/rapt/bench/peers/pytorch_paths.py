@@ -1,6 +1,8 @@
 """The peers that ship with PyTorch: SDPA's back ends, cuDNN among them, and FlexAttention."""
 
+import inspect
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,4 +84,7 @@ def varlen(inputs: Inputs) -> Contender:
     shape = inputs.shape
     window = (-1 if shape.window_left is None else shape.window_left, 0 if shape.causal else -1)
     lengths = inputs.q_offsets, inputs.kv_offsets, max(shape.q_lens), max(shape.kv_lens)
-    return Contender(partial(varlen_attn, inputs.q, inputs.k, inputs.v, *lengths, window_size=window))
+    options: dict[str, Any] = {"window_size": window}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # torch 2.11 takes groups unasked
+        options["enable_gqa"] = shape.heads != shape.kv_heads
+    return Contender(partial(varlen_attn, inputs.q, inputs.k, inputs.v, *lengths, **options))

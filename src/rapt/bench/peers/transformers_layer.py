@@ -33,7 +33,13 @@ def decode_step(layer: dsv4.Attention, x: Tensor, memory: Memory) -> Call:
     stock.load_state_dict(layer.state_dict(), assign=True)
     tokens, positions = x[:, None], torch.full((len(x), 1), memory.position, device=x.device)
     rotations = {name: rotary(tokens, positions, name) for name in ("main", "compress")}
-    mask, cache = x.new_zeros((len(x), 1, 1, config.sliding_window)), _cache(config, memory)
+    mask: Any = x.new_zeros((len(x), 1, 1, config.sliding_window))
+    counts = torch.arange(memory.position + 2, device=x.device).repeat(
+        len(x), 1
+    )  # of tokens, before each and after all
+    cache = _cache(config, memory, counts)
+    if _has_compressed_streams(cache):
+        mask = {"sliding_attention": mask, "compression": counts}
 
     @torch.no_grad()
     def run() -> Tensor:
@@ -59,7 +65,12 @@ def _config(layer: dsv4.Attention) -> Any:
     return DeepseekV4Config(**settings)
 
 
-def _cache(config: Any, memory: Memory) -> Any:
+def _has_compressed_streams(cache: Any) -> bool:
+    """In 5.27 the cache itself keeps the entries, and the layer takes its masks by name; in 5.17 neither is so."""
+    return hasattr(cache, "update_compressed_states")
+
+
+def _cache(config: Any, memory: Memory, counts: Tensor) -> Any:
     from transformers import DynamicCache
 
     cache = DynamicCache(config=config)
@@ -67,7 +78,10 @@ def _cache(config: Any, memory: Memory) -> Any:
     kept: Any = cache.layers[0]
     kept.cumulative_length = memory.position
     for name, entries in zip(("compressor", "indexer"), memory.entries, strict=False):
-        kept.update_compressor_states(name, entries)
+        if _has_compressed_streams(cache):
+            kept.update_compressed_states(entries, counts, 1, name=name)
+        else:
+            kept.update_compressor_states(name, entries)
     return cache
 
 
