@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import traceback
+import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from unittest import mock
@@ -22,6 +23,8 @@ from rapt.distributed import gather_sequence, merge_ranks, ring, ring_attention,
 
 CHECKS = {}
 EVENTS = []
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+REAL_GATHER = getattr(dist, ALL_GATHER)
 
 
 def check(function):
@@ -44,7 +47,7 @@ def strict_batch(operations, send_and_receive=dist.batch_isend_irecv):
     return [mock.Mock(wait=wait)]
 
 
-def strict_gather(gathered, own, group, gather=dist.all_gather_into_tensor):
+def strict_gather(gathered, own, group, gather=REAL_GATHER):
     assert gathered.is_contiguous() and own.is_contiguous()
     gather(gathered, own, group=group)
 
@@ -226,6 +229,20 @@ def empty_rings(device):
     assert (out == 0).all() and (lse == -math.inf).all() and (x.grad == 0).all()
 
 
+@check
+def nan_gradients_of_rows_without_keys(device):
+    """With sinks the LSE of such a row is theirs, so its gradient counts."""
+    x = torch.ones(1, 4, 2, 64, device=device, dtype=torch.float16, requires_grad=True)
+    sinks = torch.ones(2, device=device, requires_grad=True)
+    out, lse = ring_attention(x, x[:, :0], x[:, :0], return_lse=True)
+    (dx,) = torch.autograd.grad((out, lse), x, [torch.full_like(each, math.nan) for each in (out, lse)])
+    assert (dx == 0).all()
+    out, lse = ring_attention(x, x[:, :0], x[:, :0], sinks=sinks, return_lse=True)
+    dx, d_sinks = torch.autograd.grad((out, lse), (x, sinks), (torch.full_like(out, math.nan), torch.ones_like(lse)))
+    assert (dx == 0).all()
+    torch.testing.assert_close(d_sinks, torch.full_like(sinks, 4))
+
+
 def check_decode(device, *, group=None, idle=None, fp8=False, **options):
     """Keys are dealt at random among the ranks, less the `idle` one, whose cache has no pages at all."""
     world, rank = dist.get_world_size(group), dist.get_rank(group)
@@ -271,6 +288,31 @@ def merging_any_parts(device):
     assert (merge_ranks(out * math.nan, torch.full_like(lse, -math.inf))[0] == 0).all()
 
 
+@check
+def merging_empty_and_failed_parts(device):
+    """By row: +inf on the first rank, +inf on all, both infinities, and NaN on the last rank, beside keys or none."""
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    inf, nan = math.inf, math.nan
+    lse = [
+        inf if rank == 0 else 0,
+        inf,
+        inf if rank % 2 else -inf,
+        *(nan if rank == last else x for x in (0, -inf, inf)),
+    ]
+    lse = torch.tensor(lse, device=device)
+    out, lse = merge_ranks(torch.where(lse == 0, 3.0, nan)[:, None].repeat(1, 8), lse)
+    expected = torch.tensor([[3, 0, 0, nan, nan, nan], [math.log(last), -inf, -inf, nan, nan, nan]], device=device)
+    torch.testing.assert_close((out, lse), (expected[0, :, None].expand(6, 8), expected[1]), equal_nan=True)
+
+
+@check
+def decode_with_a_request_longer_than_one_ranks_table(device):
+    q, cache = (torch.ones(*shape, 64, device=device, dtype=torch.float16) for shape in ((2, 4), (4, 16, 1)))
+    table, lens = calls.ints([0, 1, 2, 3], device).view(2, 2), calls.ints([32 + (dist.get_rank() == 1), 20], device)
+    for result in sharded_decode(q, cache, cache, table, lens, return_lse=True):
+        assert result[0].isnan().all() and result[1].isfinite().all()
+
+
 def run_rank(rank, world, backend, device_type, names, folder):
     """Leaves a file for each check that passed, and stops at the first that fails, as the ranks may be out of step."""
     torch.set_num_threads(1)
@@ -280,7 +322,13 @@ def run_rank(rank, world, backend, device_type, names, folder):
         torch.cuda.set_device(device)
     patience = timedelta(seconds=120 if device_type == "cuda" else 60)
     dist.init_process_group(backend, f"file://{folder}/rendezvous", patience, world, rank)
-    dist.batch_isend_irecv, dist.all_gather_into_tensor = strict_batch, strict_gather
+    dist.batch_isend_irecv = strict_batch
+    setattr(dist, ALL_GATHER, strict_gather)
+    # A deprecation is laid at the caller, or at the decorator that PyTorch has around its collectives.
+    for kind in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings(
+            "error", category=kind, module=r"rapt\.distributed|torch\.distributed|distributed_checks"
+        )
     for name in names:
         torch.manual_seed(0)
         try:

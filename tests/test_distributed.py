@@ -4,15 +4,18 @@ import itertools
 import multiprocessing
 import sys
 import time
+from contextlib import contextmanager
 from multiprocessing.connection import wait
+from unittest import mock
 
 import distributed_checks
 import pytest
 import torch
+import torch.distributed as dist
 
 import rapt
 from rapt.distributed.blocks import blocks
-from rapt.distributed.ranks import exchange_device, sending_device
+from rapt.distributed.ranks import Ranks, exchange_device, sending_device
 from rapt.problem.spec import Band
 
 CHECKS = list(distributed_checks.CHECKS)
@@ -102,6 +105,43 @@ def test_ranks_compare_their_calls_where_the_group_can(backends, own, expected):
 @pytest.mark.parametrize(("backends", "expected"), [("cpu:gloo,cuda:gloo", "cpu"), ("cpu:gloo,cuda:nccl", "cuda:1")])
 def test_gloo_sends_gpu_tensors_from_the_host(backends, expected):
     assert sending_device(backends, torch.device("cuda:1")) == torch.device(expected)
+
+
+class OnSecondGpu(torch.Tensor):
+    """A CPU tensor that claims to be on cuda:1."""
+
+    device = torch.device("cuda", 1)
+
+    def to(self, device):
+        return self
+
+
+def test_each_exchange_runs_with_its_tensors_device_current(monkeypatch):
+    """As NCCL needs. It is mocked, and so is CUDA."""
+    current, seen = [0], []
+
+    @contextmanager
+    def switch(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    def noting(name, result=None):
+        return lambda *args, **kwargs: seen.append((name, current[-1])) or result
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", noting("is capturing", True))
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(dist, "P2POp", mock.Mock())
+    monkeypatch.setattr(dist, "batch_isend_irecv", noting("send and receive", [mock.Mock(wait=noting("wait"))]))
+    monkeypatch.setattr(dist, distributed_checks.ALL_GATHER, noting("gather"))
+    ranks, x = Ranks(None, 0, 2), torch.zeros(4).as_subclass(OnSecondGpu)
+    ranks.agree(x, lambda: (None, ""))
+    ranks.pass_on([x]).wait()
+    ranks.gather(x)
+    assert seen == [("is capturing", 1), ("send and receive", 1), ("wait", 1), ("gather", 1)]
+    assert current == [0]
 
 
 def test_a_process_group_is_needed():

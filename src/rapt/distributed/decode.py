@@ -6,12 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rapt.distributed.ranks import Group, Ranks, device_of, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, Ranks, captures, device_of, outside_graphs, ranks_of
 from rapt.ops.attention import paged_attention
 from rapt.ops.merge import merge
 from rapt.problem.audit import audit_wanted
 from rapt.problem.call import check_sinks
-from rapt.problem.hardware import is_capturing
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, check_shape, check_tensor, refuse_gradients
@@ -90,7 +89,7 @@ def _summary(out: Tensor) -> str:
 
 def _merge_parts(like: object, own_part: Callable[[Ranks], tuple[_Part, str]], group: Group) -> _Part:
     ranks = ranks_of(group)
-    if not is_capturing(device_of(like)) and (ranks.group not in _COMPARED or audit_wanted(torch.device("cpu"))):
+    if not captures(device_of(like)) and (ranks.group not in _COMPARED or audit_wanted(torch.device("cpu"))):
         out, lse = ranks.agree(like, lambda: own_part(ranks))
         _COMPARED.add(ranks.group)
     else:

@@ -1,4 +1,7 @@
-"""A group's ranks and what passes between them, by NCCL's rules: contiguous buffers, and batched sends."""
+"""A group's ranks and what passes between them, by NCCL's rules: contiguous buffers, and batched sends.
+
+NCCL also works on the current device, wherever the tensors are, so each exchange makes theirs the current one.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -7,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rapt.ops.launch import on_device
 from rapt.problem.hardware import is_capturing
 from rapt.problem.scalars import wrong_type
 
@@ -25,8 +29,9 @@ class Transfer(NamedTuple):
     device: torch.device
 
     def wait(self) -> Sequence[Tensor]:
-        for request in self.requests:
-            request.wait()
+        with on_device(self.device):
+            for request in self.requests:
+                request.wait()
         return [tensor.to(self.device) for tensor in self.received]
 
 
@@ -49,14 +54,18 @@ class Ranks(NamedTuple):
             for tag, tensor in enumerate(buffers, first_tag)
             if tensor.numel()
         ]
-        return Transfer(received, sent, dist.batch_isend_irecv(operations) if operations else (), device)
+        with on_device(device):
+            return Transfer(received, sent, dist.batch_isend_irecv(operations) if operations else (), device)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's, along a new first axis. They travel as bytes, which every back end takes."""
         gathered = tensor.new_empty((self.size, *tensor.shape))
         if tensor.numel():
             own = tensor.contiguous().view(-1).view(torch.uint8)
-            dist.all_gather_into_tensor(gathered.view(-1).view(torch.uint8), own, group=self.group)
+            # torch 2.13 has the new name, and warns of the old.
+            all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            with on_device(tensor.device):
+                all_gather(gathered.view(-1).view(torch.uint8), own, group=self.group)
         return gathered
 
     def agree(self, like: object, check: Callable[[], tuple[Checked, str]]) -> Checked:
@@ -66,7 +75,7 @@ class Ranks(NamedTuple):
         read on the host, so this is left out while a graph is captured.
         """
         own_device = device_of(like)
-        if self.size == 1 or is_capturing(own_device):
+        if self.size == 1 or captures(own_device):
             return check()[0]
         device = exchange_device(dist.get_backend_config(self.group), own_device)
         try:
@@ -100,6 +109,12 @@ def exchange_device(backends: str, own: torch.device) -> torch.device:
 def sending_device(backends: str, own: torch.device) -> torch.device:
     """gloo's collectives take GPU tensors, but its sends would read their addresses as the host's."""
     return _CPU if f"{own.type}:gloo" in backends.split(",") else own
+
+
+def captures(device: torch.device) -> bool:
+    """Whether work for the device, which need not be the current one, goes into a CUDA graph."""
+    with on_device(device):
+        return is_capturing(device)
 
 
 def device_of(unchecked: object) -> torch.device:

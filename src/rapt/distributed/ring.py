@@ -170,6 +170,9 @@ class _RingAttention(torch.autograd.Function):
         q, k, v, sinks, out, lse = ctx.saved_tensors
         layout, ring = ctx.layout, ctx.ring
         queries, keys, values = (batch_first(x, layout) for x in (q, k, v))
+        if not keys.shape[1]:
+            # No rank has keys, so the output is constant, and so is the LSE without sinks. A NaN there must stop here.
+            incoming = (None, None if sinks is None else incoming[1])
         # With the whole row's output and LSE, a block's backward pass gives its exact share of each gradient.
         results = [None if x is None else batch_first(x, layout) for x in (out, lse, *incoming)]
         dq = torch.zeros_like(queries, dtype=torch.float32)
