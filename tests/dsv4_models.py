@@ -1,8 +1,10 @@
 """Small DeepSeek-V4 layers, transformers' as the oracle, and a driver that serves known sequences in any steps."""
 
+import copy
 import functools
 
 import torch
+from checks import assert_same_bits
 
 from rapt import dsv4
 
@@ -27,6 +29,19 @@ TINY = {
     "index_n_heads": 32,
     "index_head_dim": 32,
     "index_topk": 8,
+}
+AROUND_ATTENTION = {
+    "vocab_size": 97,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 1,
+    "num_hash_layers": 0,
+    "experts_implementation": "eager",  # a GPU's grouped product restricts dtypes and sizes
+    "hc_mult": 2,
+    "hc_sinkhorn_iters": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+    "pad_token_id": 0,
 }
 
 
@@ -64,6 +79,19 @@ def pair(kind, config=None, device="cpu", dtype=torch.float32):
     return stock.to(device), layer.to(device)
 
 
+def models(place="cpu", **changes):
+    """A whole model of transformers', and a converted copy."""
+    from transformers import DeepseekV4ForCausalLM
+
+    stock = DeepseekV4ForCausalLM(stock_config(TINY | AROUND_ATTENTION, **changes))
+    stock = randomise(stock).to(place).eval()
+    return stock, dsv4.convert_model(copy.deepcopy(stock))
+
+
+def prompts(*shape, place="cpu"):
+    return torch.randint(1, AROUND_ATTENTION["vocab_size"], shape).to(place)
+
+
 def own_layer(kind, device="cpu", dtype=None, sizes=TINY, **changes):
     config = dsv4.Config(layer_kinds=[kind], **(sizes | changes))
     return randomise(dsv4.Attention(config, 0, device=device, dtype=dtype))
@@ -71,18 +99,32 @@ def own_layer(kind, device="cpu", dtype=None, sizes=TINY, **changes):
 
 def stock_output(stock, x):
     """Of whole sequences, [batch, tokens, hidden]."""
-    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4RotaryEmbedding
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
     positions = torch.arange(x.shape[1], device=x.device)
     distance = positions[:, None] - positions
     seen = (distance >= 0) & (distance < stock.sliding_window)
     mask = torch.where(seen, 0.0, -torch.inf).to(x.dtype).expand(len(x), 1, -1, -1)
-    rotary, positions = DeepseekV4RotaryEmbedding(stock.config).to(x.device), positions.expand(len(x), -1)
+    rotary = modeling_deepseek_v4.DeepseekV4RotaryEmbedding(stock.config).to(x.device)
+    positions = positions.expand(len(x), -1)
+    if hasattr(modeling_deepseek_v4, "create_compression_mask"):  # from 5.26
+        counts = torch.arange(x.shape[1] + 1, device=x.device).expand(len(x), -1)
+        mask = {"sliding_attention": mask, "compression": counts}
     return stock(x, {name: rotary(x, positions, name) for name in ("main", "compress")}, positions, mask)[0]
 
 
 def state_of(cache):
     return [tensor for state in cache._states.values() for tensor in state.tensors()]
+
+
+def snapshot(cache):
+    return copy.deepcopy(vars(cache._books)), [tensor.clone() for tensor in (cache._table, *state_of(cache))]
+
+
+def assert_unchanged(cache, before):
+    books, tensors = snapshot(cache)
+    assert books == before[0]
+    assert_same_bits(tensors, before[1], "the cache's tensors")
 
 
 def dirty_cache(layer, **sizes):

@@ -9,23 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from checks import assert_same_bits
-from dsv4_models import KINDS, TINY, Server, assert_near, dirty_cache, own_layer, state_of
+from dsv4_models import KINDS, TINY, Server, assert_near, assert_unchanged, dirty_cache, own_layer, snapshot
 
 import rapt
 from rapt import dsv4
 from rapt.pipelines import indexer
 
 HIDDEN = TINY["hidden_size"]
-
-
-def snapshot(cache):
-    return copy.deepcopy(vars(cache._books)), [tensor.clone() for tensor in (cache._table, *state_of(cache))]
-
-
-def assert_unchanged(cache, before):
-    books, tensors = snapshot(cache)
-    assert books == before[0]
-    assert_same_bits(tensors, before[1], "the cache's tensors")
 
 
 def captured(layer, step):

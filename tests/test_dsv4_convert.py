@@ -2,45 +2,27 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
-from dsv4_models import TINY, assert_near, randomise, stock_config
+from dsv4_models import TINY, assert_near, models, prompts, stock_config
+from packaging.version import Version
 
 import rapt
 from rapt import dsv4
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:each row of this padded batch")
-
-AROUND_ATTENTION = {
-    "vocab_size": 97,
-    "moe_intermediate_size": 16,
-    "n_routed_experts": 2,
-    "num_experts_per_tok": 1,
-    "num_hash_layers": 0,
-    "experts_implementation": "eager",  # a GPU's grouped product restricts dtypes and sizes
-    "hc_mult": 2,
-    "hc_sinkhorn_iters": 2,
-    "initializer_range": 0.2,
-    "eos_token_id": None,
-    "pad_token_id": 0,
-}
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:each row of this padded batch",
+    "ignore:`(past_key_values|gradient_checkpointing_enable)` is deprecated",  # the names that every release takes
+)
+RELEASE = Version(transformers.__version__).release
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request):
     return request.param
-
-
-def models(place="cpu", **changes):
-    stock = transformers.DeepseekV4ForCausalLM(stock_config(TINY | AROUND_ATTENTION, **changes))
-    stock = randomise(stock).to(place).eval()
-    return stock, dsv4.convert_model(copy.deepcopy(stock))
-
-
-def prompts(*shape, place="cpu"):
-    return torch.randint(1, AROUND_ATTENTION["vocab_size"], shape).to(place)
 
 
 def generate(model, ids, tokens=8, **options):
@@ -69,10 +51,13 @@ def test_each_left_padded_row_generates_what_it_would_alone(place):
     mask = (torch.arange(126) >= torch.tensor(padding)[:, None]).long().to(place)
     alone = [generate(stock, ids[row : row + 1, skipped:]) for row, skipped in enumerate(padding)]
     expected = [torch.cat(parts) for parts in zip(*alone, strict=True)]
-    with pytest.warns(UserWarning, match="the stock model's differs"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         assert_same_generation(generate(model, ids * mask, attention_mask=mask), expected)
+    warned = any("the stock model's differs" in str(each.message) for each in caught)
     # What the warning and the docs say of the stock model.
-    assert not torch.allclose(generate(stock, ids * mask, 1, attention_mask=mask)[1][1], expected[1][1, :1], atol=0.01)
+    same = torch.allclose(generate(stock, ids * mask, 1, attention_mask=mask)[1][1], expected[1][1, :1], atol=0.01)
+    assert warned == (not same) == (RELEASE < (5, 26))
 
 
 def test_left_padding_matches_the_stock_batch_where_that_compresses_nothing():
@@ -112,6 +97,86 @@ def test_a_callers_cache_is_filled_in_place_and_can_be_copied_and_reset():
             assert past.get_seq_length() == 60
         cache.reset()
         assert_near(model(ids[:1], past_key_values=cache).logits, expected[:1], 1e-3)
+
+
+@torch.no_grad()
+def test_the_model_takes_its_cache_by_position_and_by_each_name():
+    stock, model = (each.model for each in models())
+    ids = prompts(1, 30)
+    calls = [lambda *xs: model(xs[0], None, None, xs[1]), lambda x, past: model(x, past_key_values=past)]
+    if RELEASE >= (5, 24):
+        calls.append(lambda x, past: model(x, cache=past))
+    for call in calls:
+        past = transformers.DynamicCache()
+        got = torch.cat([call(part, past).last_hidden_state for part in ids.split(20, 1)], 1)
+        assert_near(got, stock(ids).last_hidden_state, 1e-3)
+        assert past.get_seq_length() == 30
+
+
+@torch.no_grad()
+def test_a_compiled_model_continues_its_cache():
+    stock, model = models(num_hidden_layers=1, compress_ratios=[4])
+    ids, past, compiled = prompts(1, 41), transformers.DynamicCache(), torch.compile(model, backend="eager")
+    got = torch.cat([compiled(part, past_key_values=past).logits for part in ids.split(40, 1)], 1)
+    assert_near(got, stock(ids).logits, 1e-3)
+
+
+def test_generating_between_training_steps_with_checkpointing_on():
+    stock, model = models()
+    model.train().gradient_checkpointing_enable()
+    ids = prompts(1, 40)
+    assert_same_generation(generate(model, ids, 3), generate(stock, ids, 3))
+    with pytest.raises(rapt.UnsupportedError, match="gradient checkpointing runs without a cache"):
+        model(ids, past_key_values=transformers.DynamicCache())
+
+
+def test_a_release_with_no_way_in_is_named(monkeypatch):
+    from rapt.dsv4.converted import releases
+
+    versions = f"this is transformers {transformers.__version__}, and convert_model is known to work on 5.17 to 5.27"
+    stock, model = models()
+    del stock.model.layers[1].self_attn.compressor.indexer.scorer
+    with pytest.raises(rapt.UnsupportedError, match=f"layer 1's self_attn is not laid out.*scorer.*{versions}"):
+        dsv4.convert_model(stock)
+    assert type(stock.model.layers[0].self_attn).__name__ == "DeepseekV4Attention"
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {name: kwargs[name] for name in kwargs.keys() & {"hidden_states"}}),
+        with_kwargs=True,
+    )
+    with pytest.raises(rapt.UnsupportedError, match=f"did not hand its keyword arguments on.*{versions}"):
+        model(prompts(1, 5))
+    monkeypatch.setattr(transformers.DeepseekV4Model, "forward", lambda self, input_ids, state: None)
+    with pytest.raises(rapt.UnsupportedError, match=f"does not take attention_mask.*{versions}"):
+        releases.forward_parameters()
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_nan_gradient_of_padding_stays_out_of_the_layer(place, use_cache):
+    """Padding is the only kind of row without keys, since a token sees itself."""
+    _, model = models(place, compress_rate_hca=16)
+    ids, mask = prompts(3, 50, place=place), torch.ones(3, 50, dtype=torch.bool, device=place)
+    mask[0, :6] = mask[1, 41:] = mask[2] = False
+    calls = []
+    for layer in model.model.layers:
+        layer.input_layernorm.register_forward_hook(lambda module, args, out: calls.append([out]))
+        layer.self_attn.register_forward_hook(lambda module, args, out: calls[-1].extend((module, out[0])))
+    model(ids, attention_mask=mask, use_cache=use_cache)
+    assert len(calls) == 3
+    for x, layer, out in calls:
+        incoming = torch.randn_like(out)
+        got, expected = (
+            torch.autograd.grad(
+                out,
+                (x, *layer.parameters()),
+                incoming.masked_fill(~mask[..., None], filler),
+                retain_graph=True,
+                materialize_grads=True,
+            )
+            for filler in (torch.nan, 0)
+        )
+        for a, b in zip(got, expected, strict=True):
+            assert (a - b).norm() <= 1e-4 * b.norm()
 
 
 @torch.no_grad()
@@ -230,6 +295,8 @@ def test_what_cannot_be_honoured_is_refused():
         with pytest.raises(rapt.UnsupportedError, match=message):
             call()
     assert own.get_seq_length() == 10
+    with pytest.raises(ValueError, match=r"(?i)assisted|crop"):
+        generate(model, ids.repeat(1, 2), prompt_lookup_num_tokens=3)
     with pytest.raises(ValueError, match="the batch has 2 rows"):
         model(prompts(2, 1), past_key_values=own)
     with pytest.raises(TypeError, match="model is of type Linear"):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from dsv4_models import KINDS, TINY, assert_near, state_of
+from dsv4_models import KINDS, TINY, assert_near, models, state_of
 
 from rapt import dsv4
 
@@ -65,6 +65,25 @@ def test_a_copy_and_its_original_go_on_apart(duplicate):
 def test_version_1_opens():
     with torch.serialization.safe_globals([dsv4.Cache]):
         assert_goes_on(torch.load(STORED / "dsv4_cache_1.pt"))
+
+
+def converted_model_and_prompts():
+    """The second row has five columns of padding."""
+    pytest.importorskip("transformers")
+    _, model = models(head_dim=16, qk_rope_head_dim=8, index_head_dim=16, compress_rate_hca=16)
+    model.load_state_dict({name: fixed(len(name), *own.shape) / 4 for name, own in model.state_dict().items()})
+    return model, (fixed(1, 2, 70) * 45 + 48).long(), (torch.arange(70) >= torch.tensor([[0], [5]])).long()
+
+
+@pytest.mark.filterwarnings("ignore:each row of this padded batch", "ignore:`past_key_values` is deprecated")
+@torch.no_grad()
+def test_a_converted_models_version_1_opens():
+    """It was stored under transformers 5.17, after 45 columns."""
+    model, ids, mask = converted_model_and_prompts()
+    past = torch.load(STORED / "dsv4_past_1.pt", weights_only=False)
+    assert past.get_seq_length() == 45
+    got = model(ids[:, 45:], attention_mask=mask, past_key_values=past).logits
+    assert_near(got, model(ids, attention_mask=mask, use_cache=False).logits[:, 45:], 1e-4)
 
 
 def test_a_later_version_is_refused(monkeypatch):

@@ -15,6 +15,7 @@ class Ticket:
     void: bool = False
     pending: set[int] = field(default_factory=set)  # the layers that are known not to have run it
     barred: set[int] = field(default_factory=set)  # those that lack earlier tokens of its sequences
+    reserved: bool = False
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Record:
 class Advance(NamedTuple):
     """A step that has been checked, but not yet entered in the books."""
 
+    sequences: list[int]
     records: list[Record]
     counts: list[int]
     grants: list[tuple[Record, int, int]]  # a column of the sequence's table, and its new block
@@ -53,6 +55,7 @@ class Books:
         self.free_blocks = list(reversed(range(blocks)))
         self.records: dict[int, Record] = {}
         self.added = 0
+        self.active: set[int] = set()  # the layers that have run a step, or been captured with one
 
     def stored(self) -> dict[str, Any]:
         records = {
@@ -131,11 +134,26 @@ class Books:
                 f"{len(self.free_blocks)} of {self.blocks} are free; release a sequence or take fewer tokens"
             )
         grants = [(*column, block) for column, block in zip(columns, reversed(self.free_blocks), strict=False)]
-        return Advance(records, counts, grants)
+        return Advance(list(new_tokens), records, counts, grants)
 
-    def enter(self, advance: Advance, layers: Iterable[int] = ()) -> Ticket:
+    def check_not_missed(self, advance: Advance, captured: set[int]) -> None:
+        """Refuses a step before any layer has written it. A layer in `captured` could not refuse it in a replay."""
+        for sequence, record in zip(advance.sequences, advance.records, strict=True):
+            if not (record.ticket.pending or record.gaps):
+                continue
+            gaps, watched = record.all_gaps(), captured
+            if record.ticket.reserved and record.start < record.length:
+                watched = captured | (record.ticket.pending & self.active)
+            if lacking := watched.intersection(gaps):
+                layer = min(lacking)
+                raise ValueError(
+                    f"layer {layer} did not run an earlier step of sequence {sequence}, and so lacks its tokens from "
+                    f"position {gaps[layer]}; roll that sequence back to there, or release it and start it again"
+                )
+
+    def enter(self, advance: Advance, layers: Iterable[int] = (), reserved: bool = False) -> Ticket:
         """`layers` are those that will report having run the step."""
-        ticket = Ticket(pending=set(layers))
+        ticket = Ticket(pending=set(layers), reserved=reserved)
         for record, _, _ in advance.grants:
             record.blocks.append(self.free_blocks.pop())
         for record, count in zip(advance.records, advance.counts, strict=True):

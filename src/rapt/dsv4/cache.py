@@ -10,11 +10,10 @@ import torch
 
 from rapt.dsv4.books import Advance, Books
 from rapt.dsv4.config import Config, check_config, check_layer_index
+from rapt.dsv4.launch import captures
 from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
 from rapt.dsv4.stored import check_version, versioned
-from rapt.ops.launch import on_device
-from rapt.problem.hardware import is_capturing
 from rapt.problem.scalars import integer, wrong_type
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES
@@ -151,6 +150,7 @@ class Cache:
         else:
             step = into
             step._check_fits(advance)
+        self._books.check_not_missed(advance, step._captured)
         return self._begin(step, advance)
 
     def reserve_step(self, sequences: int, tokens_each: int = 1, *, max_length: int | None = None) -> Step:
@@ -178,7 +178,7 @@ class Cache:
             self._table[slot, column] = block
         step._fill(advance)
         # A graph's replay tells the host nothing.
-        step._ticket = self._books.enter(advance, () if step._reserved else self._states)
+        step._ticket = self._books.enter(advance, self._states.keys() - step._captured, step._reserved)
         return step
 
     def _grow(self, blocks: int) -> None:
@@ -204,13 +204,11 @@ class Cache:
             )
 
     def _refuse_capture(self, name: str) -> None:
-        device = self._table.device
-        with on_device(device):
-            if is_capturing(device):
-                raise ValueError(
-                    f"Cache.{name} keeps books on the host, so a graph cannot capture it; "
-                    "capture the layers alone, and call step(into=...) before each replay"
-                )
+        if captures(self._table.device):
+            raise ValueError(
+                f"Cache.{name} keeps books on the host, so a graph cannot capture it; "
+                "capture the layers alone, and call step(into=...) before each replay"
+            )
 
 
 def _kinds_of(layers: Iterable[int] | None, config: Config) -> dict[int, str]:

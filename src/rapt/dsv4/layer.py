@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rapt.dsv4.config import Config, check_config, check_layer_index
+from rapt.dsv4.fusion import uncalled_modules, why_not_stock
 from rapt.dsv4.projections import GroupedLinear, join_weights, stand_alone
 from rapt.dsv4.serving import serve
 from rapt.dsv4.step import Step
@@ -78,5 +79,7 @@ class Attention(nn.Module):
         return self
 
     def _join_weights(self) -> None:
+        if any(why_not_stock(module) for _, module in uncalled_modules(self)):
+            return  # A wrapper may hide the projections. The next call names it.
         join_weights(input_projections(self))
         join_weights(query_projections(self))

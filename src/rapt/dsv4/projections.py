@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rapt.dsv4.fusion import customisation, has_global_hooks
 from rapt.problem.tensors import COMPUTE_DTYPES
 
 
@@ -26,23 +27,29 @@ class GroupedLinear(nn.Linear):
 
 def input_dtypes(linear: Any, device: torch.device) -> tuple[torch.dtype, ...]:
     """Those that the module may take, as far as can be told."""
-    known = _are_plain([linear]) and linear.weight.dtype in COMPUTE_DTYPES
+    known = are_plain([linear]) and linear.weight.dtype in COMPUTE_DTYPES
     return (linear.weight.dtype,) if known and not torch.is_autocast_enabled(device.type) else COMPUTE_DTYPES
 
 
 def project(x: Tensor, linears: Sequence[Any]) -> Sequence[Tensor]:
     """Each module's output, dense along its columns and ours to overwrite. Only for calls without gradients."""
-    if len(linears) > 1 and _are_plain(linears) and _are_joined(weights := [linear.weight for linear in linears]):
+    hooked = has_global_hooks()
+    if len(linears) > 1 and not hooked and are_plain(linears) and _are_joined(weights := [x.weight for x in linears]):
         sizes = [weight.shape[0] for weight in weights]
         joined = weights[0].detach().as_strided((sum(sizes), weights[0].shape[1]), weights[0].stride())
         return nn.functional.linear(x, joined).split(sizes, 1)
     # A hook may have kept the output, or given its own.
-    return [(linear(x).clone() if linear._forward_hooks else linear(x)).contiguous() for linear in linears]
+    return [(linear(x).clone() if hooked or _shows_output(linear) else linear(x)).contiguous() for linear in linears]
+
+
+def _shows_output(module: nn.Module) -> bool:
+    """A wrapper may hand on what a module within it returned."""
+    return any(part._forward_hooks for part in module.modules())
 
 
 def join_weights(linears: Sequence[Any]) -> None:
     """Moves the weights into one buffer. The parameters stay the same objects, so each still has a single copy."""
-    if not _are_plain(linears):
+    if not are_plain(linears):
         return
     weights = [linear.weight for linear in linears]
     if len({(weight.dtype, weight.device) for weight in weights}) > 1 or weights[0].is_meta or _are_joined(weights):
@@ -69,13 +76,13 @@ def stand_alone(module: nn.Module, state: dict[str, Any], prefix: str, _: object
                 state[name] = weight.new_empty(0).set_(own, 0, weight.shape, weight.stride())
 
 
-def _are_plain(linears: Sequence[Any]) -> bool:
+def are_plain(linears: Sequence[Any]) -> bool:
     """An adapter, a hook, or a quantised or sharded weight must have its module called."""
     return all(
         type(linear) is nn.Linear
         and type(linear.weight) is nn.Parameter
         and linear.bias is None
-        and not (linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear))
+        and not customisation(linear)
         for linear in linears
     )
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from rapt.dsv4.fusion import call_norm, fuses_norm, has_global_hooks, refuse_bypassed
 from rapt.dsv4.launch import beside_attention, launch
-from rapt.dsv4.projections import input_dtypes, project
+from rapt.dsv4.projections import are_plain, input_dtypes, project
 from rapt.dsv4.state import LayerState
 from rapt.dsv4.step import Step
 from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
@@ -49,24 +50,30 @@ class _Visit(NamedTuple):
         self.launch(NORM_ROPE, NormRope(vectors, self.listing.lists.rotations, self.layer.config.rms_norm_eps))
 
 
-def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None, attend: bool = True) -> Tensor:
-    """With `attend=False` it only keeps the tokens, and its result holds nothing."""
+def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> Tensor:
     visit = _check(layer, x, step, pipeline)
     if step.tokens == 0:
         return x.new_empty(x.shape, dtype=visit.state.rows.dtype)
     with torch.no_grad():
         latent, kv, *others = project(x, input_projections(layer))
-        if kv.dtype != visit.state.rows.dtype:
-            raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {visit.state.rows.dtype}")
-        visit.transform(
-            Vectors(latent[:, None], True, layer.q_a_norm.weight.contiguous()),
-            Vectors(kv[:, None], True, layer.kv_norm.weight.contiguous(), rotate=1),
-        )
+        _check_dtype(visit, kv)
+        of_latent, of_kv = _norm(visit, "q_a_norm", latent, 0), _norm(visit, "kv_norm", kv, 1)
+        visit.transform(*(each for each in (of_latent, of_kv) if each.normalise or each.rotate))
+        latent, kv = of_latent.x[:, 0], of_kv.x[:, 0]
         compressors = _compress(visit, others)
-        out = project_output(layer, _attend(visit, latent, kv, others, pipeline)) if attend else x.new_empty(0)
+        out = project_output(layer, _attend(visit, latent, kv, others, pipeline))
         # Last, so that the step can be tried again if anything before this has failed.
         _keep(visit, kv, compressors)
     return out
+
+
+@torch.no_grad()
+def keep_tokens(layer: Any, x: Tensor, step: Step, kv: Tensor, gates: Sequence[Tensor]) -> None:
+    """Stores a step that `attend_whole` has run: its finished rows, and the results of `gate_projections`."""
+    visit = _check(layer, x, step, None)
+    if step.tokens:
+        _check_dtype(visit, kv)
+        _keep(visit, kv, _compress(visit, gates))
 
 
 def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
@@ -79,12 +86,13 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
     if index not in cache._states:
         raise ValueError(f"step's cache has the layers {list(cache._states)}; it must have this one, {index}")
     step._check_can_run(index)
+    refuse_bypassed(layer, cached=True)
     state = cache._states[index]
     device = state.rows.device
     check_tensor("hidden_states", x, input_dtypes(layer.q_a_proj, device), device)
     check_shape("hidden_states", x, (step.tokens, layer.config.hidden_size), "[step.tokens, hidden_size]")
     # Kernels take these parameters by address. PyTorch checks the others.
-    read = {"sinks": layer.sinks, "q_a_norm.weight": layer.q_a_norm.weight, "kv_norm.weight": layer.kv_norm.weight}
+    read = {"sinks": layer.sinks}
     for name, module in zip(("compressor", "compressor.indexer"), compressors_of(layer), strict=False):
         read |= {f"{name}.position_bias": module.position_bias, f"{name}.kv_norm.weight": module.kv_norm.weight}
     for name, parameter in read.items():
@@ -92,6 +100,20 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
     if torch.is_grad_enabled():
         refuse_gradients({"hidden_states": x, **dict(layer.named_parameters())})
     return _Visit(layer, step, state, step._listings[layer.kind], beside_attention(pipeline))
+
+
+def _check_dtype(visit: _Visit, kv: Tensor) -> None:
+    if kv.dtype != visit.state.rows.dtype:
+        raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {visit.state.rows.dtype}")
+
+
+def _norm(visit: _Visit, name: str, x: Tensor, rotate: int) -> Vectors:
+    """Calls the norm if it cannot be fused, and returns what is left for the kernel to do to x, [tokens, dim]."""
+    norm = getattr(visit.layer, name)
+    if not fuses_norm(norm, visit.layer.config.rms_norm_eps):
+        return Vectors(call_norm(name, norm, x)[:, None], rotate=rotate)
+    gamma = check_tensor(f"{name}.weight", norm.weight, COMPUTE_DTYPES, x.device)
+    return Vectors(x[:, None], True, gamma.contiguous(), rotate)
 
 
 def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, ...]:
@@ -115,14 +137,21 @@ def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, .
 
 def _attend(visit: _Visit, latent: Tensor, kv: Tensor, projected: Sequence[Tensor], pipeline: str | None) -> Tensor:
     layer, listing, lists = visit.layer, visit.listing, visit.listing.lists
-    queries = project(latent, query_projections(layer)[: 2 if listing.selects else 1])
+    linears = query_projections(layer)
+    # A hook on the indexer's projection runs even while there is nothing to choose.
+    if not listing.selects and are_plain(linears[1:]) and not has_global_hooks():
+        linears = linears[:1]
+    queries = project(latent, linears)
     q = queries[0].view(len(kv), layer.config.num_attention_heads, layer.config.head_dim)
+    norm = layer._modules.get("q_b_norm")
+    if not (fused := fuses_norm(norm, layer.config.rms_norm_eps, weighted=False)):
+        q = call_norm("q_b_norm", norm, q)
     if listing.selects:
         index_q = queries[1].view(len(kv), layer.config.index_n_heads, layer.config.index_head_dim)
-        visit.transform(Vectors(q, True, rotate=1), Vectors(index_q, rotate=1))
+        visit.transform(Vectors(q, fused, rotate=1), Vectors(index_q, rotate=1))
         _select(visit, index_q, projected[-1])
     else:
-        visit.transform(Vectors(q, True, rotate=1))
+        visit.transform(Vectors(q, fused, rotate=1))
     out = sparse_attention(
         q, visit.state.rows, lists.indices, offsets=lists.offsets, extra_kv=kv, sinks=layer.sinks, pipeline=pipeline
     )
@@ -167,7 +196,8 @@ def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
 def _keep(visit: _Visit, kv: Tensor, compressors: tuple[Compressor, ...]) -> None:
     (offsets, _, slots), lists = visit.listing.sequences, visit.listing.lists
     most = min(visit.step._room.tokens_each, visit.listing.geometry.ring)
-    visit.step._note_run(visit.layer.layer_idx)
-    visit.launch(WRITE_WINDOW, WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
-    if compressors:
-        visit.launch(UPDATE_STATES, StateUpdate(tuple(each.gates for each in compressors), lists.write_plan, slots))
+    gates = tuple(each.gates for each in compressors)
+    with visit.step._writing(visit.layer.layer_idx):
+        visit.launch(WRITE_WINDOW, WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
+        if gates:
+            visit.launch(UPDATE_STATES, StateUpdate(gates, lists.write_plan, slots))

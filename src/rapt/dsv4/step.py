@@ -1,5 +1,7 @@
 """A step's metadata on the device, which all layers share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from rapt.dsv4.books import Advance, Ticket
 from rapt.dsv4.frequencies import turns
-from rapt.dsv4.launch import launch
+from rapt.dsv4.launch import captures, launch
 from rapt.dsv4.state import pool_rows
 from rapt.pipelines.dsv4 import BUILD_LISTS
 from rapt.problem.dsv4.records import Listing, Lists, Sequences
@@ -39,6 +41,7 @@ class Step:
         self._ticket = Ticket(void=True)
         self._repeatable = True
         self._done: set[int] = set()
+        self._captured: set[int] = set()  # the layers that a graph may run, unseen by the host
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Step cannot be copied or pickled, as it is tied to its cache; copy the cache between steps")
@@ -104,9 +107,16 @@ class Step:
         self._repeatable = all(count <= spare or not start for count, start in zip(advance.counts, starts, strict=True))
         self._done = set()
 
-    def _note_run(self, layer: int) -> None:
+    @contextmanager
+    def _writing(self, layer: int) -> Iterator[None]:
+        """Around a layer's writes to its rings. If one fails, old rows may be gone and the new ones count as missed."""
         self._done.add(layer)
+        self._ticket.pending.add(layer)
+        self._cache._books.active.add(layer)
+        yield
         self._ticket.pending.discard(layer)
+        if self._reserved and captures(self._uploaded.device):
+            self._captured.add(layer)
 
     def _check_can_run(self, layer: int) -> None:
         if self._ticket.void:

@@ -1,5 +1,6 @@
 """A layer over whole sequences, with no cache: PyTorch operations around `sparse_attention`, all differentiable."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
 from rapt.dsv4.frequencies import turns
+from rapt.dsv4.fusion import call_norm, fuses_norm, refuse_bypassed
 from rapt.dsv4.launch import beside_attention
-from rapt.dsv4.projections import input_dtypes
-from rapt.dsv4.weights import project_output
+from rapt.dsv4.projections import are_plain, input_dtypes
+from rapt.dsv4.weights import gate_projections, project_output
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
 from rapt.problem.tensors import check_shape, check_tensor
@@ -19,7 +21,11 @@ from rapt.reference.dsv4.rotary import normalise, rotate, rotations_at
 KEYS_A_BLOCK = 64
 
 
-def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
+def attend_whole(
+    layer: Any, x: Tensor, pipeline: str | None, keep: Callable[[Tensor, Sequence[Tensor]], None] | None = None
+) -> Tensor:
+    """`keep` gets what a cache stores, so that no module is called twice: the tokens' rows, and the gates."""
+    refuse_bypassed(layer, cached=keep is not None)
     config, eps = layer.config, layer.config.rms_norm_eps
     device, axes = layer.sinks.device, ("batch", "tokens", "hidden_size")
     batch, length, _ = check_tensor("hidden_states", x, input_dtypes(layer.q_a_proj, device), device, axes).shape
@@ -29,16 +35,21 @@ def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
 
     latent = layer.q_a_proj(x)
     dtype = latent.dtype
-    latent = normalise(latent, layer.q_a_norm.weight, eps).to(dtype)
+    latent = _norm("q_a_norm", layer.q_a_norm, latent, dtype, eps).to(dtype)
     q = layer.q_b_proj(latent).unflatten(2, (config.num_attention_heads, config.head_dim))
-    q = rotate(rms_norm(q, (config.head_dim,), eps=eps).to(dtype), rotations[:, None])
-    rows = rotate(normalise(layer.kv_proj(x), layer.kv_norm.weight, eps), rotations).to(dtype)
+    q = rotate(_norm_heads(layer, q).to(dtype), rotations[:, None])
+    rows = kv = rotate(_norm("kv_norm", layer.kv_norm, layer.kv_proj(x), dtype, eps), rotations).to(dtype)
+    linears = gate_projections(layer)
+    gates, indexes = [linear(x) for linear in linears[:2]], _runs_indexer(layer, length)
+    if indexes or keep is not None:
+        with torch.no_grad():
+            gates += [linear(x) for linear in linears[2:]]
     # Rows are numbered within their sequence at first: its tokens, then its entries.
     listed = position[:, None] - position[: config.sliding_window]
     listed = listed.expand(batch, *listed.shape)
     if layer.compressor is not None:
-        entries = _compress(layer.compressor, x, rotations, eps).to(dtype)
-        picks = _pick(layer, x, latent, rotations, beside_attention(pipeline))
+        entries = _compress("compressor", layer.compressor, gates[:2], rotations, eps, layer.kind == "csa").to(dtype)
+        picks = _pick(layer, latent, gates[2:] if indexes else (), rotations, beside_attention(pipeline))
         rows = torch.cat((rows, entries), 1)
         listed = torch.cat((listed, torch.where(picks < 0, -1, picks + length)), 2)
     first = torch.arange(batch, dtype=torch.int32, device=x.device)[:, None, None] * rows.shape[1]
@@ -46,21 +57,35 @@ def attend_whole(layer: Any, x: Tensor, pipeline: str | None) -> Tensor:
 
     out = sparse_attention(q.flatten(0, 1), rows.flatten(0, 1), indices, sinks=layer.sinks, pipeline=pipeline)
     out = rotate(cast(Tensor, out).view(q.shape), rotations[:, None], -1)
-    return project_output(layer, out.flatten(0, 1)).view(x.shape)
+    out = project_output(layer, out.flatten(0, 1)).view(x.shape)
+    if keep is not None:
+        keep(kv, gates)
+    return out
 
 
-def _compress(module: Any, x: Tensor, rotations: Tensor, eps: float) -> Tensor:
-    """fp32 [batch, entries, dim]."""
-    ratio, width = module.position_bias.shape
-    dim, count = len(module.kv_norm.weight), x.shape[1] // ratio
-    values, scores = (
-        linear(x)[:, : count * ratio].unflatten(1, (count, ratio)) for linear in (module.kv_proj, module.gate_proj)
-    )
+def _norm(name: str, norm: Any, x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
+    """In fp32. A module that must be called gets its input in `dtype`, as in transformers."""
+    return normalise(x, norm.weight, eps) if fuses_norm(norm, eps) else call_norm(name, norm, x.to(dtype)).float()
+
+
+def _norm_heads(layer: Any, q: Tensor) -> Tensor:
+    norm, eps = layer._modules.get("q_b_norm"), layer.config.rms_norm_eps
+    if fuses_norm(norm, eps, weighted=False):
+        return rms_norm(q, q.shape[-1:], eps=eps)
+    # transformers has the heads before the tokens.
+    return call_norm("q_b_norm", norm, q.transpose(1, 2)).transpose(1, 2)
+
+
+def _compress(name: str, module: Any, gates: Sequence[Tensor], rotations: Tensor, eps: float, overlap: bool) -> Tensor:
+    """fp32 [batch, entries, dim], from the results of the module's two projections."""
+    ratio = len(module.position_bias)
+    count, dtype = len(rotations) // ratio, gates[0].dtype
+    values, scores = (gate[:, : count * ratio].unflatten(1, (count, ratio)) for gate in gates)
     scores = scores.float() + module.position_bias.float()
-    if width > dim:
+    if overlap:
         values, scores = _overlapped(values, 0.0), _overlapped(scores, -torch.inf)
     mean = (scores.softmax(2) * values).sum(2)
-    return rotate(normalise(mean, module.kv_norm.weight, eps), rotations[: count * ratio : ratio])
+    return rotate(_norm(f"{name}.kv_norm", module.kv_norm, mean, dtype, eps), rotations[: count * ratio : ratio])
 
 
 def _overlapped(groups: Tensor, absent: float) -> Tensor:
@@ -70,27 +95,42 @@ def _overlapped(groups: Tensor, absent: float) -> Tensor:
     return torch.cat((torch.cat((before_the_first, early), 1)[:, :-1], late), 2)
 
 
+def _runs_indexer(layer: Any, length: int) -> bool:
+    """While it has nothing to choose, it runs only for the sake of hooks."""
+    if layer.kind != "csa":
+        return False
+    config, indexer = layer.config, layer.compressor.indexer
+    if length // config.csa_ratio > config.index_topk:
+        return True
+    linears = (indexer.kv_proj, indexer.gate_proj, indexer.q_b_proj, indexer.scorer.weights_proj)
+    return not (are_plain(linears) and fuses_norm(indexer.kv_norm, config.rms_norm_eps))
+
+
 @torch.no_grad()
-def _pick(layer: Any, x: Tensor, latent: Tensor, rotations: Tensor, backend: str | None) -> Tensor:
-    """Each token's entries or -1, [batch, tokens, k]. The indexer only selects, so it gets no gradient."""
-    config, (batch, length, _) = layer.config, x.shape
+def _pick(layer: Any, latent: Tensor, gates: Sequence[Tensor], rotations: Tensor, backend: str | None) -> Tensor:
+    """Each token's entries or -1, [batch, tokens, k]. The indexer only selects, so it gets no gradient.
+
+    `gates` are the results of the indexer's three projections of the input, or empty if it does not run.
+    """
+    config, (batch, length, _), device = layer.config, latent.shape, latent.device
     ratio = len(layer.compressor.position_bias)
     count = length // ratio
-    visible = torch.arange(1, length + 1, dtype=torch.int32, device=x.device) // ratio
-    if layer.kind == "hca" or count <= config.index_topk or batch == 0:
-        entry = torch.arange(count, dtype=torch.int32, device=x.device)
+    visible = torch.arange(1, length + 1, dtype=torch.int32, device=device) // ratio
+    if gates:
+        indexer = layer.compressor.indexer
+        q = indexer.q_b_proj(latent).unflatten(2, (config.index_n_heads, config.index_head_dim))
+        keys = _compress("compressor.indexer", indexer, gates[:2], rotations, config.rms_norm_eps, overlap=True)
+    if not gates or count <= config.index_topk or batch == 0:
+        entry = torch.arange(count, dtype=torch.int32, device=device)
         return torch.where(entry < visible[:, None], entry, -1).expand(batch, length, count)
 
-    indexer = layer.compressor.indexer
-    q = rotate(indexer.q_b_proj(latent).unflatten(2, (config.index_n_heads, config.index_head_dim)), rotations[:, None])
-    keys = pad(_compress(indexer, x, rotations, config.rms_norm_eps).to(q.dtype), (0, 0, 0, -count % KEYS_A_BLOCK))
-    pool = keys.view(-1, KEYS_A_BLOCK, config.index_head_dim)
+    pool = pad(keys.to(q.dtype), (0, 0, 0, -count % KEYS_A_BLOCK)).view(-1, KEYS_A_BLOCK, config.index_head_dim)
     picks = select_entries(
-        q.flatten(0, 1),
-        indexer.scorer.weights_proj(x).flatten(0, 1),
+        rotate(q, rotations[:, None]).flatten(0, 1),
+        gates[2].flatten(0, 1),
         pool,
-        torch.arange(len(pool), dtype=torch.int32, device=x.device).view(batch, -1),
-        torch.arange(batch * length, dtype=torch.int32, device=x.device) // length,
+        torch.arange(len(pool), dtype=torch.int32, device=device).view(batch, -1),
+        torch.arange(batch * length, dtype=torch.int32, device=device) // length,
         visible.repeat(batch),
         max_entries=count,
         k=config.index_topk,
