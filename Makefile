@@ -10,12 +10,18 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OTHER_TRITON := $(VENV)/triton-$(TRITON)
 WITH_OTHER_TRITON := PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(TRITON)
-PYTEST := $(BIN)/python -m pytest -q --dist worksteal
+# For test-newest: the environment of requirements-newest.txt.
+NEWEST := $(VENV)/newest
+RUN_TESTS := -m pytest -q --dist worksteal
+PYTEST := $(BIN)/python $(RUN_TESTS)
+HOST_LANE := -n $(JOBS) -m "not (interpreter or offline or gpu)"
 # Most installed modules are never imported, so each is left to be compiled, and kept, at its first import.
-PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+RUN_PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+PIP_INSTALL := $(BIN)/python $(RUN_PIP)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-triton demo test test-host test-interpreter test-offline test-gpu test-triton lint performance-page
+.PHONY: install install-triton install-newest demo lint performance-page
+.PHONY: test test-host test-interpreter test-offline test-gpu test-triton test-newest
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -25,11 +31,13 @@ install: $(INSTALLED)
 
 install-triton: $(OTHER_TRITON)/.installed
 
+install-newest: $(NEWEST)/.requirements
+
 # Each lane is a process of its own; tests/conftest.py says why.
 test: test-host test-interpreter test-offline test-gpu
 
 test-host: $(INSTALLED)
-	$(PYTEST) -n $(JOBS) -m "not (interpreter or offline or gpu)"
+	$(PYTEST) $(HOST_LANE)
 
 test-interpreter: $(INSTALLED)
 	$(call where,importlib.util.find_spec("triton"),Triton,TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) -m interpreter)
@@ -44,6 +52,10 @@ test-gpu: $(INSTALLED)
 test-triton: $(INSTALLED) install-triton
 	$(WITH_OTHER_TRITON) $(PYTEST) -n $(JOBS) -m offline tests/test_triton_versions.py
 	$(WITH_OTHER_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/test_triton_versions.py
+
+# The host lane on newer releases of torch and transformers. Not part of `test`, since it downloads.
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/python $(RUN_TESTS) $(HOST_LANE)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -63,6 +75,16 @@ $(INSTALLED): requirements-dev.txt pyproject.toml | $(BIN)/pip
 
 $(OTHER_TRITON)/.installed: | $(BIN)/pip
 	$(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==$(TRITON)
+	touch $@
+
+$(NEWEST)/.requirements: requirements-newest.txt
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python $(RUN_PIP) -r $<
+	touch $@
+
+# Apart from the requirements, which may be installed beside `make install`: two builds of Rapt at once would clash.
+$(NEWEST)/.installed: $(NEWEST)/.requirements pyproject.toml
+	$(NEWEST)/bin/python $(RUN_PIP) --no-build-isolation -e .
 	touch $@
 
 # $(call where,Python condition,what it stands for,command) runs the command, or says what the machine lacks.
