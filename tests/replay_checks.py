@@ -103,8 +103,7 @@ def test_a_plan_replays_each_layer(gpu):
     plan, layers = rapt.plan_paged(**decode()), [decode() for _ in range(2)]
     runs = [partial(plan.run, layer["q"], layer["k_cache"], layer["v_cache"]) for layer in layers]
     assert [is_replayed(gpu, run) for run in runs] == [False, True]
-    with pytest.raises(rapt.UnsupportedError, match="requires grad"):
-        plan.run(layers[0]["q"].requires_grad_(), layers[0]["k_cache"], layers[0]["v_cache"])
+    assert plan.run(layers[0]["q"].requires_grad_(), layers[0]["k_cache"], layers[0]["v_cache"]).requires_grad
 
 
 def test_more_layouts_than_a_key_holds_do_not_push_each_other_out(gpu):

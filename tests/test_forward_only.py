@@ -15,7 +15,7 @@ ROUTES = {
     "inductor": lambda fn: torch.compile(fn, fullgraph=True),
 }
 routes = pytest.mark.parametrize("route", ["eager", "compiled"])
-entries = pytest.mark.parametrize("entry", ["call"])
+entries = pytest.mark.parametrize("entry", ["call", "plan"])
 
 
 @pytest.fixture(autouse=True)

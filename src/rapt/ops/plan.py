@@ -2,18 +2,20 @@
 
 import itertools
 import math
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
-from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
+from rapt.ops.paged import NO_GRADIENT, SCALE_PARAMETERS, join_scales, split_scales
 from rapt.ops.plan_metadata import Watch
 from rapt.ops.replay import Replays
 from rapt.pipelines.catalog import config_of, select_to_run
@@ -28,7 +30,8 @@ from rapt.problem.options import Options
 from rapt.problem.paged import check_step, describe_paged, layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Lengths
-from rapt.problem.tensors import refuse_gradients
+from rapt.problem.tensors import records_gradient, refuse_gradients
+from rapt.problem.tracing import fx_node, is_recorded_or_transformed
 from rapt.workspace import Workspace
 
 
@@ -114,7 +117,7 @@ class PagedPlan:
         if not self._planned:
             return
         if is_traced(self._shared.buffer):
-            _REFRESH(self._number, *self._shared)
+            _REFRESH(self._number_for_tracer(), *self._shared)
         else:
             self._schedule(self._shared, self._scratch)
 
@@ -136,7 +139,7 @@ class PagedPlan:
         pages, may differ from layer to layer. If the lengths changed with no `refresh`, it schedules first; where
         the host cannot know that, as in a graph's replay, the results are NaN.
         """
-        if not is_dynamo_compiling() and self._planned:
+        if not is_dynamo_compiling() and self._planned and not _is_tracing():
             schedule = self._watch.must_schedule()
             arguments = q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse, schedule
             if replayed := self._replays.replay(arguments):
@@ -160,7 +163,8 @@ class PagedPlan:
         return_lse: bool,
     ) -> Tensor | tuple[Tensor, Tensor]:
         q, k_cache, v_cache = layer
-        if not is_traced(q):
+        differentiable = (*layer, sinks, k_scale, v_scale, self._step.options.alibi_slopes)
+        if not records_gradient(differentiable, out, None) and not is_traced(q):
             shared, scales, schedule = self._shared, (k_scale, v_scale), self._watch.must_schedule()
             result, lse = self._replays.run(
                 lambda: self._run(shared, self._scratch, layer, sinks, scales, out, return_lse),
@@ -172,14 +176,21 @@ class PagedPlan:
                 self._watch.note_scheduled()
             return result if lse is None else (result, lse)
 
-        tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
-        check_are_tensors(tensors, {"sinks": sinks, "out": out})
-        refuse_gradients({**tensors, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale, "out": out})
-        refuse_gradients({"alibi_slopes": self._step.options.alibi_slopes})
-        scales = split_scales(k_scale, v_scale)
-        made, lse = _RUN(self._number, *self._shared, q, k_cache, v_cache, sinks, *scales, out, return_lse)
+        number = self._number_for_tracer()
+        if node := fx_node(_run_numbered, number, *layer, out, sinks, k_scale, v_scale, return_lse):
+            return node[0]
+        check_are_tensors({"q": q, "k_cache": k_cache, "v_cache": v_cache}, {"sinks": sinks, "out": out})
+        refuse_gradients({"out": out})
+        # The plan's own view of the slopes was made under no_grad, and would hide that they require grad.
+        shared = self._shared._replace(alibi_slopes=self._step.options.alibi_slopes)
+        made, lse = _RUN(number, *shared, q, k_cache, v_cache, sinks, *split_scales(k_scale, v_scale), out, return_lse)
         result = made if out is None else out
         return (result, lse) if return_lse else result
+
+    def _number_for_tracer(self) -> int:
+        """torch.compile caches its work across processes. Any other program may be stored, and meet other plans."""
+        is_compiled = is_dynamo_compiling() and not torch.compiler.is_exporting()
+        return self._number if is_compiled else _PROCESS + self._number
 
     def _first_run(self, layer: Layer, out: Tensor | None, *options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """If it fails, the plan is still free to take other shapes."""
@@ -209,7 +220,6 @@ class PagedPlan:
         inputs = layer_inputs(q, k_cache, v_cache, sinks, *scales)
         inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=shared.alibi_slopes)
         lengths = shared.lengths
-        refuse_gradients(inputs)
         check_results(out, self._out_shape, inputs, lengths)
         if self._step.options.workspace is not None:
             check_writable("workspace", shared.buffer, inputs | {"out": out})
@@ -227,6 +237,11 @@ class PagedPlan:
         return out, lse
 
     def _bind(self, layer: Layer, out: Tensor | None) -> None:
+        if is_recorded_or_transformed():
+            raise UnsupportedError(
+                "a plan was made, or given its first tensors, under a tracer or a torch.func transform; "
+                "do that beforehand, or call rapt.paged_attention"
+            )
         step, options = self._step, self._step.options
         layer = layer._replace(q=autocast((layer.q,), layer.k_cache)[0])
         # Planning computes nothing from q or the caches, so it is no concern here whether they require grad.
@@ -251,7 +266,7 @@ class PagedPlan:
         self._pages = layer.k_cache.shape[0]
         self._schedule(self._shared, self._scratch)
         self._number = next(_NUMBERS)
-        _PLANS[self._number] = self
+        _PLANS[self._number] = _PLANS[_PROCESS + self._number] = self
         self._planned = tuple(
             _Planned(t.shape, t.dtype, t.device, axis) for t, axis in zip(layer, (0, 1, 1), strict=True)
         )
@@ -311,6 +326,7 @@ def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 # An operator cannot take an object, so it finds its plan by number.
 _PLANS: weakref.WeakValueDictionary[int, PagedPlan] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count(2)  # torch.compile would specialise a graph for 0 and for 1
+_PROCESS = (1 + secrets.randbits(24)) << 36
 _SHARED = len(_Shared._fields)
 _PARAMETERS = (
     "SymInt plan, Tensor(a!) buffer, Tensor page_table, Tensor kv_lens, Tensor? q_offsets, Tensor? tree_mask, "
@@ -318,13 +334,30 @@ _PARAMETERS = (
 )
 
 
+def _find(number: int) -> PagedPlan:
+    if (plan := _PLANS.get(number)) is None:
+        raise UnsupportedError(
+            "this program was traced with a plan that was deleted or belongs to another process; "
+            "keep the plan alive, or trace rapt.paged_attention, whose programs can be stored"
+        )
+    return plan
+
+
+def _run_numbered(number: int, q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Any) -> Any:
+    """`run`, as `torch.fx.symbolic_trace` records it."""
+    options = dict(zip(("out", "sinks", "k_scale", "v_scale", "return_lse"), others, strict=True))
+    return _find(number).run(q, k_cache, v_cache, **options)
+
+
 def _refresh(number: int, *flat: Any) -> None:
-    plan, shared = _PLANS[number], _Shared(*flat)
+    plan, shared = _find(number), _Shared(*flat)
     plan._schedule(shared, plan._carve(shared))
 
 
 def _run(number: int, *flat: Any) -> tuple[Tensor, Tensor]:
-    plan, shared = _PLANS[number], _Shared(*flat[:_SHARED])
+    plan, shared = _find(number), _Shared(*flat[:_SHARED])
+    if shared.alibi_slopes is not None:
+        shared = shared._replace(alibi_slopes=shared.alibi_slopes.expand(len(shared.kv_lens), -1))
     q, k_cache, v_cache, sinks, *scales, out, return_lse = flat[_SHARED:]
     layer = Layer(q, k_cache, v_cache)
     return as_returned(plan._run(shared, plan._carve(shared), layer, sinks, join_scales(*scales), out, return_lse), out)
@@ -344,4 +377,5 @@ _RUN = define(
     _fake_run,
     "buffer",
     "out",
+    gradient=NO_GRADIENT,
 )

@@ -28,6 +28,11 @@ def is_traced(tensor: object) -> bool:
     )
 
 
+def is_recorded_or_transformed() -> bool:
+    """Whether a program is being recorded, or `torch.func` is at work. Neither can take state made meanwhile."""
+    return _is_tracing() or _are_functorch_transforms_active() or _symbolic_trace._is_fx_tracing_flag
+
+
 def fx_node(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any] | None:
     """Records a whole call for `torch.fx.symbolic_trace`, if an argument is its proxy.
 
