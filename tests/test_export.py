@@ -30,6 +30,35 @@ def test_options_that_follow_sizes(strict):
     assert_same_bits(program.module()(x), attend(x))
 
 
+@strictness
+def test_a_length_that_depends_on_data(strict):
+    def attend(q, keep):
+        k = q[:, keep.nonzero()[:, 0]]
+        return rapt.attention(q, k, k)
+
+    q = torch.randn(2, 8, 2, 16)
+    run = export(Module(attend), (q, torch.arange(8) < 5), strict=strict).module()
+    for kept in (0, 1, 7):
+        assert_same_bits(run(q, torch.arange(8) < kept), attend(q, torch.arange(8) < kept))
+
+
+@strictness
+def test_bounds_of_tables_and_work_lists_that_follow_sizes(strict):
+    def schedule(q, cache, offsets, indices):
+        sizes = {"num_heads": q.shape[1], "tile_size": 2, "num_buckets": 3}
+        tiles = rapt.schedule.assign_tiles(offsets, offsets, max_tokens=q.shape[0], **sizes).tiles
+        pages = {"page_size": cache.shape[1], "max_pages": cache.shape[0]}
+        return tiles, *rapt.page_table_from_csr(offsets, indices, offsets.diff(), **pages)
+
+    def inputs(tokens, pages):
+        return torch.empty(tokens, 2), torch.empty(pages, 16), torch.tensor([0, 3, tokens]), torch.arange(tokens)
+
+    tokens = {0: Dim("tokens")}
+    dynamic = ((tokens, {0: Dim("pages")}, None, tokens),)
+    run = export(Module(schedule), inputs(7, 5), dynamic_shapes=dynamic, strict=strict).module()
+    assert_same_bits(run(*inputs(12, 10)), schedule(*inputs(12, 10)))
+
+
 def test_limits_and_shapes_are_checked_when_the_program_runs():
     inputs = torch.randn(2, 8, 2, 16), torch.randn(2, 9, 2, 16)
     dynamic = ({0: Dim("batch")}, {0: Dim("kv_batch"), 1: Dim("keys")})

@@ -119,6 +119,35 @@ def test_a_program_for_the_traced_sizes(name, tracer):
     assert_like_eager(FOR_THESE_SIZES[tracer](case.fn, case.inputs()), case, case.inputs())
 
 
+@pytest.mark.parametrize("tracer", ["symbolic_trace", "jit.trace", "stored-export"])
+@pytest.mark.parametrize("name", ["dense", "packed", "sparse", "merge"])
+def test_a_program_follows_autocast_when_it_runs(name, tracer):
+    case = CASES[name]
+    program = FOR_ANY_SIZES[tracer](case, case.inputs())
+    with torch.autocast("cpu"):
+        assert_like_eager(program, case, case.inputs(1))
+
+
+def test_a_serving_program_takes_its_caches_dtype_under_autocast():
+    case = CASES["serving"]
+    program = jit_trace(case, case.inputs())
+    q, k, k_cache, v_cache, *metadata = case.inputs(1)
+    with torch.autocast("cpu"):
+        assert_like_eager(program, case, (q, k, k_cache.half(), v_cache.half(), *metadata))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # Dynamo reads it
+@pytest.mark.parametrize("tracer", ["symbolic_trace", "make_fx-symbolic"])
+def test_compiled_autograd(tracer):
+    case = CASES["packed"]
+    (qkv,) = learned(case, case.inputs())
+    (expected,) = torch.autograd.grad(case.fn(qkv)[0].sum(), qkv)
+    loss = FOR_ANY_SIZES[tracer](case, case.inputs())(qkv)[0].sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_same_bits(qkv.grad, expected)
+
+
 def described(tensors):
     return [(x.shape, x.stride(), x.dtype) for x in tensors]
 

@@ -1,5 +1,6 @@
 """Autocast, applied before a call is described so that eager and traced calls agree."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +26,21 @@ def autocast_dtype(tensor: object, cache: object) -> torch.dtype | None:
     if isinstance(cache, Tensor) and cache.dtype in COMPUTE_DTYPES:
         return cache.dtype
     return torch.get_autocast_dtype(device_type)
+
+
+def autocast_kernel(operator: Any, key: str) -> Callable[..., Any]:
+    """Casts as the public call does, for a program that was traced without autocast and runs under it."""
+    names = [argument.name for argument in operator._schema.arguments]
+    this_key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def kernel(*arguments: Any) -> Any:
+        named = dict(zip(names, arguments, strict=True))
+        for name in named.keys() & {"q", "k", "v", "kv", "extra_kv"}:
+            (named[name],) = autocast((named[name],), named.get("k_cache"))
+        with torch._C._ExcludeDispatchKeyGuard(this_key):
+            return operator(*named.values())
+
+    return kernel
 
 
 def cast_to(tensor: Any, dtype: torch.dtype | None) -> Any:

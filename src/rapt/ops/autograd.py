@@ -80,8 +80,9 @@ _REPLAYS = Replays()
 _SHARED_WITH_OPTIONS = tuple(name for name in _Arguments._fields if name in Options._fields)
 _TENSORS = _Arguments._fields.index("layout")
 _BIAS, _SINKS, _SLOPES = map(_Arguments._fields.index, ("bias", "sinks", "alibi_slopes"))
+# In a packed call, q may be qkv and k may be kv.
 _PARAMETERS = (
-    "Tensor first, Tensor? second, Tensor? third, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
+    "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? alibi_slopes, "
     "Tensor? q_offsets, Tensor? q_lens, Tensor? kv_offsets, Tensor? kv_lens, Tensor? dropout_seed, str layout, "
     "bool causal, SymInt? left, SymInt? right, str align, float? scale, float? softcap, float dropout_p, "
     "bool? deterministic, str? pipeline"

@@ -103,7 +103,8 @@ def _write(call: Append, pipeline: str | None) -> None:
 
 def _describe(flat: tuple[Any, ...]) -> Append:
     k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *scales, dtype, _ = flat
-    k, v = cast_new_rows(k, v, dtype)
+    # A program that was traced without autocast may run under it.
+    k, v = cast_new_rows(k, v, dtype or autocast_dtype(k, k_cache))
     return describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *join_scales(*scales))
 
 

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd import Function, forward_ad
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from rapt.problem.tensors import refuse_gradients, refuse_tangent
+from rapt.problem.tensors import records_gradient, refuse_gradients, refuse_tangent
 
 
 class Gradient(NamedTuple):
@@ -43,7 +42,8 @@ def autograd_kernel(operator: Any, gradient: Gradient, mutated: Sequence[str]) -
         return (*tree_leaves(gradient.backward(ctx, *gradients)), None)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"rapt_{operator._opname}", (_SingleLevelFunction,), methods)
+    function: Any = type(f"rapt_{operator._opname}", (Function,), methods)
+    apply = super(Function, function).apply  # Function's own would send torch.func's work back to torch.func
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
@@ -54,10 +54,12 @@ def autograd_kernel(operator: Any, gradient: Gradient, mutated: Sequence[str]) -
             return below_autograd(keys, arguments)
         named = dict(zip(names, arguments, strict=True))
         if any(named[name] is not None and named[name].is_floating_point() for name in mutated):
-            refuse_gradients(named)  # the results go to memory that autograd would not know to depend on them
+            # The results would go to memory that autograd does not know to depend on the inputs.
+            records_gradient(tree_leaves(arguments), named.get("out"), None)
+            refuse_gradients(named)
         leaves, structure = tree_flatten(arguments)
         with enable_single_level_autograd_function():
-            return function.apply(*leaves, (keys, structure))
+            return apply(*leaves, (keys, structure))
 
     return kernel
 

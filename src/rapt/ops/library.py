@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.ops.autocast import autocast_kernel
 from rapt.ops.batching import vmap_rule
 from rapt.ops.differentiation import Gradient, autograd_kernel, refused
 from rapt.problem.errors import UnsupportedError
@@ -41,6 +42,7 @@ def define(
     fake: Callable[..., Any],
     *mutated: str,
     gradient: Gradient | None = None,
+    autocasts: bool = False,
 ) -> Any:
     """An operator that every tracer and transform can take. Without `gradient`, a backward pass through it raises."""
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -48,6 +50,8 @@ def define(
     gradient = gradient or refused(f"a backward pass reached {name}, which has no gradient")
     _LIBRARY.impl(name, torch._disable_dynamo(torch.no_grad()(run)), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, autograd_kernel(operator, gradient, mutated), "Autograd", with_keyset=True)
+    for key in ("AutocastCPU", "AutocastCUDA") if autocasts else ():
+        _LIBRARY.impl(name, autocast_kernel(operator, key), key)
     torch.library.register_fake(operator, torch.no_grad()(fake), lib=_LIBRARY)
     torch.library.register_vmap(operator, vmap_rule(operator, mutated), lib=_LIBRARY)
     return operator
@@ -96,8 +100,8 @@ def define_operators(name: str, parameters: str, run: Runner, fake: Runner, grad
     lent = gradient if gradient.is_refusal else refused(reason)
     into_schema = f"({parameters}, Tensor(a!)? out, Tensor(b!)? workspace) -> {results}"
     return Operators(
-        define(name, f"({parameters}) -> {results}", pure(run), pure(fake), gradient=gradient),
-        define(f"{name}_into", into_schema, into(run), into(fake), "out", "workspace", gradient=lent),
+        define(name, f"({parameters}) -> {results}", pure(run), pure(fake), gradient=gradient, autocasts=True),
+        define(f"{name}_into", into_schema, into(run), into(fake), "out", "workspace", gradient=lent, autocasts=True),
     )
 
 

@@ -378,4 +378,5 @@ _RUN = define(
     "buffer",
     "out",
     gradient=NO_GRADIENT,
+    autocasts=True,
 )
