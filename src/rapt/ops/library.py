@@ -26,10 +26,10 @@ def need_dispatcher(values: tuple[object, ...]) -> bool:
 
 def backward_needs_operator(out: Tensor, *gradients: Tensor | None) -> bool:
     """Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated."""
-    if is_traced(out) or torch.is_grad_enabled():
+    # The wrappers that torch.func.vjp leaves behind have no storage, nor have those of is_grads_batched.
+    if is_traced(out) or torch.is_grad_enabled() or not torch._C._has_storage(out):
         return True
-    # A transform that has ended, as torch.func.vjp has, leaves wrappers; is_grads_batched makes its own.
-    for tensor in (out, *gradients):
+    for tensor in gradients:
         if tensor is not None and not (torch._C._has_storage(tensor) and holds_its_values(tensor)):
             return True
     return False

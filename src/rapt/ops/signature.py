@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
 from rapt.problem.memory import VECTOR_BYTES
-from rapt.problem.tracing import is_traced
+from rapt.problem.tracing import is_recorded_or_transformed
 
 Key = tuple[Any, ...]
 
@@ -72,7 +72,7 @@ def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
         return GUARDS.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     expected = _facts(tensors)
     # PyTorch's check also fails under a tracer or a transform, whose dispatch keys it compares.
-    return lambda *others: not is_traced(None) and _facts(others) == expected
+    return lambda *others: not is_recorded_or_transformed() and _facts(others) == expected
 
 
 def _facts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
