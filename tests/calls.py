@@ -81,6 +81,16 @@ def random_sequences(lengths, device, geometry=DEFAULT, *, sharpness=2.0):
     ]
 
 
+def saturate(sequence, nats, scale=None, key_of=lambda token: 0 * token):
+    """Lifts one key of each row by about `nats`: the first, as for a sink token, unless `key_of` picks another."""
+    q, k, _ = sequence
+    if len(k):
+        strength = nats * (1 + 0.1 * torch.randn(q.shape[:2], device=q.device)) / (scale or q.shape[2] ** -0.5)
+        keys = k[key_of(torch.arange(len(q), device=q.device))].float().repeat_interleave(q.shape[1] // k.shape[1], 1)
+        q += (keys * (strength / keys.square().sum(-1))[..., None]).to(q.dtype)
+    return sequence
+
+
 def lean(backend):
     """The default geometry, or half its heads in the interpreter, where each head of a backward pass is costly."""
     return PAIR if backend.interpreted else DEFAULT

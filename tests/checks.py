@@ -95,6 +95,25 @@ def assert_right(call, out, lse, /, *, only=None, **options):
     assert lse is None or (call.rows(lse)[padding] == -math.inf).all(), "a padding row's LSE is not -inf"
 
 
+def assert_saturated_rows_are_exact(call, out, **options):
+    """A row that its first key saturates is that key's value, not a rounding error away. Returns how many there are.
+
+    The backward pass subtracts the two, so an error that the usual bound allows would swamp dQ and dK.
+    """
+    count = 0
+    for index, ((q, k, v), found) in enumerate(zip(call.sequences, call.split(out), strict=True)):
+        if len(q) and len(k):
+            exact, _ = oracle.attend(q, k, v, **options_of(call, index, options))
+            value = v[0].double().repeat_interleave(q.shape[1] // k.shape[1], 0)
+            true_distance, distance = ((x - value).norm(dim=-1) / value.norm(dim=-1) for x in (exact, found))
+            saturated = true_distance < torch.finfo(q.dtype).eps / 8
+            # Rounding to nearest at most doubles the distance from a number that the dtype holds.
+            wrong = saturated & ~(distance <= 2.5 * true_distance + 1e-5)
+            assert not wrong.any(), f"sequence {index}: (row, head) {oracle.where(wrong)} miss their key's value"
+            count += int(saturated.sum())
+    return count
+
+
 def check(backend, call, **options):
     out, lse = run(backend, call, **options)
     assert_right(call, out, lse, **options)

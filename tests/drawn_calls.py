@@ -1,7 +1,7 @@
 """Draws attention calls for the property tests.
 
 A `Form` holds all that a kernel is compiled for. A `Case` adds what may vary without another compilation: lengths,
-strides, the band's bounds, the scale, page tables and the way to the call.
+strides, the band's bounds, the scale, how peaked the scores are, page tables and the way to the call.
 """
 
 import math
@@ -92,6 +92,8 @@ class Case(NamedTuple):
     spare_page: int  # what the table's unused entries hold
     route: str  # of a paged call
     through_lse: bool
+    sharpness: float  # the deviation of the scores, at the default scale
+    sink_nats: float  # by which the first key is lifted
 
 
 @st.composite
@@ -129,6 +131,8 @@ def cases(draw, forms, *, longest):
         spare_page=draw(st.sampled_from([0, -1, 2**31 - 1])),
         route=draw(st.sampled_from(["refreshed plan", "call", "plan from metadata"])),
         through_lse=draw(st.sampled_from([True, False])),
+        sharpness=draw(st.sampled_from([2.0, 1.0, 6.0])),
+        sink_nats=draw(st.sampled_from([0, 19, 0, 9, 30])),
     )
 
 
@@ -186,7 +190,9 @@ def _tensor_options(case, call):
 def build(case, device):
     """Returns the call and its options."""
     form = case.form
-    sequences = calls.random_sequences(case.lengths, device, form.geometry)
+    sequences = calls.random_sequences(case.lengths, device, form.geometry, sharpness=case.sharpness)
+    if case.sink_nats:
+        sequences = [calls.saturate(sequence, case.sink_nats, case.scalars["scale"]) for sequence in sequences]
     if form.storage in PAGED:
         call = _paged_call(case, sequences)
     elif form.storage in DENSE:

@@ -194,6 +194,10 @@ def _as_floats(pairs):
     return _tensor(halves[..., 0]), _tensor(halves[..., 1])
 
 
+def _carry_if_above(values, limits):
+    running.machine.current.carry = bool((_array(values) > _array(limits)).any())
+
+
 def _assert_reached(counter, count):
     assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
 
@@ -201,6 +205,7 @@ def _assert_reached(counter, count):
 # By a part of the assembly that tells it from the others.
 _ASSEMBLY = {
     "shfl.sync.idx": lambda value: value,
+    "add.cc": _carry_if_above,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
     "cvt.f32.f16": _as_floats,
@@ -219,9 +224,6 @@ def inline_asm_elementwise(assembly, constraints, operands, dtype, is_pure, pack
         number, wanted = map(_int, operands or (int(barrier[2]), True))
         if wanted:
             running.machine.named_barrier(number, int(barrier[3]), barrier[1] == "sync")
-        return None
-    if bound := re.search(r"set\.gt\.u32\.f32 a, a, (\d+)", assembly):
-        running.machine.current.carry = bool((_array(operands[0]) > int(bound[1])).any())
         return None
     (meaning,) = (meaning for part, meaning in _ASSEMBLY.items() if part in assembly)
     return meaning(*operands)

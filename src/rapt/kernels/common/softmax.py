@@ -39,7 +39,12 @@ def _factor(exponent: tl.tensor, unit: Unit) -> tl.tensor:
 
 @triton.jit
 def softmax_step(
-    scores: tl.tensor, top: tl.tensor, peak: tl.tensor, unit: Unit | None, SLACK: tl.constexpr = 0
+    scores: tl.tensor,
+    top: tl.tensor,
+    peak: tl.tensor,
+    unit: Unit | None,
+    SLACK: tl.constexpr = 0,
+    HEADROOM: tl.constexpr = 0,
 ) -> tl.tuple:
     """From a block's scores and their row maxima: its weights' base-2 exponents, the factor that brings earlier sums
     to their scale, and the new peak.
@@ -47,16 +52,20 @@ def softmax_step(
     With a unit, scores are raw, the peak is a base-2 exponent and a weight costs one multiply-add. That leaves the
     product's rounding error in the exponent, which for huge scores would overflow; those rows use a power of two for
     a unit, which is exact, and are one-hot either way. The peak may lag by SLACK, so that the factor is mostly 1.
-    Without a unit, scores and peak are natural logits.
+    Without a unit, scores and peak are natural logits. A score at the peak weighs 2**-HEADROOM.
     """
     if unit is None:
         new_peak = tl.maximum(peak, top)
-        exponents = (scores - new_peak[:, None]) * LOG2_E
+        logits = scores - new_peak[:, None]
+        exponents = (
+            fma(logits, tl.cast(LOG2_E, tl.float32), tl.cast(-HEADROOM, tl.float32)) if HEADROOM else logits * LOG2_E
+        )
         decay = tl.exp2((peak - new_peak) * LOG2_E)
     else:
         top = top * _factor(top * unit.exact, unit)
         new_peak = tl.where(top > peak + SLACK, top, peak)
-        exponents = fma(scores, _factor(new_peak, unit)[:, None], -new_peak[:, None])
+        origin = new_peak + HEADROOM if HEADROOM else new_peak
+        exponents = fma(scores, _factor(new_peak, unit)[:, None], -origin[:, None])
         decay = tl.exp2(peak - new_peak)
     return exponents, decay, new_peak
 

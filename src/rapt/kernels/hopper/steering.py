@@ -40,21 +40,16 @@ def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
     return not_negative >> 31
 
 
-@gluon.constexpr_function
-def _carry_if_above(power: int) -> str:
-    return (
-        "{ .reg .b32 a, b; max.f32 a, $4, $5; max.f32 b, $6, $7; max.f32 a, a, b; "
-        f"set.gt.u32.f32 a, a, {2**power}.0; add.cc.u32 a, a, 1; }}"
-    )
-
-
 @gluon.jit
-def any_in_warp_above(values: gl.tensor, POWER: gl.constexpr) -> gl.tensor:
-    """Of a thread's four fp32 values, against 2**POWER. Warps may differ, so no barrier may depend on it.
+def any_in_warp_above(values: gl.tensor, limits: gl.tensor) -> gl.tensor:
+    """Compares each thread's two fp32 values with their limits. Warps may differ, so no barrier may depend on it.
 
     Gluon has no way from a thread's own values to a scalar, so the answer goes by the carry flag.
     """
-    gl.inline_asm_elementwise(_carry_if_above(POWER), "=r,=r,=r,=r,r,r,r,r", [values], gl.int32, False, 4)
+    CARRY: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 a; setp.gt.f32 p, $2, $4; set.gt.or.u32.f32 a, $3, $5, p; add.cc.u32 a, a, 1; }"
+    )
+    gl.inline_asm_elementwise(CARRY, "=r,=r,r,r,r,r", [values, limits], gl.int32, False, 2)
     VOTE: gl.constexpr = (
         "{ .reg .pred p; .reg .b32 c; addc.u32 c, 0, 0; setp.ne.u32 p, c, 0; vote.sync.any.pred $0, p, 0xffffffff; }"
     )

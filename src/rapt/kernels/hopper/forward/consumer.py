@@ -34,6 +34,7 @@ from rapt.kernels.hopper.weights import (
     copied,
     end_of_rows,
     first_peak,
+    no_totals,
     no_weights,
     settle,
     weigh,
@@ -70,7 +71,7 @@ def consume(
     out = gl.zeros([ROWS, S.V_WIDTH], gl.float32, OUT)
     weights = no_weights(SCORES, ROWS, G)
     peak = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-    totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
+    totals = no_totals()
     started, finished, count = 0, 0, 0  # jobs, jobs and blocks
     block, first_block, inner = 0, 0, (0, 0)
     scoring_one, weighing_one = False, False  # whether this step has a block for each product
@@ -133,12 +134,12 @@ def consume(
             if opening:
                 if weighing_one:
                     job = posted_job(jobs, finished)
-                    normaliser, lse = end_of_rows(old_peak, totals, scoring)
+                    normaliser, lse = end_of_rows(old_peak, totals, scoring, DTYPE)
                     staging = columns_of(tiles, finished, 0, S.V_WIDTH)
                     out = deliver(out, normaliser, lse, call, job, staging, WARPGROUP, G, S)
                     release(tiles, finished)
                     finished += 1
-                totals = gl.zeros([ROWS, 8], gl.float32, SCORES)
+                totals = no_totals()
             if WARPGROUP == 1:
                 if ~closing:
                     job = posted_job(jobs, started - 1)

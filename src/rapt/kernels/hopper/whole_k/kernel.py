@@ -21,7 +21,7 @@ from rapt.kernels.common.call import Call, call_record
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import inner_blocks
-from rapt.kernels.common.results import conclude, tile_rows
+from rapt.kernels.common.results import conclude, nan_if_overlong, tile_rows
 from rapt.kernels.common.work import Job
 from rapt.kernels.hopper.accumulator import accumulator_layout
 from rapt.kernels.hopper.boxes import descriptor
@@ -38,6 +38,7 @@ from rapt.kernels.hopper.weights import (
     copied,
     end_of_rows,
     first_peak,
+    no_totals,
     no_weights,
     settle,
     weigh,
@@ -104,7 +105,9 @@ def hopper_whole_k(
 
     out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
 
-    normaliser, lse = end_of_rows(peak, totals, scoring)
+    normaliser, lse = end_of_rows(peak, totals, scoring, DTYPE)
+    if S.HAS_LENGTHS:
+        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     top = zero
     if S.HAS_LENGTHS or S.CROWDED:  # or the queries' addresses would be kept through the loop for this, and spill
@@ -148,7 +151,7 @@ def _attend(
     SCORES: gl.constexpr = accumulator_layout(G.KEYS)
     DTYPE: gl.constexpr = queries.dtype
     out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), no_weights(SCORES, G.ROWS, G)
-    peak, totals = gl.zeros([G.ROWS], gl.float32, gl.SliceLayout(1, SCORES)), gl.zeros([G.ROWS, 8], gl.float32, SCORES)
+    peak, totals = gl.zeros([G.ROWS], gl.float32, gl.SliceLayout(1, SCORES)), no_totals()
     inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.band, None, G)
     async_copy.wait_group(0)
     fence_async_shared()
