@@ -1,5 +1,6 @@
 """The launcher of every backward pass."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -88,6 +89,9 @@ def run_backward(
             gradients = allocate_gradients(inputs, options, requires_grad(options.bias), requires_grad(options.sinks))
 
         problem = backward_problem(call.problem, options.deterministic, gradients.bias)
+        if grad_out is not None and (problem.has_bias or problem.has_mask):
+            # Kernels skip rows with no key in their band. Skipping these too would stall their pipelined loads.
+            grad_out = grad_out.masked_fill(_keyless_rows(inputs, options, out, lse)[..., None], 0)
         views = _gradient_views(inputs.layout, _incoming(grad_out, out), grad_lse, gradients)
         problem = problem._replace(
             q_aligned=problem.q_aligned and is_aligned(out),
@@ -119,6 +123,14 @@ def _check_forward_results(
         if tensor is not None:
             check_shape(name, check_tensor(name, tensor, (dtype,), call.device), shape, "as in the forward call")
     check_seed(call, seed)
+
+
+def _keyless_rows(inputs: Inputs, options: Options, out: Tensor, lse: Tensor) -> Tensor:
+    """Such a row has zero weights, which would not stop NaN in its gradient from reaching every key's."""
+    if options.sinks is None:
+        return lse == -math.inf
+    heads = LAYOUTS[inputs.layout].q_format.index("h")
+    return (lse.movedim(heads, -1) <= options.sinks.float()).movedim(-1, heads) & ~out.any(-1)
 
 
 def _incoming(grad_out: Tensor | None, out: Tensor) -> Tensor:

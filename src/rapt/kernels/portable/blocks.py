@@ -59,12 +59,6 @@ def load_block(tensor: View, starts: tl.tensor, wanted: tl.tensor, W: tl.constex
 
 
 @triton.jit
-def only_rows(block: Block, kept: tl.tensor) -> Block:
-    chunks = [tl.where(kept[:, None], chunk, tl.zeros_like(chunk)) for chunk in block.chunks]
-    return Block(block.starts, block.stride, block.wanted & kept, chunks)
-
-
-@triton.jit
 def row_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
     """Of each row of `a` with each row of `b`, over the whole head."""
     products = tl.zeros([a.starts.shape[0], b.starts.shape[0]], tl.float32)

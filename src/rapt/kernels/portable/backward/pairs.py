@@ -13,7 +13,7 @@ from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
-from rapt.kernels.portable.blocks import load_block, only_rows, row_products, widths
+from rapt.kernels.portable.blocks import load_block, row_products, widths
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep
@@ -73,16 +73,13 @@ class Keys(NamedTuple):
 def load_queries(
     inputs: Inputs, request: tl.tensor, sequence: Sequence, rows: Rows, K: tl.constexpr, V: tl.constexpr
 ) -> Queries:
-    """A row without keys reads as 0: a zero weight would not stop NaN in its gradient."""
+    """A row with no key in its band reads as 0: a zero weight would not stop NaN in its gradient."""
     token = sequence.q_start + rows.token
     lse_at, delta_at = locate_stats(inputs.stats, request, token, rows.head)
     lse, delta = tl.load(lse_at, rows.real, float("inf")), tl.load(delta_at, rows.real, 0.0)
-    # The band tells without a load, which those of the blocks would have to wait for.
     wanted = rows.real & (first_key(rows.token, sequence, inputs.band) < end_key(rows.token, sequence, inputs.band))
     q = load_block(inputs.q, locate(inputs.q, request, token, rows.head), wanted, K)
     d_out = load_block(inputs.d_out, locate(inputs.d_out, request, token, rows.head), wanted, V)
-    if inputs.scoring.bias is not None or inputs.scoring.mask is not None:
-        d_out = only_rows(d_out, lse != float("inf"))
     return Queries(rows, q, d_out, lse, tl.where(lse == float("inf"), 0.0, delta))
 
 
