@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from rapt.ops.signature import matcher
 from rapt.problem.hardware import is_capturing
 
 
@@ -13,6 +14,8 @@ class Watch:
     def __init__(self, kept: Mapping[str, Tensor | None], lengths: Sequence[Tensor | None]) -> None:
         given = {name: tensor for name, tensor in kept.items() if tensor is not None}
         self._kept = [(name, x, x.shape, x.stride(), x.data_ptr()) for name, x in given.items()]
+        self._tensors = list({id(tensor): tensor for tensor in given.values()}.values())
+        self._matches, self._addresses = matcher(self._tensors), [*map(Tensor.data_ptr, self._tensors)]
         present = [tensor for tensor in lengths if tensor is not None]
         self._device = present[0].device
         # An inference tensor has no version counter.
@@ -22,6 +25,8 @@ class Watch:
         self._versions_tell = False
 
     def check_places(self) -> None:
+        if self._matches(*self._tensors) and [*map(Tensor.data_ptr, self._tensors)] == self._addresses:
+            return
         for name, tensor, shape, strides, address in self._kept:
             if tensor.shape != shape:
                 change = f"has shape {list(tensor.shape)}, but the plan was made for {list(shape)}"

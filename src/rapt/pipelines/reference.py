@@ -10,7 +10,6 @@ from rapt.pipelines.pipeline import Pipeline, Rule
 from rapt.problem.spec import Lengths, Operands, Problem
 from rapt.reference.attention import attend
 from rapt.reference.backward import differentiate
-from rapt.reference.staleness import nan_if_stale, note_lengths
 from rapt.workspace import Workspace
 
 NOT_ON_A_GPU = Rule(
@@ -20,18 +19,27 @@ NOT_ON_A_GPU = Rule(
 
 
 def _lay_out(problem: Problem, config: None, workspace: Workspace) -> Tensor | None:
-    return workspace.take("planned_for", (3, problem.batch), torch.int32) if problem.page_size else None
+    words = problem.batch + (problem.batch + 1) * problem.ragged_q
+    return workspace.take("planned_for", (words,), torch.int32) if problem.page_size else None
+
+
+def _words(lengths: Lengths) -> Tensor:
+    return torch.cat([vector.int() for vector in lengths if vector is not None])
 
 
 def _schedule(problem: Problem, config: None, planned_for: Tensor | None, lengths: Lengths) -> None:
     if planned_for is not None:
-        note_lengths(problem, lengths, planned_for)
+        planned_for.copy_(_words(lengths))
 
 
 def _launch(problem: Problem, config: None, planned_for: Tensor | None, operands: Operands) -> None:
+    """It has no work list to go stale, but gives NaN where the kernels would, or tests on a CPU would hide that."""
     attend(problem, operands)
     if planned_for is not None:
-        nan_if_stale(problem, operands, planned_for)
+        stale = (planned_for != _words(operands.lengths)).any()
+        for result in (operands.out, operands.lse):
+            if result is not None:
+                result.masked_fill_(stale, torch.nan)
 
 
 def without_scratch(name: str, launch: Callable[[Any, Any], None]) -> Pipeline:

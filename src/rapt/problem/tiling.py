@@ -76,7 +76,7 @@ class WorkLists(NamedTuple):
     cuts: Tensor
     dealt: Tensor  # [requests]; the planner's own
     padded: Tensor  # [1]; whether any query token belongs to no request
-    # [3, requests]: each request's first token, tokens and keys, as they were planned. None unless the call is paged.
+    # [requests + 1, 2]: `kv_lens` and `q_offsets`, as they were planned. None unless the call is paged.
     planned_for: Tensor | None
     partial_out: Tensor
     partial_lse: Tensor

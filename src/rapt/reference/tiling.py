@@ -27,7 +27,8 @@ class Tile(NamedTuple):
 
 
 def tiles(problem: Problem, lengths: Lengths, device: torch.device) -> Iterator[Tile]:
-    queries, keys = spans(problem, lengths, device)
+    queries = _query_spans(problem, lengths, device)
+    keys = clamped_spans(lengths.kv_offsets, lengths.kv_lens, problem.batch, problem.kv_rows, device)
     # A matrix product's rounding may depend on its shape, so an invariant call gives every row the same shapes.
     tile_rows = 1 if problem.invariant else TILE_ROWS
     for requests, longest in _request_groups(problem, queries, keys):
@@ -48,13 +49,11 @@ def key_blocks(problem: Problem, tile: Tile) -> Iterator[range]:
     return (range(key, min(key + BLOCK_KEYS, end)) for key in range(first, end, BLOCK_KEYS))
 
 
-def spans(problem: Problem, lengths: Lengths, device: torch.device) -> tuple[Spans, Spans]:
-    """Of the queries and of the keys."""
-    keys = clamped_spans(lengths.kv_offsets, lengths.kv_lens, problem.batch, problem.kv_rows, device)
+def _query_spans(problem: Problem, lengths: Lengths, device: torch.device) -> Spans:
     if problem.addressing is Addressing.PAGED and lengths.q_offsets is None:
         start = torch.arange(problem.batch, device=device)
-        return Spans(start, torch.ones_like(start), start < 0), keys
-    return clamped_spans(lengths.q_offsets, lengths.q_lens, problem.batch, problem.q_rows, device), keys
+        return Spans(start, torch.ones_like(start), start < 0)
+    return clamped_spans(lengths.q_offsets, lengths.q_lens, problem.batch, problem.q_rows, device)
 
 
 def _tile(band: Band, requests: Tensor, rows: range, queries: Spans, keys: Spans) -> Tile:

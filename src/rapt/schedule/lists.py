@@ -40,7 +40,7 @@ def lay_out_lists(problem: Problem, tiling: Tiling, workspace: Workspace) -> Wor
         workspace.take("cuts", (3, workers), torch.int32),
         workspace.take("dealt", (max(problem.batch, 1),), torch.int32),
         workspace.take("padded", (1,), torch.int32),
-        workspace.take("planned_for", (3, max(problem.batch, 1)), torch.int32) if problem.page_size else None,
+        workspace.take("planned_for", (problem.batch + 1, 2), torch.int32) if problem.page_size else None,
         workspace.take("partial_out", (slots, rows, problem.v_dim), torch.float32),
         workspace.take("partial_lse", (slots, rows), torch.float32),
     )

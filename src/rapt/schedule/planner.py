@@ -52,6 +52,9 @@ def plan_work(plan: Planning, G: Geometry) -> None:
     row = tl.arange(0, 4)
     tl.store(plan.cuts + row * workers + worker, tl.where(row == 0, NONE, 0), row < 3)
     budget = _budget(plan, G)
+    if plan.planned_for is not None:
+        if worker == workers - 1:
+            note_lengths(plan.planned_for, plan.batch, tl.arange(0, _CHUNK))
 
     dealt_at = workers + worker * reveal(plan.dealt_capacity)
     dealt = worker * 0
@@ -80,10 +83,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     streamed, shared = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
     units, tokens, longest = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int32)
     for first in range(0, reveal(plan.batch.requests), _CHUNK):
-        request = first + tl.arange(0, _CHUNK)
-        requests = survey(plan, request, G)
-        if plan.planned_for is not None:
-            note_lengths(plan.planned_for, plan.batch, request, requests.sequence)
+        requests = survey(plan, first + tl.arange(0, _CHUNK), G)
         steps = requests.units.to(tl.int64) * requests.steps
         streamed += tl.where(requests.tiles == 1, steps, 0)
         shared += tl.where(requests.tiles == 1, 0, steps)

@@ -7,36 +7,36 @@ and the finishing kernel compares.
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import reveal
-from rapt.kernels.common.lengths import Batch, load_sequences
-from rapt.kernels.common.mask import Sequence
-
-_CHUNK = tl.constexpr(256)
+from rapt.kernels.common.arguments import entry, reveal
+from rapt.kernels.common.lengths import Batch
 
 
 @triton.jit
-def note_lengths(planned_for: tl.tensor, batch: Batch, request: tl.tensor, sequence: Sequence) -> None:
-    requests, words = reveal(batch.requests), (sequence.q_start, sequence.q_len, sequence.kv_len)
-    for word in tl.static_range(len(words)):
-        at = planned_for + tl.cast(requests, tl.int64) * word + request
-        tl.store(at, words[word], (request < requests) & (tl.program_id(0) == 0))
+def _words(batch: Batch, index: tl.tensor) -> tl.tuple:
+    """A paged batch's `kv_lens` and `q_offsets` at some indices, with 0 past their ends."""
+    requests = reveal(batch.requests)
+    words: tl.tuple = (tl.load(entry(batch.keys.lens, (index,)), index < requests, 0).to(tl.int32),)
+    if batch.queries.offsets is not None:
+        words += (tl.load(entry(batch.queries.offsets, (index,)), index <= requests, 0).to(tl.int32),)
+    return words
 
 
 @triton.jit
-def _changes(planned_for: tl.tensor, batch: Batch, request: tl.tensor) -> tl.tensor:
-    sequence = load_sequences(batch, request, MARK_OVERLONG=True)
-    requests, words = reveal(batch.requests), (sequence.q_start, sequence.q_len, sequence.kv_len)
-    bits = tl.zeros_like(request)
-    for word in tl.static_range(len(words)):
-        at = planned_for + tl.cast(requests, tl.int64) * word + request
-        bits |= words[word] ^ tl.load(at, request < requests, 0)
-    return (request < requests) & (bits != 0)
+def note_lengths(planned_for: tl.tensor, batch: Batch, lanes: tl.tensor) -> None:
+    for first in range(0, reveal(batch.requests) + 1, lanes.shape[0]):
+        index = first + lanes
+        words = _words(batch, index)
+        for word in tl.static_range(len(words)):
+            tl.store(planned_for + (2 * index + word), words[word], index <= reveal(batch.requests))
 
 
 @triton.jit
-def changed_requests(planned_for: tl.tensor, batch: Batch) -> tl.tensor:
-    """A vector with a true entry if any request changed. The caller reduces it once its own loads are under way."""
-    changed = _changes(planned_for, batch, tl.arange(0, _CHUNK))
-    for first in range(_CHUNK, reveal(batch.requests), _CHUNK):
-        changed |= _changes(planned_for, batch, first + tl.arange(0, _CHUNK))
-    return changed
+def lengths_changed(planned_for: tl.tensor, batch: Batch, lanes: tl.tensor) -> tl.tensor:
+    """True in some lane if any did."""
+    bits = tl.zeros_like(lanes)
+    for first in range(0, reveal(batch.requests) + 1, lanes.shape[0]):
+        index = first + lanes
+        words = _words(batch, index)
+        for word in tl.static_range(len(words)):
+            bits |= words[word] ^ tl.load(planned_for + (2 * index + word), index <= reveal(batch.requests), 0)
+    return bits != 0

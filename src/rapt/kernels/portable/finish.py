@@ -14,7 +14,7 @@ from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fold, softmax_end
-from rapt.kernels.common.staleness import changed_requests
+from rapt.kernels.common.staleness import lengths_changed
 from rapt.kernels.common.work import NONE, Partials, Work, load_item, own_slots, planned_work
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import Tiling, WorkLists, ceil_div, next_power_of_2
@@ -67,23 +67,18 @@ def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geo
     other = tl.arange(0, S.WORKERS)
     split_items = tl.load(cuts + other, other < workers, NONE)
     end_segment = tl.load(cuts + 2 * workers + other, other < workers, 0)
-    padded = False if tokens.any_padding is None else tl.load(tokens.any_padding) != 0
-    if tokens.planned_for is not None:
-        if tl.max(changed_requests(tokens.planned_for, tokens.batch).to(tl.int32)) != 0:
-            wait_for_previous_kernel(G)
-            if tl.program_id(1) == 0:
-                for token in range(worker, reveal(tokens.count), workers):
-                    _fill_token(results, tokens, 0, token, float("nan"), float("nan"), S)
-            return
-    if tokens.any_padding is not None:
-        if padded & (tl.program_id(1) == 0):
-            _clear_padding(results, tokens, S)
-    starts_one = split_items != NONE
+    padded = 0 if tokens.any_padding is None else tl.load(tokens.any_padding)
+    changed = False if tokens.planned_for is None else lengths_changed(tokens.planned_for, tokens.batch, other)
+    starts_one = split_items != NONE  # only now, so that the loads above overlap
     earlier = tl.where(starts_one & (other <= worker), other, NONE)
-    later = tl.where(starts_one & (other > worker), other, workers)
-    first, following = tl.split(tl.max(tl.join(earlier, -later), 0))  # a max and a min in one reduction
+    later = tl.where(changed, NONE, tl.where(starts_one & (other > worker), other, workers))
+    first, following = tl.split(tl.max(tl.join(earlier, -later), 0))  # a max, a min and an any in one reduction
     following = -following
-    if first != NONE:
+    stale = following == NONE
+    if tokens.any_padding is not None:
+        if (padded != 0) & ~stale & (tl.program_id(1) == 0):
+            _clear_padding(results, tokens, S)
+    if (first != NONE) & ~stale:
         item = load_item(work.items, tl.load(cuts + first))
         # The tile goes on in later workers, up to the next that starts a split tile of its own.
         continues = (other > first) & (other <= following) & (end_segment != 0)
@@ -98,6 +93,11 @@ def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geo
         else:
             for row in range(place, rows, programs):
                 _sum_row(work.partials, cuts, results, split, row, G, S)
+    if tokens.planned_for is not None:
+        if stale & (tl.program_id(1) == 0):
+            wait_for_previous_kernel(G)
+            for token in range(worker, reveal(tokens.count), workers):
+                _fill_token(results, tokens, 0, token, float("nan"), float("nan"), S)
     if (worker == 0) & (tl.program_id(1) == 0):
         # Whatever follows waits only for this kernel, which therefore must not end before the attention kernel.
         wait_for_previous_kernel(G)
