@@ -24,11 +24,12 @@ class Pieces(NamedTuple):
 
 
 def cut(queries: Spans, kv_lens: Tensor, stored: Tensor | int, tokens: int, chunk: int) -> Pieces:
-    """For at least one sequence. Each piece of one that is longer than its `stored` keys is too long as well.
+    """For at least one sequence. The pieces of one that overruns its queries or its `stored` keys overrun too.
 
     `tokens` bounds the sum of the query lengths, and so the number of pieces.
     """
-    batch, overruns, kv_lens = len(kv_lens), kv_lens > stored, kv_lens.long().clamp(min=0).clamp(max=stored)
+    overruns = queries.is_cut | (kv_lens > stored)
+    batch, kv_lens = len(kv_lens), kv_lens.long().clamp(min=0).clamp(max=stored)
     shifts = kv_lens - queries.length
     # Rows that stand before the first key share chunk -1, which has no keys.
     first, last = (shifts // chunk).clamp(min=-1), (kv_lens - 1) // chunk
