@@ -175,6 +175,16 @@ def test_varlen_reads_pages_through_a_block_table(native):
     assert [each.pipeline for each in seen] == ["hopper.forward"]
 
 
+def test_with_a_block_table_only_a_backward_pass_is_refused():
+    call = calls.paged(calls.random_sequences([(3, 20), (5, 9)], "cpu"))
+    q, k, v, table, _, q_offsets = call.arguments.values()
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = fa2.flash_attn_varlen_func(*leaves, q_offsets, calls.ints([0, 20, 29], "cpu"), 5, 20, block_table=table)
+    assert_right(call, out.detach(), None)
+    with pytest.raises(rapt.UnsupportedError, match="a backward pass reached"):
+        out.sum().backward()
+
+
 @pytest.mark.training
 @pytest.mark.parametrize("chunk", [0, 8])
 @pytest.mark.parametrize("packed", ["", "q", "k", "qk"])

@@ -148,6 +148,36 @@ def test_keys_and_values_may_be_stored_in_different_orders(options):
     step.assert_right(*fa3.flash_attn_with_kvcache(**step.arguments, **options)[:2])
 
 
+@pytest.mark.parametrize(
+    ("module", "name", "leaf"),
+    [
+        *[(fa2, "prefill", leaf) for leaf in ("q", "k", "v", "k_cache", "rotary_cos")],
+        *[(fa3, name, "q") for name in ("read only", "paged decode", "chunks")],
+        (fa3, "fp8", "k_descale"),
+    ],
+)
+def test_inputs_may_require_grad_until_a_backward_pass_reaches_the_call(module, name, leaf):
+    step = Step(CASES[name], "cpu")
+    step.arguments[leaf] = step.arguments[leaf].detach().requires_grad_()
+    out, lse, *_ = module.flash_attn_with_kvcache(**step.arguments)
+    with torch.no_grad():
+        step.assert_right(out, lse.masked_fill(lse == math.inf, -math.inf))
+    assert step.arguments["k_cache"].grad_fn is None
+    for result in (out, lse):
+        with pytest.raises(rapt.UnsupportedError, match="a backward pass reached"):
+            result.sum().backward()
+
+
+def test_a_q_that_requires_grad_compiles():
+    step = Step(CASES["paged prefill"], "cpu")
+    step.arguments["q"].requires_grad_()
+    out, lse, *_ = torch.compile(fa3.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")(**step.arguments)
+    with torch.no_grad():
+        step.assert_right(out, lse)
+    with pytest.raises(rapt.UnsupportedError, match="a backward pass reached"):
+        out.sum().backward()
+
+
 def test_offsets_of_new_tokens_may_come_without_any():
     step = Step(Case([], "paged", queries=RAGGED, causal=True), "cpu")
     out, lse, *_ = fa3.flash_attn_with_kvcache(**step.arguments, cu_seqlens_k_new=ints([0, 21, 21, 56], "cpu"))
@@ -202,9 +232,7 @@ REFUSALS = [
     (ValueError, "softcap", {"softcap": 1e30}),
     (ValueError, "rotary_seqlens", {"rotary_seqlens": ints([0] * 2, "cpu")}),
     (TypeError, "num_splits", {"num_splits": 1.5}),
-    (rapt.UnsupportedError, "q requires grad", {"q": zeros(3, 1, HEADS, DIM).requires_grad_()}),
     (rapt.UnsupportedError, "would copy the cache", {"qv": zeros(3, 1, HEADS, DIM)}),
-    (rapt.UnsupportedError, "k_descale requires grad", {"k_descale": torch.ones(3, KV_HEADS, requires_grad=True)}),
     (
         rapt.UnsupportedError,
         "same proportion",

@@ -142,3 +142,18 @@ def test_a_request_longer_than_its_pages_is_refused(kind, for_graphs):
         with pytest.raises(ValueError, match="what the pages hold"):
             wrapper.plan(*metadata(call), **given)
     assert_right(call, wrapper.run(*layer(call)), None)
+
+
+@both_kinds
+@pytest.mark.parametrize("with_buffer", [False, True])
+def test_q_may_require_grad_until_a_backward_pass_reaches_the_run(kind, with_buffer):
+    call = paged(kind, "cpu")
+    (q, (k, v)), wrapper = layer(call), planned(kind, call)
+    wrapper.run(q, (k, v))
+    lse = torch.empty(q.shape[:2]) if with_buffer else None
+    results = wrapper.run_return_lse(q.requires_grad_(), (k, v * 2), v_scale=0.5, lse=lse)
+    assert_right_in_base_2(call, [result.detach() for result in results])
+    assert (results[1] is lse) == with_buffer
+    for result in results:
+        with pytest.raises(rapt.UnsupportedError, match="a backward pass reached"):
+            result.sum().backward(retain_graph=True)

@@ -12,6 +12,7 @@ from rapt.integrations._flash.pages import side_by_side
 from rapt.integrations._flash.rotary import Rotary, check_rotary
 from rapt.integrations._overruns import with_overruns
 from rapt.integrations._scalars import count
+from rapt.ops.paged import forward_only
 from rapt.problem.cache import CACHE_AXES, check_caches
 from rapt.problem.call import check_heads, check_keys_and_values, expand_slopes
 from rapt.problem.errors import UnsupportedError
@@ -23,7 +24,6 @@ from rapt.problem.tensors import (
     check_offsets,
     check_shape,
     check_tensor,
-    refuse_gradients,
 )
 
 
@@ -52,8 +52,12 @@ class Step(NamedTuple):
 
 
 def attend_cache(step: Step, options: dict[str, Any]) -> Result:
-    descale_names = ("q_descale", "k_descale", "v_descale")
-    refuse_gradients({**step._asdict(), **dict(zip(descale_names, step.descales, strict=True)), **options})
+    """Inputs may require grad. Only a backward pass that reaches the results is refused."""
+    out, lse = forward_only(lambda: _attend_cache(step, options), (*step, *step.descales, *options.values()))
+    return out, lse
+
+
+def _attend_cache(step: Step, options: dict[str, Any]) -> Result:
     q, k, v, qv = step.q, step.k, step.v, step.qv
     q_offsets, new_offsets = step.cu_seqlens_q, step.cu_seqlens_k_new
     check_tokens("q", q, STORED_DTYPES, None, q_offsets)

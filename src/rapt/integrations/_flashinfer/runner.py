@@ -146,7 +146,10 @@ class Runner:
             out *= out_scale
         if natural is None:
             return out
-        lse = torch.mul(natural, _LOG2_E, out=natural if lse is None else lse)
+        if natural.requires_grad:  # autograd takes no out=
+            lse = natural * _LOG2_E if lse is None else lse.copy_(natural * _LOG2_E)
+        else:
+            lse = torch.mul(natural, _LOG2_E, out=natural if lse is None else lse)
         return (out, lse) if return_lse else out
 
     def _attend(
