@@ -125,11 +125,12 @@ def _norm(tensors):
     return torch.stack([tensor.norm() for tensor in tensors]).norm()
 
 
-def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, **options):
+def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, cancelling=False, **options):
     """The gradients of every sequence (or of those in `only`) have the promised error, and padding's are 0.
 
     `keys` is a call that stores k and v as the gradients do, if `call` does not. `by_rows` leaves out the bound on a
     whole gradient's relative error, which chance breaks where that is a few rows or a sum that nearly cancels.
+    `cancelling` grants the promised bound's last term, for the rounding of the output, which most inputs do without.
     """
     indices = range(len(call.sequences)) if only is None else only
     dtype, sides = done.out.dtype, {"q": call, **dict.fromkeys("kv", key_side(keys or call))}
@@ -158,6 +159,8 @@ def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, **option
         size = _norm(exact[key] for key in found)
         error, plain_error = (_norm(grads[key] - exact[key] for key in found) / size for grads in (found, plain))
         allowed = 2 * plain_error + 2 * eps
+        if cancelling:
+            allowed += eps * _norm(subtracted[key] for key in found) / size
         # A gradient that is zero throughout has no relative error; its rows were judged above.
         within = (size == 0) | (allowed.isfinite() & (error <= allowed))
         claims.append((within, lambda n=name, e=error, a=allowed: f"d{n} errs by {e:.3g}, and {a:.3g} is allowed"))

@@ -243,3 +243,23 @@ def test_one_stacked_tensor_has_one_length():
 def test_backward_scratch_stays_near_the_size_of_the_queries(shape, kv_heads):
     q, kv = (torch.empty(*shape[:2], n, 128, dtype=torch.bfloat16, device="meta") for n in (shape[2], kv_heads))
     assert rapt.explain(rapt.attention, q, kv, kv, target="sm90").backward_workspace_bytes <= 2.2 * q.nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("k_offset", "v_offset"), [(30, 0), (0, 30), (4, 4), (8, 100), (30, 30)])
+def test_offsets_that_all_keys_or_values_share(native_backend, dtype, k_offset, v_offset):
+    device = native_backend.device
+    (sequence,) = calls.random_sequences([(200, 600)], device, calls.Geometry(dtype=dtype), sharpness=1)
+    sequence.k.add_(k_offset * torch.randn(64, device=device))
+    sequence.v.add_(v_offset * torch.randn(64, device=device))
+    call = calls.dense([sequence])
+    done = gradients.run(native_backend, call)
+    assert_right(call, done.out, None)
+    gradients.assert_right(call, done, cancelling=True)
+
+
+@pytest.mark.parametrize("nats", [9, 14, 20])
+def test_saturated_rows(native_backend, nats):
+    (sequence,) = calls.random_sequences([(200, 600)], native_backend.device, calls.SERVING, sharpness=1)
+    call = calls.dense([calls.saturate(sequence, nats)])
+    gradients.assert_right(call, gradients.run(native_backend, call), cancelling=True)
