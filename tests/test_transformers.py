@@ -17,6 +17,7 @@ from tiny_models import (
     padding,
     positions,
     record,
+    release,
     tokens,
     with_gradients,
 )
@@ -210,7 +211,7 @@ def test_a_mask_that_is_kept_remembers_no_step_s_packing(name):
 
 @pytest.mark.parametrize("rows", ["none", "left"])
 def test_chunked_attention(rows):
-    changes = {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
+    changes = {"attention_chunk_size": 4, "no_rope_layers": [1, 0]}
     assert_like_eager("llama4_text", CPU, on_real_tokens(PADDINGS[rows]), **changes)
 
 
@@ -361,6 +362,22 @@ def test_sparse_models_keep_their_selection(kind):
     assert_like_eager(kind, CPU, run, **SPARSE[kind])
 
 
+@pytest.mark.parametrize(("name", "packing"), [("position_ids", positions(*PACKED)), ("cu_seq_lens", OFFSETS)])
+def test_deepseek_v4_refuses_packing(name, packing):
+    names = [name] if name == "position_ids" else ["cu_seq_lens_q", "cu_seq_lens_k"]
+    ids, packing = (tokens(2, 11), packing) if name == "position_ids" else (tokens(1, 22), packing)
+    with pytest.raises(ValueError, match="a row of its own"):
+        build("deepseek_v4", **SPARSE["deepseek_v4"])(ids, **dict.fromkeys(names, packing), use_cache=False)
+
+
+def test_an_indexer_never_chooses_among_another_document_s_keys():
+    run = packed(attention_mask=torch.ones(2, 11, dtype=torch.long))
+    try:
+        assert_like_eager("deepseek_v32", CPU, run, eager_run=one_by_one, **SPARSE["deepseek_v32"])
+    except ValueError as refusal:  # newer releases make no mask for it
+        assert "cu_seq_lens" in str(refusal) and release() > (5, 17)
+
+
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_dropout_applies_in_training_only_and_is_recomputed_by_checkpointing(setting, monkeypatch):
     calls = record(monkeypatch)
@@ -413,7 +430,7 @@ def test_what_cannot_be_honoured_is_refused(inputs, kind, message):
 
 
 @torch.no_grad()
-def test_an_image_encoder_refuses_the_text_s_offsets():
+def test_an_image_encoder_never_takes_the_text_s_offsets():
     transformers = pytest.importorskip("transformers")
     rapt.integrations.transformers.register()
     text = DECODER | {"num_hidden_layers": 1}
@@ -432,9 +449,11 @@ def test_an_image_encoder_refuses_the_text_s_offsets():
 
     eager = states("eager")
     assert error(states("rapt"), eager) < 5e-5
-    with pytest.raises(rapt.UnsupportedError, match="reached Qwen3VLVisionAttention"):
-        states("rapt", **offsets)
     apart = states({"text_config": "rapt"}, **offsets)
+    try:
+        assert error(states("rapt", **offsets), apart) < 5e-5
+    except rapt.UnsupportedError as refusal:  # older releases hand the offsets to the image encoder too
+        assert "reached Qwen3VLVisionAttention" in str(refusal) and release() < (5, 27)
     assert error(apart[:, :6], eager[:, :6]) < 5e-5 < error(apart[:, 6:], eager[:, 6:])
 
 

@@ -1,8 +1,10 @@
 """Continuous batching with attn_implementation="paged|rapt"."""
 
+import itertools
+
 import pytest
 import torch
-from tiny_models import CPU, DECODERS, EXACT, Setting, build, record, tokens
+from tiny_models import CPU, DECODERS, EXACT, Setting, build, record, release, tokens
 from torch._subclasses import FakeTensorMode
 
 import rapt
@@ -12,10 +14,15 @@ NEW_TOKENS = 6
 PROMPTS = [tokens(1, 21)[0].tolist(), tokens(1, 21)[0, :18].tolist(), [5, 9], tokens(1, 7)[0].flip(0).tolist()]
 
 
-def generate_batch(model, prompts=PROMPTS, **options):
+def generate_batch(model, prompts=PROMPTS, page_size=4, **options):
     from transformers import ContinuousBatchingConfig, GenerationConfig
 
-    sizes = {"block_size": 4, "num_blocks": 64, "max_batch_tokens": 12, "return_logprobs": True}
+    sizes = {
+        "block_size" if release() < (5, 18) else "page_size": page_size,
+        "num_blocks": 64,
+        "max_batch_tokens": 12,
+        "return_logprobs": True,
+    }
     results = model.generate_batch(
         prompts,
         GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
@@ -43,34 +50,60 @@ def test_the_tokens_are_eager_s(kind, setting):
     assert_greedy(generate_batch(build(kind, setting, "paged|rapt")), build(kind, setting, "eager"))
 
 
-def test_the_plain_name_is_switched_and_restored(monkeypatch):
+def test_the_plain_name_serves_and_is_kept(monkeypatch):
     calls, model = record(monkeypatch), build("llama")
-    monkeypatch.setattr(model, "_supports_flash_attn", False)  # or an installed FlashAttention is preferred
+    if release() < (5, 19):
+        monkeypatch.setattr(model, "_supports_flash_attn", False)  # or an installed FlashAttention is preferred
     assert_greedy(generate_batch(model, PROMPTS[2:]), build("llama", CPU, "eager"))
     assert calls and model.config._attn_implementation == "rapt"
 
 
 def test_the_cache_is_read_in_place_with_one_plan_a_step(monkeypatch):
-    from transformers.generation.continuous_batching import PagedAttentionCache
-
     calls, steps = record(monkeypatch), []
-    monkeypatch.setattr(PagedAttentionCache, "update", None)
+    monkeypatch.setattr(torch, "index_select", None)  # with which transformers copies keys out
     model = build("llama", Setting("cpu", torch.bfloat16), "paged|rapt", num_hidden_layers=3)
     model.register_forward_pre_hook(lambda _, args, inputs: steps.append(inputs), with_kwargs=True)
-    generate_batch(model, block_size=16)
+    generate_batch(model, page_size=16)
 
+    calls, steps = without_probe(calls), [step for step in steps if "write_index" in step]
     assert [call.fn.__name__ for call in calls] == ["plan_paged"] * len(steps)
-    for call, step in zip(calls, steps, strict=True):
-        assert call.args[1].data_ptr() == step["cache"].key_cache[0].data_ptr()
-        assert call.explain().pipeline == ("portable.forward" if step["max_seqlen_q"] == 1 else "hopper.forward")
-    assert {step["max_seqlen_q"] == 1 for step in steps} == {True, False}
+    decoding = [step.get("max_length_q", step.get("max_seqlen_q")) == 1 for step in steps]
+    for call, step, decodes in zip(calls, steps, decoding, strict=True):
+        pool = step["cache"].key_cache[0] if release() < (5, 18) else step["cache"].cache_tensor
+        assert call.args[1].data_ptr() == pool.data_ptr()
+        assert call.explain().pipeline == ("portable.forward" if decodes else "hopper.forward")
+    assert set(decoding) == {True, False}
+
+
+def without_probe(calls):
+    """Newer releases first run the model once, to learn the shapes of its keys."""
+    return list(itertools.dropwhile(lambda call: call.fn.__name__ == "attention", calls))
 
 
 def test_a_sliding_layer_decodes_in_place(monkeypatch):
     calls = record(monkeypatch)
     generate_batch(build("gemma2", CPU, "paged|rapt"), PROMPTS[3:])
-    names = [call.fn.__name__ for call in calls]
+    names = [call.fn.__name__ for call in without_probe(calls)]
     assert names == ["varlen_attention", "plan_paged"] + ["plan_paged"] * 2 * (NEW_TOKENS - 1)
+
+
+def test_other_implementations_batch_as_before():
+    assert_greedy(generate_batch(build("llama", CPU, "paged|eager"), PROMPTS[2:]), build("llama", CPU, "eager"))
+
+
+def test_a_latent_cache():
+    if release() < (5, 25):
+        pytest.skip("transformers has no latent paged cache")
+    latent = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 2}
+    latent |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16, "head_dim": 8}
+    assert_greedy(generate_batch(build("deepseek_v3", **latent)), build("deepseek_v3", CPU, "eager", **latent))
+
+
+def test_a_cache_of_an_unknown_release_is_refused_by_version():
+    transformers = pytest.importorskip("transformers")
+    layer, x = build("llama").model.layers[0].self_attn, torch.zeros(1, 2, 3, 64)
+    with pytest.raises(rapt.UnsupportedError, match=rf"transformers {transformers.__version__} .* 5\.17 to 5\.27"):
+        transformers.AttentionInterface()["rapt"](layer, x, x, x, None, cache=object(), write_index=[])
 
 
 def test_padded_and_compiled_steps():
@@ -94,6 +127,8 @@ def finished_resets(monkeypatch):
     """
     from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
 
+    if release() >= (5, 19):
+        return
     start = ContinuousBatchingManager._create_batch_processor
 
     def start_and_wait(manager):
@@ -114,10 +149,14 @@ def test_on_a_gpu_with_cuda_graphs(dtype, slack, kind, graphs):
     model = build(
         kind, setting, "paged|rapt", **({"experts_implementation": "batched_mm"} if kind == "gpt_oss" else {})
     )
-    results = generate_batch(model, block_size=16, use_cuda_graph=graphs, use_async_batching=graphs)
+    results = generate_batch(model, page_size=16, use_cuda_graph=graphs, use_async_batching=graphs)
     assert_greedy(results, build(kind, setting, "eager").float(), slack)
 
 
-def test_a_plain_forward_pass_is_refused():
+def test_a_plain_forward_pass_under_the_paged_name():
+    model = build("llama", CPU, "paged|rapt")
+    if release() >= (5, 19):  # which drops the prefix
+        assert torch.equal(model(tokens(1, 3)).logits, build("llama")(tokens(1, 3)).logits)
+        return
     with pytest.raises(rapt.UnsupportedError, match="got no paged cache"):
-        build("llama", CPU, "paged|rapt")(tokens(1, 3))
+        model(tokens(1, 3))

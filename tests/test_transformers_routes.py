@@ -5,7 +5,7 @@ import itertools
 import oracle
 import pytest
 import torch
-from tiny_models import CPU, Setting, build, error, padding, positions, record, tokens, with_gradients
+from tiny_models import CPU, Setting, build, compiled, error, padding, positions, record, tokens, with_gradients
 from torch.overrides import TorchFunctionMode
 
 import rapt
@@ -22,6 +22,8 @@ BATCHES = {
     "left": {"attention_mask": padding("...xxxxxx", "xxxxxxxxx")},
     "both": {"attention_mask": padding("..xxxxx..", "xxxxxxxx.")},
     "positions": {"position_ids": positions((3, 6), (9,))},
+    "positions, unpadded": {"position_ids": positions((3, 6), (9,)), "attention_mask": padding(*["xxxxxxxxx"] * 2)},
+    "positions, padded": {"position_ids": positions((3, 6), (9,)), "attention_mask": padding("xxxxxxx..", ".xxxxxxxx")},
     "offsets": {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS},
 }
 
@@ -80,7 +82,7 @@ class Waits(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("batch", ["plain", "left", "positions"])
+@pytest.mark.parametrize("batch", ["plain", "left", "positions", "positions, padded"])
 def test_more_layers_wait_no_more_often(batch, use_cache, monkeypatch):
     for name in ("attention", "varlen_attention"):  # the torch back end does read its lengths on the host
         monkeypatch.setattr(rapt, name, lambda q, *_, **__: q)
@@ -90,13 +92,7 @@ def test_more_layers_wait_no_more_often(batch, use_cache, monkeypatch):
         with Waits() as waits:
             model(tokens(2, 9), **BATCHES[batch], use_cache=use_cache)
         counts.append(waits.count)
-    assert 0 < counts[0] == counts[1]
-
-
-def compiled(model, device, dynamic=None):
-    """Inductor needs a C++ compiler on a CPU, and minutes."""
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, dynamic=dynamic, backend="eager" if device == "cpu" else "inductor")
+    assert counts[0] == counts[1] and (counts[0] > 0 or batch == "plain")
 
 
 @pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
@@ -107,21 +103,6 @@ def test_a_training_step_compiles_whole(kind, batch, setting):
     inputs = {name: x.to(setting.device) for name, x in BATCHES[batch].items()} | {"use_cache": False}
     got, expected = (with_gradients(model, m(ids, **inputs).logits) for m in (ours, model))
     assert all(error(got[name], expected[name]) < 5e-5 for name in expected)
-
-
-def test_a_compiled_step_refuses_packing_that_it_cannot_see():
-    model = compiled(build("llama", num_hidden_layers=1), "cpu")
-    model(tokens(2, 9), position_ids=positions((9,), (9,)), use_cache=True)
-    with pytest.raises(RuntimeError, match="use_cache=False"):
-        model(tokens(2, 9), **BATCHES["positions"], use_cache=True)
-
-
-def test_a_compiled_step_needs_offsets_that_cut_where_positions_do():
-    model = build("llama", num_hidden_layers=1)
-    ours, inputs = compiled(model, "cpu"), {"input_ids": tokens(2, 9), "use_cache": False, **BATCHES["offsets"]}
-    assert error(ours(**inputs, **BATCHES["positions"]).logits.detach(), model(**inputs).logits.detach()) < 5e-5
-    with pytest.raises(RuntimeError, match="cu_seq_lens must start a sequence"):
-        ours(**inputs, position_ids=positions((4, 5), (9,)))
 
 
 @pytest.mark.parametrize("setting", [pytest.param(CPU, id="cpu"), GPU])
@@ -160,7 +141,7 @@ def test_the_kernels_read_a_left_padded_cache_through_the_overlapping_view(kerne
 def test_offsets_have_a_fixed_shape_in_a_cuda_graph(monkeypatch):
     from rapt.integrations.transformers import packing
 
-    breaks = positions((1, 2), (3,))[:, 1:] == 0
+    breaks = positions((1, 2), (3,)) == 0
     assert packing.offsets_at(breaks).tolist() == [0, 1, 3, 6]
     monkeypatch.setattr(packing, "is_cuda_stream_capturing", lambda: True)
     assert packing.offsets_at(breaks).tolist() == [0, 1, 3, 6, 6, 6, 6]

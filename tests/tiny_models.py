@@ -15,6 +15,10 @@ DECODER = {
     **{"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": False},
     "initializer_range": 0.2,  # the default leaves attention almost uniform, and so blind to most faults
 }
+ENCODER = {
+    **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "max_position_embeddings": 64, "initializer_range": 0.3, "pad_token_id": 0},
+}
 CONFIGS = {
     "llama": DECODER,
     "qwen3": DECODER | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
@@ -31,6 +35,12 @@ CONFIGS = {
         **{"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
         **{"num_attention_heads": 2, "initializer_range": 0.2},
     },
+    **dict.fromkeys(["roberta", "distilbert", "layoutlm"], ENCODER),
+    "modernbert": ENCODER | {"local_attention": 4, "initializer_cutoff_factor": 3.0},
+    "opt": DECODER | {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "gpt_bigcode": DECODER | {"head_dim": 8},
+    "stablelm": DECODER | {"head_dim": 8},
+    "llama4_text": DECODER | {"intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 1]},
     "t5": {
         **{"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 64, "d_ff": 32, "num_layers": 2, "num_heads": 2},
         **{"decoder_start_token_id": 0, "eos_token_id": None},
@@ -38,7 +48,8 @@ CONFIGS = {
     },
 }
 DECODERS = ("llama", "qwen3", "gemma2", "gpt_oss")
-HEADS = {"bert": "AutoModelForMaskedLM", "esmc": "AutoModelForMaskedLM", "t5": "AutoModelForSeq2SeqLM"}
+HEADS = dict.fromkeys(["bert", "esmc", "roberta", "distilbert", "modernbert", "layoutlm"], "AutoModelForMaskedLM")
+HEADS["t5"] = "AutoModelForSeq2SeqLM"
 
 
 class Setting(NamedTuple):
@@ -66,6 +77,19 @@ def build(kind, setting=CPU, implementation="rapt", **changes):
         if name.endswith("sinks"):
             torch.nn.init.normal_(parameter, 1.0, 2.0)
     return model.to(setting.device, setting.dtype).eval()
+
+
+def release():
+    """That of transformers, as (5, 17)."""
+    return tuple(int(part) for part in pytest.importorskip("transformers").__version__.split(".")[:2])
+
+
+def compiled(model, device="cpu", dynamic=None, fullgraph=True):
+    """Inductor needs a C++ compiler on a CPU, and minutes."""
+    torch.compiler.reset()
+    return torch.compile(
+        model, fullgraph=fullgraph, dynamic=dynamic, backend="eager" if device == "cpu" else "inductor"
+    )
 
 
 def tokens(batch, length, device="cpu"):

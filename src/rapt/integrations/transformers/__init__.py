@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from rapt.problem.scalars import wrong_type
 
@@ -22,11 +25,18 @@ def register(*, ignore: Collection[str] = ()) -> None:
     except ImportError as error:
         raise ImportError(f"this needs transformers: pip install transformers ({error})", name=error.name) from error
 
-    from rapt.integrations.transformers import batching, layer, masks
+    from rapt.integrations.transformers import batching, hooks, layer, masks, paged_cache
     from rapt.integrations.transformers.keywords import BYSTANDERS
 
+    hooks.install()
+    paged_cache.install()
     ignored = BYSTANDERS.union(ignore)
-    AttentionInterface.register("rapt", partial(layer.attend, ignored))
+
+    def attend(*args: Any, **keywords: Any) -> tuple[Tensor, None]:
+        function = batching.attend if "write_index" in keywords else layer.attend
+        return function(ignored, *args, **keywords)
+
+    AttentionInterface.register("rapt", attend)
     AttentionMaskInterface.register("rapt", masks.make_mask)
-    # Continuous batching describes its step in keyword arguments, so this name must have no mask function.
+    # Continuous batching goes by this name up to transformers 5.18, and must find no mask function under it.
     AttentionInterface.register("paged|rapt", partial(batching.attend, ignored))

@@ -1,4 +1,4 @@
-"""The attention function of `attn_implementation="paged|rapt"`, which continuous batching calls.
+"""The attention function of continuous batching.
 
 The cache is a pool of token slots, allotted in blocks. A step lists the slots to write, and those to read for one
 request after another. Layers of one kind form groups that share these lists, so a group is planned once a step.
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 import rapt
 from rapt.integrations.transformers.keywords import refuse_others
+from rapt.integrations.transformers.paged_cache import layer_cache, write_and_gather
 from rapt.integrations.transformers.routes import Memo, once
+from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import integer
 
@@ -49,6 +51,8 @@ def attend(
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
     max_seqlen_k: Any = None,
+    max_length_k: Any = None,
+    unwritten: tuple[Tensor, Tensor] | None = None,
     read_index: Any = None,
     write_index: Any = None,
     position_ids: Tensor | None = None,
@@ -59,59 +63,70 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Writes the new keys and values, [1, kv_heads, tokens, dim], and returns [1, tokens, heads, v_dim]."""
-    if cache is None:
+    if write_index is None:
         raise UnsupportedError(
             'attn_implementation="paged|rapt" got no paged cache; it is for generate_batch and continuous batching. '
             'For anything else, call model.set_attn_implementation("rapt")'
         )
     refuse_others(others, ignored)
-    if attention_mask is not None or dropout or is_causal is False:
+    # Some releases let the model make a mask from the step's positions, which knows nothing of the cache.
+    if not (attention_mask is None or isinstance(attention_mask, StepMask)) or dropout or is_causal is False:
         raise UnsupportedError("continuous batching is causal, and takes neither an attention_mask nor dropout")
 
-    layer = cast(int, module.layer_idx)
-    group, place = cache.layer_index_to_group_indices[layer]
-    ring = cache.sliding_windows[layer]  # a sliding layer's slots for each request, or 1 if it keeps every key
-    kind = "full_attention" if ring == 1 else "sliding_attention"
-    kv_offsets, longest = (x[kind] if isinstance(x, dict) else x for x in (cu_seq_lens_k, max_seqlen_k))
-    slots = _Slots(read_index[group], write_index[group], kv_offsets)
-    span = sliding_window if ring == 1 else ring
+    if unwritten is not None and (key is not unwritten[0] or value is not unwritten[1]):
+        raise UnsupportedError(
+            f"{type(module).__name__} changes its keys or values after caching them, so Rapt cannot read them from "
+            'the paged cache; use "sdpa" for continuous batching'
+        )
+    q, layer = query[0].transpose(0, 1), cast(int, module.layer_idx)
+    part = None if cache is None else layer_cache(cache, layer)
+    span = sliding_window if part is None or part.ring is None else part.ring
     left = None if span is None else integer("sliding_window", span, least=1) - 1
     options: dict[str, Any] = {"window": (left, 0), "scale": scaling, "softcap": softcap}
-    q = query[0].transpose(0, 1)
-    decoding = others.get("max_seqlen_q") == 1 and len(q) == len(cu_seq_lens_q) - 1 and len(slots.read) > 0
 
-    if ring > 1 and not (decoding and position_ids is not None and position_ids.shape == (1, len(q))):
-        # New tokens take the slots of keys that their own chunk still needs, so the window has to be copied out first.
-        k, v = cache.update(key, value, layer, read_index, write_index)
+    def over_copies(k: Tensor, v: Tensor, kv_offsets: Tensor) -> tuple[Tensor, None]:
         out = rapt.varlen_attention(q, k, v, cu_seq_lens_q, kv_offsets, sinks=s_aux, **options)
         return cast(Tensor, out)[None], None
 
-    caches = []
-    for pool, new in ((cache.key_cache[place], key), (cache.value_cache[place], value)):
-        pool.index_copy_(0, slots.write, new[0].transpose(0, 1))
-        caches.append(pool.unflatten(0, (-1, cache.block_size)))
-    k_cache, v_cache = caches
+    if part is None:  # the model has written to the cache, and hands over every key
+        return over_copies(key[0].transpose(0, 1), value[0].transpose(0, 1), cu_seq_lens_k)
+
+    group, is_first, ring, k_cache, v_cache = part
+    kind, block = "full_attention" if ring is None else "sliding_attention", k_cache.shape[1]
+    bounds = cu_seq_lens_k, max_seqlen_k if max_length_k is None else max_length_k
+    kv_offsets, longest = (x[kind] if isinstance(x, dict) else x for x in bounds)
+    slots = _Slots(read_index[group], write_index[group], kv_offsets)
+    one_each = others.get("max_length_q", others.get("max_seqlen_q")) == 1
+    decoding = one_each and len(q) == len(cu_seq_lens_q) - 1 and len(slots.read) > 0
+
+    if ring is not None and not (decoding and position_ids is not None and position_ids.shape == (1, len(q))):
+        # New tokens take the slots of keys that their own chunk still needs, so the window has to be copied out first.
+        k, v = write_and_gather(cache, key, value, layer, read_index, write_index)
+        return over_copies(k, v, kv_offsets)
+
+    for pages_of, new in ((k_cache, key), (v_cache, value)):
+        pages_of.flatten(0, 1).index_copy_(0, slots.write, new[0].transpose(0, 1))
     options["q_offsets"] = None if decoding else cu_seq_lens_q
 
     def pages() -> tuple[Tensor, Tensor]:
-        if ring == 1:
-            return _pages(slots, longest, cache.block_size)
-        return _ring_pages(slots, cast(Tensor, position_ids)[0], ring, cache.block_size)
+        if ring is None:
+            return _pages(slots, longest, block)
+        return _ring_pages(slots, cast(Tensor, position_ids)[0], ring, block)
 
     if torch.compiler.is_compiling():  # making a plan would break the graph
         out = rapt.paged_attention(q, k_cache, v_cache, *pages(), sinks=s_aux, **options)
     else:
-        memo = _memo_of_step(cache, group, place, slots.write)
+        memo = _memo_of_step(cache, group, is_first, slots.write)
         alike = left, scaling, softcap, q.shape
         plan = once(memo, alike, lambda: rapt.plan_paged(q, k_cache, v_cache, *once(memo, "pages", pages), **options))
         out = plan.run(q, k_cache, v_cache, sinks=s_aux)
     return cast(Tensor, out)[None], None
 
 
-def _memo_of_step(cache: Any, group: int, place: int, write: Tensor) -> Memo:
+def _memo_of_step(cache: Any, group: int, is_first: bool, write: Tensor) -> Memo:
     """A group's first layer always starts anew: a CUDA graph is captured on the very tensors of its warm-up run."""
     groups = _GROUPS.setdefault(cache, {})
-    if place == 0 or group not in groups or groups[group].write is not write:
+    if is_first or group not in groups or groups[group].write is not write:
         groups[group] = _Group(write, {})
     return groups[group].memo
 

@@ -9,7 +9,7 @@ BYSTANDERS = frozenset(
         # Bounds that other kernels need to size their grids.
         *("max_length_q", "max_length_k", "max_seqlen", "max_seqlen_q"),
         # For the cache, which has been updated by now, and for layers of other kinds.
-        *("use_cache", "cache_position", "past_key_values", "seq_idx", "encoder_hidden_states"),
+        *("use_cache", "cache_position", "past_key_values", "cache", "seq_idx", "encoder_hidden_states"),
         # For the embeddings.
         *("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "special_tokens_mask"),
         *("position_embeddings", "interpolate_pos_encoding", "rope_deltas", "image_sizes"),
@@ -18,6 +18,11 @@ BYSTANDERS = frozenset(
         *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", "logits_indices", "logits_processor_args"),
         *("return_dict", "output_hidden_states", "output_router_logits"),
     }
+)
+
+V4_PACKING = (
+    "DeepSeek-V4 compresses neighbouring tokens together, so packed documents would mix; "
+    "give each document a row of its own"
 )
 
 

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.utils.import_utils import is_tracing
 
-from rapt.integrations.transformers import packing
-from rapt.integrations.transformers.keywords import refuse_others, refuse_stray_offsets
-from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for
+from rapt.integrations.transformers import documents, packing
+from rapt.integrations.transformers.calls import current
+from rapt.integrations.transformers.keywords import V4_PACKING, refuse_others, refuse_stray_offsets
+from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for, takes_offsets
 from rapt.integrations.transformers.step_mask import StepMask
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import Window
 from rapt.problem.scalars import integer
 from rapt.problem.tensors import FLOAT_DTYPES, INDEX_DTYPES, broadcast, check_shape, check_tensor
 
@@ -50,8 +54,11 @@ def attend(
     batch, heads, queries, _ = query.shape
     keys, device = key.shape[2], query.device
     mask, bias = attention_mask, position_bias
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    if isinstance(mask, StepMask) and not mask.examined and position_ids is not None and not _crosses(module, causal):
+        mask = _separated(mask, position_ids)
     if isinstance(mask, StepMask) and mask.hides_nothing:  # its shape may be wrong, as eager attention would get None
-        mask, is_causal = None, False
+        mask, causal = None, False
     if isinstance(mask, StepMask) and mask.device != device:
         mask = mask.to(device)
     if isinstance(mask, StepMask) and (mask.additive is not None or mask.shape != (batch, 1, queries, keys)):
@@ -59,12 +66,11 @@ def attend(
 
     route: Route
     memo: Memo = {}
-    may_be_packed = False
     if isinstance(mask, StepMask):
-        route, memo, may_be_packed = mask.route, mask.memo, mask.may_be_packed
-    elif mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        route, memo = mask.route, mask.memo
+    elif mask is None and causal:
         reach = None if sliding_window is None else integer("sliding_window", sliding_window, least=1) - 1
-        route, may_be_packed = Dense((reach, 0)), queries == keys > 1
+        route = _unmasked_route((reach, 0), position_ids, batch, queries, keys, device)
     elif mask is None:
         route = Dense()
         if attention_mask is None and cu_seq_lens_q is not None:
@@ -80,13 +86,15 @@ def attend(
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         given = cu_seq_lens_q, cu_seq_lens_k
         offsets = once_for(memo, "given", given, lambda: packing.check_pair(*given, device))
-    elif may_be_packed and position_ids is not None and position_ids.shape in ((1, queries), (batch, queries)):
-        offsets = once_for(memo, "restarts", [position_ids], lambda: packing.restarts(position_ids, batch, device))
+        if getattr(getattr(module, "config", None), "model_type", None) == "deepseek_v4":
+            raise UnsupportedError(V4_PACKING)
 
-    if offsets is not None and bias is None and indices is None and _takes_offsets(route):
+    if offsets is not None and bias is None and indices is None and takes_offsets(route):
         route = _packed(route, offsets, memo)
     elif offsets is not None or bias is not None or indices is not None:
         dense = mask.dense_route() if isinstance(mask, StepMask) else route
+        if isinstance(dense, Packed):
+            dense = Dense(dense.window, mask=packing.same_sequence(*dense[1:3], batch, queries, keys))
         assert isinstance(dense, Dense)
         if offsets is not None:
             dense = dense.narrowed(packing.same_sequence(offsets[0], offsets[1], batch, queries, keys))
@@ -104,8 +112,51 @@ def _hiding_fully(mask: Tensor) -> Tensor:
     return functional.threshold(mask, torch.finfo(mask.dtype).min / 2, -math.inf)
 
 
-def _takes_offsets(route: Route) -> bool:
-    return isinstance(route, Packed) or (isinstance(route, Dense) and route.kv_lens is None and route.mask is None)
+def _crosses(module: nn.Module, causal: bool) -> bool:
+    """Whether the keys are another sequence's, which may happen to be as long as the queries'."""
+    says_so = "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False)
+    return bool(says_so or (getattr(module, "is_decoder", False) and not causal))
+
+
+def _documents(positions: Tensor | None, real: Tensor | None) -> documents.Documents | None:
+    """For a call that no hook has seen. Counting its documents here would break a graph in every layer."""
+    found = None if positions is None else documents.without_cache(positions, real)
+    if found is None or not is_tracing(found.starts):
+        return found
+    documents.refuse(
+        found.starts,
+        "position_ids packs several documents; in a graph, pass use_cache=False and no attention_mask, or load the "
+        'model with attn_implementation="rapt" and call it as model(...)',
+    )
+    return None
+
+
+def _separated(mask: StepMask, position_ids: Tensor) -> StepMask:
+    def separate() -> StepMask | None:
+        positions = documents.positions_of(position_ids.to(mask.device), mask.step.batch, mask.step.queries)
+        found = _documents(positions, mask.origin.real)
+        return None if found is None else mask.separated(found)
+
+    if mask.origin.by_positions or mask.step.queries == 1:
+        return mask
+    separated = once_for(mask.memo, "documents", [position_ids, mask.additive], separate)
+    return mask if separated is None else separated
+
+
+def _unmasked_route(
+    window: Window, position_ids: Tensor | None, batch: int, queries: int, keys: int, device: torch.device
+) -> Route:
+    """For a causal layer whose model makes no mask."""
+    found = _documents(documents.positions_of(position_ids, batch, queries), None) if queries > 1 else None
+    if found is None:
+        return Dense(window)
+    starts, call = found.starts.to(device), current()
+    if queries != keys:
+        return Dense(window, mask=documents.Documents(starts).same(keys, keys - queries))
+    if call is not None:
+        call.separated = True
+    offsets = packing.offsets_at(starts)
+    return Packed(window, offsets, offsets)
 
 
 def _packed(route: Route, offsets: list[Tensor], memo: Memo) -> Packed:

@@ -11,14 +11,11 @@ _MOST_COMPILED_OFFSETS = 2**20
 
 
 def offsets_at(breaks: Tensor) -> Tensor:
-    """`breaks` is [batch, tokens - 1]: whether each token after a row's first starts a sequence."""
-    starts = functional.pad(functional.pad(breaks, (1, 0), value=True).flatten(), (0, 1), value=True)
+    """`breaks` is [batch, tokens]: whether each token starts a sequence. A row's first does in any case."""
+    first = torch.arange(breaks.shape[1], device=breaks.device) == 0
+    starts = functional.pad((breaks | first).flatten(), (0, 1), value=True)
     if torch.compiler.is_compiling():
-        offsets = starts.nonzero()[:, 0].int()
-        # Without bounds on their number, the compiler could not decide Rapt's checks of the batch size.
-        torch._check(offsets.shape[0] >= 2)
-        torch._check(offsets.shape[0] <= _MOST_COMPILED_OFFSETS)
-        return offsets
+        return _bounded(starts.nonzero()[:, 0].int())
     if not is_cuda_stream_capturing():
         return starts.nonzero()[:, 0].int()
     # A graph's shapes are fixed, so there is room for a sequence at every token, and those left over are empty.
@@ -26,15 +23,23 @@ def offsets_at(breaks: Tensor) -> Tensor:
     return torch.where(starts, places, len(starts) - 1).sort().values
 
 
-def restarts(position_ids: Tensor, batch: int, device: torch.device) -> list[Tensor] | None:
-    """The queries' and the keys' offsets, if positions go back to their lowest within a row."""
-    breaks = position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
-    if torch.compiler.is_compiling() or is_cuda_stream_capturing():
-        torch._assert_async(
-            ~breaks.any(), "position_ids packs several sequences; in a graph that needs use_cache=False"
-        )
+def _bounded(offsets: Tensor) -> Tensor:
+    """Without bounds on their number, the compiler could not decide Rapt's checks of the batch size."""
+    torch._check(offsets.shape[0] >= 2)
+    torch._check(offsets.shape[0] <= _MOST_COMPILED_OFFSETS)
+    return offsets
+
+
+def around_padding(starts: Tensor, real: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Offsets, and each sequence's number of real tokens, which come first. None if padding splits a document.
+
+    `starts` and `real` are [batch, tokens]. Left padding becomes a sequence without keys. This waits for the GPU.
+    """
+    breaks = starts | (real & (real.cumsum(1) == 1))
+    if (real[:, 1:] & ~real[:, :-1] & ~breaks[:, 1:]).any():
         return None
-    return [offsets_at(breaks.expand(batch, -1)).to(device)] * 2 if breaks.any() else None
+    offsets = offsets_at(breaks)
+    return offsets, functional.pad(real.flatten().cumsum(0, dtype=torch.int32), (1, 0))[offsets].diff()
 
 
 def check_pair(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, device: torch.device) -> list[Tensor]:
@@ -47,14 +52,8 @@ def check_pair(cu_seq_lens_q: Tensor | None, cu_seq_lens_k: Tensor | None, devic
 
 def cut_at_both(found: Tensor, given: Tensor) -> Tensor:
     """An offset that both have makes an empty sequence."""
-    if not torch.compiler.is_compiling():
-        return torch.cat([found, given]).sort().values
-    # The compiler could not bound the sum of the two lengths, and the given offsets almost always have every cut.
-    following = given[torch.bucketize(found, given).clamp(max=len(given) - 1)]
-    torch._assert_async(
-        (following <= found).all(), "in a graph, cu_seq_lens must start a sequence where position_ids do"
-    )
-    return given
+    offsets = torch.cat([found, given]).sort().values
+    return _bounded(offsets) if torch.compiler.is_compiling() else offsets
 
 
 def same_sequence(q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int) -> Tensor:

@@ -59,10 +59,12 @@ class Packed(NamedTuple):
     window: Window
     q_offsets: Tensor
     kv_offsets: Tensor
+    kv_lens: Tensor | None = None  # if padding follows a sequence's keys
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         tensors = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out = rapt.varlen_attention(*tensors, self.q_offsets, self.kv_offsets, window=self.window, **options)
+        padding: dict[str, Any] = {} if self.kv_lens is None else {"kv_lens": self.kv_lens, "align": "top_left"}
+        out = rapt.varlen_attention(*tensors, self.q_offsets, self.kv_offsets, window=self.window, **padding | options)
         return cast(Tensor, out).unflatten(0, q.shape[:2])
 
 
@@ -112,6 +114,11 @@ def _pitch(k: Tensor, v: Tensor) -> int | None:
 def _one_token_axis(x: Tensor, pitch: int) -> Tensor:
     batch, keys, heads, dim = x.shape
     return x.as_strided(((batch - 1) * pitch + keys, heads, dim), x.stride()[1:])
+
+
+def takes_offsets(route: Route) -> bool:
+    """Whether the route hides no padding, so that it can be cut into sequences as it is."""
+    return route.kv_lens is None and (isinstance(route, Packed) or (isinstance(route, Dense) and route.mask is None))
 
 
 def moved(route: Route, device: torch.device) -> Route:

@@ -1,13 +1,39 @@
 """What a model gets in place of a mask."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers.utils.import_utils import is_tracing
 
-from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Route, moved, once
+from rapt.integrations.transformers import packing
+from rapt.integrations.transformers.calls import ModelCall
+from rapt.integrations.transformers.documents import Documents
+from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Packed, Route, moved, once, takes_offsets
+from rapt.problem.options import Window
+
+
+class Step(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    shift: int | Tensor  # the first query's own key; a static cache counts on the device
+    device: torch.device
+
+    @property
+    def has_no_other_keys(self) -> bool:
+        return not isinstance(self.shift, Tensor) and self.shift == 0 and self.queries == self.keys
+
+
+class Origin(NamedTuple):
+    """What a mask was made from."""
+
+    causal: bool  # apart from overlays
+    window: Window | None  # if the mask is that band, less padding
+    real: Tensor | None  # [batch, queries]: False for padding
+    by_positions: bool  # transformers has cut it wherever positions do not count on
 
 
 class StepMask:
@@ -20,19 +46,54 @@ class StepMask:
     ndim = 4
 
     def __init__(
-        self,
-        route: Route,
-        evaluate: Callable[[], Tensor],
-        shape: tuple[int, int, int, int],
-        dtype: torch.dtype,
-        device: torch.device,
-        may_be_packed: bool,
+        self, route: Route, evaluate: Callable[[], Tensor], step: Step, dtype: torch.dtype, origin: Origin
     ) -> None:
-        self.route, self.evaluate = route, evaluate
-        self.shape, self.dtype, self.device = shape, dtype, device
-        self.may_be_packed = may_be_packed  # though transformers did not look, as there is a cache
+        self.route, self.evaluate, self.step, self.origin = route, evaluate, step, origin
+        self.shape, self.dtype, self.device = (step.batch, 1, step.queries, step.keys), dtype, step.device
+        self.examined = False  # for documents, so that no layer need look at its positions
         self.memo: Memo = {}
         self.additive: Tensor | None = None
+
+    def within(self, call: ModelCall) -> "StepMask":
+        """The mask with the call's documents kept apart, if it is over the call's own tokens."""
+        if self.examined and call.documents is None:
+            return self
+        mask, found, step = self._with(self.route, self.evaluate), call.documents, self.step
+        ends_with_queries = isinstance(step.shift, Tensor) or step.keys == step.shift + step.queries
+        own = self.origin.causal or (ends_with_queries and not call.crosses)
+        if found is not None and own and found.starts.shape == (step.batch, step.queries):
+            mask, call.separated = self.separated(found), True
+        mask.examined = True
+        return mask
+
+    def separated(self, documents: Documents) -> "StepMask":
+        step, origin, route, evaluate = self.step, self.origin, self.route, self.evaluate
+        if origin.by_positions:
+            return self._with(route, evaluate)
+        found = Documents(*[None if x is None else x.to(step.device) for x in documents])  # type: ignore[arg-type]
+
+        def pairs() -> Tensor:
+            return evaluate() & found.same(step.keys, step.shift)
+
+        narrowed: Route | None = None
+        if step.has_no_other_keys and takes_offsets(route):
+            offsets = packing.offsets_at(found.starts)
+            offsets = packing.cut_at_both(route.q_offsets, offsets) if isinstance(route, Packed) else offsets
+            narrowed = Packed(route.window, offsets, offsets)
+        elif step.has_no_other_keys and origin.window is not None and origin.real is not None:
+            spans = None if is_tracing(origin.real) else packing.around_padding(found.starts, origin.real)
+            narrowed = None if spans is None else Packed(origin.window, spans[0], spans[0], spans[1])
+        if narrowed is None:
+            narrowed = self.dense_route().narrowed(found.same(step.keys, step.shift))
+        mask = self._with(narrowed, pairs)
+        if self.additive is not None:
+            mask.additive = self.additive.masked_fill(~found.same(step.keys, step.shift), torch.finfo(self.dtype).min)
+        return mask
+
+    def _with(self, route: Route, evaluate: Callable[[], Tensor]) -> "StepMask":
+        mask = StepMask(route, evaluate, self.step, self.dtype, self.origin)
+        mask.additive = self.additive
+        return mask
 
     @property
     def hides_nothing(self) -> bool:
@@ -66,8 +127,11 @@ class StepMask:
         return self if device == self.device else once(self.memo, device, lambda: self._copy_on(device))
 
     def _copy_on(self, device: torch.device) -> "StepMask":
+        step, origin = tree_map_only(Tensor, lambda x: x.to(device), (self.step, self.origin))
         route, evaluate = moved(self.route, device), self.evaluate
-        return StepMask(route, lambda: evaluate().to(device), self.shape, self.dtype, device, self.may_be_packed)
+        mask = StepMask(route, lambda: evaluate().to(device), step._replace(device=device), self.dtype, origin)
+        mask.examined = self.examined
+        return mask
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
