@@ -231,6 +231,7 @@ def test_the_sparse_trial_tells_right_from_wrong(monkeypatch, ragged, gain):
 
 
 def test_doctor_shows_the_check(h100, capsys):
+    pytest.importorskip("triton")  # whose release is made up here, but whose cache the report names
     h100.faults["hopper.backward"] = does_not_compile
     assert run(["doctor"]) == 1
     report = capsys.readouterr().out
@@ -240,6 +241,7 @@ def test_doctor_shows_the_check(h100, capsys):
 
 
 def test_doctor_without_a_gpu(monkeypatch, capsys):
+    pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert run(["doctor"]) == 0
     report = capsys.readouterr().out
