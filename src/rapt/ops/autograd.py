@@ -1,6 +1,5 @@
 """The three routes of a call that has a backward pass: straight to the kernels, through autograd, or as an operator."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +33,6 @@ from rapt.problem.unpaged import (
     attention_records_gradient,
     backward_problem,
     describe_unpaged,
-    may_hide_whole_rows,
     refuse_learned_slopes,
     requires_grad,
 )
@@ -182,9 +180,6 @@ def _run_backward(
     arguments = _Arguments(*flat)
     inputs, options = arguments.inputs(), arguments.options()
     gradients = allocate_gradients(inputs, options, of_bias, of_sinks)
-    if grad_out is not None and may_hide_whole_rows(inputs, options):
-        # Kernels give such a row zero weights, which would not stop a NaN from reaching every key's gradient.
-        grad_out = grad_out.masked_fill((lse == -math.inf)[..., None], 0)
     run_backward(
         inputs, options, out, lse, grad_out, grad_lse, dropout_seed=arguments.dropout_seed, gradients=gradients
     )

@@ -10,7 +10,7 @@ from rapt.problem.dense import describe_dense
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.layouts import DENSE_LAYOUTS, LAYOUTS, PACKED_LAYOUTS, Layout, check_count, unpack
 from rapt.problem.memory import VECTOR_BYTES
-from rapt.problem.options import Options, window_bounds
+from rapt.problem.options import Options
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Lengths, Problem
 from rapt.problem.tensors import records_gradient, requires_grad
@@ -75,17 +75,6 @@ def attention_records_gradient(inputs: Inputs, options: Options) -> bool:
     if requires_grad(options.alibi_slopes) and torch.is_grad_enabled():
         refuse_learned_slopes()
     return records_gradient((*inputs.tensors, options.bias, options.sinks), options.out, options.workspace)
-
-
-def may_hide_whole_rows(inputs: Inputs, options: Options) -> bool:
-    """Whether a valid call's mask, bias or shapes can leave a row without keys. Its lengths are unknown here."""
-    layout = LAYOUTS[inputs.layout]
-    if layout.q_format == PACKED:
-        return False
-    rows = inputs.tensors[0].shape[layout.parts[0].index("s")]
-    keys = inputs.tensors[-1].shape[layout.parts[-1].index("s")]
-    banded = options.causal or window_bounds(options.window) != (None, None)
-    return options.mask is not None or options.bias is not None or keys == 0 or (banded and rows > keys)
 
 
 def backward_problem(forward: Problem, deterministic: bool | None, learned_bias: Tensor | None) -> Problem:
