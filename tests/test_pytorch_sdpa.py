@@ -128,6 +128,11 @@ def test_a_transformer_s_call_takes_hopper_in_place_and_keeps_its_layout(monkeyp
     check([x.float() for x in tensors], is_causal=True, enable_gqa=True)
 
 
+def test_symbolic_trace():
+    program, x = torch.fx.symbolic_trace(lambda q: sdpa(q, q, q, is_causal=True)), torch.randn(2, 3, 5, 8)
+    torch.testing.assert_close(program(x), functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+
 def test_dropout_and_autocast():
     q, k, _ = random((8, 4), (8, 4), (8, 4))
     weights, kept = (sdpa(q, k, torch.eye(7), dropout_p=p) for p in (0.0, 0.25))

@@ -107,8 +107,6 @@ FOR_THESE_SIZES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_for_any_sizes(name, tracer):
     case = CASES[name]
-    if tracer == "compile-unbacked" and name in ("dense", "packed"):  # laying out their gradients needs a guard
-        case = case._replace(differentiable=False)
     assert_like_eager(FOR_ANY_SIZES[tracer](case, case.inputs()), case, case.inputs(1))
 
 

@@ -41,7 +41,8 @@ def allocate_gradients(inputs: Inputs, options: Options, of_bias: bool, of_sinks
 
 def _empty_gradient(tensor: Tensor) -> Tensor:
     """In the input's axis order, so that undoing a transpose needs no copy, but always with contiguous rows."""
-    if tensor.stride(-1) == 1 and all(stride != 0 for stride in tensor.stride()):
+    # A symbolic stride is a product of sizes, and asking whether it is 0 fails where those depend on data.
+    if tensor.stride(-1) == 1 and not any(isinstance(stride, int) and stride == 0 for stride in tensor.stride()):
         return torch.empty_like(tensor)
     return tensor.new_empty(tensor.shape)
 

@@ -12,6 +12,7 @@ from rapt.integrations._scalars import number, python_scalar
 from rapt.ops.autocast import autocast
 from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_tensor
+from rapt.problem.tracing import fx_node, is_traced
 
 
 def scaled_dot_product_attention(
@@ -41,6 +42,10 @@ def scaled_dot_product_attention(
     Returns:
         [..., queries, v_dim]. A row that sees no key is 0.
     """
+    if is_traced(query):
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        if node := fx_node(scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa):
+            return node[0]
     check_flag("is_causal", is_causal)
     check_flag("enable_gqa", enable_gqa)
     dropout_p, scale = number("dropout_p", dropout_p), python_scalar("scale", scale)
