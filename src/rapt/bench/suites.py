@@ -73,13 +73,6 @@ def _dense_cases() -> Iterator[Case]:
 
     yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
     yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
-    steps = {
-        "1x128": dense(1, 128, 8),
-        "8x1k-dim64": dense(8, K, 12, dim=64, causal=True),
-        "1x2k-32on8": dense(1, 2 * K, 32, 8, causal=True),
-    }
-    for label, shape in steps.items():
-        yield Case("host", f"training-{label}", shape, ("sdpa",), (Measure.HOST,), Task.FORWARD_AND_BACKWARD)
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
     steps = {
         "1x128": dense(1, 128, 8),

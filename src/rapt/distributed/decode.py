@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rapt.distributed.ranks import Group, Ranks, captures, device_of, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, Ranks, device_of, outside_graphs, ranks_of
 from rapt.ops.attention import paged_attention
+from rapt.ops.launch import captures
 from rapt.ops.merge import merge
 from rapt.problem.audit import audit_wanted
 from rapt.problem.call import check_sinks

@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rapt.ops.launch import on_device
-from rapt.problem.hardware import is_capturing
+from rapt.ops.launch import captures, on_device
 from rapt.problem.scalars import wrong_type
 
 Group = Any  # a `ProcessGroup`, which a torch built without `distributed` lacks, or None for the default one
@@ -109,12 +108,6 @@ def exchange_device(backends: str, own: torch.device) -> torch.device:
 def sending_device(backends: str, own: torch.device) -> torch.device:
     """gloo's collectives take GPU tensors, but its sends would read their addresses as the host's."""
     return _CPU if f"{own.type}:gloo" in backends.split(",") else own
-
-
-def captures(device: torch.device) -> bool:
-    """Whether work for the device, which need not be the current one, goes into a CUDA graph."""
-    with on_device(device):
-        return is_capturing(device)
 
 
 def device_of(unchecked: object) -> torch.device:

@@ -10,10 +10,10 @@ import torch
 
 from rapt.dsv4.books import Advance, Books
 from rapt.dsv4.config import Config, check_config, check_layer_index
-from rapt.dsv4.launch import captures
 from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
 from rapt.dsv4.stored import check_version, versioned
+from rapt.ops.launch import captures
 from rapt.problem.scalars import integer, wrong_type
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES

@@ -7,7 +7,7 @@ import torch
 from rapt.ops.launch import on_device
 from rapt.pipelines.auxiliary import choose
 from rapt.pipelines.dsv4 import KernelPipeline, Pipelines
-from rapt.problem.hardware import device_hardware, is_capturing
+from rapt.problem.hardware import device_hardware
 
 
 def pipeline_for(pipelines: Pipelines, device: torch.device, forced: str | None) -> KernelPipeline:
@@ -17,12 +17,6 @@ def pipeline_for(pipelines: Pipelines, device: torch.device, forced: str | None)
 def launch(pipelines: Pipelines, call: Any, device: torch.device, forced: str | None = None) -> None:
     with on_device(device):
         pipeline_for(pipelines, device, forced).launch(call)
-
-
-def captures(device: torch.device) -> bool:
-    """Whether work for the device, which need not be the current one, goes into a CUDA graph."""
-    with on_device(device):
-        return is_capturing(device)
 
 
 def beside_attention(backend: str | None) -> str | None:

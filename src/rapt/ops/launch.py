@@ -15,7 +15,7 @@ from rapt.pipelines.catalog import select_to_run
 from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.call import Call
-from rapt.problem.hardware import device_hardware
+from rapt.problem.hardware import device_hardware, is_capturing
 from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options
 from rapt.problem.spec import Operands
@@ -35,6 +35,12 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if torch.version.hip is None and os.name == "posix":
         ensure_context(device.index)  # a new thread has none, and Triton encodes TMA descriptors before it makes one
     return _STAY
+
+
+def captures(device: torch.device) -> bool:
+    """Whether work for the device, which need not be the current one, goes into a CUDA graph."""
+    with on_device(device):
+        return is_capturing(device)
 
 
 def check_workspace(workspace: object, needed: int, device: torch.device, others: Mapping[str, object]) -> Tensor:
