@@ -141,6 +141,13 @@ def test_numbers_may_be_tensors_or_numpy_values(module, held):
     step.assert_right(*module.flash_attn_with_kvcache(**step.arguments | options)[:2])
 
 
+def test_one_length_in_a_tensor_is_not_read_on_the_host():
+    attend = torch.compile(fa3.flash_attn_with_kvcache, fullgraph=True, backend="eager")
+    for length in (43, 20):
+        step = Step(CASES["one length"]._replace(cached=length), "cpu")
+        step.assert_right(*attend(**step.arguments | {"cache_seqlens": torch.tensor(length)})[:2])
+
+
 @pytest.mark.parametrize("options", [{"num_splits": 1}, {"cache_batch_idx": ints([0, 1, 2], "cpu")}])
 def test_keys_and_values_may_be_stored_in_different_orders(options):
     step = Step(CASES["decode"], "cpu")

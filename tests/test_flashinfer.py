@@ -321,6 +321,7 @@ UNSUPPORTED = rapt.UnsupportedError
 REFUSALS = [
     ("init", UNSUPPORTED, {"jit_args": []}),
     ("init", UNSUPPORTED, {"max_pages": 4}),
+    ("init", UNSUPPORTED, {"custom_mask_buf": X, "use_cuda_graph": True}),
     ("init", ValueError, {"use_cuda_graph": True}),
     ("init", ValueError, {"kv_layout": "NDH"}),
     ("plan", UNSUPPORTED, {"custom_mask": X}),

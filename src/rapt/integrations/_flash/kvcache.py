@@ -150,6 +150,8 @@ def _positions_taken(step: Step, ordered: bool) -> Tensor | int | None:
 def _cached_lengths(step: Step, cache: Cache) -> Tensor:
     """Where each sequence ends before the step."""
     given, device = step.cache_seqlens, cache.k.device
+    if isinstance(given, Tensor) and not given.ndim and given.device == device:
+        given = given.repeat(cache.batch)  # no graph could capture a read on the host
     if isinstance(given, Tensor) and given.ndim:
         check_lengths("cache_seqlens", given, cache.batch, device)
         return given

@@ -44,6 +44,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         max_pages: int | None = None,
     ) -> None:
         refuse(NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
+        if use_cuda_graph:  # FlashInfer then applies whatever the buffer holds, even if `plan` was given no mask
+            refuse(_NO_MASK, custom_mask_buf=custom_mask_buf)
         buffers = {
             "paged_kv_indptr_buf": paged_kv_indptr_buf,
             "paged_kv_indices_buf": paged_kv_indices_buf,
