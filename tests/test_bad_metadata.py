@@ -158,19 +158,19 @@ def test_rapt_check_names_an_entry_that_would_wrap_in_32_bits(value, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("indptr", "last_page_len", "message"),
+    ("indptr", "last_page_len", "lens", "message"),
     [
-        ([0, 3, 1], [4, 4], r"indptr\[2\] is 1, below"),
-        ([0, 2, 2**40], [4, 4], r"indptr\[2\] is 1099511627776"),
-        ([0, 4, 4], [4, 4], "4 pages.*max_pages=3"),
-        ([0, 2, 4], [4, 2**62], r"last_page_len\[1\]"),
+        ([0, 3, 1], [4, 4], [12, 0], r"indptr\[2\] is 1, below"),
+        ([0, 2, 2**40], [4, 4], [8, 2**31 - 1], r"indptr\[2\] is 1099511627776"),
+        ([0, 4, 4], [4, 4], [16, 0], "4 pages.*max_pages=3"),
+        ([0, 2, 4], [4, 2**62], [8, 2**31 - 1], r"last_page_len\[1\]"),
     ],
 )
-def test_bad_compressed_rows_give_a_table_of_their_own_pages(indptr, last_page_len, message, monkeypatch):
+def test_bad_compressed_rows_give_a_table_of_their_own_pages(indptr, last_page_len, lens, message, monkeypatch):
     csr = [torch.tensor(values) for values in (indptr, [5, 6, 2**32 + 7, 8], last_page_len)]
     table, kv_lens = rapt.page_table_from_csr(*csr, page_size=4, max_pages=3)
     assert set(table.flatten().tolist()) <= {0, 5, 6, 8, 2**31 - 1}
-    assert 0 <= kv_lens.min() <= kv_lens.max() <= 16
+    assert kv_lens.tolist() == lens
     monkeypatch.setenv("RAPT_CHECK", "1")
     with pytest.raises(ValueError, match=message):
         rapt.page_table_from_csr(*csr, page_size=4, max_pages=3)

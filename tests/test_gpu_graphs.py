@@ -70,11 +70,13 @@ def test_planned_decode_from_one_key_to_capacity(gpu_backend):
     assert_replays_follow(steps, buffers, capture(planned_step(gpu_backend, buffers)))
 
 
-def test_a_replay_with_lengths_past_the_table_reads_only_the_table(gpu_backend):
+def test_a_replay_with_lengths_past_the_table_gives_nan_in_their_rows(gpu_backend):
     call = calls.paged(calls.ramps([(1, 64), (1, 33), (1, 64)], gpu_backend.device, SERVING), decode=True, width=4)
     replay = capture(planned_step(gpu_backend, call.arguments))
     call.arguments["kv_lens"].copy_(calls.ints([65, 33, 2**31 - 1], gpu_backend.device))
-    assert_rows_are(replay()[0], [31.5, 16, 31.5])
+    out = replay()[0]
+    assert out[::2].isnan().all()
+    assert_rows_are(out[1], 16)
 
 
 def test_planned_mix_of_prefill_and_decode(gpu_backend):

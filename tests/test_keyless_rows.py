@@ -72,3 +72,17 @@ def test_a_sparse_token_without_rows(general_backend):
     planted = given.index_fill(0, torch.tensor([1], device=out.device), math.nan)
     clean, found = (torch.autograd.grad(out, list(leaves.values()), x, retain_graph=True) for x in (given, planted))
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
+
+
+def test_through_a_merge_of_parts_with_sinks():
+    q, k, v = (torch.randn(1, tokens, 2, 8, requires_grad=True) for tokens in (6, 6, 6))
+    sinks = torch.randn(2, requires_grad=True)
+    parts = [
+        rapt.attention(q, k[:, keys], v[:, keys], causal=True, sinks=own, return_lse=True)
+        for keys, own in ((slice(3), sinks), (slice(3, 6), None))
+    ]
+    out, _ = rapt.merge(*zip(*parts, strict=True))
+    given = torch.randn_like(out)
+    planted = given.index_fill(1, torch.arange(3), math.nan)
+    clean, found = (torch.autograd.grad(out, (q, k, sinks), x, retain_graph=True) for x in (given, planted))
+    torch.testing.assert_close(found, clean, rtol=0, atol=0)

@@ -3,6 +3,7 @@
 import calls
 import checks
 import pytest
+import sparse_calls
 import torch
 
 import rapt
@@ -33,6 +34,23 @@ def test_no_option_hides_it(backend, options):
     if "sinks" in options:
         options = {"sinks": torch.randn(4, device=backend.device)}
     assert_only_nan_in(backend, call, 1, **options)
+
+
+def test_more_new_tokens_than_a_tree_mask_has_columns(backend):
+    call = calls.paged(calls.random_sequences([(9, 32), (8, 17)], backend.device))
+    tree_mask = torch.ones(17, 8, dtype=torch.bool, device=backend.device)
+    assert_only_nan_in(backend, call, 0, causal=True, tree_mask=tree_mask)
+
+
+@pytest.mark.parametrize("length", [20, 3000], ids=["whole", "split"])
+def test_a_sparse_list_past_the_indices(backend, length):
+    sizes = {"heads": 64, "dim": 512} if backend.on_gpu else {"heads": 4, "dim": 16}
+    call = sparse_calls.random_call([5, 0, length], backend.device, **sizes)
+    sound = sparse_calls.run(backend, call)
+    call.arguments["offsets"][-1] = len(call.arguments["indices"]) + 1
+    for found, expected in zip(sparse_calls.run(backend, call), sound, strict=True):
+        assert found[2].isnan().all()
+        checks.assert_same_bits(found[:2], expected[:2])
 
 
 def test_a_latent_cache(native_backend):

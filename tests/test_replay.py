@@ -13,6 +13,7 @@ import torch
 
 import rapt
 from rapt.ops import autograd
+from rapt.pipelines import releases
 
 
 @pytest.mark.offline
@@ -28,6 +29,8 @@ def test_replays_send_the_driver_the_same_bytes():
 def test_replays_are_right_on_a_gpu(gpu_backend, kernel, monkeypatch):
     first, second = (calls.varlen(calls.random_sequences([(70, 300), (5, 5)], "cuda", calls.SERVING)) for _ in range(2))
     options = {"causal": True, "return_lse": True, "pipeline": f"{gpu_backend.name}.{kernel}"}
+    if releases.triton_release() not in releases.RUN_ON_HARDWARE:  # a call that runs a self-check is not recorded
+        rapt.varlen_attention(**first.arguments, **options)
     rapt.varlen_attention(**first.arguments, **options)
     monkeypatch.setattr(autograd, "describe_unpaged", None)  # so that the full path would fail
     checks.assert_right(second, *rapt.varlen_attention(**second.arguments, **options), causal=True)

@@ -6,6 +6,7 @@ import calls
 import checks
 import pytest
 import torch
+from conftest import TORCH
 from test_plans import metadata, tensors
 
 import rapt
@@ -51,6 +52,32 @@ def test_a_compiled_run_follows_a_write_with_no_refresh(native_backend):
     for call in (first, second):
         write(held, call)
         checks.assert_right(call, *run(*tensors(call)), causal=True)
+
+
+def test_a_write_between_two_runs_of_a_compiled_function():
+    call, _ = steps("cpu")
+    plan, held = planned(TORCH.values[0], call)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def run_twice(*layer):
+        first = plan.run(*layer)
+        held["kv_lens"].sub_(1)
+        return first, plan.run(*layer)
+
+    for _ in range(2):
+        before = rapt.paged_attention(*tensors(call), **held, causal=True)
+        found = run_twice(*tensors(call))
+        checks.assert_same_bits(found, (before, rapt.paged_attention(*tensors(call), **held, causal=True)))
+
+
+def test_a_plan_made_in_inference_mode_is_refreshed_outside_it(backend):
+    first, second = steps(backend.device)
+    held = {name: tensor.clone() for name, tensor in metadata(first).items()}
+    with torch.inference_mode():
+        plan = rapt.plan_paged(*tensors(first), **held, causal=True, pipeline=backend.name)
+    write(held, second)
+    plan.refresh()
+    checks.assert_right(second, *plan.run(*tensors(second), return_lse=True), causal=True)
 
 
 def test_layers_share_one_scheduling(monkeypatch):
@@ -139,3 +166,10 @@ def test_other_kept_tensors_must_stay_too(name):
     kept.set_(kept.clone())
     with pytest.raises(ValueError, match=f"{name} has moved"):
         plan.run(*tensors(call))
+
+
+def test_an_uncounted_write_to_a_plan_for_decode(backend):
+    call = calls.paged(calls.random_sequences([(1, 20), (1, 600), (1, 0)], backend.device), decode=True)
+    plan, held = planned(backend, call)
+    held["kv_lens"].data[0] = 19
+    assert all(result.isnan().all() for result in plan.run(*tensors(call), return_lse=True))

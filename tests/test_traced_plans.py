@@ -55,7 +55,7 @@ def test_a_program_follows_the_metadata(tracer, refreshes):
     program = TRACERS[tracer](step, (q, cache))
     for _ in range(3):  # TorchScript optimises a program after its first runs
         q, cache = layer(pages=9)
-        lens += 1
+        (lens.data if refreshes else lens).add_(1)  # only a refresh follows a write that is not counted
         table += 1
         expected = rapt.paged_attention(q, cache, cache, table, lens, alibi_slopes=slopes, return_lse=True)
         assert_same_bits(program(q, cache), expected)

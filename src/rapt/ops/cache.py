@@ -177,6 +177,8 @@ def _from_csr(
     edges = indptr.long().clamp(0, entries)
     counts = edges.diff()
     kv_lens = ((counts - 1) * page_size + last_page_len.long().clamp(0, page_size)).clamp(0, INT32_MAX).int()
+    # Longer than any table, so that attention gives NaN.
+    kv_lens.masked_fill_((indptr[1:] > entries) | ((counts > 0) & (last_page_len > page_size)), INT32_MAX)
     if entries == 0:
         return kv_lens.new_zeros((batch, width)), kv_lens
     column = torch.arange(width, device=device)

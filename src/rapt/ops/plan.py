@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
@@ -98,6 +99,7 @@ class PagedPlan:
     _shared: _Shared
     _scratch: Any
     _watch: Watch
+    _refresh_in_next_node = False
     _pages: int  # in the last cache seen, for RAPT_CHECK
 
     def __init__(self, step: Step, layer: Layer | None) -> None:
@@ -118,6 +120,9 @@ class PagedPlan:
             return
         if is_traced(self._shared.buffer):
             _REFRESH(self._number_for_tracer(), *self._shared)
+            # That tracer records only calls that take one of its proxies, such as the next run.
+            if not is_dynamo_compiling() and is_fx_symbolic_tracing():
+                self._refresh_in_next_node = True
         else:
             self._schedule(self._shared, self._scratch)
 
@@ -177,7 +182,9 @@ class PagedPlan:
             return result if lse is None else (result, lse)
 
         number = self._number_for_tracer()
-        if node := fx_node(_run_numbered, number, *layer, out, sinks, k_scale, v_scale, return_lse):
+        refresh = self._refresh_in_next_node
+        if node := fx_node(_run_numbered, number, refresh, *layer, out, sinks, k_scale, v_scale, return_lse):
+            self._refresh_in_next_node = False
             return node[0]
         check_are_tensors({"q": q, "k_cache": k_cache, "v_cache": v_cache}, {"sinks": sinks, "out": out})
         refuse_gradients({"out": out})
@@ -212,7 +219,7 @@ class PagedPlan:
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
         q, k_cache, v_cache = layer
-        schedule = self._watch.must_schedule()
+        schedule = self._watch.must_schedule() or self._watch.are_others(shared.lengths)
         for planned, name, tensor in zip(self._planned, Layer._fields, layer, strict=True):
             planned.check(name, tensor)
         if k_cache.shape[0] != v_cache.shape[0]:
@@ -280,7 +287,7 @@ class PagedPlan:
             self._audit(shared, self._pages)
             if math.prod(self._out_shape):
                 self._selection.schedule(scratch, shared.lengths)
-        self._watch.note_scheduled()
+        self._watch.note_scheduled(shared.lengths)
 
     def _audit(self, shared: _Shared, pages: int) -> None:
         if audit_wanted(self._device):
@@ -343,10 +350,13 @@ def _find(number: int) -> PagedPlan:
     return plan
 
 
-def _run_numbered(number: int, q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Any) -> Any:
+def _run_numbered(number: int, refresh: bool, q: Tensor, k_cache: Tensor, v_cache: Tensor, *others: Any) -> Any:
     """`run`, as `torch.fx.symbolic_trace` records it."""
     options = dict(zip(("out", "sinks", "k_scale", "v_scale", "return_lse"), others, strict=True))
-    return _find(number).run(q, k_cache, v_cache, **options)
+    plan = _find(number)
+    if refresh:
+        plan.refresh()
+    return plan.run(q, k_cache, v_cache, **options)
 
 
 def _refresh(number: int, *flat: Any) -> None:

@@ -23,6 +23,7 @@ class Watch:
         self._all_counted = len(self._counted) == len(present)
         self._versions: list[int] | None = None
         self._versions_tell = False
+        self._own = self._scheduled_from = _addresses(lengths)
 
     def check_places(self) -> None:
         if self._matches(*self._tensors) and [*map(Tensor.data_ptr, self._tensors)] == self._addresses:
@@ -38,7 +39,9 @@ class Watch:
                 continue
             raise ValueError(f"{name} {change}; change only its contents, or call plan_paged again")
 
-    def note_scheduled(self) -> None:
+    def note_scheduled(self, lengths: Sequence[Tensor | None] | None = None) -> None:
+        """`lengths` are what the planner read, by default the plan's own."""
+        self._scheduled_from = self._own if lengths is None else _addresses(lengths)
         self._versions = [tensor._version for tensor in self._counted]
         # A planner that was only captured has not run.
         self._versions_tell = self._all_counted and not is_capturing(self._device)
@@ -49,3 +52,11 @@ class Watch:
         if [tensor._version for tensor in self._counted] != self._versions:
             return True
         return not (self._versions_tell or is_capturing(self._device))
+
+    def are_others(self, lengths: Sequence[Tensor | None]) -> bool:
+        """A compiled function turns a write into a new tensor, and counts it only when it returns."""
+        return _addresses(lengths) != self._scheduled_from
+
+
+def _addresses(lengths: Sequence[Tensor | None]) -> list[int]:
+    return [tensor.data_ptr() for tensor in lengths if tensor is not None]

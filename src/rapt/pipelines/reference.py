@@ -29,7 +29,8 @@ def _words(lengths: Lengths) -> Tensor:
 
 def _schedule(problem: Problem, config: None, planned_for: Tensor | None, lengths: Lengths) -> None:
     if planned_for is not None:
-        planned_for.copy_(_words(lengths))
+        with torch.inference_mode():  # the scratch may have been made in that mode
+            planned_for.copy_(_words(lengths))
 
 
 def _launch(problem: Problem, config: None, planned_for: Tensor | None, operands: Operands) -> None:

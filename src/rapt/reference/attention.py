@@ -52,7 +52,10 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         weighted = weighted * decay + (weights.flatten(2, 3) @ v).view_as(weighted)
         peak = new_peak
 
-    total = total.masked_fill((tile.queries.is_cut | tile.keys.is_cut).view(-1, 1, 1, 1, 1), math.nan)
+    overlong = tile.queries.is_cut | tile.keys.is_cut
+    if problem.tree_width:
+        overlong |= tile.queries.length > problem.tree_width
+    total = total.masked_fill(overlong.view(-1, 1, 1, 1, 1), math.nan)
     where = entry.flatten(), token.flatten()
     out = (weighted / total.masked_fill(total == 0, 1)).to(problem.dtype)
     write_rows(operands.out, *where, blocks.by_token(out), tile.real.flatten())

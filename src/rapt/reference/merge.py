@@ -35,7 +35,9 @@ def differentiate_merge(parts: Sequence[Part], incoming: Part) -> list[Part]:
     weights = lses.masked_fill(dead, 0).softmax(0)
     grad_out = incoming.out.float().masked_fill(dead[..., None], 0)
     # How fast the loss grows with each part's weight. Their mean stands in for the merged output, which was rounded.
-    gains = torch.stack([(grad_out * part.out).sum(-1) for part in parts]).masked_fill(empty, 0)
+    # A row with only a sink has an output of 0, and NaN in its gradient must not reach the sink.
+    gains = torch.stack([(grad_out * part.out).masked_fill(part.out == 0, 0).sum(-1) for part in parts])
+    gains = gains.masked_fill(empty, 0)
     grad_lses = (weights * (gains - (weights * gains).sum(0) + incoming.lse)).masked_fill(empty, 0)
     return [
         Part((weight[..., None] * grad_out).to(part.out.dtype), grad_lse)

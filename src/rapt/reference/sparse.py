@@ -93,6 +93,8 @@ def attend_sparse(problem: SparseProblem, operands: SparseOperands) -> None:
             weights = _weights(blocks, peak)
             _add_rows(total, blocks.token, weights.sum(-1))
             _add_rows(sums, blocks.token, weights @ blocks.kv[..., : problem.v_dim])
+        if inputs.offsets is not None:
+            total.masked_fill_((inputs.offsets[1:] > problem.longest)[:, None], math.nan)
         out.copy_(sums.div_(total.masked_fill(total == 0, 1)[..., None]))
         if operands.lse is not None:
             operands.lse.copy_(peak + total.log())

@@ -250,6 +250,7 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         band=band_reach(problem),
         kv_heads=opaque(problem.kv_heads),
         tokens=opaque(problem.tokens),
+        tree_width=opaque(problem.tree_width) if problem.tree_width else None,
         most_tiles=opaque(most_tiles(problem, tiling)),
         dealt_capacity=opaque(lists.dealt_capacity(problem, tiling)),
         slot_stride=opaque(slots_per_worker(problem)),

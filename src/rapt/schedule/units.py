@@ -12,7 +12,7 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import Reach, reveal
 from rapt.kernels.common.lengths import load_sequences
-from rapt.kernels.common.mask import Sequence, tile_blocks
+from rapt.kernels.common.mask import OVERLONG, Sequence, tile_blocks
 from rapt.kernels.common.segments import segment_at
 from rapt.kernels.common.work import NONE, Item, own_slots, paired_tile, store_items
 
@@ -24,6 +24,7 @@ class Planning(NamedTuple):
     band: Any
     kv_heads: Any
     tokens: Any
+    tree_width: Any  # None without a tree mask
     most_tiles: Any
     dealt_capacity: Any
     slot_stride: Any
@@ -53,6 +54,9 @@ def _blocks(tile: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -
 @triton.jit
 def survey(plan: Planning, request: tl.tensor, G: tl.constexpr) -> Requests:
     sequence = load_sequences(plan.batch, request, MARK_OVERLONG=True)
+    if plan.tree_width is not None:
+        kv_len = tl.where(sequence.q_len > reveal(plan.tree_width), OVERLONG, sequence.kv_len)
+        sequence = Sequence(sequence.q_start, sequence.q_len, sequence.kv_start, kv_len)
     tiles = tl.cdiv(sequence.q_len * G.GROUP, G.ROWS)
     shortest = _blocks(tiles * 0, sequence, plan.band, G)
     pair = shortest + _blocks(tl.maximum(tiles - 1, 0), sequence, plan.band, G)

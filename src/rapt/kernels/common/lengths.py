@@ -38,7 +38,7 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamped_span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
+def clamped_span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
     """Each request's first row and length, and whether it asked for rows past the end of its storage."""
     longest = reveal(axis.longest)
     if axis.offsets is None:
@@ -58,15 +58,15 @@ def _clamped_span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
 @triton.jit
 def span(axis: Axis, request: tl.tensor, real: tl.tensor) -> tl.tuple:
     """Each request's first row and length. One that is not real is empty."""
-    start, length, _ = _clamped_span(axis, request, real)
+    start, length, _ = clamped_span(axis, request, real)
     return start, length
 
 
 @triton.jit
 def load_sequences(batch: Batch, request: tl.tensor, MARK_OVERLONG: tl.constexpr = False) -> Sequence:
     real = request < reveal(batch.requests)
-    q_start, q_len, q_is_cut = _clamped_span(batch.queries, request, real)
-    kv_start, kv_len, kv_is_cut = _clamped_span(batch.keys, request, real)
+    q_start, q_len, q_is_cut = clamped_span(batch.queries, request, real)
+    kv_start, kv_len, kv_is_cut = clamped_span(batch.keys, request, real)
     if MARK_OVERLONG:
         kv_len = tl.where(q_is_cut | kv_is_cut, OVERLONG, kv_len)
     return Sequence(q_start, q_len, kv_start, kv_len)

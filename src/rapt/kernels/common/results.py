@@ -40,9 +40,13 @@ def tile_rows(first: tl.tensor, in_tile: tl.tensor, kv_head: tl.tensor, sequence
 
 
 @triton.jit
+def nan_if(condition: tl.tensor, normaliser: tl.tensor, lse: tl.tensor) -> tl.tuple:
+    return tl.where(condition, float("nan"), normaliser), tl.where(condition, float("nan"), lse)
+
+
+@triton.jit
 def nan_if_overlong(sequence: Sequence, normaliser: tl.tensor, lse: tl.tensor) -> tl.tuple:
-    overlong = sequence.kv_len == OVERLONG
-    return tl.where(overlong, float("nan"), normaliser), tl.where(overlong, float("nan"), lse)
+    return nan_if(sequence.kv_len == OVERLONG, normaliser, lse)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import constants, opaque, reveal
-from rapt.kernels.common.lengths import span
+from rapt.kernels.common.lengths import clamped_span, span
 from rapt.kernels.common.sparse_rows import Lists, page_size
 from rapt.kernels.common.work import NONE, Partials
 from rapt.problem import sparse_tiling
@@ -63,6 +63,7 @@ class Part(NamedTuple):
     first_block: Any
     end_block: Any
     slot: Any  # NONE if this is the whole token
+    is_cut: Any  # its offsets run past the indices
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def find_stretch(lists: Lists, shares: Shares, worker: tl.tensor, lanes: tl.tens
 
 @triton.jit
 def part_of(lists: Lists, shares: Shares, stretch: Stretch, token: tl.tensor, G: tl.constexpr) -> Part:
-    start, length = span(lists.spans, token, True)
+    start, length, is_cut = clamped_span(lists.spans, token, True)
     continues = (token == stretch.first_token) & (stretch.first_block > 0)
     leaves = (token == stretch.end_token - 1) & (stretch.end_block > 0)
     return Part(
@@ -150,4 +151,5 @@ def part_of(lists: Lists, shares: Shares, stretch: Stretch, token: tl.tensor, G:
         tl.where(continues, stretch.first_block, 0),
         tl.where(leaves, stretch.end_block, _blocks(length, G)),
         tl.where(continues, reveal(shares.workers) + stretch.worker, tl.where(leaves, stretch.worker, NONE)),
+        is_cut,
     )

@@ -27,6 +27,8 @@ _FOLD_PARTS = tl.constexpr(4)
 # The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds several programs at once.
 _FOLD_ELEMENTS = 1024
 _SUM_ELEMENTS = 8192
+# For the same reason. Narrower rows take fewer by themselves, and under a limit ptxas would use it all.
+_WIDE_REGISTERS = 96
 _PADDING_HEADS = tl.constexpr(8)
 _PADDING_TOKENS = tl.constexpr(64)
 
@@ -36,9 +38,10 @@ class Tokens(NamedTuple):
 
     batch: Any
     count: Any
+    stored: Any  # in one entry of the results
     heads: Any
     any_padding: Any  # None where every token has a request
-    planned_for: Any  # None where no plan outlives its call
+    planned_for: Any  # None unless the call is paged
 
 
 class Shape(NamedTuple):
@@ -74,11 +77,11 @@ def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geo
     later = tl.where(changed, NONE, tl.where(starts_one & (other > worker), other, workers))
     first, following = tl.split(tl.max(tl.join(earlier, -later), 0))  # a max, a min and an any in one reduction
     following = -following
-    stale = following == NONE
-    if tokens.any_padding is not None:
-        if (padded != 0) & ~stale & (tl.program_id(1) == 0):
-            _clear_padding(results, tokens, S)
-    if (first != NONE) & ~stale:
+    stale = False if tokens.planned_for is None else following == NONE
+    if tokens.any_padding is not None or tokens.planned_for is not None:
+        if ((padded != 0) | stale) & (tl.program_id(1) == 0):
+            _fill_tokens(results, tokens, stale, G, S)
+    if (first != NONE) & (following != NONE):
         item = load_item(work.items, tl.load(cuts + first))
         # The tile goes on in later workers, up to the next that starts a split tile of its own.
         continues = (other > first) & (other <= following) & (end_segment != 0)
@@ -93,11 +96,6 @@ def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geo
         else:
             for row in range(place, rows, programs):
                 _sum_row(work.partials, cuts, results, split, row, G, S)
-    if tokens.planned_for is not None:
-        if stale & (tl.program_id(1) == 0):
-            wait_for_previous_kernel(G)
-            for token in range(worker, reveal(tokens.count), workers):
-                _fill_token(results, tokens, 0, token, float("nan"), float("nan"), S)
     if (worker == 0) & (tl.program_id(1) == 0):
         # Whatever follows waits only for this kernel, which therefore must not end before the attention kernel.
         wait_for_previous_kernel(G)
@@ -177,44 +175,37 @@ def _sum_row(
 
 
 @triton.jit
-def _clear_padding(results: Results, tokens: Tokens, S: tl.constexpr) -> None:
-    count, stored = tl.cast(reveal(tokens.count), tl.int64), reveal(tokens.batch.queries.longest)
+def _fill_tokens(results: Results, tokens: Tokens, stale: tl.tensor, G: tl.constexpr, S: tl.constexpr) -> None:
+    """Clears the tokens that no request owns, or if the plan is stale, gives every token NaN."""
+    if stale:
+        wait_for_previous_kernel(G)
+    out, lse = tl.where(stale, float("nan"), 0.0), tl.where(stale, float("nan"), float("-inf"))
+    count, stored, heads = tl.cast(reveal(tokens.count), tl.int64), reveal(tokens.stored), reveal(tokens.heads)
     # Tokens are interleaved among the programs, since padding tends to lie together.
-    lane = tl.arange(0, _PADDING_TOKENS)
+    lane, columns = tl.arange(0, _PADDING_TOKENS), tl.arange(0, S.COLUMNS)
     workers = tl.num_programs(0)
     for first in range(tl.cast(tl.program_id(0), tl.int64), count, workers * _PADDING_TOKENS):
         token = first + lane * workers
-        remaining = (token < count) & ~owned(tokens.batch, tokens.batch.queries, token)
+        remaining = token < count
+        if tokens.any_padding is not None:
+            remaining &= stale | ~owned(tokens.batch, tokens.batch.queries, token)
         at = tl.min(tl.where(remaining, token, count))
         while at < count:
-            _fill_token(results, tokens, at // stored, at % stored, 0.0, float("-inf"), S)
+            for first_head in range(0, heads, _PADDING_HEADS):
+                head = first_head + tl.arange(0, _PADDING_HEADS)
+                row = locate(results.out, at // stored, at % stored, head)[:, None]
+                mask = (head < heads)[:, None] & (columns < S.V_DIM)[None, :]
+                tl.store(row + columns[None, :] * tl.cast(results.out.strides[3], tl.int64), out, mask)
+                if results.lse is not None:
+                    tl.store(entry(results.lse, (at // stored, at % stored, head)), lse, head < heads)
             at = tl.min(tl.where(remaining & (token > at), token, count))
-
-
-@triton.jit
-def _fill_token(
-    results: Results,
-    tokens: Tokens,
-    outer: tl.tensor,
-    token: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    heads, columns = reveal(tokens.heads), tl.arange(0, S.COLUMNS)[None, :]
-    for first_head in range(0, heads, _PADDING_HEADS):
-        head = first_head + tl.arange(0, _PADDING_HEADS)
-        row = locate(results.out, outer, token, head)[:, None]
-        mask = (head < heads)[:, None] & (columns < S.V_DIM)
-        tl.store(row + columns * tl.cast(results.out.strides[3], tl.int64), out, mask)
-        if results.lse is not None:
-            tl.store(entry(results.lse, (outer, token, head)), lse, head < heads)
 
 
 def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operands) -> None:
     tokens = Tokens(
         batch_record(problem, operands.lengths),
         opaque(problem.tokens),
+        opaque(problem.q_rows),
         opaque(problem.heads),
         lists.padded if problem.ragged_q else None,
         lists.planned_for,
@@ -234,5 +225,5 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         constants(Shape, problem.v_dim, columns, next_power_of_2(tiling.workers), fold_rows, sum_parts),
         num_warps=min(max(columns // 32, 1), 4),
         num_stages=1,
-        **launch_options(tiling.chained),
+        **launch_options(tiling.chained, _WIDE_REGISTERS if tiling.chained and columns >= 512 else None),
     )

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import locate
+from rapt.kernels.common.results import nan_if
 from rapt.kernels.common.softmax import softmax_end
 from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, is_row, listed, row_starts
 from rapt.kernels.common.sparse_work import Part, Shares, Stretch, part_of
@@ -64,6 +65,8 @@ def score(
             count += 1
 
         factors, lse = softmax_end(peak, total, scoring.unit)
+        if call.lists.spans.offsets is not None:
+            factors, lse = nan_if(part.is_cut, factors, lse)
         heads = head_rows(call, token, first_head + gl.arange(0, ROWS, SCORED_ROW))
         destination = Destination(call.results, 0, all_tokens(), heads, shares.partials, part.slot)
         pass_factors(buffers, job, factors, lse, destination)

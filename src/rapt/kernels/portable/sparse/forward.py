@@ -5,7 +5,7 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import locate
 from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.results import conclude, store_output, store_partial, store_partial_lse
+from rapt.kernels.common.results import conclude, nan_if, store_output, store_partial, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, listed, sparse_record
 from rapt.kernels.common.sparse_work import (
@@ -70,6 +70,8 @@ def _attend(
         total = fma(total, decay, tl.sum(weights, 1))
 
     normaliser, lse = softmax_end(peak, total, scoring.unit)
+    if call.lists.spans.offsets is not None:
+        normaliser, lse = nan_if(part.is_cut, normaliser, lse)
     out, columns = [sums * normaliser[:, None] for sums in out], held_columns(V)
     if part.slot == NONE:
         share = conclude(call.results, 0, all_tokens(), rows, lse)
