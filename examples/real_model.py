@@ -9,6 +9,7 @@ of the weight, which is harder on a kernel's arithmetic.
 """
 
 import argparse
+import io
 import pickle
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt.cli.output import CommandError, require_file_path, write_file
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMAT_VERSION = 1
@@ -74,9 +76,10 @@ def capture(text: str, max_tokens: int) -> dict[int, Layer]:
 
 
 def save(layers: dict[int, Layer], path: Path) -> None:
-    with path.open("wb") as file:
-        stored = {index: tuple(x.cpu() for x in layer) for index, layer in layers.items()}
-        torch.save({"format_version": FORMAT_VERSION, "model": MODEL, "layers": stored}, file)
+    stored = {index: tuple(x.cpu() for x in layer) for index, layer in layers.items()}
+    content = io.BytesIO()
+    torch.save({"format_version": FORMAT_VERSION, "model": MODEL, "layers": stored}, content)
+    write_file(path, content.getvalue())
 
 
 def load(path: Path) -> dict[int, Layer]:
@@ -192,6 +195,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def check(arguments: argparse.Namespace) -> bool:
+    if arguments.save:
+        require_file_path("--save", arguments.save)
     if arguments.load:
         layers = load(arguments.load)
     else:
@@ -215,7 +220,7 @@ def main() -> None:
         all_right = check(parse_arguments())
     except ModuleNotFoundError as error:
         sys.exit(f"error: capturing needs transformers, or pass --load FILE ({error})")
-    except (OSError, ValueError) as error:
+    except (CommandError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     if not all_right:
         sys.exit("FAILED: some results are over the tolerance.")

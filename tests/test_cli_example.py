@@ -1,5 +1,7 @@
 """The real-model example, on a small made-up capture so that nothing is downloaded."""
 
+import errno
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -21,8 +23,8 @@ def capture(tmp_path):
 
 @pytest.fixture
 def check(monkeypatch):
-    def run(path):
-        monkeypatch.setattr(sys, "argv", [SCRIPT, "--load", str(path), "--device", "cpu"])
+    def run(path, *options):
+        monkeypatch.setattr(sys, "argv", [SCRIPT, "--load", str(path), "--device", "cpu", *options])
         runpy.run_path(SCRIPT, run_name="__main__")
 
     return run
@@ -38,6 +40,18 @@ def test_a_wrong_result_fails(capture, check, monkeypatch):
     monkeypatch.setattr(rapt, "paged_attention", lambda q, *_, **__: torch.full_like(q, torch.nan))
     with pytest.raises(SystemExit, match="over the tolerance"):
         check(capture)
+
+
+@pytest.mark.parametrize(("module", "name"), [(torch, "save"), (os, "fsync")])
+def test_a_failed_save_keeps_the_old_capture(capture, check, monkeypatch, module, name):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = capture.read_bytes()
+    monkeypatch.setattr(module, name, full)
+    with pytest.raises(SystemExit, match=r"error: .*No space left"):
+        check(capture, "--save", str(capture))
+    assert capture.read_bytes() == before and list(capture.parent.iterdir()) == [capture]
 
 
 def test_other_files_are_refused(capture, check):

@@ -1,6 +1,7 @@
 """Continuous batching with attn_implementation="paged|rapt"."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,6 +76,16 @@ def test_the_cache_is_read_in_place_with_one_plan_a_step(monkeypatch):
     assert set(decoding) == {True, False}
 
 
+@torch.inference_mode()
+def test_a_step_is_scheduled_once_in_inference_mode(monkeypatch):
+    if release() < (5, 19):
+        pytest.skip("the thread that generates does not inherit inference mode")
+    calls, scheduled, schedule = record(monkeypatch), [], rapt.PagedPlan._schedule
+    monkeypatch.setattr(rapt.PagedPlan, "_schedule", lambda *args: scheduled.append(schedule(*args)))
+    assert_greedy(generate_batch(build("llama")), build("llama", CPU, "eager"))
+    assert len(scheduled) == len(without_probe(calls)) > 0
+
+
 def without_probe(calls):
     """Newer releases first run the model once, to learn the shapes of its keys."""
     return list(itertools.dropwhile(lambda call: call.fn.__name__ == "attention", calls))
@@ -89,6 +100,14 @@ def test_a_sliding_layer_decodes_in_place(monkeypatch):
 
 def test_other_implementations_batch_as_before():
     assert_greedy(generate_batch(build("llama", CPU, "paged|eager"), PROMPTS[2:]), build("llama", CPU, "eager"))
+
+
+def test_other_implementations_keep_whatever_arguments_their_cache_takes():
+    pytest.importorskip("transformers")
+    from rapt.integrations.transformers.paged_cache import _deferring_to_rapt
+
+    cache = SimpleNamespace(config=SimpleNamespace(_attn_implementation="sdpa"))
+    assert _deferring_to_rapt(lambda self, k, v, *, scale: (k, v, scale))(cache, 1, 2, scale=3) == (1, 2, 3)
 
 
 def test_a_latent_cache():

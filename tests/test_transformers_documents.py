@@ -8,6 +8,7 @@ import torch
 from tiny_models import (
     CPU,
     DECODER,
+    ENCODER,
     EXACT,
     SETTINGS,
     assert_like_eager,
@@ -195,12 +196,71 @@ def test_a_cache_that_the_model_made_remembers_its_documents():
     assert error(got, expected) < 5e-5
 
     fewer = copy.deepcopy(cache)
-    fewer.batch_select_indices(torch.tensor([1]))
+    for layer in fewer.layers:  # behind the cache's back
+        layer.batch_select_indices(torch.tensor([1]))
     with pytest.raises(ValueError, match="number of rows has changed"):
         model(IDS[1:, 8:], past_key_values=fewer)
     cache.crop(-4)
     with pytest.raises(ValueError, match="was cropped"):
         model(IDS[:, 8:], past_key_values=cache)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("method", "argument", "rows"),
+    [
+        ("reorder_cache", {"beam_idx": torch.tensor([1, 0])}, [1, 0]),
+        ("batch_select_indices", {"indices": torch.tensor([1, 1])}, [1, 1]),
+        ("batch_select_indices", {"indices": [1]}, [1]),
+        ("batch_repeat_interleave", {"repeats": 2}, [0, 0, 1, 1]),
+    ],
+)
+def test_documents_move_with_a_cache_s_rows(method, argument, rows):
+    model, position_ids = build("llama"), positions((3, 6), (6, 3))
+    expected = build("llama", CPU, "eager")(IDS, position_ids=position_ids, use_cache=False).logits[rows, 8:]
+    cache = model(IDS[:, :8], position_ids=position_ids[:, :8]).past_key_values
+    getattr(cache, method)(**argument)
+    got = model(IDS[rows, 8:], position_ids=position_ids[rows, 8:], past_key_values=cache).logits
+    assert error(got, expected) < 5e-5
+
+
+@torch.no_grad()
+def test_a_compiled_prompt_s_cache_may_be_repeated():
+    model, position_ids = build("llama", num_hidden_layers=1), positions((9,))
+    cache = new_cache("DynamicCache", model)
+    compiled(model)(IDS[:1, :8], position_ids=position_ids[:, :8], past_key_values=cache)
+    cache.batch_repeat_interleave(2)
+    got = model(IDS[[0, 0], 8:], position_ids=position_ids[:, 8:], past_key_values=cache).logits
+    assert error(got, model(IDS[[0, 0]]).logits[:, 8:]) < 5e-5
+
+
+@torch.no_grad()
+def test_a_reset_cache_forgets_its_documents_in_a_graph_too():
+    model = build("llama", num_hidden_layers=1)
+    cache = new_cache("StaticCache", model)
+    model(IDS, position_ids=positions(*PACKED), past_key_values=cache)
+    cache.reset()
+    got = compiled(model)(IDS, position_ids=positions((9,)), past_key_values=cache).logits
+    assert error(got, model(IDS).logits) < 5e-5
+
+
+@torch.no_grad()
+def test_a_cuda_graph_reads_no_record_that_the_next_prompt_frees(monkeypatch):
+    model = build("llama")
+    from transformers.utils import import_utils
+
+    from rapt.integrations.transformers import documents
+
+    plain, packed = new_cache("StaticCache", model), new_cache("StaticCache", model)
+    expected = model(IDS).logits[:, 8:]
+    model(IDS[:, :8], position_ids=positions((8,)), past_key_values=plain)
+    model(IDS[:, :8], position_ids=positions((3, 5)), past_key_values=packed)
+    plain._rapt_documents[0].copy_(torch.tensor([100, 200]))  # as if its memory had been reused
+    for module in (import_utils, documents):
+        monkeypatch.setattr(module, "is_cuda_stream_capturing", lambda: True, raising=False)
+    assert error(model(IDS[:, 8:], position_ids=torch.tensor([[8]]), past_key_values=plain).logits, expected) < 5e-5
+    with pytest.raises(ValueError, match="a CUDA graph cannot follow"):
+        model(IDS[:, 8:], position_ids=torch.tensor([[5]]), past_key_values=packed)
 
 
 @pytest.mark.parametrize(
@@ -326,6 +386,37 @@ def test_a_model_that_makes_no_mask_refuses_documents():
     )
     with pytest.raises(ValueError, match=r"LayoutLMModel makes no mask.*a row of its own"):
         together(model)
+
+
+def encoder(kind, **changes):
+    transformers = pytest.importorskip("transformers")
+    rapt.integrations.transformers.register()
+    config = transformers.AutoConfig.for_model(kind, **ENCODER | changes)
+    return transformers.AutoModel.from_config(config, attn_implementation="rapt").eval()
+
+
+def test_offsets_that_never_reach_attention_do_not_excuse_documents():
+    with pytest.raises(ValueError, match="cu_seq_lens_q does not reach its attention"):
+        encoder("deberta-v2")(IDS, position_ids=positions(*PACKED), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)
+
+
+def test_moshi_drops_offsets_but_mixes_no_documents():
+    model = encoder("moshi", ffn_dim=32)
+    inputs = {"position_ids": positions(*PACKED), "cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}
+    try:
+        got = model(IDS, **inputs)[0].flatten(0, 1)
+    except ValueError as refusal:  # where it makes no mask
+        assert "cu_seq_lens_q does not reach its attention" in str(refusal)
+        return
+    assert error(got, torch.cat([model(piece[None])[0][0] for piece in IDS.flatten().split(LENGTHS)])) < 5e-5
+
+
+@pytest.mark.parametrize("kind", ["canine", "convbert", "mobilebert", "nystromformer"])
+def test_a_model_that_blends_neighbours_refuses_documents(kind):
+    model = encoder(kind, embedding_size=16, num_hash_buckets=64, intra_bottleneck_size=16)
+    assert model(IDS, position_ids=positions((9,)))[0].isfinite().all()
+    with pytest.raises(ValueError, match="blends neighbouring tokens"):
+        model(IDS, position_ids=positions(*PACKED))
 
 
 def test_recurrent_layers_need_more_than_positions():

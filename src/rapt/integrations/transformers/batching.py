@@ -118,9 +118,21 @@ def attend(
     else:
         memo = _memo_of_step(cache, group, is_first, slots.write)
         alike = left, scaling, softcap, q.shape
-        plan = once(memo, alike, lambda: rapt.plan_paged(q, k_cache, v_cache, *once(memo, "pages", pages), **options))
-        out = plan.run(q, k_cache, v_cache, sinks=s_aux)
+
+        def plan() -> rapt.PagedPlan:
+            table, kv_lens, options["q_offsets"] = once(memo, "pages", lambda: _counted(*pages(), options["q_offsets"]))
+            return rapt.plan_paged(q, k_cache, v_cache, table, kv_lens, **options)
+
+        out = once(memo, alike, plan).run(q, k_cache, v_cache, sinks=s_aux)
     return cast(Tensor, out)[None], None
+
+
+def _counted(table: Tensor, kv_lens: Tensor, q_offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """With version counters on the lengths. Over inference tensors, a plan would schedule again in every layer."""
+    if not (kv_lens.is_inference() or (q_offsets is not None and q_offsets.is_inference())):
+        return table, kv_lens, q_offsets
+    with torch.inference_mode(False):
+        return table, kv_lens.clone(), None if q_offsets is None else q_offsets.clone()
 
 
 def _memo_of_step(cache: Any, group: int, is_first: bool, write: Tensor) -> Memo:

@@ -1,12 +1,13 @@
 """Which tokens of a row belong together, by its `position_ids`. Tensors are [batch, tokens] unless noted."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_cuda_stream_capturing, is_tracing
 
 _RECORD = "_rapt_documents"
 
@@ -78,7 +79,7 @@ def with_cache(
 ) -> tuple[Documents | None, Record | None]:
     """The step's documents, and the cache's new record if that changes. `cache` is None if there is none yet."""
     (batch, tokens), traced = inputs.shape[:2], is_tracing(inputs)
-    record = Record(*getattr(cache, _RECORD)) if hasattr(cache, _RECORD) else None
+    record = Record(*getattr(cache, _RECORD)) if has_record(cache) else None
     if record is None or record.begin is None:
         if positions is None:
             return None, None if traced else Record(None, None, None)
@@ -110,6 +111,31 @@ def with_cache(
 
 def remember(cache: Any, record: Record) -> None:
     setattr(cache, _RECORD, (record.span, record.bar, record.begin))
+
+
+def has_record(cache: Any) -> bool:
+    return hasattr(cache, _RECORD)
+
+
+def _change_rows(cache: Any, change: Callable[[Tensor], Tensor]) -> None:
+    remember(cache, Record(*[None if x is None else change(x) for x in getattr(cache, _RECORD)]))
+
+
+def _select_rows(cache: Any, rows: Any) -> None:
+    _change_rows(cache, lambda x: x[rows.to(x.device) if isinstance(rows, Tensor) else rows])
+
+
+def _repeat_rows(cache: Any, repeats: int) -> None:
+    _change_rows(cache, lambda x: x.repeat_interleave(repeats, 0))
+
+
+# What each of these methods of a cache does to its record.
+CACHE_CHANGES: dict[str, Callable[..., None]] = {
+    "reorder_cache": _select_rows,
+    "batch_select_indices": _select_rows,
+    "batch_repeat_interleave": _repeat_rows,
+    "reset": lambda cache: delattr(cache, _RECORD),
+}
 
 
 def refuse(starts: Tensor, message: str) -> None:
@@ -155,6 +181,14 @@ def _in_static_graph(
     record: Record | None, past: int | Tensor, positions: Tensor | None, real: Tensor | None, inputs: Tensor
 ) -> Documents | None:
     """A graph that is replayed over a static cache can go on with the last document, but cannot record a new one."""
+    if not torch.compiler.is_compiling() and is_cuda_stream_capturing():
+        # The next prompt frees the record's tensors, and a replay would read whatever lies there then.
+        if record is not None and record.begin is not None:
+            raise ValueError(
+                "the cache holds packed documents, which a CUDA graph cannot follow from one prompt to the next; "
+                "give each document a row of its own, or use torch.compile"
+            )
+        record = None
     if positions is not None:
         message = (
             "position_ids starts a document in a compiled step on a static cache; "

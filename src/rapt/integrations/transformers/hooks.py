@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
 from rapt.integrations.transformers import documents
@@ -24,9 +24,25 @@ _BY_VALUE = ("attention_mask", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
 
 @functools.cache
 def install() -> None:
-    """transformers announces neither a new model nor a change of attention, so the two methods are wrapped."""
+    """transformers announces neither a new model nor a change of attention, nor that a cache's rows moved or were
+    emptied, so those methods are wrapped.
+    """
     for name in ("post_init", "set_attn_implementation"):
         setattr(PreTrainedModel, name, _then_hooked(getattr(PreTrainedModel, name)))
+    for kind in (Cache, EncoderDecoderCache):
+        for name, update in documents.CACHE_CHANGES.items():
+            setattr(kind, name, _then_recorded(getattr(kind, name), update))
+
+
+def _then_recorded(method: Callable[..., Any], update: Callable[..., None]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(self: Cache, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if documents.has_record(self):
+            update(self, *args, *kwargs.values())
+        return result
+
+    return wrapper
 
 
 def _then_hooked(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,6 +88,11 @@ def _recurs(model: PreTrainedModel) -> bool:
     return any(word in str(kind) for kind in kinds for word in ("linear", "mamba", "conv", "hybrid", "recurrent"))
 
 
+def _blends(config: Any) -> bool:
+    """Whether convolutions or embeddings join neighbouring tokens, whatever the model is told."""
+    return config.model_type in ("canine", "convbert", "nystromformer") or getattr(config, "trigram_input", False)
+
+
 def _replaced(names: tuple[str, ...], args: Any, kwargs: Arguments, changes: Arguments) -> tuple[Any, Arguments]:
     positional = [changes.get(name, x) for name, x in zip(names, args, strict=False)]
     return (*positional, *args[len(names) :]), {name: changes.get(name, x) for name, x in kwargs.items()}
@@ -111,6 +132,12 @@ def _begin(
         return None
     mask = given.get("attention_mask")
     found, record = _read(model, given, inputs, mask)
+    if found is not None and _blends(model.config):
+        documents.refuse(
+            found.starts,
+            f"position_ids starts again within a row, but {type(model).__name__} blends neighbouring tokens outside "
+            "attention; give each document a row of its own",
+        )
     if recurs and found is not None and given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
         documents.refuse(
             found.starts,
@@ -118,6 +145,9 @@ def _begin(
             "one document into the next; give each a row of its own, or pass seq_idx, cu_seq_lens_q and cu_seq_lens_k",
         )
     call = CURRENT.call = ModelCall(model.config, found, record, given.get("encoder_hidden_states") is not None)
+    # A model that does not promise to hand its keywords to attention has to show it. Moshi breaks the promise.
+    hands_on = model.is_backend_compatible() and model.config.model_type != "moshi"
+    call.separated = hands_on and given.get("cu_seq_lens_q") is not None
 
     def separated(mask: Any) -> Any:
         """`generate` and multimodal models make the masks before this call."""
@@ -165,12 +195,17 @@ def _end(model: Any, args: Any, kwargs: Arguments, output: Any) -> None:
     call, CURRENT.call = current(), None
     if call is None or output is None:
         return
-    if call.documents is not None and not call.separated and kwargs.get("cu_seq_lens_q") is None:
+    if call.documents is not None and not call.separated:
         starts, cached = call.documents
+        offsets = (
+            ", or pass cu_seq_lens_q and cu_seq_lens_k"
+            if kwargs.get("cu_seq_lens_q") is None
+            else ", since cu_seq_lens_q does not reach its attention either"
+        )
         documents.refuse(
             starts if cached is None or is_tracing(starts) else torch.ones_like(starts),
             f"position_ids starts again within a row, but {type(model).__name__} makes no mask by which Rapt could "
-            "keep its documents apart; give each document a row of its own, or pass cu_seq_lens_q and cu_seq_lens_k",
+            f"keep its documents apart; give each document a row of its own{offsets}",
         )
     if call.record is not None:
         results = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else ()

@@ -88,6 +88,9 @@ def attend(
         offsets = once_for(memo, "given", given, lambda: packing.check_pair(*given, device))
         if getattr(getattr(module, "config", None), "model_type", None) == "deepseek_v4":
             raise UnsupportedError(V4_PACKING)
+        call = current()
+        if call is not None and call.documents is not None and not call.separated:
+            call.separated = True  # only if needed: a compiled checkpoint may have no side effect
 
     if offsets is not None and bias is None and indices is None and takes_offsets(route):
         route = _packed(route, offsets, memo)

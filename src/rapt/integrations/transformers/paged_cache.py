@@ -93,11 +93,15 @@ def _admitting_rapt(switch: Any) -> Any:
 
 
 def _deferring_to_rapt(update: Any) -> Any:
-    def wrapper(self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
-        # A model expands a latent cache's rows into keys, so it needs them copied out.
-        if self.config._attn_implementation != "rapt" or getattr(self.config, "kv_lora_rank", None) is not None:
-            return update(self, key_states, value_states, layer_idx, kwargs)
+    def defer(self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]) -> Any:
         kwargs.update(cache=self, unwritten=(key_states, value_states))
         return key_states, value_states
+
+    # Not `functools.wraps`, which would copy the mark that keeps the compiler out.
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A model expands a latent cache's rows into keys, so it needs them copied out.
+        if self.config._attn_implementation != "rapt" or getattr(self.config, "kv_lora_rank", None) is not None:
+            return update(self, *args, **kwargs)
+        return defer(self, *args, **kwargs)
 
     return wrapper
