@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tiny_models import (
 )
 
 import rapt
+from rapt.integrations.transformers import mixing
 
 PACKED = ((3, 5, 1), (1, 6, 2))
 LENGTHS = [length for row in PACKED for length in row]
@@ -419,15 +421,26 @@ def test_a_model_that_blends_neighbours_refuses_documents(kind):
         model(IDS, position_ids=positions(*PACKED))
 
 
-def test_recurrent_layers_need_more_than_positions():
+TOLD = {
+    "seq_idx": torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1, 1]], dtype=torch.int32),
+    **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 3, 9], dtype=torch.int32)),
+}
+
+
+@pytest.mark.parametrize("told", [{}, TOLD], ids=["positions alone", "to a fallback that reads no boundaries"])
+def test_recurrent_layers_refuse_documents_that_they_would_mix(told):
     model = build("lfm2", layer_types=["conv", "full_attention"], head_dim=8)
-    with pytest.raises(ValueError, match=r"recurrent layers of Lfm2Model .* pass seq_idx"):
-        together(model)
-    labels = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1, 1]], dtype=torch.int32)
-    try:
-        assert model(IDS[:1], position_ids=positions((3, 6)), seq_idx=labels).logits.isfinite().all()
-    except ValueError as refusal:  # newer releases have their own, where their kernel is missing
-        assert "causal_conv1d" in str(refusal)
+    assert model(IDS[:1], position_ids=positions((9,))).logits.isfinite().all()
+    with pytest.raises(ValueError, match=r"recurrent layers of Lfm2Model .* causal_conv1d kernel, pass seq_idx"):
+        model(IDS[:1], position_ids=positions((3, 6)), **told)
+
+
+def test_recurrent_layers_take_documents_on_their_kernel(monkeypatch):
+    model = build("lfm2", layer_types=["conv", "full_attention"], head_dim=8).model
+    on_a_gpu = SimpleNamespace(is_cuda=True)
+    for installed, given, mixes in ((True, TOLD, False), (False, TOLD, True), (True, TOLD | {"seq_idx": None}, True)):
+        monkeypatch.setattr(mixing, "is_causal_conv1d_available", lambda installed=installed: installed)
+        assert (mixing.why_documents_would_mix(model, True, given, on_a_gpu) is not None) == mixes
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

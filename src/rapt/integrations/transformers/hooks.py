@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
-from rapt.integrations.transformers import documents
+from rapt.integrations.transformers import documents, mixing
 from rapt.integrations.transformers.calls import CURRENT, ModelCall, current
 from rapt.integrations.transformers.step_mask import StepMask
 
@@ -76,21 +76,10 @@ def _update_hooks(model: PreTrainedModel) -> None:
     handles = [model.register_forward_pre_hook(functools.partial(_keep_by_value, names), with_kwargs=True)]
     if "position_ids" in names:
         handles.append(
-            model.register_forward_pre_hook(functools.partial(_begin, names, _recurs(model)), with_kwargs=True)
+            model.register_forward_pre_hook(functools.partial(_begin, names, mixing.recurs(model)), with_kwargs=True)
         )
         handles.append(model.register_forward_hook(_end, with_kwargs=True, always_call=True))
     setattr(model, _HANDLES, handles)
-
-
-def _recurs(model: PreTrainedModel) -> bool:
-    """Whether some layers carry state from token to token, which no mask stops."""
-    kinds = getattr(model.config, "layer_types", None) or getattr(model.config, "layers_block_type", None) or ()
-    return any(word in str(kind) for kind in kinds for word in ("linear", "mamba", "conv", "hybrid", "recurrent"))
-
-
-def _blends(config: Any) -> bool:
-    """Whether convolutions or embeddings join neighbouring tokens, whatever the model is told."""
-    return config.model_type in ("canine", "convbert", "nystromformer") or getattr(config, "trigram_input", False)
 
 
 def _replaced(names: tuple[str, ...], args: Any, kwargs: Arguments, changes: Arguments) -> tuple[Any, Arguments]:
@@ -132,18 +121,8 @@ def _begin(
         return None
     mask = given.get("attention_mask")
     found, record = _read(model, given, inputs, mask)
-    if found is not None and _blends(model.config):
-        documents.refuse(
-            found.starts,
-            f"position_ids starts again within a row, but {type(model).__name__} blends neighbouring tokens outside "
-            "attention; give each document a row of its own",
-        )
-    if recurs and found is not None and given.get("seq_idx") is None and given.get("cu_seq_lens_q") is None:
-        documents.refuse(
-            found.starts,
-            f"position_ids starts again within a row, but the recurrent layers of {type(model).__name__} would carry "
-            "one document into the next; give each a row of its own, or pass seq_idx, cu_seq_lens_q and cu_seq_lens_k",
-        )
+    if found is not None and (reason := mixing.why_documents_would_mix(model, recurs, given, inputs)):
+        documents.refuse(found.starts, f"position_ids starts again within a row, but {reason}")
     call = CURRENT.call = ModelCall(model.config, found, record, given.get("encoder_hidden_states") is not None)
     # A model that does not promise to hand its keywords to attention has to show it. Moshi breaks the promise.
     hands_on = model.is_backend_compatible() and model.config.model_type != "moshi"
