@@ -1,7 +1,7 @@
 """RAPT_CHECK=1: reads a call's metadata back from the device and names the first bad entry.
 
-Without it, bad metadata is clamped where it is used: the result means nothing, but no memory outside the call's
-tensors is touched.
+Without it, a request that does not fit its storage gets NaN, and other bad metadata is clamped where it is used: the
+result means nothing, but no memory outside the call's tensors is touched.
 """
 
 import os
