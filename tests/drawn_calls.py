@@ -95,6 +95,10 @@ class Case(NamedTuple):
     sharpness: float  # the deviation of the scores, at the default scale
     sink_nats: float  # by which the first key is lifted
 
+    @property
+    def is_peaked(self):
+        return self.sink_nats > 0 or self.sharpness > 2
+
 
 @st.composite
 def cases(draw, forms, *, longest):

@@ -125,18 +125,19 @@ def _norm(tensors):
     return torch.stack([tensor.norm() for tensor in tensors]).norm()
 
 
-def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, cancelling=False, **options):
+def assert_right(call, done, /, *, only=None, keys=None, by_rows=False, cancelling=False, peaked=False, **options):
     """The gradients of every sequence (or of those in `only`) have the promised error, and padding's are 0.
 
     `keys` is a call that stores k and v as the gradients do, if `call` does not. `by_rows` leaves out the bound on a
     whole gradient's relative error, which chance breaks where that is a few rows or a sum that nearly cancels.
-    `cancelling` grants the promised bound's last term, for the rounding of the output, which most inputs do without.
+    Most inputs are held to less than the promised bound. `cancelling` grants its term for the rounding of the output,
+    and `peaked` that for the rounding of a large LSE.
     """
     indices = range(len(call.sequences)) if only is None else only
     dtype, sides = done.out.dtype, {"q": call, **dict.fromkeys("kv", key_side(keys or call))}
     exact, subtracted = _oracle_gradients(call, done, indices, options, torch.float64)
     plain, _ = _oracle_gradients(call, done, indices, options, dtype)
-    eps = torch.finfo(dtype).eps
+    eps = torch.finfo(dtype).eps + (oracle.score_rounding(done.lse) if peaked else 0)
 
     assert done.grads.keys() == {name for name, _ in exact}
     claims = []  # (a device's verdict, its explanation)

@@ -82,15 +82,21 @@ def attend(
     return _product(weights, v).transpose(0, 1), lse.T
 
 
+def score_rounding(lse):
+    """The relative error that a weight takes from the rounding of the largest scores to fp32."""
+    return 2.0**-24 * lse.nan_to_num(0, 0, 0).abs().max().item() if lse.numel() else 0
+
+
 def _relative_error(x, exact, dim=None):
     error, size = (torch.linalg.vector_norm(y, dim=dim) for y in (x.double() - exact, exact))
     return torch.where(error == 0, 0, error / size)
 
 
-def assert_matches(out, lse, q, k, v, *, name="the sequence", fewest_rows=0, **options):
+def assert_matches(out, lse, q, k, v, *, name="the sequence", fewest_rows=0, peaked=False, **options):
     """Holds one sequence's results to the promised error. `lse` may be None; `options` are those of `attend`.
 
-    With fewer than `fewest_rows` rows that are not 0, only the bound on each row applies.
+    With fewer than `fewest_rows` rows that are not 0, only the bound on each row applies. In fp32, the rounding of a
+    few `peaked` scores decides a row's error, and plain PyTorch may by chance have none, so that much is granted.
     """
     exact, exact_lse = attend(q, k, v, **options)
     assert (out.shape, out.dtype) == (exact.shape, q.dtype)
@@ -100,7 +106,7 @@ def assert_matches(out, lse, q, k, v, *, name="the sequence", fewest_rows=0, **o
         return
 
     plain, _ = attend(q, k, v, dtype=q.dtype, **options)
-    eps = torch.finfo(q.dtype).eps
+    eps = torch.finfo(q.dtype).eps + (score_rounding(exact_lse) if peaked else 0)
     error, allowed = _relative_error(out, exact), 2 * _relative_error(plain, exact) + 2 * eps
     # One wrong row vanishes in the norm of thousands. Rows scatter more than their sum, hence the further factor.
     # A row that sees no key has norm 0, so anything but exact zeros is wrong there. So is NaN anywhere.

@@ -52,7 +52,7 @@ def assert_damage_is_contained(backend, forms, longest, count):
         if sound and changed.keys() <= OF_KEYS_ALONE:
             if case.form.has("dropout"):
                 options["gains"] = dropout_gains(case, backend.device)
-            checks.assert_right(call, out, lse, only=sound, fewest_rows=32, **options)
+            checks.assert_right(call, out, lse, only=sound, fewest_rows=32, peaked=case.is_peaked, **options)
             if done is not None:
                 # A request with a wrong length reads its padding, which is NaN, but keeps that to its own rows.
                 assert all(call.split(done.grads["q"])[index].isfinite().all() for index in sound)

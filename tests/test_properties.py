@@ -87,11 +87,11 @@ def assert_cases_are_right(backend, forms, longest, count):
             out, lse, done = run_case(backend, case, call, options)
         if case.form.has("dropout"):
             options["gains"] = dropout_gains(case, backend.device)
-        checks.assert_right(call, out, lse, fewest_rows=32, **options)
+        checks.assert_right(call, out, lse, fewest_rows=32, peaked=case.is_peaked, **options)
         if case.sink_nats and not case.form.has("fp8", "fp8-by-head"):  # whose values the output's dtype lacks
             checks.assert_saturated_rows_are_exact(call, out, **options)
         if done is not None:
-            gradients.assert_right(call, done, by_rows=True, **options)
+            gradients.assert_right(call, done, by_rows=True, peaked=case.is_peaked, **options)
 
     for_all(is_right, cases(forms, longest=longest), count=count)
 
