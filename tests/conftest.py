@@ -9,6 +9,7 @@ Triton settles whether a kernel is interpreted when its module is imported, so t
 """
 
 import os
+import re
 import zlib
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -163,6 +164,8 @@ def _why_not_here(item):
         return "only the interpreter lane runs with TRITON_INTERPRET=1"
     if "offline" in marks and "offline" not in item.config.option.markexpr:
         return "the offline lane runs by itself, with -m offline"
+    if re.search(r"jit.trace", item.name) and not hasattr(torch.jit, "trace"):
+        return "this torch has no torch.jit.trace"
     if "gpu" in marks and not torch.cuda.is_available():
         return "needs a GPU"
     if "hopper" in marks and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):

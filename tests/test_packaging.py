@@ -61,9 +61,12 @@ class Environment:
         for name, target in links.items():
             (site / name).symlink_to(target)
 
-    def install(self, *arguments):
-        pip = sys.executable, "-m", "pip", "--python", self.python
-        run(*pip, "install", "--no-index", "--no-build-isolation", *arguments, cwd=self.root)
+    def install(self, target, resolve=False):
+        """Never with dependencies: pip would replace a linked one in the environment that runs the tests."""
+        pip = sys.executable, "-m", "pip", "--python", self.python, "install", "--no-index", "--no-build-isolation"
+        if resolve:
+            run(*pip, "--dry-run", target, cwd=self.root)
+        run(*pip, "--no-deps", target, cwd=self.root)
 
     def evaluate(self, program):
         return run(self.python, "-c", program, cwd=self.root).stdout.strip()
@@ -122,7 +125,7 @@ def test_an_installation_runs_the_demo(source, triton, request, tmp_path):
     else:
         target = f"git+{request.getfixturevalue('repository').as_uri()}"
     # This torch's own requirements name Triton, so pip can only check them where it is present.
-    environment.install(target, *([] if triton else ["--no-deps"]))
+    environment.install(target, resolve=triton)
 
     find = "from importlib.util import find_spec; print(find_spec('rapt').origin, bool(find_spec('triton')), sep='\\n')"
     origin, has_triton = environment.evaluate(find).splitlines()
@@ -135,7 +138,7 @@ def test_an_installation_runs_the_demo(source, triton, request, tmp_path):
 def test_import_adds_little_to_torch(wheel, tmp_path):
     """In the importing thread's CPU time, which other processes hardly change, and at the best of three tries."""
     environment = Environment(tmp_path)
-    environment.install(wheel, "--no-deps")
+    environment.install(wheel)
     program = "import time, torch; start = time.thread_time(); import rapt; print(time.thread_time() - start)"
     tries = []
     while len(tries) < 3 and min(tries, default=IMPORT_SECONDS) >= IMPORT_SECONDS:

@@ -172,8 +172,13 @@ def test_varlen_attn_compiles(active):
     assert active.ran == ["run_attention", "run_backward"]
 
 
+def test_varlen_attn_refuses_a_gradient_of_its_lse():
+    with pytest.raises(rapt.UnsupportedError, match="LSE has no gradient"):
+        varlen_ops.varlen_backward(*[None] * 12, grad_lse=torch.ones(1))
+
+
 def test_varlen_attn_keeps_its_kernels_if_ours_lack_an_argument(monkeypatch):
-    assert len(varlen_ops.varlen_kernels()) == 2
+    assert len(varlen_ops.varlen_kernels()) == 2 + IS_NEWER
     monkeypatch.setattr(varlen_ops, "varlen_backward", lambda grad_out, query: None)
     assert varlen_ops.varlen_kernels() == {}
 

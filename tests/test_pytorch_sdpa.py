@@ -107,8 +107,10 @@ def test_causal_objects_build_no_mask(corner, diagonal, monkeypatch):
 def test_a_mask_and_is_causal_both_apply_as_in_pytorch_s_fused_kernels(boolean):
     q, k, _ = random((2, 2), (2, 2), (2, 2))
     mask = torch.arange(7)[None] % 3 != 1 if boolean else torch.randn(5, 7)
+    causal = torch.ones(5, 7, dtype=torch.bool).tril()  # the newest releases refuse to be given both
+    both = mask & causal if boolean else mask.masked_fill(~causal, -torch.inf)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        expected = functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)
+        expected = functional.scaled_dot_product_attention(q, k, k, both)
     torch.testing.assert_close(sdpa(q, k, k, mask, is_causal=True), expected)
 
 

@@ -26,7 +26,7 @@ def exported(strict):
 
 TRACERS = {
     "symbolic_trace": lambda fn, inputs: torch.fx.symbolic_trace(fn),
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda fn, inputs: torch.jit.trace(fn, inputs),
     "make_fx": lambda fn, inputs: make_fx(fn)(*inputs),
     "export": exported(strict=False),
     "strict-export": exported(strict=True),
@@ -85,7 +85,7 @@ def test_a_program_that_outlives_its_plan():
         program(q, cache)
 
 
-def test_a_stored_program_takes_no_plan_of_another_process(tmp_path):
+def test_a_stored_jit_trace_takes_no_plan_of_another_process(tmp_path):
     """Each process has made one plan, and the two differ only in scale."""
     script = """
 import sys, torch, rapt

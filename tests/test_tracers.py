@@ -126,7 +126,7 @@ def test_a_program_follows_autocast_when_it_runs(name, tracer):
         assert_like_eager(program, case, case.inputs(1))
 
 
-def test_a_serving_program_takes_its_caches_dtype_under_autocast():
+def test_a_serving_jit_trace_takes_its_caches_dtype_under_autocast():
     case = CASES["serving"]
     program = jit_trace(case, case.inputs())
     q, k, k_cache, v_cache, *metadata = case.inputs(1)

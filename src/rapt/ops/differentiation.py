@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from rapt.problem.tensors import records_gradient, refuse_gradients, refuse_tangent
@@ -41,9 +42,10 @@ def autograd_kernel(operator: Any, gradient: Gradient, mutated: Sequence[str]) -
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         return (*tree_leaves(gradient.backward(ctx, *gradients)), None)
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"rapt_{operator._opname}", (Function,), methods)
-    apply = super(Function, function).apply  # Function's own would send torch.func's work back to torch.func
+    own = {"forward": forward, "backward": backward, "_compiled_autograd_key": Function._compiled_autograd_key}
+    methods = {name: staticmethod(method) for name, method in own.items()}
+    # An ordinary Function would send torch.func's work back to torch.func.
+    function: Any = type(f"rapt_{operator._opname}", (_SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
@@ -59,7 +61,7 @@ def autograd_kernel(operator: Any, gradient: Gradient, mutated: Sequence[str]) -
             refuse_gradients(named)
         leaves, structure = tree_flatten(arguments)
         with enable_single_level_autograd_function():
-            return apply(*leaves, (keys, structure))
+            return function.apply(*leaves, (keys, structure))
 
     return kernel
 

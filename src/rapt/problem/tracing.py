@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.fx import Proxy, _symbolic_trace
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.fx import Proxy
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
 from rapt.problem.hardware import stand_ins
@@ -21,7 +22,7 @@ def is_traced(tensor: object) -> bool:
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or _are_functorch_transforms_active()
-        or _symbolic_trace._is_fx_tracing_flag
+        or is_fx_symbolic_tracing()
         or isinstance(tensor, FakeTensor)
         # Meta tensors have nothing to compute, unless kernels are being compiled for an absent GPU.
         or (getattr(tensor, "is_meta", False) is True and not stand_ins)
@@ -30,7 +31,8 @@ def is_traced(tensor: object) -> bool:
 
 def is_recorded_or_transformed() -> bool:
     """Whether a program is being recorded, or `torch.func` is at work. Neither can take state made meanwhile."""
-    return _is_tracing() or _are_functorch_transforms_active() or _symbolic_trace._is_fx_tracing_flag
+    by_fx = not is_dynamo_compiling() and (is_exporting() or is_fx_symbolic_tracing())
+    return by_fx or _is_tracing() or _are_functorch_transforms_active()
 
 
 def fx_node(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any] | None:
