@@ -101,8 +101,8 @@ class Case(NamedTuple):
 
 
 @st.composite
-def cases(draw, forms, *, longest):
-    """`longest` bounds the queries and the keys of a sequence."""
+def cases(draw, forms, *, longest, peaked=True):
+    """`longest` bounds the queries and the keys of a sequence. `peaked` draws peaked scores too."""
     form = draw(forms)
     edges = (37, 0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 1023, 1025)
     queries, keys = (numbers(*(edge for edge in edges if edge < most), most) for most in longest)
@@ -135,8 +135,8 @@ def cases(draw, forms, *, longest):
         spare_page=draw(st.sampled_from([0, -1, 2**31 - 1])),
         route=draw(st.sampled_from(["refreshed plan", "call", "plan from metadata"])),
         through_lse=draw(st.sampled_from([True, False])),
-        sharpness=draw(st.sampled_from([2.0, 1.0, 6.0])),
-        sink_nats=draw(st.sampled_from([0, 19, 0, 9, 30])),
+        sharpness=draw(st.sampled_from([2.0, 1.0, 6.0])) if peaked else 2.0,
+        sink_nats=draw(st.sampled_from([0, 19, 0, 9, 30])) if peaked else 0,
     )
 
 

@@ -98,6 +98,6 @@ def test_a_form_of_the_property_tests_needs_few_kernels(form):
             run_case(backend, case, *build(case, "cpu"))
 
         with dry_run() as launches:
-            for_all(launch_kernels, cases(st.just(form), longest=(70, 70)), count=5)
+            for_all(launch_kernels, cases(st.just(form), longest=(70, 70), peaked=False), count=5)
         for function in {launch.function for launch in launches}:
             assert len({launch.key for launch in launches if launch.function == function}) <= 2, function
