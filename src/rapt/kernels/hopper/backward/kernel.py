@@ -92,7 +92,7 @@ def hopper_backward(
         arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
-    block = own_block(grid, S.KEYS, turns.counters is not None)
+    block = own_block(grid, S.KEYS, turns.counters is not None, S.WINDOWED)
     task = Task(block, grid.band, scoring, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         for_queries = arm(open_channel(DTYPE, 3, S.KEYS, TOKENS), WRITERS=2)

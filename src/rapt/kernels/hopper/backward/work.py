@@ -58,7 +58,7 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -
 
 
 @gluon.jit
-def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
+def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr) -> Block:
     """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal band the first blocks
     take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
@@ -70,7 +70,9 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr) -> Block:
     place = lane // reveal(grid.request_lanes) * places + within // width
     lane %= reveal(grid.request_lanes)
     request, block = tile_at(grid.batch, grid.batch.keys, place, KEYS)
-    sequence = without_keyless_tail(load_sequences(grid.batch, request), grid.band)
+    sequence = load_sequences(grid.batch, request)
+    if WINDOWED:  # only then can it change anything, and under Triton 3.9 it costs registers
+        sequence = without_keyless_tail(sequence, grid.band)
     first_tile, end_tile = _tiles(block * KEYS, sequence, grid, KEYS)
     previous_end_tile = 0
     if ORDERED:
