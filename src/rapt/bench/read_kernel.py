@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from rapt.recording import launch_kernel
+
 BLOCK = 4096
 
 
@@ -19,5 +21,5 @@ def _read(words: tl.tensor, digests: tl.tensor, blocks: tl.int32, BLOCK: tl.cons
 def read_all(words: torch.Tensor, blocks_per_program: int) -> torch.Tensor:
     """Reads an int32 vector whose length is a multiple of `blocks_per_program * BLOCK`."""
     digests = words.new_empty(len(words) // (blocks_per_program * BLOCK))
-    _read[(len(digests),)](words, digests, blocks_per_program, BLOCK, num_warps=8, enable_fp_fusion=True)
+    launch_kernel(_read, (len(digests),), words, digests, blocks_per_program, BLOCK, num_warps=8, enable_fp_fusion=True)
     return digests

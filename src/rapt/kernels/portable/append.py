@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.problem.append import Append, CacheWrite
+from rapt.recording import launch_kernel
 
 TILE_ELEMENTS = 1024
 
@@ -128,7 +129,9 @@ def append(call: Append) -> None:
     batch, table_width = call.page_table.shape
     columns = max(triton.next_power_of_2(write.rows.shape[-1]) for write in call.writes)
     heads = min(triton.next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
-    append_kernel[(tokens * triton.cdiv(kv_heads, heads),)](
+    launch_kernel(
+        append_kernel,
+        (tokens * triton.cdiv(kv_heads, heads),),
         tuple(map(_view, call.writes)),
         call.page_table,
         call.kv_lens,

@@ -14,6 +14,7 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Table, View, constants, entry, opaque, reveal, table
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.problem.indexer import Indexing, ScoresConfig
+from rapt.recording import launch_kernel
 
 
 class Tokens(NamedTuple):
@@ -164,7 +165,9 @@ def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: T
     blocks, capacity, _ = call.key_pool.shape
     sizes = map(opaque, (count, call.block_tables.shape[0], call.reach))
     shape = constants(Shape, heads, dim, capacity, config.heads, config.dim, config.tokens, config.keys, config.span)
-    scores_kernel[(config.workers * triton.cdiv(count, config.span),)](
+    launch_kernel(
+        scores_kernel,
+        (config.workers * triton.cdiv(count, config.span),),
         View(call.q, call.q.stride()),
         View(call.weights, call.weights.stride()),
         Keys(View(call.key_pool, call.key_pool.stride()), table(call.block_tables), opaque(blocks)),

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.problem.merge import Part
+from rapt.recording import launch_kernel
 
 TILE_ELEMENTS = 1024
 
@@ -86,7 +87,9 @@ def merge(parts: Sequence[Part], result: Part) -> None:
     rows, dim = result.lse.numel(), result.out.shape[-1]
     columns = min(triton.next_power_of_2(dim), TILE_ELEMENTS)
     tile_rows = TILE_ELEMENTS // columns
-    merge_kernel[(triton.cdiv(rows, tile_rows),)](
+    launch_kernel(
+        merge_kernel,
+        (triton.cdiv(rows, tile_rows),),
         tuple(_view(part, axes) for part in parts),
         _view(result, axes),
         sizes[:-1],

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.recording import launch_kernel
+
 TILE_ELEMENTS = 1024
 
 
@@ -58,7 +60,9 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
     batch, tokens, all_heads, dim = x.shape
     columns = triton.next_power_of_2(dim)
     heads = min(triton.next_power_of_2(all_heads), TILE_ELEMENTS // columns)
-    rotary_kernel[(batch * tokens, triton.cdiv(all_heads, heads))](
+    launch_kernel(
+        rotary_kernel,
+        (batch * tokens, triton.cdiv(all_heads, heads)),
         x,
         out,
         cos,

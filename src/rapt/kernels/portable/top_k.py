@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import Table, constants, entry, table
 from rapt.problem.indexer import TopK, TopKConfig, TopKScratch
+from rapt.recording import launch_kernel
 
 INFINITY_RANK = tl.constexpr(0x7F800000)
 # The k-th value is mostly within a factor of 8 of the highest, and trying that first saves the exponent's rounds.
@@ -229,7 +230,9 @@ def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> 
     shape = constants(Shape, config.tile, config.group, config.group.bit_length() - 1, config.threads)
     lengths, levels = table(call.lengths), [_level(call.scores), *map(_level, scratch.maxima)]
     for level in range(len(levels) - 1):
-        maxima_kernel[(rows, config.readers)](
+        launch_kernel(
+            maxima_kernel,
+            (rows, config.readers),
             *levels[level : level + 2],
             lengths,
             columns,
@@ -239,7 +242,9 @@ def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> 
             num_warps=config.read_warps,
             enable_fp_fusion=False,
         )
-    pick_kernel[(rows,)](
+    launch_kernel(
+        pick_kernel,
+        (rows,),
         levels[0],
         _level(scratch.maxima.flatten(0, 1)) if len(levels) > 1 else None,
         scratch.maxima.shape[1],

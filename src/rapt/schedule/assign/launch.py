@@ -11,6 +11,7 @@ from torch import Tensor
 from rapt.kernels.common.chain import launch_options
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
+from rapt.recording import launch_kernel
 from rapt.schedule.assign import dealing, listing
 from rapt.schedule.assign.items import SUMMARY_SIZE, Items
 from rapt.schedule.assign.records import Job, TileAssignment
@@ -46,7 +47,9 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
     chained = hardware.capability >= 90  # the dealer's launch then overlaps the listing
     scratch = _allocate(job.capacity, dealers * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        listing.list_items[(job.batch, parts)](
+        launch_kernel(
+            listing.list_items,
+            (job.batch, parts),
             scratch.items,
             job.q.values,
             job.q.values.stride(0),
@@ -61,7 +64,9 @@ def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> No
             num_stages=1,
             enable_fp_fusion=True,
         )
-        dealing.deal_items[(dealers,)](
+        launch_kernel(
+            dealing.deal_items,
+            (dealers,),
             result,
             *scratch,
             job.capacity,

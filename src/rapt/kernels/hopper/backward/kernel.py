@@ -40,6 +40,7 @@ from rapt.kernels.hopper.scoring import Scoring, scoring_record
 from rapt.problem.places import key_places, query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import KeySweep, backward_widths, ceil_div, key_parts
+from rapt.recording import launch_kernel
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
@@ -152,7 +153,9 @@ def launch(
     widths = backward_widths(problem)
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
-    hopper_backward[(entries * lanes * places,)](
+    launch_kernel(
+        hopper_backward,
+        (entries * lanes * places,),
         Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),

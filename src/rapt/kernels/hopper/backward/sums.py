@@ -13,6 +13,7 @@ from rapt.kernels.common.tiles import tile_at
 from rapt.problem import tiling
 from rapt.problem.places import query_places
 from rapt.problem.spec import Lengths, Problem
+from rapt.recording import launch_kernel
 
 _TOKENS = tl.constexpr(tiling.BACKWARD_TOKENS)
 _SHARE_ROWS = tl.constexpr(16)
@@ -70,8 +71,16 @@ def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], 
     )
     for part, columns in zip(sums, tiling.key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
-        query_gradients[(places * problem.heads,)](
-            part, target, *arguments, len(columns), width, num_warps=width // 32, enable_fp_fusion=True
+        launch_kernel(
+            query_gradients,
+            (places * problem.heads,),
+            part,
+            target,
+            *arguments,
+            len(columns),
+            width,
+            num_warps=width // 32,
+            enable_fp_fusion=True,
         )
 
 
@@ -93,6 +102,13 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
-    key_gradients[(triton.cdiv(rows, _SHARE_ROWS.value),)](
-        shares, view(gradient), counts, dim, tiling.next_power_of_2(dim), enable_fp_fusion=True
+    launch_kernel(
+        key_gradients,
+        (triton.cdiv(rows, _SHARE_ROWS.value),),
+        shares,
+        view(gradient),
+        counts,
+        dim,
+        tiling.next_power_of_2(dim),
+        enable_fp_fusion=True,
     )

@@ -22,6 +22,7 @@ from rapt.kernels.portable.blocks import Width
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep, bias_blocks
 from rapt.problem.tiling import ceil_div
+from rapt.recording import launch_kernel
 
 _SUM_ELEMENTS = tl.constexpr(128)
 _SUM_PARTS = tl.constexpr(16)
@@ -141,6 +142,12 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, pa
     target = Target(table(gradient), tuple(map(opaque, gradient.shape)), partials, opaque(parts))
     apart, summed = bias_blocks(problem, sweep)
     blocks = Blocks(tuple(map(opaque, apart)), tuple(map(opaque, summed)), opaque(problem.group))
-    backward_bias[(math.prod(apart) * parts,)](target, blocks, **shared_arguments(problem, sweep, operands, stats, 1))
+    launch_kernel(
+        backward_bias,
+        (math.prod(apart) * parts,),
+        target,
+        blocks,
+        **shared_arguments(problem, sweep, operands, stats, 1),
+    )
     if parts > 1:
-        sum_bias_parts[(ceil_div(gradient.numel(), _SUM_ELEMENTS.value),)](target, enable_fp_fusion=True)
+        launch_kernel(sum_bias_parts, (ceil_div(gradient.numel(), _SUM_ELEMENTS.value),), target, enable_fp_fusion=True)

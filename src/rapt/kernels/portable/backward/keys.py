@@ -17,6 +17,7 @@ from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sum
 from rapt.problem.places import key_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep
+from rapt.recording import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
@@ -59,4 +60,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     if places := key_places(problem, sweep.keys):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
         grid = places * problem.kv_heads, sweep.slices
-        backward_keys[grid](view(gradients.k), view(gradients.v), places, **arguments)
+        launch_kernel(backward_keys, grid, view(gradients.k), view(gradients.v), places, **arguments)

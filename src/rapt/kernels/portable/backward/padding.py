@@ -11,6 +11,7 @@ from rapt.kernels.common.lengths import Axis, Batch, batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import ceil_div
+from rapt.recording import launch_kernel
 
 # Padding tends to lie together, so small tiles spread it over many processors.
 _ROWS = tl.constexpr(16)
@@ -62,7 +63,9 @@ def launch(problem: Problem, operands: Operands) -> None:
     tokens = _ragged_rows(operands.q, lengths.q_offsets, lengths.q_lens)
     keys = _ragged_rows(operands.k, lengths.kv_offsets, lengths.kv_lens)
     if tokens or keys:
-        backward_padding[(ceil_div(max(tokens, keys), _ROWS.value),)](
+        launch_kernel(
+            backward_padding,
+            (ceil_div(max(tokens, keys), _ROWS.value),),
             batch_record(problem, lengths),
             view(gradients.q),
             view(gradients.k),

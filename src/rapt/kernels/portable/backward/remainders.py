@@ -20,6 +20,7 @@ from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap
 from rapt.problem.places import query_places
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.sweeps import Sweep
+from rapt.recording import launch_kernel
 
 # From here on, an LSE's rounding error shows in the weights.
 _COARSE = tl.constexpr(2.0**8)
@@ -55,4 +56,4 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
 def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
     if problem.has_bias and (places := query_places(problem, sweep.rows)):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
-        backward_remainders[(places * problem.heads,)](places, **arguments)
+        launch_kernel(backward_remainders, (places * problem.heads,), places, **arguments)

@@ -14,6 +14,7 @@ from rapt.kernels.common.arguments import View, entry, locate, opaque, reveal, t
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tiling import ceil_div, next_power_of_2
+from rapt.recording import launch_kernel
 
 _TILE_ELEMENTS = 4096
 _CLEAR_CHUNK = tl.constexpr(2048)
@@ -112,6 +113,16 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         tensors = view(operands.out), view(gradients.out), table(operands.lse), table(gradients.lse)
         given = Given(*tensors, table(operands.sinks), opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
-        backward_rows[(programs,)](
-            given, record, clearing, problem.v_dim, rows, columns, num_warps=4, num_stages=1, enable_fp_fusion=True
+        launch_kernel(
+            backward_rows,
+            (programs,),
+            given,
+            record,
+            clearing,
+            problem.v_dim,
+            rows,
+            columns,
+            num_warps=4,
+            num_stages=1,
+            enable_fp_fusion=True,
         )

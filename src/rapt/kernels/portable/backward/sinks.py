@@ -12,6 +12,7 @@ from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.problem.spec import Operands, Problem
+from rapt.recording import launch_kernel
 
 _TOKENS = tl.constexpr(4096)
 
@@ -36,6 +37,12 @@ def launch(problem: Problem, operands: Operands, stats: Tensor) -> None:
     gradients = operands.gradients
     if gradients is not None and gradients.sinks is not None:
         record = stats_record(problem, operands, stats)
-        backward_sinks[(problem.heads,)](
-            record, table(operands.sinks), table(gradients.sinks), num_warps=8, enable_fp_fusion=True
+        launch_kernel(
+            backward_sinks,
+            (problem.heads,),
+            record,
+            table(operands.sinks),
+            table(gradients.sinks),
+            num_warps=8,
+            enable_fp_fusion=True,
         )

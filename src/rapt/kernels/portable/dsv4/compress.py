@@ -11,6 +11,7 @@ from rapt.kernels.portable.dsv4.rings import GatesView, at, gates_view, read_pla
 from rapt.kernels.portable.dsv4.rotary import cos_sin, normalise, rotary_pairs, rotate
 from rapt.problem.dsv4.records import Compress, Compressor
 from rapt.problem.tiling import next_power_of_2
+from rapt.recording import launch_kernel
 
 # Five tiles are in flight at once, and must fit the registers of eight warps.
 TILE_ELEMENTS = 8192
@@ -113,7 +114,9 @@ def compress(call: Compress) -> None:
     """`call` is not empty."""
     gates, _, pool = call.compressors[0]
     views = tuple(map(_view, call.compressors))
-    compress_kernel[(len(call.plan), len(views))](
+    launch_kernel(
+        compress_kernel,
+        (len(call.plan), len(views)),
         views,
         call.plan,
         call.slots,

@@ -11,6 +11,7 @@ import triton.language as tl
 from rapt.kernels.portable.dsv4.rotary import cos_sin
 from rapt.problem.dsv4.records import Geometry, Listing
 from rapt.problem.tiling import next_power_of_2
+from rapt.recording import launch_kernel
 
 TILE = tl.constexpr(256)
 
@@ -140,7 +141,9 @@ def lists_kernel(
 def build_lists(call: Listing) -> None:
     """`call` has tokens, if only padding."""
     lists = call.lists
-    lists_kernel[(len(lists.positions),)](
+    launch_kernel(
+        lists_kernel,
+        (len(lists.positions),),
         lists,
         *call.sequences,
         call.table,

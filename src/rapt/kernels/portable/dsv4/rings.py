@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rapt.problem.dsv4.records import Gates, StateUpdate, WindowWrite
 from rapt.problem.tiling import ceil_div, next_power_of_2
+from rapt.recording import launch_kernel
 
 MOST_COLUMNS = 1024
 
@@ -111,7 +112,9 @@ def write_window(call: WindowWrite, constants: bool = True) -> None:
     """`call` is not empty."""
     stored, size, dim = call.ring.shape
     columns = min(next_power_of_2(dim), MOST_COLUMNS)
-    window_kernel[(len(call.slots) * call.most, ceil_div(dim, columns))](
+    launch_kernel(
+        window_kernel,
+        (len(call.slots) * call.most, ceil_div(dim, columns)),
         _view(call.kv, constants),
         _view(call.ring, constants),
         _numbers((size, dim), constants),
@@ -131,7 +134,9 @@ def update_states(call: StateUpdate, constants: bool = True) -> None:
     """`call` is not empty."""
     width = max(gates.kv.shape[1] for gates in call.gates)
     columns = min(next_power_of_2(width), MOST_COLUMNS)
-    states_kernel[(len(call.plan), ceil_div(width, columns), len(call.gates))](
+    launch_kernel(
+        states_kernel,
+        (len(call.plan), ceil_div(width, columns), len(call.gates)),
         tuple(gates_view(gates, constants) for gates in call.gates),
         call.plan,
         call.slots,

@@ -9,6 +9,7 @@ from torch import Tensor
 from rapt.kernels.common.numbers import narrow
 from rapt.problem.dsv4.records import NormRope
 from rapt.problem.tiling import ceil_div, next_power_of_2
+from rapt.recording import launch_kernel
 
 TILE_ELEMENTS = 2048
 
@@ -98,6 +99,14 @@ def norm_rope(call: NormRope) -> None:
         first, programs = programs, programs + ceil_div(heads, tile_heads)
         constants = (normalised, sign, heads, dim, tile_heads, columns, first, programs)
         views.append(VectorsView(x, x.stride(0), x.stride(1), gamma, *map(tl.constexpr, constants)))
-    norm_rope_kernel[(tokens, programs)](
-        tuple(views), call.rotations, call.eps, VIEWS=len(views), PAIRS=pairs, num_warps=4, enable_fp_fusion=False
+    launch_kernel(
+        norm_rope_kernel,
+        (tokens, programs),
+        tuple(views),
+        call.rotations,
+        call.eps,
+        VIEWS=len(views),
+        PAIRS=pairs,
+        num_warps=4,
+        enable_fp_fusion=False,
     )

@@ -6,6 +6,7 @@ import triton.language as tl
 from rapt.problem.dsv4.records import Translate
 from rapt.problem.spec import INT32_MAX
 from rapt.problem.tiling import ceil_div
+from rapt.recording import launch_kernel
 
 LAST_ROW = tl.constexpr(INT32_MAX)
 
@@ -58,7 +59,9 @@ def translate_kernel(
 def translate(call: Translate, tile: int) -> None:
     """`call` is not empty, and `tile` is a power of two."""
     tokens, topk = call.picks.shape
-    translate_kernel[(tokens, ceil_div(topk, tile))](
+    launch_kernel(
+        translate_kernel,
+        (tokens, ceil_div(topk, tile)),
         call.picks,
         call.table,
         call.positions,

@@ -33,6 +33,7 @@ from rapt.kernels.portable.sparse.sums import Sums, add_rows, bound_rows, sums_r
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.problem.sparse_tiling import SparseSums, head_tiles
 from rapt.problem.sweeps import Sweep
+from rapt.recording import launch_kernel
 
 _DELTA_COLUMNS = tl.constexpr(64)
 
@@ -137,7 +138,9 @@ def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: 
     if scratch.bounds is not None:
         scratch.bounds.zero_()
     for only_bounds in (True, False) if problem.deterministic else (False,):
-        sparse_backward[problem.tokens * head_tiles(problem, sweep), sweep.slices](
+        launch_kernel(
+            sparse_backward,
+            (problem.tokens * head_tiles(problem, sweep), sweep.slices),
             sparse_record(problem, operands),
             Derivatives(view(gradients.out[None]), table(gradients.lse), view(gradients.q[None])),
             sums,
@@ -155,4 +158,4 @@ def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: 
     row_sums.launch_rounding(sums, gradients.kv, gradients.extra_kv)
     if gradients.sinks is not None:
         sinks = table(inputs.sinks), table(gradients.sinks)
-        backward_sinks[(problem.heads,)](stats, *sinks, num_warps=8, enable_fp_fusion=True)
+        launch_kernel(backward_sinks, (problem.heads,), stats, *sinks, num_warps=8, enable_fp_fusion=True)

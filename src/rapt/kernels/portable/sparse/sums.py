@@ -13,6 +13,7 @@ from rapt.problem.sparse import SparseProblem, pool_rows
 from rapt.problem.sparse_tiling import SparseSums, head_tiles
 from rapt.problem.sweeps import Sweep
 from rapt.problem.tiling import ceil_div
+from rapt.recording import launch_kernel
 
 _ELEMENTS = 2048
 _INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -83,6 +84,14 @@ def launch_rounding(sums: Sums, d_kv: Tensor, d_extra_kv: Tensor | None) -> None
     """Both results are contiguous."""
     for result, first_row in ((d_kv, 0), (d_extra_kv, pool_rows(d_kv))):
         if result is not None and result.numel():
-            sparse_round[(ceil_div(result.numel(), _ELEMENTS),)](
-                sums, result, first_row, pool_rows(result), result.shape[-1], _ELEMENTS, enable_fp_fusion=False
+            launch_kernel(
+                sparse_round,
+                (ceil_div(result.numel(), _ELEMENTS),),
+                sums,
+                result,
+                first_row,
+                pool_rows(result),
+                result.shape[-1],
+                _ELEMENTS,
+                enable_fp_fusion=False,
             )
