@@ -50,8 +50,8 @@ test-gpu: $(INSTALLED)
 
 # Not part of `test`, since it downloads.
 test-triton: $(INSTALLED) install-triton
-	$(WITH_OTHER_TRITON) $(PYTEST) -n $(JOBS) -m offline tests/test_triton_versions.py
-	$(WITH_OTHER_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/test_triton_versions.py
+	$(WITH_OTHER_TRITON) $(PYTEST) -n $(JOBS) -m offline tests/runtime/test_triton_versions.py
+	$(WITH_OTHER_TRITON) TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/runtime/test_triton_versions.py
 
 # The host lane on newer releases of torch and transformers. Not part of `test`, since it downloads.
 test-newest: $(NEWEST)/.installed

@@ -18,9 +18,10 @@ import interpreter
 import pytest
 import torch
 
+from rapt.dispatch import catalog
+from rapt.kernels.hopper.whole_k import config as hopper_whole_k
 from rapt.ops import autograd, paged, sparse_autograd
 from rapt.ops.replay import Replays
-from rapt.pipelines import catalog, hopper_whole_k
 
 pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracle")
 

@@ -9,13 +9,13 @@ import torch
 import rapt
 from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
-from rapt.pipelines.catalog import select_untuned
-from rapt.pipelines.selection import configured
+from rapt.dispatch.catalog import select_untuned
+from rapt.dispatch.selection import configured
 from rapt.problem import unpaged
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
-from rapt.workspace import Workspace
+from rapt.runtime.workspace import Workspace
 
 ASSIGNMENT_TILE_SIZE = 128
 

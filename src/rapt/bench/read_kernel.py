@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 BLOCK = 4096
 

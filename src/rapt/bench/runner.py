@@ -30,7 +30,7 @@ from rapt.bench.peers import REFUSALS, peer_configs
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
 from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
-from rapt.pipelines.catalog import BACKWARD_PIPELINES, PIPELINES
+from rapt.dispatch.catalog import BACKWARD_PIPELINES, PIPELINES
 from rapt.problem.errors import UnsupportedError
 
 DEFAULT_ENTRY = "rapt"

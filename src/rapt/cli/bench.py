@@ -25,7 +25,7 @@ from rapt.cli.bench_file import ResultFile
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
-from rapt.pipelines.catalog import PIPELINES
+from rapt.dispatch.catalog import PIPELINES
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
 PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."

@@ -12,13 +12,15 @@ import typer
 
 import rapt
 from rapt.cli.output import say
-from rapt.pipelines import portable, releases, self_check, tables
-from rapt.pipelines.catalog import PIPELINES, select_backward, select_untuned
-from rapt.pipelines.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
-from rapt.pipelines.sparse import select_sparse
-from rapt.pipelines.trials import backward_trial, forward_trial, sparse_trial
-from rapt.pipelines.variants import support_rows
+from rapt.dispatch import self_check, tables
+from rapt.dispatch.catalog import PIPELINES, select_backward, select_untuned
+from rapt.dispatch.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
+from rapt.dispatch.sparse import select_sparse
+from rapt.dispatch.trials import backward_trial, forward_trial, sparse_trial
+from rapt.dispatch.variants import support_rows
+from rapt.kernels.portable.forward import config as portable
 from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware
+from rapt.runtime import releases
 
 
 class Finding(NamedTuple):

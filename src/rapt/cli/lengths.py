@@ -7,7 +7,7 @@ from itertools import groupby, islice
 
 from rapt.bench.cases import Shape
 from rapt.cli.lengths_file import Saved, read_lengths_file
-from rapt.pipelines.tables import DTYPES
+from rapt.dispatch.tables import DTYPES
 from rapt.problem.spec import MAX_ROWS, Addressing
 
 MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20}

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from rapt.cli.output import bad_input_as_error, print_table
-from rapt.pipelines.variants import SUPPORT_HEADER, support_rows
+from rapt.dispatch.variants import SUPPORT_HEADER, support_rows
 from rapt.problem.hardware import TARGETS, named_hardware
 
 

@@ -11,10 +11,10 @@ from rapt.cli import shape_flags as flags
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
-from rapt.pipelines.catalog import select
+from rapt.dispatch.catalog import select
+from rapt.kernels.common.tiling import most_tiles
+from rapt.kernels.passes.host_planner import Item, plan_on_host
 from rapt.problem.spec import Addressing
-from rapt.problem.tiling import most_tiles
-from rapt.schedule.host_planner import Item, plan_on_host
 from rapt.tuning.described import describe
 
 DEFAULT_PLOT = Path("plan.png")

@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from rapt.cli.output import CommandError, write_file
-from rapt.schedule.host_planner import Item
+from rapt.kernels.passes.host_planner import Item
 
 MOST_BOXES_A_BAR = 200
 # By (is_stream, is_split); the colours stay distinct for colour-blind readers.

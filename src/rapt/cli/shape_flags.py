@@ -8,7 +8,7 @@ import typer
 
 from rapt.bench.cases import Shape
 from rapt.cli.lengths import MAX_REQUESTS, parse_length, parse_lengths
-from rapt.pipelines.tables import DTYPES
+from rapt.dispatch.tables import DTYPES
 from rapt.problem.hardware import TARGETS, Hardware, device_hardware, named_hardware
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Addressing
 

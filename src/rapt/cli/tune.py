@@ -19,8 +19,8 @@ from rapt.cli.output import (
     say,
     write_file,
 )
-from rapt.pipelines.catalog import PIPELINES
-from rapt.pipelines.tables import VARIABLE, Table, checked_tiles, read_table
+from rapt.dispatch.catalog import PIPELINES
+from rapt.dispatch.tables import VARIABLE, Table, checked_tiles, read_table
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.tuning.search import Search, check_tunable, lookahead_gain, search, winners

@@ -11,9 +11,9 @@ import typer
 
 from rapt.cli import shape_flags as flags
 from rapt.cli.output import CommandError, bad_input_as_error, say
-from rapt.pipelines.releases import triton_release
 from rapt.problem.hardware import INTERPRETER, Hardware, device_hardware
 from rapt.problem.spec import Addressing
+from rapt.runtime.releases import triton_release
 from rapt.tuning.steps import UNPAGED, Model, Part
 from rapt.tuning.warming import compile_kernels, needed_kernels
 

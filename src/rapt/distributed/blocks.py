@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rapt.distributed.sharding import chunks_of
-from rapt.problem.options import Window
-from rapt.problem.spec import Band
+from rapt.problem.options import WindowBounds
+from rapt.problem.spec import Window
 
 
 class Block(NamedTuple):
@@ -13,37 +13,37 @@ class Block(NamedTuple):
 
     rows: slice
     keys: slice
-    window: Window = (None, None)  # aligned top left
+    window: WindowBounds = (None, None)  # aligned top left
     diagonal: bool = False  # each of a rank's rows is in exactly one such block, which takes the sinks
 
 
 _ALL = slice(None)
 
 
-def blocks(band: Band, tokens: int, rank: int, source: int, size: int) -> list[Block]:
+def blocks(window: Window, tokens: int, rank: int, source: int, size: int) -> list[Block]:
     """`source` is the rank that the keys belong to. With a mask, each rank has `tokens` queries and as many keys."""
     own, chunk = source == rank, tokens // 2
-    if band.left is None and band.right is None:
+    if window.left is None and window.right is None:
         return [Block(_ALL, _ALL, diagonal=own)]
-    if band.left is None and band.right == 0:
+    if window.left is None and window.right == 0:
         if own:
             return [Block(_ALL, _ALL, (None, 0), diagonal=True)]
         # An earlier rank's first chunk comes before both of ours. A later rank's two lie between ours.
         return [Block(_ALL, slice(chunk))] if source < rank else [Block(slice(chunk, None), _ALL)]
-    return list(_windowed_blocks(band, chunk, chunks_of(rank, size), chunks_of(source, size)))
+    return list(_windowed_blocks(window, chunk, chunks_of(rank, size), chunks_of(source, size)))
 
 
-def _windowed_blocks(band: Band, chunk: int, own: tuple[int, int], theirs: tuple[int, int]) -> Iterator[Block]:
+def _windowed_blocks(window: Window, chunk: int, own: tuple[int, int], theirs: tuple[int, int]) -> Iterator[Block]:
     for q_place, q_chunk in enumerate(own):
         for k_place, k_chunk in enumerate(theirs):
             # Row i sees keys i + low to i + high, both counted in their chunks. A reach of a chunk bounds nothing.
             ahead = (q_chunk - k_chunk) * chunk
-            low = -chunk if band.left is None else max(ahead - band.left, -chunk)
-            high = chunk if band.right is None else min(ahead + band.right, chunk)
+            low = -chunk if window.left is None else max(ahead - window.left, -chunk)
+            high = chunk if window.right is None else min(ahead + window.right, chunk)
             first_row, end_row = max(-high, 0), min(chunk - low, chunk)
             first_key, end_key = max(low, 0), min(chunk + high, chunk)
             if first_row < end_row:
-                # Without the rows and keys that meet nothing, the band holds the diagonal, as a window must.
+                # Without the rows and keys that meet nothing, the window holds the diagonal, as a window must.
                 shift = first_row - first_key
                 yield Block(
                     slice(q_place * chunk + first_row, q_place * chunk + end_row),

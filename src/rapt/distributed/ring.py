@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.dispatch.catalog import select, select_backward
 from rapt.distributed.blocks import Block, blocks
 from rapt.distributed.ranks import Group, Ranks, outside_graphs, ranks_of
 from rapt.ops.autocast import autocast
 from rapt.ops.backward import allocate_gradients, run_backward
 from rapt.ops.launch import run_attention
-from rapt.pipelines.catalog import select, select_backward
 from rapt.problem.call import batch_first
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware
-from rapt.problem.options import Options, Window
+from rapt.problem.options import Options, WindowBounds
 from rapt.problem.scalars import FP32_MAX
-from rapt.problem.spec import Band
+from rapt.problem.spec import Window
 from rapt.problem.unpaged import Inputs, attention_records_gradient, backward_problem, dense_inputs, describe_unpaged
 
 
@@ -29,7 +29,7 @@ def ring_attention(
     group: Group = None,
     layout: str = "bshd",
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -73,7 +73,7 @@ class _Ring(NamedTuple):
     """Tensors are [batch, tokens, heads, dim] views from here on."""
 
     ranks: Ranks
-    band: Band
+    window: Window
     options: Options  # of every block
 
     def steps(self, tokens: int, kv: Sequence[Tensor]) -> Iterator[tuple[list[Block], Sequence[Tensor]]]:
@@ -81,7 +81,7 @@ class _Ring(NamedTuple):
         _, rank, size = self.ranks
         for step in range(size):
             transfer = self.ranks.pass_on(kv) if step + 1 < size else None
-            yield blocks(self.band, tokens, rank, (rank - step) % size, size), kv
+            yield blocks(self.window, tokens, rank, (rank - step) % size, size), kv
             if transfer is not None:
                 kv = transfer.wait()
 
@@ -95,19 +95,19 @@ def _attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     ranks = ranks_of(group)
     q, k, v = autocast((q, k, v))
-    band = ranks.agree(q, lambda: _check(dense_inputs(q, k, v, layout, None, None), options))
+    window = ranks.agree(q, lambda: _check(dense_inputs(q, k, v, layout, None, None), options))
     of_blocks = options._replace(causal=False, align="top_left", sinks=None, return_lse=True)
     sinks = None if options.sinks is None else options.sinks.float()
-    out, lse = _RingAttention.apply(q, k, v, sinks, layout, _Ring(ranks, band, of_blocks))
+    out, lse = _RingAttention.apply(q, k, v, sinks, layout, _Ring(ranks, window, of_blocks))
     return (out, lse) if options.return_lse else out
 
 
-def _check(inputs: Inputs, options: Options) -> tuple[Band, str]:
+def _check(inputs: Inputs, options: Options) -> tuple[Window, str]:
     """All that could stop one rank partway round the ring. Also returns what the ranks must agree on."""
     recorded = attention_records_gradient(inputs, options)
     call = describe_unpaged(inputs, options)
     problem, hardware = call.problem, device_hardware(call.device)
-    if problem.band != Band() and (problem.q_rows != problem.kv_rows or problem.q_rows % 2):
+    if problem.window != Window() and (problem.q_rows != problem.kv_rows or problem.q_rows % 2):
         raise ValueError(
             f"q has {problem.q_rows} tokens and k has {problem.kv_rows}; with causal or a window they must be equal "
             "and even, as shard_sequence cuts them"
@@ -116,8 +116,8 @@ def _check(inputs: Inputs, options: Options) -> tuple[Band, str]:
     if recorded:
         select_backward(backward_problem(problem, options.deterministic, None), hardware, options.pipeline)
     q, k, v = (list(tensor.shape) for tensor in inputs.tensors)
-    return problem.band, (
-        f"q {q}, k {k} and v {v} of {problem.dtype} in layout {inputs.layout!r}, window={problem.band[:2]}, "
+    return problem.window, (
+        f"q {q}, k {k} and v {v} of {problem.dtype} in layout {inputs.layout!r}, window={problem.window[:2]}, "
         f"scale={problem.scale}, softcap={problem.softcap}, {'no ' * (options.sinks is None)}sinks "
         f"and {'a' if recorded else 'no'} gradient"
     )

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rapt.dsv4.launch import pipeline_for
+from rapt.kernels.portable.dsv4.config import TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
 from rapt.ops.launch import on_device, overwritten
 from rapt.ops.library import check_are_tensors, define, is_traced
-from rapt.pipelines.dsv4 import TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
 from rapt.problem.audit import audit_wanted
 from rapt.problem.dsv4.audit import audit_state_update, audit_translate, audit_window_write
 from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write

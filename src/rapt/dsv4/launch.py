@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from rapt.dispatch.auxiliary import choose
+from rapt.kernels.portable.dsv4.config import KernelPipeline, Pipelines
 from rapt.ops.launch import on_device
-from rapt.pipelines.auxiliary import choose
-from rapt.pipelines.dsv4 import KernelPipeline, Pipelines
 from rapt.problem.hardware import device_hardware
 
 

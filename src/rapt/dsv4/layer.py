@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from rapt.dispatch.selection import BACKENDS
 from rapt.dsv4.config import Config, check_config, check_layer_index
 from rapt.dsv4.fusion import uncalled_modules, why_not_stock
 from rapt.dsv4.projections import GroupedLinear, join_weights, stand_alone
@@ -13,7 +14,6 @@ from rapt.dsv4.serving import serve
 from rapt.dsv4.step import Step
 from rapt.dsv4.training import attend_whole
 from rapt.dsv4.weights import input_projections, make_compressor, query_projections
-from rapt.pipelines.selection import BACKENDS
 from rapt.problem.scalars import check_choice
 
 

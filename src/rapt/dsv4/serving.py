@@ -16,9 +16,9 @@ from rapt.dsv4.projections import are_plain, input_dtypes, project
 from rapt.dsv4.state import LayerState
 from rapt.dsv4.step import Step
 from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
+from rapt.kernels.portable.dsv4.config import COMPRESS, NORM_ROPE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
-from rapt.pipelines.dsv4 import COMPRESS, NORM_ROPE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
 from rapt.problem.dsv4.records import (
     Compress,
     Compressor,

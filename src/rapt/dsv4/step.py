@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from rapt.dsv4.books import Advance, Ticket
+from rapt.dsv4.block_manager import Advance, Ticket
 from rapt.dsv4.frequencies import turns
 from rapt.dsv4.launch import launch
 from rapt.dsv4.state import pool_rows
+from rapt.kernels.portable.dsv4.config import BUILD_LISTS
 from rapt.ops.launch import captures
-from rapt.pipelines.dsv4 import BUILD_LISTS
 from rapt.problem.dsv4.records import Listing, Lists, Sequences
 from rapt.problem.spec import MAX_ROWS
 

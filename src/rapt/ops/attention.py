@@ -7,9 +7,9 @@ from torch import Tensor
 
 from rapt.ops.autograd import attend
 from rapt.ops.paged import attend_paged
-from rapt.problem.call import PACKED
+from rapt.problem.call import VARLEN
 from rapt.problem.layouts import DENSE_LAYOUTS
-from rapt.problem.options import Window
+from rapt.problem.options import WindowBounds
 from rapt.problem.scalars import check_choice
 from rapt.problem.unpaged import packed_inputs
 
@@ -23,7 +23,7 @@ def attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -115,7 +115,7 @@ def varlen_attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -166,7 +166,7 @@ def varlen_attention(
         workspace,
         pipeline,
     )
-    return attend(PACKED, (q, k, v), (q_offsets, q_lens, kv_offsets, kv_lens), options)
+    return attend(VARLEN, (q, k, v), (q_offsets, q_lens, kv_offsets, kv_lens), options)
 
 
 def packed_attention(
@@ -177,7 +177,7 @@ def packed_attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -249,7 +249,7 @@ def paged_attention(
     v_scale: Tensor | float | None = None,
     tree_mask: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.dispatch.catalog import select, select_backward
 from rapt.ops.autocast import autocast
 from rapt.ops.backward import allocate_gradients, run_backward
 from rapt.ops.differentiation import Gradient
@@ -19,8 +20,7 @@ from rapt.ops.library import (
     need_dispatcher,
 )
 from rapt.ops.replay import Replays
-from rapt.pipelines.catalog import select, select_backward
-from rapt.problem.call import PACKED, Call, check_seed
+from rapt.problem.call import VARLEN, Call, check_seed
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS, unpack
 from rapt.problem.options import Options, check_options, window_bounds
@@ -118,7 +118,7 @@ def _attend_directly(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor |
 
 def _flatten(inputs: Inputs, options: Options, device: torch.device) -> tuple[Any, ...]:
     """Checks the scalars, draws the seed, and gives the fields of `_Arguments`."""
-    packed = LAYOUTS[inputs.layout].q_format == PACKED
+    packed = LAYOUTS[inputs.layout].q_format == VARLEN
     scoring = check_options(options, Addressing.VARLEN if packed else Addressing.DENSE)
     return (
         *(*inputs.tensors, None, None)[:3],

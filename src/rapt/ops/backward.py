@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.dispatch.catalog import select_backward_to_run
 from rapt.ops.launch import on_device, scratch_buffer
-from rapt.pipelines.catalog import select_backward_to_run
 from rapt.problem.call import Call, batch_first, check_seed
 from rapt.problem.hardware import device_hardware
 from rapt.problem.layouts import LAYOUTS, unpack
@@ -16,7 +16,7 @@ from rapt.problem.options import Options
 from rapt.problem.spec import Gradients
 from rapt.problem.tensors import check_shape, check_tensor
 from rapt.problem.unpaged import Inputs, backward_problem, describe_unpaged, requires_grad
-from rapt.workspace import Workspace
+from rapt.runtime.workspace import Workspace
 
 
 class InputGradients(NamedTuple):
@@ -91,7 +91,7 @@ def run_backward(
 
         problem = backward_problem(call.problem, options.deterministic, gradients.bias)
         if grad_out is not None and (problem.has_bias or problem.has_mask):
-            # Kernels skip rows with no key in their band. Skipping these too would stall their pipelined loads.
+            # Kernels skip rows with no key in their window. Skipping these too would stall their pipelined loads.
             grad_out = grad_out.masked_fill(_keyless_rows(inputs, options, out, lse)[..., None], 0)
         views = _gradient_views(inputs.layout, _incoming(grad_out, out), grad_lse, gradients)
         problem = problem._replace(

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.dispatch.auxiliary import APPEND, choose
 from rapt.ops.autocast import autocast_dtype, cast_to
 from rapt.ops.launch import on_device, overwritten
 from rapt.ops.library import check_are_tensors, define, is_traced
 from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
-from rapt.pipelines.auxiliary import APPEND, choose
 from rapt.problem.append import Append, describe_append
 from rapt.problem.audit import audit_append, audit_csr, audit_wanted
 from rapt.problem.hardware import device_hardware

@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from rapt.dispatch.auxiliary import APPEND, MERGE, choose
+from rapt.dispatch.catalog import select, select_backward
+from rapt.dispatch.impl import Selection
+from rapt.dispatch.sparse import select_sparse
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
 from rapt.ops.autocast import autocast, autocast_dtype
 from rapt.ops.cache import append_kv, cast_new_rows
@@ -17,10 +21,6 @@ from rapt.ops.plan_paged import plan_paged, sort_plan_tensors
 from rapt.ops.sparse import sparse_attention
 from rapt.ops.sparse_autograd import cast_sparse
 from rapt.ops.sparse_launch import backward_selection
-from rapt.pipelines.auxiliary import APPEND, MERGE, choose
-from rapt.pipelines.catalog import select, select_backward
-from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.sparse import select_sparse
 from rapt.problem.append import describe_append
 from rapt.problem.call import Call
 from rapt.problem.errors import UnsupportedError
@@ -40,7 +40,7 @@ from rapt.problem.unpaged import (
     packed_inputs,
     varlen_inputs,
 )
-from rapt.workspace import measure
+from rapt.runtime.workspace import measure
 
 
 @dataclass(frozen=True, repr=False)

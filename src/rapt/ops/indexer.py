@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.dispatch.auxiliary import choose
+from rapt.kernels.portable.indexer.config import SCORES
+from rapt.kernels.portable.top_k.config import ROW_MULTIPLE, TOP_K
 from rapt.ops.launch import on_device, overwritten
-from rapt.pipelines.auxiliary import choose
-from rapt.pipelines.indexer import SCORES
-from rapt.pipelines.top_k import ROW_MULTIPLE, TOP_K
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.hardware import MIB, device_hardware
 from rapt.problem.indexer import TopK, check_k, check_result, describe_indexing, describe_top_k
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import check_pipeline_name
-from rapt.problem.tiling import ceil_div
-from rapt.workspace import Workspace, measure
+from rapt.runtime.workspace import Workspace, measure
 
 # 128 rows of the longest context, which is about a row for each processor of a large GPU.
 SCORE_BYTES_AT_ONCE = 128 * MIB

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.dispatch.catalog import select_to_run
+from rapt.dispatch.impl import Selection
 from rapt.ops.driver import ensure_context
 from rapt.ops.start_up import claim_first, compile_ahead
-from rapt.pipelines.catalog import select_to_run
-from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.call import Call
 from rapt.problem.hardware import device_hardware, is_capturing
@@ -20,8 +20,8 @@ from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options
 from rapt.problem.spec import Operands
 from rapt.problem.tensors import check_tensor
-from rapt.recording import note_scratch
-from rapt.workspace import BASE_ALIGNMENT, Workspace
+from rapt.runtime.recording import note_scratch
+from rapt.runtime.workspace import BASE_ALIGNMENT, Workspace
 
 _STAY = contextlib.nullcontext()
 

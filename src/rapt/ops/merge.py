@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rapt.dispatch.auxiliary import MERGE, choose
 from rapt.ops.differentiation import Gradient
 from rapt.ops.launch import allocate_results, on_device, overwritten, scratch_buffer
 from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
-from rapt.pipelines.auxiliary import MERGE, choose
 from rapt.problem.hardware import device_hardware
 from rapt.problem.merge import Part, check_part_counts, describe_merge
 from rapt.problem.options import check_pipeline_name
 from rapt.problem.tensors import records_gradient, refuse_gradients
 from rapt.problem.tracing import fx_node, without_guards
 from rapt.reference.merge import differentiate_merge
-from rapt.workspace import Workspace, measure
+from rapt.runtime.workspace import Workspace, measure
 
 
 def merge(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rapt.ops.driver import TENSOR_MAP_BYTES, parameter_sizes
-from rapt.pipelines.releases import triton_is_before
-from rapt.recording import Launch
+from rapt.runtime.recording import Launch
+from rapt.runtime.releases import triton_is_before
 
 _NUMBERS: dict[str, Any] = {
     "i1": ctypes.c_int8,

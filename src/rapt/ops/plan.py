@@ -13,17 +13,17 @@ from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from rapt.dispatch.catalog import config_of, select_to_run
+from rapt.dispatch.impl import Selection
 from rapt.ops.autocast import autocast
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
 from rapt.ops.library import as_returned, check_are_tensors, define, is_traced
 from rapt.ops.paged import NO_GRADIENT, SCALE_PARAMETERS, join_scales, split_scales
 from rapt.ops.plan_metadata import Watch
 from rapt.ops.replay import Replays
-from rapt.pipelines.catalog import config_of, select_to_run
-from rapt.pipelines.pipeline import Selection
 from rapt.problem.audit import audit_attention, audit_wanted
 from rapt.problem.cache import Scale
-from rapt.problem.call import PACKED, Call, Storage, check_results, describe_storage
+from rapt.problem.call import VARLEN, Call, Storage, check_results, describe_storage
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import check_writable
@@ -33,7 +33,7 @@ from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Lengths
 from rapt.problem.tensors import records_gradient, refuse_gradients
 from rapt.problem.tracing import fx_node, is_recorded_or_transformed
-from rapt.workspace import Workspace
+from rapt.runtime.workspace import Workspace
 
 
 class Step(NamedTuple):
@@ -239,7 +239,7 @@ class PagedPlan:
             if schedule:
                 self._schedule(shared, scratch)
             if out.numel():
-                call = Call(selection.problem, PACKED, self._out_shape, inputs, lengths)
+                call = Call(selection.problem, VARLEN, self._out_shape, inputs, lengths)
                 selection.launch(scratch, call.operands(out, lse))
         return out, lse
 

@@ -5,7 +5,7 @@ from typing import Any, overload
 from torch import Tensor
 
 from rapt.ops.plan import Layer, PagedPlan, Step
-from rapt.problem.options import Options, Window
+from rapt.problem.options import Options, WindowBounds
 
 
 @overload
@@ -19,7 +19,7 @@ def plan_paged(
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -43,7 +43,7 @@ def plan_paged(
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -66,7 +66,7 @@ def plan_paged(
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,
@@ -91,7 +91,7 @@ def plan_paged(
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,

@@ -26,11 +26,11 @@ from rapt.ops.launch import overwritten
 from rapt.ops.parameters import Place, Unrepeatable, kernel_call
 from rapt.ops.relaunch import Relaunch
 from rapt.ops.signature import GUARDS, Key, matcher, sign
-from rapt.pipelines.releases import triton_is_before
 from rapt.problem.audit import audit_wanted
 from rapt.problem.hardware import Hardware, device_hardware, is_capturing, stand_ins
 from rapt.problem.memory import extent
-from rapt.recording import Recording, recording
+from rapt.runtime.recording import Recording, recording
+from rapt.runtime.releases import triton_is_before
 
 Results = tuple[Tensor, Tensor | None]
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rapt.ops.sparse_autograd import attend_sparse
-from rapt.problem.options import Options, Window
+from rapt.problem.options import Options, WindowBounds
 from rapt.problem.sparse import SparseInputs
 
 
@@ -16,7 +16,7 @@ def sparse_attention(
     extra_kv: Tensor | None = None,
     v_dim: int | None = None,
     causal: bool = False,
-    window: Window | None = None,
+    window: WindowBounds | None = None,
     align: str = "bottom_right",
     scale: float | None = None,
     softcap: float | None = None,

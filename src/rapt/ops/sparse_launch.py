@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from rapt.dispatch.impl import Selection
+from rapt.dispatch.sparse import select_sparse_backward, select_sparse_to_run
 from rapt.ops.launch import allocate_results, on_device, scratch_buffer
-from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.sparse import select_sparse_backward, select_sparse_to_run
 from rapt.problem.audit import audit_sparse, audit_wanted
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.options import Options
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem
-from rapt.workspace import Workspace
+from rapt.runtime.workspace import Workspace
 
 
 def run_sparse(problem: SparseProblem, inputs: SparseInputs, options: Options) -> tuple[Tensor, Tensor | None]:

@@ -11,9 +11,9 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from rapt.pipelines.pipeline import Selection
+from rapt.dispatch.impl import Selection
 from rapt.problem.hardware import Hardware
-from rapt.recording import Request, rehearsal
+from rapt.runtime.recording import Request, rehearsal
 
 _THREADS = 3  # a planned call's kernels
 _started: set[tuple[Any, ...]] = set()

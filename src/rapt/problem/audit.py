@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rapt.problem.append import Append
 from rapt.problem.hardware import is_capturing
-from rapt.problem.spec import Addressing, Band, Lengths, Problem
+from rapt.problem.spec import Addressing, Lengths, Problem, Window
 
 
 def audit_wanted(device: torch.device) -> bool:
@@ -38,7 +38,7 @@ def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | Non
                 f"it may have at most {problem.tree_width}, the columns of tree_mask"
             ),
         )
-    _audit_pages(page_table, *_keys_read(problem.band, q_lens, kv_lens), problem.page_size, pages)
+    _audit_pages(page_table, *_keys_read(problem.window, q_lens, kv_lens), problem.page_size, pages)
 
 
 def audit_append(append: Append) -> None:
@@ -114,11 +114,11 @@ def _audit_step(q_offsets: Tensor | None, kv_lens: Tensor, tokens: int, capacity
     return _audit_offsets("q_offsets", q_offsets, tokens, "stored tokens"), keys
 
 
-def _keys_read(band: Band, q_lens: Tensor, kv_lens: Tensor) -> tuple[Tensor, Tensor]:
+def _keys_read(window: Window, q_lens: Tensor, kv_lens: Tensor) -> tuple[Tensor, Tensor]:
     """For each request, the range of keys that at least one of its rows sees."""
-    shift = torch.zeros_like(kv_lens) if band.top_left else kv_lens - q_lens
-    first = torch.zeros_like(kv_lens) if band.left is None else (shift - band.left).clamp(min=0)
-    end = kv_lens if band.right is None else torch.minimum(kv_lens, q_lens + shift + band.right)
+    shift = torch.zeros_like(kv_lens) if window.top_left else kv_lens - q_lens
+    first = torch.zeros_like(kv_lens) if window.left is None else (shift - window.left).clamp(min=0)
+    end = kv_lens if window.right is None else torch.minimum(kv_lens, q_lens + shift + window.right)
     return first, torch.where(q_lens > 0, end, first)
 
 

@@ -9,12 +9,12 @@ from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake, is_leading_co
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
 from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
 
-PACKED = "thd"
+VARLEN = "thd"
 AXES = {
     "bshd": ("batch", "tokens", "heads", "dim"),
     "bhsd": ("batch", "heads", "tokens", "dim"),
     "sbhd": ("tokens", "batch", "heads", "dim"),
-    PACKED: ("tokens", "heads", "dim"),
+    VARLEN: ("tokens", "heads", "dim"),
 }
 
 
@@ -22,7 +22,7 @@ def batch_first(tensor: Tensor, layout: str) -> Tensor:
     """A view whose first three axes are [batch, tokens, heads]."""
     if layout == "bshd":
         return tensor
-    if layout == PACKED:
+    if layout == VARLEN:
         return tensor.unsqueeze(0)
     return tensor.transpose(1, 2) if layout == "bhsd" else tensor.transpose(0, 1)
 

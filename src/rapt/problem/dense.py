@@ -69,7 +69,7 @@ def describe_dense(
         q_rows=q_rows,
         kv_rows=kv_rows,
         scale=scoring.scale_for(dim),
-        band=scoring.band,
+        window=scoring.window,
         softcap=scoring.softcap,
         ragged_q=q_lens is not None,
         ragged_kv=kv_lens is not None,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rapt.problem.call import PACKED
+from rapt.problem.call import VARLEN
 from rapt.problem.tensors import COMPUTE_DTYPES, check_tensor
 
 DENSE_LAYOUTS = ("bshd", "bhsd", "sbhd")
@@ -39,7 +39,7 @@ def _parse(name: str) -> Layout:
     return Layout(name, parts, q_format, kv_format)
 
 
-LAYOUTS = {name: _parse(name) for name in (*DENSE_LAYOUTS, PACKED, *PACKED_LAYOUTS)}
+LAYOUTS = {name: _parse(name) for name in (*DENSE_LAYOUTS, VARLEN, *PACKED_LAYOUTS)}
 
 
 def check_count(layout: Layout, tensors: Sequence[object]) -> None:

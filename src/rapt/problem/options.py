@@ -6,10 +6,10 @@ from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import check_choice, check_flag, finite_number, integer, positive_number, wrong_type
-from rapt.problem.spec import MAX_ROWS, Addressing, Band
+from rapt.problem.spec import MAX_ROWS, Addressing, Window
 from rapt.problem.tracing import is_symbolic
 
-Window = tuple[int | None, int | None]
+WindowBounds = tuple[int | None, int | None]
 ALIGNMENTS = ("bottom_right", "top_left")
 
 
@@ -17,7 +17,7 @@ class Options(NamedTuple):
     """As the caller gave them, unchecked."""
 
     causal: bool = False
-    window: Window | None = None
+    window: WindowBounds | None = None
     align: str = "bottom_right"
     scale: float | None = None
     softcap: float | None = None
@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    band: Band
+    window: Window
     scale: float | None
     softcap: float | None
     dropout_p: float
@@ -59,7 +59,7 @@ def check_options(options: Options, addressing: Addressing) -> Scoring:
     if options.invariant and addressing is not Addressing.PAGED:
         raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
     return Scoring(
-        _band(options),
+        _window(options),
         None if options.scale is None else _moderate("scale", finite_number("scale", options.scale)),
         None if options.softcap is None else _moderate("softcap", positive_number("softcap", options.softcap)),
         dropout_p,
@@ -71,7 +71,7 @@ def check_pipeline_name(pipeline: object) -> None:
         raise wrong_type("pipeline", pipeline, "the name of a pipeline or of a back end, or None")
 
 
-def window_bounds(window: object) -> Window:
+def window_bounds(window: object) -> WindowBounds:
     """(left, right), with None for every way of saying unbounded."""
     if window is None:
         return None, None
@@ -91,11 +91,11 @@ def _bound(name: str, value: object) -> int | None:
     return bound if 0 <= bound <= MAX_ROWS else None
 
 
-def _band(options: Options) -> Band:
+def _window(options: Options) -> Window:
     check_flag("causal", options.causal)
     check_choice("align", options.align, ALIGNMENTS)
     left, right = window_bounds(options.window)
-    return Band(left, 0 if options.causal else right, options.align == "top_left")
+    return Window(left, 0 if options.causal else right, options.align == "top_left")
 
 
 def _dropout(dropout_p: object, addressing: Addressing) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_pool, check_table
 from rapt.problem.call import (
     AXES,
-    PACKED,
+    VARLEN,
     Call,
     check_heads,
     check_results,
@@ -76,7 +76,7 @@ def describe_paged(
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
 ) -> Call:
-    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[PACKED])
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
     dtype, device = q.dtype, q.device
     check_caches(k_cache, v_cache, dtype, device)
     check_heads(q, "k_cache", k_cache)
@@ -113,7 +113,7 @@ def describe_paged(
         q_rows=q_rows,
         kv_rows=table_width * page_size,
         scale=scoring.scale_for(dim),
-        band=scoring.band,
+        window=scoring.window,
         softcap=scoring.softcap,
         page_size=page_size,
         ragged_q=q_offsets is not None,
@@ -126,4 +126,4 @@ def describe_paged(
         v_in_k=storage.v_in_k,
     )
     check_row_limits(problem, "a row of page_table")
-    return Call(problem, PACKED, out_shape, inputs, lengths)
+    return Call(problem, VARLEN, out_shape, inputs, lengths)

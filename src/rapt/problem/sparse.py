@@ -89,7 +89,7 @@ def check_sparse_options(options: Options) -> Scoring:
     given = {
         "causal": options.causal,
         "window": window_bounds(options.window) != (None, None),
-        "align": scoring.band.top_left,
+        "align": scoring.window.top_left,
         "bias": options.bias is not None,
         "mask": options.mask is not None,
         "alibi_slopes": options.alibi_slopes is not None,

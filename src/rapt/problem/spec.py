@@ -18,7 +18,7 @@ class Addressing(Enum):
     PAGED = "paged"
 
 
-class Band(NamedTuple):
+class Window(NamedTuple):
     """Row i sees keys i + shift - left <= j <= i + shift + right. None is unbounded; a bound is at most MAX_ROWS."""
 
     left: int | None = None
@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     q_rows: int  # stored query tokens: of one batch entry if dense, otherwise of all requests
     kv_rows: int  # stored keys, likewise (but see `padded_kv`); if paged, the table's width times the page size
     scale: float
-    band: Band = Band()
+    window: Window = Window()
     softcap: float | None = None
     page_size: int = 0
     ragged_q: bool = False  # query lengths are on the device: q_offsets or q_lens was given

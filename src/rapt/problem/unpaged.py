@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from rapt.problem.call import PACKED, Call
+from rapt.problem.call import VARLEN, Call
 from rapt.problem.dense import describe_dense
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.layouts import DENSE_LAYOUTS, LAYOUTS, PACKED_LAYOUTS, Layout, check_count, unpack
@@ -31,7 +31,7 @@ def dense_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Tensor | 
 
 
 def varlen_inputs(q: Tensor, k: Tensor, v: Tensor, **lengths: Tensor | None) -> Inputs:
-    return Inputs(PACKED, (q, k, v), Lengths(**lengths))
+    return Inputs(VARLEN, (q, k, v), Lengths(**lengths))
 
 
 def packed_inputs(tensors: tuple[Tensor, ...], layout: str, **lengths: Tensor | None) -> Inputs:
@@ -44,7 +44,7 @@ def describe_unpaged(inputs: Inputs, options: Options) -> Call:
     layout = LAYOUTS[inputs.layout]
     q, k, v = unpack(layout, inputs.tensors)
     lengths = _lengths(layout, inputs.lengths)
-    if layout.q_format == PACKED:
+    if layout.q_format == VARLEN:
         return describe_varlen(q, k, v, layout.kv_format, lengths, options)
     return describe_dense(q, k, v, layout.q_format, layout.kv_format, lengths, options)
 
@@ -54,7 +54,7 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
         ("q", layout.q_format, lengths.q_offsets),
         ("kv", layout.kv_format, lengths.kv_offsets),
     ):
-        if offsets is not None and axes != PACKED:
+        if offsets is not None and axes != VARLEN:
             raise ValueError(
                 f"{side}_offsets was given, but in layout {layout.name!r} those tokens are a padded batch; "
                 f"it must be None, and {side}_lens marks the padding"

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from rapt.problem.call import (
     AXES,
-    PACKED,
+    VARLEN,
     Call,
     batch_first,
     check_heads,
@@ -23,9 +23,9 @@ from rapt.problem.tensors import COMPUTE_DTYPES, check_lengths, check_offsets, c
 def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Lengths, options: Options) -> Call:
     """The queries are packed. Keys are too, or else a padded batch without offsets, as `kv_layout` says."""
     q_offsets, q_lens, kv_offsets, kv_lens = lengths
-    padded_kv = kv_layout != PACKED
+    padded_kv = kv_layout != VARLEN
     scoring = check_options(options, Addressing.VARLEN)
-    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[PACKED])
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
     dtype, device = q.dtype, q.device
     check_tensor("k", k, (dtype,), device, AXES[kv_layout])
     check_tensor("v", v, (dtype,), device, AXES[kv_layout])
@@ -66,7 +66,7 @@ def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Le
         q_rows=q_rows,
         kv_rows=kv_rows,
         scale=scoring.scale_for(dim),
-        band=scoring.band,
+        window=scoring.window,
         softcap=scoring.softcap,
         ragged_q=True,
         ragged_kv=not padded_kv or kv_lens is not None,
@@ -78,4 +78,4 @@ def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Le
         padded_kv=padded_kv,
     )
     check_row_limits(problem, "k")
-    return Call(problem, PACKED, out_shape, inputs, lengths)
+    return Call(problem, VARLEN, out_shape, inputs, lengths)

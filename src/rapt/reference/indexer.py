@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.indexer import Indexing
-from rapt.problem.tiling import ceil_div
 
 # Bounds the [tokens, heads, entries] products that are held at once.
 PRODUCTS_AT_ONCE = 1 << 24

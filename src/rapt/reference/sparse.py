@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_pages, pool_rows
-from rapt.problem.tiling import ceil_div
 from rapt.reference.rows import clamped_spans
 
 _BLOCK_ROWS = 128

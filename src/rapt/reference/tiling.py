@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.problem.spec import Addressing, Band, Lengths, Problem
+from rapt.problem.spec import Addressing, Lengths, Problem, Window
 from rapt.reference.rows import Spans, clamped_spans
 
 TILE_ROWS = 128
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     keys: Spans
     real: Tensor  # [requests, rows]: false past a request's last row
     diagonal: Tensor  # [requests, rows]: the key that each row is aligned with
-    first_key: Tensor  # [requests, rows]: a row's band is first_key <= key < end_key
+    first_key: Tensor  # [requests, rows]: a row's window is first_key <= key < end_key
     end_key: Tensor
 
 
@@ -34,7 +34,7 @@ def tiles(problem: Problem, lengths: Lengths, device: torch.device) -> Iterator[
     for requests, longest in _request_groups(problem, queries, keys):
         for row in range(0, longest, tile_rows):
             rows = range(row, min(row + tile_rows, longest))
-            yield _tile(problem.band, requests, rows, queries.of(requests), keys.of(requests))
+            yield _tile(problem.window, requests, rows, queries.of(requests), keys.of(requests))
 
 
 def key_blocks(problem: Problem, tile: Tile) -> Iterator[range]:
@@ -56,13 +56,13 @@ def _query_spans(problem: Problem, lengths: Lengths, device: torch.device) -> Sp
     return clamped_spans(lengths.q_offsets, lengths.q_lens, problem.batch, problem.q_rows, device)
 
 
-def _tile(band: Band, requests: Tensor, rows: range, queries: Spans, keys: Spans) -> Tile:
+def _tile(window: Window, requests: Tensor, rows: range, queries: Spans, keys: Spans) -> Tile:
     row = torch.arange(rows.start, rows.stop, device=requests.device)
     q_len, kv_len = queries.length[:, None], keys.length[:, None]
     real = row < q_len
-    diagonal = row.expand_as(real) if band.top_left else row + kv_len - q_len
-    first_key = torch.zeros_like(diagonal) if band.left is None else (diagonal - band.left).clamp(min=0)
-    end_key = kv_len if band.right is None else torch.minimum(diagonal + band.right + 1, kv_len)
+    diagonal = row.expand_as(real) if window.top_left else row + kv_len - q_len
+    first_key = torch.zeros_like(diagonal) if window.left is None else (diagonal - window.left).clamp(min=0)
+    end_key = kv_len if window.right is None else torch.minimum(diagonal + window.right + 1, kv_len)
     return Tile(requests, rows, queries, keys, real, diagonal, first_key, torch.where(real, end_key, 0))
 
 

@@ -6,7 +6,7 @@ import torch
 
 from rapt.bench.inputs import Inputs
 from rapt.problem import unpaged
-from rapt.problem.call import PACKED, Call
+from rapt.problem.call import VARLEN, Call
 from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
 from rapt.problem.spec import Addressing, Lengths
@@ -22,4 +22,4 @@ def describe(inputs: Inputs, **more_options: Any) -> Call:
         if shape.addressing is Addressing.DENSE:
             return unpaged.describe_unpaged(unpaged.Inputs("bshd", tensors), options)
         lengths = Lengths(q_offsets=inputs.q_offsets, kv_offsets=inputs.kv_offsets)
-        return unpaged.describe_unpaged(unpaged.Inputs(PACKED, tensors, lengths), options)
+        return unpaged.describe_unpaged(unpaged.Inputs(VARLEN, tensors, lengths), options)

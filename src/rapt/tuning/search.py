@@ -9,16 +9,16 @@ import torch
 from rapt.bench.accuracy import SampledReference
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import make_inputs
-from rapt.pipelines.catalog import select_untuned
-from rapt.pipelines.pipeline import Selection
-from rapt.pipelines.selection import configured
-from rapt.pipelines.self_check import root_cause
-from rapt.pipelines.tables import Form, Key
+from rapt.dispatch.catalog import select_untuned
+from rapt.dispatch.impl import Selection
+from rapt.dispatch.selection import configured
+from rapt.dispatch.self_check import root_cause
+from rapt.dispatch.tables import Form, Key
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Operands
+from rapt.runtime.workspace import Workspace
 from rapt.tuning.described import describe
-from rapt.workspace import Workspace
 
 # Two timings of one kernel differ by this much, so a smaller gain does not displace the default.
 NOISE = 1.03

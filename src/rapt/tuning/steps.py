@@ -12,9 +12,10 @@ from torch import Tensor
 import rapt
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs, make_inputs
-from rapt.pipelines import hopper, self_check
-from rapt.pipelines.catalog import select, select_backward
-from rapt.pipelines.trials import backward_trial, forward_trial
+from rapt.dispatch import self_check
+from rapt.dispatch.catalog import select, select_backward
+from rapt.dispatch.trials import backward_trial, forward_trial
+from rapt.kernels.hopper.forward import config as hopper
 from rapt.problem.hardware import device_hardware
 from rapt.problem.spec import Addressing
 from rapt.problem.unpaged import backward_problem

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import NamedTuple
 
-from rapt.pipelines.self_check import root_cause
+from rapt.dispatch.self_check import root_cause
 from rapt.problem.hardware import Hardware
 from rapt.tuning.absent import absent_gpu
 from rapt.tuning.steps import Model, Part, Step, steps, take

@@ -12,12 +12,12 @@ from rapt.bench.accuracy import RowReference, Verdict, sample
 from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.workload import Check, Draw, Peers, Workload
+from rapt.dispatch.auxiliary import choose
+from rapt.kernels.portable.indexer.config import SCORES
+from rapt.kernels.portable.top_k.config import TOP_K
 from rapt.ops.indexer import indexer_scores, top_k
-from rapt.pipelines.auxiliary import choose
-from rapt.pipelines.indexer import SCORES
-from rapt.pipelines.top_k import TOP_K
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.hardware import device_hardware
-from rapt.problem.tiling import ceil_div
 
 CHECKED_TOKENS = 8
 TOKENS_PER_ENTRY = 4

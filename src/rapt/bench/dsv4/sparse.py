@@ -14,7 +14,7 @@ from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.peers import flashmla_paths
 from rapt.bench.workload import Check, Draw, Peers, Workload
-from rapt.pipelines.sparse import PIPELINES
+from rapt.dispatch.sparse import PIPELINES
 
 CHECKED_TOKENS = 32
 

@@ -14,9 +14,9 @@ from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.workload import Check, Draw, Peers, Workload
 from rapt.dsv4.launch import pipeline_for
-from rapt.pipelines.dsv4 import SMALL_TILE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
+from rapt.kernels.portable.dsv4.config import SMALL_TILE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
+from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write
-from rapt.problem.tiling import next_power_of_2
 
 Arguments = dict[str, Any]
 

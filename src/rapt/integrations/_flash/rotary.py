@@ -28,7 +28,7 @@ class Rotary(NamedTuple):
         positions = _positions(x, offsets, starts, advance)
         if is_traced(x) or not _runs_kernels(device_hardware(x.device)):  # a compiler fuses the operators by itself
             return self._by_operators(x, positions)
-        from rapt.kernels.portable.rotary import rotate
+        from rapt.kernels.portable.cache.rotary import rotate
 
         batch, out = x if offsets is None else x[None], x.new_empty(x.shape)
         with on_device(x.device):

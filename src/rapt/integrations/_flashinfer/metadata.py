@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from rapt.ops.cache import page_table_from_csr
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.audit import audit_csr
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_shape, check_tensor, count_requests
-from rapt.problem.tiling import ceil_div, next_power_of_2
 
 _CPU = torch.device("cpu")
 # A graph's table is as wide as this many entries allow, unless its caller knows better.

@@ -16,9 +16,9 @@ from rapt.integrations._overruns import with_overruns
 from rapt.integrations.pytorch.varlen_ops import varlen_kernels
 from rapt.ops.backward import InputGradients, run_backward
 from rapt.ops.launch import draw_seed, run_attention
-from rapt.problem.call import PACKED
+from rapt.problem.call import VARLEN
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.options import Options, Window
+from rapt.problem.options import Options, WindowBounds
 from rapt.problem.spec import Lengths
 from rapt.problem.unpaged import Inputs, describe_unpaged
 
@@ -96,7 +96,7 @@ def flash_forward(
         return out, lse.T.contiguous(), *_leftovers(query, None)
     inputs = _inputs(query, key, value, Lengths(cum_seq_q, None, cum_seq_k, seqused_k))
     lse, seed = _forward(inputs, options._replace(out=_heads_first(out)))
-    return out, (lse.T.contiguous() if inputs.layout == PACKED else lse), *_leftovers(query, seed)
+    return out, (lse.T.contiguous() if inputs.layout == VARLEN else lse), *_leftovers(query, seed)
 
 
 def flash_forward_into(out: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
@@ -131,7 +131,7 @@ def flash_backward(
         inputs,
         options,
         _heads_first(out),
-        logsumexp.T if inputs.layout == PACKED else logsumexp,
+        logsumexp.T if inputs.layout == VARLEN else logsumexp,
         _heads_first(grad_out),
         dropout_seed=rng_state.view(torch.int32) if dropout_p else None,
         gradients=InputGradients(tuple(map(_heads_first, gradients))),
@@ -192,7 +192,7 @@ def _forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths) -> Inputs:
     if lengths.q_offsets is not None:
-        return Inputs(PACKED, (query, key, value), lengths)
+        return Inputs(VARLEN, (query, key, value), lengths)
     return Inputs("bhsd", (_heads_first(query), _heads_first(key), _heads_first(value)), lengths)
 
 
@@ -206,7 +206,7 @@ def _like_query(query: Tensor, value: Tensor) -> Tensor:
     return torch.empty_like(query) if same else query.new_empty((*query.shape[:-1], value.shape[-1]))
 
 
-def _window(left: int | None, right: int | None) -> Window:
+def _window(left: int | None, right: int | None) -> WindowBounds:
     return None if left is None or left < 0 else left, None if right is None or right < 0 else right
 
 

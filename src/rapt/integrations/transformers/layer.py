@@ -15,7 +15,7 @@ from rapt.integrations.transformers.keywords import V4_PACKING, refuse_others, r
 from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for, takes_offsets
 from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.options import Window
+from rapt.problem.options import WindowBounds
 from rapt.problem.scalars import integer
 from rapt.problem.tensors import FLOAT_DTYPES, INDEX_DTYPES, broadcast, check_shape, check_tensor
 
@@ -147,7 +147,7 @@ def _separated(mask: StepMask, position_ids: Tensor) -> StepMask:
 
 
 def _unmasked_route(
-    window: Window, position_ids: Tensor | None, batch: int, queries: int, keys: int, device: torch.device
+    window: WindowBounds, position_ids: Tensor | None, batch: int, queries: int, keys: int, device: torch.device
 ) -> Route:
     """For a causal layer whose model makes no mask."""
     found = _documents(documents.positions_of(position_ids, batch, queries), None) if queries > 1 else None

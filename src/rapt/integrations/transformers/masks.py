@@ -15,7 +15,7 @@ from rapt.integrations.transformers.packing import offsets_at
 from rapt.integrations.transformers.patterns import MaskFunction, Pattern, recognise
 from rapt.integrations.transformers.routes import UNBOUNDED, Dense, LeftPadded, Packed, Route
 from rapt.integrations.transformers.step_mask import Origin, Step, StepMask
-from rapt.problem.options import Window
+from rapt.problem.options import WindowBounds
 
 
 def make_mask(
@@ -118,7 +118,7 @@ def _packed_route(pattern: Pattern, mask_function: MaskFunction, step: Step) -> 
 
 
 def _banded_route(pattern: Pattern, real: Tensor | None, step: Step) -> Route | None:
-    """`real` is [batch, keys], and False for padding. None if Rapt's band cannot be aligned with the pattern's."""
+    """`real` is [batch, keys], and False for padding. None if Rapt's window cannot be aligned with the pattern's."""
     window = pattern.left, pattern.right
     # Rapt aligns the last query with the last key, so a static cache's unused keys are left out.
     filled = step.keys if window == UNBOUNDED else step.shift + step.queries
@@ -150,7 +150,7 @@ def _spans(real: Tensor) -> list[tuple[int, int]] | None:
     return [(start, start + count) for start, _, count in figures]
 
 
-def _padded_route(window: Window, spans: list[tuple[int, int]], step: Step) -> Route | None:
+def _padded_route(window: WindowBounds, spans: list[tuple[int, int]], step: Step) -> Route | None:
     starts, lens = [start for start, _ in spans], [end - start for start, end in spans]
     shift, skipped = int(step.shift), [0] * step.batch
     if window == UNBOUNDED or all(end == shift + step.queries for _, end in spans):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 import rapt
 from rapt.ops.autocast import autocast
-from rapt.problem.options import Window
+from rapt.problem.options import WindowBounds
 from rapt.problem.spec import MAX_ROWS
 
 T = TypeVar("T")
 Memo = dict[Hashable, Any]
-UNBOUNDED: Window = (None, None)
+UNBOUNDED: WindowBounds = (None, None)
 
 
 def once(memo: Memo, key: Hashable, make: Callable[[], T]) -> T:
@@ -38,7 +38,7 @@ def once_for(memo: Memo, key: Hashable, sources: Sequence[object], make: Callabl
 class Dense(NamedTuple):
     """Each sequence starts at its first stored key."""
 
-    window: Window = UNBOUNDED
+    window: WindowBounds = UNBOUNDED
     align: str = "bottom_right"
     kv_lens: Tensor | None = None
     mask: Tensor | None = None
@@ -56,7 +56,7 @@ class Dense(NamedTuple):
 class Packed(NamedTuple):
     """Sequences lie end to end in the flattened batch."""
 
-    window: Window
+    window: WindowBounds
     q_offsets: Tensor
     kv_offsets: Tensor
     kv_lens: Tensor | None = None  # if padding follows a sequence's keys
@@ -71,7 +71,7 @@ class Packed(NamedTuple):
 class LeftPadded(NamedTuple):
     """A varlen call whose offsets step over the padding, so that no key moves."""
 
-    window: Window
+    window: WindowBounds
     align: str
     q_offsets: Tensor
     q_lens: Tensor | None  # if rows of padding lie between the sequences

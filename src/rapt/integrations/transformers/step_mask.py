@@ -12,7 +12,7 @@ from rapt.integrations.transformers import packing
 from rapt.integrations.transformers.calls import ModelCall
 from rapt.integrations.transformers.documents import Documents
 from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Packed, Route, moved, once, takes_offsets
-from rapt.problem.options import Window
+from rapt.problem.options import WindowBounds
 
 
 class Step(NamedTuple):
@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     """What a mask was made from."""
 
     causal: bool  # apart from overlays
-    window: Window | None  # if the mask is that band, less padding
+    window: WindowBounds | None  # if the mask is that window, less padding
     real: Tensor | None  # [batch, queries]: False for padding
     by_positions: bool  # transformers has cut it wherever positions do not count on
 

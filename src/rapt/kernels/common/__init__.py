@@ -3,8 +3,3 @@
 A helper runs in its caller's dialect, and Gluon cannot create a tensor without a layout, so helpers here never
 create one: callers pass in indices and initial state.
 """
-
-from rapt.kernels.common import cache_keys, interpreter
-
-cache_keys.settle()
-interpreter.mend()

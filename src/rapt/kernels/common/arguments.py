@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.kernels.common.tiling import Tiling, reach
 from rapt.problem.spec import Problem
-from rapt.problem.tiling import Tiling, reach
 
 
 def opaque(value: int) -> int:
@@ -68,16 +68,16 @@ def entry(tensor: Table, index: tl.tuple) -> tl.tensor:
 
 
 class Reach(NamedTuple):
-    """A band for kernels, opaque. `anchor` is 1 where the band is aligned bottom right, and 0 for top left."""
+    """A window for kernels, opaque. `anchor` is 1 where the window is aligned bottom right, and 0 for top left."""
 
     left: Any
     right: Any
     anchor: Any
 
 
-def band_reach(problem: Problem) -> Reach:
-    band = problem.band
-    return Reach(opaque(reach(band.left)), opaque(reach(band.right)), opaque(0 if band.top_left else 1))
+def window_reach(problem: Problem) -> Reach:
+    window = problem.window
+    return Reach(opaque(reach(window.left)), opaque(reach(window.right)), opaque(0 if window.top_left else 1))
 
 
 class Geometry(NamedTuple):
@@ -86,7 +86,7 @@ class Geometry(NamedTuple):
     ROWS: Any
     KEYS: Any
     GROUP: Any
-    WINDOWED: Any  # the band has a left edge
+    WINDOWED: Any  # the window has a left edge
     INVARIANT: Any
     CHAINED: Any
 
@@ -98,5 +98,5 @@ def constants(record: type, *values: object) -> Any:
 
 
 def geometry(problem: Problem, tiling: Tiling) -> Geometry:
-    windowed = problem.band.left is not None
+    windowed = problem.window.left is not None
     return constants(Geometry, tiling.rows, tiling.keys, problem.group, windowed, problem.invariant, tiling.chained)

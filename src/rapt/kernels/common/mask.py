@@ -1,4 +1,4 @@
-"""Which keys a row sees. This is the kernels' and the planner's only definition of the band."""
+"""Which keys a row sees. This is the kernels' and the planner's only definition of the window."""
 
 from typing import Any, NamedTuple
 
@@ -21,37 +21,37 @@ class Sequence(NamedTuple):
 
 
 @triton.jit
-def diagonal(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+def diagonal(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
     """The key that a token is aligned with."""
-    return token + (sequence.kv_len - sequence.q_len) * reveal(band.anchor)
+    return token + (sequence.kv_len - sequence.q_len) * reveal(window.anchor)
 
 
 @triton.jit
-def first_key(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
-    return tl.maximum(diagonal(token, sequence, band) - reveal(band.left), 0)
+def first_key(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
+    return tl.maximum(diagonal(token, sequence, window) - reveal(window.left), 0)
 
 
 @triton.jit
-def end_key(token: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
-    return tl.maximum(tl.minimum(diagonal(token, sequence, band) + reveal(band.right) + 1, sequence.kv_len), 0)
+def end_key(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
+    return tl.maximum(tl.minimum(diagonal(token, sequence, window) + reveal(window.right) + 1, sequence.kv_len), 0)
 
 
 @triton.jit
-def first_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
+def first_token(key: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
     """With `end_token`, the tokens that see a key. The range may be empty or reversed."""
-    return tl.maximum(key - diagonal(0, sequence, band) - reveal(band.right), 0)
+    return tl.maximum(key - diagonal(0, sequence, window) - reveal(window.right), 0)
 
 
 @triton.jit
-def end_token(key: tl.tensor, sequence: Sequence, band: Reach) -> tl.tensor:
-    aligned = tl.minimum(key - diagonal(0, sequence, band), sequence.q_len)  # keeps the sum below inside int32
-    return tl.maximum(tl.minimum(aligned + reveal(band.left) + 1, sequence.q_len), 0)
+def end_token(key: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
+    aligned = tl.minimum(key - diagonal(0, sequence, window), sequence.q_len)  # keeps the sum below inside int32
+    return tl.maximum(tl.minimum(aligned + reveal(window.left) + 1, sequence.q_len), 0)
 
 
 @triton.jit
-def without_keyless_tail(sequence: Sequence, band: Reach) -> Sequence:
-    """Only a band aligned top left can leave the last tokens without keys, so dropping them moves no diagonal."""
-    q_len = end_token(sequence.kv_len - 1, sequence, band)
+def without_keyless_tail(sequence: Sequence, window: Reach) -> Sequence:
+    """Only a window aligned top left can leave the last tokens without keys, so dropping them moves no diagonal."""
+    q_len = end_token(sequence.kv_len - 1, sequence, window)
     return Sequence(sequence.q_start, q_len, sequence.kv_start, sequence.kv_len)
 
 
@@ -62,33 +62,33 @@ def token_span(row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, G: tl.con
 
 
 @triton.jit
-def tile_blocks(tile: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -> tl.tuple:
+def tile_blocks(tile: tl.tensor, sequence: Sequence, window: Reach, G: tl.constexpr) -> tl.tuple:
     """The blocks that a tile visits. One that sees nothing gets a block all the same, and so writes its zeros."""
     first, last = token_span(tile * G.ROWS, G.ROWS, sequence, G)
-    first_block = first_key(first, sequence, band) // G.KEYS
-    return first_block, tl.maximum((end_key(last, sequence, band) + G.KEYS - 1) // G.KEYS, first_block + 1)
+    first_block = first_key(first, sequence, window) // G.KEYS
+    return first_block, tl.maximum((end_key(last, sequence, window) + G.KEYS - 1) // G.KEYS, first_block + 1)
 
 
 @triton.jit
 def inner_blocks(
-    row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, band: Reach, tree: Table | None, G: tl.constexpr
+    row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, window: Reach, tree: Table | None, G: tl.constexpr
 ) -> tl.tuple:
     """The blocks that ROWS rows all see whole, which need no mask. The range may be empty or reversed."""
     first, last = token_span(row, ROWS, sequence, G)
-    end = end_key(first, sequence, band)
+    end = end_key(first, sequence, window)
     if tree is not None:
         end = tl.minimum(end, tl.maximum(sequence.kv_len - sequence.q_len, 0))
-    return (first_key(last, sequence, band) + G.KEYS - 1) // G.KEYS, end // G.KEYS
+    return (first_key(last, sequence, window) + G.KEYS - 1) // G.KEYS, end // G.KEYS
 
 
 @triton.jit
-def in_band(
-    token: tl.tensor, key: tl.tensor, origin: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr
+def in_window(
+    token: tl.tensor, key: tl.tensor, origin: tl.tensor, sequence: Sequence, window: Reach, G: tl.constexpr
 ) -> tl.tensor:
     """Whether each token sees key `origin + key`. Moving the origin to the bounds leaves one comparison a score."""
-    seen = key < end_key(token, sequence, band) - origin
+    seen = key < end_key(token, sequence, window) - origin
     if G.WINDOWED:
-        seen = seen & (key >= first_key(token, sequence, band) - origin)
+        seen = seen & (key >= first_key(token, sequence, window) - origin)
     return seen
 
 

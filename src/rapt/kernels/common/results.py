@@ -9,7 +9,7 @@ from rapt.kernels.common.arguments import entry, locate, table, view
 from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.softmax import fold, fold_weights
-from rapt.kernels.common.work import Partials, partial_rows
+from rapt.kernels.common.tile_scheduler import Partials, partial_rows
 from rapt.problem.spec import Operands
 
 

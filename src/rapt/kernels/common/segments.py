@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rapt.problem import tiling
+from rapt.kernels.common import tiling
 
 _SEGMENT_KEYS = tl.constexpr(tiling.SEGMENT_KEYS)
 _OCTAVE_BITS = tl.constexpr(tiling.OCTAVE_BITS)

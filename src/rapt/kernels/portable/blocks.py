@@ -7,9 +7,10 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import View, constants
 from rapt.kernels.common.numbers import narrow
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.scores import operand_dtype
+from rapt.kernels.portable.sweeps import held_chunks
 from rapt.problem.spec import Problem
-from rapt.problem.sweeps import Sweep, held_chunks
 
 
 class Width(NamedTuple):

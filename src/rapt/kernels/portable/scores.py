@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import Reach, Table, View, entry, table, view
-from rapt.kernels.common.call import Call
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
-from rapt.kernels.common.mask import diagonal, in_band, in_tree
+from rapt.kernels.common.mask import diagonal, in_tree, in_window
 from rapt.kernels.common.numbers import INTERPRETING
+from rapt.kernels.common.params import Call
 from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
@@ -119,12 +119,12 @@ def bias_and_mask(
     scores: tl.tensor,
     scoring: Scoring,
     pairs: Pairs,
-    band: Reach,
+    window: Reach,
     ON_EDGE: tl.constexpr,
     KEY_AXIS: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """Off the edge, every key is stored and lies in the band of every real row."""
+    """Off the edge, every key is stored and lies in the window of every real row."""
     token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
     stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
     if ON_EDGE:
@@ -133,12 +133,12 @@ def bias_and_mask(
         scores += _narrow(_load_pairs(scoring.bias, pairs, stored, KEY_AXIS))
     if scoring.slopes is not None:
         slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head)), pairs.rows.real, 0.0).to(tl.float32)
-        distance = tl.abs(diagonal(token, pairs.sequence, band) - key).to(tl.float32)
+        distance = tl.abs(diagonal(token, pairs.sequence, window) - key).to(tl.float32)
         scores = fma(-tl.expand_dims(slopes, KEY_AXIS), distance, scores)
     if scoring.mask is not None:
         scores = tl.where(_load_pairs(scoring.mask, pairs, stored, KEY_AXIS) != 0, scores, float("-inf"))
     if ON_EDGE:
-        scores = tl.where(in_band(token, key, 0, pairs.sequence, band, G), scores, float("-inf"))
+        scores = tl.where(in_window(token, key, 0, pairs.sequence, window, G), scores, float("-inf"))
     return scores
 
 
@@ -153,7 +153,7 @@ def logits(
     G: tl.constexpr,
 ) -> tl.tensor:
     """Of a forward kernel's [rows, keys] block."""
-    scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, call.band, ON_EDGE, 1, G)
+    scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, call.window, ON_EDGE, 1, G)
     if ON_EDGE and call.tree is not None:
         seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, call.tree, call.tree_width)
         scores = tl.where(seen, scores, float("-inf"))

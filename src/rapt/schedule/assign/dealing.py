@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.chain import wait_for_previous_kernel
+from rapt.kernels.common.pdl import wait_for_previous_kernel
 from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, TILES_MASK, WORK, Items

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.pdl import launch_options
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 from rapt.schedule.assign import dealing, listing
 from rapt.schedule.assign.items import SUMMARY_SIZE, Items
 from rapt.schedule.assign.records import Job, TileAssignment

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.chain import let_next_kernel_start
+from rapt.kernels.common.pdl import let_next_kernel_start
 from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, WORK, Items

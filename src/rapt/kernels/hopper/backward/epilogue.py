@@ -6,11 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.hopper.backward.work import Block
-from rapt.kernels.hopper.channel import Channel
-from rapt.kernels.hopper.compat import thread_barrier
-from rapt.kernels.hopper.scoring import Scoring
-from rapt.kernels.hopper.words import open_private_words, read_word, write_word
+from rapt.kernels.gluon.pipeline import Channel
+from rapt.kernels.gluon.smem_scalars import open_private_words, read_word, write_word
+from rapt.kernels.hopper.backward.tile_scheduler import Block
+from rapt.kernels.hopper.common.scoring import Scoring
+from rapt.runtime.gluon_compat import thread_barrier
 
 
 class Outputs(NamedTuple):

@@ -13,17 +13,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from rapt.kernels.common.arguments import View, band_reach, constants, opaque, view
-from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.arguments import View, constants, opaque, view, window_reach
 from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.pdl import launch_options
+from rapt.kernels.common.places import key_places, query_places
 from rapt.kernels.common.stats import Stats, stats_record
-from rapt.kernels.hopper.backward.consumer import Task, consume, consume_half
-from rapt.kernels.hopper.backward.epilogue import Outputs
-from rapt.kernels.hopper.backward.sweeps.narrow import multiply_for_queries
-from rapt.kernels.hopper.backward.transfer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
-from rapt.kernels.hopper.backward.work import TOKENS, Grid, own_block
-from rapt.kernels.hopper.boxes import bounded_descriptor
-from rapt.kernels.hopper.channel import (
+from rapt.kernels.gluon.pipeline import (
     UNSWIZZLED,
     arm,
     beside,
@@ -36,11 +31,17 @@ from rapt.kernels.hopper.channel import (
     outlet_of,
     widened,
 )
-from rapt.kernels.hopper.scoring import Scoring, scoring_record
-from rapt.problem.places import key_places, query_places
+from rapt.kernels.gluon.tma import bounded_descriptor
+from rapt.kernels.hopper.backward.config import KeySweep, backward_widths, key_parts
+from rapt.kernels.hopper.backward.consumer import Task, consume, consume_half
+from rapt.kernels.hopper.backward.epilogue import Outputs
+from rapt.kernels.hopper.backward.mainloop_d64 import multiply_for_queries
+from rapt.kernels.hopper.backward.producer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
+from rapt.kernels.hopper.backward.tile_scheduler import TOKENS, Grid, own_block
+from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import KeySweep, backward_widths, ceil_div, key_parts
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
@@ -94,7 +95,7 @@ def hopper_backward(
         d_q,
     )
     block = own_block(grid, S.KEYS, turns.counters is not None, S.WINDOWED)
-    task = Task(block, grid.band, scoring, Outputs(d_k, d_v, share_rows, scale))
+    task = Task(block, grid.window, scoring, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         for_queries = arm(open_channel(DTYPE, 3, S.KEYS, TOKENS), WRITERS=2)
         gl.warp_specialize(
@@ -156,7 +157,7 @@ def launch(
     launch_kernel(
         hopper_backward,
         (entries * lanes * places,),
-        Grid(batch_record(problem, operands.lengths), band_reach(problem), *map(opaque, counts)),
+        Grid(batch_record(problem, operands.lengths), window_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
         Turns(counters, opaque(query_places(problem, TOKENS.value))),
@@ -170,7 +171,9 @@ def launch(
         bounded_descriptor(gradients.out, TOKENS.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
-        constants(Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.band.left is not None),
+        constants(
+            Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.window.left is not None
+        ),
         num_warps=warps,
         **launch_options(chained=False, registers=registers),
     )

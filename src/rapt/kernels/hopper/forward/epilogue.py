@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.call import Call
+from rapt.kernels.common.params import Call
 from rapt.kernels.common.results import (
     Results,
     Rows,
@@ -14,11 +14,11 @@ from rapt.kernels.common.results import (
     store_partial_lse,
     tile_rows,
 )
-from rapt.kernels.common.work import NONE, Job, Partials
-from rapt.kernels.hopper.accumulator import accumulator_layout
-from rapt.kernels.hopper.compat import forestall_fence, thread_barrier
-from rapt.kernels.hopper.forward.shape import first_value_column
-from rapt.kernels.hopper.steering import pinned, pinned_table, scheduling_fence
+from rapt.kernels.common.tile_scheduler import NONE, Job, Partials
+from rapt.kernels.gluon.ptx import pinned, pinned_table, scheduling_fence
+from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.forward.params import first_value_column
+from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
 
 @gluon.jit

@@ -12,20 +12,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import Geometry, constants, geometry
-from rapt.kernels.common.call import Call, call_record
-from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.work import Work
-from rapt.kernels.hopper.boxes import bias_descriptor, descriptor
-from rapt.kernels.hopper.channel import open_channel, open_ring, widened
-from rapt.kernels.hopper.forward.consumer import consume
-from rapt.kernels.hopper.forward.jobs import CONSUMER_ROWS, open_jobs, post_jobs
-from rapt.kernels.hopper.forward.keys import stream_keys
-from rapt.kernels.hopper.forward.rows import move_rows
-from rapt.kernels.hopper.forward.shape import Rings, Shape
-from rapt.kernels.hopper.scoring import Scoring, scoring_record
+from rapt.kernels.common.params import Call, call_record
+from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.tile_scheduler import Work
+from rapt.kernels.common.tiling import Tiling
+from rapt.kernels.gluon.pipeline import open_channel, open_ring, widened
+from rapt.kernels.gluon.tma import bias_descriptor, descriptor
+from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
+from rapt.kernels.hopper.common.widths import padded_widths, value_slices
+from rapt.kernels.hopper.forward.mainloop import consume
+from rapt.kernels.hopper.forward.params import Rings, Shape
+from rapt.kernels.hopper.forward.producer import stream_keys
+from rapt.kernels.hopper.forward.row_io import move_rows
+from rapt.kernels.hopper.forward.tile_scheduler import CONSUMER_ROWS, open_jobs, post_jobs
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, padded_widths, value_slices
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 
 @gluon.jit

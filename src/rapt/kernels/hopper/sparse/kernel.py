@@ -6,9 +6,9 @@ There is one program an SM, which takes 64 heads through one worker's stretch of
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.sparse_rows import SparseCall, sparse_record
-from rapt.kernels.common.sparse_work import (
+from rapt.kernels.common.sparse_scheduler import (
     Shares,
     SparseGeometry,
     find_stretch,
@@ -16,13 +16,13 @@ from rapt.kernels.common.sparse_work import (
     sparse_geometry,
     worker_and_first_head,
 )
-from rapt.kernels.hopper.relay.buffers import open_buffers
-from rapt.kernels.hopper.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.sparse.loops import gather, score, sum_values
-from rapt.kernels.hopper.steering import pinned
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, head_tiles
+from rapt.kernels.gluon.ptx import pinned
+from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
+from rapt.kernels.hopper.mla.common.buffers import open_buffers
+from rapt.kernels.hopper.sparse.mainloop import gather, score, sum_values
 from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 _PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 

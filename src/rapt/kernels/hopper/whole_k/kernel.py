@@ -17,23 +17,23 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from rapt.kernels.common.arguments import Geometry, constants, geometry
-from rapt.kernels.common.call import Call, call_record
-from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import inner_blocks
+from rapt.kernels.common.params import Call, call_record
+from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.results import conclude, nan_if_overlong, tile_rows
-from rapt.kernels.common.work import Job
-from rapt.kernels.hopper.accumulator import accumulator_layout
-from rapt.kernels.hopper.boxes import descriptor
-from rapt.kernels.hopper.channel import Channel, arm, buffer, expect_copies, open_inlet, open_private, wait_full
-from rapt.kernels.hopper.compat import thread_barrier, tma_load
-from rapt.kernels.hopper.edges import clear_foreign_values, mask_scores
-from rapt.kernels.hopper.pairs import as_operand
-from rapt.kernels.hopper.scoring import Scoring, cap, scoring_record
-from rapt.kernels.hopper.steering import keep_loop_rolled, pinned, scheduling_fence
-from rapt.kernels.hopper.strips import load_strip, store_strip, strip_pointers
-from rapt.kernels.hopper.views import as_box
-from rapt.kernels.hopper.weights import (
+from rapt.kernels.common.tile_scheduler import Job
+from rapt.kernels.common.tiling import Tiling
+from rapt.kernels.gluon.packed_pairs import as_operand
+from rapt.kernels.gluon.pipeline import Channel, arm, buffer, expect_copies, open_inlet, open_private, wait_full
+from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, scheduling_fence
+from rapt.kernels.gluon.row_copy import load_strip, store_strip, strip_pointers
+from rapt.kernels.gluon.smem_views import as_box
+from rapt.kernels.gluon.tma import descriptor
+from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.common.scoring import Scoring, cap, scoring_record
+from rapt.kernels.hopper.common.softmax import (
     Place,
     copied,
     end_of_rows,
@@ -44,11 +44,12 @@ from rapt.kernels.hopper.weights import (
     weigh,
     weigh_carefully,
 )
-from rapt.kernels.hopper.whole_k.tile import clear_padding, own_job, pinned_job
-from rapt.problem.places import whole_k_grid
+from rapt.kernels.hopper.common.widths import whole_width
+from rapt.kernels.hopper.whole_k.config import whole_k_grid
+from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_job, pinned_job
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.tiling import Tiling, whole_width
-from rapt.recording import launch_kernel
+from rapt.runtime.gluon_compat import thread_barrier, tma_load
+from rapt.runtime.launch import launch_kernel
 
 
 class Shape(NamedTuple):
@@ -152,7 +153,7 @@ def _attend(
     DTYPE: gl.constexpr = queries.dtype
     out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), no_weights(SCORES, G.ROWS, G)
     peak, totals = gl.zeros([G.ROWS], gl.float32, gl.SliceLayout(1, SCORES)), no_totals()
-    inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.band, None, G)
+    inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.window, None, G)
     async_copy.wait_group(0)
     fence_async_shared()
     thread_barrier()

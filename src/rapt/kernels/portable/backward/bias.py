@@ -17,12 +17,13 @@ from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width
+from rapt.kernels.portable.sweeps import bias_blocks
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.sweeps import Sweep, bias_blocks
-from rapt.problem.tiling import ceil_div
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 _SUM_ELEMENTS = tl.constexpr(128)
 _SUM_PARTS = tl.constexpr(16)
@@ -91,11 +92,11 @@ def _add_block(
     sequence = load_sequences(inputs.batch, request)
     row, key = tile * G.ROWS, block * G.KEYS
     tokens = token_span(row, G.ROWS, sequence, G)
-    first, end = first_key(tokens[0], sequence, inputs.band), end_key(tokens[1], sequence, inputs.band)
+    first, end = first_key(tokens[0], sequence, inputs.window), end_key(tokens[1], sequence, inputs.window)
     if (row < sequence.q_len) & (key < end) & (key + G.KEYS > first):
         queries = load_queries(inputs, request, sequence, tile_rows(row, tl.arange(0, G.ROWS), head, sequence, G), K, V)
         keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + key, tokens, K, V)
-        inner_first, inner_end = inner_blocks(row, G.ROWS, sequence, inputs.band, None, G)
+        inner_first, inner_end = inner_blocks(row, G.ROWS, sequence, inputs.window, None, G)
         on_edge = (inner_first > block) | (inner_end <= block)
         sums += differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V).logits
     return sums

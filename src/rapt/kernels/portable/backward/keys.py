@@ -10,14 +10,14 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Geometry, Reach, View, locate, view
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token
+from rapt.kernels.common.places import key_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
-from rapt.problem.places import key_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.sweeps import Sweep
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
@@ -28,7 +28,7 @@ def backward_keys(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geom
     if block * G.KEYS < sequence.kv_len:
         key = tl.arange(0, G.KEYS) + block * G.KEYS
         keys = load_keys(inputs, request, sequence, kv_head, key, (0, sequence.q_len - 1), K, V)
-        first_row, end_row, inner_first, inner_end = _row_ranges(block * G.KEYS, sequence, inputs.band, G)
+        first_row, end_row, inner_first, inner_end = _row_ranges(block * G.KEYS, sequence, inputs.window, G)
 
         dk_sums, dv_sums = zero_sums(G.KEYS, K), zero_sums(G.KEYS, V)
         for row in range(first_row, end_row, G.ROWS):
@@ -46,12 +46,12 @@ def backward_keys(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geom
 
 
 @triton.jit
-def _row_ranges(first: tl.tensor, sequence: Sequence, band: Reach, G: tl.constexpr) -> tl.tuple:
+def _row_ranges(first: tl.tensor, sequence: Sequence, window: Reach, G: tl.constexpr) -> tl.tuple:
     """The rows that see any of the block of keys from `first` on, and those that see all of it, if all is stored."""
     last = tl.minimum(first + G.KEYS, sequence.kv_len) - 1
-    inner_end = tl.where(first + G.KEYS <= sequence.kv_len, end_token(first, sequence, band), 0)
-    any_seen = first_token(first, sequence, band) * G.GROUP, end_token(last, sequence, band) * G.GROUP
-    return any_seen[0], any_seen[1], first_token(last, sequence, band) * G.GROUP, inner_end * G.GROUP
+    inner_end = tl.where(first + G.KEYS <= sequence.kv_len, end_token(first, sequence, window), 0)
+    any_seen = first_token(first, sequence, window) * G.GROUP, end_token(last, sequence, window) * G.GROUP
+    return any_seen[0], any_seen[1], first_token(last, sequence, window) * G.GROUP, inner_end * G.GROUP
 
 
 def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:

@@ -6,17 +6,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Geometry, band_reach, constants, locate, reveal, view
-from rapt.kernels.common.chain import launch_options
+from rapt.kernels.common.arguments import Geometry, constants, locate, reveal, view, window_reach
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.mask import Sequence, end_key, first_key
+from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.blocks import load_block, row_products, widths
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.sweeps import Sweep
 
 
 class Inputs(NamedTuple):
@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     d_out: Any
     stats: Any
     batch: Any
-    band: Any
+    window: Any
     scoring: Any
 
 
@@ -44,10 +44,10 @@ def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: 
         view(operands.gradients.out),
         stats_record(problem, operands, stats),
         batch_record(problem, operands.lengths),
-        band_reach(problem),
+        window_reach(problem),
         scoring,
     )
-    geometry = constants(Geometry, sweep.rows, sweep.keys, group, problem.band.left is not None, False, False)
+    geometry = constants(Geometry, sweep.rows, sweep.keys, group, problem.window.left is not None, False, False)
     k_width, v_width = widths(problem, sweep)
     options = {"num_warps": sweep.warps, "num_stages": sweep.stages} | launch_options(False, sweep.registers)
     return {"inputs": inputs, "G": geometry, "K": k_width, "V": v_width} | options
@@ -73,11 +73,11 @@ class Keys(NamedTuple):
 def load_queries(
     inputs: Inputs, request: tl.tensor, sequence: Sequence, rows: Rows, K: tl.constexpr, V: tl.constexpr
 ) -> Queries:
-    """A row with no key in its band reads as 0: a zero weight would not stop NaN in its gradient."""
+    """A row with no key in its window reads as 0: a zero weight would not stop NaN in its gradient."""
     token = sequence.q_start + rows.token
     lse_at, delta_at = locate_stats(inputs.stats, request, token, rows.head)
     lse, delta = tl.load(lse_at, rows.real, float("inf")), tl.load(delta_at, rows.real, 0.0)
-    wanted = rows.real & (first_key(rows.token, sequence, inputs.band) < end_key(rows.token, sequence, inputs.band))
+    wanted = rows.real & (first_key(rows.token, sequence, inputs.window) < end_key(rows.token, sequence, inputs.window))
     q = load_block(inputs.q, locate(inputs.q, request, token, rows.head), wanted, K)
     d_out = load_block(inputs.d_out, locate(inputs.d_out, request, token, rows.head), wanted, V)
     return Queries(rows, q, d_out, lse, tl.where(lse == float("inf"), 0.0, delta))
@@ -102,7 +102,9 @@ def load_keys(
     V: tl.constexpr,
 ) -> Keys:
     """Keys that no token from the first to the last of `tokens` sees read as 0: a zero weight would not stop NaN."""
-    wanted = (keys >= first_key(tokens[0], sequence, inputs.band)) & (keys < end_key(tokens[1], sequence, inputs.band))
+    wanted = (keys >= first_key(tokens[0], sequence, inputs.window)) & (
+        keys < end_key(tokens[1], sequence, inputs.window)
+    )
     row = sequence.kv_start + keys
     k = load_block(inputs.k, locate(inputs.k, request, row, kv_head), wanted, K)
     return Keys(keys, k, load_block(inputs.v, locate(inputs.v, request, row, kv_head), wanted, V))
@@ -133,9 +135,9 @@ def differentiate(
     scores, slope = cap(products, scoring.scale, scoring)
     # A branch around the masks alone keeps the caller to one loop, and so to one software pipeline.
     if on_edge:
-        scores = bias_and_mask(scores, scoring, pairs, inputs.band, True, KEY_AXIS, G)
+        scores = bias_and_mask(scores, scoring, pairs, inputs.window, True, KEY_AXIS, G)
     else:
-        scores = bias_and_mask(scores, scoring, pairs, inputs.band, False, KEY_AXIS, G)
+        scores = bias_and_mask(scores, scoring, pairs, inputs.window, False, KEY_AXIS, G)
     lse = tl.expand_dims(queries.lse, KEY_AXIS)
     if scoring.bias is not None:
         remainders = tl.load(locate_remainders(inputs.stats, request, sequence, queries.rows), queries.rows.real, 0.0)

@@ -1,4 +1,4 @@
-"""The kernel for dQ. A program takes a tile of rows, as in the forward, and visits the key blocks in its band."""
+"""The kernel for dQ. A program takes a tile of rows, as in the forward, and visits the key blocks in its window."""
 
 import triton
 import triton.language as tl
@@ -7,18 +7,18 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Geometry, View, locate, view
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import inner_blocks, tile_blocks, token_span
+from rapt.kernels.common.places import query_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
-from rapt.problem.places import query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.sweeps import Sweep
 
 
 @triton.jit(do_not_specialize=["places"])
 def backward_queries(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
-    # Last tile first, since a causal band makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
+    # Last tile first, since a causal window makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, place = work // G.GROUP // places, work // G.GROUP % places
     request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.ROWS)
@@ -28,8 +28,8 @@ def backward_queries(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K
         rows = tile_rows(tile * G.ROWS, tl.arange(0, G.ROWS), kv_head, sequence, G)
         queries = load_queries(inputs, request, sequence, rows, K, V)
         tokens = token_span(tile * G.ROWS, G.ROWS, sequence, G)
-        first_block, end_block = tile_blocks(tile, sequence, inputs.band, G)
-        inner_first, inner_end = inner_blocks(tile * G.ROWS, G.ROWS, sequence, inputs.band, None, G)
+        first_block, end_block = tile_blocks(tile, sequence, inputs.window, G)
+        inner_first, inner_end = inner_blocks(tile * G.ROWS, G.ROWS, sequence, inputs.window, None, G)
 
         sums = zero_sums(G.ROWS, K)
         for block in range(first_block, end_block):

@@ -11,16 +11,16 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Geometry
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import tile_blocks, token_span
+from rapt.kernels.common.places import query_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import LN_2, LOG2_E
 from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.backward.pairs import Inputs, load_keys, load_queries, locate_remainders, shared_arguments
 from rapt.kernels.portable.blocks import Width, row_products
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap
-from rapt.problem.places import query_places
 from rapt.problem.spec import Operands, Problem
-from rapt.problem.sweeps import Sweep
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 # From here on, an LSE's rounding error shows in the weights.
 _COARSE = tl.constexpr(2.0**8)
@@ -40,12 +40,12 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
     total = tl.zeros([G.ROWS], tl.float32)
     if tl.max(coarse.to(tl.int32)) != 0:
         tokens = token_span(tile * G.ROWS, G.ROWS, sequence, G)
-        first_block, end_block = tile_blocks(tile, sequence, inputs.band, G)
+        first_block, end_block = tile_blocks(tile, sequence, inputs.window, G)
         for block in range(first_block, end_block):
             keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + block * G.KEYS, tokens, K, V)
             scores, _ = cap(row_products(queries.q, keys.k, K), inputs.scoring.scale, inputs.scoring)
             pairs = Pairs(request, sequence, rows, keys.keys)
-            scores = bias_and_mask(scores, inputs.scoring, pairs, inputs.band, True, 1, G)
+            scores = bias_and_mask(scores, inputs.scoring, pairs, inputs.window, True, 1, G)
             total += tl.sum(tl.exp2((scores - queries.lse[:, None]) * LOG2_E), 1)
     remainder = tl.log2(total) * LN_2
     # The LSE may count a sink, or more keys than this call's, so only what rounding can explain is put back.

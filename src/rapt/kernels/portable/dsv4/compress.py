@@ -9,9 +9,9 @@ from torch import Tensor
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.portable.dsv4.rings import GatesView, at, gates_view, read_plan
 from rapt.kernels.portable.dsv4.rotary import cos_sin, normalise, rotary_pairs, rotate
+from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.dsv4.records import Compress, Compressor
-from rapt.problem.tiling import next_power_of_2
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 # Five tiles are in flight at once, and must fit the registers of eight warps.
 TILE_ELEMENTS = 8192

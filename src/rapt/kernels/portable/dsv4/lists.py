@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.portable.dsv4.rotary import cos_sin
+from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.dsv4.records import Geometry, Listing
-from rapt.problem.tiling import next_power_of_2
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 TILE = tl.constexpr(256)
 

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.dsv4.records import Gates, StateUpdate, WindowWrite
-from rapt.problem.tiling import ceil_div, next_power_of_2
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 MOST_COLUMNS = 1024
 

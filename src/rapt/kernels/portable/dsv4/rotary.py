@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.numbers import narrow
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.dsv4.records import NormRope
-from rapt.problem.tiling import ceil_div, next_power_of_2
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 TILE_ELEMENTS = 2048
 

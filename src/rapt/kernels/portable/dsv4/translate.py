@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.dsv4.records import Translate
 from rapt.problem.spec import INT32_MAX
-from rapt.problem.tiling import ceil_div
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 LAST_ROW = tl.constexpr(INT32_MAX)
 

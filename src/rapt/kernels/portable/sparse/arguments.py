@@ -6,10 +6,11 @@ import triton.language as tl
 from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.sparse_rows import SparseCall, is_row, row_starts
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.blocks import Block, Width, load_block, row_products
 from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
+from rapt.kernels.portable.sweeps import held_chunks
 from rapt.problem.sparse import SparseProblem
-from rapt.problem.sweeps import Sweep, held_chunks
 
 
 def sparse_widths(problem: SparseProblem, sweep: Sweep) -> tuple[Width, Width]:

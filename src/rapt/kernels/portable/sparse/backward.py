@@ -11,13 +11,15 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import entry, locate, opaque, reveal, table, view
-from rapt.kernels.common.chain import launch_options
 from rapt.kernels.common.lengths import span
+from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.sparse_rows import SparseCall, head_rows, listed, page_size, sparse_record
+from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.stats import Stats, locate_stats
-from rapt.kernels.portable.backward.sinks import backward_sinks
+from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.passes.backward_sinks import backward_sinks
 from rapt.kernels.portable.blocks import (
     Block,
     Width,
@@ -31,9 +33,7 @@ from rapt.kernels.portable.sparse import sums as row_sums
 from rapt.kernels.portable.sparse.arguments import head_products, score_rows, sparse_scoring, sparse_widths
 from rapt.kernels.portable.sparse.sums import Sums, add_rows, bound_rows, sums_record
 from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.problem.sparse_tiling import SparseSums, head_tiles
-from rapt.problem.sweeps import Sweep
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 _DELTA_COLUMNS = tl.constexpr(64)
 

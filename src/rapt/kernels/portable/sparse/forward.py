@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import locate
-from rapt.kernels.common.chain import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
 from rapt.kernels.common.results import conclude, nan_if, store_output, store_partial, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, listed, sparse_record
-from rapt.kernels.common.sparse_work import (
+from rapt.kernels.common.sparse_scheduler import (
     Part,
     Shares,
     SparseGeometry,
@@ -18,13 +18,13 @@ from rapt.kernels.common.sparse_work import (
     sparse_geometry,
     worker_and_first_head,
 )
-from rapt.kernels.common.work import NONE
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, head_tiles
+from rapt.kernels.common.tile_scheduler import NONE
 from rapt.kernels.portable.blocks import Width, accumulate, held_columns, load_block, zero_sums
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse.arguments import score_rows, sparse_scoring, sparse_widths
 from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.problem.sparse_tiling import SparseTiling, SplitResults, head_tiles
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 _PROBES = tl.constexpr(128)
 _MOST_THREADS = tl.constexpr(256)

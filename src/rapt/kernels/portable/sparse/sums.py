@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import opaque, reveal
 from rapt.kernels.common.numbers import narrow
+from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
+from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.blocks import held_columns
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseProblem, pool_rows
-from rapt.problem.sparse_tiling import SparseSums, head_tiles
-from rapt.problem.sweeps import Sweep
-from rapt.problem.tiling import ceil_div
-from rapt.recording import launch_kernel
+from rapt.runtime.launch import launch_kernel
 
 _ELEMENTS = 2048
 _INFINITY_BITS = tl.constexpr(0x7F800000)

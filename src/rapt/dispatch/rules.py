@@ -1,0 +1,60 @@
+"""Rules that several pipelines share."""
+
+import torch
+
+from rapt.dispatch.impl import Rule
+from rapt.problem.spec import Problem
+
+_VECTOR = 8  # 16-bit elements in 16 bytes
+
+HAS_TRITON = Rule(lambda _, hardware: hardware.has_triton, "needs Triton, which is not installed")
+HALF_PRECISION = Rule(
+    lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
+)
+NO_FP8 = Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache")
+NO_BIAS = Rule(lambda problem, _: not problem.has_bias, "takes no bias")
+NO_ALIBI = Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes")
+POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
+QUERIES_ALIGNED = Rule(
+    lambda problem, _: problem.q_aligned,
+    "needs q and out with contiguous rows aligned to 16 bytes",
+    varies_by_step=True,
+)
+KEYS_ALIGNED = Rule(
+    lambda problem, _: problem.kv_aligned, "needs k and v that are not empty, with contiguous rows aligned to 16 bytes"
+)
+
+
+def is_decode(problem: Problem) -> bool:
+    return problem.longest_query == 1 and not problem.ragged_q
+
+
+NOT_DECODE = Rule(lambda problem, _: not is_decode(problem), "has tiles too tall for one token a request")
+
+EVERY_HOPPER_KERNEL = (
+    Rule(lambda problem, hardware: hardware.arch == "sm90", "needs an H100 or H200 (sm90), not {hardware.arch}"),
+    HAS_TRITON,
+    HALF_PRECISION,
+)
+
+
+def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
+    """Those of the Hopper kernels that bring their keys by TMA."""
+    return (
+        *EVERY_HOPPER_KERNEL,
+        NO_FP8,
+        Rule(
+            lambda problem, _: all(dim <= widest and dim % _VECTOR == 0 for dim in (problem.dim, problem.v_dim)),
+            f"takes head dims that are multiples of {_VECTOR}, up to {widest}, "
+            "not {problem.dim} and {problem.v_dim}",
+        ),
+        Rule(
+            lambda problem, _: problem.page_size % 16 == 0,
+            "takes page sizes that are multiples of 16, not {problem.page_size}",
+        ),
+        Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
+        NO_ALIBI,
+        POSITIVE_SCALE,
+        KEYS_ALIGNED,
+        QUERIES_ALIGNED,
+    )

@@ -1,0 +1,125 @@
+"""Under a Triton that nobody has run them with, the Hopper pipelines must first agree with the portable ones.
+
+Gluon changes from release to release, and each release brings its own ptxas. Compiling without a GPU shows neither a
+wrong result nor a launch that fails.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.dispatch.impl import Pipeline, Selection
+from rapt.dispatch.selection import Obstacle
+from rapt.problem.hardware import Hardware
+from rapt.runtime import releases
+
+# In units of the dtype's epsilon. Right kernels differ by under 1 and 2; a lost block or row differs by hundreds.
+_MEAN_TOLERANCE = 4
+_PEAK_TOLERANCE = 8
+
+
+class Trial(NamedTuple):
+    """One small problem. Each function launches it, on the same numbers, and returns the results by name."""
+
+    own: Callable[[], dict[str, Tensor]]
+    portable: Callable[[], dict[str, Tensor]]
+    dtype: torch.dtype
+
+
+MakeTrial = Callable[[Selection, Hardware, torch.device], Trial]
+
+# The pipelines that failed. It is replaced and never changed, as it is part of the key of cached selections.
+failures: tuple[Obstacle, ...] = ()
+_trusted: set[str] = set()
+_lock = threading.Lock()
+
+
+def is_needed(pipeline: Pipeline) -> bool:
+    return pipeline.backend == "hopper" and releases.triton_release() not in releases.RUN_ON_HARDWARE
+
+
+def is_trusted(selection: Selection, hardware: Hardware) -> bool:
+    """All that a call pays, once its pipeline has been seen."""
+    return selection.pipeline.name in _trusted or hardware.index is None
+
+
+def vetted(
+    choose: Callable[[tuple[Obstacle, ...]], Selection],
+    make_trial: MakeTrial,
+    hardware: Hardware,
+    device: torch.device,
+    is_forced: bool,
+) -> Selection:
+    """The first choice that passes. One that cannot be checked now sits this call out, unless it was forced."""
+    postponed: tuple[Obstacle, ...] = ()
+    while not is_trusted(selection := choose(failures + postponed), hardware):
+        name = selection.pipeline.name
+        if not is_needed(selection.pipeline):
+            _trusted.add(name)
+        elif not _is_recording():
+            _check(selection, make_trial, hardware, device)
+        elif is_forced:
+            break
+        else:
+            reason = (
+                f"has yet to check itself under Triton {releases.triton_release()}, and cannot while a graph is "
+                "captured or traced; make one ordinary call first"
+            )
+            postponed += (Obstacle(name, reason, varies_by_step=True),)
+    return selection
+
+
+def _is_recording() -> bool:
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+        return True
+    return torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+
+
+def _check(selection: Selection, make_trial: MakeTrial, hardware: Hardware, device: torch.device) -> None:
+    global failures
+    name = selection.pipeline.name
+    with _lock:
+        if name in _trusted or any(failure.pipeline == name for failure in failures):
+            return
+        with torch.cuda.device(device.index if device.type == "cuda" else -1), torch.no_grad():
+            fault = fault_in(make_trial(selection, hardware, device))
+        if fault is None:
+            _trusted.add(name)
+            return
+        reason = f"failed its self-check under Triton {releases.triton_release()}: {fault}"
+        failures += (Obstacle(name, reason),)
+    proven = " or ".join(releases.RUN_ON_HARDWARE)
+    message = (
+        f"Rapt will not use {name}, which {reason}. Slower kernels take its calls. Triton {proven} is known to work."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def fault_in(trial: Trial) -> str | None:
+    """If the portable kernel fails, or memory runs out, that is no verdict: it is raised, and the next call retries."""
+    expected = trial.portable()
+    try:
+        results = trial.own()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"it did not compile or launch ({root_cause(error)})"
+    epsilon = torch.finfo(trial.dtype).eps
+    for name, reference in expected.items():
+        reference = reference.float()
+        errors = results[name].float() - reference
+        mean, peak = float(errors.norm() / reference.norm()), float(errors.abs().max() / reference.abs().max())
+        if not (mean <= _MEAN_TOLERANCE * epsilon and peak <= _PEAK_TOLERANCE * epsilon):
+            return f"its {name} differs from the portable kernel's, by {mean:.1e} overall and {peak:.1e} at most"
+    return None
+
+
+def root_cause(error: BaseException) -> str:
+    """In one line. Triton wraps an error once for each jit function on the way, and quotes the source before it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[-1:])[:200]}"

@@ -1,0 +1,98 @@
+"""The small problems on which Hopper's pipelines check themselves."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rapt.dispatch.example_inputs import make_operands, make_sparse_operands, run
+from rapt.dispatch.impl import Pipeline, Selection
+from rapt.dispatch.selection import configured
+from rapt.dispatch.self_check import Trial
+from rapt.kernels.portable.backward import config as portable_backward
+from rapt.kernels.portable.forward import config as portable
+from rapt.kernels.portable.sparse import config as sparse_portable
+from rapt.problem.hardware import Hardware
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.problem.spec import Addressing, Operands, Problem, Window
+
+_REQUESTS = 2
+# Several tiles, more blocks than any ring has buffers, and ragged ends.
+_QUERIES, _KEYS = 203, 717
+
+
+def _small(problem: Problem) -> Problem:
+    """Of the form of the call that is waiting, so that the kernel checked is the one that it is about to run."""
+    page_size = problem.page_size if problem.page_size <= 256 else 256
+    queries, keys = _QUERIES if problem.ragged_q or not page_size else 1, _KEYS + -_KEYS % max(page_size, 1)
+    keys += -keys % 8 * problem.has_bias  # so that its rows are aligned
+    return problem._replace(
+        batch=_REQUESTS,
+        heads=2 * min(problem.group, 128),
+        kv_heads=2,
+        q_rows=queries if problem.addressing is Addressing.DENSE else _REQUESTS * queries,
+        kv_rows=_REQUESTS * keys if problem.addressing is Addressing.VARLEN and not problem.padded_kv else keys,
+        page_size=page_size,
+        scale=2 * problem.dim**-0.5,  # flat weights would hide a bad rescaling
+        window=Window(None if problem.window.left is None else 600, 0),
+        softcap=problem.softcap and 30.0,
+        dropout_p=problem.dropout_p and 0.1,
+        tree_width=problem.tree_width and queries,
+    )
+
+
+def _launch(
+    pipeline: Pipeline, problem: Problem | SparseProblem, hardware: Hardware, operands: Operands | SparseOperands
+) -> None:
+    run(configured(pipeline, problem, pipeline.configure(problem, hardware), {}), operands)
+
+
+def _attend(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+    operands = make_operands(problem, device)
+    _launch(pipeline, problem, hardware, operands)
+    assert operands.lse is not None
+    return {"output": operands.out, "LSE": operands.lse}
+
+
+def _differentiate(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+    operands = make_operands(problem, device, backward=True)
+    _launch(portable.FORWARD, problem, hardware, operands._replace(gradients=None))
+    _launch(pipeline, problem, hardware, operands)
+    assert operands.gradients is not None
+    return {"dQ": operands.gradients.q, "dK": operands.gradients.k, "dV": operands.gradients.v}
+
+
+def forward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    problem = _small(selection.problem)
+    # The kernel's own settings are the waiting call's, since a table may have chosen them.
+    config = selection.pipeline.configure(problem, hardware)
+    config = config._replace(tiling=selection.config.tiling, tuning=selection.config.tuning)
+    own = selection.pipeline._replace(configure=lambda *_: config)
+    launch = partial(_attend, problem=problem, hardware=hardware, device=device)
+    return Trial(partial(launch, own), partial(launch, portable.FORWARD), selection.problem.dtype)
+
+
+def backward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    launch = partial(_differentiate, problem=_small(selection.problem), hardware=hardware, device=device)
+    reference = portable_backward.BACKWARD
+    return Trial(partial(launch, selection.pipeline), partial(launch, reference), selection.problem.dtype)
+
+
+def sparse_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    asked: SparseProblem = selection.problem
+    problem = asked._replace(
+        tokens=_REQUESTS,
+        heads=min(asked.heads, 128),
+        rows=2 * _KEYS,
+        longest=_REQUESTS * _KEYS if asked.ragged else _KEYS,
+        scale=2 * asked.dim**-0.5,
+        softcap=asked.softcap and 30.0,
+    )
+
+    def attend(pipeline: Pipeline) -> dict[str, Tensor]:
+        operands = make_sparse_operands(problem, device)
+        _launch(pipeline, problem, hardware, operands)
+        assert operands.lse is not None
+        return {"output": operands.out, "LSE": operands.lse}
+
+    return Trial(partial(attend, selection.pipeline), partial(attend, sparse_portable.FORWARD), problem.dtype)

@@ -1,0 +1,27 @@
+"""How many places the tiles of a ragged batch may take. `kernels.common.tiles` is the device's side."""
+
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.spec import Addressing, Problem
+
+
+def place_count(requests: int, stored_rows: int, has_offsets: bool, tile_rows: int) -> int:
+    """A bound for any lengths. `stored_rows` counts all requests' rows with offsets, and one request's without."""
+    if has_offsets:
+        return stored_rows // tile_rows + requests if requests and stored_rows else 0
+    return requests * ceil_div(stored_rows, tile_rows)
+
+
+def has_q_offsets(problem: Problem) -> bool:
+    return problem.addressing is Addressing.VARLEN
+
+
+def has_kv_offsets(problem: Problem) -> bool:
+    return problem.addressing is Addressing.VARLEN and not problem.padded_kv
+
+
+def query_places(problem: Problem, tile_rows: int) -> int:
+    return place_count(problem.batch, problem.q_rows, has_q_offsets(problem), tile_rows)
+
+
+def key_places(problem: Problem, tile_rows: int) -> int:
+    return place_count(problem.batch, problem.kv_rows, has_kv_offsets(problem), tile_rows)

@@ -1,0 +1,155 @@
+"""Each worker's stretch of a sparse call, which it finds by itself. `problem.sparse_tiling` gives the rule."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common import sparse_tiling
+from rapt.kernels.common.arguments import constants, opaque, reveal
+from rapt.kernels.common.lengths import clamped_span, span
+from rapt.kernels.common.sparse_rows import Lists, page_size
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
+from rapt.kernels.common.tile_scheduler import NONE, Partials
+from rapt.problem.sparse import SparseInputs, SparseProblem
+
+_TOKEN_COST = tl.constexpr(sparse_tiling.TOKEN_COST)
+_LEAST_SHARE = tl.constexpr(sparse_tiling.LEAST_SHARE)
+_SPLIT_COST = tl.constexpr(sparse_tiling.SPLIT_COST)
+
+
+class SparseGeometry(NamedTuple):
+    """Compile-time constants."""
+
+    HEADS: Any
+    KEYS: Any
+    PAGE_SIZE: Any
+    CHAINED: Any
+
+
+def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometry:
+    return constants(SparseGeometry, tiling.sweep.rows, tiling.sweep.keys, page_size(inputs), tiling.chained)
+
+
+class Shares(NamedTuple):
+    """Counts are opaque."""
+
+    workers: Any
+    splits: Any  # 0 if the tensors below are empty
+    slot_tokens: Any
+    partials: Any
+
+
+def shares_record(problem: SparseProblem, tiling: SparseTiling, split: SplitResults) -> Shares:
+    partials = Partials(split.out, split.lse, opaque(problem.heads), opaque(1))
+    return Shares(opaque(tiling.workers), opaque(int(tiling.splits)), split.tokens, partials)
+
+
+class Stretch(NamedTuple):
+    """From a block of the first token up to, but not including, a block of the last. Block 0 stands for its end."""
+
+    worker: Any
+    first_token: Any
+    first_block: Any
+    end_token: Any  # one past the last
+    end_block: Any
+
+
+class Part(NamedTuple):
+    """What a worker does of one token. There is at least one block, so that an empty list needs no other path."""
+
+    start: Any  # of the whole list
+    length: Any
+    first_block: Any
+    end_block: Any
+    slot: Any  # NONE if this is the whole token
+    is_cut: Any  # its offsets run past the indices
+
+
+@triton.jit
+def worker_and_first_head(shares: Shares, G: tl.constexpr) -> tl.tuple:
+    """The tiles of one worker are neighbours in the grid, so they run together and share their rows in L2."""
+    tiles = tl.num_programs(0) // reveal(shares.workers)
+    return tl.program_id(0) // tiles, tl.program_id(0) % tiles * G.HEADS
+
+
+@triton.jit
+def _place_on_line(lists: Lists, token: tl.tensor) -> tl.tensor:
+    before = tl.cast(token, tl.int64)
+    if lists.spans.offsets is None:
+        rows = before * reveal(lists.spans.longest)
+    else:
+        last = reveal(lists.tokens) - 1
+        start, length = span(lists.spans, tl.minimum(token, last), True)
+        rows = start + tl.where(token > last, length, 0)
+    return before * _TOKEN_COST + rows
+
+
+@triton.jit
+def _token_at(lists: Lists, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The last token that starts at or before a place. Whatever the offsets hold, it is a real one."""
+    tokens = reveal(lists.tokens)
+    if lists.spans.offsets is None:
+        low = tl.minimum(place // (reveal(lists.spans.longest) + _TOKEN_COST), tokens - 1).to(tl.int32)
+    else:
+        # Many probes a step, since each step is a trip to memory.
+        low, high = tokens * 0, tokens
+        while high - low > 1:
+            step = tl.cdiv(high - low, lanes.shape[0])
+            probes = low + lanes * step
+            before = (probes < high) & (_place_on_line(lists, probes) <= place)
+            low += (tl.maximum(tl.sum(before.to(tl.int32)), 1) - 1) * step
+            high = tl.minimum(low + step, high)
+    return low
+
+
+@triton.jit
+def _blocks(length: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.cdiv(length, G.KEYS), 1)
+
+
+@triton.jit
+def _cut(
+    lists: Lists, shares: Shares, place: tl.tensor, share: tl.tensor, lanes: tl.tensor, G: tl.constexpr
+) -> tl.tuple:
+    """The token and the block that are nearest to a place on the line."""
+    token = _token_at(lists, place, lanes)
+    _, length = span(lists.spans, token, True)
+    cost = length + _TOKEN_COST
+    splits = (reveal(shares.splits) != 0) & (cost > share + tl.maximum(share // 2, _SPLIT_COST))
+    pieces = tl.where(splits, _blocks(length, G), 1)
+    inside = tl.minimum(tl.maximum(place - _place_on_line(lists, token), 0), cost)
+    block = ((inside * pieces + cost // 2) // cost).to(tl.int32)
+    return token + (block == pieces).to(tl.int32), tl.where(block == pieces, 0, block)
+
+
+@triton.jit
+def find_stretch(lists: Lists, shares: Shares, worker: tl.tensor, lanes: tl.tensor, G: tl.constexpr) -> Stretch:
+    """Also says, in scratch, which tokens the worker's two slots will hold."""
+    workers = reveal(shares.workers)
+    origin = _place_on_line(lists, 0)
+    share = tl.maximum(tl.cdiv(_place_on_line(lists, reveal(lists.tokens)) - origin, workers), _LEAST_SHARE)
+    token, block = _cut(lists, shares, origin + worker * share, share, lanes, G)
+    end_token, end_block = _cut(lists, shares, origin + (worker + 1) * share, share, lanes, G)
+    busy = (token < end_token) | ((token == end_token) & (block < end_block))
+    if reveal(shares.splits) != 0:
+        continues = busy & (block > 0)
+        leaves = busy & (end_block > 0) & ((token < end_token) | (block == 0))
+        tl.store(shares.slot_tokens + worker, tl.where(leaves, end_token, NONE))
+        tl.store(shares.slot_tokens + workers + worker, tl.where(continues, token, NONE))
+    return Stretch(worker, token, block, tl.where(busy, end_token + (end_block > 0).to(tl.int32), token), end_block)
+
+
+@triton.jit
+def part_of(lists: Lists, shares: Shares, stretch: Stretch, token: tl.tensor, G: tl.constexpr) -> Part:
+    start, length, is_cut = clamped_span(lists.spans, token, True)
+    continues = (token == stretch.first_token) & (stretch.first_block > 0)
+    leaves = (token == stretch.end_token - 1) & (stretch.end_block > 0)
+    return Part(
+        start,
+        length,
+        tl.where(continues, stretch.first_block, 0),
+        tl.where(leaves, stretch.end_block, _blocks(length, G)),
+        tl.where(continues, reveal(shares.workers) + stretch.worker, tl.where(leaves, stretch.worker, NONE)),
+        is_cut,
+    )

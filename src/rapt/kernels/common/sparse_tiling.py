@@ -1,0 +1,57 @@
+"""How a sparse call is cut into work, as its kernels and their scratch must agree on it. Host arithmetic only.
+
+The tokens' lists are laid end to end, each lengthened by what a token costs beyond its rows, and every worker takes an
+equal stretch of that line. A cut moves to the nearest end of a token, unless the token is so long that splitting pays.
+So a worker continues at most one token and leaves at most one unfinished, and the workers bound the scratch.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rapt.kernels.common.tiling import Sweep
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.sparse import SparseProblem
+
+# In rows: bringing a token's queries and taking away its output; the least work worth a worker; and a merge.
+TOKEN_COST = 128
+LEAST_SHARE = 128
+SPLIT_COST = 256
+
+
+class SparseTiling(NamedTuple):
+    sweep: Sweep  # a tile's rows are heads of one token
+    workers: int  # for each tile of heads
+    splits: bool  # whether any token may be split
+    chained: bool
+    most_workers: int  # of any call on this GPU, so that the kernel that merges is compiled once
+    mergers: int  # that kernel's programs
+
+
+class SplitResults(NamedTuple):
+    """Worker w has slot w for the token that it leaves unfinished, and slot workers + w for the one it continues."""
+
+    tokens: Tensor  # [slots]; -1 in an unused slot
+    out: Tensor  # [slots, heads, v_dim], fp32
+    lse: Tensor  # [slots, heads], fp32
+
+
+class SparseSums(NamedTuple):
+    """The scratch of a backward pass."""
+
+    stats: Tensor  # [2, heads, tokens]; see `kernels.common.stats`
+    kv: Tensor  # [rows, dim]: fp32, or int64 in fixed point if deterministic
+    bounds: Tensor | None  # [rows], if deterministic: the bits of the largest magnitude that is added to each
+
+
+def head_tiles(problem: SparseProblem, sweep: Sweep) -> int:
+    return ceil_div(problem.heads, sweep.rows)
+
+
+def share_out(problem: SparseProblem, sweep: Sweep, programs: int) -> tuple[int, bool]:
+    """The workers that this many resident programs make up, and whether they may split a token."""
+    line = problem.entries + TOKEN_COST * problem.tokens
+    workers = max(min(programs // (head_tiles(problem, sweep) * sweep.slices), ceil_div(line, LEAST_SHARE)), 1)
+    # With offsets, the lists may be far shorter than their storage.
+    share = LEAST_SHARE if problem.ragged else max(ceil_div(line, workers), LEAST_SHARE)
+    return workers, workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)

@@ -1,0 +1,224 @@
+"""Work lists: how a persistent worker finds its next job, in a planned list or in a computed one."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common import tiling
+from rapt.kernels.common.arguments import Reach, opaque, reveal
+from rapt.kernels.common.mask import Sequence, tile_blocks
+from rapt.kernels.common.segments import segment_at
+from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, slots_per_worker, tiles_per_head
+from rapt.problem.spec import Problem
+
+ITEM_WORDS = tl.constexpr(tiling.ITEM_WORDS)
+# In place of a slot: the result is final. In place of a link or a cursor's index: the list ends.
+NONE = tl.constexpr(-1)
+
+
+class Item(NamedTuple):
+    """A stored piece of work: some blocks of one tile. Worker w's list starts at item w and follows the links."""
+
+    request: Any
+    head: Any  # KV head
+    tile: Any
+    first_block: Any
+    end_block: Any
+    slot: Any  # where its partial result goes, if the tile is split
+    sequence: Any
+    link: Any
+
+
+END_BLOCK_WORD = tl.constexpr(4)
+LINK_WORD = tl.constexpr(10)
+
+
+@triton.jit
+def load_item(items: tl.tensor, index: tl.tensor) -> Item:
+    at = items + tl.cast(index, tl.int64) * ITEM_WORDS
+    words = [tl.load(at + word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, LINK_WORD)]
+    sequence = Sequence(words[6], words[7], words[8], words[9])
+    return Item(words[0], words[1], words[2], words[3], words[4], words[5], sequence, words[LINK_WORD])
+
+
+@triton.jit
+def store_items(items: tl.tensor, index: tl.tensor, item: Item, wanted: tl.tensor) -> None:
+    at = items + tl.cast(index, tl.int64) * ITEM_WORDS
+    words: tl.tuple = (item.request, item.head, item.tile, item.first_block, item.end_block, item.slot)
+    words += item.sequence
+    words += (item.link,)
+    # One store, in a loop that LLVM unrolls: each store in the source adds 0.1 s to Triton's compilation.
+    for word in range(len(words)):
+        value = tl.zeros_like(index)
+        for candidate in tl.static_range(len(words)):
+            value = tl.where(word == candidate, words[candidate], value)
+        tl.store(at + word, value, wanted)
+
+
+class Partials(NamedTuple):
+    """Results of parts of tiles: fp32 `out` [slots, rows, v_dim] and `lse` [slots, rows].
+
+    Of W workers, worker w has slot w for the tile that it starts and does not finish. It continues at most one tile,
+    from slot W + w * stride on. An invariant call keeps the running fold of a tile there, and gives the continued
+    tile a slot for each segment after it; otherwise the stride is 1.
+    """
+
+    out: Any
+    lse: Any
+    rows: Any  # opaque
+    stride: Any  # opaque
+
+
+@triton.jit
+def own_slots(worker: tl.tensor, workers: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    return workers + worker * reveal(stride)
+
+
+@triton.jit
+def partial_rows(partials: Partials, slot: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.cast(slot, tl.int64) * reveal(partials.rows) + row
+
+
+class DenseList(NamedTuple):
+    """A computed list, opaque. A *head* here is a (request, KV head) pair."""
+
+    kv_heads: Any
+    heads: Any
+    tiles: Any  # of one head
+    paired_heads: Any
+    section: Any
+    q_len: Any
+    kv_len: Any
+
+
+class Work(NamedTuple):
+    """Either `items` and `partials`, or `dense`."""
+
+    items: Any
+    partials: Any
+    dense: Any
+
+
+def planned_work(problem: Problem, lists: WorkLists) -> Work:
+    sizes = opaque(lists.partial_lse.shape[1]), opaque(slots_per_worker(problem))
+    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None)
+
+
+def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder) -> Work:
+    counts = problem.kv_heads, problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
+    fields = *counts, order.paired_heads, order.section, problem.q_rows, problem.kv_rows
+    return Work(None, None, DenseList(*map(opaque, fields)))
+
+
+class Cursor(NamedTuple):
+    index: Any
+    block: Any  # where an invariant call goes on inside the item; 0 at its start
+
+
+class Job(NamedTuple):
+    """One pass of the main loop. Its result is folded after the one in `source`, if any, and goes to `slot`."""
+
+    request: Any
+    head: Any
+    row: Any
+    first_block: Any
+    end_block: Any
+    sequence: Any
+    source: Any
+    slot: Any
+    next: Any
+
+
+@triton.jit
+def first_cursor(work: Work) -> Cursor:
+    """Every worker has a first job: the planner gives an idle one an empty tile."""
+    zero = tl.program_id(0) * 0
+    return Cursor(zero if work.items is None else tl.program_id(0), zero)
+
+
+@triton.jit
+def job_at(work: Work, cursor: Cursor, window: Reach, G: tl.constexpr) -> Job:
+    if work.items is None:
+        job = _dense_job(work.dense, cursor, window, G)
+    else:
+        job = _planned_job(work, cursor, G)
+    return job
+
+
+@triton.jit
+def _planned_job(work: Work, cursor: Cursor, G: tl.constexpr) -> Job:
+    item = load_item(work.items, cursor.index)
+    first, end, source, slot = item.first_block, item.end_block, tl.cast(NONE, tl.int32), item.slot
+    following = Cursor(item.link, cursor.block)
+    if G.INVARIANT:
+        first = tl.maximum(first, cursor.block)
+        segment, _, segment_end = segment_at(first, G)
+        done = segment_end >= end
+        end = tl.minimum(end, segment_end)
+        following = Cursor(tl.where(done, item.link, cursor.index), tl.where(done, 0, end))
+        running = own_slots(tl.program_id(0), tl.num_programs(0), work.partials.stride)
+        # The fold runs from a tile's first segment on, so a worker that continues a tile cannot fold anything.
+        continued = slot == running
+        source = tl.where(continued | (cursor.block == 0), NONE, running)
+        slot = tl.where(continued, running + 1 + segment, tl.where(done, slot, running))
+    return Job(item.request, item.head, item.tile * G.ROWS, first, end, item.sequence, source, slot, following)
+
+
+@triton.jit
+def _quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of counts. Unsigned division is the shorter code."""
+    return (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def paired_tile(pair: tl.tensor, second: tl.tensor, tiles: tl.tensor, heads: tl.tensor) -> tl.tuple:
+    """The head and tile of a pair's first or second member, and whether that member exists.
+
+    A causal tile t and tile `tiles - 1 - t` cost the same together for any t. An odd count of tiles is paired across
+    two heads, which leaves one tile alone if the heads are odd too.
+    """
+    span = tiles << (tiles & 1)
+    group = _quotient(pair, span >> 1)
+    place = pair - group * (span >> 1)
+    mirror = tl.minimum(span, tiles * heads - group * span) - 1 - place
+    member = tl.where(second, mirror, place)
+    next_head = (member >= tiles).to(tl.int32)
+    return (group << (tiles & 1)) + next_head, tiles - 1 - member + next_head * tiles, ~second | (mirror != place)
+
+
+@triton.jit
+def _dense_job(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr) -> Job:
+    """Pairs of tiles, then single ones from long to short, dealt to the workers back and forth.
+
+    The pairs keep few heads in L2 at a time; the falling costs at the end level the workers. The cursor counts
+    half rounds, and the paired heads have an even number of tiles.
+    """
+    heads, tiles, paired_heads = reveal(dense.heads), reveal(dense.tiles), reveal(dense.paired_heads)
+    pairs = paired_heads * tiles >> 1
+    place = _place(cursor.index >> 1)
+    second = (cursor.index & 1) == 1
+    if place < pairs:
+        head, tile, _ = paired_tile(place, second, tiles, paired_heads)
+    else:
+        single = place - pairs
+        section = reveal(dense.section)
+        first_head = _quotient(single, section * tiles) * section
+        width = tl.minimum(section, heads - paired_heads - first_head)
+        within = single - first_head * tiles
+        rank = _quotient(within, width)
+        head, tile = paired_heads + first_head + within - rank * width, tiles - 1 - rank
+    following = tl.where((place < pairs) & ~second, cursor.index + 1, (cursor.index | 1) + 1)
+    following = tl.where(_place(following >> 1) < heads * tiles - pairs, following, NONE)
+    zero, none = cursor.block, tl.cast(NONE, tl.int32)
+    sequence = Sequence(zero, reveal(dense.q_len), zero, reveal(dense.kv_len))
+    first, end = tile_blocks(tile, sequence, window, G)
+    request = _quotient(head, reveal(dense.kv_heads))
+    head -= request * reveal(dense.kv_heads)
+    return Job(request, head, tile * G.ROWS, first, end, sequence, none, none, Cursor(following, zero))
+
+
+@triton.jit
+def _place(turn: tl.tensor) -> tl.tensor:
+    worker, workers = tl.program_id(0), tl.num_programs(0)
+    return turn * workers + tl.where(turn & 1 == 0, worker, workers - 1 - worker)

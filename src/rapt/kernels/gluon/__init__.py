@@ -1,0 +1,1 @@
+"""Gluon building blocks: barrier pipelines, TMA, shared-memory views and inline PTX."""

@@ -1,0 +1,234 @@
+"""Rings of shared-memory buffers between warps. All barrier phases live here.
+
+Both sides count the buffers that have passed, and name one by that count.
+
+Open no mbarrier that the warps do not use. Triton would give its bytes to a buffer, and when the GPU switches between
+processes, the barrier's state is written over whatever that buffer holds.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+
+from rapt.kernels.gluon.ptx import instruction
+
+# A 128-byte swizzle stores a tile as panels of 64 columns, one after the other, and repeats every 8 rows.
+PANEL = gl.constexpr(64)
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+# Of the 16 named barriers, Triton takes two and one for each worker partition of several warps, by its place.
+_FIRST_RING_BARRIER = gl.constexpr(7)
+_RING_BARRIERS = gl.constexpr(7)
+
+
+class Channel(NamedTuple):
+    buffers: Any  # [stages, rows, columns]
+    full: Any  # mbarriers; 0 in an outlet
+    empty: Any  # mbarriers; in a ring, the first named barrier; 0 in an inlet
+
+
+@gluon.jit
+def _barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+
+
+@gluon.jit
+def arm(channel: Channel, WRITERS: gl.constexpr = 1, READERS: gl.constexpr = 1) -> Channel:
+    """Once, before any use. A reader or a writer is a partition; one that uses `publish_copies` is all its threads."""
+    _expect_arrivals(channel.full, WRITERS)
+    _expect_arrivals(channel.empty, READERS)
+    return channel
+
+
+@gluon.jit
+def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS: gl.constexpr) -> None:
+    if isinstance(barriers, gl.shared_memory_descriptor):
+        STAGES: gl.constexpr = barriers.shape[0]
+        for stage in gl.static_range(STAGES):
+            mbarrier.init(barriers.index(stage), count=ARRIVALS)
+
+
+@gluon.jit
+def wait_all_armed() -> None:
+    """For all twelve warps of a kernel whose partitions `arm` its channels. It borrows a barrier of the turns."""
+    fence_async_shared()
+    instruction("bar.sync 15, 384;")
+
+
+@gluon.jit
+def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """Its readers give a buffer back by `release`."""
+    return channel_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
+
+
+@gluon.jit
+def channel_of(buffers: gl.shared_memory_descriptor) -> Channel:
+    return Channel(buffers, _barriers(buffers.shape[0]), _barriers(buffers.shape[0]))
+
+
+@gluon.jit
+def beside(channel: Channel, buffers: gl.shared_memory_descriptor) -> Channel:
+    """More buffers, which are filled and given back together with the channel's own."""
+    return Channel(buffers, channel.full, channel.empty)
+
+
+@gluon.jit
+def widened(channel: Channel, COLUMNS: gl.constexpr) -> gl.tuple:
+    """The channel and, `beside` it, any further columns: a buffer's sides must be powers of two."""
+    if COLUMNS == 0:
+        return (channel,)
+    else:
+        STAGES: gl.constexpr = channel.buffers.shape[0]
+        ROWS: gl.constexpr = channel.buffers.shape[1]
+        rest = gl.allocate_shared_memory(channel.buffers.dtype, [STAGES, ROWS, COLUMNS], SWIZZLED)
+        return channel, beside(channel, rest)
+
+
+@gluon.jit
+def open_inlet(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """Buffers that are never given back: they are filled once, or by their own reader."""
+    buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
+    return Channel(buffers, _barriers(STAGES), gl.to_tensor(0))
+
+
+@gluon.jit
+def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+    """One buffer that never leaves its partition."""
+    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.jit
+def outlet_of(buffers: gl.shared_memory_descriptor) -> Channel:
+    """Both warpgroups `hand_over` a buffer to one warp, which gives it back by `release`."""
+    return Channel(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
+
+
+@gluon.jit
+def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
+    SLABS: gl.constexpr = target.block_shape[0]
+    ROWS: gl.constexpr = target.block_shape[1]
+    COLUMNS: gl.constexpr = target.block_shape[2]
+    return gl.allocate_shared_memory(gl.float32, [STAGES, SLABS, ROWS, COLUMNS], UNSWIZZLED)
+
+
+@gluon.jit
+def open_ring(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
+) -> Channel:
+    """From one warp to the warpgroups, which give a buffer back by `hand_back`.
+
+    That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
+    stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
+    """
+    return _ring(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
+
+
+@gluon.jit
+def _ring(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Channel:
+    STAGES: gl.constexpr = buffers.shape[0]
+    gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
+    return Channel(buffers, _barriers(STAGES), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
+
+
+@gluon.jit
+def open_statistics(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Channel:
+    """A ring of two fp32 numbers a row."""
+    return _ring(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
+
+
+@gluon.jit
+def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % channel.buffers.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // channel.buffers.shape[0]).to(gl.int32) & 1
+
+
+@gluon.jit
+def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return channel.buffers.index(stage_of(channel, count))
+
+
+@gluon.jit
+def wait_empty(channel: Channel, count: gl.tensor) -> None:
+    """Until the readers have released the buffer's previous contents, if it had any."""
+    mbarrier.wait(channel.empty.index(stage_of(channel, count)), _phase(channel, count) ^ 1)
+
+
+@gluon.jit
+def expect_copies(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -> gl.shared_memory_descriptor:
+    """The barrier on which TMA copies that fill a whole buffer publish it. `parts` are as from `widened`."""
+    barrier = parts[0].full.index(stage_of(parts[0], count))
+    BESIDE: gl.constexpr = 0 if len(parts) == 1 else parts[1].buffers.shape[2]
+    BYTES: gl.constexpr = parts[0].buffers.shape[1] * (parts[0].buffers.shape[2] + BESIDE) * 2
+    mbarrier.expect(barrier, BYTES, pred=wanted)
+    return barrier
+
+
+@gluon.jit
+def publish(channel: Channel, count: gl.tensor) -> None:
+    mbarrier.arrive(channel.full.index(stage_of(channel, count)))
+
+
+@gluon.jit
+def publish_copies(channel: Channel, count: gl.tensor) -> None:
+    """Each thread arrives when its asynchronous copies have landed, and does not wait for that."""
+    async_copy.mbarrier_arrive(channel.full.index(stage_of(channel, count)), increment_count=False)
+
+
+@gluon.jit
+def wait_full(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(channel.full.index(stage_of(channel, count)), _phase(channel, count), wanted)
+
+
+@gluon.jit
+def release(channel: Channel, count: gl.tensor) -> None:
+    mbarrier.arrive(channel.empty.index(stage_of(channel, count)))
+
+
+@gluon.jit
+def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
+    _named_barrier("bar.arrive", ring.empty + stage_of(ring, count), wanted)
+
+
+@gluon.jit
+def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
+    _named_barrier("bar.sync", ring.empty + stage_of(ring, count), count >= ring.buffers.shape[0])
+
+
+@gluon.jit
+def hand_over(channel: Channel, count: gl.tensor) -> None:
+    """Like `publish`, from both warpgroups to one warp, with no stall. For two stages, in a kernel with no turns."""
+    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
+
+
+@gluon.jit
+def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
+    """Or published, if the channel is no outlet."""
+    if isinstance(channel.full, gl.shared_memory_descriptor):
+        wait_full(channel, count)
+    else:
+        _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
+
+
+@gluon.jit
+def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
+    """For two warpgroups and one warp."""
+    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
+    gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
+
+
+# The two warpgroups take turns through the last two named barriers.
+@gluon.jit
+def take_turn(WARPGROUP: gl.constexpr) -> None:
+    instruction("bar.sync 14, 256;" if WARPGROUP == 0 else "bar.sync 15, 256;")
+
+
+@gluon.jit
+def pass_turn(WARPGROUP: gl.constexpr) -> None:
+    instruction("bar.arrive 15, 256;" if WARPGROUP == 0 else "bar.arrive 14, 256;")

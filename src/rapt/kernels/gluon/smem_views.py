@@ -1,0 +1,70 @@
+"""Parts of a channel's buffers, and other shapes for them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.gluon.pipeline import PANEL, SWIZZLED, VECTOR, Channel, stage_of
+from rapt.runtime.gluon_compat import reinterpret
+
+
+@gluon.constexpr_function
+def swizzled(axes: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank=axes)
+
+
+@gluon.jit
+def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
+    VECTORS: gl.constexpr = 2 * ring.buffers.shape[0]
+    ROWS: gl.constexpr = ring.buffers.shape[1] // 2
+    vectors = reinterpret(ring.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
+    return vectors.index(2 * stage_of(ring, count) + WHICH)
+
+
+@gluon.jit
+def as_box(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """A buffer with the two leading axes of one entry that a TMA box has."""
+    SHAPE: gl.constexpr = _boxes_shape(channel.buffers.shape)
+    return reinterpret(channel.buffers, SHAPE, swizzled(4)).index(stage_of(channel, count))
+
+
+@gluon.constexpr_function
+def _boxes_shape(shape: list[int]) -> list[int]:
+    return [shape[0], 1, 1, shape[1], shape[2]]
+
+
+@gluon.constexpr_function
+def _strips_shape(strips: int, rows: int, axes: int) -> list[int]:
+    return [strips, *[1] * (axes - 2), rows, PANEL.value]
+
+
+@gluon.jit
+def strip(
+    channel: Channel,
+    count: gl.tensor,
+    panel: gl.tensor,
+    index: gl.tensor,
+    ROWS: gl.constexpr,
+    AXES: gl.constexpr = 2,
+) -> gl.shared_memory_descriptor:
+    """The index-th run of ROWS rows in one panel of a buffer, with leading axes of one entry up to AXES."""
+    STRIPS: gl.constexpr = channel.buffers.shape[1] // ROWS
+    PANELS: gl.constexpr = channel.buffers.shape[2] // PANEL
+    ALL: gl.constexpr = channel.buffers.shape[0] * PANELS * STRIPS
+    SHAPE: gl.constexpr = _strips_shape(ALL, ROWS, AXES)
+    strips = reinterpret(channel.buffers, SHAPE, swizzled(AXES))
+    return strips.index((stage_of(channel, count) * PANELS + panel) * STRIPS + index)
+
+
+@gluon.jit
+def columns_of(
+    channel: Channel, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The INDEX-th run of COLUMNS columns of a buffer, which is a run of whole panels."""
+    RUNS: gl.constexpr = channel.buffers.shape[2] // COLUMNS
+    SHAPE: gl.constexpr = _runs_shape(channel.buffers.shape, RUNS)
+    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(RUNS * stage_of(channel, count) + INDEX)
+
+
+@gluon.constexpr_function
+def _runs_shape(shape: list[int], runs: int) -> list[int]:
+    return [runs * shape[0], shape[1], shape[2] // runs]

@@ -1,0 +1,155 @@
+"""The `hopper` back end's backward pipeline."""
+
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.dispatch.impl import Pipeline, Rule
+from rapt.dispatch.rules import NO_BIAS, tma_kernel_rules
+from rapt.kernels.common.places import key_places, query_places
+from rapt.kernels.common.tiling import reach
+from rapt.kernels.hopper.common.widths import padded_widths, whole_width
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.hardware import MIB, Hardware
+from rapt.problem.spec import Operands, Problem
+from rapt.runtime.workspace import Workspace
+
+# The query tokens of a step of the Hopper backward kernel.
+BACKWARD_TOKENS = 64
+
+
+class KeySweep(NamedTuple):
+    """The Hopper backward kernel's settings. See `kernels.hopper.backward.work`."""
+
+    keys: int
+    stages: tuple[int, int, int]
+    shares: int
+    closing: int
+
+
+def backward_widths(problem: Problem) -> tuple[int, int, int]:
+    """Likewise for the backward kernel. With the key in two parts, it has no registers for a soft cap or dropout."""
+    first, rest, value = padded_widths(problem)
+    is_plain = problem.softcap is None and not problem.dropout_p
+    return (first, rest, value) if is_plain else (whole_width(problem), 0, value)
+
+
+def key_part_widths(problem: Problem) -> list[int]:
+    """Of the one or two padded parts that the backward kernel gives the key."""
+    return [width for width in backward_widths(problem)[:2] if width]
+
+
+def key_parts(problem: Problem) -> list[range]:
+    """The key's real columns in each of those."""
+    edges = accumulate(key_part_widths(problem), initial=0)
+    return [range(start, min(end, problem.dim)) for start, end in pairwise(edges)]
+
+
+# By `backward_widths`: the keys of a block, and the buffers for Q, dO and dQ, which with K and V fill shared memory.
+_BLOCKS = {
+    (64, 0, 64): (128, (3, 2, 2)),
+    (128, 0, 128): (128, (3, 2, 2)),
+    (128, 64, 128): (128, (2, 2, 1)),
+    (256, 0, 128): (64, (2, 2, 1)),
+    (256, 0, 256): (64, (1, 1, 1)),
+}
+# What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
+_START_STEPS, _SHARE_STEPS = 2.5, 4.5
+
+RULES = (
+    *tma_kernel_rules(widest=256),
+    NO_BIAS,
+    Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
+    Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
+)
+
+
+def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
+    rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
+    return rows <= 8 * problem.tokens or rows * problem.heads * sum(key_part_widths(problem)) * 4 <= 256 * MIB
+
+
+PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
+
+
+class Scratch(NamedTuple):
+    stats: Tensor
+    zeroed: Tensor  # the sums of dQ, part by part, then a counter for each of their tiles if the order is fixed
+    shares: tuple[Tensor, Tensor] | None  # of dK and of dV
+
+
+def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
+    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
+    programs = key_places(problem, keys) * problem.kv_heads * shares
+    all_tiles = query_places(problem, BACKWARD_TOKENS) / problem.batch
+    tiles = min(all_tiles, (reach(problem.window.left) + reach(problem.window.right) + keys) / BACKWARD_TOKENS)
+    overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
+    is_ramp = problem.window.right is not None and 2 * tiles > all_tiles
+    mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
+    if not (is_ramp or problem.ragged_q or problem.ragged_kv):
+        return ceil_div(programs, hardware.processors) * mean
+    # Unequal programs run in no waves, but some of the longest is left over at the end.
+    longest = tiles * ceil_div(problem.group, shares) + overhead
+    # They also fall out of step, so the rows of all the heads in flight must stay in L2. Those of two heads each do.
+    overlapping = key_places(problem, keys) / problem.batch < hardware.processors
+    misses = 0.05 * min(max(problem.group / shares - 2, 0), 4) if is_ramp and overlapping else 0
+    return (max(longest, programs * mean / hardware.processors) + longest / 8) * (1 + misses)
+
+
+def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
+    """The fewest that are nearly as quick as any, since each takes an fp32 dK and dV of scratch."""
+    steps = {shares: _steps(problem, hardware, keys, shares) for shares in range(1, problem.group + 1)}
+    return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
+
+
+def configure(problem: Problem, hardware: Hardware) -> KeySweep:
+    keys, stages = _BLOCKS[backward_widths(problem)]
+    shares = _shares(problem, hardware, keys)
+    if problem.window.right is None:
+        return KeySweep(keys, stages, shares, 1)
+    # A wave of programs is enough for the short ones to level out the long.
+    lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
+    return KeySweep(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes))
+
+
+def _tiles(problem: Problem) -> int:
+    return problem.heads * query_places(problem, BACKWARD_TOKENS)
+
+
+def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
+    stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
+    words = _tiles(problem) * (BACKWARD_TOKENS * sum(key_part_widths(problem)) + problem.deterministic)
+    zeroed = workspace.take("d_q", (words,), torch.float32)
+    if sweep.shares == 1:
+        return Scratch(stats, zeroed, None)
+    rows = sweep.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
+    d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
+    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)))
+
+
+def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Operands) -> None:
+    from rapt.kernels.hopper.backward import kernel, postprocess
+    from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
+
+    gradients = operands.gradients
+    assert gradients is not None
+    stats, zeroed, shares = scratch
+    sum_rows = _tiles(problem) * BACKWARD_TOKENS
+    *parts, spare = zeroed.tensor_split([sum_rows * end for end in accumulate(key_part_widths(problem))])
+    d_q = [part.view(sum_rows, -1) for part in parts]
+    counters = spare.view(torch.int32) if problem.deterministic else None
+    backward_preprocess.launch(problem, operands, stats, clear=zeroed)
+    kernel.launch(problem, sweep, operands, stats, d_q, counters, shares)
+    postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
+    if shares is not None:
+        postprocess.add_shares(shares[0], gradients.k)
+        postprocess.add_shares(shares[1], gradients.v)
+    backward_padding.launch(problem, operands)
+    backward_sinks.launch(problem, operands, stats)
+
+
+BACKWARD = Pipeline(
+    "hopper.backward", RULES, configure, lay_out, lambda problem, sweep, scratch, lengths: None, _launch, PREFERENCES
+)

@@ -1,0 +1,61 @@
+"""The backward kernel's matrix products: their layouts, and their ways in and out of shared memory."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from rapt.kernels.gluon.pipeline import Channel, buffer, wait_full
+from rapt.kernels.hopper.backward.postprocess import register_order
+from rapt.runtime.gluon_compat import thread_barrier
+
+
+@gluon.constexpr_function
+def accumulator(rows: int, columns: int, warps: int) -> gl.NVMMADistributedLayout:
+    """Each warp has 16 rows, so two warpgroups with only 64 share the columns."""
+    if rows == 16 * warps:
+        return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
+    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
+
+
+@gluon.jit
+def no_sums(channel: Channel, ROWS: gl.constexpr) -> gl.tensor:
+    """Zeros for the gradient of some rows of a channel's buffer."""
+    COLUMNS: gl.constexpr = channel.buffers.shape[2]
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
+
+
+@gluon.jit
+def product(left: gl.shared_memory_descriptor | gl.tensor, right: gl.shared_memory_descriptor) -> Any:
+    ROWS: gl.constexpr = left.shape[0]
+    COLUMNS: gl.constexpr = right.shape[1]
+    unused = gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
+    return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def left_side(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
+    """The same registers, as the left side of a product into `sums`."""
+    return gl.convert_layout(values, gl.DotOperandLayout(0, sums.type.layout, 2))
+
+
+@gluon.jit
+def receive(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+    wait_full(channel, count)
+    return buffer(channel, count)
+
+
+@gluon.jit
+def share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_memory_descriptor:
+    thread_barrier()  # the other warpgroup's products have read what the target held
+    target.store(values)
+    fence_async_shared()
+    thread_barrier()
+    return target
+
+
+@gluon.jit
+def stage(outlet: Channel, count: gl.tensor, d_q: gl.tensor) -> None:
+    staging = buffer(outlet, count)
+    staging.store(register_order(d_q).reshape(staging.shape))

@@ -1,0 +1,115 @@
+"""The passes after the backward kernel, which turn its fp32 sums into gradients. They are plain Triton."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import Reach, View, locate, opaque, reveal, view, window_reach
+from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
+from rapt.kernels.common.mask import without_keyless_tail
+from rapt.kernels.common.places import query_places
+from rapt.kernels.common.tiles import tile_at
+from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS, key_parts
+from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.spec import Lengths, Problem
+from rapt.runtime.launch import launch_kernel
+
+_TOKENS = tl.constexpr(BACKWARD_TOKENS)
+_SHARE_ROWS = tl.constexpr(16)
+
+
+@triton.jit
+def top_row(first: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The token or key that a tile's top row stands for.
+
+    A request's last, partial tile lies at the bottom of its buffer, under zeros. So a tile's own rows are always those
+    from `first` on, and a tile past the end has none.
+    """
+    return tl.minimum(first, length - ROWS)
+
+
+@triton.jit
+def register_order(tile: tl.tensor) -> tl.tensor:
+    """A 64-row accumulator, flattened so that each thread's four neighbours, and then a warp's, lie together."""
+    return tile.reshape([4, 2, 8, tile.shape[1] // 8, 4, 2]).permute([0, 3, 2, 4, 1, 5]).reshape([tile.numel])
+
+
+@triton.jit
+def query_gradients(
+    sums: tl.tensor,
+    d_q: View,
+    batch: Batch,
+    window: Reach,
+    counts: tl.tuple,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    heads, places = reveal(counts[0]), reveal(counts[1])
+    place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * WIDTH) + tl.arange(0, _TOKENS * WIDTH))
+    request, tile = tile_at(batch, batch.queries, place, _TOKENS)
+    sequence, first = load_sequences(batch, request), tile * _TOKENS
+    flat = (flat * scale).to(d_q.data.dtype.element_ty)
+    rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, WIDTH])
+    # The zeros above a partial tile wrap round, to the last tokens that see no key.
+    top = top_row(first, tl.maximum(without_keyless_tail(sequence, window).q_len, first), _TOKENS)
+    token = first + ((top + tl.arange(0, _TOKENS)) & (_TOKENS - 1))
+    columns = tl.arange(0, WIDTH)[None, :]
+    pointers = locate(d_q, request, sequence.q_start + token, head)[:, None] + columns
+    tl.store(pointers, rows, (token < sequence.q_len)[:, None] & (columns < DIM))
+
+
+def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
+    places = query_places(problem, _TOKENS.value)
+    arguments = (
+        batch_record(problem, lengths),
+        window_reach(problem),
+        (opaque(problem.heads), opaque(places)),
+        problem.scale,
+    )
+    for part, columns in zip(sums, key_parts(problem), strict=True):
+        target, width = view(d_q[..., columns.start :]), part.shape[1]
+        launch_kernel(
+            query_gradients,
+            (places * problem.heads,),
+            part,
+            target,
+            *arguments,
+            len(columns),
+            width,
+            num_warps=width // 32,
+            enable_fp_fusion=True,
+        )
+
+
+@triton.jit
+def key_gradients(shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    stored, kv_heads, rows = reveal(counts[1]), reveal(counts[2]), tl.cast(reveal(counts[3]), tl.int64)
+    row = tl.program_id(0).to(tl.int64) * _SHARE_ROWS + tl.arange(0, _SHARE_ROWS)
+    columns = tl.arange(0, WIDTH)[None, :]
+    real = (row < rows)[:, None] & (columns < DIM)
+    total = tl.zeros([_SHARE_ROWS, WIDTH], tl.float32)
+    for share in range(reveal(counts[0])):
+        total += tl.load(shares + (share * rows + row)[:, None] * DIM + columns, real, 0.0)
+    key = row // kv_heads
+    tl.store(locate(gradient, key // stored, key % stored, row % kv_heads)[:, None] + columns, total, real)
+
+
+def add_shares(shares: Tensor, gradient: Tensor) -> None:
+    """Sums [shares, *gradient.shape] in order. Rows that no request owns come out dirty."""
+    _, stored, kv_heads, dim = gradient.shape
+    rows = gradient.numel() // dim
+    counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
+    launch_kernel(
+        key_gradients,
+        (triton.cdiv(rows, _SHARE_ROWS.value),),
+        shares,
+        view(gradient),
+        counts,
+        dim,
+        next_power_of_2(dim),
+        enable_fp_fusion=True,
+    )

@@ -1,0 +1,121 @@
+"""What one program of the backward kernel does: a block of keys against every query tile in its window."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
+from rapt.kernels.common.tiles import first_place, tile_at
+from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS
+
+TOKENS = gl.constexpr(BACKWARD_TOKENS)
+
+
+class Grid(NamedTuple):
+    """Counts are opaque. A *lane* is a KV head, or one share of its group; without offsets, of one request."""
+
+    batch: Any
+    window: Any
+    lanes: Any  # of all requests
+    request_lanes: Any
+    places: Any  # key blocks of one lane
+    closing: Any  # the last lanes, which go out together, first blocks first
+    shares: Any  # of one group
+    group: Any
+
+
+class Block(NamedTuple):
+    request: Any
+    kv_head: Any
+    share: Any
+    first_head: Any
+    heads: Any
+    key: Any
+    sequence: Any  # without the last tokens, if they see no key
+    first_token: Any  # that sees any key
+    first_place: Any  # of the request's query tiles
+    end_tile: Any
+    steps: Any
+    previous_end_tile: Any  # of the block before this one, which visits every earlier tile that this one does
+
+
+class Place(NamedTuple):
+    """Of a step's query tile."""
+
+    token: Any
+    head: Any
+
+
+@gluon.jit
+def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -> gl.tuple:
+    first = first_token(key, sequence, grid.window)
+    end = end_token(gl.minimum(key + KEYS, sequence.kv_len) - 1, sequence, grid.window)
+    any_pair = (key < sequence.kv_len) & (first < end)
+    return gl.where(any_pair, first // TOKENS, 0), gl.where(any_pair, gl.cdiv(end, TOKENS), 0)
+
+
+@gluon.jit
+def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr) -> Block:
+    """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal window the first blocks
+    take longest, so the closing lanes start those together, and leave short ones to level the end.
+    """
+    places, single = reveal(grid.places), reveal(grid.lanes) - reveal(grid.closing)
+    first_lane = gl.minimum(gl.program_id(0) // places, single)
+    width = gl.where(first_lane < single, 1, reveal(grid.closing))
+    within = gl.program_id(0) - first_lane * places
+    lane = first_lane + within % width
+    place = lane // reveal(grid.request_lanes) * places + within // width
+    lane %= reveal(grid.request_lanes)
+    request, block = tile_at(grid.batch, grid.batch.keys, place, KEYS)
+    sequence = load_sequences(grid.batch, request)
+    if WINDOWED:  # only then can it change anything, and under Triton 3.9 it costs registers
+        sequence = without_keyless_tail(sequence, grid.window)
+    first_tile, end_tile = _tiles(block * KEYS, sequence, grid, KEYS)
+    previous_end_tile = 0
+    if ORDERED:
+        # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
+        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), KEYS)
+        follows = (previous[0] == request) & (previous[1] == block - 1)
+        previous_end_tile = gl.where(follows, _tiles((block - 1) * KEYS, sequence, grid, KEYS)[1], 0)
+    shares, group = reveal(grid.shares), reveal(grid.group)
+    kv_head, share = lane // shares, lane % shares
+    # The first shares take a head more, if the group does not divide evenly.
+    fewest, extra = group // shares, group % shares
+    heads = fewest + (share < extra).to(gl.int32)
+    return Block(
+        request,
+        kv_head,
+        share,
+        kv_head * group + share * fewest + gl.minimum(share, extra),
+        heads,
+        block * KEYS,
+        sequence,
+        first_token(0, sequence, grid.window),
+        first_place(grid.batch.queries, request, TOKENS),
+        end_tile,
+        (end_tile - first_tile) * heads,
+        previous_end_tile,
+    )
+
+
+@gluon.jit
+def step_at(block: Block, step: gl.tensor) -> gl.tuple:
+    """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
+    tiles_done = step // block.heads
+    return block.end_tile - 1 - tiles_done, block.first_head + step - tiles_done * block.heads
+
+
+@gluon.jit
+def opening_place(block: Block) -> Place:
+    return Place((block.end_tile - 1) * TOKENS, block.first_head)
+
+
+@gluon.jit
+def next_place(block: Block, place: Place) -> Place:
+    """The order of `step_at`, without its division."""
+    last_head = place.head == block.first_head + block.heads - 1
+    token = gl.where(last_head, place.token - TOKENS, place.token)
+    return Place(token, gl.where(last_head, block.first_head, place.head + 1))

@@ -1,0 +1,1 @@
+"""Softmax, masking and accumulators that the Hopper attention kernels share."""

@@ -1,0 +1,193 @@
+"""A warpgroup's steps from a block of scores to its weights, which the forward kernels share.
+
+The softmax is optimistic. A row's *peak* is the maximum of its first block, and later blocks are weighed against that
+with no look at their own, which leaves little in a step but its exponentials. Two rare events need more:
+
+- A weight nears overflow. The block is done again, with a higher peak.
+- A weight *saturates* its row: the earlier keys' total would round away beside it. The product with V takes weights
+  rounded to 16 bits, so over the exact total, the output would miss that key's value by a rounding error. The backward
+  pass subtracts one from the other, and that error would swamp dQ and dK. So it is counted, and the output is divided
+  by the total with it. The LSE stays exact. A weight at the peak needs none of this, as it rounds to itself.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
+from rapt.kernels.common.results import tile_rows
+from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
+from rapt.kernels.gluon.packed_pairs import as_floats, paired
+from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
+from rapt.kernels.hopper.common.scoring import Scoring
+
+
+class Place(NamedTuple):
+    """Of a block of scores, for dropout."""
+
+    job: Any
+    block: Any
+    first_row: Any  # in the tile
+
+
+class Totals(NamedTuple):
+    """[rows, 4]: a sum for each of the threads that share a row's columns."""
+
+    exact: Any
+    rounding: Any  # what rounding added to the weights of blocks that saturate
+
+
+_BY_THREAD = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
+
+
+@gluon.constexpr_function
+def _headroom(dtype: gl.dtype) -> int:
+    """A score at the peak weighs 2 to minus this power: bf16 values fill fp32's range, and their sums must fit it."""
+    return 0 if dtype == gl.float16 else 20
+
+
+@gluon.constexpr_function
+def _ceiling(dtype: gl.dtype) -> float:
+    """Upper bound on a thread's sum of one block's weights."""
+    return 2.0**15 if dtype == gl.float16 else 2.0**10
+
+
+@gluon.jit
+def _saturation(totals: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """The weight beside which a row's total rounds away, given a lower bound on it. The peak's weight is another."""
+    return gl.maximum(totals, 2.0 ** -_headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
+
+
+@gluon.jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    sums = gl.sum(gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2]), 1), 2)
+    return gl.convert_layout(sums, _BY_THREAD, assert_trivial=True)
+
+
+@gluon.jit
+def no_totals() -> Totals:
+    return Totals(gl.zeros([64, 4], gl.float32, _BY_THREAD), gl.zeros([64, 4], gl.float32, _BY_THREAD))
+
+
+@gluon.jit
+def first_peak(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
+    top = _row_maxima(scores)
+    return softmax_step(scores, top, gl.full(top.shape, NO_KEY_YET, gl.float32, top.type.layout), scoring.unit)[2]
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor, peak: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """The weights, `paired`, and their [rows, 4] sums: each thread adds its own columns."""
+    no_top = gl.full(peak.shape, float("-inf"), gl.float32, peak.type.layout)
+    weights = gl.exp2(softmax_step(scores, no_top, peak, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
+    sums = _thread_sums(weights)
+    if scoring.dropout.seed is not None:
+        weights = _drop(weights, scoring.dropout, place, G)
+    return paired(weights, DTYPE), sums
+
+
+@gluon.jit
+def copied(weighed: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
+    """For weights made while the last ones were multiplied. Sharing their registers, ptxas would serialise that."""
+    return weighed[0] | hidden_zero(not_negative), weighed[1]
+
+
+@gluon.jit
+def no_weights(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, G.KEYS], gl.int32, LAYOUT).reshape([ROWS, G.KEYS // 2, 2]).split()[0]
+
+
+@gluon.jit
+def settle(
+    scores: gl.tensor,
+    weighed: gl.tuple,
+    out: gl.tensor,
+    peak: gl.tensor,
+    totals: Totals,
+    scoring: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """Counts a weighed block, after doing it again if it must. Returns the weights, `out`, the peak and the totals.
+
+    Each warp decides for itself, first by each thread's own total, which takes no shuffle. A row changes only if its
+    own sums are too large, which always sets off the tests, so its bits do not depend on the other rows.
+    """
+    SCORES: gl.constexpr = scores.type.layout
+    weights, sums = weighed
+    ceiling = gl.full(sums.shape, _ceiling(DTYPE), gl.float32, _BY_THREAD)
+    if any_in_warp_above(sums, gl.minimum(_saturation(totals.exact, DTYPE), ceiling)):
+        if any_in_warp_above(sums, ceiling):
+            overflows = gl.convert_layout(gl.max(sums, 1) > _ceiling(DTYPE), peak.type.layout, assert_trivial=True)
+            top = gl.where(overflows, _row_maxima(scores), float("-inf"))
+            out, peak, totals = _raise_peaks(scores, top, out, peak, totals, scoring)
+            weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
+        limit = _saturation(gl.sum(totals.exact, 1)[:, None], DTYPE)
+        if any_in_warp_above(sums, limit):
+            rounding = _thread_sums(as_floats(weights, DTYPE, SCORES)) - sums
+            totals = Totals(totals.exact, totals.rounding + gl.where(sums > limit, rounding, 0.0))
+    return weights, out, peak, Totals(totals.exact + sums, totals.rounding)
+
+
+@gluon.jit
+def weigh_carefully(
+    scores: gl.tensor,
+    out: gl.tensor,
+    peak: gl.tensor,
+    totals: Totals,
+    scoring: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """Like `weigh` and `settle`, but it looks at the maxima first, and so need not keep the scores."""
+    out, peak, totals = _raise_peaks(scores, _row_maxima(scores), out, peak, totals, scoring)
+    weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
+    return weights, out, peak, Totals(totals.exact + sums, totals.rounding)
+
+
+@gluon.jit
+def _raise_peaks(
+    scores: gl.tensor, top: gl.tensor, out: gl.tensor, peak: gl.tensor, totals: Totals, scoring: Scoring
+) -> gl.tuple:
+    """Raises the peaks that are below `top`, and brings the sums to their scale."""
+    decay, peak = softmax_step(scores, top, peak, scoring.unit)[1:]
+    out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None]
+    decay = gl.convert_layout(decay, gl.SliceLayout(1, _BY_THREAD), assert_trivial=True)[:, None]
+    return out, peak, Totals(totals.exact * decay, totals.rounding * decay)
+
+
+@gluon.jit
+def end_of_rows(peak: gl.tensor, totals: Totals, scoring: Scoring, DTYPE: gl.constexpr) -> gl.tuple:
+    """The factor that turns the rows' sums into their output, and their LSE."""
+    exact = gl.convert_layout(gl.sum(totals.exact, 1), peak.type.layout, assert_trivial=True)
+    rounded = gl.convert_layout(gl.sum(totals.exact + totals.rounding, 1), peak.type.layout, assert_trivial=True)
+    normaliser = softmax_end(peak, rounded, scoring.unit)[0]
+    lse = softmax_end(peak, exact * 2.0 ** _headroom(DTYPE), scoring.unit)[1]
+    if scoring.dropout.seed is not None:
+        normaliser *= scoring.dropout.gain
+    return normaliser, lse
+
+
+@gluon.jit
+def _row_maxima(scores: gl.tensor) -> gl.tensor:
+    """In two stages, since one would be a single chain of dependent instructions for each row."""
+    maxima = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 16, 16]), 1), 1)
+    return gl.convert_layout(maxima, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _drop(weights: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = weights.type.layout
+    job = place.job
+    in_tile = place.first_row + gl.arange(0, weights.shape[0], gl.SliceLayout(1, LAYOUT))
+    rows = tile_rows(job.row, in_tile, job.head, job.sequence, G)
+    keys = column_codes(dropout, job.request, place.block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
+    tokens = row_codes(dropout, job.request, rows.head, rows.token)
+    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)

@@ -1,0 +1,143 @@
+"""The `hopper` back end's attention pipeline."""
+
+from typing import NamedTuple
+
+from rapt.dispatch.impl import Pipeline, Rule, Tiles
+from rapt.dispatch.rules import tma_kernel_rules
+from rapt.kernels.common.places import has_kv_offsets
+from rapt.kernels.common.tiling import Tiling, WorkLists, mean_keys, most_tiles
+from rapt.kernels.hopper.common.widths import key_width, value_slices
+from rapt.kernels.passes import split_kv
+from rapt.kernels.passes.work_lists import persistent_order
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Operands, Problem
+
+
+class Buffers(NamedTuple):
+    q_buffers: int
+    k_buffers: int
+    v_buffers: int
+
+
+class ShortShape(NamedTuple):
+    most_mean_keys: int  # of a sequence
+    keys: int  # of a block
+    buffers: Buffers
+    speed: float  # on an H200, over what `crossover` would expect from the scores alone
+    packed: bool = False  # whether it is known to pay in a varlen call too
+
+
+# By the padded head dim of the keys: the keys of a block, and buffers of such blocks that together fill shared memory.
+_KEYS = {64: 128, 128: 128, 192: 128, 256: 64, 512: 32}
+_BUFFERS = {
+    64: Buffers(3, 3, 4),
+    128: Buffers(3, 2, 2),
+    192: Buffers(1, 2, 2),
+    256: Buffers(1, 2, 3),
+    512: Buffers(1, 2, 2),
+}
+# Smaller blocks pad short sequences less. Wide heads also gain more query buffers, without which the tensor cores
+# idle between tiles. One buffer of values will not do: a consumer clears the next block's edge while it holds the last.
+SHORT_SHAPES = {
+    128: ShortShape(96, 32, Buffers(3, 3, 4), 1.1),
+    192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4, packed=True),
+    256: ShortShape(512, 32, Buffers(2, 3, 3), 1.05),
+}
+_BIAS_BUFFERS = 2
+_BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
+# Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
+_RING_BARRIERS = 7
+ROWS = 128
+
+
+RULES = (
+    *tma_kernel_rules(widest=512),
+    Rule(
+        lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
+        "takes invariant=True only up to head dim 256",
+    ),
+    Rule(
+        lambda problem, _: not problem.has_bias or key_width(problem) in _BUFFERS_BESIDE_BIAS,
+        "has no room for a bias at head dims {problem.dim} and {problem.v_dim}",
+    ),
+    Rule(
+        lambda problem, _: problem.bias_aligned,
+        "needs a bias of q's dtype, with a contiguous row for each query, aligned to 16 bytes",
+    ),
+)
+
+PREFERENCES = (
+    Rule(
+        lambda problem, _: problem.invariant or problem.longest_query > 1 or problem.ragged_q or problem.group > 16,
+        "starts up more slowly than the portable kernel, which reads as fast when each request has one token",
+    ),
+    Rule(
+        lambda problem, _: not problem.has_bias or problem.group == 1 or problem.longest_query >= 64,
+        "would read the keys anew for each head of a group, since there is a bias",
+    ),
+)
+
+
+def _as_tiled(problem: Problem) -> Problem:
+    """TMA brings a bias as boxes of one head's tokens, so each query head then has tiles of its own."""
+    return problem._replace(kv_heads=problem.heads) if problem.has_bias else problem
+
+
+def keys_of_a_block(problem: Problem) -> int:
+    return _KEYS[key_width(problem)]
+
+
+def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
+    """Other ways to share out the same memory."""
+    queries, keys, values = stages = (_BUFFERS_BESIDE_BIAS if problem.has_bias else _BUFFERS)[key_width(problem)]
+    others = [(queries, values, keys)]
+    if queries > 1 and not problem.has_bias:
+        others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
+    if problem.page_size and key_width(problem) == 128:
+        stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
+    barriers = _RING_BARRIERS - _BIAS_BUFFERS * problem.has_bias
+    return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
+
+
+def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
+    """For several tiles a worker. Not over a cache, whose steps share one kernel; a bias has buffers of its own."""
+    short = SHORT_SHAPES.get(key_width(problem))
+    if short is None or problem.has_bias:
+        return None
+    is_served = short.packed if has_kv_offsets(problem) else not problem.has_device_lengths
+    if not is_served or mean_keys(problem) > short.most_mean_keys:
+        return None
+    return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
+
+
+def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.Config:
+    keys = keys_of_a_block(problem)
+    if short := short_shape(problem, hardware):
+        keys, buffers = short.keys, short.buffers
+    problem = _as_tiled(problem)
+    workers = max(hardware.processors // value_slices(problem), 1)
+    tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
+    order = None if split_kv.needs_plan(problem, tiling) else persistent_order(problem, tiling)
+    return split_kv.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
+
+
+def configure(problem: Problem, hardware: Hardware) -> split_kv.Config:
+    return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
+
+
+def _launch(problem: Problem, config: split_kv.Config, lists: WorkLists | None, operands: Operands) -> None:
+    from rapt.kernels.hopper.forward import kernel
+
+    split_kv.launch(kernel.launch, _as_tiled(problem), config, lists, operands)
+
+
+FORWARD = Pipeline(
+    "hopper.forward",
+    RULES,
+    configure,
+    lambda problem, *rest: split_kv.lay_out(_as_tiled(problem), *rest),
+    lambda problem, *rest: split_kv.schedule(_as_tiled(problem), *rest),
+    _launch,
+    PREFERENCES,
+    Tiles(_choices, configure_buffers),
+)

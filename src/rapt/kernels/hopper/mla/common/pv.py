@@ -1,0 +1,70 @@
+"""The steps of the two warpgroups that multiply the weights by the values, each for half of the columns."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from rapt.kernels.common.results import Rows, store_partial
+from rapt.kernels.common.tile_scheduler import Partials
+from rapt.kernels.gluon.pipeline import buffer, release, wait_full
+from rapt.kernels.gluon.ptx import aligned_rows
+from rapt.kernels.gluon.smem_views import columns_of
+from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
+from rapt.kernels.hopper.mla.common.buffers import ROWS, V_DIM, Buffers
+from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
+
+
+@gluon.constexpr_function
+def _runs_layout(run: int) -> gl.DistributedLinearLayout:
+    """Like an accumulator's, in which a thread has runs of 2 columns, but with runs of 4 or 8."""
+    lanes = {4: [8, 4], 8: [8, 16]}[run]
+    columns = [1 << bit for bit in range(8) if 1 << bit not in lanes]
+    registers = [[0, column] for column in columns] + [[8, 0]]
+    threads = [[0, column] for column in lanes] + [[1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, 256])
+
+
+_COLUMNS = gl.constexpr(V_DIM // 2)
+# In two instructions, since ptxas refuses one that needs more registers than a thread has at the kernel's entry.
+_SUMS = gl.constexpr(accumulator_layout(_COLUMNS.value // 2))
+_RUNS = gl.constexpr(_runs_layout(8))
+SUMMED_ROW = gl.constexpr(gl.SliceLayout(1, _SUMS.value))
+STORED_ROW = gl.constexpr(gl.SliceLayout(1, _RUNS.value))
+
+
+@gluon.jit
+def sum_blocks(
+    buffers: Buffers, job: gl.tensor, count: gl.tensor, first_block: gl.tensor, end_block: gl.tensor, HALF: gl.constexpr
+) -> gl.tuple:
+    """Returns a job's result, and the count of blocks after it."""
+    out = gl.zeros([ROWS, _COLUMNS], gl.float32, _SUMS)
+    for _ in range(first_block, end_block):
+        wait_full(buffers.keys[0], count)
+        wait_full(buffers.weights, count)
+        out = rescale(out, buffer(buffers.decays, count).load(SUMMED_ROW))
+        values = columns_of(buffers.keys[0], count, HALF, _COLUMNS)
+        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(buffers.weights, count), values, out, is_async=True)])
+        thread_barrier()
+        release(buffers.keys[0], count)
+        release(buffers.weights, count)
+        count += 1
+
+    wait_full(buffers.factors, job)
+    out = out * buffer(buffers.factors, job).load(SUMMED_ROW)[:, None]
+    thread_barrier()
+    release(buffers.factors, job)
+    return out, count
+
+
+@gluon.jit
+def store_half(starts: gl.tensor, real: gl.tensor, out: gl.tensor, HALF: gl.constexpr) -> None:
+    """No shared memory is left to stage it, so two rounds of shuffles give each thread 16 bytes to store."""
+    out = gl.convert_layout(gl.convert_layout(out.to(starts.dtype.element_ty), _runs_layout(4)), _RUNS)
+    columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _RUNS))
+    gl.store(aligned_rows(starts) + columns[None, :], out, real[:, None])
+
+
+@gluon.jit
+def store_partial_half(partials: Partials, slot: gl.tensor, rows: Rows, out: gl.tensor, HALF: gl.constexpr) -> None:
+    columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _SUMS))
+    store_partial(partials, slot, rows, columns, out, V_DIM)

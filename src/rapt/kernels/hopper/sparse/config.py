@@ -1,0 +1,31 @@
+"""The `hopper` back end's pipeline for sparse attention."""
+
+from rapt.dispatch.impl import Pipeline, Rule
+from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, POSITIVE_SCALE
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
+from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.hopper.mla.common.config import RELAY_DIMS, RELAY_KEYS, RELAY_ROWS, RELAY_STAGES
+from rapt.kernels.passes import sparse_split
+from rapt.problem.hardware import Hardware
+from rapt.problem.sparse import SparseOperands, SparseProblem
+
+RULES = (
+    *EVERY_HOPPER_KERNEL,
+    RELAY_DIMS,
+    POSITIVE_SCALE,
+    Rule(lambda problem, _: problem.aligned, "needs q, kv, extra_kv and out with contiguous rows aligned to 16 bytes"),
+)
+
+
+def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
+    sweep = Sweep(RELAY_ROWS, RELAY_KEYS, warps=4, stages=RELAY_STAGES, registers=128)
+    return sparse_split.tile(problem, hardware, sweep)
+
+
+def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
+    from rapt.kernels.hopper.sparse import kernel
+
+    sparse_split.launch(kernel.launch, problem, tiling, split, operands)
+
+
+FORWARD = Pipeline("hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch)

@@ -1,0 +1,112 @@
+"""Whole-K prefetch on Hopper: a kernel of 64-row tiles that starts quickly, for small calls and short sequences."""
+
+from typing import NamedTuple
+
+from rapt.dispatch.impl import Pipeline, Rule, Tiles
+from rapt.dispatch.rules import NO_BIAS, NOT_DECODE, tma_kernel_rules
+from rapt.kernels.common.places import has_q_offsets, place_count
+from rapt.kernels.common.tiling import WHOLE_K_ROWS, Tiling, most_tiles
+from rapt.kernels.hopper.common.widths import whole_width
+from rapt.kernels.hopper.forward import config as hopper
+from rapt.kernels.hopper.whole_k import heuristics
+from rapt.kernels.hopper.whole_k.heuristics import SHORT_TILES
+from rapt.kernels.passes import split_kv
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Operands, Problem
+
+
+def whole_k_grid(problem: Problem) -> tuple[int, int, int]:
+    """KV heads, batch entries, and the places of an entry, for the Hopper whole-K kernel."""
+    entries, requests = (1, problem.batch) if has_q_offsets(problem) else (problem.batch, 1)
+    places = place_count(requests, problem.q_rows * problem.group, has_q_offsets(problem), WHOLE_K_ROWS)
+    return problem.kv_heads, entries, places
+
+
+_MOST_ON_AN_AXIS = 65_535  # of a grid's second and third
+_REGISTERS_OF_FOUR, _REGISTERS_OF_THREE = 128, 168  # a thread's, with so many programs on an SM
+
+
+class Tile(NamedTuple):
+    lookahead: int  # blocks of keys that are on their way while one is multiplied
+
+
+class Tuning(NamedTuple):
+    lookahead: int
+    crowded: bool  # tiles wait for room on an SM, so each takes less of it
+    registers: int | None = None  # a thread's limit
+
+
+class Config(NamedTuple):
+    tiling: Tiling
+    tuning: Tuning
+    general: Tiling  # `hopper.forward`'s, which may take a smaller call in the same workspace
+
+
+_TILES = [Tile(2), Tile(1), Tile(0)]
+
+
+def _is_crowded(problem: Problem, hardware: Hardware) -> bool:
+    """Not if the tiles are few and long, since the call then lasts as long as one of them."""
+    even = heuristics.evened(problem)
+    is_long = split_kv.keys_of_a_tile(even, SHORT_TILES) >= 2 * most_tiles(even, SHORT_TILES)
+    return not heuristics.all_tiles_run_at_once(even, hardware) and not is_long
+
+
+def _has_tall_diagonals(even: Problem) -> bool:
+    """Whether each head has several causal tiles of 64 tokens. A last block of 32 keys would be half masked rows."""
+    return even.group == 1 and even.window.right == 0 and even.window.left is None and even.kv_rows >= 2 * WHOLE_K_ROWS
+
+
+def _crowded_shape(problem: Problem, tile: Tile) -> tuple[int, Tuning]:
+    """The keys of a block, and the rest."""
+    width, keys, lookahead = whole_width(problem), heuristics.short_block(problem), min(tile.lookahead, 1)
+    if width > 128 or problem.dropout_p or problem.softcap:  # a limit on registers would make these spill
+        return keys, Tuning(lookahead, crowded=True)
+    if width == 128 and _has_tall_diagonals(heuristics.evened(problem)):
+        return WHOLE_K_ROWS, Tuning(0, crowded=True, registers=_REGISTERS_OF_THREE)
+    return keys, Tuning(lookahead, crowded=True, registers=_REGISTERS_OF_FOUR)
+
+
+def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
+    """Long blocks are quicker for one program. Short ones make room for others, whose work hides its start-up."""
+    width, is_alone = whole_width(problem), most_tiles(problem, SHORT_TILES) <= hardware.processors
+    if _is_crowded(problem, hardware):
+        keys, tuning = _crowded_shape(problem, tile)
+    else:
+        keys, tuning = 128 if width == 64 or (width == 128 and is_alone) else 64, Tuning(tile.lookahead, crowded=False)
+    tiling = Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True)
+    return Config(tiling, tuning, hopper.configure(problem, hardware).tiling)
+
+
+def _launch(problem: Problem, config: Config, scratch: None, operands: Operands) -> None:
+    from rapt.kernels.hopper.whole_k import kernel
+
+    kernel.launch(problem, config.tiling, *config.tuning, operands)
+
+
+def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
+    return max(whole_k_grid(problem)[1:]) <= _MOST_ON_AN_AXIS
+
+
+RULES = (
+    *tma_kernel_rules(widest=heuristics.WIDEST),
+    NO_BIAS,
+    Rule(lambda problem, _: not problem.page_size, "takes no paged cache"),
+    Rule(_fits_a_grid, f"takes at most {_MOST_ON_AN_AXIS} batch entries, and as many tiles a head in each"),
+)
+PREFERENCES = (
+    NOT_DECODE,
+    Rule(heuristics.is_light, "is for small calls and short sequences, where a quick start outweighs taller tiles"),
+    Rule(heuristics.splitting_never_pays, "cannot split keys, and these are so many that it pays"),
+)
+
+FORWARD = Pipeline(
+    "hopper.whole_k",
+    RULES,
+    lambda problem, hardware: _configure_tile(problem, hardware, _TILES[0]),
+    lambda problem, config, workspace: split_kv.take_spare(problem, config.general, workspace),
+    lambda *_: None,
+    _launch,
+    PREFERENCES,
+    Tiles(lambda *_: _TILES, _configure_tile),
+)

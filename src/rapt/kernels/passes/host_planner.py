@@ -1,0 +1,165 @@
+"""The device planner in plain Python, with identical results: for the command line, and to check the kernel. Private.
+
+`planner.py` describes the algorithm and `units.py` its terms.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from rapt.kernels.common.tiling import OCTAVE_BITS, SEGMENT_KEYS, Tiling, reach
+from rapt.kernels.passes.work_lists import CHUNK, LEAST_SHARE, STREAM_SLACK
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.spec import Problem
+
+_STEP = 16
+_MOST_SORTED_STEPS = 2**31 // CHUNK - 1
+
+
+class Item(NamedTuple):
+    request: int
+    head: int
+    tile: int
+    first_block: int
+    end_block: int
+    is_split: bool
+    is_stream: bool  # the request's only tile for this head
+    cost: int  # its blocks and the tile's overhead
+
+
+class _Request:
+    """A request as equal units of work."""
+
+    def __init__(self, problem: Problem, tiling: Tiling, number: int, q_len: int, kv_len: int) -> None:
+        self.problem, self.tiling, self.number, self.q_len, self.kv_len = problem, tiling, number, q_len, kv_len
+        self.tiles = ceil_div(q_len * problem.group, tiling.rows)
+        self.is_stream = self.tiles == 1
+        self.dealt = 0
+        if self.is_stream:
+            self.units, self.steps = problem.kv_heads, len(self._blocks(0)) + tiling.overhead
+            return
+        pair = len(self._blocks(0)) + len(self._blocks(max(self.tiles - 1, 0)))
+        if problem.window.left is not None:
+            pair = max(pair, 2 * len(self._blocks(self.tiles // 2)))
+        self.units, self.steps = ceil_div(self.tiles * problem.kv_heads, 2), pair + 2 * tiling.overhead
+
+    def _blocks(self, tile: int) -> range:
+        window, group, rows, keys = self.problem.window, self.problem.group, self.tiling.rows, self.tiling.keys
+        shift = 0 if window.top_left else self.kv_len - self.q_len
+        first, last = tile * rows // group, min(((tile + 1) * rows - 1) // group, self.q_len - 1)
+        first_block = max(first + shift - reach(window.left), 0) // keys
+        end_key = min(last + shift + reach(window.right) + 1, self.kv_len)
+        return range(first_block, max(ceil_div(end_key, keys), first_block + 1))
+
+    def _members(self, unit: int) -> list[tuple[int, int]]:
+        """The head and tile of each of a unit's tiles. An odd count of tiles is paired across two heads."""
+        if self.is_stream:
+            return [(unit, 0)]
+        heads = 1 + self.tiles % 2
+        span = heads * self.tiles
+        group, place = divmod(unit, span // 2)
+        mirror = min(span, self.tiles * self.problem.kv_heads - group * span) - 1 - place
+        members = (place,) if mirror == place else (place, mirror)
+        return [(group * heads + member // self.tiles, self.tiles - 1 - member % self.tiles) for member in members]
+
+    def items(self, unit: int, from_step: int, to_step: int) -> Iterator[Item]:
+        """The work between two of a unit's steps."""
+        for second, (head, tile) in enumerate(self._members(unit)):
+            blocks = self._blocks(tile)
+            seam = self.steps - len(blocks if second else self._blocks(self.tiles - 1 - tile))
+            lead, last = seam if second else self.tiling.overhead, self.steps if second or self.is_stream else seam
+            start = self._cut(from_step, lead, last, blocks)
+            stop = self._cut(to_step, lead, last, blocks)
+            if start < stop:
+                is_split, cost = stop - start < len(blocks), stop - start + self.tiling.overhead
+                yield Item(self.number, head, tile, start, stop, is_split, self.is_stream, cost)
+
+    def _cut(self, step: int, lead: int, last: int, blocks: range) -> int:
+        if step <= 0 or step >= last:
+            return blocks.start if step <= 0 else blocks.stop
+        block = min(blocks.start + max(step - lead, 0), blocks.stop)
+        if not self.problem.invariant:
+            return block
+        shortest = SEGMENT_KEYS // self.tiling.keys
+        length = shortest << max((block // shortest).bit_length() - 1 - OCTAVE_BITS, 0)
+        edge = block - block % length
+        below, above = max(edge, blocks.start), min(edge + length, blocks.stop)
+        return below if block - below < above - block else above
+
+
+class _Budget(NamedTuple):
+    """As the kernel's `Budget`."""
+
+    stream_step: int
+    dealt_step: int
+    mean: int
+    slack: int
+    dealable: int
+    any_streams: bool
+    mixed: bool
+
+    def step_cost(self, request: _Request) -> int:
+        return self.stream_step if request.is_stream else _STEP
+
+
+def plan_on_host(problem: Problem, tiling: Tiling, q_lens: Sequence[int], kv_lens: Sequence[int]) -> list[list[Item]]:
+    """Each worker's items, in the order in which it runs them. The lengths must fit the problem's storage."""
+    lengths = enumerate(zip(q_lens, kv_lens, strict=True))
+    requests = [_Request(problem, tiling, number, q_len, kv_len) for number, (q_len, kv_len) in lengths]
+    budget = _budget(requests, tiling)
+    lists: list[list[Item]] = [[] for _ in range(tiling.workers)]
+    room = [budget.mean] * tiling.workers
+    for first in range(0, len(requests), CHUNK):
+        chunk = requests[first : first + CHUNK]
+        for place, request in enumerate(_deal(chunk, budget, tiling.workers, alone=len(requests) <= CHUNK)):
+            lists[place % tiling.workers] += request.items(request.dealt, 0, request.steps)
+            room[place % tiling.workers] -= request.steps * budget.dealt_step
+            request.dealt += 1
+
+    for worker, (items, poured) in enumerate(zip(lists, _pour(requests, budget, room), strict=True)):
+        at = worker % (len(items) + 1) if budget.any_streams else len(items)
+        items[at:at] = poured
+    return lists
+
+
+def _budget(requests: list[_Request], tiling: Tiling) -> _Budget:
+    streamed = sum(request.units * request.steps for request in requests if request.is_stream)
+    shared = sum(request.units * request.steps for request in requests if not request.is_stream)
+    least, most = tiling.stream_costs
+    stream_step = max(most - _STEP * shared // max(streamed, 1), least)
+    step = _STEP if shared else stream_step
+    mean_steps = max(ceil_div(streamed * stream_step + shared * _STEP, tiling.workers * step), LEAST_SHARE)
+    mean = mean_steps * step
+    slack = tiling.overhead + 1 + mean_steps * (1 if shared else STREAM_SLACK) // 128
+    longest = max((request.steps for request in requests if request.units), default=0)
+    one_round = sum(request.units for request in requests) <= tiling.workers and longest <= mean_steps + slack
+    dealable = min((mean_steps if one_round else mean_steps // 2) + slack, _MOST_SORTED_STEPS)
+    return _Budget(stream_step, step, mean, slack, dealable, streamed > 0, streamed > 0 and shared > 0)
+
+
+def _deal(chunk: list[_Request], budget: _Budget, workers: int, alone: bool) -> list[_Request]:
+    """The request at each place that goes round the workers. `alone` says that there is no other chunk."""
+    fit = [each for each in chunk if each.steps <= budget.dealable and not (budget.mixed and each.is_stream)]
+    places = [request for request in sorted(fit, key=lambda each: -each.steps) for _ in range(request.units)]
+    own_share = sum(request.steps * budget.step_cost(request) * request.units for request in chunk) // workers
+    limit = (budget.mean if alone else own_share) // budget.dealt_step
+    spare = budget.slack if alone and len(places) == sum(request.units for request in chunk) else 0
+    loads = list(accumulate(request.steps for request in places[::workers]))  # the first worker's, round by round
+    return places if max(loads, default=0) <= limit + spare else places[: bisect_right(loads, limit) * workers]
+
+
+def _pour(requests: list[_Request], budget: _Budget, room: list[int]) -> Iterator[list[Item]]:
+    """Each worker's span of the units that were not dealt."""
+    costs = ((request.units - request.dealt) * request.steps * budget.step_cost(request) for request in requests)
+    origins = list(accumulate(costs, initial=0))
+    for size, stop in zip(room, accumulate(room), strict=True):
+        start, items = stop - size, list[Item]()
+        for index in range(max(bisect_right(origins, start) - 1, 0), min(bisect_right(origins, stop), len(requests))):
+            request, origin = requests[index], origins[index]
+            from_step = max(start - origin, 0) // budget.step_cost(request)
+            to_step = (min(stop, origins[index + 1]) - origin) // budget.step_cost(request)
+            for unit in range(from_step // request.steps, ceil_div(to_step, request.steps)):
+                passed = unit * request.steps
+                items += request.items(request.dealt + unit, from_step - passed, to_step - passed)
+        yield items

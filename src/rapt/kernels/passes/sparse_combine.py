@@ -1,0 +1,89 @@
+"""Merges the tokens that a sparse kernel of either family split, and counts their sinks."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import constants, reveal
+from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.results import Rows, conclude, store_output
+from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
+from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, sparse_record
+from rapt.kernels.common.sparse_scheduler import Shares, shares_record
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
+from rapt.kernels.common.tile_scheduler import NONE, partial_rows
+from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.runtime.launch import launch_kernel
+
+# A step reads this many parts of a few heads at once, since each step is a trip to memory.
+_PARTS = tl.constexpr(8)
+_STEP_ELEMENTS = 8192
+_REGISTERS = 128  # so that a processor holds its four programs at once
+
+
+class Shape(NamedTuple):
+    """Compile-time constants."""
+
+    HEADS: Any
+    V_DIM: Any
+    COLUMNS: Any
+    WORKERS: Any  # a bound
+    CHAINED: Any
+
+
+@triton.jit
+def sparse_finish(call: SparseCall, shares: Shares, S: Shape) -> None:
+    wait_for_previous_kernel(S)
+    let_next_kernel_start(S)
+    workers, worker = reveal(shares.workers), tl.arange(0, S.WORKERS)
+    left = tl.load(shares.slot_tokens + worker, worker < workers, NONE)
+    continued = tl.load(shares.slot_tokens + workers + worker, worker < workers, NONE)
+    # A token that is split was left unfinished by just one worker.
+    leaves = (left != NONE).to(tl.int32)
+    number = tl.where(left != NONE, tl.cumsum(leaves, 0) - 1, NONE)
+    tiles = tl.cdiv(reveal(call.heads), S.HEADS)
+    for item in range(tl.program_id(0), tl.sum(leaves) * tiles, tl.num_programs(0)):
+        chosen = number == item // tiles
+        first, token = tl.max(tl.where(chosen, worker, 0)), tl.max(tl.where(chosen, left, 0))
+        last = tl.max(tl.where(continued == token, worker, first))
+        _merge(call, shares, head_rows(call, token, item % tiles * S.HEADS + tl.arange(0, S.HEADS)), first, last, S)
+
+
+@triton.jit
+def _merge(call: SparseCall, shares: Shares, rows: Rows, first: tl.tensor, last: tl.tensor, S: tl.constexpr) -> None:
+    partials, columns = shares.partials, tl.arange(0, S.COLUMNS)
+    out = tl.zeros([S.HEADS, S.COLUMNS], tl.float32)
+    peak, total = tl.full([S.HEADS], NO_KEY_YET, tl.float32), tl.zeros([S.HEADS], tl.float32)
+    for lowest in range(first, last + 1, _PARTS):
+        worker = lowest + tl.arange(0, _PARTS)
+        slot = tl.where(worker == first, worker, reveal(shares.workers) + worker)
+        # A worker between the first and the last may have got no block.
+        held = (tl.load(shares.slot_tokens + slot, worker <= last, NONE) == rows.token)[None, :]
+        at = partial_rows(partials, slot[None, :], rows.head[:, None])
+        lses = tl.load(partials.lse + at, held, float("-inf"))
+        stored = held[:, :, None] & (columns < S.V_DIM)[None, None, :]
+        parts = tl.load(partials.out + at[:, :, None] * S.V_DIM + columns[None, None, :], stored, 0.0)
+        exponents, decay, peak = softmax_step(lses, tl.max(lses, 1), peak, None)
+        weights = tl.exp2(exponents)
+        out = fma(out, decay[:, None], tl.sum(parts * weights[:, :, None], 1))
+        total = fma(total, decay, tl.sum(weights, 1))
+    normaliser, lse = softmax_end(peak, total, None)
+    share = conclude(call.results, 0, all_tokens(), rows, lse)
+    store_output(call.results, 0, all_tokens(), rows, columns, out * normaliser[:, None] * share, S.V_DIM)
+
+
+def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
+    columns = next_power_of_2(problem.v_dim)
+    heads = min(_STEP_ELEMENTS // (_PARTS.value * columns), 16)
+    launch_kernel(
+        sparse_finish,
+        (tiling.mergers,),
+        sparse_record(problem, operands),
+        shares_record(problem, tiling, split),
+        constants(Shape, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained),
+        num_warps=4,
+        num_stages=1,
+        **launch_options(tiling.chained, None if tiling.sweep.registers is None else _REGISTERS),
+    )

@@ -1,0 +1,48 @@
+"""What the kernel families' sparse pipelines share: the workers, their scratch, and the merge of split tokens."""
+
+from collections.abc import Callable
+
+import torch
+
+from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, share_out
+from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.passes.split_kv import can_chain
+from rapt.problem.hardware import Hardware
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.runtime.workspace import Workspace
+
+_MERGERS_PER_PROCESSOR = 4
+
+
+def tile(problem: SparseProblem, hardware: Hardware, sweep: Sweep, resident: int = 1) -> SparseTiling:
+    """`resident` is the number of programs that a processor holds at once."""
+    programs = hardware.processors * resident
+    mergers = hardware.processors * (_MERGERS_PER_PROCESSOR if hardware.is_gpu else 1)
+    return SparseTiling(sweep, *share_out(problem, sweep, programs), can_chain(hardware), programs, mergers)
+
+
+def lay_out(problem: SparseProblem, tiling: SparseTiling, workspace: Workspace) -> SplitResults:
+    slots = 2 * tiling.workers if tiling.splits else 0
+    return SplitResults(
+        workspace.take("slot_tokens", (slots,), torch.int32),
+        workspace.take("partial_out", (slots, problem.heads, problem.v_dim), torch.float32),
+        workspace.take("partial_lse", (slots, problem.heads), torch.float32),
+    )
+
+
+def no_schedule(*arguments: object) -> None:
+    """Each worker finds its own stretch."""
+
+
+def launch(
+    attend: Callable[..., None],
+    problem: SparseProblem,
+    tiling: SparseTiling,
+    split: SplitResults,
+    operands: SparseOperands,
+) -> None:
+    from rapt.kernels.passes import sparse_combine
+
+    attend(problem, tiling, split, operands)
+    if tiling.splits:
+        sparse_combine.launch(problem, tiling, split, operands)

@@ -1,0 +1,91 @@
+"""What the kernel families' forward pipelines share: when to plan, and the chain of plan, attention and finish.
+
+Kernel modules import Triton, so they are imported only to launch.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
+from rapt.kernels.passes.work_lists import lay_out_lists
+from rapt.problem.hardware import Hardware
+from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.runtime.workspace import Workspace, measure
+
+# Planning and merging take about as long as a worker needs for this many keys.
+_PLANNING_KEYS = 1536
+
+
+class Config(NamedTuple):
+    tiling: Tiling
+    tuning: Any  # the kernel's own
+    order: DenseOrder | None  # None if the planner makes the work lists
+
+
+def needs_plan(problem: Problem, tiling: Tiling) -> bool:
+    return problem.has_device_lengths or splitting_pays(problem, tiling)
+
+
+def keys_of_a_tile(problem: Problem, tiling: Tiling) -> int:
+    """At most."""
+    return min(problem.kv_rows, reach(problem.window.left) + reach(problem.window.right) + tiling.rows)
+
+
+def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
+    """It does where few tiles read many keys."""
+    tiles = most_tiles(problem, tiling)
+    idle = -tiles % tiling.workers  # workers, in the last round
+    return 4 * idle > tiles and idle * keys_of_a_tile(problem, tiling) > _PLANNING_KEYS * tiling.workers
+
+
+def can_chain(hardware: Hardware) -> bool:
+    return hardware.capability >= 90
+
+
+def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists | None:
+    if config.order is None:
+        return lay_out_lists(problem, config.tiling, workspace)
+    take_spare(problem, config.tiling, workspace)
+    return None
+
+
+def take_spare(problem: Problem, tiling: Tiling, workspace: Workspace) -> None:
+    """A workspace sized for a call without work lists must serve the smaller ones, which may need them."""
+    if spare := _bytes_of_smaller_batches(problem, tiling):
+        workspace.take("spare", (spare,), torch.uint8)
+
+
+@lru_cache(maxsize=4096)
+def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
+    if problem.has_device_lengths:
+        return measure(partial(lay_out_lists, problem, tiling))
+    # No batch with four tiles for each worker is split.
+    most = min(problem.batch, 4 * tiling.workers // max(most_tiles(problem._replace(batch=1), tiling), 1))
+    for batch in range(most, 0, -1):
+        if splitting_pays(smaller := problem._replace(batch=batch), tiling):
+            return measure(partial(lay_out_lists, smaller, tiling))
+    return 0
+
+
+def schedule(problem: Problem, config: Config, lists: WorkLists | None, lengths: Lengths) -> None:
+    if lists is not None:
+        from rapt.kernels.passes import planner
+
+        planner.launch(problem, config.tiling, lists, lengths)
+
+
+def launch(
+    attend: Callable[..., None], problem: Problem, config: Config, lists: WorkLists | None, operands: Operands
+) -> None:
+    from rapt.kernels.common.tile_scheduler import dense_work, planned_work
+    from rapt.kernels.passes import combine
+
+    tiling, tuning, order = config
+    if lists is not None:
+        attend(problem, tiling, tuning, operands, planned_work(problem, lists), tiling.workers)
+        combine.launch(problem, tiling, lists, operands)
+    elif order is not None:
+        attend(problem, tiling, tuning, operands, dense_work(problem, tiling, order), order.workers)

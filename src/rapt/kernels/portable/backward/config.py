@@ -1,0 +1,132 @@
+"""The `portable` back end's backward pipeline. Each gradient has one writer, so it is always deterministic."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.dispatch.impl import Pipeline
+from rapt.kernels.common.tiling import Sweep, head_chunks
+from rapt.kernels.portable.architectures import architecture, register_limit
+from rapt.kernels.portable.forward.config import RULES
+from rapt.kernels.portable.sweeps import bias_blocks
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.hardware import KIB, Hardware
+from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.runtime.workspace import Workspace
+
+_SLICE_COLUMNS = 128
+_BIAS_PROGRAMS_PER_PROCESSOR = 2
+
+
+class Config(NamedTuple):
+    keys: Sweep
+    queries: Sweep
+    bias: Sweep
+    bias_parts: int  # 0 if its sums are not split
+
+
+class Scratch(NamedTuple):
+    stats: Tensor
+    bias_partials: Tensor | None
+
+
+class _Blocking(NamedTuple):
+    held: int  # the keys or rows whose gradient a program sums
+    visited: int  # the rows or keys that it takes at a time
+    warps: int
+    stages: int
+
+
+def _width(dim: int) -> int:
+    return sum(head_chunks(dim))
+
+
+def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[_Blocking]:
+    """For whole rows on chip, best first. `summed_width` is that of a program's fp32 sums, which fill its registers."""
+    if problem.dtype == torch.float32:  # its products compile to unrolled scalar code, which steps keep short
+        return []
+    width = _width(problem.dim) + _width(problem.v_dim)
+    options = problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p
+    plain = not options and problem.q_aligned and problem.kv_aligned and problem.grads_aligned
+    most_warps = 4 if hardware.is_amd else 8  # 256 threads
+    shapes = []
+    if architecture(hardware).reads_shared and summed_width <= 320 and width <= 512:
+        shapes.append((128, 64 if plain and summed_width <= 128 else 32, 8))
+    if summed_width <= 256 and width <= 384:
+        shapes.append((64, 64 if plain and summed_width <= 64 else 32, 4))
+    if summed_width <= 512:
+        shapes.append((32, 32, most_warps))
+    shapes.append((16, 32, most_warps))
+    stages = (2, 1) if hardware.is_amd else (3, 2)
+    return [_Blocking(*shape, count) for shape in shapes for count in stages]
+
+
+def _shared_bytes(problem: Problem, hardware: Hardware, blocking: _Blocking) -> int:
+    """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
+    held, visited, _, stages = blocking
+    row_bytes = (_width(problem.dim) + _width(problem.v_dim)) * problem.dtype.itemsize
+    # On AMD, the held rows only pass through on their way to registers.
+    rows = max(held, stages * visited) if hardware.is_amd else held + stages * visited
+    return rows * row_bytes + held * visited * 8 + 2 * KIB
+
+
+def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> Sweep:
+    """Fits any head in little shared memory, at the price of computing the scores once for each slice."""
+    slices = ceil_div(summed_dim, _SLICE_COLUMNS)
+    if problem.dtype == torch.float32:
+        return Sweep(32, 32, 4, 2, register_limit(hardware), 16 if hardware.is_gpu else 64, slices)
+    return Sweep(32, 64, 4, 2, register_limit(hardware), 64, slices)
+
+
+def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
+    summed = (problem.dim, problem.v_dim) if holds_keys else (problem.dim,)
+    for blocking in _blockings(problem, hardware, sum(map(_width, summed))):
+        if _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes:
+            held, visited, warps, stages = blocking
+            rows, keys = (visited, held) if holds_keys else (held, visited)
+            return Sweep(rows, keys, warps, stages, register_limit(hardware))
+    return _stepped(problem, hardware, max(summed))
+
+
+def _bias_parts(problem: Problem, hardware: Hardware, sweep: Sweep) -> int:
+    if problem.bias_grad_shape is None:
+        return 0
+    programs, terms = map(math.prod, bias_blocks(problem, sweep))
+    parts = min(terms, hardware.processors * _BIAS_PROGRAMS_PER_PROCESSOR // max(programs, 1))
+    return parts if parts > 1 else 0
+
+
+def configure(problem: Problem, hardware: Hardware) -> Config:
+    bias = _stepped(problem, hardware, 1)  # it holds no rows, since its queries and its keys both change
+    keys, queries = _sweep(problem, hardware, holds_keys=True), _sweep(problem, hardware, holds_keys=False)
+    return Config(keys, queries, bias, _bias_parts(problem, hardware, bias))
+
+
+def lay_out(problem: Problem, config: Config, workspace: Workspace) -> Scratch:
+    stats = workspace.take("stats", (2 + problem.has_bias, problem.heads, problem.tokens), torch.float32)
+    if problem.bias_grad_shape is None:
+        return Scratch(stats, None)
+    return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
+
+
+def _schedule(problem: Problem, config: Config, scratch: Scratch, lengths: Lengths) -> None:
+    """Programs find their tiles from the offsets, so there is nothing to plan."""
+
+
+def _launch(problem: Problem, config: Config, scratch: Scratch, operands: Operands) -> None:
+    from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
+    from rapt.kernels.portable.backward import bias, keys, queries, remainders
+
+    backward_preprocess.launch(problem, operands, scratch.stats)
+    remainders.launch(problem, config.bias, operands, scratch.stats)
+    keys.launch(problem, config.keys, operands, scratch.stats)
+    queries.launch(problem, config.queries, operands, scratch.stats)
+    if scratch.bias_partials is not None:
+        bias.launch(problem, config.bias, operands, scratch.stats, scratch.bias_partials)
+    backward_sinks.launch(problem, operands, scratch.stats)
+    backward_padding.launch(problem, operands)
+
+
+BACKWARD = Pipeline("portable.backward", RULES, configure, lay_out, _schedule, _launch)

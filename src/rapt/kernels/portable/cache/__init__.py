@@ -1,0 +1,1 @@
+"""Kernels that write a KV cache."""

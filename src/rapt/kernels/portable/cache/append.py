@@ -1,0 +1,168 @@
+"""Writes new tokens to a paged cache. A program takes some heads of one token, for both keys and values."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.problem.append import Append, CacheWrite
+from rapt.runtime.launch import launch_kernel
+
+TILE_ELEMENTS = 1024
+
+
+class WriteView(NamedTuple):
+    rows: Tensor
+    row_strides: tuple[int, ...]  # token, head, column
+    cache: Tensor  # as bytes, if it is FP8
+    cache_strides: tuple[int, ...]  # page, slot, head, column
+    scale: float | None  # an FP8 cache has this or `scales`
+    scales: Tensor | None
+    scales_stride: int
+    DIM: tl.constexpr
+    COLUMNS: tl.constexpr
+
+
+@triton.jit
+def _e4m3_bits(value: tl.tensor) -> tl.tensor:
+    """Rounds to nearest even and saturates. By hand, since Triton has no e4m3 type before sm89."""
+    magnitude = tl.minimum(tl.abs(value), 448.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # Drop 20 of fp32's 23 mantissa bits, and move the exponent's bias from 127 to 7.
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # Subnormals are multiples of 2**-9, which is fp32's spacing at 2**14: the addition does the rounding.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    code = tl.where(value != value, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
+    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def _owner(q_offsets: tl.tensor, stride: tl.tensor, batch: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """The last request that starts at or before the token. Bad offsets still give one of the batch."""
+    low = tl.full([], 0, tl.int64)
+    high = batch.to(tl.int64)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        started = tl.load(q_offsets + middle * stride) <= token
+        low = tl.where(started, middle, low)
+        high = tl.where(started, high, middle)
+    return low
+
+
+@triton.jit
+def _copy(
+    write: tl.tuple, token: tl.tensor, page: tl.tensor, slot: tl.tensor, head: tl.tensor, real: tl.tensor
+) -> None:
+    column = tl.arange(0, write.COLUMNS).to(tl.int64)[None, :]
+    inside = real & (column < write.DIM)
+    source = write.row_strides
+    values = tl.load(write.rows + token * source[0] + head * source[1] + column * source[2], inside, 0.0)
+    if write.scales is not None:
+        scales = tl.load(write.scales + head * write.scales_stride, real, 1.0).to(tl.float32)
+        values = _e4m3_bits(tl.div_rn(values.to(tl.float32), scales))
+    elif write.scale is not None:
+        values = _e4m3_bits(tl.div_rn(values.to(tl.float32), tl.cast(write.scale, tl.float32)))
+    target = write.cache_strides
+    tl.store(write.cache + page * target[0] + slot * target[1] + head * target[2] + column * target[3], values, inside)
+
+
+# All of these change from step to step, or with how the caller slices its metadata.
+@triton.jit(
+    do_not_specialize=[
+        "table_row_stride",
+        "table_column_stride",
+        "lens_stride",
+        "offsets_stride",
+        "batch",
+        "tokens",
+        "capacity",
+        "pages",
+    ],
+    do_not_specialize_on_alignment=["page_table", "kv_lens", "q_offsets"],
+)
+def append_kernel(
+    writes: tl.tuple,
+    page_table: tl.tensor,
+    kv_lens: tl.tensor,
+    q_offsets: tl.tensor,
+    table_row_stride: tl.tensor,
+    table_column_stride: tl.tensor,
+    lens_stride: tl.tensor,
+    offsets_stride: tl.tensor,
+    batch: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    pages: tl.tensor,
+    WRITES: tl.constexpr,  # Triton 3.6 cannot take the len() of a tuple with a None inside
+    PAGE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    HEAD_BLOCKS: tl.constexpr = (KV_HEADS + HEADS - 1) // HEADS
+    program = tl.program_id(0).to(tl.int64)
+    token = program // HEAD_BLOCKS
+    head = (program % HEAD_BLOCKS * HEADS + tl.arange(0, HEADS))[:, None]
+
+    if q_offsets is None:
+        request, start, end = token, token, token + 1
+    else:
+        request = _owner(q_offsets, offsets_stride, batch, token)
+        start = tl.load(q_offsets + request * offsets_stride)
+        end = tl.minimum(tl.load(q_offsets + (request + 1) * offsets_stride).to(tl.int64), tokens)
+    kv_len = tl.load(kv_lens + request * lens_stride).to(tl.int64)
+
+    if (start <= token) & (token < end) & (end - token <= kv_len) & (kv_len <= capacity):
+        position = kv_len - (end - token)
+        entry = page_table + request * table_row_stride + position // PAGE_SIZE * table_column_stride
+        page = tl.load(entry).to(tl.int64)
+        if (page >= 0) & (page < pages):
+            for index in tl.static_range(WRITES):
+                _copy(writes[index], token, page, position % PAGE_SIZE, head, head < KV_HEADS)
+
+
+def append(call: Append) -> None:
+    """`call` is not empty."""
+    tokens = call.writes[0].rows.shape[0]
+    pages, page_size, kv_heads, _ = call.writes[0].cache.shape
+    batch, table_width = call.page_table.shape
+    columns = max(triton.next_power_of_2(write.rows.shape[-1]) for write in call.writes)
+    heads = min(triton.next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
+    launch_kernel(
+        append_kernel,
+        (tokens * triton.cdiv(kv_heads, heads),),
+        tuple(map(_view, call.writes)),
+        call.page_table,
+        call.kv_lens,
+        call.q_offsets,
+        *call.page_table.stride(),
+        call.kv_lens.stride(0),
+        0 if call.q_offsets is None else call.q_offsets.stride(0),
+        batch,
+        tokens,
+        table_width * page_size,
+        pages,
+        WRITES=len(call.writes),
+        PAGE_SIZE=page_size,
+        KV_HEADS=kv_heads,
+        HEADS=heads,
+        num_warps=4,
+        enable_fp_fusion=False,
+    )
+
+
+def _view(write: CacheWrite) -> WriteView:
+    rows, cache, scale = write
+    scales = scale if isinstance(scale, Tensor) else None
+    return WriteView(
+        rows,
+        rows.stride(),
+        cache if scale is None else cache.view(torch.uint8),
+        cache.stride(),
+        None if isinstance(scale, Tensor) else scale,
+        scales,
+        0 if scales is None else scales.stride(0),
+        tl.constexpr(rows.shape[-1]),
+        tl.constexpr(triton.next_power_of_2(rows.shape[-1])),
+    )

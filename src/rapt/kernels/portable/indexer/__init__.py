@@ -1,0 +1,1 @@
+"""The scores of DeepSeek's indexer."""

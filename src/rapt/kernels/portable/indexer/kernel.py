@@ -1,0 +1,182 @@
+"""The indexer's scores over paged keys.
+
+The grid is fixed, and the lengths decide the work. Tokens are cut into *tiles* of neighbours, and those of one request
+in a tile form a *unit*, which loads its keys once. Each program lays the units' blocks of keys end to end and takes an
+equal share, so one long request fills the GPU and short ones cost little.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rapt.kernels.common.arguments import Table, View, constants, entry, opaque, reveal, table
+from rapt.kernels.common.numbers import INTERPRETING
+from rapt.problem.indexer import Indexing, ScoresConfig
+from rapt.runtime.launch import launch_kernel
+
+
+class Tokens(NamedTuple):
+    batch_ids: Any  # a Table, like the next
+    visible: Any
+    count: Any  # opaque, like the next two
+    requests: Any
+    reach: Any
+
+
+class Keys(NamedTuple):
+    pool: View
+    block_tables: Any  # a Table
+    blocks: Any  # opaque
+
+
+class Shape(NamedTuple):
+    HEADS: Any
+    DIM: Any
+    CAPACITY: Any
+    PADDED_HEADS: Any
+    PADDED_DIM: Any
+    TOKENS: Any
+    KEYS: Any
+    SPAN: Any  # the tokens whose work is shared out together
+
+
+@triton.jit
+def _describe(tokens: Tokens, token: tl.tensor) -> tl.tuple:
+    """Each token's request and length, which are -1 and 0 for padding."""
+    real = token < reveal(tokens.count)
+    request = tl.load(entry(tokens.batch_ids, (token,)), real, -1)
+    visible = tl.load(entry(tokens.visible, (token,)), real, 0)
+    owned = (request >= 0) & (request < reveal(tokens.requests))
+    length = tl.minimum(tl.maximum(visible, 0), reveal(tokens.reach))
+    return tl.where(owned, request, -1).to(tl.int32), tl.where(owned, length, 0).to(tl.int32)
+
+
+@triton.jit
+def _unit_blocks(
+    tokens: Tokens, token: tl.tensor, request: tl.tensor, longest: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """A unit's blocks of keys for its first token, and 0 for the others."""
+    if S.TOKENS > 1:
+        leads = request >= 0
+        for index in tl.static_range(S.TOKENS):
+            mate = token // S.TOKENS * S.TOKENS + index
+            mates_request, mates_length = _describe(tokens, mate)
+            longest = tl.maximum(longest, tl.where(mates_request == request, mates_length, 0))
+            leads &= (mates_request != request) | (mate >= token)
+        longest = tl.where(leads, longest, 0)
+    return tl.cdiv(longest, S.KEYS)
+
+
+@triton.jit
+def _load_keys(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """A *page* is one of the pool's blocks. Keys from `longest` on may hold anything: each has its own score."""
+    pool, key = keys.pool, tl.arange(0, S.KEYS)[:, None]
+    if S.CAPACITY % S.KEYS == 0:  # one page number saves half of the loop's instructions
+        PER_PAGE: tl.constexpr = S.CAPACITY // S.KEYS
+        page = tl.load(entry(keys.block_tables, (request, block // PER_PAGE)))
+        slot = block % PER_PAGE * S.KEYS + key
+    else:
+        index = block * S.KEYS + key
+        page = tl.load(entry(keys.block_tables, (request, index // S.CAPACITY)), index < longest, -1)
+        slot = index % S.CAPACITY
+    column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
+    within = slot.to(tl.int64) * pool.strides[1] + column * pool.strides[2]
+    present = (page >= 0) & (page < reveal(keys.blocks))
+    return tl.load(pool.data + page.to(tl.int64) * pool.strides[0] + within, present & (column < S.DIM), 0.0)
+
+
+@triton.jit
+def _score(
+    q: View,
+    weights: View,
+    keys: Keys,
+    out: Table,
+    tokens: Tokens,
+    leader: tl.tensor,
+    first_block: tl.tensor,
+    end_block: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Scores some blocks of one unit. Keys are the product's rows, so a thread sums over heads mostly by itself."""
+    request, _ = _describe(tokens, leader)
+    tile = leader // S.TOKENS * S.TOKENS
+    token = tile + tl.arange(0, S.TOKENS)
+    requests, lengths = _describe(tokens, token)
+    lengths = tl.where(requests == request, lengths, 0)
+    longest = tl.max(lengths)
+
+    pair = tl.arange(0, S.TOKENS * S.PADDED_HEADS)
+    pairs_token, head = (tile + pair // S.PADDED_HEADS).to(tl.int64), (pair % S.PADDED_HEADS).to(tl.int64)
+    real = (pairs_token < reveal(tokens.count)) & (head < S.HEADS)
+    column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
+    heads = q.data + pairs_token * q.strides[0] + head * q.strides[1]
+    queries = tl.load(heads[:, None] + column * q.strides[2], real[:, None] & (column < S.DIM), 0.0)
+    gains = tl.load(weights.data + pairs_token * weights.strides[0] + head * weights.strides[1], real, 0.0)
+    gains = gains.to(tl.float32)[None, :]
+    if INTERPRETING:  # its bf16 products are wrong
+        queries = queries.to(tl.float32)
+
+    for block in range(first_block, end_block):
+        index = block * S.KEYS + tl.arange(0, S.KEYS)
+        loaded = _load_keys(keys, request, tl.cast(block, tl.int32), longest, S)
+        products = tl.dot(loaded.to(queries.dtype), tl.trans(queries), input_precision="ieee")
+        terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * gains
+        scores = tl.sum(tl.reshape(terms, (S.KEYS, S.TOKENS, S.PADDED_HEADS)), 2)
+        tl.store(entry(out, (token[None, :], index[:, None])), scores, index[:, None] < lengths[None, :])
+
+
+@triton.jit(do_not_specialize=["workers"], do_not_specialize_on_alignment=["out_lengths"])
+def scores_kernel(
+    q: View,
+    weights: View,
+    keys: Keys,
+    tokens: Tokens,
+    out: Table,
+    out_lengths: tl.tensor,
+    workers: tl.tensor,
+    S: Shape,
+) -> None:
+    worker, first_token = tl.program_id(0) % workers, tl.program_id(0) // workers * S.SPAN
+    token = first_token + tl.arange(0, S.SPAN)
+    request, length = _describe(tokens, token)
+    if out_lengths is not None:
+        tl.store(out_lengths + token, length, (token < reveal(tokens.count)) & (worker == 0))
+
+    blocks = _unit_blocks(tokens, token, request, length, S).to(tl.int64)
+    ends = tl.cumsum(blocks, 0)
+    total = tl.max(ends)
+    share = tl.cdiv(total, workers)
+    done = worker * share
+    stop = tl.minimum(done + share, total)
+    while done < stop:
+        current = (ends > done) & (ends - blocks <= done)
+        leader = tl.sum(tl.where(current, token, 0))
+        skipped = tl.sum(tl.where(current, done - (ends - blocks), 0).to(tl.int32))
+        taken = tl.sum(tl.where(current, tl.minimum(ends, stop) - done, 0).to(tl.int32))
+        _score(q, weights, keys, out, tokens, leader, skipped, skipped + taken, S)
+        done += taken
+
+
+def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: Tensor | None) -> None:
+    """`call` has tokens. `lengths`, if given, is contiguous."""
+    count, heads, dim = call.q.shape
+    blocks, capacity, _ = call.key_pool.shape
+    sizes = map(opaque, (count, call.block_tables.shape[0], call.reach))
+    shape = constants(Shape, heads, dim, capacity, config.heads, config.dim, config.tokens, config.keys, config.span)
+    launch_kernel(
+        scores_kernel,
+        (config.workers * triton.cdiv(count, config.span),),
+        View(call.q, call.q.stride()),
+        View(call.weights, call.weights.stride()),
+        Keys(View(call.key_pool, call.key_pool.stride()), table(call.block_tables), opaque(blocks)),
+        Tokens(table(call.batch_ids), table(call.visible), *sizes),
+        table(out),
+        lengths,
+        config.workers,
+        shape,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        enable_fp_fusion=True,
+    )

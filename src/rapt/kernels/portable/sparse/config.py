@@ -1,0 +1,89 @@
+"""The `portable` back end's pipelines for sparse attention."""
+
+import torch
+
+from rapt.dispatch.impl import Pipeline
+from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults
+from rapt.kernels.common.tiling import Sweep, head_chunks
+from rapt.kernels.passes import sparse_split
+from rapt.kernels.portable.architectures import BLACKWELL, architecture, register_limit
+from rapt.kernels.portable.forward.config import RULES
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
+from rapt.problem.hardware import KIB, Hardware
+from rapt.problem.sparse import SparseOperands, SparseProblem
+from rapt.runtime.workspace import Workspace
+
+_SHORTEST = 16  # no matrix product has fewer rows or keys
+_SLICE_COLUMNS = 128
+# Heads, keys and blocks in flight, best first.
+_FORWARD_BLOCKINGS = ((64, 64, 2), (64, 32, 2), (32, 32, 2), (16, 32, 2), (16, 32, 1), (16, 16, 1))
+_BACKWARD_BLOCKINGS = ((32, 16, 1), (16, 16, 1))
+
+
+def _width(problem: SparseProblem) -> int:
+    return sum(head_chunks(problem.dim))
+
+
+def _shared_bytes(problem: SparseProblem, heads: int, keys: int, depth: int, backward: bool) -> int:
+    """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
+    # Backward holds dO beside Q, and moves a block's fp32 gradient through shared memory.
+    rows = 2 * heads + (depth + 2) * keys if backward else heads + depth * keys
+    return rows * _width(problem) * problem.dtype.itemsize + heads * keys * 4 + 2 * KIB
+
+
+def _buffers(hardware: Hardware, heads: int, depth: int) -> int:
+    """Products in tensor memory, which take 64 rows or more, keep one more block of keys and part of a second."""
+    return depth + 2 if architecture(hardware) is BLACKWELL and heads >= 64 else depth
+
+
+def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
+    registers = register_limit(hardware)
+    most_heads = max(next_power_of_2(problem.heads), _SHORTEST)
+    # Products in fp32 compile to unrolled scalar code, which steps keep short.
+    blockings = () if problem.dtype == torch.float32 else _BACKWARD_BLOCKINGS if backward else _FORWARD_BLOCKINGS
+    for heads, keys, depth in blockings:
+        heads = min(heads, most_heads)
+        if _shared_bytes(problem, heads, keys, _buffers(hardware, heads, depth), backward) <= hardware.shared_bytes:
+            wide = (heads + backward * keys) * _width(problem) > 8192
+            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, depth, registers)
+    step = 16 if problem.dtype == torch.float32 and hardware.is_gpu else 64
+    return Sweep(min(32, most_heads), 32, 4, 2, registers, step, ceil_div(problem.dim, _SLICE_COLUMNS))
+
+
+def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
+    sweep = _sweep(problem, hardware, backward=False)
+    buffers = _buffers(hardware, sweep.rows, sweep.stages)
+    fits_twice = sweep.step or 2 * _shared_bytes(problem, *sweep[:2], buffers, False) <= hardware.shared_bytes
+    return sparse_split.tile(problem, hardware, sweep, 2 if hardware.is_gpu and sweep.warps == 4 and fits_twice else 1)
+
+
+def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
+    from rapt.kernels.portable.sparse import forward
+
+    sparse_split.launch(forward.launch, problem, tiling, split, operands)
+
+
+def _lay_out_sums(problem: SparseProblem, sweep: Sweep, workspace: Workspace) -> SparseSums:
+    fixed = problem.deterministic
+    return SparseSums(
+        workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32),
+        workspace.take("kv_sums", (problem.rows, problem.dim), torch.int64 if fixed else torch.float32),
+        workspace.take("kv_bounds", (problem.rows,), torch.int32) if fixed else None,
+    )
+
+
+def _launch_backward(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: SparseOperands) -> None:
+    from rapt.kernels.portable.sparse import backward
+
+    backward.launch(problem, sweep, scratch, operands)
+
+
+FORWARD = Pipeline("portable.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch)
+BACKWARD = Pipeline(
+    "portable.sparse_backward",
+    RULES,
+    lambda problem, hardware: _sweep(problem, hardware, backward=True),
+    _lay_out_sums,
+    sparse_split.no_schedule,
+    _launch_backward,
+)

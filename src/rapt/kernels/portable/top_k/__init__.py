@@ -1,0 +1,1 @@
+"""Top-k of long rows."""

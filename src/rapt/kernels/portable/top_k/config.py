@@ -1,0 +1,62 @@
+"""The pipelines of top-k."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.hardware import Hardware
+from rapt.problem.indexer import TopK, TopKConfig, TopKScratch
+from rapt.reference.top_k import top_k as torch_top_k
+from rapt.runtime.workspace import Workspace
+
+# Triton vectorises only rows whose size and stride are multiples of this.
+ROW_MULTIPLE = 16
+
+
+class TopKPipeline(NamedTuple):
+    name: str
+    lay_out: Callable[[TopK, Hardware, Workspace], Any]
+    launch: Callable[[TopK, Hardware, Any, Tensor], None]  # the call, the machine, its scratch, the result
+
+
+def configure(call: TopK, hardware: Hardware) -> TopKConfig:
+    rows, columns = call.scores.shape
+    tile, read_block = 16384, 2048
+    # The members of k groups must fit a tile, and the kernel keeps two flags for each member in one word.
+    group = min(max(tile // next_power_of_2(call.k), 2), 16)
+    # All readers are resident at once, so that no second wave trails behind.
+    readers = max(min(8 * hardware.processors // max(rows, 1), ceil_div(columns, read_block)), 1)
+    threads = 512
+    warps = threads // (64 if hardware.is_amd else 32)
+    return TopKConfig(tile, 4 * threads, group, warps, threads, readers, read_block, read_warps=4)
+
+
+def _lay_out(call: TopK, hardware: Hardware, workspace: Workspace) -> TopKScratch:
+    tile, _, group, *_ = configure(call, hardware)
+    rows, columns = call.scores.shape
+    levels = 0
+    while ceil_div(columns, group**levels) > max(tile, call.k):
+        levels += 1
+    if levels and call.k * group > tile:
+        raise UnsupportedError(f"k is {call.k}; for rows of over {tile} scores the kernel needs at most {tile // 2}")
+    width = ceil_div(columns, group * ROW_MULTIPLE) * ROW_MULTIPLE
+    return TopKScratch(
+        workspace.take("maxima", (levels, rows, width), torch.float32),
+        workspace.take("words", (rows, tile // group), torch.int32),
+    )
+
+
+def _portable_top_k(call: TopK, hardware: Hardware, scratch: TopKScratch, out: Tensor) -> None:
+    from rapt.kernels.portable.top_k.kernel import top_k
+
+    top_k(call, configure(call, hardware), scratch, out)
+
+
+TOP_K = (
+    TopKPipeline("portable.top_k", _lay_out, _portable_top_k),
+    TopKPipeline("torch.top_k", lambda *_: None, lambda call, _, __, out: torch_top_k(call, out)),
+)

@@ -1,0 +1,1 @@
+"""What runs kernels: the launch, its replay, scratch memory, and all that differs between Triton releases."""

@@ -1,0 +1,149 @@
+"""`rapt.distributed`, in processes that talk over loopback. A CPU world starts once and runs all of the checks."""
+
+import itertools
+import multiprocessing
+import sys
+import time
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+from unittest import mock
+
+import distributed_checks
+import pytest
+import torch
+import torch.distributed as dist
+
+import rapt
+from rapt.distributed.blocks import blocks
+from rapt.distributed.ranks import Ranks, exchange_device, sending_device
+from rapt.problem.spec import Window
+
+CHECKS = list(distributed_checks.CHECKS)
+WORLDS = [
+    pytest.param((2, "gloo", "cpu"), CHECKS, id="2-gloo", marks=pytest.mark.xdist_group("two ranks")),
+    pytest.param((4, "gloo", "cpu"), CHECKS, id="4-gloo", marks=pytest.mark.xdist_group("four ranks")),
+    # On a GPU most checks compile kernels of their own, which would take one world minutes.
+    *(
+        pytest.param((2, backend, "cuda"), CHECKS[share::6], id=f"2-{backend}-cuda-{share}", marks=pytest.mark.gpu)
+        for backend in ("gloo", "nccl")
+        for share in range(6)
+    ),
+]
+
+
+@pytest.mark.training
+@pytest.mark.parametrize(("world", "names"), WORLDS)
+def test_every_rank_passes_every_check(world, names, tmp_path, monkeypatch):
+    size, backend, device_type = world
+    if backend == "nccl" and torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    context = multiprocessing.get_context("spawn")
+    ranks = [
+        context.Process(target=distributed_checks.run_rank, args=(r, *world, names, tmp_path)) for r in range(size)
+    ]
+    deadline = time.monotonic() + (140 if device_type == "cuda" else 240)
+    try:
+        for rank in ranks:
+            rank.start()
+        while time.monotonic() < deadline and not any(rank.exitcode for rank in ranks):
+            running = [rank.sentinel for rank in ranks if rank.exitcode is None]
+            if not running:
+                break
+            wait(running, timeout=1)
+    finally:
+        for rank in ranks:
+            if rank.is_alive():
+                rank.kill()
+                rank.join()
+
+    failures = sorted(tmp_path.glob("failure.*"), key=lambda path: path.stat().st_mtime_ns)
+    assert not failures, failures[0].read_text()
+    expected = {f"{name}.{rank}" for name in names for rank in range(size)}
+    assert expected - {path.name for path in tmp_path.iterdir()} == set()
+    assert [rank.exitcode for rank in ranks] == [0] * size
+
+
+def visible(rows, keys, left, right):
+    ahead = keys - rows[:, None]
+    return (ahead >= -(99 if left is None else left)) & (ahead <= (99 if right is None else right))
+
+
+@pytest.mark.parametrize(("size", "chunk"), [(1, 2), (2, 3), (3, 1)])
+def test_blocks_cover_each_visible_pair_once(size, chunk):
+    pieces = torch.arange(2 * size * chunk).view(-1, chunk)
+    positions = [pieces[[rank, -1 - rank]].flatten() for rank in range(size)]
+    bounds = (None, 0, 1, 2, 3, 4, 7, 50)
+    for left, right, rank, source in itertools.product(bounds, bounds, range(size), range(size)):
+        counts, with_sinks = torch.zeros(2 * chunk, 2 * chunk), torch.zeros(2 * chunk)
+        for block in blocks(Window(left, right), 2 * chunk, rank, source, size):
+            assert all(bound is None or bound >= 0 for bound in block.window)
+            pairs = counts[block.rows, block.keys]
+            pairs += visible(*map(torch.arange, pairs.shape), *block.window)
+            with_sinks[block.rows] += block.diagonal
+        assert torch.equal(counts, visible(positions[rank], positions[source], left, right).float())
+        assert (with_sinks == (rank == source)).all()
+
+
+def test_causal_steps_are_balanced():
+    work = {
+        sum(len(range(10)[block.rows]) * len(range(10)[block.keys]) for block in blocks(Window(None, 0), 10, *pair, 4))
+        for pair in itertools.permutations(range(4), 2)
+    }
+    assert work == {50}
+
+
+@pytest.mark.parametrize(
+    ("backends", "own", "expected"),
+    [("cuda:nccl", "cuda:1", "cuda:1"), ("cuda:nccl", "cpu", "cuda"), ("cuda:nccl,cpu:gloo", "cuda:1", "cpu")],
+)
+def test_ranks_compare_their_calls_where_the_group_can(backends, own, expected):
+    assert exchange_device(backends, torch.device(own)) == torch.device(expected)
+
+
+@pytest.mark.parametrize(("backends", "expected"), [("cpu:gloo,cuda:gloo", "cpu"), ("cpu:gloo,cuda:nccl", "cuda:1")])
+def test_gloo_sends_gpu_tensors_from_the_host(backends, expected):
+    assert sending_device(backends, torch.device("cuda:1")) == torch.device(expected)
+
+
+class OnSecondGpu(torch.Tensor):
+    """A CPU tensor that claims to be on cuda:1."""
+
+    device = torch.device("cuda", 1)
+
+    def to(self, device):
+        return self
+
+
+def test_each_exchange_runs_with_its_tensors_device_current(monkeypatch):
+    """As NCCL needs. It is mocked, and so is CUDA."""
+    current, seen = [0], []
+
+    @contextmanager
+    def switch(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    def noting(name, result=None):
+        return lambda *args, **kwargs: seen.append((name, current[-1])) or result
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", noting("is capturing", True))
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(dist, "P2POp", mock.Mock())
+    monkeypatch.setattr(dist, "batch_isend_irecv", noting("send and receive", [mock.Mock(wait=noting("wait"))]))
+    monkeypatch.setattr(dist, distributed_checks.ALL_GATHER, noting("gather"))
+    ranks, x = Ranks(None, 0, 2), torch.zeros(4).as_subclass(OnSecondGpu)
+    ranks.agree(x, lambda: (None, ""))
+    ranks.pass_on([x]).wait()
+    ranks.gather(x)
+    assert seen == [("is capturing", 1), ("send and receive", 1), ("wait", 1), ("gather", 1)]
+    assert current == [0]
+
+
+def test_a_process_group_is_needed():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        rapt.distributed.shard_sequence(torch.zeros(1, 2))
