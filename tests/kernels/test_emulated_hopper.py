@@ -57,14 +57,14 @@ def test_sparse_split():
     sparse_calls.check(HOPPER, sparse_calls.random_call([3, 900, 70], "cpu", heads=3, dim=512), sinks=torch.randn(3))
 
 
-@pytest.mark.parametrize(("step", "fault"), [("wait_full", "err by"), ("release", "deadlock")])
+@pytest.mark.parametrize(("step", "fault"), [("consumer_wait", "err by"), ("consumer_release", "deadlock")])
 def test_the_emulator_notices_a_missing_step(step, fault, monkeypatch):
     from emulator import translation
     from triton.runtime.errors import InterpreterError
 
-    from rapt.kernels.hopper.mla.common import softmax as weights
+    from rapt.kernels.hopper.mla.common import softmax
 
-    monkeypatch.setattr(weights, step, lambda channel, count: None)
+    monkeypatch.setattr(softmax, step, lambda pipeline, count: None)
     monkeypatch.setattr(translation, "_translated", cache(translation._translated.__wrapped__))
     with pytest.raises((AssertionError, InterpreterError), match=fault):
         sparse_calls.check(HOPPER, sparse_calls.random_call([9] * 6, "cpu", heads=1, dim=512))

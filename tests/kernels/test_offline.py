@@ -156,12 +156,12 @@ def test_the_largest_tile_that_a_table_may_pin_fits(target):
 
 
 @pytest.mark.parametrize("name", ["hopper.latent bf16 576/512 prefill latent", "hopper.forward bf16 128 prefill plain"])
-def test_an_sm_holds_several_programs_of_the_finishing_kernel(name):
-    with absent_gpu("sm90", lambda launch: launch.function == "finish") as launches:
+def test_an_sm_holds_several_programs_of_the_combine_kernel(name):
+    with absent_gpu("sm90", lambda launch: launch.function == "split_kv_combine") as launches:
         find(f"sm90 {name}").launch(torch.device("meta"))
-    finish = launches[-1]
-    assert finish.spilled_bytes == 0
-    assert 65536 // (finish.registers * 32 * finish.kernel.metadata.num_warps) >= 5
+    combine = launches[-1]
+    assert combine.spilled_bytes == 0
+    assert 65536 // (combine.registers * 32 * combine.kernel.metadata.num_warps) >= 5
 
 
 def beyond_the_sample():

@@ -80,7 +80,7 @@ def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(g
     assert len(first) == 3
     with in_full():
         rapt.paged_attention(**decode())
-    assert sorted(met) == ["finish", "plan_work", "portable_forward"] * has_threads
+    assert sorted(met) == ["plan_work", "portable_forward", "split_kv_combine"] * has_threads
 
 
 @pytest.mark.parametrize(

@@ -83,12 +83,12 @@ def window_reach(problem: Problem) -> Reach:
 class Geometry(NamedTuple):
     """The compile-time constants of every kernel that reads or writes a work list."""
 
-    ROWS: Any
-    KEYS: Any
+    BLOCK_M: Any
+    BLOCK_N: Any
     GROUP: Any
     WINDOWED: Any  # the window has a left edge
     INVARIANT: Any
-    CHAINED: Any
+    PDL: Any
 
 
 @lru_cache(maxsize=1024)

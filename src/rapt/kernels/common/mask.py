@@ -64,9 +64,9 @@ def token_span(row: tl.tensor, ROWS: tl.constexpr, sequence: Sequence, G: tl.con
 @triton.jit
 def tile_blocks(tile: tl.tensor, sequence: Sequence, window: Reach, G: tl.constexpr) -> tl.tuple:
     """The blocks that a tile visits. One that sees nothing gets a block all the same, and so writes its zeros."""
-    first, last = token_span(tile * G.ROWS, G.ROWS, sequence, G)
-    first_block = first_key(first, sequence, window) // G.KEYS
-    return first_block, tl.maximum((end_key(last, sequence, window) + G.KEYS - 1) // G.KEYS, first_block + 1)
+    first, last = token_span(tile * G.BLOCK_M, G.BLOCK_M, sequence, G)
+    first_block = first_key(first, sequence, window) // G.BLOCK_N
+    return first_block, tl.maximum((end_key(last, sequence, window) + G.BLOCK_N - 1) // G.BLOCK_N, first_block + 1)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def inner_blocks(
     end = end_key(first, sequence, window)
     if tree is not None:
         end = tl.minimum(end, tl.maximum(sequence.kv_len - sequence.q_len, 0))
-    return (first_key(last, sequence, window) + G.KEYS - 1) // G.KEYS, end // G.KEYS
+    return (first_key(last, sequence, window) + G.BLOCK_N - 1) // G.BLOCK_N, end // G.BLOCK_N
 
 
 @triton.jit

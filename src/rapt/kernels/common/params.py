@@ -8,7 +8,7 @@ from rapt.kernels.common.tile_scheduler import Work
 from rapt.problem.spec import Operands, Problem
 
 
-class Call(NamedTuple):
+class FwdParams(NamedTuple):
     q: Any
     results: Any
     work: Any
@@ -18,6 +18,8 @@ class Call(NamedTuple):
     tree_width: Any  # opaque
 
 
-def call_record(problem: Problem, operands: Operands, work: Work | None) -> Call:
+def fwd_params(problem: Problem, operands: Operands, work: Work | None) -> FwdParams:
     tables = table(operands.page_table), table(operands.tree_mask)
-    return Call(view(operands.q), results(operands), work, window_reach(problem), *tables, opaque(problem.tree_width))
+    return FwdParams(
+        view(operands.q), results(operands), work, window_reach(problem), *tables, opaque(problem.tree_width)
+    )

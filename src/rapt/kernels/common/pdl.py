@@ -5,21 +5,21 @@ import triton.language as tl
 
 
 @triton.jit
-def wait_for_previous_kernel(G: tl.constexpr) -> None:
-    if G.CHAINED:
+def pdl_wait(G: tl.constexpr) -> None:
+    if G.PDL:
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def let_next_kernel_start(G: tl.constexpr) -> None:
-    if G.CHAINED:
+def pdl_launch_dependents(G: tl.constexpr) -> None:
+    if G.PDL:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
 
 
-def launch_options(chained: bool, registers: int | None = None) -> dict[str, bool | int]:
+def launch_options(pdl: bool, registers: int | None = None) -> dict[str, bool | int]:
     """Options for every kernel of a chain. Only NVIDIA's back end knows the optional ones."""
     options: dict[str, bool | int] = {"enable_fp_fusion": False}
-    if chained:
+    if pdl:
         options["launch_pdl"] = True
     if registers is not None:
         options["maxnreg"] = registers

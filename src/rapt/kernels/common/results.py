@@ -8,7 +8,7 @@ import triton.language as tl
 from rapt.kernels.common.arguments import entry, locate, table, view
 from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.kernels.common.numbers import narrow
-from rapt.kernels.common.softmax import fold, fold_weights
+from rapt.kernels.common.softmax import combine_pair, combine_weights
 from rapt.kernels.common.tile_scheduler import Partials, partial_rows
 from rapt.problem.spec import Operands
 
@@ -63,7 +63,7 @@ def store_partial_lse(partials: Partials, slot: tl.tensor, rows: Rows, lse: tl.t
 
 
 @triton.jit
-def fold_after(
+def combine_after(
     partials: Partials,
     slot: tl.tensor,
     rows: Rows,
@@ -74,7 +74,7 @@ def fold_after(
 ) -> tl.tuple:
     """The result in a slot, with this one folded in after it."""
     earlier, earlier_lse = load_partial(partials, slot, rows, columns, V_DIM)
-    return fold(earlier, earlier_lse, out, lse)
+    return combine_pair(earlier, earlier_lse, out, lse)
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def conclude(results: Results, request: tl.tensor, sequence: Sequence, rows: Row
     share = 1.0
     if results.sinks is not None:
         sinks = tl.load(entry(results.sinks, (rows.head,))).to(tl.float32)
-        share, _, lse = fold_weights(lse, sinks)
+        share, _, lse = combine_weights(lse, sinks)
         share = share[:, None]
     if results.lse is not None:
         tl.store(entry(results.lse, (request, sequence.q_start + rows.token, rows.head)), lse, rows.real)

@@ -12,7 +12,7 @@ _OCTAVE_BITS = tl.constexpr(tiling.OCTAVE_BITS)
 @triton.jit
 def segment_at(block: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """The number, first block and end block of the segment that holds a block."""
-    SHORTEST: tl.constexpr = _SEGMENT_KEYS // G.KEYS
+    SHORTEST: tl.constexpr = _SEGMENT_KEYS // G.BLOCK_N
     position = block // SHORTEST
     log2 = (position.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
     octave = tl.maximum(log2 - _OCTAVE_BITS, 0)

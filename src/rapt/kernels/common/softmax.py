@@ -40,8 +40,8 @@ def _factor(exponent: tl.tensor, unit: Unit) -> tl.tensor:
 @triton.jit
 def softmax_step(
     scores: tl.tensor,
-    top: tl.tensor,
-    peak: tl.tensor,
+    block_max: tl.tensor,
+    row_max: tl.tensor,
     unit: Unit | None,
     SLACK: tl.constexpr = 0,
     HEADROOM: tl.constexpr = 0,
@@ -55,19 +55,19 @@ def softmax_step(
     Without a unit, scores and peak are natural logits. A score at the peak weighs 2**-HEADROOM.
     """
     if unit is None:
-        new_peak = tl.maximum(peak, top)
-        logits = scores - new_peak[:, None]
+        new_row_max = tl.maximum(row_max, block_max)
+        logits = scores - new_row_max[:, None]
         exponents = (
             fma(logits, tl.cast(LOG2_E, tl.float32), tl.cast(-HEADROOM, tl.float32)) if HEADROOM else logits * LOG2_E
         )
-        decay = tl.exp2((peak - new_peak) * LOG2_E)
+        row_scale = tl.exp2((row_max - new_row_max) * LOG2_E)
     else:
-        top = top * _factor(top * unit.exact, unit)
-        new_peak = tl.where(top > peak + SLACK, top, peak)
-        origin = new_peak + HEADROOM if HEADROOM else new_peak
-        exponents = fma(scores, _factor(new_peak, unit)[:, None], -origin[:, None])
-        decay = tl.exp2(peak - new_peak)
-    return exponents, decay, new_peak
+        block_max = block_max * _factor(block_max * unit.exact, unit)
+        new_row_max = tl.where(block_max > row_max + SLACK, block_max, row_max)
+        origin = new_row_max + HEADROOM if HEADROOM else new_row_max
+        exponents = fma(scores, _factor(new_row_max, unit)[:, None], -origin[:, None])
+        row_scale = tl.exp2(row_max - new_row_max)
+    return exponents, row_scale, new_row_max
 
 
 @triton.jit
@@ -80,25 +80,25 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_end(peak: tl.tensor, total: tl.tensor, unit: Unit | None) -> tl.tuple:
+def softmax_end(row_max: tl.tensor, row_sum: tl.tensor, unit: Unit | None) -> tl.tuple:
     """The factor that normalises a row's output, and its natural-log LSE: -inf where it saw no key."""
     if unit is not None:
-        peak = tl.where(tl.abs(peak) < _COARSE, peak, peak * unit.ratio) * LN_2
-    empty = total == 0
-    total = tl.where(empty, 1.0, total)
-    return 1.0 / total, tl.where(empty, float("-inf"), peak + tl.log2(total) * LN_2)
+        row_max = tl.where(tl.abs(row_max) < _COARSE, row_max, row_max * unit.ratio) * LN_2
+    empty = row_sum == 0
+    row_sum = tl.where(empty, 1.0, row_sum)
+    return 1.0 / row_sum, tl.where(empty, float("-inf"), row_max + tl.log2(row_sum) * LN_2)
 
 
 @triton.jit
-def fold_weights(lse: tl.tensor, other: tl.tensor) -> tl.tuple:
+def combine_weights(lse: tl.tensor, other: tl.tensor) -> tl.tuple:
     """The shares of two results over disjoint keys, and their joint LSE. Folding an empty result changes no bit."""
-    peak = tl.maximum(tl.maximum(lse, other), NO_KEY_YET)
-    weight, other_weight = tl.exp2((lse - peak) * LOG2_E), tl.exp2((other - peak) * LOG2_E)
-    normaliser, joint = softmax_end(peak, weight + other_weight, None)
+    row_max = tl.maximum(tl.maximum(lse, other), NO_KEY_YET)
+    weight, other_weight = tl.exp2((lse - row_max) * LOG2_E), tl.exp2((other - row_max) * LOG2_E)
+    normaliser, joint = softmax_end(row_max, weight + other_weight, None)
     return weight * normaliser, other_weight * normaliser, joint
 
 
 @triton.jit
-def fold(out: tl.tensor, lse: tl.tensor, other_out: tl.tensor, other_lse: tl.tensor) -> tl.tuple:
-    share, other_share, joint = fold_weights(lse, other_lse)
+def combine_pair(out: tl.tensor, lse: tl.tensor, other_out: tl.tensor, other_lse: tl.tensor) -> tl.tuple:
+    share, other_share, joint = combine_weights(lse, other_lse)
     return fma(other_out, other_share[:, None], out * share[:, None]), joint

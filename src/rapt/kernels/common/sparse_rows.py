@@ -38,7 +38,7 @@ class Pool(NamedTuple):
     known: Any  # an `Alignment`
 
 
-class SparseCall(NamedTuple):
+class SparseParams(NamedTuple):
     q: Any
     results: Any
     lists: Any
@@ -46,7 +46,7 @@ class SparseCall(NamedTuple):
     heads: Any  # opaque
 
 
-def sparse_record(problem: SparseProblem, operands: SparseOperands) -> SparseCall:
+def sparse_params(problem: SparseProblem, operands: SparseOperands) -> SparseParams:
     inputs, lse = operands.inputs, operands.lse
     spans = Axis(table(inputs.offsets), None, opaque(0), opaque(problem.longest))
     indices = inputs.indices
@@ -56,7 +56,7 @@ def sparse_record(problem: SparseProblem, operands: SparseOperands) -> SparseCal
     results = Results(view(operands.out[None]), table(None if lse is None else lse[None]), table(inputs.sinks))
     known = constants(Alignment, VECTOR_BYTES if problem.aligned else problem.dtype.itemsize)
     pool = Pool(_pages(inputs.kv), _pages(inputs.extra_kv), opaque(pool_rows(inputs.kv)), opaque(problem.rows), known)
-    return SparseCall(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
+    return SparseParams(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
 
 
 def _pages(source: Tensor | None) -> View | None:
@@ -68,9 +68,9 @@ def page_size(inputs: SparseInputs) -> int:
 
 
 @triton.jit
-def head_rows(call: SparseCall, token: tl.tensor, head: tl.tensor) -> Rows:
+def head_rows(args: SparseParams, token: tl.tensor, head: tl.tensor) -> Rows:
     """Heads past the last repeat it, and are not real. In a slot for partial results, a row is a head."""
-    heads = reveal(call.heads)
+    heads = reveal(args.heads)
     return Rows(head, token, tl.minimum(head, heads - 1), head < heads)
 
 

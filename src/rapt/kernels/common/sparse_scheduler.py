@@ -21,10 +21,10 @@ _SPLIT_COST = tl.constexpr(sparse_tiling.SPLIT_COST)
 class SparseGeometry(NamedTuple):
     """Compile-time constants."""
 
-    HEADS: Any
-    KEYS: Any
+    BLOCK_M: Any
+    BLOCK_N: Any
     PAGE_SIZE: Any
-    CHAINED: Any
+    PDL: Any
 
 
 def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometry:
@@ -70,7 +70,7 @@ class Part(NamedTuple):
 def worker_and_first_head(shares: Shares, G: tl.constexpr) -> tl.tuple:
     """The tiles of one worker are neighbours in the grid, so they run together and share their rows in L2."""
     tiles = tl.num_programs(0) // reveal(shares.workers)
-    return tl.program_id(0) // tiles, tl.program_id(0) % tiles * G.HEADS
+    return tl.program_id(0) // tiles, tl.program_id(0) % tiles * G.BLOCK_M
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def _token_at(lists: Lists, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _blocks(length: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(length, G.KEYS), 1)
+    return tl.maximum(tl.cdiv(length, G.BLOCK_N), 1)
 
 
 @triton.jit

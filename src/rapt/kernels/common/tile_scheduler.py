@@ -116,7 +116,7 @@ class Cursor(NamedTuple):
     block: Any  # where an invariant call goes on inside the item; 0 at its start
 
 
-class Job(NamedTuple):
+class WorkTile(NamedTuple):
     """One pass of the main loop. Its result is folded after the one in `source`, if any, and goes to `slot`."""
 
     request: Any
@@ -138,16 +138,16 @@ def first_cursor(work: Work) -> Cursor:
 
 
 @triton.jit
-def job_at(work: Work, cursor: Cursor, window: Reach, G: tl.constexpr) -> Job:
+def work_tile_at(work: Work, cursor: Cursor, window: Reach, G: tl.constexpr) -> WorkTile:
     if work.items is None:
-        job = _dense_job(work.dense, cursor, window, G)
+        work_tile = _dense_tile(work.dense, cursor, window, G)
     else:
-        job = _planned_job(work, cursor, G)
-    return job
+        work_tile = _planned_tile(work, cursor, G)
+    return work_tile
 
 
 @triton.jit
-def _planned_job(work: Work, cursor: Cursor, G: tl.constexpr) -> Job:
+def _planned_tile(work: Work, cursor: Cursor, G: tl.constexpr) -> WorkTile:
     item = load_item(work.items, cursor.index)
     first, end, source, slot = item.first_block, item.end_block, tl.cast(NONE, tl.int32), item.slot
     following = Cursor(item.link, cursor.block)
@@ -162,7 +162,7 @@ def _planned_job(work: Work, cursor: Cursor, G: tl.constexpr) -> Job:
         continued = slot == running
         source = tl.where(continued | (cursor.block == 0), NONE, running)
         slot = tl.where(continued, running + 1 + segment, tl.where(done, slot, running))
-    return Job(item.request, item.head, item.tile * G.ROWS, first, end, item.sequence, source, slot, following)
+    return WorkTile(item.request, item.head, item.tile * G.BLOCK_M, first, end, item.sequence, source, slot, following)
 
 
 @triton.jit
@@ -188,7 +188,7 @@ def paired_tile(pair: tl.tensor, second: tl.tensor, tiles: tl.tensor, heads: tl.
 
 
 @triton.jit
-def _dense_job(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr) -> Job:
+def _dense_tile(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr) -> WorkTile:
     """Pairs of tiles, then single ones from long to short, dealt to the workers back and forth.
 
     The pairs keep few heads in L2 at a time; the falling costs at the end level the workers. The cursor counts
@@ -215,7 +215,7 @@ def _dense_job(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr)
     first, end = tile_blocks(tile, sequence, window, G)
     request = _quotient(head, reveal(dense.kv_heads))
     head -= request * reveal(dense.kv_heads)
-    return Job(request, head, tile * G.ROWS, first, end, sequence, none, none, Cursor(following, zero))
+    return WorkTile(request, head, tile * G.BLOCK_M, first, end, sequence, none, none, Cursor(following, zero))
 
 
 @triton.jit

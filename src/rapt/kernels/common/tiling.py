@@ -65,7 +65,7 @@ class WorkLists(NamedTuple):
     # [3, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
     # that it continues, which are both 0 if it continues none, and 0 and 1 if the call is not invariant.
     cuts: Tensor
-    dealt: Tensor  # [requests]; the planner's own
+    assigned: Tensor  # [requests]; the planner's own
     padded: Tensor  # [1]; whether any query token belongs to no request
     # [requests + 1, 2]: `kv_lens` and `q_offsets`, as they were planned. None unless the call is paged.
     planned_for: Tensor | None

@@ -24,7 +24,7 @@ _FIRST_RING_BARRIER = gl.constexpr(7)
 _RING_BARRIERS = gl.constexpr(7)
 
 
-class Channel(NamedTuple):
+class Pipeline(NamedTuple):
     buffers: Any  # [stages, rows, columns]
     full: Any  # mbarriers; 0 in an outlet
     empty: Any  # mbarriers; in a ring, the first named barrier; 0 in an inlet
@@ -36,11 +36,11 @@ def _barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def arm(channel: Channel, WRITERS: gl.constexpr = 1, READERS: gl.constexpr = 1) -> Channel:
-    """Once, before any use. A reader or a writer is a partition; one that uses `publish_copies` is all its threads."""
-    _expect_arrivals(channel.full, WRITERS)
-    _expect_arrivals(channel.empty, READERS)
-    return channel
+def init_barriers(pipeline: Pipeline, PRODUCERS: gl.constexpr = 1, CONSUMERS: gl.constexpr = 1) -> Pipeline:
+    """Once, before any use. The counts are of partitions, or of threads for `producer_commit_cp_async`."""
+    _expect_arrivals(pipeline.full, PRODUCERS)
+    _expect_arrivals(pipeline.empty, CONSUMERS)
+    return pipeline
 
 
 @gluon.jit
@@ -52,58 +52,60 @@ def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS
 
 
 @gluon.jit
-def wait_all_armed() -> None:
-    """For all twelve warps of a kernel whose partitions `arm` its channels. It borrows a barrier of the turns."""
+def pipeline_init_wait() -> None:
+    """For all twelve warps of a kernel whose partitions call `init_barriers`. It borrows a ping-pong barrier."""
     fence_async_shared()
     instruction("bar.sync 15, 384;")
 
 
 @gluon.jit
-def open_channel(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
-    """Its readers give a buffer back by `release`."""
-    return channel_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
+def make_pipeline(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Pipeline:
+    """Its readers give a buffer back by `consumer_release`."""
+    return pipeline_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
 
 
 @gluon.jit
-def channel_of(buffers: gl.shared_memory_descriptor) -> Channel:
-    return Channel(buffers, _barriers(buffers.shape[0]), _barriers(buffers.shape[0]))
+def pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
+    return Pipeline(buffers, _barriers(buffers.shape[0]), _barriers(buffers.shape[0]))
 
 
 @gluon.jit
-def beside(channel: Channel, buffers: gl.shared_memory_descriptor) -> Channel:
+def beside(pipeline: Pipeline, buffers: gl.shared_memory_descriptor) -> Pipeline:
     """More buffers, which are filled and given back together with the channel's own."""
-    return Channel(buffers, channel.full, channel.empty)
+    return Pipeline(buffers, pipeline.full, pipeline.empty)
 
 
 @gluon.jit
-def widened(channel: Channel, COLUMNS: gl.constexpr) -> gl.tuple:
+def widened(pipeline: Pipeline, COLUMNS: gl.constexpr) -> gl.tuple:
     """The channel and, `beside` it, any further columns: a buffer's sides must be powers of two."""
     if COLUMNS == 0:
-        return (channel,)
+        return (pipeline,)
     else:
-        STAGES: gl.constexpr = channel.buffers.shape[0]
-        ROWS: gl.constexpr = channel.buffers.shape[1]
-        rest = gl.allocate_shared_memory(channel.buffers.dtype, [STAGES, ROWS, COLUMNS], SWIZZLED)
-        return channel, beside(channel, rest)
+        STAGES: gl.constexpr = pipeline.buffers.shape[0]
+        ROWS: gl.constexpr = pipeline.buffers.shape[1]
+        rest = gl.allocate_shared_memory(pipeline.buffers.dtype, [STAGES, ROWS, COLUMNS], SWIZZLED)
+        return pipeline, beside(pipeline, rest)
 
 
 @gluon.jit
-def open_inlet(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+def make_load_pipeline(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> Pipeline:
     """Buffers that are never given back: they are filled once, or by their own reader."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
-    return Channel(buffers, _barriers(STAGES), gl.to_tensor(0))
+    return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(0))
 
 
 @gluon.jit
-def open_private(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Channel:
+def make_private_buffer(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Pipeline:
     """One buffer that never leaves its partition."""
-    return Channel(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), gl.to_tensor(0), gl.to_tensor(0))
+    return Pipeline(gl.allocate_shared_memory(DTYPE, [1, ROWS, COLUMNS], SWIZZLED), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
-def outlet_of(buffers: gl.shared_memory_descriptor) -> Channel:
-    """Both warpgroups `hand_over` a buffer to one warp, which gives it back by `release`."""
-    return Channel(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
+def store_pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
+    """Both warpgroups `producer_commit_named` a buffer to one warp, which gives it back by `consumer_release`."""
+    return Pipeline(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
 
 
 @gluon.jit
@@ -115,53 +117,53 @@ def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_m
 
 
 @gluon.jit
-def open_ring(
+def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
-) -> Channel:
-    """From one warp to the warpgroups, which give a buffer back by `hand_back`.
+) -> Pipeline:
+    """From one warp to the warpgroups, which give a buffer back by `consumer_release_named`.
 
     That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
     stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
     """
-    return _ring(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
+    return _with_named_barriers(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
 
 
 @gluon.jit
-def _ring(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Channel:
+def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Pipeline:
     STAGES: gl.constexpr = buffers.shape[0]
     gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
-    return Channel(buffers, _barriers(STAGES), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
+    return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
 
 
 @gluon.jit
-def open_statistics(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Channel:
+def make_stats_pipeline(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Pipeline:
     """A ring of two fp32 numbers a row."""
-    return _ring(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
+    return _with_named_barriers(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
 
 
 @gluon.jit
-def stage_of(channel: Channel, count: gl.tensor) -> gl.tensor:
-    return (count.to(gl.uint32) % channel.buffers.shape[0]).to(gl.int32)
+def stage_of(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) % pipeline.buffers.shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _phase(channel: Channel, count: gl.tensor) -> gl.tensor:
-    return (count.to(gl.uint32) // channel.buffers.shape[0]).to(gl.int32) & 1
+def _phase(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return (count.to(gl.uint32) // pipeline.buffers.shape[0]).to(gl.int32) & 1
 
 
 @gluon.jit
-def buffer(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    return channel.buffers.index(stage_of(channel, count))
+def buffer(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return pipeline.buffers.index(stage_of(pipeline, count))
 
 
 @gluon.jit
-def wait_empty(channel: Channel, count: gl.tensor) -> None:
+def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> None:
     """Until the readers have released the buffer's previous contents, if it had any."""
-    mbarrier.wait(channel.empty.index(stage_of(channel, count)), _phase(channel, count) ^ 1)
+    mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
 
 
 @gluon.jit
-def expect_copies(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -> gl.shared_memory_descriptor:
+def producer_expect_tx(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -> gl.shared_memory_descriptor:
     """The barrier on which TMA copies that fill a whole buffer publish it. `parts` are as from `widened`."""
     barrier = parts[0].full.index(stage_of(parts[0], count))
     BESIDE: gl.constexpr = 0 if len(parts) == 1 else parts[1].buffers.shape[2]
@@ -171,49 +173,49 @@ def expect_copies(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -
 
 
 @gluon.jit
-def publish(channel: Channel, count: gl.tensor) -> None:
-    mbarrier.arrive(channel.full.index(stage_of(channel, count)))
+def producer_commit(pipeline: Pipeline, count: gl.tensor) -> None:
+    mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
 
 
 @gluon.jit
-def publish_copies(channel: Channel, count: gl.tensor) -> None:
+def producer_commit_cp_async(pipeline: Pipeline, count: gl.tensor) -> None:
     """Each thread arrives when its asynchronous copies have landed, and does not wait for that."""
-    async_copy.mbarrier_arrive(channel.full.index(stage_of(channel, count)), increment_count=False)
+    async_copy.mbarrier_arrive(pipeline.full.index(stage_of(pipeline, count)), increment_count=False)
 
 
 @gluon.jit
-def wait_full(channel: Channel, count: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.wait(channel.full.index(stage_of(channel, count)), _phase(channel, count), wanted)
+def consumer_wait(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), wanted)
 
 
 @gluon.jit
-def release(channel: Channel, count: gl.tensor) -> None:
-    mbarrier.arrive(channel.empty.index(stage_of(channel, count)))
+def consumer_release(pipeline: Pipeline, count: gl.tensor) -> None:
+    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
 
 
 @gluon.jit
-def hand_back(ring: Channel, count: gl.tensor, wanted: gl.tensor) -> None:
-    _named_barrier("bar.arrive", ring.empty + stage_of(ring, count), wanted)
+def consumer_release_named(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor) -> None:
+    _named_barrier("bar.arrive", pipeline.empty + stage_of(pipeline, count), wanted)
 
 
 @gluon.jit
-def wait_handed_back(ring: Channel, count: gl.tensor) -> None:
-    _named_barrier("bar.sync", ring.empty + stage_of(ring, count), count >= ring.buffers.shape[0])
+def producer_acquire_named(pipeline: Pipeline, count: gl.tensor) -> None:
+    _named_barrier("bar.sync", pipeline.empty + stage_of(pipeline, count), count >= pipeline.buffers.shape[0])
 
 
 @gluon.jit
-def hand_over(channel: Channel, count: gl.tensor) -> None:
-    """Like `publish`, from both warpgroups to one warp, with no stall. For two stages, in a kernel with no turns."""
-    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
+def producer_commit_named(pipeline: Pipeline, count: gl.tensor) -> None:
+    """From both warpgroups to one warp, with no stall. For two stages, in a kernel with no ping-pong."""
+    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(pipeline, count), True)
 
 
 @gluon.jit
-def wait_handed_over(channel: Channel, count: gl.tensor) -> None:
+def consumer_wait_named(pipeline: Pipeline, count: gl.tensor) -> None:
     """Or published, if the channel is no outlet."""
-    if isinstance(channel.full, gl.shared_memory_descriptor):
-        wait_full(channel, count)
+    if isinstance(pipeline.full, gl.shared_memory_descriptor):
+        consumer_wait(pipeline, count)
     else:
-        _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(channel, count), True)
+        _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(pipeline, count), True)
 
 
 @gluon.jit
@@ -225,10 +227,10 @@ def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tenso
 
 # The two warpgroups take turns through the last two named barriers.
 @gluon.jit
-def take_turn(WARPGROUP: gl.constexpr) -> None:
+def pingpong_wait(WARPGROUP: gl.constexpr) -> None:
     instruction("bar.sync 14, 256;" if WARPGROUP == 0 else "bar.sync 15, 256;")
 
 
 @gluon.jit
-def pass_turn(WARPGROUP: gl.constexpr) -> None:
+def pingpong_arrive(WARPGROUP: gl.constexpr) -> None:
     instruction("bar.arrive 15, 256;" if WARPGROUP == 0 else "bar.arrive 14, 256;")

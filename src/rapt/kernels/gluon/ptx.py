@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import Reach, Table
-from rapt.kernels.common.params import Call
+from rapt.kernels.common.params import FwdParams
 
 
 @gluon.jit
@@ -66,9 +66,9 @@ def scheduling_fence(not_negative: gl.tensor) -> None:
 
 
 @gluon.jit
-def pinned_window(call: Call) -> Reach:
+def pinned_window(args: FwdParams) -> Reach:
     """Unpinned, arithmetic on arguments is hoisted to the kernel's entry, outlives every partition, and spills."""
-    return Reach(*[pinned(field) for field in call.window])
+    return Reach(*[pinned(field) for field in args.window])
 
 
 @gluon.jit

@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.arguments import View, locate
 from rapt.kernels.common.mask import Sequence
 from rapt.kernels.common.results import Rows, tile_rows
-from rapt.kernels.common.tile_scheduler import Job
-from rapt.kernels.gluon.pipeline import PANEL, Channel
+from rapt.kernels.common.tile_scheduler import WorkTile
+from rapt.kernels.gluon.pipeline import PANEL, Pipeline
 from rapt.kernels.gluon.ptx import aligned_rows
 from rapt.kernels.gluon.smem_views import strip
 from rapt.runtime.gluon_compat import async_load
@@ -38,10 +38,10 @@ def _first_panel(tensor: View, request: gl.tensor, token: gl.tensor, rows: Rows)
 
 
 @gluon.jit
-def strip_pointers(tensor: View, job: Job, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def strip_pointers(tensor: View, work_tile: WorkTile, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """To the first panel of ROWS rows from the tile's `row` on; which rows are real; and the panel's columns."""
-    rows = strip_rows(job.row, job.head, job.sequence, row, ROWS, G)
-    return _first_panel(tensor, job.request, job.sequence.q_start + rows.token, rows)
+    rows = strip_rows(work_tile.row, work_tile.head, work_tile.sequence, row, ROWS, G)
+    return _first_panel(tensor, work_tile.request, work_tile.sequence.q_start + rows.token, rows)
 
 
 @gluon.jit
@@ -66,7 +66,7 @@ def load_strip(source: gl.tuple, tiles: gl.tuple, count: gl.tensor, index: gl.te
 @gluon.jit
 def store_strip(
     target: gl.tuple,
-    tiles: Channel,
+    tiles: Pipeline,
     count: gl.tensor,
     index: gl.tensor,
     first_column: gl.tensor,

@@ -3,18 +3,18 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import VECTOR, Channel, channel_of, stage_of
+from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, pipeline_of, stage_of
 from rapt.runtime.gluon_compat import reinterpret
 
 
 @gluon.jit
-def open_words(STAGES: gl.constexpr, WORDS: gl.constexpr) -> Channel:
-    return channel_of(gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR))
+def make_word_pipeline(STAGES: gl.constexpr, WORDS: gl.constexpr) -> Pipeline:
+    return pipeline_of(gl.allocate_shared_memory(gl.int32, [STAGES, WORDS], VECTOR))
 
 
 @gluon.jit
-def open_private_words(WORDS: gl.constexpr) -> Channel:
-    return Channel(gl.allocate_shared_memory(gl.int32, [1, WORDS], VECTOR), gl.to_tensor(0), gl.to_tensor(0))
+def make_private_words(WORDS: gl.constexpr) -> Pipeline:
+    return Pipeline(gl.allocate_shared_memory(gl.int32, [1, WORDS], VECTOR), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.jit
@@ -30,11 +30,11 @@ def word_of(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def read_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
-    return word_of(channel.buffers, stage_of(channel, count) * channel.buffers.shape[1] + WORD)
+def read_word(pipeline: Pipeline, count: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
+    return word_of(pipeline.buffers, stage_of(pipeline, count) * pipeline.buffers.shape[1] + WORD)
 
 
 @gluon.jit
-def write_word(channel: Channel, count: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
+def write_word(pipeline: Pipeline, count: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
     word = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    _cell(channel.buffers, stage_of(channel, count) * channel.buffers.shape[1] + WORD).store(word)
+    _cell(pipeline.buffers, stage_of(pipeline, count) * pipeline.buffers.shape[1] + WORD).store(word)

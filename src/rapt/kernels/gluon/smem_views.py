@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import PANEL, SWIZZLED, VECTOR, Channel, stage_of
+from rapt.kernels.gluon.pipeline import PANEL, SWIZZLED, VECTOR, Pipeline, stage_of
 from rapt.runtime.gluon_compat import reinterpret
 
 
@@ -13,18 +13,18 @@ def swizzled(axes: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def statistic(ring: Channel, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
-    VECTORS: gl.constexpr = 2 * ring.buffers.shape[0]
-    ROWS: gl.constexpr = ring.buffers.shape[1] // 2
-    vectors = reinterpret(ring.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
-    return vectors.index(2 * stage_of(ring, count) + WHICH)
+def statistic(pipeline: Pipeline, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
+    VECTORS: gl.constexpr = 2 * pipeline.buffers.shape[0]
+    ROWS: gl.constexpr = pipeline.buffers.shape[1] // 2
+    vectors = reinterpret(pipeline.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
+    return vectors.index(2 * stage_of(pipeline, count) + WHICH)
 
 
 @gluon.jit
-def as_box(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
+def as_box(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
     """A buffer with the two leading axes of one entry that a TMA box has."""
-    SHAPE: gl.constexpr = _boxes_shape(channel.buffers.shape)
-    return reinterpret(channel.buffers, SHAPE, swizzled(4)).index(stage_of(channel, count))
+    SHAPE: gl.constexpr = _boxes_shape(pipeline.buffers.shape)
+    return reinterpret(pipeline.buffers, SHAPE, swizzled(4)).index(stage_of(pipeline, count))
 
 
 @gluon.constexpr_function
@@ -39,30 +39,25 @@ def _strips_shape(strips: int, rows: int, axes: int) -> list[int]:
 
 @gluon.jit
 def strip(
-    channel: Channel,
-    count: gl.tensor,
-    panel: gl.tensor,
-    index: gl.tensor,
-    ROWS: gl.constexpr,
-    AXES: gl.constexpr = 2,
+    pipeline: Pipeline, count: gl.tensor, panel: gl.tensor, index: gl.tensor, ROWS: gl.constexpr, AXES: gl.constexpr = 2
 ) -> gl.shared_memory_descriptor:
     """The index-th run of ROWS rows in one panel of a buffer, with leading axes of one entry up to AXES."""
-    STRIPS: gl.constexpr = channel.buffers.shape[1] // ROWS
-    PANELS: gl.constexpr = channel.buffers.shape[2] // PANEL
-    ALL: gl.constexpr = channel.buffers.shape[0] * PANELS * STRIPS
+    STRIPS: gl.constexpr = pipeline.buffers.shape[1] // ROWS
+    PANELS: gl.constexpr = pipeline.buffers.shape[2] // PANEL
+    ALL: gl.constexpr = pipeline.buffers.shape[0] * PANELS * STRIPS
     SHAPE: gl.constexpr = _strips_shape(ALL, ROWS, AXES)
-    strips = reinterpret(channel.buffers, SHAPE, swizzled(AXES))
-    return strips.index((stage_of(channel, count) * PANELS + panel) * STRIPS + index)
+    strips = reinterpret(pipeline.buffers, SHAPE, swizzled(AXES))
+    return strips.index((stage_of(pipeline, count) * PANELS + panel) * STRIPS + index)
 
 
 @gluon.jit
 def columns_of(
-    channel: Channel, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
+    pipeline: Pipeline, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The INDEX-th run of COLUMNS columns of a buffer, which is a run of whole panels."""
-    RUNS: gl.constexpr = channel.buffers.shape[2] // COLUMNS
-    SHAPE: gl.constexpr = _runs_shape(channel.buffers.shape, RUNS)
-    return reinterpret(channel.buffers, SHAPE, SWIZZLED).index(RUNS * stage_of(channel, count) + INDEX)
+    RUNS: gl.constexpr = pipeline.buffers.shape[2] // COLUMNS
+    SHAPE: gl.constexpr = _runs_shape(pipeline.buffers.shape, RUNS)
+    return reinterpret(pipeline.buffers, SHAPE, SWIZZLED).index(RUNS * stage_of(pipeline, count) + INDEX)
 
 
 @gluon.constexpr_function

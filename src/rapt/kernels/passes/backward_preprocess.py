@@ -40,7 +40,7 @@ class Clearing(NamedTuple):
 
 
 @triton.jit
-def backward_rows(
+def backward_preprocess(
     given: Given, stats: Stats, clearing: Clearing, V_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     # Heads vary fastest, so that programs that run together read neighbouring memory in the usual layouts.
@@ -114,7 +114,7 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         given = Given(*tensors, table(operands.sinks), opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
         launch_kernel(
-            backward_rows,
+            backward_preprocess,
             (programs,),
             given,
             record,

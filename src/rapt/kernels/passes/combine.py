@@ -11,9 +11,9 @@ import triton.language as tl
 from rapt.kernels.common.arguments import Geometry, constants, entry, geometry, locate, opaque, reveal
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.ownership import owned
-from rapt.kernels.common.pdl import launch_options, wait_for_previous_kernel
+from rapt.kernels.common.pdl import launch_options, pdl_wait
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
-from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fold, softmax_end
+from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, combine_pair, softmax_end
 from rapt.kernels.common.staleness import lengths_changed
 from rapt.kernels.common.tile_scheduler import NONE, Partials, Work, load_item, own_slots, planned_work
 from rapt.kernels.common.tiling import Tiling, WorkLists
@@ -24,9 +24,9 @@ from rapt.runtime.launch import launch_kernel
 # About as many as a large GPU holds at once. Each has to find its tile, even if no row is left for it.
 _MOST_PROGRAMS = 1024
 # A tile in few parts is folded, some rows and this many parts at a time; one in many parts is summed a row at a time.
-_FOLD_PARTS = tl.constexpr(4)
+_ORDERED_PARTS = tl.constexpr(4)
 # The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds several programs at once.
-_FOLD_ELEMENTS = 1024
+_ORDERED_ELEMENTS = 1024
 _SUM_ELEMENTS = 8192
 # For the same reason. Narrower rows take fewer by themselves, and under a limit ptxas would use it all.
 _WIDE_REGISTERS = 96
@@ -45,13 +45,13 @@ class Tokens(NamedTuple):
     planned_for: Any  # None unless the call is paged
 
 
-class Shape(NamedTuple):
+class CombineTraits(NamedTuple):
     """Compile-time constants."""
 
     V_DIM: Any
     COLUMNS: Any
     WORKERS: Any  # a bound
-    FOLD_ROWS: Any
+    ORDERED_ROWS: Any
     SUM_PARTS: Any
 
 
@@ -64,7 +64,9 @@ class Split(NamedTuple):
 
 
 @triton.jit
-def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geometry, S: Shape) -> None:
+def split_kv_combine(
+    work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geometry, S: CombineTraits
+) -> None:
     """A worker's programs join in merging the latest tile that was split, so a tile in many parts gets many."""
     # The plan is complete before the attention kernel lets this one start, so only partial results need the wait.
     worker, workers = tl.program_id(0), tl.num_programs(0)
@@ -87,23 +89,23 @@ def finish(work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geo
         # The tile goes on in later workers, up to the next that starts a split tile of its own.
         continues = (other > first) & (other <= following) & (end_segment != 0)
         last = tl.max(tl.where(continues, other, first))
-        rows = tl.minimum(item.sequence.q_len * G.GROUP - item.tile * G.ROWS, G.ROWS)
+        rows = tl.minimum(item.sequence.q_len * G.GROUP - item.tile * G.BLOCK_M, G.BLOCK_M)
         place = tl.program_id(1) * (following - first) + worker - first
         split, programs = Split(item, first, last), tl.num_programs(1) * (following - first)
-        if G.INVARIANT or last - first <= _FOLD_PARTS:
+        if G.INVARIANT or last - first <= _ORDERED_PARTS:
             segments = tl.load(cuts + workers + other, continues, 0), tl.where(continues, end_segment, 0)
-            for row in range(place * S.FOLD_ROWS, rows, programs * S.FOLD_ROWS):
-                _fold_rows(work.partials, cuts, results, split, row, segments, G, S)
+            for row in range(place * S.ORDERED_ROWS, rows, programs * S.ORDERED_ROWS):
+                _combine_in_order(work.partials, cuts, results, split, row, segments, G, S)
         else:
             for row in range(place, rows, programs):
                 _sum_row(work.partials, cuts, results, split, row, G, S)
     if (worker == 0) & (tl.program_id(1) == 0):
         # Whatever follows waits only for this kernel, which therefore must not end before the attention kernel.
-        wait_for_previous_kernel(G)
+        pdl_wait(G)
 
 
 @triton.jit
-def _fold_rows(
+def _combine_in_order(
     partials: Partials,
     cuts: tl.tensor,
     results: Results,
@@ -115,18 +117,18 @@ def _fold_rows(
 ) -> None:
     """Folds the parts in order, as an invariant call's attention kernel does for a tile that is not split."""
     item, workers, columns = split.item, tl.num_programs(0), tl.arange(0, S.COLUMNS)
-    rows = tile_rows(item.tile * G.ROWS, row + tl.arange(0, S.FOLD_ROWS), item.head, item.sequence, G)
+    rows = tile_rows(item.tile * G.BLOCK_M, row + tl.arange(0, S.ORDERED_ROWS), item.head, item.sequence, G)
     if G.INVARIANT:
         end = tl.max(segments[1])
         first = tl.min(tl.where(segments[1] > 0, segments[0], end))
     else:
         first, end = split.first + 1, split.last + 1
-    wait_for_previous_kernel(G)
+    pdl_wait(G)
     out, lse = load_partial(partials, split.first, rows, columns, S.V_DIM)
-    for batch in range(first, end, _FOLD_PARTS):
+    for batch in range(first, end, _ORDERED_PARTS):
         # All of a batch's loads are under way before its first fold waits for one.
         parts: tl.tuple = ()
-        for offset in tl.static_range(_FOLD_PARTS):
+        for offset in tl.static_range(_ORDERED_PARTS):
             part = batch + offset
             if G.INVARIANT:
                 holder = tl.max(tl.where((segments[0] <= part) & (part < segments[1]), tl.arange(0, S.WORKERS), 0))
@@ -136,8 +138,8 @@ def _fold_rows(
                 exists = tl.load(cuts + 2 * workers + part, part < end, 0) != 0
             present = Rows(rows.in_tile, rows.token, rows.head, rows.real & exists)
             parts += (load_partial(partials, slot, present, columns, S.V_DIM),)
-        for offset in tl.static_range(_FOLD_PARTS):
-            out, lse = fold(out, lse, parts[offset][0], parts[offset][1])
+        for offset in tl.static_range(_ORDERED_PARTS):
+            out, lse = combine_pair(out, lse, parts[offset][0], parts[offset][1])
     out = out * conclude(results, item.request, item.sequence, rows, lse)
     store_output(results, item.request, item.sequence, rows, columns, out, S.V_DIM)
 
@@ -154,23 +156,23 @@ def _sum_row(
 ) -> None:
     item, workers, columns = split.item, tl.num_programs(0), tl.arange(0, S.COLUMNS)
     out = tl.zeros([1, S.COLUMNS], tl.float32)
-    peak, total = tl.full([1], NO_KEY_YET, tl.float32), tl.zeros([1], tl.float32)
+    row_max, row_sum = tl.full([1], NO_KEY_YET, tl.float32), tl.zeros([1], tl.float32)
     for lowest in range(split.first, split.last + 1, S.SUM_PARTS):
         part = lowest + tl.arange(0, S.SUM_PARTS)
         # A worker between the first and the last may have got no block.
         exists = (part == split.first) | (tl.load(cuts + 2 * workers + part, part <= split.last, 0) != 0)
         # The slots have a stride of 1 here, so offsets fit 32 bits, which halves this loop's code.
         at = tl.where(part == split.first, part, workers + part) * reveal(partials.rows) + row
-        wait_for_previous_kernel(G)
+        pdl_wait(G)
         lse = tl.load(partials.lse + at, exists, float("-inf"))
         stored = exists[:, None] & (columns < S.V_DIM)[None, :]
         outs = tl.load(partials.out + (at[:, None] * S.V_DIM + columns[None, :]), stored, 0.0)
-        new_peak = tl.maximum(peak, tl.max(lse))
-        weights, decay = tl.exp2((lse - new_peak) * LOG2_E), tl.exp2((peak - new_peak) * LOG2_E)
-        out = out * decay[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
-        peak, total = new_peak, total * decay + tl.sum(weights)
-    normaliser, joint = softmax_end(peak, total, None)
-    rows = tile_rows(item.tile * G.ROWS, row + tl.arange(0, 1), item.head, item.sequence, G)
+        new_row_max = tl.maximum(row_max, tl.max(lse))
+        weights, row_scale = tl.exp2((lse - new_row_max) * LOG2_E), tl.exp2((row_max - new_row_max) * LOG2_E)
+        out = out * row_scale[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
+        row_max, row_sum = new_row_max, row_sum * row_scale + tl.sum(weights)
+    normaliser, joint = softmax_end(row_max, row_sum, None)
+    rows = tile_rows(item.tile * G.BLOCK_M, row + tl.arange(0, 1), item.head, item.sequence, G)
     out = out * normaliser[:, None] * conclude(results, item.request, item.sequence, rows, joint)
     store_output(results, item.request, item.sequence, rows, columns, out, S.V_DIM)
 
@@ -179,7 +181,7 @@ def _sum_row(
 def _fill_tokens(results: Results, tokens: Tokens, stale: tl.tensor, G: tl.constexpr, S: tl.constexpr) -> None:
     """Clears the tokens that no request owns, or if the plan is stale, gives every token NaN."""
     if stale:
-        wait_for_previous_kernel(G)
+        pdl_wait(G)
     out, lse = tl.where(stale, float("nan"), 0.0), tl.where(stale, float("nan"), float("-inf"))
     count, stored, heads = tl.cast(reveal(tokens.count), tl.int64), reveal(tokens.stored), reveal(tokens.heads)
     # Tokens are interleaved among the programs, since padding tends to lie together.
@@ -212,18 +214,18 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         lists.planned_for,
     )
     columns = next_power_of_2(problem.v_dim)
-    fold_rows, sum_parts = min(max(_FOLD_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
+    ordered_rows, sum_parts = min(max(_ORDERED_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
     # Enough that none has to loop over rows: a tile that is summed has the programs of over _FOLD_PARTS workers.
-    programs = ceil_div(lists.partial_lse.shape[1], min(fold_rows, _FOLD_PARTS.value))
+    programs = ceil_div(lists.partial_lse.shape[1], min(ordered_rows, _ORDERED_PARTS.value))
     launch_kernel(
-        finish,
+        split_kv_combine,
         (tiling.workers, min(programs, ceil_div(_MOST_PROGRAMS, tiling.workers))),
         planned_work(problem, lists),
         lists.cuts,
         results(operands),
         tokens,
         geometry(problem, tiling),
-        constants(Shape, problem.v_dim, columns, next_power_of_2(tiling.workers), fold_rows, sum_parts),
+        constants(CombineTraits, problem.v_dim, columns, next_power_of_2(tiling.workers), ordered_rows, sum_parts),
         num_warps=min(max(columns // 32, 1), 4),
         num_stages=1,
         **launch_options(tiling.chained, _WIDE_REGISTERS if tiling.chained and columns >= 512 else None),

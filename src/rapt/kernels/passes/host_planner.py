@@ -35,7 +35,7 @@ class _Request:
         self.problem, self.tiling, self.number, self.q_len, self.kv_len = problem, tiling, number, q_len, kv_len
         self.tiles = ceil_div(q_len * problem.group, tiling.rows)
         self.is_stream = self.tiles == 1
-        self.dealt = 0
+        self.assigned = 0
         if self.is_stream:
             self.units, self.steps = problem.kv_heads, len(self._blocks(0)) + tiling.overhead
             return
@@ -92,10 +92,10 @@ class _Budget(NamedTuple):
     """As the kernel's `Budget`."""
 
     stream_step: int
-    dealt_step: int
+    assigned_step: int
     mean: int
     slack: int
-    dealable: int
+    assignable: int
     any_streams: bool
     mixed: bool
 
@@ -112,14 +112,16 @@ def plan_on_host(problem: Problem, tiling: Tiling, q_lens: Sequence[int], kv_len
     room = [budget.mean] * tiling.workers
     for first in range(0, len(requests), CHUNK):
         chunk = requests[first : first + CHUNK]
-        for place, request in enumerate(_deal(chunk, budget, tiling.workers, alone=len(requests) <= CHUNK)):
-            lists[place % tiling.workers] += request.items(request.dealt, 0, request.steps)
-            room[place % tiling.workers] -= request.steps * budget.dealt_step
-            request.dealt += 1
+        for place, request in enumerate(
+            _assign_whole_tiles(chunk, budget, tiling.workers, alone=len(requests) <= CHUNK)
+        ):
+            lists[place % tiling.workers] += request.items(request.assigned, 0, request.steps)
+            room[place % tiling.workers] -= request.steps * budget.assigned_step
+            request.assigned += 1
 
-    for worker, (items, poured) in enumerate(zip(lists, _pour(requests, budget, room), strict=True)):
+    for worker, (items, splits) in enumerate(zip(lists, _split_kv(requests, budget, room), strict=True)):
         at = worker % (len(items) + 1) if budget.any_streams else len(items)
-        items[at:at] = poured
+        items[at:at] = splits
     return lists
 
 
@@ -134,24 +136,24 @@ def _budget(requests: list[_Request], tiling: Tiling) -> _Budget:
     slack = tiling.overhead + 1 + mean_steps * (1 if shared else STREAM_SLACK) // 128
     longest = max((request.steps for request in requests if request.units), default=0)
     one_round = sum(request.units for request in requests) <= tiling.workers and longest <= mean_steps + slack
-    dealable = min((mean_steps if one_round else mean_steps // 2) + slack, _MOST_SORTED_STEPS)
-    return _Budget(stream_step, step, mean, slack, dealable, streamed > 0, streamed > 0 and shared > 0)
+    assignable = min((mean_steps if one_round else mean_steps // 2) + slack, _MOST_SORTED_STEPS)
+    return _Budget(stream_step, step, mean, slack, assignable, streamed > 0, streamed > 0 and shared > 0)
 
 
-def _deal(chunk: list[_Request], budget: _Budget, workers: int, alone: bool) -> list[_Request]:
+def _assign_whole_tiles(chunk: list[_Request], budget: _Budget, workers: int, alone: bool) -> list[_Request]:
     """The request at each place that goes round the workers. `alone` says that there is no other chunk."""
-    fit = [each for each in chunk if each.steps <= budget.dealable and not (budget.mixed and each.is_stream)]
+    fit = [each for each in chunk if each.steps <= budget.assignable and not (budget.mixed and each.is_stream)]
     places = [request for request in sorted(fit, key=lambda each: -each.steps) for _ in range(request.units)]
     own_share = sum(request.steps * budget.step_cost(request) * request.units for request in chunk) // workers
-    limit = (budget.mean if alone else own_share) // budget.dealt_step
+    limit = (budget.mean if alone else own_share) // budget.assigned_step
     spare = budget.slack if alone and len(places) == sum(request.units for request in chunk) else 0
     loads = list(accumulate(request.steps for request in places[::workers]))  # the first worker's, round by round
     return places if max(loads, default=0) <= limit + spare else places[: bisect_right(loads, limit) * workers]
 
 
-def _pour(requests: list[_Request], budget: _Budget, room: list[int]) -> Iterator[list[Item]]:
+def _split_kv(requests: list[_Request], budget: _Budget, room: list[int]) -> Iterator[list[Item]]:
     """Each worker's span of the units that were not dealt."""
-    costs = ((request.units - request.dealt) * request.steps * budget.step_cost(request) for request in requests)
+    costs = ((request.units - request.assigned) * request.steps * budget.step_cost(request) for request in requests)
     origins = list(accumulate(costs, initial=0))
     for size, stop in zip(room, accumulate(room), strict=True):
         start, items = stop - size, list[Item]()
@@ -161,5 +163,5 @@ def _pour(requests: list[_Request], budget: _Budget, room: list[int]) -> Iterato
             to_step = (min(stop, origins[index + 1]) - origin) // budget.step_cost(request)
             for unit in range(from_step // request.steps, ceil_div(to_step, request.steps)):
                 passed = unit * request.steps
-                items += request.items(request.dealt + unit, from_step - passed, to_step - passed)
+                items += request.items(request.assigned + unit, from_step - passed, to_step - passed)
         yield items

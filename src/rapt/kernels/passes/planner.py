@@ -15,7 +15,7 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import Geometry, geometry, opaque, reveal, window_reach
 from rapt.kernels.common.lengths import batch_record
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents
 from rapt.kernels.common.staleness import note_lengths
 from rapt.kernels.common.tile_scheduler import END_BLOCK_WORD, ITEM_WORDS, LINK_WORD, NONE
 from rapt.kernels.common.tiling import Tiling, WorkLists, most_tiles, slots_per_worker
@@ -37,17 +37,17 @@ _MOST_SORTED_STEPS = tl.constexpr(2**31 // work_lists.CHUNK - 1)
 class Budget(NamedTuple):
     requests: Any  # 0 if the metadata asks for more tiles than the storage can hold
     stream_step: Any  # the cost of a stream's step
-    dealt_step: Any  # the cost of a step of what is dealt
+    assigned_step: Any  # the cost of a step of what is dealt
     mean: Any  # each worker's share of the cost
     slack: Any  # an excess over it, in steps, that costs less than splitting would
-    dealable: Any  # the most steps that a dealt unit may have
+    assignable: Any  # the most steps that a dealt unit may have
     any_streams: Any
     mixed: Any  # there are streams and other requests
 
 
 @triton.jit
 def plan_work(plan: Planning, G: Geometry) -> None:
-    let_next_kernel_start(G)
+    pdl_launch_dependents(G)
     worker, workers = tl.program_id(0), tl.num_programs(0)
     row = tl.arange(0, 4)
     tl.store(plan.cuts + row * workers + worker, tl.where(row == 0, NONE, 0), row < 3)
@@ -56,25 +56,27 @@ def plan_work(plan: Planning, G: Geometry) -> None:
         if worker == workers - 1:
             note_lengths(plan.planned_for, plan.batch, tl.arange(0, _CHUNK))
 
-    dealt_at = workers + worker * reveal(plan.dealt_capacity)
-    dealt = worker * 0
+    assigned_at = workers + worker * reveal(plan.assigned_capacity)
+    assigned = worker * 0
     # This worker's span of the poured cost.
     start, stop = worker * budget.mean, (worker + 1) * budget.mean
     left_over = worker * 0
     for first in range(0, budget.requests, _CHUNK):
-        count, before, own, left = _deal(plan, budget, first, dealt_at + dealt, G)
-        dealt += count
+        count, before, own, left = _assign_whole_tiles(plan, budget, first, assigned_at + assigned, G)
+        assigned += count
         start, stop = start - before, stop - before - own
         left_over += left
 
     tl.debug_barrier()
-    poured_at, poured = worker * 0, worker * 0
+    splits_at, splits = worker * 0, worker * 0
     if left_over > 0:
-        poured_at, poured = _pour(plan, budget, start, stop, G)
+        splits_at, splits = _split_kv(plan, budget, start, stop, G)
         tl.debug_barrier()
     # The workers take their poured streams at different times, so that some draw on memory while others compute or
     # start a tile.
-    _link(plan, dealt_at, dealt, poured_at, poured, tl.where(budget.any_streams, worker % (dealt + 1), dealt))
+    _link(
+        plan, assigned_at, assigned, splits_at, splits, tl.where(budget.any_streams, worker % (assigned + 1), assigned)
+    )
 
 
 @triton.jit
@@ -106,10 +108,10 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     slack = reveal(plan.overhead) + 1 + (mean_steps * tl.where(shared > 0, 1, _STREAM_SLACK) >> 7)
     # A long unit in the first round would end the dealing early, unless that round is the only one.
     one_round = (units <= workers) & (tl.max(longest) <= mean_steps + slack)
-    dealable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
+    assignable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
     requests_to_plan = tl.where(units <= reveal(plan.most_tiles), reveal(plan.batch.requests), 0)
     return Budget(
-        requests_to_plan, stream_step, step, mean, slack, dealable, streamed > 0, (streamed > 0) & (shared > 0)
+        requests_to_plan, stream_step, step, mean, slack, assignable, streamed > 0, (streamed > 0) & (shared > 0)
     )
 
 
@@ -138,7 +140,7 @@ def _owner(place: tl.tensor, ends: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _deal(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def _assign_whole_tiles(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Deals a chunk of requests.
 
     Returns the items stored, the cost dealt to all earlier workers and to this one, and the units left over.
@@ -146,7 +148,7 @@ def _deal(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl
     worker, workers = tl.program_id(0), tl.num_programs(0)
     request = tl.arange(0, _CHUNK)
     requests = survey(plan, first + request, G)
-    fit = (requests.steps <= budget.dealable) & ~(budget.mixed & (requests.tiles == 1))
+    fit = (requests.steps <= budget.assignable) & ~(budget.mixed & (requests.tiles == 1))
     units = tl.where(fit, requests.units, 0)
     places, all_units = _sums(units, requests.units)
     allowance = budget.mean
@@ -163,7 +165,7 @@ def _deal(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl
         # Worker 0 has the first place of each round. The rounds stop where its load would pass the allowance.
         first_round, rounds = tl.cdiv(starts, workers), tl.cdiv(ends, workers) - tl.cdiv(starts, workers)
         load = tl.cumsum(steps * rounds, 0)
-        limit = allowance // budget.dealt_step
+        limit = allowance // budget.assigned_step
         room = tl.minimum(tl.maximum(limit - (load - steps * rounds), 0), steps * rounds) // tl.maximum(steps, 1)
         spare = tl.where((places == all_units) & (budget.requests <= _CHUNK), budget.slack, 0)
         if tl.max(load) > limit + spare:
@@ -182,16 +184,16 @@ def _deal(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl
         earlier = _places_below(ends, worker) - _places_below(starts, worker)
         through = _places_below(ends, worker + 1) - _places_below(starts, worker + 1)
         before, own = _sums(steps * earlier, steps * (through - earlier))
-    tl.store(plan.dealt + first + request, units, first + request < budget.requests)
-    return count, before * budget.dealt_step, own * budget.dealt_step, all_units - places
+    tl.store(plan.assigned + first + request, units, first + request < budget.requests)
+    return count, before * budget.assigned_step, own * budget.assigned_step, all_units - places
 
 
 @triton.jit
-def _pour(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: tl.constexpr) -> tl.tuple:
+def _split_kv(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Stores the items between two points of the undealt cost. Returns where they begin and how many there are."""
     worker, workers = tl.program_id(0), tl.num_programs(0)
     # Neighbours share at most one unit, so their items cannot collide.
-    base = workers * (1 + reveal(plan.dealt_capacity)) + 2 * worker
+    base = workers * (1 + reveal(plan.assigned_capacity)) + 2 * worker
     at, count = base, worker * 0
     lane = tl.arange(0, _LANES)
     for first in range(0, budget.requests, _CHUNK):
@@ -199,8 +201,8 @@ def _pour(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: 
         requests = survey(plan, request, G)
         step_cost = _step_cost(requests, budget)
         cost = requests.steps.to(tl.int64) * step_cost
-        dealt = tl.load(plan.dealt + request, request < budget.requests, 0)
-        units = requests.units - dealt
+        assigned = tl.load(plan.assigned + request, request < budget.requests, 0)
+        units = requests.units - assigned
         ends, spent = tl.split(tl.cumsum(tl.join(units.to(tl.int64), cost * units), 0))
         ends, origin = ends.to(tl.int32), spent - cost * units
         # The two points within each request, in its steps.
@@ -227,20 +229,25 @@ def _pour(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: 
 
 @triton.jit
 def _link(
-    plan: Planning, dealt_at: tl.tensor, dealt: tl.tensor, poured_at: tl.tensor, poured: tl.tensor, split: tl.tensor
+    plan: Planning,
+    assigned_at: tl.tensor,
+    assigned: tl.tensor,
+    splits_at: tl.tensor,
+    splits: tl.tensor,
+    lead: tl.tensor,
 ) -> None:
-    """Chains the first `split` dealt items, the poured ones and the other dealt ones, and copies the first in place."""
+    """Chains the first `lead` dealt items, the poured ones and the other dealt ones, and copies the first in place."""
     links = plan.items + LINK_WORD
     words = tl.cast(ITEM_WORDS, tl.int64)
-    split = tl.where(poured > 0, split, 0)
-    tl.store(links + (dealt_at + split - 1) * words, poured_at, split > 0)
-    tl.store(links + (poured_at + poured - 1) * words, tl.where(split < dealt, dealt_at + split, NONE), poured > 0)
-    tl.store(links + (dealt_at + dealt - 1) * words, NONE, split < dealt)
+    lead = tl.where(splits > 0, lead, 0)
+    tl.store(links + (assigned_at + lead - 1) * words, splits_at, lead > 0)
+    tl.store(links + (splits_at + splits - 1) * words, tl.where(lead < assigned, assigned_at + lead, NONE), splits > 0)
+    tl.store(links + (assigned_at + assigned - 1) * words, NONE, lead < assigned)
     tl.debug_barrier()
     word = tl.arange(0, 16)
     idle = tl.where(word == END_BLOCK_WORD, 1, tl.where(word == LINK_WORD, NONE, 0))
-    head = tl.where((poured > 0) & (split == 0), poured_at, dealt_at)
-    item = tl.load(plan.items + head * words + word, (word <= LINK_WORD) & (dealt + poured > 0), idle)
+    head = tl.where((splits > 0) & (lead == 0), splits_at, assigned_at)
+    item = tl.load(plan.items + head * words + word, (word <= LINK_WORD) & (assigned + splits > 0), idle)
     tl.store(plan.items + tl.program_id(0) * words + word, item, word <= LINK_WORD)
 
 
@@ -252,17 +259,17 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         tokens=opaque(problem.tokens),
         tree_width=opaque(problem.tree_width) if problem.tree_width else None,
         most_tiles=opaque(most_tiles(problem, tiling)),
-        dealt_capacity=opaque(work_lists.dealt_capacity(problem, tiling)),
+        assigned_capacity=opaque(work_lists.assigned_capacity(problem, tiling)),
         slot_stride=opaque(slots_per_worker(problem)),
         overhead=opaque(tiling.overhead),
         least_stream_cost=opaque(tiling.stream_costs[0]),
         most_stream_cost=opaque(tiling.stream_costs[1]),
         items=work.items,
         cuts=work.cuts,
-        dealt=work.dealt,
+        assigned=work.assigned,
         padded=work.padded,
         planned_for=work.planned_for,
     )
     # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
-    options = launch_options(chained=False, registers=tiling.planner_registers)
+    options = launch_options(pdl=False, registers=tiling.planner_registers)
     launch_kernel(plan_work, (tiling.workers,), plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

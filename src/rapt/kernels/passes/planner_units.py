@@ -26,14 +26,14 @@ class Planning(NamedTuple):
     tokens: Any
     tree_width: Any  # None without a tree mask
     most_tiles: Any
-    dealt_capacity: Any
+    assigned_capacity: Any
     slot_stride: Any
     overhead: Any
     least_stream_cost: Any
     most_stream_cost: Any
     items: Any
     cuts: Any
-    dealt: Any
+    assigned: Any
     padded: Any
     planned_for: Any
 
@@ -57,7 +57,7 @@ def survey(plan: Planning, request: tl.tensor, G: tl.constexpr) -> Requests:
     if plan.tree_width is not None:
         kv_len = tl.where(sequence.q_len > reveal(plan.tree_width), OVERLONG, sequence.kv_len)
         sequence = Sequence(sequence.q_start, sequence.q_len, sequence.kv_start, kv_len)
-    tiles = tl.cdiv(sequence.q_len * G.GROUP, G.ROWS)
+    tiles = tl.cdiv(sequence.q_len * G.GROUP, G.BLOCK_M)
     shortest = _blocks(tiles * 0, sequence, plan.window, G)
     pair = shortest + _blocks(tl.maximum(tiles - 1, 0), sequence, plan.window, G)
     if G.WINDOWED:

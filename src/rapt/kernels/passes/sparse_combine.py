@@ -6,10 +6,10 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import constants, reveal
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.results import Rows, conclude, store_output
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
-from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, sparse_record
+from rapt.kernels.common.sparse_rows import SparseParams, all_tokens, head_rows, sparse_params
 from rapt.kernels.common.sparse_scheduler import Shares, shares_record
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
 from rapt.kernels.common.tile_scheduler import NONE, partial_rows
@@ -23,39 +23,41 @@ _STEP_ELEMENTS = 8192
 _REGISTERS = 128  # so that a processor holds its four programs at once
 
 
-class Shape(NamedTuple):
+class SparseCombineTraits(NamedTuple):
     """Compile-time constants."""
 
     HEADS: Any
     V_DIM: Any
     COLUMNS: Any
     WORKERS: Any  # a bound
-    CHAINED: Any
+    PDL: Any
 
 
 @triton.jit
-def sparse_finish(call: SparseCall, shares: Shares, S: Shape) -> None:
-    wait_for_previous_kernel(S)
-    let_next_kernel_start(S)
+def sparse_combine(args: SparseParams, shares: Shares, S: SparseCombineTraits) -> None:
+    pdl_wait(S)
+    pdl_launch_dependents(S)
     workers, worker = reveal(shares.workers), tl.arange(0, S.WORKERS)
     left = tl.load(shares.slot_tokens + worker, worker < workers, NONE)
     continued = tl.load(shares.slot_tokens + workers + worker, worker < workers, NONE)
     # A token that is split was left unfinished by just one worker.
     leaves = (left != NONE).to(tl.int32)
     number = tl.where(left != NONE, tl.cumsum(leaves, 0) - 1, NONE)
-    tiles = tl.cdiv(reveal(call.heads), S.HEADS)
+    tiles = tl.cdiv(reveal(args.heads), S.HEADS)
     for item in range(tl.program_id(0), tl.sum(leaves) * tiles, tl.num_programs(0)):
         chosen = number == item // tiles
         first, token = tl.max(tl.where(chosen, worker, 0)), tl.max(tl.where(chosen, left, 0))
         last = tl.max(tl.where(continued == token, worker, first))
-        _merge(call, shares, head_rows(call, token, item % tiles * S.HEADS + tl.arange(0, S.HEADS)), first, last, S)
+        _combine(args, shares, head_rows(args, token, item % tiles * S.HEADS + tl.arange(0, S.HEADS)), first, last, S)
 
 
 @triton.jit
-def _merge(call: SparseCall, shares: Shares, rows: Rows, first: tl.tensor, last: tl.tensor, S: tl.constexpr) -> None:
+def _combine(
+    args: SparseParams, shares: Shares, rows: Rows, first: tl.tensor, last: tl.tensor, S: tl.constexpr
+) -> None:
     partials, columns = shares.partials, tl.arange(0, S.COLUMNS)
     out = tl.zeros([S.HEADS, S.COLUMNS], tl.float32)
-    peak, total = tl.full([S.HEADS], NO_KEY_YET, tl.float32), tl.zeros([S.HEADS], tl.float32)
+    row_max, row_sum = tl.full([S.HEADS], NO_KEY_YET, tl.float32), tl.zeros([S.HEADS], tl.float32)
     for lowest in range(first, last + 1, _PARTS):
         worker = lowest + tl.arange(0, _PARTS)
         slot = tl.where(worker == first, worker, reveal(shares.workers) + worker)
@@ -65,24 +67,26 @@ def _merge(call: SparseCall, shares: Shares, rows: Rows, first: tl.tensor, last:
         lses = tl.load(partials.lse + at, held, float("-inf"))
         stored = held[:, :, None] & (columns < S.V_DIM)[None, None, :]
         parts = tl.load(partials.out + at[:, :, None] * S.V_DIM + columns[None, None, :], stored, 0.0)
-        exponents, decay, peak = softmax_step(lses, tl.max(lses, 1), peak, None)
+        exponents, row_scale, row_max = softmax_step(lses, tl.max(lses, 1), row_max, None)
         weights = tl.exp2(exponents)
-        out = fma(out, decay[:, None], tl.sum(parts * weights[:, :, None], 1))
-        total = fma(total, decay, tl.sum(weights, 1))
-    normaliser, lse = softmax_end(peak, total, None)
-    share = conclude(call.results, 0, all_tokens(), rows, lse)
-    store_output(call.results, 0, all_tokens(), rows, columns, out * normaliser[:, None] * share, S.V_DIM)
+        out = fma(out, row_scale[:, None], tl.sum(parts * weights[:, :, None], 1))
+        row_sum = fma(row_sum, row_scale, tl.sum(weights, 1))
+    normaliser, lse = softmax_end(row_max, row_sum, None)
+    share = conclude(args.results, 0, all_tokens(), rows, lse)
+    store_output(args.results, 0, all_tokens(), rows, columns, out * normaliser[:, None] * share, S.V_DIM)
 
 
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
     columns = next_power_of_2(problem.v_dim)
     heads = min(_STEP_ELEMENTS // (_PARTS.value * columns), 16)
     launch_kernel(
-        sparse_finish,
+        sparse_combine,
         (tiling.mergers,),
-        sparse_record(problem, operands),
+        sparse_params(problem, operands),
         shares_record(problem, tiling, split),
-        constants(Shape, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained),
+        constants(
+            SparseCombineTraits, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained
+        ),
         num_warps=4,
         num_stages=1,
         **launch_options(tiling.chained, None if tiling.sweep.registers is None else _REGISTERS),

@@ -24,7 +24,7 @@ LEAST_SHARE = 2
 STREAM_SLACK = 8
 
 
-def dealt_capacity(problem: Problem, tiling: Tiling) -> int:
+def assigned_capacity(problem: Problem, tiling: Tiling) -> int:
     """The most items that dealing gives one worker: two a round, and each chunk may end in a short round."""
     return 2 * (ceil_div(most_tiles(problem, tiling), tiling.workers) + ceil_div(problem.batch, CHUNK))
 
@@ -32,13 +32,13 @@ def dealt_capacity(problem: Problem, tiling: Tiling) -> int:
 def lay_out_lists(problem: Problem, tiling: Tiling, workspace: Workspace) -> WorkLists:
     workers = tiling.workers
     # Each worker's first item, then what is dealt, then what is poured; a unit that is cut counts once for each part.
-    items = workers * (1 + dealt_capacity(problem, tiling)) + 2 * (most_tiles(problem, tiling) + workers)
+    items = workers * (1 + assigned_capacity(problem, tiling)) + 2 * (most_tiles(problem, tiling) + workers)
     slots = workers * (1 + slots_per_worker(problem))
     rows = min(tiling.rows, problem.longest_query * problem.group)
     return WorkLists(
         workspace.take("items", (items, ITEM_WORDS), torch.int32),
         workspace.take("cuts", (3, workers), torch.int32),
-        workspace.take("dealt", (max(problem.batch, 1),), torch.int32),
+        workspace.take("assigned", (max(problem.batch, 1),), torch.int32),
         workspace.take("padded", (1,), torch.int32),
         workspace.take("planned_for", (problem.batch + 1, 2), torch.int32) if problem.page_size else None,
         workspace.take("partial_out", (slots, rows, problem.v_dim), torch.float32),

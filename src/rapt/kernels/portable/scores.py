@@ -13,7 +13,7 @@ from rapt.kernels.common.arguments import Reach, Table, View, entry, table, view
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
 from rapt.kernels.common.mask import diagonal, in_tree, in_window
 from rapt.kernels.common.numbers import INTERPRETING
-from rapt.kernels.common.params import Call
+from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
@@ -146,16 +146,16 @@ def bias_and_mask(
 def logits(
     products: tl.tensor,
     scale: tl.tensor,
-    call: Call,
+    args: FwdParams,
     scoring: Scoring,
     pairs: Pairs,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
     """Of a forward kernel's [rows, keys] block."""
-    scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, call.window, ON_EDGE, 1, G)
-    if ON_EDGE and call.tree is not None:
-        seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, call.tree, call.tree_width)
+    scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, args.window, ON_EDGE, 1, G)
+    if ON_EDGE and args.tree is not None:
+        seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, args.tree, args.tree_width)
         scores = tl.where(seen, scores, float("-inf"))
     return scores
 

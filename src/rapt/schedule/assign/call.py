@@ -20,7 +20,7 @@ from rapt.problem.tensors import (
 )
 from rapt.problem.tracing import fx_node, is_traced, without_guards
 from rapt.schedule.assign.host import assign_on_host
-from rapt.schedule.assign.records import Job, LengthSource, TileAssignment, most_tiles
+from rapt.schedule.assign.records import AssignProblem, LengthSource, TileAssignment, most_tiles
 
 # Kernels index in int32, and may look a block or a tile beyond the last entry.
 MAX_COUNT = 2**30
@@ -76,14 +76,14 @@ def assign_tiles(
     return TileAssignment(*_ASSIGN_TILES(*tensors, *numbers, causal, policy))
 
 
-def _describe(*flat: Any) -> Job:
+def _describe(*flat: Any) -> AssignProblem:
     q_offsets, kv_offsets, q_lens, kv_lens, max_tokens, num_heads, tile_size, num_buckets, causal, policy = flat
     if q_offsets is None and q_lens is not None:
         batch, device = len(check_tensor("q_lens", q_lens, INDEX_DTYPES, None, ("batch",))), q_lens.device
     else:
         device = check_tensor("q_offsets", q_offsets, INDEX_DTYPES).device
         batch = count_requests("q_offsets", q_offsets, device)
-    job = Job(
+    problem = AssignProblem(
         q=_length_source("q", q_offsets, q_lens, batch, device),
         kv=_length_source("kv", kv_offsets, kv_lens, batch, device),
         batch=batch,
@@ -94,20 +94,20 @@ def _describe(*flat: Any) -> Job:
         causal=causal,
         greedy=policy == "greedy",
     )
-    if job.capacity > MAX_COUNT:
+    if problem.capacity > MAX_COUNT:
         raise ValueError(
-            f"max_tokens={max_tokens}, num_heads={num_heads} and tile_size={tile_size} allow {job.capacity} tiles; "
+            f"max_tokens={max_tokens}, num_heads={num_heads} and tile_size={tile_size} allow {problem.capacity} tiles; "
             f"there must be at most {MAX_COUNT}"
         )
-    return job
+    return problem
 
 
 def _run(*flat: Any) -> TileAssignment:
-    job = _describe(*flat)
-    device = job.q.values.device
+    problem = _describe(*flat)
+    device = problem.q.values.device
     if audit_wanted(device):
-        _audit(job)
-    return _assign(job, device)
+        _audit(problem)
+    return _assign(problem, device)
 
 
 def _fake(*flat: Any) -> tuple[Tensor, ...]:
@@ -133,8 +133,8 @@ def _length_source(
     return LengthSource(f"{side}_offsets", offsets, is_offsets=True)
 
 
-def _audit(job: Job) -> None:
-    for source in (job.q, job.kv):
+def _audit(problem: AssignProblem) -> None:
+    for source in (problem.q, problem.kv):
         for index, length in enumerate(source.read()):
             if not 0 <= length <= INT32_MAX:
                 entry = f"{index}:{index + 2}" if source.is_offsets else index
@@ -142,24 +142,25 @@ def _audit(job: Job) -> None:
                     f"{source.name}[{entry}] gives request {index} a length of {length}; "
                     f"it must be from 0 to {INT32_MAX}"
                 )
-    if (tokens := sum(job.q.read())) > job.max_tokens:
-        raise ValueError(f"{job.q.name} holds {tokens} query rows; it may hold at most max_tokens={job.max_tokens}")
+    if (tokens := sum(problem.q.read())) > problem.max_tokens:
+        most = problem.max_tokens
+        raise ValueError(f"{problem.q.name} holds {tokens} query rows; it may hold at most max_tokens={most}")
 
 
-def _assign(job: Job, device: torch.device) -> TileAssignment:
+def _assign(problem: AssignProblem, device: torch.device) -> TileAssignment:
     hardware = device_hardware(device)
     if hardware.is_gpu and not hardware.has_triton:
         raise UnsupportedError(f"the metadata is on {device}, where assign_tiles needs Triton, which is not installed")
-    sizes = (job.num_buckets + 1, job.capacity, job.capacity, job.capacity)
+    sizes = (problem.num_buckets + 1, problem.capacity, problem.capacity, problem.capacity)
     result = TileAssignment(*(torch.empty(size, dtype=torch.int32, device=device) for size in sizes))
-    if job.capacity == 0 or device.type == "meta":
+    if problem.capacity == 0 or device.type == "meta":
         result.work_indptr.zero_()
     elif hardware.is_gpu or hardware is INTERPRETER:
         from rapt.schedule.assign.launch import assign_on_device  # imports Triton
 
-        assign_on_device(job, result, hardware)
+        assign_on_device(problem, result, hardware)
     else:
-        assign_on_host(job, result)
+        assign_on_host(problem, result)
     return result
 
 

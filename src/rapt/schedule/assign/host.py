@@ -9,7 +9,7 @@ import torch
 
 from rapt.problem import spec
 from rapt.schedule.assign import rules
-from rapt.schedule.assign.records import Job, TileAssignment
+from rapt.schedule.assign.records import AssignProblem, TileAssignment
 
 
 class Item(NamedTuple):
@@ -36,13 +36,15 @@ class Request(NamedTuple):
         return visible + rules.TILE_OVERHEAD if visible > 0 else rules.BLIND_TILE_COST
 
 
-def assign_on_host(job: Job, result: TileAssignment) -> None:
-    requests = _read_requests(job)
-    tiles = job.num_heads * sum(request.tiles for request in requests)
-    if job.greedy or job.num_buckets < tiles <= rules.FEW_TILES:
-        buckets = _deal_greedily(_list_in_classic_order(requests, job.num_heads), job.num_buckets)
+def assign_on_host(problem: AssignProblem, result: TileAssignment) -> None:
+    requests = _read_requests(problem)
+    tiles = problem.num_heads * sum(request.tiles for request in requests)
+    if problem.greedy or problem.num_buckets < tiles <= rules.FEW_TILES:
+        buckets = _assign_greedily(_list_in_classic_order(requests, problem.num_heads), problem.num_buckets)
     else:
-        buckets = _deal_in_rounds(*_list_by_cost(requests, job.num_heads, job.num_buckets), job.num_buckets)
+        buckets = _assign_in_rounds(
+            *_list_by_cost(requests, problem.num_heads, problem.num_buckets), problem.num_buckets
+        )
 
     lists = [[(tile, item.head, item.request) for item in items for tile in item.tiles] for items in buckets]
     result.work_indptr.copy_(torch.tensor([0, *accumulate(map(len, lists))], device="cpu"))
@@ -51,14 +53,14 @@ def assign_on_host(job: Job, result: TileAssignment) -> None:
         output[tiles:] = -1
 
 
-def _read_requests(job: Job) -> list[Request]:
-    q_lens = [max(length, 0) for length in job.q.read()]
-    if sum(q_lens) > job.max_tokens:
+def _read_requests(problem: AssignProblem) -> list[Request]:
+    q_lens = [max(length, 0) for length in problem.q.read()]
+    if sum(q_lens) > problem.max_tokens:
         return []
-    step = job.tile_size if job.causal else 0
+    step = problem.tile_size if problem.causal else 0
     return [
-        Request(rows, min(max(keys, 0), spec.INT32_MAX), -(-rows // job.tile_size), step)
-        for rows, keys in zip(q_lens, job.kv.read(), strict=True)
+        Request(rows, min(max(keys, 0), spec.INT32_MAX), -(-rows // problem.tile_size), step)
+        for rows, keys in zip(q_lens, problem.kv.read(), strict=True)
     ]
 
 
@@ -71,7 +73,7 @@ def _list_in_classic_order(requests: list[Request], num_heads: int) -> list[Item
     ]
 
 
-def _deal_greedily(items: list[Item], num_buckets: int) -> list[list[Item]]:
+def _assign_greedily(items: list[Item], num_buckets: int) -> list[list[Item]]:
     buckets: list[list[Item]] = [[] for _ in range(num_buckets)]
     heap = [(0, bucket) for bucket in range(num_buckets)]
     for item in items:
@@ -121,7 +123,7 @@ def _list_by_cost(requests: list[Request], num_heads: int, num_buckets: int) -> 
     return items, work >> halvings
 
 
-def _deal_in_rounds(items: list[Item], work: int, num_buckets: int) -> list[list[Item]]:
+def _assign_in_rounds(items: list[Item], work: int, num_buckets: int) -> list[list[Item]]:
     buckets: list[list[Item]] = [[] for _ in range(num_buckets)]
     loads = [0] * num_buckets
     target = (work + work // rules.CAP_MARGIN) // num_buckets

@@ -12,20 +12,20 @@ from rapt.kernels.common.pdl import launch_options
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.runtime.launch import launch_kernel
-from rapt.schedule.assign import dealing, listing
+from rapt.schedule.assign import bucketing, listing
 from rapt.schedule.assign.items import SUMMARY_SIZE, Items
-from rapt.schedule.assign.records import Job, TileAssignment
+from rapt.schedule.assign.records import AssignProblem, TileAssignment
 
 WARPS = 8
 # Listing programs that a processor runs at once. More parts than fit would only make a second wave.
 LISTERS_PER_PROCESSOR = 4
 MAX_PARTS = 32
 # Every dealing program reads the whole list, so more of them would compete for L2.
-MAX_DEALERS = 64
+MAX_ASSIGNERS = 64
 # Items that a dealing program holds in registers, padding included. A round pays for all, however few it deals.
-DEALT_AT_A_TIME = 2048
+ASSIGNED_AT_A_TIME = 2048
 # No real limit. Without one, ptxas spills to fit more programs on a processor than there ever are.
-DEALER_REGISTERS = 255
+ASSIGNER_REGISTERS = 255
 # A dealing program holds every bucket's load. This is more programs than any GPU runs at once, and compiles in 25 s.
 MAX_BUCKETS = 16384
 
@@ -36,57 +36,59 @@ class Scratch(NamedTuple):
     keys: Tensor
 
 
-def assign_on_device(job: Job, result: TileAssignment, hardware: Hardware) -> None:
-    if job.num_buckets > MAX_BUCKETS:
-        raise UnsupportedError(f"num_buckets is {job.num_buckets}; on a GPU it must be at most {MAX_BUCKETS}")
+def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: Hardware) -> None:
+    if problem.num_buckets > MAX_BUCKETS:
+        raise UnsupportedError(f"num_buckets is {problem.num_buckets}; on a GPU it must be at most {MAX_BUCKETS}")
     device = result.tiles.device
-    parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // job.batch, 1), MAX_PARTS)
-    dealers = min(triton.cdiv(job.capacity, dealing.BLOCK.value), hardware.processors, MAX_DEALERS)
-    buckets = max(triton.next_power_of_2(job.num_buckets), 32)
-    layers = max(DEALT_AT_A_TIME // buckets, 2)
-    chained = hardware.capability >= 90  # the dealer's launch then overlaps the listing
-    scratch = _allocate(job.capacity, dealers * buckets, device)
+    parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // problem.batch, 1), MAX_PARTS)
+    assigners = min(triton.cdiv(problem.capacity, bucketing.BLOCK.value), hardware.processors, MAX_ASSIGNERS)
+    buckets = max(triton.next_power_of_2(problem.num_buckets), 32)
+    layers = max(ASSIGNED_AT_A_TIME // buckets, 2)
+    pdl = hardware.capability >= 90  # the dealer's launch then overlaps the listing
+    scratch = _allocate(problem.capacity, assigners * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         launch_kernel(
             listing.list_items,
-            (job.batch, parts),
+            (problem.batch, parts),
             scratch.items,
-            job.q.values,
-            job.q.values.stride(0),
-            job.kv.values,
-            job.kv.values.stride(0),
-            job.batch,
-            job.max_tokens,
-            job.num_heads,
-            job.num_buckets,
-            _listing_config(job.tile_size, job.causal, job.greedy, job.q.is_offsets, job.kv.is_offsets, chained),
+            problem.q.values,
+            problem.q.values.stride(0),
+            problem.kv.values,
+            problem.kv.values.stride(0),
+            problem.batch,
+            problem.max_tokens,
+            problem.num_heads,
+            problem.num_buckets,
+            _listing_config(
+                problem.tile_size, problem.causal, problem.greedy, problem.q.is_offsets, problem.kv.is_offsets, pdl
+            ),
             num_warps=WARPS,
             num_stages=1,
             enable_fp_fusion=True,
         )
         launch_kernel(
-            dealing.deal_items,
-            (dealers,),
+            bucketing.assign_items,
+            (assigners,),
             result,
             *scratch,
-            job.capacity,
-            job.num_buckets,
-            _dealing_config(job.greedy, buckets, layers, chained),
+            problem.capacity,
+            problem.num_buckets,
+            _dealing_config(problem.greedy, buckets, layers, pdl),
             # Within one warp, the greedy rule's two reductions a tile need no barrier.
-            num_warps=1 if job.greedy and buckets <= 512 else WARPS,
+            num_warps=1 if problem.greedy and buckets <= 512 else WARPS,
             num_stages=1,
-            **launch_options(chained, None if hardware.is_amd else DEALER_REGISTERS),
+            **launch_options(pdl, None if hardware.is_amd else ASSIGNER_REGISTERS),
         )
 
 
 @cache
-def _listing_config(*fields: int) -> listing.Config:
-    return listing.Config(*map(tl.constexpr, fields))
+def _listing_config(*fields: int) -> listing.ListingTraits:
+    return listing.ListingTraits(*map(tl.constexpr, fields))
 
 
 @cache
-def _dealing_config(*fields: int) -> dealing.Config:
-    return dealing.Config(*map(tl.constexpr, fields))
+def _dealing_config(*fields: int) -> bucketing.BucketingTraits:
+    return bucketing.BucketingTraits(*map(tl.constexpr, fields))
 
 
 def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.pdl import let_next_kernel_start
+from rapt.kernels.common.pdl import pdl_launch_dependents
 from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, WORK, Items
@@ -28,7 +28,7 @@ BLOCK = tl.constexpr(256)
 LANES = tl.constexpr(8)
 
 
-class Config(NamedTuple):
+class ListingTraits(NamedTuple):
     """Every field is a `tl.constexpr`."""
 
     TILE_SIZE: Any
@@ -36,7 +36,7 @@ class Config(NamedTuple):
     GREEDY: Any
     Q_IS_OFFSETS: Any
     KV_IS_OFFSETS: Any
-    CHAINED: Any
+    PDL: Any
 
 
 class Batch(NamedTuple):
@@ -82,7 +82,7 @@ def _read_length(
 
 
 @triton.jit
-def _read_request(batch: Batch, index: tl.tensor, C: Config, MOST_KEYS: tl.constexpr = MAX_KEYS) -> Request:
+def _read_request(batch: Batch, index: tl.tensor, C: ListingTraits, MOST_KEYS: tl.constexpr = MAX_KEYS) -> Request:
     rows = _read_length(batch.q, batch.q_stride, index, index < batch.size, C.Q_IS_OFFSETS)
     keys = _read_length(batch.kv, batch.kv_stride, index, index < batch.size, C.KV_IS_OFFSETS)
     tiles = _tiles_in(rows, C)
@@ -91,26 +91,26 @@ def _read_request(batch: Batch, index: tl.tensor, C: Config, MOST_KEYS: tl.const
 
 
 @triton.jit
-def _tiles_in(length: tl.tensor, C: Config) -> tl.tensor:
+def _tiles_in(length: tl.tensor, C: ListingTraits) -> tl.tensor:
     """Rounds up. Takes 0 to 2**31 - 1, where unsigned 32-bit arithmetic is exact and far quicker than 64-bit."""
     return ((length.to(tl.uint32) + (C.TILE_SIZE - 1)) // C.TILE_SIZE).to(tl.int32)
 
 
 @triton.jit
-def _classic_cost(request: Request, tile: tl.tensor, C: Config) -> tl.tensor:
+def _classic_cost(request: Request, tile: tl.tensor, C: ListingTraits) -> tl.tensor:
     """Negative for a causal tile before the first key."""
     return request.keys - (request.spread - tile * (C.TILE_SIZE if C.CAUSAL else 0))
 
 
 @triton.jit
-def _cost(request: Request, tile: tl.tensor, C: Config) -> tl.tensor:
+def _cost(request: Request, tile: tl.tensor, C: ListingTraits) -> tl.tensor:
     rows_after = tl.maximum(request.rows - tile * C.TILE_SIZE - C.TILE_SIZE, 0)
     visible = request.keys - (rows_after if C.CAUSAL else 0 * rows_after)
     return tl.where(visible > 0, visible + TILE_OVERHEAD, BLIND_TILE_COST)
 
 
 @triton.jit
-def _work(request: Request, C: Config) -> tl.tensor:
+def _work(request: Request, C: ListingTraits) -> tl.tensor:
     """The sum of `_cost` over one head's tiles."""
     if C.CAUSAL:
         # The last tile sees every key. Those before it see an arithmetic sequence, from `most` down.
@@ -127,7 +127,7 @@ def _work(request: Request, C: Config) -> tl.tensor:
 
 
 @triton.jit
-def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> Groups:
+def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: ListingTraits) -> Groups:
     is_paired = request.spread > request.keys // FLAT_SPREAD
     paired = tl.minimum(request.tiles, _tiles_in(request.keys, C))
     pair_cost = request.keys + tl.maximum(request.keys - request.spread, 0) + 2 * TILE_OVERHEAD
@@ -142,7 +142,7 @@ def _groups(request: Request, index: tl.tensor, work: tl.tensor, num_buckets: tl
 
 
 @triton.jit
-def _survey(batch: Batch, C: Config) -> tuple[tl.tensor, tl.tensor]:
+def _survey(batch: Batch, C: ListingTraits) -> tuple[tl.tensor, tl.tensor]:
     """For one head: the batch's tiles, exact only up to FEW_TILES, and its work."""
     rows = tl.zeros([BLOCK], tl.int64)
     work = tl.zeros([BLOCK], tl.int64)
@@ -160,7 +160,7 @@ def _survey(batch: Batch, C: Config) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _ahead(request: Request, groups: Groups, wins_ties: tl.tensor, priority: tl.tensor, C: Config) -> tl.tensor:
+def _ahead(request: Request, groups: Groups, wins_ties: tl.tensor, priority: tl.tensor, C: ListingTraits) -> tl.tensor:
     """For one head: how many of a request's items come before an item of `priority`."""
     ahead = tl.where(groups.run_priority + wins_ties > priority, groups.run_items, 0)
     if C.CAUSAL:
@@ -170,7 +170,9 @@ def _ahead(request: Request, groups: Groups, wins_ties: tl.tensor, priority: tl.
 
 
 @triton.jit
-def _count_ahead(batch: Batch, priorities: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config) -> tl.tensor:
+def _count_ahead(
+    batch: Batch, priorities: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: ListingTraits
+) -> tl.tensor:
     """For one head: how many items come before each of this request's `priorities`. Earlier requests win ties."""
     ahead = tl.zeros([priorities.shape[0], BLOCK], tl.int32)
     for first in range(0, batch.size, BLOCK):
@@ -183,7 +185,7 @@ def _count_ahead(batch: Batch, priorities: tl.tensor, work: tl.tensor, num_bucke
 
 @triton.jit
 def _place_run(
-    batch: Batch, priority: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: Config
+    batch: Batch, priority: tl.tensor, work: tl.tensor, num_buckets: tl.tensor, C: ListingTraits
 ) -> tuple[tl.tensor, tl.tensor]:
     """For one head: how many items come before this request's run, and how many there are in all."""
     ahead = tl.zeros([BLOCK], tl.int32)
@@ -216,7 +218,7 @@ def _store_items(
 
 
 @triton.jit
-def _list_in_classic_order(items: Items, batch: Batch, num_heads: tl.tensor, C: Config) -> tl.tensor:
+def _list_in_classic_order(items: Items, batch: Batch, num_heads: tl.tensor, C: ListingTraits) -> tl.tensor:
     """Returns the length of the whole list."""
     own, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tiles = tl.zeros([BLOCK], tl.int32)
@@ -252,7 +254,7 @@ def _list_by_cost(
     work: tl.tensor,
     num_heads: tl.tensor,
     num_buckets: tl.tensor,
-    C: Config,
+    C: ListingTraits,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the length of the whole list, which only a first part is sure to know, and the work in its units."""
     own, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -302,10 +304,10 @@ def list_items(
     max_tokens: tl.tensor,
     num_heads: tl.tensor,
     num_buckets: tl.tensor,
-    C: Config,
+    C: ListingTraits,
 ) -> None:
     """The grid is (requests, parts). A long request's parts share its items; a short one needs one or two."""
-    let_next_kernel_start(C)
+    pdl_launch_dependents(C)
     own, part = tl.program_id(0), tl.program_id(1)
     batch = Batch(q, q_stride, kv, kv_stride, batch_size, max_tokens)
     request = _read_request(batch, own, C)

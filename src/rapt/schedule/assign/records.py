@@ -31,7 +31,7 @@ class LengthSource(NamedTuple):
         return (values.diff() if self.is_offsets else values).tolist()
 
 
-class Job(NamedTuple):
+class AssignProblem(NamedTuple):
     q: LengthSource
     kv: LengthSource
     batch: int

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import Channel, wait_full
+from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
 from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128_256, mainloop_d192
-from rapt.kernels.hopper.backward.epilogue import destination_of, park, parked, store_gradients
-from rapt.kernels.hopper.backward.producer import Channels
+from rapt.kernels.hopper.backward.epilogue import destination_of, epilogue, park, parked
+from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
 
 
-class Task(NamedTuple):
+class BwdParams(NamedTuple):
     block: Any
     window: Any
     scoring: Any
@@ -20,38 +20,38 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def _wait_for_keys(channels: Channels) -> None:
-    wait_full(channels.k[0], gl.to_tensor(0))
-    wait_full(channels.v, gl.to_tensor(0))
+def _wait_for_keys(pipelines: BwdPipelines) -> None:
+    consumer_wait(pipelines.k[0], gl.to_tensor(0))
+    consumer_wait(pipelines.v, gl.to_tensor(0))
 
 
 @gluon.jit
-def consume(task: Task, channels: Channels, S: gl.constexpr) -> None:
+def consumer(args: BwdParams, pipelines: BwdPipelines, S: gl.constexpr) -> None:
     """Both warpgroups, in step."""
-    sight = sight_of(task.block, task.window, S.KEYS)
-    destination = destination_of(task.block, sight.top_key)
-    _wait_for_keys(channels)
+    sight = sight_of(args.block, args.window, S.BLOCK_N)
+    destination = destination_of(args.block, sight.top_key)
+    _wait_for_keys(pipelines)
     if S.K_REST > 0:
         words = park(destination)
-        sums = mainloop_d192.sweep(task.block, sight, task.scoring, channels, S.WINDOWED)
+        sums = mainloop_d192.mainloop(args.block, sight, args.scoring, pipelines, S.WINDOWED)
         destination = parked(words)
     else:
-        sums = mainloop_d128_256.sweep(task.block, sight, task.scoring, channels, S.WINDOWED)
-    staging = [part.buffers.index(0) for part in channels.k], channels.v.buffers.index(0)
-    store_gradients(task.outputs, sums, staging, task.scoring, destination, S)
+        sums = mainloop_d128_256.mainloop(args.block, sight, args.scoring, pipelines, S.WINDOWED)
+    staging = [part.buffers.index(0) for part in pipelines.k], pipelines.v.buffers.index(0)
+    epilogue(args.outputs, sums, staging, args.scoring, destination, S)
 
 
 @gluon.jit
-def consume_half(
-    task: Task, channels: Channels, for_queries: Channel, WARPGROUP: gl.constexpr, S: gl.constexpr
+def consumer_d64(
+    args: BwdParams, pipelines: BwdPipelines, d_scores_pipe: Pipeline, WARPGROUP: gl.constexpr, S: gl.constexpr
 ) -> None:
-    gl.static_assert(S.KEYS == 2 * mainloop_d64.OWN_KEYS)
-    whole = sight_of(task.block, task.window, S.KEYS)
-    sight = Sight(whole.window, whole.top_key + WARPGROUP * mainloop_d64.OWN_KEYS, whole.inner_first, whole.inner_end)
-    _wait_for_keys(channels)
-    sums = mainloop_d64.sweep(task.block, sight, task.scoring, channels, for_queries, WARPGROUP, S.WINDOWED)
-    # Both go through V's buffer, since the third warpgroup may still be reading K.
-    staging = mainloop_d64.own_keys(channels.v, gl.to_tensor(0), WARPGROUP)
-    store_gradients(
-        task.outputs, sums, ((staging,), staging), task.scoring, destination_of(task.block, sight.top_key), S
+    gl.static_assert(S.BLOCK_N == 2 * mainloop_d64.WARPGROUP_N)
+    whole = sight_of(args.block, args.window, S.BLOCK_N)
+    sight = Sight(
+        whole.window, whole.top_key + WARPGROUP * mainloop_d64.WARPGROUP_N, whole.inner_first, whole.inner_end
     )
+    _wait_for_keys(pipelines)
+    sums = mainloop_d64.mainloop(args.block, sight, args.scoring, pipelines, d_scores_pipe, WARPGROUP, S.WINDOWED)
+    # Both go through V's buffer, since the third warpgroup may still be reading K.
+    staging = mainloop_d64.own_keys(pipelines.v, gl.to_tensor(0), WARPGROUP)
+    epilogue(args.outputs, sums, ((staging,), staging), args.scoring, destination_of(args.block, sight.top_key), S)

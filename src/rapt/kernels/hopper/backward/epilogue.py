@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.gluon.pipeline import Channel
-from rapt.kernels.gluon.smem_scalars import open_private_words, read_word, write_word
+from rapt.kernels.gluon.pipeline import Pipeline
+from rapt.kernels.gluon.smem_scalars import make_private_words, read_word, write_word
 from rapt.kernels.hopper.backward.tile_scheduler import Block
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import thread_barrier
@@ -35,21 +35,21 @@ def destination_of(block: Block, top_key: gl.tensor) -> Destination:
 
 
 @gluon.jit
-def park(destination: Destination) -> Channel:
+def park(destination: Destination) -> Pipeline:
     """In shared memory, for a sweep that needs every register."""
-    words = open_private_words(8)
+    words = make_private_words(8)
     for word in gl.static_range(len(destination)):
         write_word(words, gl.to_tensor(0), word, destination[word])
     return words
 
 
 @gluon.jit
-def parked(words: Channel) -> Destination:
+def parked(words: Pipeline) -> Destination:
     return Destination(*[read_word(words, gl.to_tensor(0), word) for word in (0, 1, 2, 3, 4)])
 
 
 @gluon.jit
-def store_gradients(
+def epilogue(
     outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, to: Destination, S: gl.constexpr
 ) -> None:
     """`sums` are as a sweep returns them, and `staging` has shared memory for each."""

@@ -20,24 +20,24 @@ from rapt.kernels.common.places import key_places, query_places
 from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.gluon.pipeline import (
     UNSWIZZLED,
-    arm,
     beside,
     boxes_of,
-    channel_of,
-    open_channel,
-    open_inlet,
-    open_ring,
-    open_statistics,
-    outlet_of,
+    init_barriers,
+    make_load_pipeline,
+    make_pipeline,
+    make_stats_pipeline,
+    make_tma_pipeline,
+    pipeline_of,
+    store_pipeline_of,
     widened,
 )
 from rapt.kernels.gluon.tma import bounded_descriptor
 from rapt.kernels.hopper.backward.config import KeySweep, backward_widths, key_parts
-from rapt.kernels.hopper.backward.consumer import Task, consume, consume_half
+from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
-from rapt.kernels.hopper.backward.mainloop_d64 import multiply_for_queries
-from rapt.kernels.hopper.backward.producer import Channels, Turns, add_query_gradients, stream_stats, stream_tiles
-from rapt.kernels.hopper.backward.tile_scheduler import TOKENS, Grid, own_block
+from rapt.kernels.hopper.backward.mainloop_d64 import d_q_mainloop
+from rapt.kernels.hopper.backward.producer import BwdPipelines, Semaphores, produce_stats, produce_tiles, reduce_add_d_q
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Grid, own_block
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Operands, Problem
@@ -48,10 +48,10 @@ _SUM_COLUMNS = 256
 _NARROW = gl.constexpr(64)
 
 
-class Shape(NamedTuple):
+class BwdTraits(NamedTuple):
     """Compile-time constants. TMA pads the head dims with zeros to the widths."""
 
-    KEYS: Any
+    BLOCK_N: Any
     DIM: Any
     V_DIM: Any
     K_WIDTH: Any
@@ -68,7 +68,7 @@ def hopper_backward(
     grid: Grid,
     scoring: Scoring,
     stats: Stats,
-    turns: Turns,
+    semaphores: Semaphores,
     d_k: View,
     d_v: View,
     share_rows: gl.tensor,
@@ -79,34 +79,34 @@ def hopper_backward(
     d_out: tma.tensor_descriptor,
     sums: tma.tensor_descriptor,
     rest_sums: tma.tensor_descriptor | None,
-    S: Shape,
+    S: BwdTraits,
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
     staging = boxes_of(S.D_Q_STAGES, sums)
-    outlet = arm(channel_of(staging) if S.K_WIDTH == _NARROW else outlet_of(staging))
-    d_q = (outlet,) if rest_sums is None else (outlet, beside(outlet, boxes_of(S.D_Q_STAGES, rest_sums)))
+    d_q_store = init_barriers(pipeline_of(staging) if S.K_WIDTH == _NARROW else store_pipeline_of(staging))
+    d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)
-    channels = Channels(
-        widened(arm(open_inlet(DTYPE, 1, S.KEYS, S.K_WIDTH)), S.K_REST),
-        arm(open_inlet(DTYPE, 1, S.KEYS, S.V_WIDTH)),
-        widened(arm(open_ring(DTYPE, S.Q_STAGES, TOKENS, S.K_WIDTH, 0)), S.K_REST),
-        arm(open_ring(DTYPE, S.D_OUT_STAGES, TOKENS, S.V_WIDTH, S.Q_STAGES)),
-        arm(open_statistics(2, TOKENS, S.Q_STAGES + S.D_OUT_STAGES)),
+    pipelines = BwdPipelines(
+        widened(init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH)), S.K_REST),
+        init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
+        widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
+        init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)),
+        init_barriers(make_stats_pipeline(2, BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
-    block = own_block(grid, S.KEYS, turns.counters is not None, S.WINDOWED)
-    task = Task(block, grid.window, scoring, Outputs(d_k, d_v, share_rows, scale))
+    block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED)
+    args = BwdParams(block, grid.window, scoring, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
-        for_queries = arm(open_channel(DTYPE, 3, S.KEYS, TOKENS), WRITERS=2)
+        d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
         gl.warp_specialize(
             [
-                (consume_half, (task, channels, for_queries, 0, S)),
-                (consume_half, (task, channels, for_queries, 1, S)),
-                (multiply_for_queries, (block, channels, for_queries)),
-                (stream_tiles, (block, channels, q, k, v, d_out)),
-                (stream_stats, (block, channels.stats, stats)),
-                (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
-                (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
+                (consumer_d64, (args, pipelines, d_scores_pipe, 0, S)),
+                (consumer_d64, (args, pipelines, d_scores_pipe, 1, S)),
+                (d_q_mainloop, (block, pipelines, d_scores_pipe)),
+                (produce_tiles, (block, pipelines, q, k, v, d_out)),
+                (produce_stats, (block, pipelines.stats, stats)),
+                (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
+                (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 72, 24, 24, 24, 24],
@@ -114,11 +114,11 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (consume, (task, channels, S)),
-                (stream_tiles, (block, channels, q, k, v, d_out)),
-                (stream_stats, (block, channels.stats, stats)),
-                (add_query_gradients, (block, d_q, targets, turns, 0, S.KEYS)),
-                (add_query_gradients, (block, d_q, targets, turns, 1, S.KEYS)),
+                (consumer, (args, pipelines, S)),
+                (produce_tiles, (block, pipelines, q, k, v, d_out)),
+                (produce_stats, (block, pipelines.stats, stats)),
+                (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
+                (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
             ],
             [1, 1, 1, 1],
             [24, 24, 24, 24],
@@ -127,7 +127,7 @@ def hopper_backward(
 
 def _sums_descriptor(sums: Tensor, columns: range) -> TensorDescriptor:
     """A row holds 16 columns of one warp's tokens. Rows of padding lie outside it: these additions can saturate L2."""
-    box = [TOKENS.value // 16, sums.shape[1] // 16, _SUM_COLUMNS]
+    box = [BLOCK_M.value // 16, sums.shape[1] // 16, _SUM_COLUMNS]
     real = sums.view(-1, *box[1:])[:, : ceil_div(len(columns), 16)]
     return TensorDescriptor.from_tensor(real, box, UNSWIZZLED.value)
 
@@ -160,20 +160,20 @@ def launch(
         Grid(batch_record(problem, operands.lengths), window_reach(problem), *map(opaque, counts)),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
-        Turns(counters, opaque(query_places(problem, TOKENS.value))),
+        Semaphores(counters, opaque(query_places(problem, BLOCK_M.value))),
         view(d_k),
         view(d_v),
         gradients.k.numel() // problem.dim,
         problem.scale,
-        bounded_descriptor(operands.q, TOKENS.value),
+        bounded_descriptor(operands.q, BLOCK_M.value),
         bounded_descriptor(operands.k, sweep.keys),
         bounded_descriptor(operands.v, sweep.keys),
-        bounded_descriptor(gradients.out, TOKENS.value),
+        bounded_descriptor(gradients.out, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
         constants(
-            Shape, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.window.left is not None
+            BwdTraits, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.window.left is not None
         ),
         num_warps=warps,
-        **launch_options(chained=False, registers=registers),
+        **launch_options(pdl=False, registers=registers),
     )

@@ -8,32 +8,31 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.gluon.packed_pairs import as_floats, paired, unpaired
-from rapt.kernels.gluon.pipeline import SWIZZLED, buffer, hand_back, hand_over, wait_empty
+from rapt.kernels.gluon.pipeline import (
+    SWIZZLED,
+    buffer,
+    consumer_release_named,
+    producer_acquire,
+    producer_commit_named,
+)
 from rapt.kernels.gluon.ptx import hidden_zero, scheduling_fence
 from rapt.kernels.hopper.backward.mma import accumulator, left_side, no_sums, product, receive, share, stage
-from rapt.kernels.hopper.backward.producer import Channels
-from rapt.kernels.hopper.backward.softmax import (
-    Sight,
-    load_deltas,
-    load_offsets,
-    seen_scores,
-    start_weight_gradients,
-    weigh,
-)
-from rapt.kernels.hopper.backward.tile_scheduler import TOKENS, Block, next_place, opening_place
+from rapt.kernels.hopper.backward.producer import BwdPipelines
+from rapt.kernels.hopper.backward.softmax import Sight, compute_p, load_deltas, load_offsets, seen_scores, start_d_p
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, next_place, opening_place
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 
 @gluon.jit
-def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WINDOWED: gl.constexpr) -> gl.tuple:
+def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr) -> gl.tuple:
     """For scores with no soft cap or dropout, whose weights are their own slopes. Only the rounded ones are kept."""
-    keys, queries, outlet = channels.k, channels.q, channels.d_q
-    KEYS: gl.constexpr = keys[0].buffers.shape[1]
+    keys, queries, d_q_store = pipelines.k, pipelines.q, pipelines.d_q
+    BLOCK_N: gl.constexpr = keys[0].buffers.shape[1]
     DTYPE: gl.constexpr = keys[0].buffers.dtype
-    SCORES: gl.constexpr = accumulator(KEYS, TOKENS, gl.num_warps())
-    shared = gl.allocate_shared_memory(DTYPE, [1, KEYS, TOKENS], SWIZZLED)
-    d_k, d_k_rest, d_v = no_sums(keys[0], KEYS), no_sums(keys[1], KEYS), no_sums(channels.v, KEYS)
+    SCORES: gl.constexpr = accumulator(BLOCK_N, BLOCK_M, gl.num_warps())
+    shared = gl.allocate_shared_memory(DTYPE, [1, BLOCK_N, BLOCK_M], SWIZZLED)
+    d_k, d_k_rest, d_v = no_sums(keys[0], BLOCK_N), no_sums(keys[1], BLOCK_N), no_sums(pipelines.v, BLOCK_N)
     place = opening_place(block)
 
     thread_barrier()
@@ -43,38 +42,38 @@ def sweep(block: Block, sight: Sight, scoring: Scoring, channels: Channels, WIND
         q, q_rest = receive(queries[0], step), buffer(queries[1], step)
         k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)
         pending_scores = warpgroup_mma(k_rest, q_rest.permute((1, 0)), product(k, q.permute((1, 0))), is_async=True)
-        d_out = receive(channels.d_out, step)
+        d_out = receive(pipelines.d_out, step)
         scores = seen_scores(own_mma_wait(0, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
-        offsets = load_offsets(channels.stats, step, True, KEYS)
-        weights = paired(weigh(scores, offsets, scoring, block, sight, place)[0], DTYPE)
-        operand = left_side(unpaired(weights, DTYPE, SCORES), d_v)
+        offsets = load_offsets(pipelines.stats, step, True, BLOCK_N)
+        p = paired(compute_p(scores, offsets, scoring, block, sight, place)[0], DTYPE)
+        operand = left_side(unpaired(p, DTYPE, SCORES), d_v)
         pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
 
         scheduling_fence(step)
-        deltas = load_deltas(channels.stats, step, fixed, KEYS)
-        pending_d_weights = start_weight_gradients(channels.v.buffers.index(fixed), d_out, deltas, scoring)
+        deltas = load_deltas(pipelines.stats, step, fixed, BLOCK_N)
+        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)
         d_v, operand = own_mma_wait(1, deps=[pending_d_v, operand])
         scheduling_fence(place.head)
-        d_weights = own_mma_wait(0, deps=[pending_d_weights])
-        hand_back(channels.d_out, step, True)
+        d_p = own_mma_wait(0, deps=[pending_d_p])
+        consumer_release_named(pipelines.d_out, step, True)
         if DTYPE == gl.float16:
-            weights |= fixed  # or ptxas copies them before the product, and spills
-        d_scores = (as_floats(weights, DTYPE, SCORES) * d_weights).to(DTYPE)
-        hand_back(channels.stats, step, True)
+            p |= fixed  # or ptxas copies them before the product, and spills
+        d_scores = (as_floats(p, DTYPE, SCORES) * d_p).to(DTYPE)
+        consumer_release_named(pipelines.stats, step, True)
         left = share(shared.index(fixed), d_scores).permute((1, 0))
 
         # Each part of dQ is staged under that part of dK.
         operand, rest_operand = left_side(d_scores, d_k), left_side(d_scores, d_k_rest)
         pending_d_q = product(left, k)
         pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
-        wait_empty(outlet[0], step)
-        stage(outlet[0], step, own_mma_wait(1, deps=[pending_d_q]))
+        producer_acquire(d_q_store[0], step)
+        stage(d_q_store[0], step, own_mma_wait(1, deps=[pending_d_q]))
         scheduling_fence(place.token)
         pending_d_q_rest = product(left, k_rest)
         pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)
-        stage(outlet[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
+        stage(d_q_store[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
         place = next_place(block, place)
-        hand_over(outlet[0], step)
+        producer_commit_named(d_q_store[0], step)
         d_k, d_k_rest, operand = own_mma_wait(0, deps=[pending_d_k, pending_d_k_rest, operand])
-        hand_back(queries[0], step, True)
+        consumer_release_named(queries[0], step, True)
     return (d_k, d_k_rest), d_v

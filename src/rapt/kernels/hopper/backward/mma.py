@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from rapt.kernels.gluon.pipeline import Channel, buffer, wait_full
+from rapt.kernels.gluon.pipeline import Pipeline, buffer, consumer_wait
 from rapt.kernels.hopper.backward.postprocess import register_order
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -20,9 +20,9 @@ def accumulator(rows: int, columns: int, warps: int) -> gl.NVMMADistributedLayou
 
 
 @gluon.jit
-def no_sums(channel: Channel, ROWS: gl.constexpr) -> gl.tensor:
+def no_sums(pipeline: Pipeline, ROWS: gl.constexpr) -> gl.tensor:
     """Zeros for the gradient of some rows of a channel's buffer."""
-    COLUMNS: gl.constexpr = channel.buffers.shape[2]
+    COLUMNS: gl.constexpr = pipeline.buffers.shape[2]
     return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
 
 
@@ -41,9 +41,9 @@ def left_side(values: gl.tensor, sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def receive(channel: Channel, count: gl.tensor) -> gl.shared_memory_descriptor:
-    wait_full(channel, count)
-    return buffer(channel, count)
+def receive(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    consumer_wait(pipeline, count)
+    return buffer(pipeline, count)
 
 
 @gluon.jit
@@ -56,6 +56,6 @@ def share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_m
 
 
 @gluon.jit
-def stage(outlet: Channel, count: gl.tensor, d_q: gl.tensor) -> None:
-    staging = buffer(outlet, count)
+def stage(d_q_store: Pipeline, count: gl.tensor, d_q: gl.tensor) -> None:
+    staging = buffer(d_q_store, count)
     staging.store(register_order(d_q).reshape(staging.shape))

@@ -16,7 +16,7 @@ from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.spec import Lengths, Problem
 from rapt.runtime.launch import launch_kernel
 
-_TOKENS = tl.constexpr(BACKWARD_TOKENS)
+_BLOCK_M = tl.constexpr(BACKWARD_TOKENS)
 _SHARE_ROWS = tl.constexpr(16)
 
 
@@ -37,7 +37,7 @@ def register_order(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def query_gradients(
+def postprocess_d_q(
     sums: tl.tensor,
     d_q: View,
     batch: Batch,
@@ -49,21 +49,21 @@ def query_gradients(
 ) -> None:
     heads, places = reveal(counts[0]), reveal(counts[1])
     place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_TOKENS * WIDTH) + tl.arange(0, _TOKENS * WIDTH))
-    request, tile = tile_at(batch, batch.queries, place, _TOKENS)
-    sequence, first = load_sequences(batch, request), tile * _TOKENS
+    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_BLOCK_M * WIDTH) + tl.arange(0, _BLOCK_M * WIDTH))
+    request, tile = tile_at(batch, batch.queries, place, _BLOCK_M)
+    sequence, first = load_sequences(batch, request), tile * _BLOCK_M
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
-    rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_TOKENS, WIDTH])
+    rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_BLOCK_M, WIDTH])
     # The zeros above a partial tile wrap round, to the last tokens that see no key.
-    top = top_row(first, tl.maximum(without_keyless_tail(sequence, window).q_len, first), _TOKENS)
-    token = first + ((top + tl.arange(0, _TOKENS)) & (_TOKENS - 1))
+    top = top_row(first, tl.maximum(without_keyless_tail(sequence, window).q_len, first), _BLOCK_M)
+    token = first + ((top + tl.arange(0, _BLOCK_M)) & (_BLOCK_M - 1))
     columns = tl.arange(0, WIDTH)[None, :]
     pointers = locate(d_q, request, sequence.q_start + token, head)[:, None] + columns
     tl.store(pointers, rows, (token < sequence.q_len)[:, None] & (columns < DIM))
 
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
-    places = query_places(problem, _TOKENS.value)
+    places = query_places(problem, _BLOCK_M.value)
     arguments = (
         batch_record(problem, lengths),
         window_reach(problem),
@@ -73,7 +73,7 @@ def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], 
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
         launch_kernel(
-            query_gradients,
+            postprocess_d_q,
             (places * problem.heads,),
             part,
             target,
@@ -86,7 +86,9 @@ def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], 
 
 
 @triton.jit
-def key_gradients(shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def postprocess_d_kv(
+    shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
     stored, kv_heads, rows = reveal(counts[1]), reveal(counts[2]), tl.cast(reveal(counts[3]), tl.int64)
     row = tl.program_id(0).to(tl.int64) * _SHARE_ROWS + tl.arange(0, _SHARE_ROWS)
     columns = tl.arange(0, WIDTH)[None, :]
@@ -104,7 +106,7 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
     launch_kernel(
-        key_gradients,
+        postprocess_d_kv,
         (triton.cdiv(rows, _SHARE_ROWS.value),),
         shares,
         view(gradient),

@@ -10,23 +10,23 @@ from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import (
-    Channel,
+    Pipeline,
     buffer,
-    expect_copies,
-    publish,
-    release,
-    wait_handed_back,
-    wait_handed_over,
+    consumer_release,
+    consumer_wait_named,
+    producer_acquire_named,
+    producer_commit,
+    producer_expect_tx,
 )
 from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
 from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.gluon.tma import bounded_box, copy_box
 from rapt.kernels.hopper.backward.postprocess import top_row
-from rapt.kernels.hopper.backward.tile_scheduler import TOKENS, Block, step_at
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, step_at
 from rapt.runtime.gluon_compat import thread_barrier, tma_add
 
 
-class Channels(NamedTuple):
+class BwdPipelines(NamedTuple):
     """`k`, `q` and `d_q` are tuples, as from `widened`."""
 
     k: Any
@@ -37,7 +37,7 @@ class Channels(NamedTuple):
     d_q: Any
 
 
-class Turns(NamedTuple):
+class Semaphores(NamedTuple):
     """`counters`, None unless the order is fixed, holds for each head and query tile the key blocks added so far."""
 
     counters: Any
@@ -46,13 +46,13 @@ class Turns(NamedTuple):
 
 @gluon.jit
 def _fill(parts: gl.tuple, count: gl.tensor, source: tma.tensor_descriptor, box: gl.tuple) -> None:
-    copy_box(parts, count, expect_copies(parts, count), source, 0, box)
+    copy_box(parts, count, producer_expect_tx(parts, count), source, 0, box)
 
 
 @gluon.jit
-def stream_tiles(
+def produce_tiles(
     block: Block,
-    channels: Channels,
+    pipelines: BwdPipelines,
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -61,40 +61,40 @@ def stream_tiles(
     """Nothing past a request's end is read, nor a row without keys: a zero weight would not stop their NaN."""
     sequence, once = block.sequence, gl.to_tensor(0)
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
-    _fill(channels.k, once, k, box)
-    _fill((channels.v,), once, v, box)
+    _fill(pipelines.k, once, k, box)
+    _fill((pipelines.v,), once, v, box)
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
-        first, end = gl.maximum(tile * TOKENS, block.first_token), gl.minimum((tile + 1) * TOKENS, sequence.q_len)
+        first, end = gl.maximum(tile * BLOCK_M, block.first_token), gl.minimum((tile + 1) * BLOCK_M, sequence.q_len)
         box = bounded_box(q, block.request, head, sequence.q_start + first, end - first)
-        wait_handed_back(channels.q[0], step)
-        _fill(channels.q, step, q, box)
-        wait_handed_back(channels.d_out, step)
-        _fill((channels.d_out,), step, d_out, box)
+        producer_acquire_named(pipelines.q[0], step)
+        _fill(pipelines.q, step, q, box)
+        producer_acquire_named(pipelines.d_out, step)
+        _fill((pipelines.d_out,), step, d_out, box)
 
 
 @gluon.jit
-def stream_stats(block: Block, ring: Channel, stats: Stats) -> None:
+def produce_stats(block: Block, pipeline: Pipeline, stats: Stats) -> None:
     """A row that is not the tile's own gets an infinite LSE, and so no weight."""
-    lanes = gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [1], [0]))
+    lanes = gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0]))
     for step in range(block.steps):
         keep_loop_rolled()
         tile, head = step_at(block, step)
-        token = top_row(tile * TOKENS, block.sequence.q_len, TOKENS) + lanes
+        token = top_row(tile * BLOCK_M, block.sequence.q_len, BLOCK_M) + lanes
         lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
-        real = token >= gl.maximum(tile * TOKENS, block.first_token)
+        real = token >= gl.maximum(tile * BLOCK_M, block.first_token)
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
-        wait_handed_back(ring, step)
-        statistic(ring, step, 0).store(lse * -LOG2_E)
-        statistic(ring, step, 1).store(-delta)
+        producer_acquire_named(pipeline, step)
+        statistic(pipeline, step, 0).store(lse * -LOG2_E)
+        statistic(pipeline, step, 1).store(-delta)
         thread_barrier()
-        publish(ring, step)
+        producer_commit(pipeline, step)
 
 
 @gluon.jit
-def add_query_gradients(
-    block: Block, parts: gl.tuple, sums: gl.tuple, turns: Turns, STAGE: gl.constexpr, KEYS: gl.constexpr
+def reduce_add_d_q(
+    block: Block, parts: gl.tuple, sums: gl.tuple, semaphores: Semaphores, STAGE: gl.constexpr, BLOCK_N: gl.constexpr
 ) -> None:
     """Adds one stage's tiles to the fp32 sums in L2. Each stage has a warp, since a fixed order means long waits."""
     d_q = parts[0]
@@ -102,20 +102,20 @@ def add_query_gradients(
     for step in range(STAGE, block.steps if STAGE < STAGES else 0, STAGES):
         keep_loop_rolled()
         tile, head = step_at(block, step)
-        place = head * reveal(turns.places) + block.first_place + tile
-        if turns.counters is not None:
+        place = head * reveal(semaphores.places) + block.first_place + tile
+        if semaphores.counters is not None:
             if tile < block.previous_end_tile:
-                _wait_for_count(turns.counters + place, block.key // KEYS)
-        wait_handed_over(d_q, step)
+                _wait_for_count(semaphores.counters + place, block.key // BLOCK_N)
+        consumer_wait_named(d_q, step)
         fence_async_shared()  # here, since it would stall the writers
         for part in gl.static_range(len(parts)):
             tma_add(sums[part], [place * sums[part].block_shape[0], 0, 0], buffer(parts[part], step))
         tma.store_wait(0)
-        release(d_q, step)
-        if turns.counters is not None:
+        consumer_release(d_q, step)
+        if semaphores.counters is not None:
             instruction("cp.async.bulk.wait_group 0; fence.proxy.async;")
             thread_barrier()
-            gl.atomic_max(turns.counters + place, block.key // KEYS + 1, sem="release", scope="gpu")
+            gl.atomic_max(semaphores.counters + place, block.key // BLOCK_N + 1, sem="release", scope="gpu")
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from rapt.kernels.common.mask import Sequence, end_token, first_token, without_k
 from rapt.kernels.common.tiles import first_place, tile_at
 from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS
 
-TOKENS = gl.constexpr(BACKWARD_TOKENS)
+BLOCK_M = gl.constexpr(BACKWARD_TOKENS)
 
 
 class Grid(NamedTuple):
@@ -50,15 +50,15 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, KEYS: gl.constexpr) -> gl.tuple:
+def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, BLOCK_N: gl.constexpr) -> gl.tuple:
     first = first_token(key, sequence, grid.window)
-    end = end_token(gl.minimum(key + KEYS, sequence.kv_len) - 1, sequence, grid.window)
+    end = end_token(gl.minimum(key + BLOCK_N, sequence.kv_len) - 1, sequence, grid.window)
     any_pair = (key < sequence.kv_len) & (first < end)
-    return gl.where(any_pair, first // TOKENS, 0), gl.where(any_pair, gl.cdiv(end, TOKENS), 0)
+    return gl.where(any_pair, first // BLOCK_M, 0), gl.where(any_pair, gl.cdiv(end, BLOCK_M), 0)
 
 
 @gluon.jit
-def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr) -> Block:
+def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr) -> Block:
     """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal window the first blocks
     take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
@@ -69,17 +69,17 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: g
     lane = first_lane + within % width
     place = lane // reveal(grid.request_lanes) * places + within // width
     lane %= reveal(grid.request_lanes)
-    request, block = tile_at(grid.batch, grid.batch.keys, place, KEYS)
+    request, block = tile_at(grid.batch, grid.batch.keys, place, BLOCK_N)
     sequence = load_sequences(grid.batch, request)
     if WINDOWED:  # only then can it change anything, and under Triton 3.9 it costs registers
         sequence = without_keyless_tail(sequence, grid.window)
-    first_tile, end_tile = _tiles(block * KEYS, sequence, grid, KEYS)
+    first_tile, end_tile = _tiles(block * BLOCK_N, sequence, grid, BLOCK_N)
     previous_end_tile = 0
     if ORDERED:
         # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
-        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), KEYS)
+        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), BLOCK_N)
         follows = (previous[0] == request) & (previous[1] == block - 1)
-        previous_end_tile = gl.where(follows, _tiles((block - 1) * KEYS, sequence, grid, KEYS)[1], 0)
+        previous_end_tile = gl.where(follows, _tiles((block - 1) * BLOCK_N, sequence, grid, BLOCK_N)[1], 0)
     shares, group = reveal(grid.shares), reveal(grid.group)
     kv_head, share = lane // shares, lane % shares
     # The first shares take a head more, if the group does not divide evenly.
@@ -91,10 +91,10 @@ def own_block(grid: Grid, KEYS: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: g
         share,
         kv_head * group + share * fewest + gl.minimum(share, extra),
         heads,
-        block * KEYS,
+        block * BLOCK_N,
         sequence,
         first_token(0, sequence, grid.window),
-        first_place(grid.batch.queries, request, TOKENS),
+        first_place(grid.batch.queries, request, BLOCK_M),
         end_tile,
         (end_tile - first_tile) * heads,
         previous_end_tile,
@@ -110,12 +110,12 @@ def step_at(block: Block, step: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def opening_place(block: Block) -> Place:
-    return Place((block.end_tile - 1) * TOKENS, block.first_head)
+    return Place((block.end_tile - 1) * BLOCK_M, block.first_head)
 
 
 @gluon.jit
 def next_place(block: Block, place: Place) -> Place:
     """The order of `step_at`, without its division."""
     last_head = place.head == block.first_head + block.heads - 1
-    token = gl.where(last_head, place.token - TOKENS, place.token)
+    token = gl.where(last_head, place.token - BLOCK_M, place.token)
     return Place(token, gl.where(last_head, block.first_head, place.head + 1))

@@ -29,8 +29,8 @@ def _rescale_constraints(registers: int) -> str:
 
 
 @gluon.jit
-def rescale(out: gl.tensor, decay: gl.tensor) -> gl.tensor:
+def rescale(out: gl.tensor, row_scale: gl.tensor) -> gl.tensor:
     """Multiplies the rows, unless all of the warp's factors are 1. Gluon has no branch for a single warp."""
     N: gl.constexpr = out.shape[1] // 2
-    operands = [out, decay[:, None]]
+    operands = [out, row_scale[:, None]]
     return gl.inline_asm_elementwise(_rescale_assembly(N), _rescale_constraints(N), operands, gl.float32, False, N)

@@ -26,12 +26,12 @@ from rapt.kernels.hopper.common.scoring import Scoring
 class Place(NamedTuple):
     """Of a block of scores, for dropout."""
 
-    job: Any
+    work_tile: Any
     block: Any
     first_row: Any  # in the tile
 
 
-class Totals(NamedTuple):
+class RowSum(NamedTuple):
     """[rows, 4]: a sum for each of the threads that share a row's columns."""
 
     exact: Any
@@ -56,59 +56,61 @@ def _ceiling(dtype: gl.dtype) -> float:
 
 
 @gluon.jit
-def _saturation(totals: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def _saturation(row_sum: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The weight beside which a row's total rounds away, given a lower bound on it. The peak's weight is another."""
-    return gl.maximum(totals, 2.0 ** -_headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
+    return gl.maximum(row_sum, 2.0 ** -_headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
 
 
 @gluon.jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    sums = gl.sum(gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2]), 1), 2)
+def _thread_sums(p: gl.tensor) -> gl.tensor:
+    sums = gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 1), 2)
     return gl.convert_layout(sums, _BY_THREAD, assert_trivial=True)
 
 
 @gluon.jit
-def no_totals() -> Totals:
-    return Totals(gl.zeros([64, 4], gl.float32, _BY_THREAD), gl.zeros([64, 4], gl.float32, _BY_THREAD))
+def zero_row_sum() -> RowSum:
+    return RowSum(gl.zeros([64, 4], gl.float32, _BY_THREAD), gl.zeros([64, 4], gl.float32, _BY_THREAD))
 
 
 @gluon.jit
-def first_peak(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
-    top = _row_maxima(scores)
-    return softmax_step(scores, top, gl.full(top.shape, NO_KEY_YET, gl.float32, top.type.layout), scoring.unit)[2]
+def first_row_max(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
+    block_max = _row_maxima(scores)
+    return softmax_step(
+        scores, block_max, gl.full(block_max.shape, NO_KEY_YET, gl.float32, block_max.type.layout), scoring.unit
+    )[2]
 
 
 @gluon.jit
-def weigh(
-    scores: gl.tensor, peak: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
+def compute_p(
+    scores: gl.tensor, row_max: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
     """The weights, `paired`, and their [rows, 4] sums: each thread adds its own columns."""
-    no_top = gl.full(peak.shape, float("-inf"), gl.float32, peak.type.layout)
-    weights = gl.exp2(softmax_step(scores, no_top, peak, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
-    sums = _thread_sums(weights)
+    no_block_max = gl.full(row_max.shape, float("-inf"), gl.float32, row_max.type.layout)
+    p = gl.exp2(softmax_step(scores, no_block_max, row_max, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
+    sums = _thread_sums(p)
     if scoring.dropout.seed is not None:
-        weights = _drop(weights, scoring.dropout, place, G)
-    return paired(weights, DTYPE), sums
+        p = _drop(p, scoring.dropout, place, G)
+    return paired(p, DTYPE), sums
 
 
 @gluon.jit
-def copied(weighed: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
+def copied(p_and_sums: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
     """For weights made while the last ones were multiplied. Sharing their registers, ptxas would serialise that."""
-    return weighed[0] | hidden_zero(not_negative), weighed[1]
+    return p_and_sums[0] | hidden_zero(not_negative), p_and_sums[1]
 
 
 @gluon.jit
-def no_weights(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, G.KEYS], gl.int32, LAYOUT).reshape([ROWS, G.KEYS // 2, 2]).split()[0]
+def zero_p(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, G.BLOCK_N], gl.int32, LAYOUT).reshape([ROWS, G.BLOCK_N // 2, 2]).split()[0]
 
 
 @gluon.jit
-def settle(
+def rescale_if_needed(
     scores: gl.tensor,
-    weighed: gl.tuple,
+    p_and_sums: gl.tuple,
     out: gl.tensor,
-    peak: gl.tensor,
-    totals: Totals,
+    row_max: gl.tensor,
+    row_sum: RowSum,
     scoring: Scoring,
     place: Place,
     DTYPE: gl.constexpr,
@@ -120,56 +122,56 @@ def settle(
     own sums are too large, which always sets off the tests, so its bits do not depend on the other rows.
     """
     SCORES: gl.constexpr = scores.type.layout
-    weights, sums = weighed
+    p, sums = p_and_sums
     ceiling = gl.full(sums.shape, _ceiling(DTYPE), gl.float32, _BY_THREAD)
-    if any_in_warp_above(sums, gl.minimum(_saturation(totals.exact, DTYPE), ceiling)):
+    if any_in_warp_above(sums, gl.minimum(_saturation(row_sum.exact, DTYPE), ceiling)):
         if any_in_warp_above(sums, ceiling):
-            overflows = gl.convert_layout(gl.max(sums, 1) > _ceiling(DTYPE), peak.type.layout, assert_trivial=True)
-            top = gl.where(overflows, _row_maxima(scores), float("-inf"))
-            out, peak, totals = _raise_peaks(scores, top, out, peak, totals, scoring)
-            weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
-        limit = _saturation(gl.sum(totals.exact, 1)[:, None], DTYPE)
+            overflows = gl.convert_layout(gl.max(sums, 1) > _ceiling(DTYPE), row_max.type.layout, assert_trivial=True)
+            block_max = gl.where(overflows, _row_maxima(scores), float("-inf"))
+            out, row_max, row_sum = _raise_row_max(scores, block_max, out, row_max, row_sum, scoring)
+            p, sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
+        limit = _saturation(gl.sum(row_sum.exact, 1)[:, None], DTYPE)
         if any_in_warp_above(sums, limit):
-            rounding = _thread_sums(as_floats(weights, DTYPE, SCORES)) - sums
-            totals = Totals(totals.exact, totals.rounding + gl.where(sums > limit, rounding, 0.0))
-    return weights, out, peak, Totals(totals.exact + sums, totals.rounding)
+            rounding = _thread_sums(as_floats(p, DTYPE, SCORES)) - sums
+            row_sum = RowSum(row_sum.exact, row_sum.rounding + gl.where(sums > limit, rounding, 0.0))
+    return p, out, row_max, RowSum(row_sum.exact + sums, row_sum.rounding)
 
 
 @gluon.jit
-def weigh_carefully(
+def rescale_and_compute_p(
     scores: gl.tensor,
     out: gl.tensor,
-    peak: gl.tensor,
-    totals: Totals,
+    row_max: gl.tensor,
+    row_sum: RowSum,
     scoring: Scoring,
     place: Place,
     DTYPE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """Like `weigh` and `settle`, but it looks at the maxima first, and so need not keep the scores."""
-    out, peak, totals = _raise_peaks(scores, _row_maxima(scores), out, peak, totals, scoring)
-    weights, sums = weigh(scores, peak, scoring, place, DTYPE, G)
-    return weights, out, peak, Totals(totals.exact + sums, totals.rounding)
+    """Like `compute_p` and `rescale_if_needed`, but it looks at the maxima first, and so need not keep the scores."""
+    out, row_max, row_sum = _raise_row_max(scores, _row_maxima(scores), out, row_max, row_sum, scoring)
+    p, sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
+    return p, out, row_max, RowSum(row_sum.exact + sums, row_sum.rounding)
 
 
 @gluon.jit
-def _raise_peaks(
-    scores: gl.tensor, top: gl.tensor, out: gl.tensor, peak: gl.tensor, totals: Totals, scoring: Scoring
+def _raise_row_max(
+    scores: gl.tensor, block_max: gl.tensor, out: gl.tensor, row_max: gl.tensor, row_sum: RowSum, scoring: Scoring
 ) -> gl.tuple:
-    """Raises the peaks that are below `top`, and brings the sums to their scale."""
-    decay, peak = softmax_step(scores, top, peak, scoring.unit)[1:]
-    out *= gl.convert_layout(decay, gl.SliceLayout(1, out.type.layout))[:, None]
-    decay = gl.convert_layout(decay, gl.SliceLayout(1, _BY_THREAD), assert_trivial=True)[:, None]
-    return out, peak, Totals(totals.exact * decay, totals.rounding * decay)
+    """Raises the peaks that are below `block_max`, and brings the sums to their scale."""
+    row_scale, row_max = softmax_step(scores, block_max, row_max, scoring.unit)[1:]
+    out *= gl.convert_layout(row_scale, gl.SliceLayout(1, out.type.layout))[:, None]
+    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, _BY_THREAD), assert_trivial=True)[:, None]
+    return out, row_max, RowSum(row_sum.exact * row_scale, row_sum.rounding * row_scale)
 
 
 @gluon.jit
-def end_of_rows(peak: gl.tensor, totals: Totals, scoring: Scoring, DTYPE: gl.constexpr) -> gl.tuple:
+def finalize_softmax(row_max: gl.tensor, row_sum: RowSum, scoring: Scoring, DTYPE: gl.constexpr) -> gl.tuple:
     """The factor that turns the rows' sums into their output, and their LSE."""
-    exact = gl.convert_layout(gl.sum(totals.exact, 1), peak.type.layout, assert_trivial=True)
-    rounded = gl.convert_layout(gl.sum(totals.exact + totals.rounding, 1), peak.type.layout, assert_trivial=True)
-    normaliser = softmax_end(peak, rounded, scoring.unit)[0]
-    lse = softmax_end(peak, exact * 2.0 ** _headroom(DTYPE), scoring.unit)[1]
+    exact = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
+    rounded = gl.convert_layout(gl.sum(row_sum.exact + row_sum.rounding, 1), row_max.type.layout, assert_trivial=True)
+    normaliser = softmax_end(row_max, rounded, scoring.unit)[0]
+    lse = softmax_end(row_max, exact * 2.0 ** _headroom(DTYPE), scoring.unit)[1]
     if scoring.dropout.seed is not None:
         normaliser *= scoring.dropout.gain
     return normaliser, lse
@@ -183,11 +185,13 @@ def _row_maxima(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _drop(weights: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.tensor:
-    LAYOUT: gl.constexpr = weights.type.layout
-    job = place.job
-    in_tile = place.first_row + gl.arange(0, weights.shape[0], gl.SliceLayout(1, LAYOUT))
-    rows = tile_rows(job.row, in_tile, job.head, job.sequence, G)
-    keys = column_codes(dropout, job.request, place.block * G.KEYS + gl.arange(0, G.KEYS, gl.SliceLayout(0, LAYOUT)))
-    tokens = row_codes(dropout, job.request, rows.head, rows.token)
-    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), weights, 0.0)
+def _drop(p: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.tensor:
+    LAYOUT: gl.constexpr = p.type.layout
+    work_tile = place.work_tile
+    in_tile = place.first_row + gl.arange(0, p.shape[0], gl.SliceLayout(1, LAYOUT))
+    rows = tile_rows(work_tile.row, in_tile, work_tile.head, work_tile.sequence, G)
+    keys = column_codes(
+        dropout, work_tile.request, place.block * G.BLOCK_N + gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
+    )
+    tokens = row_codes(dropout, work_tile.request, rows.head, rows.token)
+    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), p, 0.0)

@@ -3,18 +3,18 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.params import Call
+from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import (
     Results,
     Rows,
+    combine_after,
     conclude,
-    fold_after,
     nan_if_overlong,
     store_partial,
     store_partial_lse,
     tile_rows,
 )
-from rapt.kernels.common.tile_scheduler import NONE, Job, Partials
+from rapt.kernels.common.tile_scheduler import NONE, Partials, WorkTile
 from rapt.kernels.gluon.ptx import pinned, pinned_table, scheduling_fence
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
 from rapt.kernels.hopper.forward.params import first_value_column
@@ -22,12 +22,12 @@ from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
 
 @gluon.jit
-def deliver(
+def epilogue(
     out: gl.tensor,
     normaliser: gl.tensor,
     lse: gl.tensor,
-    call: Call,
-    job: Job,
+    args: FwdParams,
+    work_tile: WorkTile,
     staging: gl.shared_memory_descriptor,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
@@ -39,37 +39,39 @@ def deliver(
     """
     ROWS: gl.constexpr = out.shape[0]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
-    if call.work.items is not None:
-        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
+    if args.work.items is not None:
+        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
-    rows = tile_rows(job.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), job.head, job.sequence, G)
+    rows = tile_rows(work_tile.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), work_tile.head, work_tile.sequence, G)
     if G.INVARIANT:
-        if job.source != NONE:
-            out, lse = _fold_columns(_pinned_partials(call), job.source, rows, 0, out, lse, S)
+        if work_tile.source != NONE:
+            out, lse = _combine_columns(_pinned_partials(args), work_tile.source, rows, 0, out, lse, S)
             thread_barrier()  # all have read the LSE that is overwritten below
-    if job.slot == NONE:
-        lse_table = None if call.results.lse is None else pinned_table(call.results.lse)
-        sinks = None if call.results.sinks is None else pinned_table(call.results.sinks)
-        out = out * conclude(Results(call.results.out, lse_table, sinks), job.request, job.sequence, rows, lse)
+    if work_tile.slot == NONE:
+        lse_table = None if args.results.lse is None else pinned_table(args.results.lse)
+        sinks = None if args.results.sinks is None else pinned_table(args.results.sinks)
+        out = out * conclude(
+            Results(args.results.out, lse_table, sinks), work_tile.request, work_tile.sequence, rows, lse
+        )
         staging.store(out.to(staging.dtype))
         forestall_fence()
-    elif call.work.partials is not None:
-        partials = _pinned_partials(call)
+    elif args.work.partials is not None:
+        partials = _pinned_partials(args)
         columns = first_value_column(S) + gl.arange(0, S.V_WIDTH, gl.SliceLayout(0, out.type.layout))
-        store_partial(partials, job.slot, rows, columns, out, S.V_DIM)
-        store_partial_lse(partials, job.slot, rows, lse)
+        store_partial(partials, work_tile.slot, rows, columns, out, S.V_DIM)
+        store_partial_lse(partials, work_tile.slot, rows, lse)
     return out
 
 
 @gluon.jit
-def _pinned_partials(call: Call) -> Partials:
-    partials = call.work.partials
+def _pinned_partials(args: FwdParams) -> Partials:
+    partials = args.work.partials
     return Partials(partials.out, partials.lse, pinned(partials.rows), partials.stride)
 
 
 @gluon.jit
-def _fold_columns(
+def _combine_columns(
     partials: Partials,
     slot: gl.tensor,
     rows: Rows,
@@ -86,14 +88,16 @@ def _fold_columns(
         columns = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
         ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
         own_rows = Rows(*[gl.convert_layout(field, ROW, True) for field in rows])
-        folded, joint = fold_after(partials, slot, own_rows, columns, out, gl.convert_layout(lse, ROW, True), S.V_DIM)
+        combined, joint = combine_after(
+            partials, slot, own_rows, columns, out, gl.convert_layout(lse, ROW, True), S.V_DIM
+        )
         joint = gl.convert_layout(joint, lse.type.layout, True)
         scheduling_fence(slot)
     else:
         HALF: gl.constexpr = accumulator_layout(COLUMNS // 2)
         left, right = out.reshape([ROWS, 2, COLUMNS // 2]).permute([0, 2, 1]).split()
-        left, joint = _fold_columns(partials, slot, rows, FIRST, gl.convert_layout(left, HALF, True), lse, S)
+        left, joint = _combine_columns(partials, slot, rows, FIRST, gl.convert_layout(left, HALF, True), lse, S)
         right = gl.convert_layout(right, HALF, True)
-        right, _ = _fold_columns(partials, slot, rows, FIRST + COLUMNS // 2, right, lse, S)
-        folded = gl.convert_layout(gl.join(left, right).permute([0, 2, 1]).reshape([ROWS, COLUMNS]), LAYOUT, True)
-    return folded, joint
+        right, _ = _combine_columns(partials, slot, rows, FIRST + COLUMNS // 2, right, lse, S)
+        combined = gl.convert_layout(gl.join(left, right).permute([0, 2, 1]).reshape([ROWS, COLUMNS]), LAYOUT, True)
+    return combined, joint

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
-class Shape(NamedTuple):
+class FwdTraits(NamedTuple):
     """Head dims are padded with zeros to the widths. Grid axis 1 counts the slices of V_WIDTH columns in V_DIM."""
 
     DIM: Any
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     BIAS_STAGES: Any
 
 
-class Rings(NamedTuple):
+class KvPipelines(NamedTuple):
     k: Any  # a ring, `widened`
     v: Any
     bias: Any  # each consumer's block beside the other's; or None

@@ -8,29 +8,29 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import entry
 from rapt.kernels.common.mask import end_key, first_key
-from rapt.kernels.common.params import Call
-from rapt.kernels.common.tile_scheduler import NONE, Job
+from rapt.kernels.common.params import FwdParams
+from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.gluon.pipeline import (
     PANEL,
     VECTOR,
-    Channel,
-    arm,
-    expect_copies,
-    release,
-    wait_all_armed,
-    wait_full,
-    wait_handed_back,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    init_barriers,
+    pipeline_init_wait,
+    producer_acquire_named,
+    producer_expect_tx,
 )
 from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinned_window
 from rapt.kernels.gluon.smem_scalars import word_of
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.gluon.tma import copy_box
-from rapt.kernels.hopper.forward.params import Rings, first_value_column
-from rapt.kernels.hopper.forward.tile_scheduler import CONSUMER_ROWS, posted_job
+from rapt.kernels.hopper.forward.params import KvPipelines, first_value_column
+from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 
 # The TMA boxes whose pages are looked up at a time.
-_WINDOW = gl.constexpr(128)
+_STAGED_PAGES = gl.constexpr(128)
 
 
 class _Block(NamedTuple):
@@ -40,26 +40,26 @@ class _Block(NamedTuple):
 
 
 @gluon.jit
-def stream_keys(
-    call: Call,
-    jobs: Channel,
+def produce_kv(
+    args: FwdParams,
+    scheduler: Pipeline,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     bias_source: tma.tensor_descriptor | None,
-    rings: Rings,
+    pipelines: KvPipelines,
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
     """Runs K one block ahead of V, the order in which the consumers need them and give their buffers back."""
-    arm(rings.k[0])
-    arm(rings.v)
-    if rings.bias is not None:
-        arm(rings.bias)
-    wait_all_armed()
+    init_barriers(pipelines.k[0])
+    init_barriers(pipelines.v)
+    if pipelines.bias is not None:
+        init_barriers(pipelines.bias)
+    pipeline_init_wait()
     BOX: gl.constexpr = k_source.block_shape[2]
-    BOXES: gl.constexpr = G.KEYS // BOX
+    BOXES: gl.constexpr = G.BLOCK_N // BOX
     # Two windows, since V still reads the last one when K starts on the next.
-    windows = gl.allocate_shared_memory(gl.int32, [2, _WINDOW], VECTOR)
+    staged_pages = gl.allocate_shared_memory(gl.int32, [2, _STAGED_PAGES], VECTOR)
     last_outer = pinned(k_source.shape[0]) - 1
     number, count, lookups = 0, 0, 0
     step, steps, more = 0, 0, True
@@ -68,32 +68,40 @@ def stream_keys(
     while ~flushed:
         keep_loop_rolled()
         if (step == steps) & more:
-            wait_full(jobs, number)
-            job = posted_job(jobs, number)
-            step, steps, more = 0, job.end_block - job.first_block, job.next != NONE
+            consumer_wait(scheduler, number)
+            work_tile = posted_tile(scheduler, number)
+            step, steps, more = 0, work_tile.end_block - work_tile.first_block, work_tile.next != NONE
             number += 1
         flushed = step == steps
         ahead = behind
         if ~flushed:
-            job = posted_job(jobs, number - 1)
-            block = job.end_block - 1 - step
-            if call.page_table is None:
-                row = job.sequence.kv_start + block * G.KEYS
-                ahead = _Block(gl.minimum(job.request, last_outer), job.head // S.SHARING, row)
+            work_tile = posted_tile(scheduler, number - 1)
+            block = work_tile.end_block - 1 - step
+            if args.page_table is None:
+                row = work_tile.sequence.kv_start + block * G.BLOCK_N
+                ahead = _Block(gl.minimum(work_tile.request, last_outer), work_tile.head // S.SHARING, row)
             else:
-                used = step % (_WINDOW // BOXES) * BOXES
+                used = step % (_STAGED_PAGES // BOXES) * BOXES
                 if used == 0:
                     lookups += 1
-                    _look_up(windows.index(lookups & 1), call, job, (block + 1) * BOXES - _WINDOW, BOX, G, S.PAGE_SIZE)
-                ahead = _Block(((lookups & 1) + 1) * _WINDOW - used - BOXES, job.head, block * G.KEYS)
+                    _look_up(
+                        staged_pages.index(lookups & 1),
+                        args,
+                        work_tile,
+                        (block + 1) * BOXES - _STAGED_PAGES,
+                        BOX,
+                        G,
+                        S.PAGE_SIZE,
+                    )
+                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, work_tile.head, block * G.BLOCK_N)
             step += 1
             if step == steps:
-                release(jobs, number - 1)
-            _fill(rings.k, count, k_source, ahead, 0, windows, G, S.PAGE_SIZE)
-            if rings.bias is not None:
-                _fill_bias(rings.bias, count, bias_source, job, block * G.KEYS, G)
+                consumer_release(scheduler, number - 1)
+            _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
+            if pipelines.bias is not None:
+                _fill_bias(pipelines.bias, count, bias_source, work_tile, block * G.BLOCK_N, G)
         if count > 0:
-            _fill((rings.v,), count - 1, v_source, behind, first_value_column(S), windows, G, S.PAGE_SIZE)
+            _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
         behind = ahead
         count += 1
 
@@ -101,20 +109,22 @@ def stream_keys(
 @gluon.jit
 def _look_up(
     table_slice: gl.shared_memory_descriptor,
-    call: Call,
-    job: Job,
+    args: FwdParams,
+    work_tile: WorkTile,
     first_box: gl.tensor,
     BOX: gl.constexpr,
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     """Stages each box's page. One that the job does not need gets -1, which TMA reads as zeros, like any bad page."""
-    key = (first_box + gl.arange(0, _WINDOW, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
-    window = pinned_window(call)
-    used = (key >= job.first_block * G.KEYS) & (key < end_key(job.sequence.q_len - 1, job.sequence, window))
+    key = (first_box + gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
+    window = pinned_window(args)
+    used = (key >= work_tile.first_block * G.BLOCK_N) & (
+        key < end_key(work_tile.sequence.q_len - 1, work_tile.sequence, window)
+    )
     if G.WINDOWED:
-        used = used & (key + BOX > first_key(0, job.sequence, window))
-    entries = entry(pinned_table(call.page_table), (job.request, key.to(gl.uint32) // PAGE_SIZE))
+        used = used & (key + BOX > first_key(0, work_tile.sequence, window))
+    entries = entry(pinned_table(args.page_table), (work_tile.request, key.to(gl.uint32) // PAGE_SIZE))
     pages = gl.load(entries, used, -1).to(gl.int32)
     thread_barrier()
     table_slice.store(pages)
@@ -123,21 +133,21 @@ def _look_up(
 
 @gluon.jit
 def _fill(
-    ring: gl.tuple,
+    pipeline: gl.tuple,
     count: gl.tensor,
     source: tma.tensor_descriptor,
     block: _Block,
     column: gl.tensor,
-    windows: gl.shared_memory_descriptor,
+    staged_pages: gl.shared_memory_descriptor,
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
-    BOXES: gl.constexpr = G.KEYS // BOX
-    wait_handed_back(ring[0], count)
-    barrier = expect_copies(ring, count)
+    BOXES: gl.constexpr = G.BLOCK_N // BOX
+    producer_acquire_named(pipeline[0], count)
+    barrier = producer_expect_tx(pipeline, count)
     if PAGE_SIZE == 0:
-        copy_box(ring, count, barrier, source, 0, block, column)
+        copy_box(pipeline, count, barrier, source, 0, block, column)
     else:
         # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
         UNROLL: gl.constexpr = min(BOXES, 4)
@@ -146,20 +156,25 @@ def _fill(
             for offset in gl.static_range(UNROLL):
                 box = first + offset
                 row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
-                at = (word_of(windows, block.outer + box), block.head, row)
-                copy_box(ring, count, barrier, source, box, at, column)
+                at = (word_of(staged_pages, block.outer + box), block.head, row)
+                copy_box(pipeline, count, barrier, source, box, at, column)
 
 
 @gluon.jit
 def _fill_bias(
-    ring: Channel, count: gl.tensor, source: tma.tensor_descriptor, job: Job, key: gl.tensor, G: gl.constexpr
+    pipeline: Pipeline,
+    count: gl.tensor,
+    source: tma.tensor_descriptor,
+    work_tile: WorkTile,
+    key: gl.tensor,
+    G: gl.constexpr,
 ) -> None:
     """With a bias the groups are taken apart, so a tile's rows are tokens of one head."""
-    PANELS: gl.constexpr = G.KEYS // PANEL
-    request, head = gl.minimum(job.request, source.shape[0] - 1), gl.minimum(job.head, source.shape[1] - 1)
-    wait_handed_back(ring, count)
-    barrier = expect_copies((ring,), count)
-    for consumer in gl.static_range(G.ROWS // CONSUMER_ROWS):
+    PANELS: gl.constexpr = G.BLOCK_N // PANEL
+    request, head = gl.minimum(work_tile.request, source.shape[0] - 1), gl.minimum(work_tile.head, source.shape[1] - 1)
+    producer_acquire_named(pipeline, count)
+    barrier = producer_expect_tx((pipeline,), count)
+    for consumer in gl.static_range(G.BLOCK_M // WARPGROUP_M):
         for panel in gl.static_range(PANELS):
-            at = (request, head, job.row + consumer * CONSUMER_ROWS, key + panel * PANEL)
-            tma_load(source, at, barrier, strip(ring, count, consumer * PANELS + panel, 0, CONSUMER_ROWS, 4))
+            at = (request, head, work_tile.row + consumer * WARPGROUP_M, key + panel * PANEL)
+            tma_load(source, at, barrier, strip(pipeline, count, consumer * PANELS + panel, 0, WARPGROUP_M, 4))

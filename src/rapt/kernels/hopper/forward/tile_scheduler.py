@@ -7,56 +7,65 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.mask import Sequence, inner_blocks
-from rapt.kernels.common.params import Call
-from rapt.kernels.common.tile_scheduler import NONE, DenseList, Job, Work, first_cursor, job_at
-from rapt.kernels.gluon.pipeline import Channel, publish, wait_all_armed, wait_empty
+from rapt.kernels.common.params import FwdParams
+from rapt.kernels.common.tile_scheduler import NONE, DenseList, Work, WorkTile, first_cursor, work_tile_at
+from rapt.kernels.gluon.pipeline import Pipeline, pipeline_init_wait, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import pinned, pinned_window
-from rapt.kernels.gluon.smem_scalars import open_words, read_word, write_word
+from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 
 # A job stays posted until its output is stored, while the queries of the next two are fetched.
 _STAGES = gl.constexpr(4)
 _WORDS = gl.constexpr(16)
 _INNER_WORD = gl.constexpr(12)
-CONSUMER_ROWS = gl.constexpr(64)
+WARPGROUP_M = gl.constexpr(64)
 
 
 @gluon.jit
-def open_jobs() -> Channel:
-    return open_words(_STAGES, _WORDS)
+def make_scheduler_pipeline() -> Pipeline:
+    return make_word_pipeline(_STAGES, _WORDS)
 
 
 @gluon.jit
-def post_jobs(call: Call, jobs: Channel, G: gl.constexpr) -> None:
-    work, window = call.work, pinned_window(call)
-    if call.work.dense is not None:
-        work = Work(None, None, DenseList(*[pinned(field) for field in call.work.dense]))
+def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> None:
+    work, window = args.work, pinned_window(args)
+    if args.work.dense is not None:
+        work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]))
     cursor = first_cursor(work)
     count = 0
     while cursor.index != NONE:
-        job = job_at(work, cursor, window, G)
-        words = (job.request, job.head, job.row, job.first_block, job.end_block, job.source, job.slot, job.next.index)
-        words += job.sequence
-        for row in gl.static_range(0, G.ROWS, CONSUMER_ROWS):
-            words += inner_blocks(job.row + row, CONSUMER_ROWS, job.sequence, window, call.tree, G)
+        work_tile = work_tile_at(work, cursor, window, G)
+        words = (
+            work_tile.request,
+            work_tile.head,
+            work_tile.row,
+            work_tile.first_block,
+            work_tile.end_block,
+            work_tile.source,
+            work_tile.slot,
+            work_tile.next.index,
+        )
+        words += work_tile.sequence
+        for row in gl.static_range(0, G.BLOCK_M, WARPGROUP_M):
+            words += inner_blocks(work_tile.row + row, WARPGROUP_M, work_tile.sequence, window, args.tree, G)
         if count == 0:
-            wait_all_armed()
-        wait_empty(jobs, count)
+            pipeline_init_wait()
+        producer_acquire(scheduler, count)
         for word in gl.static_range(len(words)):
-            write_word(jobs, count, word, words[word])
-        publish(jobs, count)
-        cursor = job.next
+            write_word(scheduler, count, word, words[word])
+        producer_commit(scheduler, count)
+        cursor = work_tile.next
         count += 1
 
 
 @gluon.jit
-def posted_job(jobs: Channel, count: gl.tensor) -> Job:
+def posted_tile(scheduler: Pipeline, count: gl.tensor) -> WorkTile:
     """Its `next` is NONE for the last job. Unused fields cost nothing, so readers come back and hold no registers."""
-    words = [read_word(jobs, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)]
+    words = [read_word(scheduler, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)]
     sequence = Sequence(words[8], words[9], words[10], words[11])
-    return Job(words[0], words[1], words[2], words[3], words[4], sequence, words[5], words[6], words[7])
+    return WorkTile(words[0], words[1], words[2], words[3], words[4], sequence, words[5], words[6], words[7])
 
 
 @gluon.jit
-def posted_inner_blocks(jobs: Channel, count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tuple:
+def posted_inner_blocks(scheduler: Pipeline, count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tuple:
     WORD: gl.constexpr = _INNER_WORD + 2 * WARPGROUP
-    return read_word(jobs, count, WORD), read_word(jobs, count, WORD + 1)
+    return read_word(scheduler, count, WORD), read_word(scheduler, count, WORD + 1)

@@ -8,30 +8,36 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import Geometry, View, geometry, opaque, view
-from rapt.kernels.common.params import Call, call_record
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.params import FwdParams, fwd_params
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.mla.common.buffers import ROWS, open_buffers
-from rapt.kernels.hopper.mla.mainloop import copy, score, sum_values
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, make_mla_pipelines
+from rapt.kernels.hopper.mla.mainloop import producer, pv_mainloop, qk_mainloop
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
 
 @gluon.jit
-def hopper_latent(
-    call: Call, scoring: Scoring, cache: View, pages: gl.tensor, G: Geometry, DIM: gl.constexpr, PAGE_SIZE: gl.constexpr
+def hopper_mla(
+    args: FwdParams,
+    scoring: Scoring,
+    cache: View,
+    pages: gl.tensor,
+    G: Geometry,
+    DIM: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
 ) -> None:
-    buffers = open_buffers(cache.data.dtype.element_ty, DIM)
-    wait_for_previous_kernel(G)
-    let_next_kernel_start(G)
+    pipelines = make_mla_pipelines(cache.data.dtype.element_ty, DIM)
+    pdl_wait(G)
+    pdl_launch_dependents(G)
     gl.warp_specialize(
         [
-            (sum_values, (call, buffers, 0, G)),
-            (sum_values, (call, buffers, 1, G)),
-            (score, (call, scoring, buffers, G)),
-            (copy, (call, cache, pages, buffers, PAGE_SIZE, G)),
+            (pv_mainloop, (args, pipelines, 0, G)),
+            (pv_mainloop, (args, pipelines, 1, G)),
+            (qk_mainloop, (args, scoring, pipelines, G)),
+            (producer, (args, cache, pages, pipelines, PAGE_SIZE, G)),
         ],
         [4, 4, 4],
         [168, 104, 72],
@@ -40,9 +46,9 @@ def hopper_latent(
 
 def launch(problem: Problem, tiling: Tiling, tuning: None, operands: Operands, work: Work, workers: int) -> None:
     launch_kernel(
-        hopper_latent,
-        (workers, tiling.rows // ROWS.value),
-        call_record(problem, operands, work),
+        hopper_mla,
+        (workers, tiling.rows // BLOCK_M.value),
+        fwd_params(problem, operands, work),
         plain_scoring(problem.scale, problem.softcap),
         view(operands.k),
         opaque(len(operands.k)),

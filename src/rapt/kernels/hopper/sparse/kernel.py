@@ -6,8 +6,8 @@ There is one program an SM, which takes 64 heads through one worker's stretch of
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
-from rapt.kernels.common.sparse_rows import SparseCall, sparse_record
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
+from rapt.kernels.common.sparse_rows import SparseParams, sparse_params
 from rapt.kernels.common.sparse_scheduler import (
     Shares,
     SparseGeometry,
@@ -19,8 +19,8 @@ from rapt.kernels.common.sparse_scheduler import (
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, head_tiles
 from rapt.kernels.gluon.ptx import pinned
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.mla.common.buffers import open_buffers
-from rapt.kernels.hopper.sparse.mainloop import gather, score, sum_values
+from rapt.kernels.hopper.mla.common.pipelines import make_mla_pipelines
+from rapt.kernels.hopper.sparse.mainloop import producer, pv_mainloop, qk_mainloop
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.launch import launch_kernel
 
@@ -28,18 +28,18 @@ _PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def hopper_sparse(call: SparseCall, shares: Shares, scoring: Scoring, G: SparseGeometry, DIM: gl.constexpr) -> None:
-    wait_for_previous_kernel(G)
-    let_next_kernel_start(G)
+def hopper_sparse(args: SparseParams, shares: Shares, scoring: Scoring, G: SparseGeometry, DIM: gl.constexpr) -> None:
+    pdl_wait(G)
+    pdl_launch_dependents(G)
     worker, first_head = [pinned(number) for number in worker_and_first_head(shares, G)]
-    stretch = find_stretch(call.lists, shares, worker, gl.arange(0, 128, _PROBES), G)
-    buffers = open_buffers(call.q.data.dtype.element_ty, DIM)
+    stretch = find_stretch(args.lists, shares, worker, gl.arange(0, 128, _PROBES), G)
+    pipelines = make_mla_pipelines(args.q.data.dtype.element_ty, DIM)
     gl.warp_specialize(
         [
-            (sum_values, (call, shares, stretch, first_head, buffers, 0, G)),
-            (sum_values, (call, shares, stretch, first_head, buffers, 1, G)),
-            (score, (call, shares, scoring, stretch, first_head, buffers, G)),
-            (gather, (call, shares, stretch, first_head, buffers, G)),
+            (pv_mainloop, (args, shares, stretch, first_head, pipelines, 0, G)),
+            (pv_mainloop, (args, shares, stretch, first_head, pipelines, 1, G)),
+            (qk_mainloop, (args, shares, scoring, stretch, first_head, pipelines, G)),
+            (producer, (args, shares, stretch, first_head, pipelines, G)),
         ],
         [4, 4, 4],
         [168, 104, 72],
@@ -51,7 +51,7 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
     launch_kernel(
         hopper_sparse,
         (tiling.workers * head_tiles(problem, sweep),),
-        sparse_record(problem, operands),
+        sparse_params(problem, operands),
         shares_record(problem, tiling, split),
         plain_scoring(problem.scale, problem.softcap),
         sparse_geometry(tiling, operands.inputs),

@@ -19,13 +19,21 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from rapt.kernels.common.arguments import Geometry, constants, geometry
 from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import inner_blocks
-from rapt.kernels.common.params import Call, call_record
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.params import FwdParams, fwd_params
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.results import conclude, nan_if_overlong, tile_rows
-from rapt.kernels.common.tile_scheduler import Job
+from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.gluon.packed_pairs import as_operand
-from rapt.kernels.gluon.pipeline import Channel, arm, buffer, expect_copies, open_inlet, open_private, wait_full
+from rapt.kernels.gluon.pipeline import (
+    Pipeline,
+    buffer,
+    consumer_wait,
+    init_barriers,
+    make_load_pipeline,
+    make_private_buffer,
+    producer_expect_tx,
+)
 from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, scheduling_fence
 from rapt.kernels.gluon.row_copy import load_strip, store_strip, strip_pointers
 from rapt.kernels.gluon.smem_views import as_box
@@ -35,24 +43,24 @@ from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring, cap, scoring_record
 from rapt.kernels.hopper.common.softmax import (
     Place,
+    compute_p,
     copied,
-    end_of_rows,
-    first_peak,
-    no_totals,
-    no_weights,
-    settle,
-    weigh,
-    weigh_carefully,
+    finalize_softmax,
+    first_row_max,
+    rescale_and_compute_p,
+    rescale_if_needed,
+    zero_p,
+    zero_row_sum,
 )
 from rapt.kernels.hopper.common.widths import whole_width
 from rapt.kernels.hopper.whole_k.config import whole_k_grid
-from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_job, pinned_job
+from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_work_tile, pinned_work_tile
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 from rapt.runtime.launch import launch_kernel
 
 
-class Shape(NamedTuple):
+class WholeKTraits(NamedTuple):
     """Compile-time constants. Both head dims are padded with zeros to WIDTH."""
 
     DIM: Any
@@ -73,73 +81,80 @@ class Stream(NamedTuple):
 
 @gluon.jit
 def hopper_whole_k(
-    call: Call,
+    args: FwdParams,
     scoring: Scoring,
     batch: Batch,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     G: Geometry,
-    S: Shape,
+    S: WholeKTraits,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
-    tile = open_private(DTYPE, G.ROWS, S.WIDTH)
-    keys = arm(open_inlet(DTYPE, 1 + S.LOOKAHEAD, G.KEYS, S.WIDTH))
-    values = arm(open_inlet(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.KEYS, S.WIDTH))
+    tile = make_private_buffer(DTYPE, G.BLOCK_M, S.WIDTH)
+    keys = init_barriers(make_load_pipeline(DTYPE, 1 + S.LOOKAHEAD, G.BLOCK_N, S.WIDTH))
+    values = init_barriers(make_load_pipeline(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.BLOCK_N, S.WIDTH))
     fence_async_shared()
-    wait_for_previous_kernel(G)
-    let_next_kernel_start(G)
-    job, zero = own_job(call, batch, G, S), gl.to_tensor(0)
+    pdl_wait(G)
+    pdl_launch_dependents(G)
+    work_tile, zero = own_work_tile(args, batch, G, S), gl.to_tensor(0)
     if S.HAS_LENGTHS:
-        if job.row >= job.sequence.q_len * G.GROUP:
-            clear_padding(call, batch, job, G, S)
+        if work_tile.row >= work_tile.sequence.q_len * G.GROUP:
+            clear_padding(args, batch, work_tile, G, S)
             return
-    stream = Stream(keys, values, job.end_block - job.first_block)
-    _fetch(stream.k, k_source, job, zero, stream.steps, G)
-    load_strip(strip_pointers(call.q, job, zero, G.ROWS, G), (tile,), zero, zero, S.DIM)
+    stream = Stream(keys, values, work_tile.end_block - work_tile.first_block)
+    _fetch(stream.k, k_source, work_tile, zero, stream.steps, G)
+    load_strip(strip_pointers(args.q, work_tile, zero, G.BLOCK_M, G), (tile,), zero, zero, S.DIM)
     async_copy.commit_group()
     for step in range(S.LOOKAHEAD):
         keep_loop_rolled()
-        _fetch(stream.v, v_source, job, step, stream.steps, G)
-        _fetch(stream.k, k_source, job, step + 1, stream.steps, G)
-    _fetch(stream.v, v_source, job, zero + S.LOOKAHEAD, stream.steps, G)
-    clear_padding(call, batch, job, G, S)
+        _fetch(stream.v, v_source, work_tile, step, stream.steps, G)
+        _fetch(stream.k, k_source, work_tile, step + 1, stream.steps, G)
+    _fetch(stream.v, v_source, work_tile, zero + S.LOOKAHEAD, stream.steps, G)
+    clear_padding(args, batch, work_tile, G, S)
 
-    out, peak, totals = _attend(call, scoring, job, buffer(tile, zero), stream, k_source, v_source, G, S)
+    out, row_max, row_sum = _mainloop(args, scoring, work_tile, buffer(tile, zero), stream, k_source, v_source, G, S)
 
-    normaliser, lse = end_of_rows(peak, totals, scoring, DTYPE)
+    normaliser, lse = finalize_softmax(row_max, row_sum, scoring, DTYPE)
     if S.HAS_LENGTHS:
-        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
+        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     top = zero
     if S.HAS_LENGTHS or S.CROWDED:  # or the queries' addresses would be kept through the loop for this, and spill
-        top, job = pinned(0), pinned_job(job)
-    rows = tile_rows(job.row, top + gl.arange(0, G.ROWS, ROW), job.head, job.sequence, G)
-    share = conclude(call.results, job.request, job.sequence, rows, gl.convert_layout(lse, ROW))
+        top, work_tile = pinned(0), pinned_work_tile(work_tile)
+    rows = tile_rows(work_tile.row, top + gl.arange(0, G.BLOCK_M, ROW), work_tile.head, work_tile.sequence, G)
+    share = conclude(args.results, work_tile.request, work_tile.sequence, rows, gl.convert_layout(lse, ROW))
     buffer(tile, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
     thread_barrier()
-    store_strip(strip_pointers(call.results.out, job, top, G.ROWS, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
+    store_strip(strip_pointers(args.results.out, work_tile, top, G.BLOCK_M, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
 
 
 @gluon.jit
 def _fetch(
-    inlet: Channel, source: tma.tensor_descriptor, job: Job, step: gl.tensor, steps: gl.tensor, G: gl.constexpr
+    pipeline: Pipeline,
+    source: tma.tensor_descriptor,
+    work_tile: WorkTile,
+    step: gl.tensor,
+    steps: gl.tensor,
+    G: gl.constexpr,
 ) -> None:
     """Asks for a step's block, if there is such a step."""
     if step < steps:
-        tma_load(source, _corner(source, job, step, G), expect_copies((inlet,), step), as_box(inlet, step))
+        tma_load(
+            source, _corner(source, work_tile, step, G), producer_expect_tx((pipeline,), step), as_box(pipeline, step)
+        )
 
 
 @gluon.jit
-def _corner(source: tma.tensor_descriptor, job: Job, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    key = job.sequence.kv_start + (job.end_block - 1) * G.KEYS - step * G.KEYS
-    return gl.minimum(job.request, source.shape[0] - 1), job.head, key, 0
+def _corner(source: tma.tensor_descriptor, work_tile: WorkTile, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    key = work_tile.sequence.kv_start + (work_tile.end_block - 1) * G.BLOCK_N - step * G.BLOCK_N
+    return gl.minimum(work_tile.request, source.shape[0] - 1), work_tile.head, key, 0
 
 
 @gluon.jit
-def _attend(
-    call: Call,
+def _mainloop(
+    args: FwdParams,
     scoring: Scoring,
-    job: Job,
+    work_tile: WorkTile,
     queries: gl.shared_memory_descriptor,
     stream: Stream,
     k_source: tma.tensor_descriptor,
@@ -149,26 +164,26 @@ def _attend(
 ) -> gl.tuple:
     """A step's exponentials run beside the previous block's product with V. The first step's product is dropped."""
     OUT: gl.constexpr = accumulator_layout(S.WIDTH)
-    SCORES: gl.constexpr = accumulator_layout(G.KEYS)
+    SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = queries.dtype
-    out, weights = gl.zeros([G.ROWS, S.WIDTH], gl.float32, OUT), no_weights(SCORES, G.ROWS, G)
-    peak, totals = gl.zeros([G.ROWS], gl.float32, gl.SliceLayout(1, SCORES)), no_totals()
-    inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.window, None, G)
+    out, p = gl.zeros([G.BLOCK_M, S.WIDTH], gl.float32, OUT), zero_p(SCORES, G.BLOCK_M, G)
+    row_max, row_sum = gl.zeros([G.BLOCK_M], gl.float32, gl.SliceLayout(1, SCORES)), zero_row_sum()
+    inner_first, inner_end = inner_blocks(work_tile.row, G.BLOCK_M, work_tile.sequence, args.window, None, G)
     async_copy.wait_group(0)
     fence_async_shared()
     thread_barrier()
     for step in range(stream.steps):
         keep_loop_rolled()
-        block = job.end_block - 1 - step
-        wait_full(stream.k, step)
-        unused = gl.zeros([G.ROWS, G.KEYS], gl.float32, SCORES)
+        block = work_tile.end_block - 1 - step
+        consumer_wait(stream.k, step)
+        unused = gl.zeros([G.BLOCK_M, G.BLOCK_N], gl.float32, SCORES)
         k = buffer(stream.k, step).permute((1, 0))
         pending_scores = warpgroup_mma(queries, k, unused, use_acc=False, is_async=True)
-        wait_full(stream.v, step - 1, step > 0)
-        operand = as_operand(weights, DTYPE, OUT)
+        consumer_wait(stream.v, step - 1, step > 0)
+        operand = as_operand(p, DTYPE, OUT)
         pending_out = warpgroup_mma(operand, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
         if S.LOOKAHEAD > 0:
-            _refill(stream, k_source, v_source, job, step - 1, G)
+            _refill(stream, k_source, v_source, work_tile, step - 1, G)
 
         scores = cap(warpgroup_mma_wait(1, deps=[pending_scores]), scoring)
         on_edge = (block >= inner_end) | (G.WINDOWED and block < inner_first)
@@ -176,31 +191,33 @@ def _attend(
             if on_edge:
                 # Without lengths, a sequence ends with its axis, and TMA fills in zeros past that.
                 if S.HAS_LENGTHS or G.WINDOWED:
-                    clear_foreign_values(stream.v, step, call, job.sequence, block * G.KEYS, G)
-                scores = mask_scores(scores, call, job.sequence, job.row, block * G.KEYS, G)
+                    clear_foreign_values(stream.v, step, args, work_tile.sequence, block * G.BLOCK_N, G)
+                scores = mask_scores(scores, args, work_tile.sequence, work_tile.row, block * G.BLOCK_N, G)
             if step == 0:
-                peak = first_peak(scores, scoring)
-        place = Place(job, block, 0)
+                row_max = first_row_max(scores, scoring)
+        place = Place(work_tile, block, 0)
         if scoring.dropout.seed is None:
-            weighed = weigh(scores, peak, scoring, place, DTYPE, G)
-            scheduling_fence(job.end_block - step)
+            p_and_sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
+            scheduling_fence(work_tile.end_block - step)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         if scoring.dropout.seed is None:
-            weighed = copied(weighed, block)
+            p_and_sums = copied(p_and_sums, block)
         if S.LOOKAHEAD == 0:
-            _refill(stream, k_source, v_source, job, step, G)
+            _refill(stream, k_source, v_source, work_tile, step, G)
         if scoring.dropout.seed is None:
-            weights, out, peak, totals = settle(scores, weighed, out, peak, totals, scoring, place, DTYPE, G)
+            p, out, row_max, row_sum = rescale_if_needed(
+                scores, p_and_sums, out, row_max, row_sum, scoring, place, DTYPE, G
+            )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
-            weights, out, peak, totals = weigh_carefully(scores, out, peak, totals, scoring, place, DTYPE, G)
+            p, out, row_max, row_sum = rescale_and_compute_p(scores, out, row_max, row_sum, scoring, place, DTYPE, G)
 
     last = stream.steps - 1
-    wait_full(stream.v, last)
-    operand = as_operand(weights, DTYPE, OUT)
+    consumer_wait(stream.v, last)
+    operand = as_operand(p, DTYPE, OUT)
     pending_out = warpgroup_mma(operand, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)
-    return warpgroup_mma_wait(0, deps=[pending_out, operand])[0], peak, totals
+    return warpgroup_mma_wait(0, deps=[pending_out, operand])[0], row_max, row_sum
 
 
 @gluon.jit
@@ -208,7 +225,7 @@ def _refill(
     stream: Stream,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
-    job: Job,
+    work_tile: WorkTile,
     done: gl.tensor,
     G: gl.constexpr,
 ) -> None:
@@ -220,9 +237,12 @@ def _refill(
     wants_k = (done >= 0) & (k_step < stream.steps)
     wants_v = (v_step >= stream.k.buffers.shape[0]) & (v_step < stream.steps)
     thread_barrier()
-    k_barrier, v_barrier = expect_copies((stream.k,), k_step, wants_k), expect_copies((stream.v,), v_step, wants_v)
-    tma_load(k_source, _corner(k_source, job, k_step, G), k_barrier, as_box(stream.k, k_step), pred=wants_k)
-    tma_load(v_source, _corner(v_source, job, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
+    k_barrier, v_barrier = (
+        producer_expect_tx((stream.k,), k_step, wants_k),
+        producer_expect_tx((stream.v,), v_step, wants_v),
+    )
+    tma_load(k_source, _corner(k_source, work_tile, k_step, G), k_barrier, as_box(stream.k, k_step), pred=wants_k)
+    tma_load(v_source, _corner(v_source, work_tile, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
 
 
 def launch(
@@ -233,13 +253,13 @@ def launch(
     launch_kernel(
         hopper_whole_k,
         (heads, places, entries) if crowded else (heads, entries, places),
-        call_record(problem, operands, None),
+        fwd_params(problem, operands, None),
         scoring_record(problem, operands),
         batch_record(problem, operands.lengths),
         descriptor(operands.k, tiling.keys, width),
         descriptor(operands.v, tiling.keys, width),
         geometry(problem, tiling),
-        constants(Shape, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths, crowded),
+        constants(WholeKTraits, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths, crowded),
         num_warps=4,
         **launch_options(tiling.chained, registers),
     )

@@ -7,9 +7,9 @@ from rapt.kernels.common.arguments import entry, reveal
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, tile_blocks
 from rapt.kernels.common.ownership import owned
-from rapt.kernels.common.params import Call
+from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import Rows
-from rapt.kernels.common.tile_scheduler import NONE, Job
+from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.common.tiles import tile_at
 from rapt.kernels.gluon.ptx import pinned, pinned_table
 from rapt.kernels.gluon.row_copy import clear_strip, strip_rows
@@ -28,38 +28,38 @@ def _place(S: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def own_job(call: Call, batch: Batch, G: gl.constexpr, S: gl.constexpr) -> Job:
+def own_work_tile(args: FwdParams, batch: Batch, G: gl.constexpr, S: gl.constexpr) -> WorkTile:
     """Its rows may lie past the request's end."""
     if batch.queries.offsets is None:
         request, tile = _entry(S), _place(S)
     else:
-        request, tile = tile_at(batch, batch.queries, _place(S), G.ROWS, G.GROUP)
+        request, tile = tile_at(batch, batch.queries, _place(S), G.BLOCK_M, G.GROUP)
     sequence, none = load_sequences(batch, request, MARK_OVERLONG=S.HAS_LENGTHS), gl.to_tensor(NONE)
     if S.HAS_LENGTHS:  # pinned, to spare the main loop's registers
         request, tile, sequence = pinned(request), pinned(tile), Sequence(*[pinned(field) for field in sequence])
-    first, end = tile_blocks(tile, sequence, call.window, G)
-    return Job(request, gl.program_id(0), tile * G.ROWS, first, end, sequence, none, none, none)
+    first, end = tile_blocks(tile, sequence, args.window, G)
+    return WorkTile(request, gl.program_id(0), tile * G.BLOCK_M, first, end, sequence, none, none, none)
 
 
 @gluon.jit
-def pinned_job(job: Job) -> Job:
-    return Job(pinned(job.request), pinned(job.head), pinned(job.row), *job[3:])
+def pinned_work_tile(work_tile: WorkTile) -> WorkTile:
+    return WorkTile(pinned(work_tile.request), pinned(work_tile.head), pinned(work_tile.row), *work_tile[3:])
 
 
 @gluon.jit
-def clear_padding(call: Call, batch: Batch, job: Job, G: gl.constexpr, S: gl.constexpr) -> None:
+def clear_padding(args: FwdParams, batch: Batch, work_tile: WorkTile, G: gl.constexpr, S: gl.constexpr) -> None:
     """Each place answers for one tile's worth of the stored rows, whichever requests they belong to."""
     if batch.queries.offsets is not None or batch.queries.lens is not None:
         stored = Sequence(0, reveal(batch.queries.longest), 0, 0)
         # Pinned, or the addresses would be kept through the main loop for the results, and spill.
-        request, head = pinned(_entry(S)), pinned(job.head)
-        rows = strip_rows(_place(S) * G.ROWS, head, stored, 0, G.ROWS, G)
+        request, head = pinned(_entry(S)), pinned(work_tile.head)
+        rows = strip_rows(_place(S) * G.BLOCK_M, head, stored, 0, G.BLOCK_M, G)
         if batch.queries.offsets is None:
-            is_padding = rows.token >= job.sequence.q_len
+            is_padding = rows.token >= work_tile.sequence.q_len
         else:
             is_padding = ~owned(batch, batch.queries, rows.token)
         padding = Rows(rows.in_tile, rows.token, rows.head, rows.real & is_padding)
-        clear_strip(call.results.out, request, padding, S.V_DIM)
-        if call.results.lse is not None:
-            at = entry(pinned_table(call.results.lse), (request, rows.token, rows.head))
+        clear_strip(args.results.out, request, padding, S.V_DIM)
+        if args.results.lse is not None:
+            at = entry(pinned_table(args.results.lse), (request, rows.token, rows.head))
             gl.store(at, float("-inf"), padding.real)

@@ -66,7 +66,7 @@ def backward_bias(target: Target, blocks: Blocks, inputs: Inputs, G: Geometry, K
     parts = reveal(target.parts)
     part, own = tl.program_id(0) % parts, _unravel(tl.program_id(0) // parts, blocks.apart)
 
-    sums = tl.zeros([G.ROWS, G.KEYS], tl.float32)
+    sums = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
     for term in range(part.to(tl.int64), _count(blocks.summed), parts):
         # On each axis, one of the two indices is 0.
         other = _unravel(tl.cast(term, tl.int64), blocks.summed)
@@ -90,13 +90,15 @@ def _add_block(
     V: tl.constexpr,
 ) -> tl.tensor:
     sequence = load_sequences(inputs.batch, request)
-    row, key = tile * G.ROWS, block * G.KEYS
-    tokens = token_span(row, G.ROWS, sequence, G)
+    row, key = tile * G.BLOCK_M, block * G.BLOCK_N
+    tokens = token_span(row, G.BLOCK_M, sequence, G)
     first, end = first_key(tokens[0], sequence, inputs.window), end_key(tokens[1], sequence, inputs.window)
-    if (row < sequence.q_len) & (key < end) & (key + G.KEYS > first):
-        queries = load_queries(inputs, request, sequence, tile_rows(row, tl.arange(0, G.ROWS), head, sequence, G), K, V)
-        keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + key, tokens, K, V)
-        inner_first, inner_end = inner_blocks(row, G.ROWS, sequence, inputs.window, None, G)
+    if (row < sequence.q_len) & (key < end) & (key + G.BLOCK_N > first):
+        queries = load_queries(
+            inputs, request, sequence, tile_rows(row, tl.arange(0, G.BLOCK_M), head, sequence, G), K, V
+        )
+        keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + key, tokens, K, V)
+        inner_first, inner_end = inner_blocks(row, G.BLOCK_M, sequence, inputs.window, None, G)
         on_edge = (inner_first > block) | (inner_end <= block)
         sums += differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V).logits
     return sums
@@ -110,8 +112,8 @@ def _store(target: Target, part: tl.tensor, own: tl.tuple, sums: tl.tensor, G: t
         sums = tl.broadcast_to(tl.sum(sums, 0)[None, :], sums.shape)
     if keys == 1:
         sums = tl.broadcast_to(tl.sum(sums, 1)[:, None], sums.shape)
-    token = (tl.arange(0, G.ROWS) + own[2] * G.ROWS)[:, None]
-    key = (tl.arange(0, G.KEYS) + own[3] * G.KEYS)[None, :]
+    token = (tl.arange(0, G.BLOCK_M) + own[2] * G.BLOCK_M)[:, None]
+    key = (tl.arange(0, G.BLOCK_N) + own[3] * G.BLOCK_N)[None, :]
     stored = (token < tokens) & (key < keys)
     if reveal(target.parts) == 1:
         pointers = entry(target.gradient, (own[0], own[1], token, key))

@@ -21,22 +21,22 @@ from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
-def backward_keys(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+def backward_d_kv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     kv_head, place = tl.program_id(0) // places, tl.program_id(0) % places
-    request, block = tile_at(inputs.batch, inputs.batch.keys, place, G.KEYS)
+    request, block = tile_at(inputs.batch, inputs.batch.keys, place, G.BLOCK_N)
     sequence = load_sequences(inputs.batch, request)
-    if block * G.KEYS < sequence.kv_len:
-        key = tl.arange(0, G.KEYS) + block * G.KEYS
+    if block * G.BLOCK_N < sequence.kv_len:
+        key = tl.arange(0, G.BLOCK_N) + block * G.BLOCK_N
         keys = load_keys(inputs, request, sequence, kv_head, key, (0, sequence.q_len - 1), K, V)
-        first_row, end_row, inner_first, inner_end = _row_ranges(block * G.KEYS, sequence, inputs.window, G)
+        first_row, end_row, inner_first, inner_end = _row_ranges(block * G.BLOCK_N, sequence, inputs.window, G)
 
-        dk_sums, dv_sums = zero_sums(G.KEYS, K), zero_sums(G.KEYS, V)
-        for row in range(first_row, end_row, G.ROWS):
-            rows = tile_rows(row, tl.arange(0, G.ROWS), kv_head, sequence, G)
+        dk_sums, dv_sums = zero_sums(G.BLOCK_N, K), zero_sums(G.BLOCK_N, V)
+        for row in range(first_row, end_row, G.BLOCK_M):
+            rows = tile_rows(row, tl.arange(0, G.BLOCK_M), kv_head, sequence, G)
             queries = load_queries(inputs, request, sequence, rows, K, V)
-            on_edge = (inner_first > row) | (inner_end < row + G.ROWS)
+            on_edge = (inner_first > row) | (inner_end < row + G.BLOCK_M)
             derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 0, G, K, V)
-            dv_sums = accumulate(dv_sums, derivatives.weights, queries.d_out, V)
+            dv_sums = accumulate(dv_sums, derivatives.p, queries.d_out, V)
             dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)
 
         scoring, stored, real = inputs.scoring, sequence.kv_start + key, key < sequence.kv_len
@@ -48,8 +48,8 @@ def backward_keys(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geom
 @triton.jit
 def _row_ranges(first: tl.tensor, sequence: Sequence, window: Reach, G: tl.constexpr) -> tl.tuple:
     """The rows that see any of the block of keys from `first` on, and those that see all of it, if all is stored."""
-    last = tl.minimum(first + G.KEYS, sequence.kv_len) - 1
-    inner_end = tl.where(first + G.KEYS <= sequence.kv_len, end_token(first, sequence, window), 0)
+    last = tl.minimum(first + G.BLOCK_N, sequence.kv_len) - 1
+    inner_end = tl.where(first + G.BLOCK_N <= sequence.kv_len, end_token(first, sequence, window), 0)
     any_seen = first_token(first, sequence, window) * G.GROUP, end_token(last, sequence, window) * G.GROUP
     return any_seen[0], any_seen[1], first_token(last, sequence, window) * G.GROUP, inner_end * G.GROUP
 
@@ -60,4 +60,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     if places := key_places(problem, sweep.keys):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
         grid = places * problem.kv_heads, sweep.slices
-        launch_kernel(backward_keys, grid, view(gradients.k), view(gradients.v), places, **arguments)
+        launch_kernel(backward_d_kv, grid, view(gradients.k), view(gradients.v), places, **arguments)

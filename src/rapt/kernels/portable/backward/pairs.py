@@ -111,7 +111,7 @@ def load_keys(
 
 
 class Derivatives(NamedTuple):
-    weights: Any  # after dropout, less its gain
+    p: Any  # after dropout, less its gain
     logits: Any  # the gradient of the logits, which is the bias's
     products: Any  # the gradient of q . k, less the scale
 
@@ -147,13 +147,13 @@ def differentiate(
     else:
         exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse * -LOG2_E)
     # The rounding error of a huge LSE could overflow the weight.
-    weights = tl.exp2(tl.minimum(exponents, 0.0))
+    p = tl.exp2(tl.minimum(exponents, 0.0))
 
-    d_weights = row_products(queries.d_out, keys.v, V) if KEY_AXIS == 1 else row_products(keys.v, queries.d_out, V)
-    kept = weights
+    d_p = row_products(queries.d_out, keys.v, V) if KEY_AXIS == 1 else row_products(keys.v, queries.d_out, V)
+    kept = p
     if scoring.dropout.seed is not None:
         survives = survivors(scoring.dropout, pairs, KEY_AXIS)
-        kept = tl.where(survives, weights, 0.0)
-        d_weights = tl.where(survives, d_weights * scoring.dropout.gain, 0.0)
-    d_logits = weights * (d_weights - tl.expand_dims(queries.delta, KEY_AXIS))
+        kept = tl.where(survives, p, 0.0)
+        d_p = tl.where(survives, d_p * scoring.dropout.gain, 0.0)
+    d_logits = p * (d_p - tl.expand_dims(queries.delta, KEY_AXIS))
     return Derivatives(kept, d_logits, d_logits if scoring.softcap is None else d_logits * slope)

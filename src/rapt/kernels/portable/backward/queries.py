@@ -17,23 +17,25 @@ from rapt.problem.spec import Operands, Problem
 
 
 @triton.jit(do_not_specialize=["places"])
-def backward_queries(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+def backward_d_q(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     # Last tile first, since a causal window makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, place = work // G.GROUP // places, work // G.GROUP % places
-    request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.ROWS)
+    request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.BLOCK_M)
     sequence = load_sequences(inputs.batch, request)
     tile = token_tile * G.GROUP + work % G.GROUP
-    if tile * G.ROWS < sequence.q_len * G.GROUP:
-        rows = tile_rows(tile * G.ROWS, tl.arange(0, G.ROWS), kv_head, sequence, G)
+    if tile * G.BLOCK_M < sequence.q_len * G.GROUP:
+        rows = tile_rows(tile * G.BLOCK_M, tl.arange(0, G.BLOCK_M), kv_head, sequence, G)
         queries = load_queries(inputs, request, sequence, rows, K, V)
-        tokens = token_span(tile * G.ROWS, G.ROWS, sequence, G)
+        tokens = token_span(tile * G.BLOCK_M, G.BLOCK_M, sequence, G)
         first_block, end_block = tile_blocks(tile, sequence, inputs.window, G)
-        inner_first, inner_end = inner_blocks(tile * G.ROWS, G.ROWS, sequence, inputs.window, None, G)
+        inner_first, inner_end = inner_blocks(tile * G.BLOCK_M, G.BLOCK_M, sequence, inputs.window, None, G)
 
-        sums = zero_sums(G.ROWS, K)
+        sums = zero_sums(G.BLOCK_M, K)
         for block in range(first_block, end_block):
-            keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + block * G.KEYS, tokens, K, V)
+            keys = load_keys(
+                inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + block * G.BLOCK_N, tokens, K, V
+            )
             on_edge = (inner_first > block) | (inner_end <= block)
             derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V)
             sums = accumulate(sums, derivatives.products, keys.k, K)
@@ -46,4 +48,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     assert operands.gradients is not None
     if places := query_places(problem, sweep.rows):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
-        backward_queries[places * problem.heads, sweep.slices](view(operands.gradients.q), places, **arguments)
+        backward_d_q[places * problem.heads, sweep.slices](view(operands.gradients.q), places, **arguments)

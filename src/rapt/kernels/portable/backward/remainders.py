@@ -31,23 +31,25 @@ _EPSILON = tl.constexpr(2.0**-23)
 def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     work = tl.program_id(0)
     kv_head, place = work // G.GROUP // places, work // G.GROUP % places
-    request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.ROWS)
+    request, token_tile = tile_at(inputs.batch, inputs.batch.queries, place, G.BLOCK_M)
     sequence = load_sequences(inputs.batch, request)
     tile = token_tile * G.GROUP + work % G.GROUP
-    rows = tile_rows(tile * G.ROWS, tl.arange(0, G.ROWS), kv_head, sequence, G)
+    rows = tile_rows(tile * G.BLOCK_M, tl.arange(0, G.BLOCK_M), kv_head, sequence, G)
     queries = load_queries(inputs, request, sequence, rows, K, V)
     coarse = (tl.abs(queries.lse) >= _COARSE) & (queries.lse != float("inf"))
-    total = tl.zeros([G.ROWS], tl.float32)
+    row_sum = tl.zeros([G.BLOCK_M], tl.float32)
     if tl.max(coarse.to(tl.int32)) != 0:
-        tokens = token_span(tile * G.ROWS, G.ROWS, sequence, G)
+        tokens = token_span(tile * G.BLOCK_M, G.BLOCK_M, sequence, G)
         first_block, end_block = tile_blocks(tile, sequence, inputs.window, G)
         for block in range(first_block, end_block):
-            keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.KEYS) + block * G.KEYS, tokens, K, V)
+            keys = load_keys(
+                inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + block * G.BLOCK_N, tokens, K, V
+            )
             scores, _ = cap(row_products(queries.q, keys.k, K), inputs.scoring.scale, inputs.scoring)
             pairs = Pairs(request, sequence, rows, keys.keys)
             scores = bias_and_mask(scores, inputs.scoring, pairs, inputs.window, True, 1, G)
-            total += tl.sum(tl.exp2((scores - queries.lse[:, None]) * LOG2_E), 1)
-    remainder = tl.log2(total) * LN_2
+            row_sum += tl.sum(tl.exp2((scores - queries.lse[:, None]) * LOG2_E), 1)
+    remainder = tl.log2(row_sum) * LN_2
     # The LSE may count a sink, or more keys than this call's, so only what rounding can explain is put back.
     remainder = tl.where(coarse & (tl.abs(remainder) <= tl.abs(queries.lse) * _EPSILON), remainder, 0.0)
     tl.store(locate_remainders(inputs.stats, request, sequence, rows), remainder, rows.real)

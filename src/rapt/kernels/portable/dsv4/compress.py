@@ -51,9 +51,9 @@ def _pool(view: tl.tuple, token: tl.tensor, slot: tl.tensor, position: tl.tensor
         values, scores = tl.where(fresh, fresh_values, values), tl.where(fresh, fresh_scores, scores)
 
         new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
-        weights, fade = tl.exp(scores - new_top), tl.exp(top - new_top)
-        total = total * fade + tl.sum(weights, 0, keep_dims=True)
-        weighted = weighted * fade + tl.sum(weights * values, 0, keep_dims=True)
+        weights, rescale = tl.exp(scores - new_top), tl.exp(top - new_top)
+        total = total * rescale + tl.sum(weights, 0, keep_dims=True)
+        weighted = weighted * rescale + tl.sum(weights * values, 0, keep_dims=True)
         top = new_top
     return tl.where(column < view.DIM, weighted / total, 0.0)
 

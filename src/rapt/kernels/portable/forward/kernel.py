@@ -21,12 +21,12 @@ from rapt.kernels.common.arguments import (
 )
 from rapt.kernels.common.mask import Sequence, end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import widen
-from rapt.kernels.common.params import Call, call_record
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.params import FwdParams, fwd_params
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.results import (
     Rows,
+    combine_after,
     conclude,
-    fold_after,
     nan_if_overlong,
     store_output,
     store_partial,
@@ -34,7 +34,7 @@ from rapt.kernels.common.results import (
     tile_rows,
 )
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
-from rapt.kernels.common.tile_scheduler import NONE, Job, Work, first_cursor, job_at
+from rapt.kernels.common.tile_scheduler import NONE, Work, WorkTile, first_cursor, work_tile_at
 from rapt.kernels.common.tiling import Tiling, head_chunks
 from rapt.kernels.portable.forward.config import Tuning
 from rapt.kernels.portable.scores import Pairs, Scoring, head_scale, logits, operand_dtype, scoring_record, survivors
@@ -42,7 +42,7 @@ from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
 
-class Shape(NamedTuple):
+class PortableFwdTraits(NamedTuple):
     """Compile-time constants. A head dim is covered by one or two power-of-two chunks: 576 is 512 and 64."""
 
     DIM: Any
@@ -68,54 +68,66 @@ class Cache(NamedTuple):
 
 class State(NamedTuple):
     out: Any  # a tensor for each chunk
-    peak: Any
-    total: Any
+    row_max: Any
+    row_sum: Any
 
 
 @triton.jit
-def portable_forward(call: Call, cache: Cache, scoring: Scoring, G: Geometry, S: Shape) -> None:
-    wait_for_previous_kernel(G)
-    let_next_kernel_start(G)
-    cursor = first_cursor(call.work)
-    if call.work.items is None:
-        _attend(call, cache, scoring, job_at(call.work, cursor, call.window, G), G, S)
+def portable_forward(args: FwdParams, cache: Cache, scoring: Scoring, G: Geometry, S: PortableFwdTraits) -> None:
+    pdl_wait(G)
+    pdl_launch_dependents(G)
+    cursor = first_cursor(args.work)
+    if args.work.items is None:
+        _attend(args, cache, scoring, work_tile_at(args.work, cursor, args.window, G), G, S)
     else:
         while cursor.index != NONE:
-            job = job_at(call.work, cursor, call.window, G)
-            _attend(call, cache, scoring, job, G, S)
-            cursor = job.next
+            work_tile = work_tile_at(args.work, cursor, args.window, G)
+            _attend(args, cache, scoring, work_tile, G, S)
+            cursor = work_tile.next
 
 
 @triton.jit
-def _attend(call: Call, cache: Cache, scoring: Scoring, job: Job, G: tl.constexpr, S: tl.constexpr) -> None:
-    if call.page_table is not None:
-        job = _without_keys_if(reveal(cache.pages) == 0, job)
-    rows = tile_rows(job.row, tl.arange(0, G.ROWS), job.head, job.sequence, G)
-    q, scale = _load_queries(call, job, rows, S)
-    scale = scale * (scoring.scale * head_scale(cache.k_scale, job.head))
-    out = [tl.zeros([G.ROWS, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
-    state = State(out, tl.full([G.ROWS], NO_KEY_YET, tl.float32), tl.zeros([G.ROWS], tl.float32))
-    inner_first, inner_end = job.end_block, job.end_block
+def _attend(
+    args: FwdParams, cache: Cache, scoring: Scoring, work_tile: WorkTile, G: tl.constexpr, S: tl.constexpr
+) -> None:
+    if args.page_table is not None:
+        work_tile = _without_keys_if(reveal(cache.pages) == 0, work_tile)
+    rows = tile_rows(work_tile.row, tl.arange(0, G.BLOCK_M), work_tile.head, work_tile.sequence, G)
+    q, scale = _load_queries(args, work_tile, rows, S)
+    scale = scale * (scoring.scale * head_scale(cache.k_scale, work_tile.head))
+    out = [tl.zeros([G.BLOCK_M, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
+    state = State(out, tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32))
+    inner_first, inner_end = work_tile.end_block, work_tile.end_block
     if not S.ONE_LOOP:
-        inner_first, inner_end = inner_blocks(job.row, G.ROWS, job.sequence, call.window, call.tree, G)
-        inner_first = tl.minimum(tl.maximum(inner_first, job.first_block), job.end_block)
-        inner_end = tl.minimum(tl.maximum(inner_end, inner_first), job.end_block)
+        inner_first, inner_end = inner_blocks(work_tile.row, G.BLOCK_M, work_tile.sequence, args.window, args.tree, G)
+        inner_first = tl.minimum(tl.maximum(inner_first, work_tile.first_block), work_tile.end_block)
+        inner_end = tl.minimum(tl.maximum(inner_end, inner_first), work_tile.end_block)
         for block in range(inner_first, inner_end):
-            state = _visit(state, q, scale, call, cache, scoring, job, rows, block, False, G, S)
-    for edge in range(job.first_block, job.end_block - (inner_end - inner_first)):
+            state = _mainloop_step(state, q, scale, args, cache, scoring, work_tile, rows, block, False, G, S)
+    for edge in range(work_tile.first_block, work_tile.end_block - (inner_end - inner_first)):
         block = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
-        state = _visit(state, q, scale, call, cache, scoring, job, rows, block, True, G, S)
-    _store(state, call, cache, scoring, job, rows, G, S)
+        state = _mainloop_step(state, q, scale, args, cache, scoring, work_tile, rows, block, True, G, S)
+    _epilogue(state, args, cache, scoring, work_tile, rows, G, S)
 
 
 @triton.jit
-def _without_keys_if(condition: tl.tensor, job: Job) -> Job:
+def _without_keys_if(condition: tl.tensor, work_tile: WorkTile) -> WorkTile:
     """A pool of no pages has none that a bad page number could be clamped to."""
-    old = job.sequence
+    old = work_tile.sequence
     sequence = Sequence(
         old.q_start, old.q_len, old.kv_start, tl.where(condition, tl.minimum(old.kv_len, 0), old.kv_len)
     )
-    return Job(job.request, job.head, job.row, job.first_block, job.end_block, sequence, job.source, job.slot, job.next)
+    return WorkTile(
+        work_tile.request,
+        work_tile.head,
+        work_tile.row,
+        work_tile.first_block,
+        work_tile.end_block,
+        sequence,
+        work_tile.source,
+        work_tile.slot,
+        work_tile.next,
+    )
 
 
 @triton.jit
@@ -151,10 +163,10 @@ def _load_rows(
 
 
 @triton.jit
-def _load_queries(call: Call, job: Job, rows: Rows, S: tl.constexpr) -> tl.tuple:
+def _load_queries(args: FwdParams, work_tile: WorkTile, rows: Rows, S: tl.constexpr) -> tl.tuple:
     """The queries' chunks, and a factor that their products need."""
-    starts = locate(call.q, job.request, job.sequence.q_start + rows.token, rows.head)
-    q = _load_rows(call.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
+    starts = locate(args.q, work_tile.request, work_tile.sequence.q_start + rows.token, rows.head)
+    q = _load_rows(args.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
     factor = 1.0
     if q[0].dtype == tl.bfloat16 and S.OPERAND == "fp16":
         # FP8 widens to fp16 far faster than to bf16. A power of two brings each row into fp16's range.
@@ -180,95 +192,104 @@ def _locate_keys(
 
 
 @triton.jit
-def _visit(
+def _mainloop_step(
     state: State,
     q: tl.tuple,
     scale: tl.tensor,
-    call: Call,
+    args: FwdParams,
     cache: Cache,
     scoring: Scoring,
-    job: Job,
+    work_tile: WorkTile,
     rows: Rows,
     block: tl.tensor,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> State:
-    sequence = job.sequence
-    keys = block * G.KEYS + tl.arange(0, G.KEYS)
+    sequence = work_tile.sequence
+    keys = block * G.BLOCK_N + tl.arange(0, G.BLOCK_N)
     wanted = None
     if ON_EDGE:
         # Keys that no row sees are not even loaded: a zero weight would not stop their NaN.
-        first, last = token_span(job.row, G.ROWS, sequence, G)
-        wanted = keys < end_key(last, sequence, call.window)
+        first, last = token_span(work_tile.row, G.BLOCK_M, sequence, G)
+        wanted = keys < end_key(last, sequence, args.window)
         if G.WINDOWED:
-            wanted = wanted & (keys >= first_key(first, sequence, call.window))
-    if call.page_table is None:
-        outer, first_row, row = job.request, sequence.kv_start + block * G.KEYS, tl.arange(0, G.KEYS)
+            wanted = wanted & (keys >= first_key(first, sequence, args.window))
+    if args.page_table is None:
+        outer, first_row, row = work_tile.request, sequence.kv_start + block * G.BLOCK_N, tl.arange(0, G.BLOCK_N)
         if not S.HOLD_OFFSETS:
             row = sequence.kv_start + keys
     else:
-        page = tl.load(entry(call.page_table, (job.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
+        page = tl.load(entry(args.page_table, (work_tile.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
         outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
         first_row, row = 0, keys.to(tl.uint32) % S.PAGE_SIZE
-    starts = _locate_keys(cache.k, outer, first_row, row, job.head, S)
+    starts = _locate_keys(cache.k, outer, first_row, row, work_tile.head, S)
     k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
     if S.V_IS_K:
         v = (k[0],)
     else:
-        starts = _locate_keys(cache.v, outer, first_row, row, job.head, S)
+        starts = _locate_keys(cache.v, outer, first_row, row, work_tile.head, S)
         v = _load_rows(cache.v, starts, wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
 
-    products = tl.zeros([G.ROWS, G.KEYS], tl.float32)
+    products = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
     for chunk in tl.static_range(len(k)):
         products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
-    pairs = Pairs(job.request, sequence, rows, keys)
-    scores = logits(products, scale, call, scoring, pairs, ON_EDGE, G)
-    exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), state.peak, scoring.unit)
-    weights = tl.exp2(exponents)
+    pairs = Pairs(work_tile.request, sequence, rows, keys)
+    scores = logits(products, scale, args, scoring, pairs, ON_EDGE, G)
+    exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), state.row_max, scoring.unit)
+    p = tl.exp2(exponents)
     # The total, and so the LSE, counts dropped weights too.
-    kept = weights if scoring.dropout.seed is None else tl.where(survivors(scoring.dropout, pairs, 1), weights, 0.0)
+    kept = p if scoring.dropout.seed is None else tl.where(survivors(scoring.dropout, pairs, 1), p, 0.0)
     out: tl.tuple = ()
     for chunk in tl.static_range(len(v)):
-        earlier = state.out[chunk] * decay[:, None]
+        earlier = state.out[chunk] * row_scale[:, None]
         later = tl.dot(
             kept.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
         )
         out += (later,)
-    return State(out, peak, fma(state.total, decay, tl.sum(weights, 1)))
+    return State(out, row_max, fma(state.row_sum, row_scale, tl.sum(p, 1)))
 
 
 @triton.jit
-def _store(
-    state: State, call: Call, cache: Cache, scoring: Scoring, job: Job, rows: Rows, G: tl.constexpr, S: tl.constexpr
+def _epilogue(
+    state: State,
+    args: FwdParams,
+    cache: Cache,
+    scoring: Scoring,
+    work_tile: WorkTile,
+    rows: Rows,
+    G: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
-    normaliser, lse = softmax_end(state.peak, state.total, scoring.unit)
-    if call.work.items is not None:
-        normaliser, lse = nan_if_overlong(job.sequence, normaliser, lse)
-    normaliser = normaliser * head_scale(cache.v_scale, job.head)
+    normaliser, lse = softmax_end(state.row_max, state.row_sum, scoring.unit)
+    if args.work.items is not None:
+        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
+    normaliser = normaliser * head_scale(cache.v_scale, work_tile.head)
     if scoring.dropout.seed is not None:
         normaliser = normaliser * scoring.dropout.gain
     out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
-    partials = call.work.partials
+    partials = args.work.partials
     if G.INVARIANT:
-        if job.source != NONE:
+        if work_tile.source != NONE:
             # Other threads wrote the running fold, and will overwrite it below.
             tl.debug_barrier()
-            folded: tl.tuple = ()
+            combined: tl.tuple = ()
             for chunk in tl.static_range(len(out)):
-                both = fold_after(partials, job.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
-                folded += (both,)
-            out, lse = [pair[0] for pair in folded], folded[0][1]
+                both = combine_after(partials, work_tile.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
+                combined += (both,)
+            out, lse = [pair[0] for pair in combined], combined[0][1]
             tl.debug_barrier()
-    if job.slot == NONE:
-        share = conclude(call.results, job.request, job.sequence, rows, lse)
+    if work_tile.slot == NONE:
+        share = conclude(args.results, work_tile.request, work_tile.sequence, rows, lse)
         for chunk in tl.static_range(len(out)):
-            store_output(call.results, job.request, job.sequence, rows, columns[chunk], out[chunk] * share, S.V_DIM)
+            store_output(
+                args.results, work_tile.request, work_tile.sequence, rows, columns[chunk], out[chunk] * share, S.V_DIM
+            )
     elif partials is not None:
         for chunk in tl.static_range(len(out)):
-            store_partial(partials, job.slot, rows, columns[chunk], out[chunk], S.V_DIM)
-        store_partial_lse(partials, job.slot, rows, lse)
+            store_partial(partials, work_tile.slot, rows, columns[chunk], out[chunk], S.V_DIM)
+        store_partial_lse(partials, work_tile.slot, rows, lse)
 
 
 def _has_room_for_offsets(problem: Problem, tiling: Tiling, tuning: Tuning) -> bool:
@@ -279,13 +300,13 @@ def _has_room_for_offsets(problem: Problem, tiling: Tiling, tuning: Tuning) -> b
     return sums + offsets < 192 * 32 * tuning.warps
 
 
-def _shape(problem: Problem, tiling: Tiling, tuning: Tuning) -> Shape:
+def _traits(problem: Problem, tiling: Tiling, tuning: Tuning) -> PortableFwdTraits:
     k_chunks, v_chunks = head_chunks(problem.dim), head_chunks(problem.v_dim)
     v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0]
     one_loop = problem.invariant or tiling.rows < 64
     hold_offsets = problem.page_size > 0 or _has_room_for_offsets(problem, tiling, tuning)
     facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop, hold_offsets
-    return constants(Shape, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
+    return constants(PortableFwdTraits, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
 
 
 def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
@@ -301,11 +322,11 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
     launch_kernel(
         portable_forward,
         (workers,),
-        call_record(problem, operands, work),
+        fwd_params(problem, operands, work),
         Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
         scoring_record(problem, operands),
         geometry(problem, tiling),
-        _shape(problem, tiling, tuning),
+        _traits(problem, tiling, tuning),
         num_warps=tuning.warps,
         num_stages=tuning.stages,
         **launch_options(tiling.chained, tuning.registers),

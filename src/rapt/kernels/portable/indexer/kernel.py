@@ -31,14 +31,14 @@ class Keys(NamedTuple):
     blocks: Any  # opaque
 
 
-class Shape(NamedTuple):
+class IndexerTraits(NamedTuple):
     HEADS: Any
     DIM: Any
     CAPACITY: Any
     PADDED_HEADS: Any
     PADDED_DIM: Any
     TOKENS: Any
-    KEYS: Any
+    BLOCK_N: Any
     SPAN: Any  # the tokens whose work is shared out together
 
 
@@ -66,19 +66,19 @@ def _unit_blocks(
             longest = tl.maximum(longest, tl.where(mates_request == request, mates_length, 0))
             leads &= (mates_request != request) | (mate >= token)
         longest = tl.where(leads, longest, 0)
-    return tl.cdiv(longest, S.KEYS)
+    return tl.cdiv(longest, S.BLOCK_N)
 
 
 @triton.jit
 def _load_keys(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """A *page* is one of the pool's blocks. Keys from `longest` on may hold anything: each has its own score."""
-    pool, key = keys.pool, tl.arange(0, S.KEYS)[:, None]
-    if S.CAPACITY % S.KEYS == 0:  # one page number saves half of the loop's instructions
-        PER_PAGE: tl.constexpr = S.CAPACITY // S.KEYS
+    pool, key = keys.pool, tl.arange(0, S.BLOCK_N)[:, None]
+    if S.CAPACITY % S.BLOCK_N == 0:  # one page number saves half of the loop's instructions
+        PER_PAGE: tl.constexpr = S.CAPACITY // S.BLOCK_N
         page = tl.load(entry(keys.block_tables, (request, block // PER_PAGE)))
-        slot = block % PER_PAGE * S.KEYS + key
+        slot = block % PER_PAGE * S.BLOCK_N + key
     else:
-        index = block * S.KEYS + key
+        index = block * S.BLOCK_N + key
         page = tl.load(entry(keys.block_tables, (request, index // S.CAPACITY)), index < longest, -1)
         slot = index % S.CAPACITY
     column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
@@ -119,11 +119,11 @@ def _score(
         queries = queries.to(tl.float32)
 
     for block in range(first_block, end_block):
-        index = block * S.KEYS + tl.arange(0, S.KEYS)
+        index = block * S.BLOCK_N + tl.arange(0, S.BLOCK_N)
         loaded = _load_keys(keys, request, tl.cast(block, tl.int32), longest, S)
         products = tl.dot(loaded.to(queries.dtype), tl.trans(queries), input_precision="ieee")
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * gains
-        scores = tl.sum(tl.reshape(terms, (S.KEYS, S.TOKENS, S.PADDED_HEADS)), 2)
+        scores = tl.sum(tl.reshape(terms, (S.BLOCK_N, S.TOKENS, S.PADDED_HEADS)), 2)
         tl.store(entry(out, (token[None, :], index[:, None])), scores, index[:, None] < lengths[None, :])
 
 
@@ -136,7 +136,7 @@ def scores_kernel(
     out: Table,
     out_lengths: tl.tensor,
     workers: tl.tensor,
-    S: Shape,
+    S: IndexerTraits,
 ) -> None:
     worker, first_token = tl.program_id(0) % workers, tl.program_id(0) // workers * S.SPAN
     token = first_token + tl.arange(0, S.SPAN)
@@ -164,7 +164,9 @@ def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: T
     count, heads, dim = call.q.shape
     blocks, capacity, _ = call.key_pool.shape
     sizes = map(opaque, (count, call.block_tables.shape[0], call.reach))
-    shape = constants(Shape, heads, dim, capacity, config.heads, config.dim, config.tokens, config.keys, config.span)
+    shape = constants(
+        IndexerTraits, heads, dim, capacity, config.heads, config.dim, config.tokens, config.keys, config.span
+    )
     launch_kernel(
         scores_kernel,
         (config.workers * triton.cdiv(count, config.span),),

@@ -56,14 +56,14 @@ def merge_kernel(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = row < rows
 
-    peak = tl.full([ROWS], -float("inf"), tl.float32)
+    row_max = tl.full([ROWS], -float("inf"), tl.float32)
     for index in tl.static_range(len(parts)):
-        peak = tl.maximum(peak, _load_lse(parts[index], row, real, inner_sizes))
-    finite_peak = tl.where(peak == -float("inf"), 0.0, peak)
-    total = tl.zeros([ROWS], tl.float32)
+        row_max = tl.maximum(row_max, _load_lse(parts[index], row, real, inner_sizes))
+    finite_max = tl.where(row_max == -float("inf"), 0.0, row_max)
+    row_sum = tl.zeros([ROWS], tl.float32)
     for index in tl.static_range(len(parts)):
-        total += tl.exp(_load_lse(parts[index], row, real, inner_sizes) - finite_peak)
-    total = tl.where(total == 0, 1.0, total)
+        row_sum += tl.exp(_load_lse(parts[index], row, real, inner_sizes) - finite_max)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
 
     for first_column in range(0, DIM, COLUMNS):
         column = first_column + tl.arange(0, COLUMNS).to(tl.int64)
@@ -74,11 +74,11 @@ def merge_kernel(
             # An empty part's output may hold anything, and a zero weight does not hide a NaN.
             held = inside & (lse != -float("inf"))[:, None]
             out = tl.load(_out_pointers(parts[index], row, column, inner_sizes), held, 0.0)
-            merged += (tl.exp(lse - finite_peak) / total)[:, None] * out.to(tl.float32)
+            merged += (tl.exp(lse - finite_max) / row_sum)[:, None] * out.to(tl.float32)
         # The result may be one of the parts, so every warp must have read these elements before any writes them.
         tl.debug_barrier()
         tl.store(_out_pointers(result, row, column, inner_sizes), merged.to(result.out.dtype.element_ty), inside)
-    tl.store(result.lse + _row_offsets(row, inner_sizes, result.lse_strides), peak + tl.log(total), real)
+    tl.store(result.lse + _row_offsets(row, inner_sizes, result.lse_strides), row_max + tl.log(row_sum), real)
 
 
 def merge(parts: Sequence[Part], result: Part) -> None:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.softmax import score_unit
-from rapt.kernels.common.sparse_rows import SparseCall, is_row, row_starts
+from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.blocks import Block, Width, load_block, row_products
 from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
@@ -28,11 +28,11 @@ def sparse_scoring(problem: SparseProblem) -> Scoring:
 
 @triton.jit
 def score_rows(
-    call: SparseCall, scoring: Scoring, q: Block, index: tl.tensor, PAGE_SIZE: tl.constexpr, K: tl.constexpr
+    args: SparseParams, scoring: Scoring, q: Block, index: tl.tensor, PAGE_SIZE: tl.constexpr, K: tl.constexpr
 ) -> tl.tuple:
     """The rows that `index` names, their scores, and the soft cap's derivative."""
-    real = is_row(call.pool, index)
-    kv = load_block(call.pool.kv, row_starts(call.pool, index, PAGE_SIZE), real, K)
+    real = is_row(args.pool, index)
+    kv = load_block(args.pool.kv, row_starts(args.pool, index, PAGE_SIZE), real, K)
     scores, slope = cap(head_products(q, kv, K), scoring.scale, scoring)
     return kv, tl.where(real[None, :], scores, float("-inf")), slope
 

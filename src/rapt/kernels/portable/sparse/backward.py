@@ -15,19 +15,12 @@ from rapt.kernels.common.lengths import span
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
-from rapt.kernels.common.sparse_rows import SparseCall, head_rows, listed, page_size, sparse_record
+from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed, page_size, sparse_params
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.passes.backward_sinks import backward_sinks
-from rapt.kernels.portable.blocks import (
-    Block,
-    Width,
-    accumulate,
-    load_block,
-    store_sums,
-    zero_sums,
-)
+from rapt.kernels.portable.blocks import Block, Width, accumulate, load_block, store_sums, zero_sums
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse import sums as row_sums
 from rapt.kernels.portable.sparse.arguments import head_products, score_rows, sparse_scoring, sparse_widths
@@ -46,42 +39,42 @@ class Derivatives(NamedTuple):
 
 @triton.jit
 def sparse_backward(
-    call: SparseCall,
+    args: SparseParams,
     d: Derivatives,
     sums: Sums,
     stats: Stats,
     scoring: Scoring,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     K: Width,
     V: Width,
     ONLY_BOUNDS: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(reveal(call.heads), HEADS)
+    tiles = tl.cdiv(reveal(args.heads), BLOCK_M)
     token = tl.program_id(0) // tiles
-    rows = head_rows(call, token, tl.program_id(0) % tiles * HEADS + tl.arange(0, HEADS))
-    lse, delta = _statistics(call, d, stats, rows, V)
-    q = load_block(call.q, locate(call.q, 0, token, rows.head), rows.real, K)
+    rows = head_rows(args, token, tl.program_id(0) % tiles * BLOCK_M + tl.arange(0, BLOCK_M))
+    lse, delta = _statistics(args, d, stats, rows, V)
+    q = load_block(args.q, locate(args.q, 0, token, rows.head), rows.real, K)
     d_out = load_block(d.out, locate(d.out, 0, token, rows.head), rows.real, V)
-    start, length = span(call.lists.spans, token, True)
-    d_q = zero_sums(HEADS, K)
-    for first in range(0, length, KEYS):
-        index = listed(call.lists, token, start, length, first, tl.arange(0, KEYS))
-        kv, scores, slope = score_rows(call, scoring, q, index, PAGE_SIZE, K)
+    start, length = span(args.lists.spans, token, True)
+    d_q = zero_sums(BLOCK_M, K)
+    for first in range(0, length, BLOCK_N):
+        index = listed(args.lists, token, start, length, first, tl.arange(0, BLOCK_N))
+        kv, scores, slope = score_rows(args, scoring, q, index, PAGE_SIZE, K)
         if scoring.unit is None:
             exponents = (scores - lse[:, None]) * LOG2_E
         else:
             exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse[:, None] * -LOG2_E)
         # The rounding error of a huge LSE could overflow the weight.
-        weights = tl.exp2(tl.minimum(exponents, 0.0))
-        d_weights = head_products(d_out, kv, V)
-        if length <= KEYS:
+        p = tl.exp2(tl.minimum(exponents, 0.0))
+        d_p = head_products(d_out, kv, V)
+        if length <= BLOCK_N:
             # With few keys the difference below may nearly cancel, and the rounded output's delta is too coarse.
-            delta = tl.where(lse == float("inf"), 0.0, tl.sum(weights * d_weights, 1) - _lse_gradient(d, rows))
-        d_scores = weights * (d_weights - delta[:, None]) * slope
+            delta = tl.where(lse == float("inf"), 0.0, tl.sum(p * d_p, 1) - _lse_gradient(d, rows))
+        d_scores = p * (d_p - delta[:, None]) * slope
         d_scores = tl.where(kv.wanted[None, :], d_scores, 0.0)
-        d_kv = _row_gradients(d_scores, weights, q, d_out, scoring.scale, K, V)
+        d_kv = _row_gradients(d_scores, p, q, d_out, scoring.scale, K, V)
         if ONLY_BOUNDS:
             bound_rows(sums, index, kv.wanted, d_kv)
         else:
@@ -97,9 +90,9 @@ def _lse_gradient(d: Derivatives, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: tl.constexpr) -> tl.tuple:
+def _statistics(args: SparseParams, d: Derivatives, stats: Stats, rows: Rows, V: tl.constexpr) -> tl.tuple:
     """The LSE, with +inf for a row that has no weights, and the delta. The sinks' kernel reads both from `stats`."""
-    out = call.results.out
+    out = args.results.out
     delta = tl.zeros(rows.head.shape, tl.float32)
     for first in range(0, V.DIM, _DELTA_COLUMNS):
         columns = (first + tl.arange(0, _DELTA_COLUMNS).to(tl.int64))[None, :]
@@ -108,7 +101,7 @@ def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: t
         # A token without rows has an output of 0, and NaN in its gradient must not reach the sinks.
         delta += tl.sum(tl.where(values == 0, 0.0, values.to(tl.float32) * slopes.to(tl.float32)), 1)
     delta -= _lse_gradient(d, rows)
-    lse = tl.load(entry(call.results.lse, (0, rows.token, rows.head)))
+    lse = tl.load(entry(args.results.lse, (0, rows.token, rows.head)))
     weighed = rows.real & (lse != float("-inf"))
     lse, delta = tl.where(weighed, lse, float("inf")), tl.where(weighed, delta, 0.0)
     lse_at, delta_at = locate_stats(stats, 0, rows.token, rows.head)
@@ -119,11 +112,11 @@ def _statistics(call: SparseCall, d: Derivatives, stats: Stats, rows: Rows, V: t
 
 @triton.jit
 def _row_gradients(
-    d_scores: tl.tensor, weights: tl.tensor, q: Block, d_out: Block, scale: tl.tensor, K: tl.constexpr, V: tl.constexpr
+    d_scores: tl.tensor, p: tl.tensor, q: Block, d_out: Block, scale: tl.tensor, K: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     """A row's gradient as a key, plus that as a value."""
     as_key = [chunk * scale for chunk in accumulate(zero_sums(d_scores.shape[1], K), d_scores.T, q, K)]
-    both = accumulate(as_key if V.REST == K.REST else (as_key[0],), weights.T, d_out, V)
+    both = accumulate(as_key if V.REST == K.REST else (as_key[0],), p.T, d_out, V)
     if len(both) < len(as_key):
         both += (as_key[1],)
     return both
@@ -141,7 +134,7 @@ def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: 
         launch_kernel(
             sparse_backward,
             (problem.tokens * head_tiles(problem, sweep), sweep.slices),
-            sparse_record(problem, operands),
+            sparse_params(problem, operands),
             Derivatives(view(gradients.out[None]), table(gradients.lse), view(gradients.q[None])),
             sums,
             stats,

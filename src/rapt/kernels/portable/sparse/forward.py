@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import locate
-from rapt.kernels.common.pdl import launch_options, let_next_kernel_start, wait_for_previous_kernel
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.results import conclude, nan_if, store_output, store_partial, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
-from rapt.kernels.common.sparse_rows import SparseCall, all_tokens, head_rows, listed, sparse_record
+from rapt.kernels.common.sparse_rows import SparseParams, all_tokens, head_rows, listed, sparse_params
 from rapt.kernels.common.sparse_scheduler import (
     Part,
     Shares,
@@ -31,18 +31,18 @@ _MOST_THREADS = tl.constexpr(256)
 
 
 @triton.jit
-def sparse_forward(call: SparseCall, shares: Shares, scoring: Scoring, G: SparseGeometry, K: Width, V: Width) -> None:
-    wait_for_previous_kernel(G)
-    let_next_kernel_start(G)
+def sparse_forward(args: SparseParams, shares: Shares, scoring: Scoring, G: SparseGeometry, K: Width, V: Width) -> None:
+    pdl_wait(G)
+    pdl_launch_dependents(G)
     worker, first_head = worker_and_first_head(shares, G)
-    stretch = find_stretch(call.lists, shares, worker, tl.arange(0, _PROBES), G)
+    stretch = find_stretch(args.lists, shares, worker, tl.arange(0, _PROBES), G)
     for token in range(stretch.first_token, stretch.end_token):
-        _attend(call, shares, scoring, token, first_head, part_of(call.lists, shares, stretch, token, G), G, K, V)
+        _attend(args, shares, scoring, token, first_head, part_of(args.lists, shares, stretch, token, G), G, K, V)
 
 
 @triton.jit
 def _attend(
-    call: SparseCall,
+    args: SparseParams,
     shares: Shares,
     scoring: Scoring,
     token: tl.tensor,
@@ -52,31 +52,31 @@ def _attend(
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    rows = head_rows(call, token, first_head + tl.arange(0, G.HEADS))
-    q = load_block(call.q, locate(call.q, 0, token, rows.head), rows.real, K)
-    out = zero_sums(G.HEADS, V)
-    peak, total = tl.full([G.HEADS], NO_KEY_YET, tl.float32), tl.zeros([G.HEADS], tl.float32)
+    rows = head_rows(args, token, first_head + tl.arange(0, G.BLOCK_M))
+    q = load_block(args.q, locate(args.q, 0, token, rows.head), rows.real, K)
+    out = zero_sums(G.BLOCK_M, V)
+    row_max, row_sum = tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32)
     # Triton repeats a load of fewer entries than threads in every thread that needs them, which nearly doubles this
     # loop's instructions. So each entry is loaded several times over, and one block ahead.
-    places = tl.arange(0, G.KEYS)[:, None] + tl.zeros([1, _MOST_THREADS // G.KEYS], tl.int32)
-    ahead = listed(call.lists, token, part.start, part.length, part.first_block * G.KEYS, places)
+    places = tl.arange(0, G.BLOCK_N)[:, None] + tl.zeros([1, _MOST_THREADS // G.BLOCK_N], tl.int32)
+    ahead = listed(args.lists, token, part.start, part.length, part.first_block * G.BLOCK_N, places)
     for block in range(part.first_block, part.end_block):
         index = tl.max(ahead, 1)
-        ahead = listed(call.lists, token, part.start, part.length, (block + 1) * G.KEYS, places)
-        kv, scores, _ = score_rows(call, scoring, q, index, G.PAGE_SIZE, K)
-        exponents, decay, peak = softmax_step(scores, tl.max(scores, 1), peak, scoring.unit)
-        weights = tl.exp2(exponents)
-        out = accumulate([sums * decay[:, None] for sums in out], weights, kv, V)
-        total = fma(total, decay, tl.sum(weights, 1))
+        ahead = listed(args.lists, token, part.start, part.length, (block + 1) * G.BLOCK_N, places)
+        kv, scores, _ = score_rows(args, scoring, q, index, G.PAGE_SIZE, K)
+        exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), row_max, scoring.unit)
+        p = tl.exp2(exponents)
+        out = accumulate([sums * row_scale[:, None] for sums in out], p, kv, V)
+        row_sum = fma(row_sum, row_scale, tl.sum(p, 1))
 
-    normaliser, lse = softmax_end(peak, total, scoring.unit)
-    if call.lists.spans.offsets is not None:
+    normaliser, lse = softmax_end(row_max, row_sum, scoring.unit)
+    if args.lists.spans.offsets is not None:
         normaliser, lse = nan_if(part.is_cut, normaliser, lse)
     out, columns = [sums * normaliser[:, None] for sums in out], held_columns(V)
     if part.slot == NONE:
-        share = conclude(call.results, 0, all_tokens(), rows, lse)
+        share = conclude(args.results, 0, all_tokens(), rows, lse)
         for chunk in tl.static_range(len(out)):
-            store_output(call.results, 0, all_tokens(), rows, columns[chunk], out[chunk] * share, V.DIM)
+            store_output(args.results, 0, all_tokens(), rows, columns[chunk], out[chunk] * share, V.DIM)
     else:
         for chunk in tl.static_range(len(out)):
             store_partial(shares.partials, part.slot, rows, columns[chunk], out[chunk], V.DIM)
@@ -88,7 +88,7 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
     launch_kernel(
         sparse_forward,
         (tiling.workers * head_tiles(problem, sweep), sweep.slices),
-        sparse_record(problem, operands),
+        sparse_params(problem, operands),
         shares_record(problem, tiling, split),
         sparse_scoring(problem),
         sparse_geometry(tiling, operands.inputs),

@@ -40,7 +40,7 @@ class Picks(NamedTuple):
     words: Any
 
 
-class Shape(NamedTuple):
+class TopKTraits(NamedTuple):
     TILE: Any
     GROUP: Any
     GROUP_BITS: Any
@@ -74,7 +74,7 @@ def maxima_kernel(
     lengths: Table,
     columns: tl.tensor,
     level: tl.tensor,
-    S: Shape,
+    S: TopKTraits,
     GROUPS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -196,7 +196,7 @@ def pick_kernel(
     out_column_stride: tl.tensor,
     columns: tl.tensor,
     k: tl.tensor,
-    S: Shape,
+    S: TopKTraits,
     SMALL_TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -227,7 +227,7 @@ def _level(tensor: Tensor) -> Level:
 
 def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> None:
     rows, columns = call.scores.shape
-    shape = constants(Shape, config.tile, config.group, config.group.bit_length() - 1, config.threads)
+    shape = constants(TopKTraits, config.tile, config.group, config.group.bit_length() - 1, config.threads)
     lengths, levels = table(call.lengths), [_level(call.scores), *map(_level, scratch.maxima)]
     for level in range(len(levels) - 1):
         launch_kernel(

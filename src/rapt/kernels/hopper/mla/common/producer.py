@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import PANEL, buffer, publish_copies, wait_empty
+from rapt.kernels.gluon.pipeline import PANEL, buffer, producer_acquire, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows
-from rapt.kernels.hopper.mla.common.buffers import V_DIM
+from rapt.kernels.hopper.mla.common.pipelines import V_DIM
 from rapt.runtime.gluon_compat import async_load
 
 # Eight threads copy a cache line of one row.
@@ -16,15 +16,15 @@ PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
 
 
 @gluon.jit
-def copy_rows(channels: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
+def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
     """Rows that are not real are filled with zeros: a zero weight would not stop a NaN."""
     starts = aligned_rows(starts)
-    wait_empty(channels[0], count)
-    for chunk in gl.static_range(len(channels)):
-        target = buffer(channels[chunk], count)
+    producer_acquire(parts[0], count)
+    for chunk in gl.static_range(len(parts)):
+        target = buffer(parts[chunk], count)
         columns = chunk * V_DIM + gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
         async_load(target, starts + columns[None, :], real[:, None])
-    publish_copies(channels[0], count)
+    producer_commit_cp_async(parts[0], count)
 
 
 @gluon.jit

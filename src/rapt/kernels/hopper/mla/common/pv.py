@@ -6,11 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.results import Rows, store_partial
 from rapt.kernels.common.tile_scheduler import Partials
-from rapt.kernels.gluon.pipeline import buffer, release, wait_full
+from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import aligned_rows
 from rapt.kernels.gluon.smem_views import columns_of
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
-from rapt.kernels.hopper.mla.common.buffers import ROWS, V_DIM, Buffers
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM, MlaPipelines
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 
@@ -34,25 +34,30 @@ STORED_ROW = gl.constexpr(gl.SliceLayout(1, _RUNS.value))
 
 @gluon.jit
 def sum_blocks(
-    buffers: Buffers, job: gl.tensor, count: gl.tensor, first_block: gl.tensor, end_block: gl.tensor, HALF: gl.constexpr
+    pipelines: MlaPipelines,
+    tile_count: gl.tensor,
+    count: gl.tensor,
+    first_block: gl.tensor,
+    end_block: gl.tensor,
+    HALF: gl.constexpr,
 ) -> gl.tuple:
     """Returns a job's result, and the count of blocks after it."""
-    out = gl.zeros([ROWS, _COLUMNS], gl.float32, _SUMS)
+    out = gl.zeros([BLOCK_M, _COLUMNS], gl.float32, _SUMS)
     for _ in range(first_block, end_block):
-        wait_full(buffers.keys[0], count)
-        wait_full(buffers.weights, count)
-        out = rescale(out, buffer(buffers.decays, count).load(SUMMED_ROW))
-        values = columns_of(buffers.keys[0], count, HALF, _COLUMNS)
-        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(buffers.weights, count), values, out, is_async=True)])
+        consumer_wait(pipelines.keys[0], count)
+        consumer_wait(pipelines.p, count)
+        out = rescale(out, buffer(pipelines.row_scales, count).load(SUMMED_ROW))
+        values = columns_of(pipelines.keys[0], count, HALF, _COLUMNS)
+        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(pipelines.p, count), values, out, is_async=True)])
         thread_barrier()
-        release(buffers.keys[0], count)
-        release(buffers.weights, count)
+        consumer_release(pipelines.keys[0], count)
+        consumer_release(pipelines.p, count)
         count += 1
 
-    wait_full(buffers.factors, job)
-    out = out * buffer(buffers.factors, job).load(SUMMED_ROW)[:, None]
+    consumer_wait(pipelines.factors, tile_count)
+    out = out * buffer(pipelines.factors, tile_count).load(SUMMED_ROW)[:, None]
     thread_barrier()
-    release(buffers.factors, job)
+    consumer_release(pipelines.factors, tile_count)
     return out, count
 
 

@@ -9,14 +9,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from rapt.kernels.common.results import conclude, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_step
 from rapt.kernels.common.tile_scheduler import NONE
-from rapt.kernels.gluon.pipeline import buffer, publish, release, wait_empty, wait_full
+from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import pinned
 from rapt.kernels.hopper.common.accumulator import SLACK, accumulator_layout
 from rapt.kernels.hopper.common.scoring import Scoring, cap
-from rapt.kernels.hopper.mla.common.buffers import KEYS, ROWS, Buffers
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, MlaPipelines
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
-_SCORES = gl.constexpr(accumulator_layout(KEYS.value))
+_SCORES = gl.constexpr(accumulator_layout(BLOCK_N.value))
 SCORED_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 
 
@@ -32,54 +32,66 @@ class Destination(NamedTuple):
 
 
 @gluon.jit
-def start_rows(buffers: Buffers, job: gl.tensor) -> gl.tuple:
+def start_rows(pipelines: MlaPipelines, tile_count: gl.tensor) -> gl.tuple:
     """Waits for the queries. Returns the rows' peaks and totals."""
-    peak, total = gl.full([ROWS], NO_KEY_YET, gl.float32, SCORED_ROW), gl.zeros([ROWS], gl.float32, SCORED_ROW)
-    wait_full(buffers.queries[0], job)
-    return peak, total
+    row_max, row_sum = (
+        gl.full([BLOCK_M], NO_KEY_YET, gl.float32, SCORED_ROW),
+        gl.zeros([BLOCK_M], gl.float32, SCORED_ROW),
+    )
+    consumer_wait(pipelines.queries[0], tile_count)
+    return row_max, row_sum
 
 
 @gluon.jit
-def score_block(buffers: Buffers, scoring: Scoring, count: gl.tensor, job: gl.tensor, is_last: gl.tensor) -> gl.tensor:
-    wait_full(buffers.keys[0], count)
+def score_block(
+    pipelines: MlaPipelines, scoring: Scoring, count: gl.tensor, tile_count: gl.tensor, is_last: gl.tensor
+) -> gl.tensor:
+    consumer_wait(pipelines.keys[0], count)
     fence_async_shared()  # the copies were not TMA's, so the tensor cores would not otherwise be sure to see them
-    products = gl.zeros([ROWS, KEYS], gl.float32, _SCORES)
+    products = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, _SCORES)
     only_stage = pinned(0)  # as `hidden_zero`, which the compiler would see through here
-    for chunk in gl.static_range(len(buffers.keys)):
-        keys = buffer(buffers.keys[chunk], count).permute((1, 0))
-        queries = buffers.queries[chunk].buffers.index(only_stage)
+    for chunk in gl.static_range(len(pipelines.keys)):
+        keys = buffer(pipelines.keys[chunk], count).permute((1, 0))
+        queries = pipelines.queries[chunk].buffers.index(only_stage)
         products = warpgroup_mma(queries, keys, products, use_acc=chunk > 0, is_async=True)
     scores = cap(own_mma_wait(0, deps=[products]), scoring)
     if is_last:
         thread_barrier()
-        release(buffers.queries[0], job)
+        consumer_release(pipelines.queries[0], tile_count)
     return scores
 
 
 @gluon.jit
-def pass_weights(
-    buffers: Buffers, scoring: Scoring, count: gl.tensor, scores: gl.tensor, peak: gl.tensor, total: gl.tensor
+def commit_p(
+    pipelines: MlaPipelines,
+    scoring: Scoring,
+    count: gl.tensor,
+    scores: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
 ) -> gl.tuple:
     """Returns the new peaks and totals."""
-    exponents, decay, peak = softmax_step(scores, gl.max(scores, 1), peak, scoring.unit, SLACK)
-    weights = gl.exp2(exponents)
-    wait_empty(buffers.weights, count)
-    buffer(buffers.weights, count).store(weights.to(buffers.weights.buffers.dtype))
-    buffer(buffers.decays, count).store(decay)
+    exponents, row_scale, row_max = softmax_step(scores, gl.max(scores, 1), row_max, scoring.unit, SLACK)
+    p = gl.exp2(exponents)
+    producer_acquire(pipelines.p, count)
+    buffer(pipelines.p, count).store(p.to(pipelines.p.buffers.dtype))
+    buffer(pipelines.row_scales, count).store(row_scale)
     fence_async_shared()
     thread_barrier()
-    publish(buffers.weights, count)
-    return peak, fma(total, decay, gl.sum(weights, 1))
+    producer_commit(pipelines.p, count)
+    return row_max, fma(row_sum, row_scale, gl.sum(p, 1))
 
 
 @gluon.jit
-def pass_factors(buffers: Buffers, job: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination) -> None:
+def commit_factors(
+    pipelines: MlaPipelines, tile_count: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination
+) -> None:
     """Ends a job: stores its rows' LSEs, and passes on the factors that turn their sums into results."""
     if to.slot == NONE:
         factors = gl.sum(factors[:, None] * conclude(to.results, to.request, to.sequence, to.rows, lse), 1)
     else:
         store_partial_lse(to.partials, to.slot, to.rows, lse)
-    wait_empty(buffers.factors, job)
-    buffer(buffers.factors, job).store(factors)
+    producer_acquire(pipelines.factors, tile_count)
+    buffer(pipelines.factors, tile_count).store(factors)
     thread_barrier()
-    publish(buffers.factors, job)
+    producer_commit(pipelines.factors, tile_count)

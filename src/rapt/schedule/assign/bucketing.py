@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.pdl import wait_for_previous_kernel
+from rapt.kernels.common.pdl import pdl_wait
 from rapt.problem import spec
 from rapt.schedule.assign import rules
 from rapt.schedule.assign.items import COST_SHIFT, IS_GREEDY, ITEM_COUNT, TILES_MASK, WORK, Items
@@ -27,13 +27,13 @@ STUB_SHARE = tl.constexpr(rules.STUB_SHARE)
 BLOCK = tl.constexpr(256)
 
 
-class Config(NamedTuple):
+class BucketingTraits(NamedTuple):
     """Every field is a `tl.constexpr`."""
 
     GREEDY: Any
     BUCKETS: Any  # `num_buckets` rounded up to a power of two
     LAYERS: Any  # dealt at a time; even, so that each batch of layers starts in the same direction
-    CHAINED: Any
+    PDL: Any
 
 
 class Share(NamedTuple):
@@ -45,7 +45,9 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def _deal_greedily(items: Items, share: Share, count: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr) -> Any:
+def _assign_greedily(
+    items: Items, share: Share, count: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr
+) -> Any:
     """Returns each bucket's number of tiles."""
     bucket = tl.arange(0, BUCKETS)
     # Loads are kept relative to the lightest, and so never exceed one tile's cost.
@@ -85,7 +87,7 @@ def _rank(loads: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl
 
 
 @triton.jit
-def _deal_layers(
+def _assign_layers(
     items: Items,
     share: Share,
     loads: tl.tensor,
@@ -136,7 +138,7 @@ def _opening_width(items: Items, count: tl.tensor, target: tl.tensor, num_bucket
 
 
 @triton.jit
-def _deal_in_rounds(
+def _assign_in_rounds(
     items: Items,
     share: Share,
     keys: tl.tensor,
@@ -173,7 +175,9 @@ def _deal_in_rounds(
                 seated = exists & (loads + tl.maximum(next_cost, (cap - lightest) >> 1) <= cap)
                 seats_taken = tl.cumsum(seated.to(tl.int32))
                 seat, width = tl.where(seated, seats_taken - 1, num_buckets), _last(seats_taken)
-        loads, tiles, cursor = _deal_layers(items, share, loads, tiles, seat, width, cursor, end, cap, BUCKETS, LAYERS)
+        loads, tiles, cursor = _assign_layers(
+            items, share, loads, tiles, seat, width, cursor, end, cap, BUCKETS, LAYERS
+        )
     return tiles
 
 
@@ -200,17 +204,17 @@ def _write_share(result: TileAssignment, items: Items, share: Share, starts: tl.
 
 
 @triton.jit(do_not_specialize=["capacity", "num_buckets"])
-def deal_items(
+def assign_items(
     result: TileAssignment,
     items: Items,
     places: tl.tensor,
     keys: tl.tensor,
     capacity: tl.tensor,
     num_buckets: tl.tensor,
-    C: Config,
+    C: BucketingTraits,
 ) -> None:
     BUCKETS: tl.constexpr = C.BUCKETS
-    wait_for_previous_kernel(C)
+    pdl_wait(C)
     program, programs = tl.program_id(0), tl.num_programs(0)
     # Masked by the capacity, so as not to wait for the count.
     sampled = tl.arange(0, SAMPLED_ITEMS // SAMPLE_STEP) * SAMPLE_STEP
@@ -220,10 +224,10 @@ def deal_items(
     share_size = tl.cdiv(count, programs)
     share = Share(places, program * share_size, tl.minimum((program + 1) * share_size, count))
     if C.GREEDY or is_greedy:
-        tiles = _deal_greedily(items, share, count, num_buckets, BUCKETS)
+        tiles = _assign_greedily(items, share, count, num_buckets, BUCKETS)
     else:
         own_keys, sample = keys + program * BUCKETS, tl.where(sampled < count, sample, 0)
-        tiles = _deal_in_rounds(items, share, own_keys, count, work, sample, num_buckets, BUCKETS, C.LAYERS)
+        tiles = _assign_in_rounds(items, share, own_keys, count, work, sample, num_buckets, BUCKETS, C.LAYERS)
 
     bucket, ends = tl.arange(0, BUCKETS), tl.cumsum(tiles)
     tl.store(result.work_indptr, 0, program == 0)

@@ -1,0 +1,45 @@
+"""The shared memory through which the warpgroups pass a block on."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.gluon.pipeline import VECTOR, beside, init_barriers, make_pipeline, pipeline_of, widened
+from rapt.kernels.hopper.mla.common import config
+
+BLOCK_M = gl.constexpr(config.RELAY_ROWS)
+BLOCK_N = gl.constexpr(config.RELAY_KEYS)
+V_DIM = gl.constexpr(config.RELAY_V_DIM)
+_KEY_STAGES = gl.constexpr(config.RELAY_STAGES)
+_COPYING_THREADS = gl.constexpr(128)
+
+
+class MlaPipelines(NamedTuple):
+    """Queries and keys have a channel for the value's columns and, at dim 576, a second for the rest."""
+
+    queries: Any
+    keys: Any
+    p: Any
+    row_scales: Any  # beside the weights
+    factors: Any  # one a job, which turn sums into results
+
+
+@gluon.jit
+def _make_head_pipelines(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr, DIM: gl.constexpr, CONSUMERS: gl.constexpr
+) -> gl.tuple:
+    return widened(init_barriers(make_pipeline(DTYPE, STAGES, HEIGHT, V_DIM), _COPYING_THREADS, CONSUMERS), DIM - V_DIM)
+
+
+@gluon.jit
+def make_mla_pipelines(DTYPE: gl.constexpr, DIM: gl.constexpr) -> MlaPipelines:
+    # The queries and two blocks leave little for the weights.
+    P_STAGES: gl.constexpr = 2 if DIM == V_DIM else 1
+    queries = _make_head_pipelines(DTYPE, 1, BLOCK_M, DIM, 1)
+    # The scoring warpgroup need not give a block back: it is done with it before the other two can start.
+    keys = _make_head_pipelines(DTYPE, _KEY_STAGES, BLOCK_N, DIM, 2)
+    p = init_barriers(make_pipeline(DTYPE, P_STAGES, BLOCK_M, BLOCK_N), CONSUMERS=2)
+    row_scales = beside(p, gl.allocate_shared_memory(gl.float32, [P_STAGES, BLOCK_M], VECTOR))
+    factors = init_barriers(pipeline_of(gl.allocate_shared_memory(gl.float32, [1, BLOCK_M], VECTOR)), CONSUMERS=2)
+    return MlaPipelines(queries, keys, p, row_scales, factors)
