@@ -78,7 +78,8 @@ def _init(memory, count):
     running.machine.mbarriers[memory.address] = Mbarrier(_int(count))
 
 
-def _arrive(memory, bytes=0):
+def _arrive(memory, bytes=0, pred=True):
+    assert _int(pred)
     _barrier(memory).update(1, _int(bytes))
     running.machine.wait()
 

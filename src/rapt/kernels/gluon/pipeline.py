@@ -6,6 +6,7 @@ Open no mbarrier that the warps do not use. Triton would give its bytes to a buf
 processes, the barrier's state is written over whatever that buffer holds.
 """
 
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
@@ -19,9 +20,19 @@ PANEL = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# Of the 16 named barriers, Triton takes two and one for each worker partition of several warps, by its place.
-_FIRST_RING_BARRIER = gl.constexpr(7)
-_RING_BARRIERS = gl.constexpr(7)
+
+
+class NamedBarrier(IntEnum):
+    """The first of each run. Of the 16, Triton takes two, and one for each worker partition of several warps."""
+
+    TMA_EMPTY = 7  # one for each stage of the TMA pipelines
+    PINGPONG = 14  # one for each consumer warpgroup
+    STORE_FULL = 14  # one for each of a store pipeline's two stages, in a kernel with no ping-pong
+    INIT = 15  # before any other use
+
+
+# A kernel can read no global but a constexpr.
+_TMA_EMPTY, _PINGPONG, _STORE_FULL, _INIT = (gl.constexpr(int(own)) for own in NamedBarrier.__members__.values())
 
 
 class Pipeline(NamedTuple):
@@ -53,9 +64,9 @@ def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS
 
 @gluon.jit
 def pipeline_init_wait() -> None:
-    """For all twelve warps of a kernel whose partitions call `init_barriers`. It borrows a ping-pong barrier."""
+    """For all twelve warps of a kernel whose partitions call `init_barriers`."""
     fence_async_shared()
-    instruction("bar.sync 15, 384;")
+    instruction(_barrier_assembly("sync", _INIT, 384))
 
 
 @gluon.jit
@@ -104,7 +115,7 @@ def make_private_buffer(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.con
 
 @gluon.jit
 def store_pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
-    """Both warpgroups `producer_commit_named` a buffer to one warp, which gives it back by `consumer_release`."""
+    """Both warpgroups `producer_commit` a buffer to one warp, which gives it back by `consumer_release`."""
     return Pipeline(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
 
 
@@ -120,7 +131,7 @@ def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_m
 def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Pipeline:
-    """From one warp to the warpgroups, which give a buffer back by `consumer_release_named`.
+    """From one warp to the warpgroups, which give a buffer back by `consumer_release`.
 
     That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
     stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
@@ -131,8 +142,8 @@ def make_tma_pipeline(
 @gluon.jit
 def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Pipeline:
     STAGES: gl.constexpr = buffers.shape[0]
-    gl.static_assert(STAGES_BEFORE + STAGES <= _RING_BARRIERS)
-    return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(_FIRST_RING_BARRIER + STAGES_BEFORE))
+    gl.static_assert(_TMA_EMPTY + STAGES_BEFORE + STAGES <= _PINGPONG)
+    return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(_TMA_EMPTY + STAGES_BEFORE))
 
 
 @gluon.jit
@@ -158,8 +169,11 @@ def buffer(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> None:
-    """Until the readers have released the buffer's previous contents, if it had any."""
-    mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
+    """Waits until the consumers have released the buffer's previous contents, if it had any."""
+    if isinstance(pipeline.empty, gl.shared_memory_descriptor):
+        mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
+    else:
+        _named_barrier("bar.sync", pipeline.empty + stage_of(pipeline, count), count >= pipeline.buffers.shape[0])
 
 
 @gluon.jit
@@ -174,7 +188,10 @@ def producer_expect_tx(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = Tr
 
 @gluon.jit
 def producer_commit(pipeline: Pipeline, count: gl.tensor) -> None:
-    mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
+    if isinstance(pipeline.full, gl.shared_memory_descriptor):
+        mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
+    else:
+        _named_barrier("bar.arrive", _STORE_FULL + stage_of(pipeline, count), True)
 
 
 @gluon.jit
@@ -185,37 +202,18 @@ def producer_commit_cp_async(pipeline: Pipeline, count: gl.tensor) -> None:
 
 @gluon.jit
 def consumer_wait(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), wanted)
-
-
-@gluon.jit
-def consumer_release(pipeline: Pipeline, count: gl.tensor) -> None:
-    mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)))
-
-
-@gluon.jit
-def consumer_release_named(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor) -> None:
-    _named_barrier("bar.arrive", pipeline.empty + stage_of(pipeline, count), wanted)
-
-
-@gluon.jit
-def producer_acquire_named(pipeline: Pipeline, count: gl.tensor) -> None:
-    _named_barrier("bar.sync", pipeline.empty + stage_of(pipeline, count), count >= pipeline.buffers.shape[0])
-
-
-@gluon.jit
-def producer_commit_named(pipeline: Pipeline, count: gl.tensor) -> None:
-    """From both warpgroups to one warp, with no stall. For two stages, in a kernel with no ping-pong."""
-    _named_barrier("bar.arrive", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(pipeline, count), True)
-
-
-@gluon.jit
-def consumer_wait_named(pipeline: Pipeline, count: gl.tensor) -> None:
-    """Or published, if the channel is no outlet."""
     if isinstance(pipeline.full, gl.shared_memory_descriptor):
-        consumer_wait(pipeline, count)
+        mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), wanted)
     else:
-        _named_barrier("bar.sync", _FIRST_RING_BARRIER + _RING_BARRIERS + stage_of(pipeline, count), True)
+        _named_barrier("bar.sync", _STORE_FULL + stage_of(pipeline, count), wanted)
+
+
+@gluon.jit
+def consumer_release(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    if isinstance(pipeline.empty, gl.shared_memory_descriptor):
+        mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)), pred=wanted)
+    else:
+        _named_barrier("bar.arrive", pipeline.empty + stage_of(pipeline, count), wanted)
 
 
 @gluon.jit
@@ -225,12 +223,17 @@ def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tenso
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 
-# The two warpgroups take turns through the last two named barriers.
+@gluon.constexpr_function
+def _barrier_assembly(operation: str, barrier: int, threads: int) -> str:
+    return f"bar.{operation} {int(barrier)}, {threads};"
+
+
 @gluon.jit
 def pingpong_wait(WARPGROUP: gl.constexpr) -> None:
-    instruction("bar.sync 14, 256;" if WARPGROUP == 0 else "bar.sync 15, 256;")
+    instruction(_barrier_assembly("sync", _PINGPONG + WARPGROUP, 256))
 
 
 @gluon.jit
 def pingpong_arrive(WARPGROUP: gl.constexpr) -> None:
-    instruction("bar.arrive 15, 256;" if WARPGROUP == 0 else "bar.arrive 14, 256;")
+    """Lets the other warpgroup past its `pingpong_wait`."""
+    instruction(_barrier_assembly("arrive", _PINGPONG + 1 - WARPGROUP, 256))

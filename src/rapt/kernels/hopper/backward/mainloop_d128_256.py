@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from rapt.kernels.gluon.pipeline import SWIZZLED, consumer_release_named, producer_acquire, producer_commit_named
+from rapt.kernels.gluon.pipeline import SWIZZLED, consumer_release, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.hopper.backward.mma import left_side, no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
@@ -62,23 +62,23 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
             d_v, p = own_mma_wait(1, deps=[pending_d_v, p])
             operand = left_side(d_scores, d_k)
             pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
-            consumer_release_named(pipelines.d_out, step, True)
+            consumer_release(pipelines.d_out, step)
         else:
             # There is room for one tile of Q only, so its last use comes first.
             pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
             d_v = own_mma_wait(1, deps=[pending_d_v])
-            consumer_release_named(pipelines.d_out, step, True)
+            consumer_release(pipelines.d_out, step)
             pending_d_q = product(left.permute((1, 0)), k)
             d_k = own_mma_wait(1, deps=[pending_d_k])
-            consumer_release_named(queries, step, True)
-        consumer_release_named(pipelines.stats, step, True)
+            consumer_release(queries, step)
+        consumer_release(pipelines.stats, step)
         producer_acquire(d_q_store, step)
         stage(d_q_store, step, own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q]))
         offsets = load_offsets(pipelines.stats, step + 1, step + 1 < block.steps, BLOCK_N)
         deltas = load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
         place = next_place(block, place)
-        producer_commit_named(d_q_store, step)
+        producer_commit(d_q_store, step)
         if IN_REGISTERS:
             d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
-            consumer_release_named(queries, step, True)
+            consumer_release(queries, step)
     return (d_k,), d_v

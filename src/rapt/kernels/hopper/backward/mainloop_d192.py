@@ -8,13 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.gluon.packed_pairs import as_floats, paired, unpaired
-from rapt.kernels.gluon.pipeline import (
-    SWIZZLED,
-    buffer,
-    consumer_release_named,
-    producer_acquire,
-    producer_commit_named,
-)
+from rapt.kernels.gluon.pipeline import SWIZZLED, buffer, consumer_release, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import hidden_zero, scheduling_fence
 from rapt.kernels.hopper.backward.mma import accumulator, left_side, no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
@@ -55,11 +49,11 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         d_v, operand = own_mma_wait(1, deps=[pending_d_v, operand])
         scheduling_fence(place.head)
         d_p = own_mma_wait(0, deps=[pending_d_p])
-        consumer_release_named(pipelines.d_out, step, True)
+        consumer_release(pipelines.d_out, step)
         if DTYPE == gl.float16:
             p |= fixed  # or ptxas copies them before the product, and spills
         d_scores = (as_floats(p, DTYPE, SCORES) * d_p).to(DTYPE)
-        consumer_release_named(pipelines.stats, step, True)
+        consumer_release(pipelines.stats, step)
         left = share(shared.index(fixed), d_scores).permute((1, 0))
 
         # Each part of dQ is staged under that part of dK.
@@ -73,7 +67,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)
         stage(d_q_store[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
         place = next_place(block, place)
-        producer_commit_named(d_q_store[0], step)
+        producer_commit(d_q_store[0], step)
         d_k, d_k_rest, operand = own_mma_wait(0, deps=[pending_d_k, pending_d_k_rest, operand])
-        consumer_release_named(queries[0], step, True)
+        consumer_release(queries[0], step)
     return (d_k, d_k_rest), d_v

@@ -11,7 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
     consumer_release,
-    consumer_release_named,
     consumer_wait,
     pingpong_arrive,
     pingpong_wait,
@@ -81,7 +80,7 @@ def mainloop(
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
         d_scores = compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
-        consumer_release_named(pipelines.stats, step, True)
+        consumer_release(pipelines.stats, step)
         operand = left_side(d_scores, d_k)
         pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
         producer_acquire(d_scores_pipe, step)
@@ -90,8 +89,8 @@ def mainloop(
         producer_commit(d_scores_pipe, step)
         place = next_place(block, place)
         d_v, d_k, p, operand = own_mma_wait(0, deps=[pending_d_v, pending_d_k, p, operand])
-        consumer_release_named(pipelines.d_out, step, True)
-        consumer_release_named(queries, step, True)
+        consumer_release(pipelines.d_out, step)
+        consumer_release(queries, step)
     return (d_k,), d_v
 
 

@@ -13,8 +13,8 @@ from rapt.kernels.gluon.pipeline import (
     Pipeline,
     buffer,
     consumer_release,
-    consumer_wait_named,
-    producer_acquire_named,
+    consumer_wait,
+    producer_acquire,
     producer_commit,
     producer_expect_tx,
 )
@@ -68,9 +68,9 @@ def produce_tiles(
         tile, head = step_at(block, step)
         first, end = gl.maximum(tile * BLOCK_M, block.first_token), gl.minimum((tile + 1) * BLOCK_M, sequence.q_len)
         box = bounded_box(q, block.request, head, sequence.q_start + first, end - first)
-        producer_acquire_named(pipelines.q[0], step)
+        producer_acquire(pipelines.q[0], step)
         _fill(pipelines.q, step, q, box)
-        producer_acquire_named(pipelines.d_out, step)
+        producer_acquire(pipelines.d_out, step)
         _fill((pipelines.d_out,), step, d_out, box)
 
 
@@ -85,7 +85,7 @@ def produce_stats(block: Block, pipeline: Pipeline, stats: Stats) -> None:
         lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
         real = token >= gl.maximum(tile * BLOCK_M, block.first_token)
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
-        producer_acquire_named(pipeline, step)
+        producer_acquire(pipeline, step)
         statistic(pipeline, step, 0).store(lse * -LOG2_E)
         statistic(pipeline, step, 1).store(-delta)
         thread_barrier()
@@ -106,7 +106,7 @@ def reduce_add_d_q(
         if semaphores.counters is not None:
             if tile < block.previous_end_tile:
                 _wait_for_count(semaphores.counters + place, block.key // BLOCK_N)
-        consumer_wait_named(d_q, step)
+        consumer_wait(d_q, step)
         fence_async_shared()  # here, since it would stall the writers
         for part in gl.static_range(len(parts)):
             tma_add(sums[part], [place * sums[part].block_shape[0], 0, 0], buffer(parts[part], step))

@@ -12,7 +12,6 @@ from rapt.kernels.gluon.pipeline import (
     Pipeline,
     buffer,
     consumer_release,
-    consumer_release_named,
     consumer_wait,
     init_barriers,
     pingpong_arrive,
@@ -100,7 +99,7 @@ def mainloop(
             pingpong_arrive(WARPGROUP)
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
-        consumer_release_named(keys, count, has_qk)
+        consumer_release(keys, count, has_qk)
         scores = cap(scores, scoring)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count, has_qk)
@@ -118,14 +117,14 @@ def mainloop(
         # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
         thread_barrier()
         if pipelines.bias is not None:
-            consumer_release_named(pipelines.bias, count, has_qk)
+            consumer_release(pipelines.bias, count, has_qk)
         place = Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
         if INTRA_WG_OVERLAP:
             p_and_sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        consumer_release_named(values, count - 1, has_pv)
+        consumer_release(values, count - 1, has_pv)
         count += gl.cast(has_qk, gl.int32)
         closing = block == first_block
         block -= gl.cast(~closing, gl.int32)
@@ -182,12 +181,12 @@ def _stand_by(pipelines: KvPipelines, count: gl.tensor, steps: gl.tensor, WARPGR
         consumer_wait(pipelines.k[0], count)
         pingpong_wait(WARPGROUP)
         pingpong_arrive(WARPGROUP)
-        consumer_release_named(pipelines.k[0], count, True)
+        consumer_release(pipelines.k[0], count)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count)
-            consumer_release_named(pipelines.bias, count, True)
+            consumer_release(pipelines.bias, count)
         consumer_wait(pipelines.v, count - 1)
-        consumer_release_named(pipelines.v, count - 1, True)
+        consumer_release(pipelines.v, count - 1)
         count += 1
     return count
 

@@ -18,7 +18,7 @@ from rapt.kernels.gluon.pipeline import (
     consumer_wait,
     init_barriers,
     pipeline_init_wait,
-    producer_acquire_named,
+    producer_acquire,
     producer_expect_tx,
 )
 from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinned_window
@@ -144,7 +144,7 @@ def _fill(
 ) -> None:
     BOX: gl.constexpr = source.block_shape[2]
     BOXES: gl.constexpr = G.BLOCK_N // BOX
-    producer_acquire_named(pipeline[0], count)
+    producer_acquire(pipeline[0], count)
     barrier = producer_expect_tx(pipeline, count)
     if PAGE_SIZE == 0:
         copy_box(pipeline, count, barrier, source, 0, block, column)
@@ -172,7 +172,7 @@ def _fill_bias(
     """With a bias the groups are taken apart, so a tile's rows are tokens of one head."""
     PANELS: gl.constexpr = G.BLOCK_N // PANEL
     request, head = gl.minimum(work_tile.request, source.shape[0] - 1), gl.minimum(work_tile.head, source.shape[1] - 1)
-    producer_acquire_named(pipeline, count)
+    producer_acquire(pipeline, count)
     barrier = producer_expect_tx((pipeline,), count)
     for consumer in gl.static_range(G.BLOCK_M // WARPGROUP_M):
         for panel in gl.static_range(PANELS):
