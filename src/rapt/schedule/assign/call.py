@@ -79,7 +79,7 @@ def assign_tiles(
 def _describe(*flat: Any) -> AssignProblem:
     q_offsets, kv_offsets, q_lens, kv_lens, max_tokens, num_heads, tile_size, num_buckets, causal, policy = flat
     if q_offsets is None and q_lens is not None:
-        batch, device = len(check_tensor("q_lens", q_lens, INDEX_DTYPES, None, ("batch",))), q_lens.device
+        batch, device = check_tensor("q_lens", q_lens, INDEX_DTYPES, None, ("batch",)).shape[0], q_lens.device
     else:
         device = check_tensor("q_offsets", q_offsets, INDEX_DTYPES).device
         batch = count_requests("q_offsets", q_offsets, device)

@@ -4,11 +4,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.pdl import launch_options
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.runtime.launch import launch_kernel
@@ -41,8 +41,8 @@ def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: H
         raise UnsupportedError(f"num_buckets is {problem.num_buckets}; on a GPU it must be at most {MAX_BUCKETS}")
     device = result.tiles.device
     parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // problem.batch, 1), MAX_PARTS)
-    assigners = min(triton.cdiv(problem.capacity, bucketing.BLOCK.value), hardware.processors, MAX_ASSIGNERS)
-    buckets = max(triton.next_power_of_2(problem.num_buckets), 32)
+    assigners = min(ceil_div(problem.capacity, bucketing.BLOCK.value), hardware.processors, MAX_ASSIGNERS)
+    buckets = max(next_power_of_2(problem.num_buckets), 32)
     layers = max(ASSIGNED_AT_A_TIME // buckets, 2)
     pdl = hardware.capability >= 90  # the dealer's launch then overlaps the listing
     scratch = _allocate(problem.capacity, assigners * buckets, device)
@@ -93,7 +93,7 @@ def _dealing_config(*fields: int) -> bucketing.BucketingTraits:
 
 def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:
     # Triton would compile anew for a vector that is not 16-byte aligned.
-    size = triton.cdiv(capacity, 4) * 4
+    size = ceil_div(capacity, 4) * 4
     places, key_scratch = torch.empty(size + keys, dtype=torch.int64, device=device).split([size, keys])
     narrow = torch.empty(5 * size + SUMMARY_SIZE, dtype=torch.int32, device=device)
     *vectors, summary = narrow.split([size] * 5 + [SUMMARY_SIZE])

@@ -12,7 +12,7 @@ from rapt.kernels.common.mask import without_keyless_tail
 from rapt.kernels.common.places import query_places
 from rapt.kernels.common.tiles import tile_at
 from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS, key_parts
-from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Lengths, Problem
 from rapt.runtime.launch import launch_kernel
 
@@ -104,10 +104,10 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     """Sums [shares, *gradient.shape] in order. Rows that no request owns come out dirty."""
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
-    counts = tuple(map(opaque, (len(shares), stored, kv_heads, rows)))
+    counts = tuple(map(opaque, (shares.shape[0], stored, kv_heads, rows)))
     launch_kernel(
         postprocess_d_kv,
-        (triton.cdiv(rows, _SHARE_ROWS.value),),
+        (ceil_div(rows, _SHARE_ROWS.value),),
         shares,
         view(gradient),
         counts,

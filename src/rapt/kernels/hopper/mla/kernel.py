@@ -51,7 +51,7 @@ def launch(problem: Problem, tiling: Tiling, tuning: None, operands: Operands, w
         fwd_params(problem, operands, work),
         plain_scoring(problem.scale, problem.softcap),
         view(operands.k),
-        opaque(len(operands.k)),
+        opaque(operands.k.shape[0]),
         geometry(problem, tiling),
         problem.dim,
         problem.page_size,

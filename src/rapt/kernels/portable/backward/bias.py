@@ -139,7 +139,7 @@ def sum_bias_parts(target: Target) -> None:
 def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, partials: Tensor) -> None:
     """`partials` is [parts, *shape], or empty if the sums are not split."""
     assert operands.gradients is not None and operands.gradients.bias is not None
-    gradient, parts = operands.gradients.bias, max(len(partials), 1)
+    gradient, parts = operands.gradients.bias, max(partials.shape[0], 1)
     if not gradient.numel():
         return
     target = Target(table(gradient), tuple(map(opaque, gradient.shape)), partials, opaque(parts))

@@ -14,6 +14,7 @@ from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.problem.spec import Operands, Problem
+from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
@@ -48,4 +49,5 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     assert operands.gradients is not None
     if places := query_places(problem, sweep.rows):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
-        backward_d_q[places * problem.heads, sweep.slices](view(operands.gradients.q), places, **arguments)
+        grid = places * problem.heads, sweep.slices
+        launch_kernel(backward_d_q, grid, view(operands.gradients.q), places, **arguments)

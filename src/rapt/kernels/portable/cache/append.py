@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.problem.append import Append, CacheWrite
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.runtime.launch import launch_kernel
 
 TILE_ELEMENTS = 1024
@@ -127,11 +128,11 @@ def append(call: Append) -> None:
     tokens = call.writes[0].rows.shape[0]
     pages, page_size, kv_heads, _ = call.writes[0].cache.shape
     batch, table_width = call.page_table.shape
-    columns = max(triton.next_power_of_2(write.rows.shape[-1]) for write in call.writes)
-    heads = min(triton.next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
+    columns = max(next_power_of_2(write.rows.shape[-1]) for write in call.writes)
+    heads = min(next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
     launch_kernel(
         append_kernel,
-        (tokens * triton.cdiv(kv_heads, heads),),
+        (tokens * ceil_div(kv_heads, heads),),
         tuple(map(_view, call.writes)),
         call.page_table,
         call.kv_lens,
@@ -164,5 +165,5 @@ def _view(write: CacheWrite) -> WriteView:
         scales,
         0 if scales is None else scales.stride(0),
         tl.constexpr(rows.shape[-1]),
-        tl.constexpr(triton.next_power_of_2(rows.shape[-1])),
+        tl.constexpr(next_power_of_2(rows.shape[-1])),
     )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.runtime.launch import launch_kernel
 
 TILE_ELEMENTS = 1024
@@ -58,11 +59,11 @@ def rotary_kernel(
 def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, out: Tensor) -> None:
     """x is [batch, tokens, heads, dim] and not empty, `positions` is [batch, tokens], and `out` is contiguous."""
     batch, tokens, all_heads, dim = x.shape
-    columns = triton.next_power_of_2(dim)
-    heads = min(triton.next_power_of_2(all_heads), TILE_ELEMENTS // columns)
+    columns = next_power_of_2(dim)
+    heads = min(next_power_of_2(all_heads), TILE_ELEMENTS // columns)
     launch_kernel(
         rotary_kernel,
-        (batch * tokens, triton.cdiv(all_heads, heads)),
+        (batch * tokens, ceil_div(all_heads, heads)),
         x,
         out,
         cos,
@@ -73,7 +74,7 @@ def rotate(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: 
         sin.stride(),
         *positions.stride(),
         tokens,
-        len(cos) - 1,
+        cos.shape[0] - 1,
         ALL_HEADS=all_heads,
         HEADS=heads,
         DIM=dim,

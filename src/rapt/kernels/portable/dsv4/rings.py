@@ -114,14 +114,14 @@ def write_window(call: WindowWrite, constants: bool = True) -> None:
     columns = min(next_power_of_2(dim), MOST_COLUMNS)
     launch_kernel(
         window_kernel,
-        (len(call.slots) * call.most, ceil_div(dim, columns)),
+        (call.slots.shape[0] * call.most, ceil_div(dim, columns)),
         _view(call.kv, constants),
         _view(call.ring, constants),
         _numbers((size, dim), constants),
         call.positions,
         call.offsets,
         call.slots,
-        len(call.kv),
+        call.kv.shape[0],
         stored,
         call.most,
         COLUMNS=columns,
@@ -136,13 +136,13 @@ def update_states(call: StateUpdate, constants: bool = True) -> None:
     columns = min(next_power_of_2(width), MOST_COLUMNS)
     launch_kernel(
         states_kernel,
-        (len(call.plan), ceil_div(width, columns), len(call.gates)),
+        (call.plan.shape[0], ceil_div(width, columns), len(call.gates)),
         tuple(gates_view(gates, constants) for gates in call.gates),
         call.plan,
         call.slots,
-        len(call.gates[0].kv),
-        len(call.slots),
-        len(call.gates[0].kv_state),
+        call.gates[0].kv.shape[0],
+        call.slots.shape[0],
+        call.gates[0].kv_state.shape[0],
         COMPRESSORS=len(call.gates),
         COLUMNS=columns,
         num_warps=ceil_div(columns, 256),
@@ -152,7 +152,7 @@ def update_states(call: StateUpdate, constants: bool = True) -> None:
 
 def gates_view(gates: Gates, constants: bool = True) -> GatesView:
     views = (_view(tensor, constants) for tensor in gates)
-    return GatesView._make((*views, *_numbers((len(gates.bias), *gates.kv_state.shape[1:]), constants)))
+    return GatesView._make((*views, *_numbers((gates.bias.shape[0], *gates.kv_state.shape[1:]), constants)))
 
 
 def _view(tensor: Tensor, constants: bool) -> View:

@@ -73,7 +73,7 @@ def translate(call: Translate, tile: int) -> None:
         call.out.stride(0),
         topk,
         *call.table.shape,
-        len(call.out),
+        call.out.shape[0],
         call.base,
         call.window,
         CAPACITY=call.capacity,

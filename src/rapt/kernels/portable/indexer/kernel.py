@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import Table, View, constants, entry, opaque, reveal, table
 from rapt.kernels.common.numbers import INTERPRETING
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.indexer import Indexing, ScoresConfig
 from rapt.runtime.launch import launch_kernel
 
@@ -169,7 +170,7 @@ def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: T
     )
     launch_kernel(
         scores_kernel,
-        (config.workers * triton.cdiv(count, config.span),),
+        (config.workers * ceil_div(count, config.span),),
         View(call.q, call.q.stride()),
         View(call.weights, call.weights.stride()),
         Keys(View(call.key_pool, call.key_pool.stride()), table(call.block_tables), opaque(blocks)),

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.merge import Part
 from rapt.runtime.launch import launch_kernel
 
@@ -85,11 +86,11 @@ def merge(parts: Sequence[Part], result: Part) -> None:
     """`result`, which is not empty, may be one of the parts."""
     sizes, axes = _coalesce([tensor for part in (*parts, result) for tensor in part], result.lse.shape)
     rows, dim = result.lse.numel(), result.out.shape[-1]
-    columns = min(triton.next_power_of_2(dim), TILE_ELEMENTS)
+    columns = min(next_power_of_2(dim), TILE_ELEMENTS)
     tile_rows = TILE_ELEMENTS // columns
     launch_kernel(
         merge_kernel,
-        (triton.cdiv(rows, tile_rows),),
+        (ceil_div(rows, tile_rows),),
         tuple(_view(part, axes) for part in parts),
         _view(result, axes),
         sizes[:-1],
