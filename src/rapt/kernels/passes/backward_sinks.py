@@ -36,13 +36,8 @@ def launch(problem: Problem, operands: Operands, stats: Tensor) -> None:
     """Does nothing unless the sinks need a gradient."""
     gradients = operands.gradients
     if gradients is not None and gradients.sinks is not None:
-        record = stats_record(problem, operands, stats)
-        launch_kernel(
-            backward_sinks,
-            (problem.heads,),
-            record,
-            table(operands.sinks),
-            table(gradients.sinks),
-            num_warps=8,
-            enable_fp_fusion=True,
-        )
+        launch_on_stats(problem.heads, stats_record(problem, operands, stats), operands.sinks, gradients.sinks)
+
+
+def launch_on_stats(heads: int, stats: Stats, sinks: Tensor | None, d_sinks: Tensor) -> None:
+    launch_kernel(backward_sinks, (heads,), stats, table(sinks), table(d_sinks), num_warps=8, enable_fp_fusion=True)

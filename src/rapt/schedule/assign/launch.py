@@ -1,12 +1,11 @@
 """Sizes and launches the two kernels."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
+from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.pdl import launch_options
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
@@ -45,6 +44,7 @@ def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: H
     buckets = max(next_power_of_2(problem.num_buckets), 32)
     layers = max(ASSIGNED_AT_A_TIME // buckets, 2)
     pdl = hardware.capability >= 90  # the dealer's launch then overlaps the listing
+    are_offsets = problem.q.is_offsets, problem.kv.is_offsets
     scratch = _allocate(problem.capacity, assigners * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         launch_kernel(
@@ -59,9 +59,7 @@ def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: H
             problem.max_tokens,
             problem.num_heads,
             problem.num_buckets,
-            _listing_config(
-                problem.tile_size, problem.causal, problem.greedy, problem.q.is_offsets, problem.kv.is_offsets, pdl
-            ),
+            constants(listing.ListingTraits, problem.tile_size, problem.causal, problem.greedy, *are_offsets, pdl),
             num_warps=WARPS,
             num_stages=1,
             enable_fp_fusion=True,
@@ -73,22 +71,12 @@ def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: H
             *scratch,
             problem.capacity,
             problem.num_buckets,
-            _dealing_config(problem.greedy, buckets, layers, pdl),
+            constants(bucketing.BucketingTraits, problem.greedy, buckets, layers, pdl),
             # Within one warp, the greedy rule's two reductions a tile need no barrier.
             num_warps=1 if problem.greedy and buckets <= 512 else WARPS,
             num_stages=1,
             **launch_options(pdl, None if hardware.is_amd else ASSIGNER_REGISTERS),
         )
-
-
-@cache
-def _listing_config(*fields: int) -> listing.ListingTraits:
-    return listing.ListingTraits(*map(tl.constexpr, fields))
-
-
-@cache
-def _dealing_config(*fields: int) -> bucketing.BucketingTraits:
-    return bucketing.BucketingTraits(*map(tl.constexpr, fields))
 
 
 def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:

@@ -3,11 +3,10 @@
 What the earlier tokens of each sequence take up has a closed form, so no program waits for another's prefix sum.
 """
 
-from functools import cache
-
 import triton
 import triton.language as tl
 
+from rapt.kernels.common.arguments import constants
 from rapt.kernels.portable.dsv4.rotary import cos_sin
 from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.dsv4.records import Geometry, Listing
@@ -156,14 +155,9 @@ def build_lists(call: Listing) -> None:
         lists.indices.shape[0],
         lists.compress_plan.shape[0],
         lists.write_plan.shape[0],
-        G=_constants(call.geometry),
+        G=constants(Geometry, *call.geometry),
         PAIRS=call.turns.shape[0],
         PAIR_COLUMNS=next_power_of_2(call.turns.shape[0]),
         num_warps=4,
         enable_fp_fusion=False,
     )
-
-
-@cache
-def _constants(geometry: Geometry) -> Geometry:
-    return Geometry._make(map(tl.constexpr, geometry))

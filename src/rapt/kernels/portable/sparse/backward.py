@@ -19,7 +19,7 @@ from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed, pag
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.common.tiling import Sweep
-from rapt.kernels.passes.backward_sinks import backward_sinks
+from rapt.kernels.passes import backward_sinks
 from rapt.kernels.portable.blocks import Block, Width, accumulate, load_block, store_sums, zero_sums
 from rapt.kernels.portable.scores import Scoring
 from rapt.kernels.portable.sparse import sums as row_sums
@@ -150,5 +150,4 @@ def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: 
         )
     row_sums.launch_rounding(sums, gradients.kv, gradients.extra_kv)
     if gradients.sinks is not None:
-        sinks = table(inputs.sinks), table(gradients.sinks)
-        launch_kernel(backward_sinks, (problem.heads,), stats, *sinks, num_warps=8, enable_fp_fusion=True)
+        backward_sinks.launch_on_stats(problem.heads, stats, inputs.sinks, gradients.sinks)
