@@ -1,7 +1,7 @@
 """The records that attention kernels take, and how the host fills them."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -10,8 +10,15 @@ from torch import Tensor
 from rapt.kernels.common.tiling import Tiling, reach
 from rapt.problem.spec import Problem
 
+# A record's field holds one thing on the host, and a scalar `tl.tensor` on the device.
+Pointer: TypeAlias = tl.tensor  # from a torch.Tensor
+Scalar: TypeAlias = float | tl.tensor
+Opaque: TypeAlias = int | tl.tensor  # from `opaque`, and read through `reveal`
+# None, as in typeshed: a kernel reads such a field under compile-time conditions that mypy cannot follow.
+MaybeNone: TypeAlias = Any
 
-def opaque(value: int) -> int:
+
+def opaque(value: int) -> Opaque:
     """Hides a length or stride from Triton, which would compile anew for 1 and for multiples of 16.
 
     `do_not_specialize` does not reach inside tuples. The code is odd and negative, and fits int32 below 2**30.
@@ -27,25 +34,25 @@ def reveal(code: tl.tensor) -> tl.tensor:
 class View(NamedTuple):
     """A tensor of up to four axes. Triton specialises on these strides, which lets it vectorise loads."""
 
-    data: Any
-    strides: Any
+    data: Pointer
+    strides: tuple[int, ...]
 
 
 class Table(NamedTuple):
     """A small tensor whose strides follow the batch's shape, and so are opaque."""
 
-    data: Any
-    strides: Any
+    data: Pointer
+    strides: tl.tuple  # of `Opaque`
 
 
-def view(tensor: Tensor | None) -> View | None:
+def view(tensor: Tensor | None) -> View | MaybeNone:
     if tensor is None:
         return None
     # Zero suits any index into an axis of one entry, so packed tokens need no batch case in a kernel.
     return View(tensor, tuple(0 if size == 1 else s for size, s in zip(tensor.shape, tensor.stride(), strict=True)))
 
 
-def table(tensor: Tensor | None) -> Table | None:
+def table(tensor: Tensor | None) -> Table | MaybeNone:
     strided = view(tensor)
     return None if strided is None else Table(tensor, tuple(map(opaque, strided.strides)))
 
@@ -70,9 +77,9 @@ def entry(tensor: Table, index: tl.tuple) -> tl.tensor:
 class Reach(NamedTuple):
     """A window for kernels, opaque. `anchor` is 1 where the window is aligned bottom right, and 0 for top left."""
 
-    left: Any
-    right: Any
-    anchor: Any
+    left: Opaque
+    right: Opaque
+    anchor: Opaque
 
 
 def window_reach(problem: Problem) -> Reach:
@@ -83,12 +90,12 @@ def window_reach(problem: Problem) -> Reach:
 class Geometry(NamedTuple):
     """The compile-time constants of every kernel that reads or writes a work list."""
 
-    BLOCK_M: Any
-    BLOCK_N: Any
-    GROUP: Any
-    WINDOWED: Any  # the window has a left edge
-    INVARIANT: Any
-    PDL: Any
+    BLOCK_M: tl.constexpr
+    BLOCK_N: tl.constexpr
+    GROUP: tl.constexpr
+    WINDOWED: tl.constexpr  # the window has a left edge
+    INVARIANT: tl.constexpr
+    PDL: tl.constexpr
 
 
 @lru_cache(maxsize=1024)

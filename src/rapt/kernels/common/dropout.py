@@ -5,21 +5,21 @@ Each row and each column gets a hashed 32-bit code, and an element hashes their 
 whichever way a tile lies in registers, which a generator that yields four values at a time would not.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import opaque, reveal
+from rapt.kernels.common.arguments import Opaque, Pointer, Scalar, opaque, reveal
 from rapt.problem.spec import Operands, Problem, dropout_threshold
 
 
 class Dropout(NamedTuple):
     """`seed` is None without dropout."""
 
-    seed: Any = None
-    threshold: Any = None  # opaque
-    gain: Any = None  # of the weights that are kept
+    seed: Pointer | None = None
+    threshold: Opaque | None = None
+    gain: Scalar | None = None  # of the weights that are kept
 
 
 def dropout_record(problem: Problem, operands: Operands) -> Dropout:

@@ -1,28 +1,28 @@
 """Reading a batch's offsets and lengths. Whatever they hold, the spans that come out lie inside the storage."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import entry, opaque, reveal, table
+from rapt.kernels.common.arguments import Opaque, Table, entry, opaque, reveal, table
 from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.problem.spec import Addressing, Lengths, Problem
 
 
 class Axis(NamedTuple):
-    """The query or the key axis. Without offsets, request r has `longest` rows from `r * step` on. Opaque."""
+    """The query or the key axis. Without offsets, request r has `longest` rows from `r * step` on."""
 
-    offsets: Any
-    lens: Any
-    step: Any
-    longest: Any
+    offsets: Table | None
+    lens: Table | None
+    step: Opaque
+    longest: Opaque
 
 
 class Batch(NamedTuple):
-    requests: Any  # opaque
-    queries: Any
-    keys: Any
+    requests: Opaque
+    queries: Axis
+    keys: Axis
 
 
 def batch_record(problem: Problem, lengths: Lengths) -> Batch:

@@ -1,6 +1,6 @@
 """Which keys a row sees. This is the kernels' and the planner's only definition of the window."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,10 +14,10 @@ OVERLONG = tl.constexpr(-1)
 class Sequence(NamedTuple):
     """Where a request's tokens and keys lie. All four are clamped to the storage, but see OVERLONG."""
 
-    q_start: Any
-    q_len: Any
-    kv_start: Any
-    kv_len: Any
+    q_start: tl.tensor
+    q_len: tl.tensor
+    kv_start: tl.tensor
+    kv_len: tl.tensor
 
 
 @triton.jit

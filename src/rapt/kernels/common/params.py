@@ -1,21 +1,21 @@
 """The arguments that every forward kernel takes, in one record."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rapt.kernels.common.arguments import opaque, table, view, window_reach
-from rapt.kernels.common.results import results
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, Table, View, opaque, table, view, window_reach
+from rapt.kernels.common.results import Results, results
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.problem.spec import Operands, Problem
 
 
 class FwdParams(NamedTuple):
-    q: Any
-    results: Any
-    work: Any
-    window: Any
-    page_table: Any
-    tree: Any
-    tree_width: Any  # opaque
+    q: View
+    results: Results
+    work: Work | MaybeNone
+    window: Reach
+    page_table: Table | None
+    tree: Table | None
+    tree_width: Opaque
 
 
 def fwd_params(problem: Problem, operands: Operands, work: Work | None) -> FwdParams:

@@ -1,11 +1,11 @@
 """Where a tile's result goes: folded with an earlier part, into a partial slot, or out to the caller."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import entry, locate, table, view
+from rapt.kernels.common.arguments import Table, View, entry, locate, table, view
 from rapt.kernels.common.mask import OVERLONG, Sequence
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.softmax import combine_pair, combine_weights
@@ -14,9 +14,9 @@ from rapt.problem.spec import Operands
 
 
 class Results(NamedTuple):
-    out: Any
-    lse: Any
-    sinks: Any
+    out: View
+    lse: Table | None
+    sinks: Table | None
 
 
 def results(operands: Operands) -> Results:
@@ -26,10 +26,10 @@ def results(operands: Operands) -> Results:
 class Rows(NamedTuple):
     """Some rows of a tile."""
 
-    in_tile: Any
-    token: Any  # within the request
-    head: Any  # query head
-    real: Any
+    in_tile: tl.tensor
+    token: tl.tensor  # within the request
+    head: tl.tensor  # query head
+    real: tl.tensor
 
 
 @triton.jit

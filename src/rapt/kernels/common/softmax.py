@@ -5,10 +5,12 @@ bits in every kernel.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+
+from rapt.kernels.common.arguments import Scalar
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
@@ -21,9 +23,9 @@ _COARSE = tl.constexpr(2.0**24)
 class Unit(NamedTuple):
     """What turns a raw score into a base-2 exponent: a positive factor, and the next power of two above it."""
 
-    exact: Any
-    coarse: Any
-    ratio: Any  # exact / coarse
+    exact: Scalar
+    coarse: Scalar
+    ratio: Scalar  # exact / coarse
 
 
 def score_unit(factor: float) -> Unit:

@@ -1,12 +1,12 @@
 """The arguments of the sparse kernels, and how they get from a place in a token's list to the row that it names."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, constants, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import MaybeNone, Opaque, View, constants, entry, locate, opaque, reveal, table, view
 from rapt.kernels.common.lengths import Axis
 from rapt.kernels.common.mask import Sequence
 from rapt.kernels.common.results import Results, Rows
@@ -17,33 +17,29 @@ from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_
 class Lists(NamedTuple):
     # [tokens, k]; flat indices are one row, which all tokens share. Only the first stride is opaque: knowing that
     # the second is 1, a thread needs one address for all its entries.
-    indices: Any
-    spans: Any  # an `Axis`
-    tokens: Any  # opaque
+    indices: View
+    spans: Axis
+    tokens: Opaque
 
 
 class Alignment(NamedTuple):
-    """A compile-time constant."""
-
-    BYTES: Any  # of every row's start
+    BYTES: tl.constexpr  # of every row's start
 
 
 class Pool(NamedTuple):
-    """Counts are opaque."""
-
-    kv: Any  # [pages, page size, 1, dim]
-    extra: Any  # likewise with pages of one row, or None
-    kv_rows: Any
-    rows: Any  # of both
-    known: Any  # an `Alignment`
+    kv: View  # [pages, page size, 1, dim]
+    extra: View | None  # likewise with pages of one row, or None
+    kv_rows: Opaque
+    rows: Opaque  # of both
+    known: Alignment
 
 
 class SparseParams(NamedTuple):
-    q: Any
-    results: Any
-    lists: Any
-    pool: Any
-    heads: Any  # opaque
+    q: View
+    results: Results
+    lists: Lists
+    pool: Pool
+    heads: Opaque
 
 
 def sparse_params(problem: SparseProblem, operands: SparseOperands) -> SparseParams:
@@ -59,7 +55,7 @@ def sparse_params(problem: SparseProblem, operands: SparseOperands) -> SparsePar
     return SparseParams(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
 
 
-def _pages(source: Tensor | None) -> View | None:
+def _pages(source: Tensor | None) -> View | MaybeNone:
     return None if source is None else view(as_pages(source).unsqueeze(2))
 
 

@@ -1,12 +1,12 @@
 """Each worker's stretch of a sparse call, which it finds by itself. `problem.sparse_tiling` gives the rule."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from rapt.kernels.common import sparse_tiling
-from rapt.kernels.common.arguments import constants, opaque, reveal
+from rapt.kernels.common.arguments import Opaque, Pointer, constants, opaque, reveal
 from rapt.kernels.common.lengths import clamped_span, span
 from rapt.kernels.common.sparse_rows import Lists, page_size
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
@@ -19,12 +19,10 @@ _SPLIT_COST = tl.constexpr(sparse_tiling.SPLIT_COST)
 
 
 class SparseGeometry(NamedTuple):
-    """Compile-time constants."""
-
-    BLOCK_M: Any
-    BLOCK_N: Any
-    PAGE_SIZE: Any
-    PDL: Any
+    BLOCK_M: tl.constexpr
+    BLOCK_N: tl.constexpr
+    PAGE_SIZE: tl.constexpr
+    PDL: tl.constexpr
 
 
 def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometry:
@@ -32,12 +30,10 @@ def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometr
 
 
 class Shares(NamedTuple):
-    """Counts are opaque."""
-
-    workers: Any
-    splits: Any  # 0 if the tensors below are empty
-    slot_tokens: Any
-    partials: Any
+    workers: Opaque
+    splits: Opaque  # 0 if the tensors below are empty
+    slot_tokens: Pointer
+    partials: Partials
 
 
 def shares_record(problem: SparseProblem, tiling: SparseTiling, split: SplitResults) -> Shares:
@@ -48,22 +44,22 @@ def shares_record(problem: SparseProblem, tiling: SparseTiling, split: SplitResu
 class Stretch(NamedTuple):
     """From a block of the first token up to, but not including, a block of the last. Block 0 stands for its end."""
 
-    worker: Any
-    first_token: Any
-    first_block: Any
-    end_token: Any  # one past the last
-    end_block: Any
+    worker: tl.tensor
+    first_token: tl.tensor
+    first_block: tl.tensor
+    end_token: tl.tensor  # one past the last
+    end_block: tl.tensor
 
 
 class Part(NamedTuple):
     """What a worker does of one token. There is at least one block, so that an empty list needs no other path."""
 
-    start: Any  # of the whole list
-    length: Any
-    first_block: Any
-    end_block: Any
-    slot: Any  # NONE if this is the whole token
-    is_cut: Any  # its offsets run past the indices
+    start: tl.tensor  # of the whole list
+    length: tl.tensor
+    first_block: tl.tensor
+    end_block: tl.tensor
+    slot: tl.tensor  # NONE if this is the whole token
+    is_cut: tl.tensor  # its offsets run past the indices
 
 
 @triton.jit

@@ -1,22 +1,22 @@
 """Two numbers for each query row that every backward kernel reads: its LSE and its *delta*."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import opaque, reveal
+from rapt.kernels.common.arguments import Opaque, Pointer, opaque, reveal
 from rapt.problem.spec import Operands, Problem
 
 
 class Stats(NamedTuple):
-    """fp32 [2, heads, tokens of the whole batch]. Counts are opaque."""
+    """fp32 [2, heads, tokens of the whole batch]."""
 
-    data: Any
-    heads: Any
-    tokens: Any
-    stored: Any  # tokens of one batch entry, or 0 where all requests share one
+    data: Pointer
+    heads: Opaque
+    tokens: Opaque
+    stored: Opaque  # tokens of one batch entry, or 0 where all requests share one
 
 
 def stats_record(problem: Problem, operands: Operands, stats: Tensor) -> Stats:

@@ -1,12 +1,12 @@
 """Work lists: how a persistent worker finds its next job, in a planned list or in a computed one."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from rapt.kernels.common import tiling
-from rapt.kernels.common.arguments import Reach, opaque, reveal
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, opaque, reveal
 from rapt.kernels.common.mask import Sequence, tile_blocks
 from rapt.kernels.common.segments import segment_at
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, slots_per_worker, tiles_per_head
@@ -20,14 +20,14 @@ NONE = tl.constexpr(-1)
 class Item(NamedTuple):
     """A stored piece of work: some blocks of one tile. Worker w's list starts at item w and follows the links."""
 
-    request: Any
-    head: Any  # KV head
-    tile: Any
-    first_block: Any
-    end_block: Any
-    slot: Any  # where its partial result goes, if the tile is split
-    sequence: Any
-    link: Any
+    request: tl.tensor
+    head: tl.tensor  # KV head
+    tile: tl.tensor
+    first_block: tl.tensor
+    end_block: tl.tensor
+    slot: tl.tensor  # where its partial result goes, if the tile is split
+    sequence: Sequence
+    link: tl.tensor
 
 
 END_BLOCK_WORD = tl.constexpr(4)
@@ -64,10 +64,10 @@ class Partials(NamedTuple):
     tile a slot for each segment after it; otherwise the stride is 1.
     """
 
-    out: Any
-    lse: Any
-    rows: Any  # opaque
-    stride: Any  # opaque
+    out: Pointer
+    lse: Pointer
+    rows: Opaque
+    stride: Opaque
 
 
 @triton.jit
@@ -83,21 +83,21 @@ def partial_rows(partials: Partials, slot: tl.tensor, row: tl.tensor) -> tl.tens
 class DenseList(NamedTuple):
     """A computed list, opaque. A *head* here is a (request, KV head) pair."""
 
-    kv_heads: Any
-    heads: Any
-    tiles: Any  # of one head
-    paired_heads: Any
-    section: Any
-    q_len: Any
-    kv_len: Any
+    kv_heads: Opaque
+    heads: Opaque
+    tiles: Opaque  # of one head
+    paired_heads: Opaque
+    section: Opaque
+    q_len: Opaque
+    kv_len: Opaque
 
 
 class Work(NamedTuple):
     """Either `items` and `partials`, or `dense`."""
 
-    items: Any
-    partials: Any
-    dense: Any
+    items: Pointer | None
+    partials: Partials | MaybeNone
+    dense: DenseList | None
 
 
 def planned_work(problem: Problem, lists: WorkLists) -> Work:
@@ -112,22 +112,22 @@ def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder) -> Work:
 
 
 class Cursor(NamedTuple):
-    index: Any
-    block: Any  # where an invariant call goes on inside the item; 0 at its start
+    index: tl.tensor
+    block: tl.tensor  # where an invariant call goes on inside the item; 0 at its start
 
 
 class WorkTile(NamedTuple):
     """One pass of the main loop. Its result is folded after the one in `source`, if any, and goes to `slot`."""
 
-    request: Any
-    head: Any
-    row: Any
-    first_block: Any
-    end_block: Any
-    sequence: Any
-    source: Any
-    slot: Any
-    next: Any
+    request: tl.tensor
+    head: tl.tensor
+    row: tl.tensor
+    first_block: tl.tensor
+    end_block: tl.tensor
+    sequence: Sequence
+    source: tl.tensor
+    slot: tl.tensor
+    next: Cursor | tl.tensor
 
 
 @triton.jit

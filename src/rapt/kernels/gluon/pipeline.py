@@ -7,7 +7,7 @@ processes, the barrier's state is written over whatever that buffer holds.
 """
 
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -32,13 +32,14 @@ class NamedBarrier(IntEnum):
 
 
 # A kernel can read no global but a constexpr.
-_TMA_EMPTY, _PINGPONG, _STORE_FULL, _INIT = (gl.constexpr(int(own)) for own in NamedBarrier.__members__.values())
+_TMA_EMPTY, _PINGPONG = gl.constexpr(NamedBarrier.TMA_EMPTY.value), gl.constexpr(NamedBarrier.PINGPONG.value)
+_STORE_FULL, _INIT = gl.constexpr(NamedBarrier.STORE_FULL.value), gl.constexpr(NamedBarrier.INIT.value)
 
 
 class Pipeline(NamedTuple):
-    buffers: Any  # [stages, rows, columns]
-    full: Any  # mbarriers; 0 in an outlet
-    empty: Any  # mbarriers; in a ring, the first named barrier; 0 in an inlet
+    buffers: gl.shared_memory_descriptor  # [stages, rows, columns]
+    full: gl.shared_memory_descriptor | gl.tensor  # mbarriers; 0 in an outlet
+    empty: gl.shared_memory_descriptor | gl.tensor  # mbarriers; in a ring, the first named barrier; 0 in an inlet
 
 
 @gluon.jit

@@ -1,12 +1,12 @@
 """Zeroes the rows of dQ, dK and dV that no request owns, which the main kernels leave alone."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, locate, opaque, reveal, view
+from rapt.kernels.common.arguments import Opaque, View, locate, opaque, reveal, view
 from rapt.kernels.common.lengths import Axis, Batch, batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.problem.arithmetic import ceil_div
@@ -19,10 +19,10 @@ _COLUMNS = tl.constexpr(64)
 
 
 class Extent(NamedTuple):
-    """Of the query or the key side. Opaque."""
+    """Of the query or the key side."""
 
-    rows: Any  # of the whole batch; 0 if all are owned
-    heads: Any
+    rows: Opaque  # of the whole batch; 0 if all are owned
+    heads: Opaque
 
 
 @triton.jit

@@ -4,13 +4,13 @@
 LSE of +inf: its weights come out 0, and later kernels know to keep its NaN out. Its delta is only for the sinks.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import View, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import Opaque, Pointer, Table, View, entry, locate, opaque, reveal, table, view
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Operands, Problem
@@ -22,21 +22,19 @@ _MOST_CHUNKS_PER_PROGRAM = 16
 
 
 class Given(NamedTuple):
-    out: Any
-    d_out: Any
-    lse: Any
-    d_lse: Any
-    sinks: Any
-    entries: Any  # opaque
-    rows: Any  # of one batch entry; opaque
+    out: View
+    d_out: View
+    lse: Table
+    d_lse: Table | None
+    sinks: Table | None
+    entries: Opaque
+    rows: Opaque  # of one batch entry
 
 
 class Clearing(NamedTuple):
-    """Counts are opaque."""
-
-    data: Any = None
-    chunks: Any = None
-    rest: Any = None
+    data: Pointer | None = None
+    chunks: Opaque | None = None
+    rest: Opaque | None = None
 
 
 @triton.jit

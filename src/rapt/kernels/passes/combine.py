@@ -3,19 +3,19 @@
 If the lengths are no longer those that were planned, it fills the results with NaN instead.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Geometry, constants, entry, geometry, locate, opaque, reveal
-from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.arguments import Geometry, Opaque, Pointer, constants, entry, geometry, locate, opaque, reveal
+from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.pdl import launch_options, pdl_wait
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, combine_pair, softmax_end
 from rapt.kernels.common.staleness import lengths_changed
-from rapt.kernels.common.tile_scheduler import NONE, Partials, Work, load_item, own_slots, planned_work
+from rapt.kernels.common.tile_scheduler import NONE, Item, Partials, Work, load_item, own_slots, planned_work
 from rapt.kernels.common.tiling import Tiling, WorkLists
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Operands, Problem
@@ -35,32 +35,30 @@ _PADDING_TOKENS = tl.constexpr(64)
 
 
 class Tokens(NamedTuple):
-    """The stored query tokens, and the lengths that share them out. Counts are opaque."""
+    """The stored query tokens, and the lengths that share them out."""
 
-    batch: Any
-    count: Any
-    stored: Any  # in one entry of the results
-    heads: Any
-    any_padding: Any  # None where every token has a request
-    planned_for: Any  # None unless the call is paged
+    batch: Batch
+    total: Opaque
+    stored: Opaque  # in one entry of the results
+    heads: Opaque
+    any_padding: Pointer | None  # None where every token has a request
+    planned_for: Pointer | None  # None unless the call is paged
 
 
 class CombineTraits(NamedTuple):
-    """Compile-time constants."""
-
-    V_DIM: Any
-    COLUMNS: Any
-    WORKERS: Any  # a bound
-    ORDERED_ROWS: Any
-    SUM_PARTS: Any
+    V_DIM: tl.constexpr
+    COLUMNS: tl.constexpr
+    WORKERS: tl.constexpr  # a bound
+    ORDERED_ROWS: tl.constexpr
+    SUM_PARTS: tl.constexpr
 
 
 class Split(NamedTuple):
     """A tile that is split, and the workers that hold its first and its last part."""
 
-    item: Any
-    first: Any
-    last: Any
+    item: Item
+    first: tl.tensor
+    last: tl.tensor
 
 
 @triton.jit
@@ -183,7 +181,7 @@ def _fill_tokens(results: Results, tokens: Tokens, stale: tl.tensor, G: tl.const
     if stale:
         pdl_wait(G)
     out, lse = tl.where(stale, float("nan"), 0.0), tl.where(stale, float("nan"), float("-inf"))
-    count, stored, heads = tl.cast(reveal(tokens.count), tl.int64), reveal(tokens.stored), reveal(tokens.heads)
+    count, stored, heads = tl.cast(reveal(tokens.total), tl.int64), reveal(tokens.stored), reveal(tokens.heads)
     # Tokens are interleaved among the programs, since padding tends to lie together.
     lane, columns = tl.arange(0, _PADDING_TOKENS), tl.arange(0, S.COLUMNS)
     workers = tl.num_programs(0)

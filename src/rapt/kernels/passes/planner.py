@@ -8,7 +8,7 @@ once a worker, so partial results are bounded by the worker count.
 Loads after dealing have a closed form, so each program plans for one worker and none waits for another.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -35,14 +35,14 @@ _MOST_SORTED_STEPS = tl.constexpr(2**31 // work_lists.CHUNK - 1)
 
 
 class Budget(NamedTuple):
-    requests: Any  # 0 if the metadata asks for more tiles than the storage can hold
-    stream_step: Any  # the cost of a stream's step
-    assigned_step: Any  # the cost of a step of what is dealt
-    mean: Any  # each worker's share of the cost
-    slack: Any  # an excess over it, in steps, that costs less than splitting would
-    assignable: Any  # the most steps that a dealt unit may have
-    any_streams: Any
-    mixed: Any  # there are streams and other requests
+    requests: tl.tensor  # 0 if the metadata asks for more tiles than the storage can hold
+    stream_step: tl.tensor  # the cost of a stream's step
+    assigned_step: tl.tensor  # the cost of a step of what is dealt
+    mean: tl.tensor  # each worker's share of the cost
+    slack: tl.tensor  # an excess over it, in steps, that costs less than splitting would
+    assignable: tl.tensor  # the most steps that a dealt unit may have
+    any_streams: tl.tensor
+    mixed: tl.tensor  # there are streams and other requests
 
 
 @triton.jit

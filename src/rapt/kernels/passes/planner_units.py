@@ -5,44 +5,44 @@ are paired, a long with a short, so that its units cost the same too. A unit is 
 tiles, the overhead and then one step a block.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Reach, reveal
-from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.arguments import Opaque, Pointer, Reach, reveal
+from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import OVERLONG, Sequence, tile_blocks
 from rapt.kernels.common.segments import segment_at
 from rapt.kernels.common.tile_scheduler import NONE, Item, own_slots, paired_tile, store_items
 
 
 class Planning(NamedTuple):
-    """The planner's arguments. Counts are opaque."""
+    """The planner's arguments."""
 
-    batch: Any
-    window: Any
-    kv_heads: Any
-    tokens: Any
-    tree_width: Any  # None without a tree mask
-    most_tiles: Any
-    assigned_capacity: Any
-    slot_stride: Any
-    overhead: Any
-    least_stream_cost: Any
-    most_stream_cost: Any
-    items: Any
-    cuts: Any
-    assigned: Any
-    padded: Any
-    planned_for: Any
+    batch: Batch
+    window: Reach
+    kv_heads: Opaque
+    tokens: Opaque
+    tree_width: Opaque | None  # None without a tree mask
+    most_tiles: Opaque
+    assigned_capacity: Opaque
+    slot_stride: Opaque
+    overhead: Opaque
+    least_stream_cost: Opaque
+    most_stream_cost: Opaque
+    items: Pointer
+    cuts: Pointer
+    assigned: Pointer
+    padded: Pointer
+    planned_for: Pointer | None
 
 
 class Requests(NamedTuple):
-    sequence: Any
-    tiles: Any  # of one head
-    units: Any
-    steps: Any  # of one unit; an estimate where the window bends the ramp
+    sequence: Sequence
+    tiles: tl.tensor  # of one head
+    units: tl.tensor
+    steps: tl.tensor  # of one unit; an estimate where the window bends the ramp
 
 
 @triton.jit
@@ -68,7 +68,9 @@ def survey(plan: Planning, request: tl.tensor, G: tl.constexpr) -> Requests:
 
 
 @triton.jit
-def _cut(step: tl.tensor, lead: tl.tensor, last: tl.tensor, first: tl.tensor, end: tl.tensor, G: tl.constexpr) -> Any:
+def _cut(
+    step: tl.tensor, lead: tl.tensor, last: tl.tensor, first: tl.tensor, end: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
     """The block at which a unit's step falls in one of its tiles, whose blocks lie from step `lead` to `last`."""
     block = tl.minimum(tl.maximum(first + step - lead, first), end)
     if G.INVARIANT:

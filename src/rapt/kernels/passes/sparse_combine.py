@@ -1,6 +1,6 @@
 """Merges the tokens that a sparse kernel of either family split, and counts their sinks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,13 +24,11 @@ _REGISTERS = 128  # so that a processor holds its four programs at once
 
 
 class SparseCombineTraits(NamedTuple):
-    """Compile-time constants."""
-
-    HEADS: Any
-    V_DIM: Any
-    COLUMNS: Any
-    WORKERS: Any  # a bound
-    PDL: Any
+    HEADS: tl.constexpr
+    V_DIM: tl.constexpr
+    COLUMNS: tl.constexpr
+    WORKERS: tl.constexpr  # a bound
+    PDL: tl.constexpr
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Blocks of rows of a [batch, tokens, heads, dim] tensor: loading, multiplying and storing them, at any head dim."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,11 +16,11 @@ from rapt.problem.spec import Problem
 class Width(NamedTuple):
     """Compile-time constants of the key dim or of the value dim. Grid axis 1 counts the slices of a `Sweep`."""
 
-    DIM: Any
-    CHUNK: Any
-    REST: Any  # 0 if the first chunk is enough
-    STEP: Any
-    OPERAND: Any
+    DIM: tl.constexpr
+    CHUNK: tl.constexpr
+    REST: tl.constexpr  # 0 if the first chunk is enough
+    STEP: tl.constexpr
+    OPERAND: tl.constexpr
 
 
 def widths(problem: Problem, sweep: Sweep) -> list[Width]:
@@ -31,10 +31,10 @@ def widths(problem: Problem, sweep: Sweep) -> list[Width]:
 class Block(NamedTuple):
     """Rows that are not wanted read as 0."""
 
-    starts: Any
-    stride: Any
-    wanted: Any
-    chunks: Any  # the values in this program's columns; the compiler drops their loads where they are not used
+    starts: tl.tensor
+    stride: tl.tensor
+    wanted: tl.tensor
+    chunks: tl.tuple  # the values in this program's columns; the compiler drops their loads where they are not used
 
 
 @triton.jit

@@ -3,18 +3,19 @@
 A block's keys lie along `KEY_AXIS`, and its rows along the other axis.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Reach, Table, View, entry, table, view
+from rapt.kernels.common.arguments import MaybeNone, Reach, Scalar, Table, View, entry, table, view
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
-from rapt.kernels.common.mask import diagonal, in_tree, in_window
+from rapt.kernels.common.mask import Sequence, diagonal, in_tree, in_window
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.common.params import FwdParams
-from rapt.kernels.common.softmax import LOG2_E, fma, score_unit
+from rapt.kernels.common.results import Rows
+from rapt.kernels.common.softmax import LOG2_E, Unit, fma, score_unit
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Operands, Problem
@@ -25,22 +26,22 @@ LARGEST = tl.constexpr(FP32_MAX)
 class Scoring(NamedTuple):
     """With `unit`, raw products go to the softmax, and of the other fields only `mask` and `dropout` act."""
 
-    unit: Any
-    scale: Any
-    softcap: Any
-    bias: Any
-    mask: Any
-    slopes: Any
-    dropout: Any
+    unit: Unit | None
+    scale: Scalar
+    softcap: Scalar | None
+    bias: View | None
+    mask: View | None
+    slopes: Table | None
+    dropout: Dropout | MaybeNone
 
 
 class Pairs(NamedTuple):
     """The rows and the keys of a block of scores."""
 
-    request: Any
-    sequence: Any
-    rows: Any
-    keys: Any
+    request: tl.tensor
+    sequence: Sequence
+    rows: Rows
+    keys: tl.tensor
 
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:

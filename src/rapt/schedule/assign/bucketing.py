@@ -4,7 +4,7 @@ Where an item goes is known only once every bucket's count is. To save a third l
 and each notes and then writes only its own share of the list.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,26 +28,24 @@ BLOCK = tl.constexpr(256)
 
 
 class BucketingTraits(NamedTuple):
-    """Every field is a `tl.constexpr`."""
-
-    GREEDY: Any
-    BUCKETS: Any  # `num_buckets` rounded up to a power of two
-    LAYERS: Any  # dealt at a time; even, so that each batch of layers starts in the same direction
-    PDL: Any
+    GREEDY: tl.constexpr
+    BUCKETS: tl.constexpr  # `num_buckets` rounded up to a power of two
+    LAYERS: tl.constexpr  # dealt at a time; even, so that each batch of layers starts in the same direction
+    PDL: tl.constexpr
 
 
 class Share(NamedTuple):
     """The items that this program writes, and where it notes each one's place in its bucket << 32 | its bucket."""
 
-    places: Any
-    first: Any
-    end: Any
+    places: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
 
 
 @triton.jit
 def _assign_greedily(
     items: Items, share: Share, count: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr
-) -> Any:
+) -> tl.tensor:
     """Returns each bucket's number of tiles."""
     bucket = tl.arange(0, BUCKETS)
     # Loads are kept relative to the lightest, and so never exceed one tile's cost.
@@ -71,7 +69,9 @@ def _last(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rank(loads: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr, ROWS: tl.constexpr) -> Any:
+def _rank(
+    loads: tl.tensor, keys: tl.tensor, num_buckets: tl.tensor, BUCKETS: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
     """Each bucket's place in order of load, the lowest first on a tie. `keys` is this program's scratch."""
     bucket = tl.arange(0, BUCKETS)
     key = loads.to(tl.int64) * BUCKETS + bucket

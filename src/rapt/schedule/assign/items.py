@@ -1,8 +1,10 @@
 """The list of items, as the listing kernel hands it to the dealing kernel."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
+
+from rapt.kernels.common.arguments import Pointer
 
 # A weight is cost << COST_SHIFT | tiles. For the greedy rule, whose costs take all 31 bits, it is the cost alone.
 COST_SHIFT = tl.constexpr(2)
@@ -18,9 +20,9 @@ SUMMARY_SIZE = 3
 class Items(NamedTuple):
     """Parallel int32 vectors with an entry for each item, in the order of dealing, and their summary."""
 
-    summary: Any
-    weights: Any
-    requests: Any
-    heads: Any
-    tiles: Any
-    partners: Any  # a pair's second tile, or -1
+    summary: Pointer
+    weights: Pointer
+    requests: Pointer
+    heads: Pointer
+    tiles: Pointer
+    partners: Pointer  # a pair's second tile, or -1

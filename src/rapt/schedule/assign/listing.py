@@ -1,6 +1,6 @@
 """The first kernel: lists the items in the order of dealing. Each request works out where its own go."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,41 +29,39 @@ LANES = tl.constexpr(8)
 
 
 class ListingTraits(NamedTuple):
-    """Every field is a `tl.constexpr`."""
-
-    TILE_SIZE: Any
-    CAUSAL: Any
-    GREEDY: Any
-    Q_IS_OFFSETS: Any
-    KV_IS_OFFSETS: Any
-    PDL: Any
+    TILE_SIZE: tl.constexpr
+    CAUSAL: tl.constexpr
+    GREEDY: tl.constexpr
+    Q_IS_OFFSETS: tl.constexpr
+    KV_IS_OFFSETS: tl.constexpr
+    PDL: tl.constexpr
 
 
 class Batch(NamedTuple):
-    q: Any
-    q_stride: Any
-    kv: Any
-    kv_stride: Any
-    size: Any
-    max_tokens: Any
+    q: tl.tensor
+    q_stride: tl.tensor
+    kv: tl.tensor
+    kv_stride: tl.tensor
+    size: tl.tensor
+    max_tokens: tl.tensor
 
 
 class Request(NamedTuple):
     """One request or a block of them."""
 
-    rows: Any
-    keys: Any
-    tiles: Any
-    spread: Any  # the classic cost of the last tile less that of the first
+    rows: tl.tensor
+    keys: tl.tensor
+    tiles: tl.tensor
+    spread: tl.tensor  # the classic cost of the last tile less that of the first
 
 
 class Groups(NamedTuple):
     """How one head of a request is cut into items: tiles below `singles` go alone, and the rest make the run."""
 
-    singles: Any
-    run_items: Any
-    run_priority: Any
-    is_paired: Any
+    singles: tl.tensor
+    run_items: tl.tensor
+    run_priority: tl.tensor
+    is_paired: tl.tensor
 
 
 @triton.jit

@@ -1,22 +1,25 @@
 """The warpgroups that hold dK and dV: they wait for their keys, run their head dim's sweep and store the results."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from rapt.kernels.common.arguments import Reach
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
 from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128_256, mainloop_d192
-from rapt.kernels.hopper.backward.epilogue import destination_of, epilogue, park, parked
+from rapt.kernels.hopper.backward.epilogue import Outputs, destination_of, epilogue, park, parked
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
+from rapt.kernels.hopper.backward.tile_scheduler import Block
+from rapt.kernels.hopper.common.scoring import Scoring
 
 
 class BwdParams(NamedTuple):
-    block: Any
-    window: Any
-    scoring: Any
-    outputs: Any
+    block: Block
+    window: Reach
+    scoring: Scoring
+    outputs: Outputs
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """Where a program's dK and dV go, and their way there."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,18 +14,18 @@ from rapt.runtime.gluon_compat import thread_barrier
 
 
 class Outputs(NamedTuple):
-    d_k: Any
-    d_v: Any
-    share_rows: Any  # from one share's dK or dV to the next
-    scale: Any
+    d_k: View
+    d_v: View
+    share_rows: gl.tensor  # from one share's dK or dV to the next
+    scale: gl.tensor
 
 
 class Destination(NamedTuple):
-    request: Any
-    kv_head: Any
-    share: Any
-    top_row: Any  # in the tensor
-    first_real_row: Any
+    request: gl.tensor
+    kv_head: gl.tensor
+    share: gl.tensor
+    top_row: gl.tensor  # in the tensor
+    first_real_row: gl.tensor
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ adds each one's share of dQ to fp32 sums in L2; in a fixed order of key blocks, 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -49,18 +49,18 @@ _NARROW = gl.constexpr(64)
 
 
 class BwdTraits(NamedTuple):
-    """Compile-time constants. TMA pads the head dims with zeros to the widths."""
+    """TMA pads the head dims with zeros to the widths."""
 
-    BLOCK_N: Any
-    DIM: Any
-    V_DIM: Any
-    K_WIDTH: Any
-    K_REST: Any
-    V_WIDTH: Any
-    Q_STAGES: Any
-    D_OUT_STAGES: Any
-    D_Q_STAGES: Any
-    WINDOWED: Any
+    BLOCK_N: gl.constexpr
+    DIM: gl.constexpr
+    V_DIM: gl.constexpr
+    K_WIDTH: gl.constexpr
+    K_REST: gl.constexpr
+    V_WIDTH: gl.constexpr
+    Q_STAGES: gl.constexpr
+    D_OUT_STAGES: gl.constexpr
+    D_Q_STAGES: gl.constexpr
+    WINDOWED: gl.constexpr
 
 
 @gluon.jit(do_not_specialize=["share_rows"])

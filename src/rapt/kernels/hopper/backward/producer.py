@@ -1,12 +1,12 @@
 """The warps that move the backward kernel's data: tiles in, row statistics in, and query gradients out."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.arguments import Opaque, Pointer, reveal
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import (
@@ -29,19 +29,19 @@ from rapt.runtime.gluon_compat import thread_barrier, tma_add
 class BwdPipelines(NamedTuple):
     """`k`, `q` and `d_q` are tuples, as from `widened`."""
 
-    k: Any
-    v: Any
-    q: Any
-    d_out: Any
-    stats: Any  # a tile's base-2 LSEs and its deltas, both negated
-    d_q: Any
+    k: tuple[Pipeline, ...]
+    v: Pipeline
+    q: tuple[Pipeline, ...]
+    d_out: Pipeline
+    stats: Pipeline  # a tile's base-2 LSEs and its deltas, both negated
+    d_q: tuple[Pipeline, ...]
 
 
 class Semaphores(NamedTuple):
     """`counters`, None unless the order is fixed, holds for each head and query tile the key blocks added so far."""
 
-    counters: Any
-    places: Any  # query tiles of one head; opaque
+    counters: Pointer | None
+    places: Opaque  # query tiles of one head
 
 
 @gluon.jit

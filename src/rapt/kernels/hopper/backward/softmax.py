@@ -22,10 +22,10 @@ from rapt.kernels.hopper.common.scoring import Scoring, cap
 class Sight(NamedTuple):
     """Which tokens see a block's keys."""
 
-    window: Any
-    top_key: Any
-    inner_first: Any  # of the tokens that see them all
-    inner_end: Any
+    window: Reach
+    top_key: gl.tensor
+    inner_first: gl.tensor  # of the tokens that see them all
+    inner_end: gl.tensor
 
 
 @gluon.jit

@@ -1,12 +1,12 @@
 """What one program of the backward kernel does: a block of keys against every query tile in its window."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import reveal
-from rapt.kernels.common.lengths import load_sequences
+from rapt.kernels.common.arguments import Opaque, Reach, reveal
+from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
 from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS
@@ -15,38 +15,38 @@ BLOCK_M = gl.constexpr(BACKWARD_TOKENS)
 
 
 class Grid(NamedTuple):
-    """Counts are opaque. A *lane* is a KV head, or one share of its group; without offsets, of one request."""
+    """A *lane* is a KV head, or one share of its group; without offsets, of one request."""
 
-    batch: Any
-    window: Any
-    lanes: Any  # of all requests
-    request_lanes: Any
-    places: Any  # key blocks of one lane
-    closing: Any  # the last lanes, which go out together, first blocks first
-    shares: Any  # of one group
-    group: Any
+    batch: Batch
+    window: Reach
+    lanes: Opaque  # of all requests
+    request_lanes: Opaque
+    places: Opaque  # key blocks of one lane
+    closing: Opaque  # the last lanes, which go out together, first blocks first
+    shares: Opaque  # of one group
+    group: Opaque
 
 
 class Block(NamedTuple):
-    request: Any
-    kv_head: Any
-    share: Any
-    first_head: Any
-    heads: Any
-    key: Any
-    sequence: Any  # without the last tokens, if they see no key
-    first_token: Any  # that sees any key
-    first_place: Any  # of the request's query tiles
-    end_tile: Any
-    steps: Any
-    previous_end_tile: Any  # of the block before this one, which visits every earlier tile that this one does
+    request: gl.tensor
+    kv_head: gl.tensor
+    share: gl.tensor
+    first_head: gl.tensor
+    heads: gl.tensor
+    key: gl.tensor
+    sequence: Sequence  # without the last tokens, if they see no key
+    first_token: gl.tensor  # that sees any key
+    first_place: gl.tensor  # of the request's query tiles
+    end_tile: gl.tensor
+    steps: gl.tensor
+    previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
 
 
 class Place(NamedTuple):
     """Of a step's query tile."""
 
-    token: Any
-    head: Any
+    token: gl.tensor
+    head: gl.tensor
 
 
 @gluon.jit

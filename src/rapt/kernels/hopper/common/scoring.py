@@ -1,20 +1,21 @@
 """How the Hopper kernels turn a product of query and key into a base-2 exponent."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from rapt.kernels.common.arguments import MaybeNone, Scalar
 from rapt.kernels.common.dropout import Dropout, dropout_record
-from rapt.kernels.common.softmax import score_unit
+from rapt.kernels.common.softmax import Unit, score_unit
 from rapt.problem.spec import Operands, Problem
 
 
 class Scoring(NamedTuple):
-    unit: Any  # of what `cap` returns; None with a bias
-    factor: Any  # with a bias: turns what `cap` returns into a natural logit
-    tanh_scale: Any  # scale / softcap, or None
-    dropout: Any
+    unit: Unit | MaybeNone  # of what `cap` returns; None with a bias
+    factor: Scalar | None  # with a bias: turns what `cap` returns into a natural logit
+    tanh_scale: Scalar | None  # scale / softcap, or None
+    dropout: Dropout | MaybeNone
 
 
 def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None = None) -> Scoring:

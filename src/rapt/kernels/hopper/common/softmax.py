@@ -10,7 +10,7 @@ with no look at their own, which leaves little in a step but its exponentials. T
   by the total with it. The LSE stays exact. A weight at the peak needs none of this, as it rounds to itself.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,6 +18,7 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
+from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.gluon.packed_pairs import as_floats, paired
 from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
 from rapt.kernels.hopper.common.scoring import Scoring
@@ -26,16 +27,16 @@ from rapt.kernels.hopper.common.scoring import Scoring
 class Place(NamedTuple):
     """Of a block of scores, for dropout."""
 
-    work_tile: Any
-    block: Any
-    first_row: Any  # in the tile
+    work_tile: WorkTile
+    block: gl.tensor
+    first_row: gl.tensor  # in the tile
 
 
 class RowSum(NamedTuple):
     """[rows, 4]: a sum for each of the threads that share a row's columns."""
 
-    exact: Any
-    rounding: Any  # what rounding added to the weights of blocks that saturate
+    exact: gl.tensor
+    rounding: gl.tensor  # what rounding added to the weights of blocks that saturate
 
 
 _BY_THREAD = gl.constexpr(

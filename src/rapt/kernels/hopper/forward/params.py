@@ -1,31 +1,33 @@
 """The forward kernel's compile-time constants, and its record of rings."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from rapt.kernels.gluon.pipeline import Pipeline
 
 
 class FwdTraits(NamedTuple):
     """Head dims are padded with zeros to the widths. Grid axis 1 counts the slices of V_WIDTH columns in V_DIM."""
 
-    DIM: Any
-    V_DIM: Any
-    K_WIDTH: Any
-    K_REST: Any  # more columns of queries and keys, or 0
-    V_WIDTH: Any
-    PAGE_SIZE: Any
-    SHARING: Any  # the tiles' heads that read one KV head: 1, unless the groups were taken apart
-    Q_STAGES: Any
-    K_STAGES: Any
-    V_STAGES: Any
-    BIAS_STAGES: Any
+    DIM: gl.constexpr
+    V_DIM: gl.constexpr
+    K_WIDTH: gl.constexpr
+    K_REST: gl.constexpr  # more columns of queries and keys, or 0
+    V_WIDTH: gl.constexpr
+    PAGE_SIZE: gl.constexpr
+    SHARING: gl.constexpr  # the tiles' heads that read one KV head: 1, unless the groups were taken apart
+    Q_STAGES: gl.constexpr
+    K_STAGES: gl.constexpr
+    V_STAGES: gl.constexpr
+    BIAS_STAGES: gl.constexpr
 
 
 class KvPipelines(NamedTuple):
-    k: Any  # a ring, `widened`
-    v: Any
-    bias: Any  # each consumer's block beside the other's; or None
+    k: tuple[Pipeline, ...]  # a ring, `widened`
+    v: Pipeline
+    bias: Pipeline | None  # each consumer's block beside the other's; or None
 
 
 @gluon.jit

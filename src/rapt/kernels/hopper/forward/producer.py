@@ -1,6 +1,6 @@
 """The warp that feeds the forward kernel its blocks of K and V by TMA, last block first."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -34,9 +34,9 @@ _STAGED_PAGES = gl.constexpr(128)
 
 
 class _Block(NamedTuple):
-    outer: Any  # the batch entry; if paged, where the pages of its boxes start in the windows
-    head: Any
-    row: Any
+    outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in the windows
+    head: gl.tensor
+    row: gl.tensor
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ A program is one warpgroup with one tile of 64 rows, and asks for its own blocks
 helper warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -61,22 +61,22 @@ from rapt.runtime.launch import launch_kernel
 
 
 class WholeKTraits(NamedTuple):
-    """Compile-time constants. Both head dims are padded with zeros to WIDTH."""
+    """Both head dims are padded with zeros to WIDTH."""
 
-    DIM: Any
-    V_DIM: Any
-    WIDTH: Any
-    LOOKAHEAD: Any  # blocks of keys that are on their way while one is multiplied
-    HAS_LENGTHS: Any  # on the device
-    CROWDED: Any  # tiles wait for room on an SM
+    DIM: gl.constexpr
+    V_DIM: gl.constexpr
+    WIDTH: gl.constexpr
+    LOOKAHEAD: gl.constexpr  # blocks of keys that are on their way while one is multiplied
+    HAS_LENGTHS: gl.constexpr  # on the device
+    CROWDED: gl.constexpr  # tiles wait for room on an SM
 
 
 class Stream(NamedTuple):
     """Step s of the loop takes block `end_block - 1 - s`."""
 
-    k: Any
-    v: Any
-    steps: Any
+    k: Pipeline
+    v: Pipeline
+    steps: gl.tensor
 
 
 @gluon.jit

@@ -6,13 +6,13 @@ second kernel adds up.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Geometry, entry, opaque, reveal, table
+from rapt.kernels.common.arguments import Geometry, Opaque, Pointer, Table, entry, opaque, reveal, table
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import narrow
@@ -30,20 +30,18 @@ _SUM_PARTS = tl.constexpr(16)
 
 
 class Target(NamedTuple):
-    """Counts are opaque."""
-
-    gradient: Any
-    shape: Any
-    partials: Any  # fp32 [parts, *shape]; not used if there is one part
-    parts: Any
+    gradient: Table
+    shape: tuple[Opaque, ...]
+    partials: Pointer  # fp32 [parts, *shape]; not used if there is one part
+    parts: Opaque
 
 
 class Blocks(NamedTuple):
-    """Opaque. See `bias_blocks`."""
+    """See `bias_blocks`."""
 
-    apart: Any
-    summed: Any
-    group: Any
+    apart: tuple[Opaque, ...]
+    summed: tuple[Opaque, ...]
+    group: Opaque
 
 
 @triton.jit

@@ -6,28 +6,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Geometry, constants, locate, reveal, view, window_reach
-from rapt.kernels.common.lengths import batch_record
+from rapt.kernels.common.arguments import Geometry, Reach, View, constants, locate, reveal, view, window_reach
+from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.kernels.common.tiling import Sweep
-from rapt.kernels.portable.blocks import load_block, row_products, widths
-from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, scoring_record, survivors
+from rapt.kernels.portable.blocks import Block, load_block, row_products, widths
+from rapt.kernels.portable.scores import Pairs, Scoring, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 
 
 class Inputs(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    d_out: Any
-    stats: Any
-    batch: Any
-    window: Any
-    scoring: Any
+    q: View
+    k: View
+    v: View
+    d_out: View
+    stats: Stats
+    batch: Batch
+    window: Reach
+    scoring: Scoring
 
 
 def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, group: int) -> dict[str, Any]:
@@ -56,17 +56,17 @@ def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: 
 class Queries(NamedTuple):
     """Rows that are not real have an LSE of +inf, and so no weight."""
 
-    rows: Any
-    q: Any
-    d_out: Any
-    lse: Any
-    delta: Any
+    rows: Rows
+    q: Block
+    d_out: Block
+    lse: tl.tensor
+    delta: tl.tensor
 
 
 class Keys(NamedTuple):
-    keys: Any
-    k: Any
-    v: Any
+    keys: tl.tensor
+    k: Block
+    v: Block
 
 
 @triton.jit
@@ -111,9 +111,9 @@ def load_keys(
 
 
 class Derivatives(NamedTuple):
-    p: Any  # after dropout, less its gain
-    logits: Any  # the gradient of the logits, which is the bias's
-    products: Any  # the gradient of q . k, less the scale
+    p: tl.tensor  # after dropout, less its gain
+    logits: tl.tensor  # the gradient of the logits, which is the bias's
+    products: tl.tensor  # the gradient of q . k, less the scale
 
 
 @triton.jit

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from rapt.kernels.common.arguments import (
     Geometry,
+    Opaque,
+    Scalar,
+    Table,
     View,
     constants,
     entry,
@@ -43,33 +46,33 @@ from rapt.runtime.launch import launch_kernel
 
 
 class PortableFwdTraits(NamedTuple):
-    """Compile-time constants. A head dim is covered by one or two power-of-two chunks: 576 is 512 and 64."""
+    """A head dim is covered by one or two power-of-two chunks: 576 is 512 and 64."""
 
-    DIM: Any
-    V_DIM: Any
-    K_CHUNK: Any
-    K_REST: Any  # 0 if the first chunk is enough
-    V_CHUNK: Any
-    V_REST: Any
-    V_IS_K: Any  # V is K's first chunk, and is not loaded again
-    PAGE_SIZE: Any
-    OPERAND: Any  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
-    ONE_LOOP: Any  # mask every block, so that short lists of blocks fill one software pipeline only
-    HOLD_OFFSETS: Any  # a block's row offsets are the same in every block, and are multiplied out once
+    DIM: tl.constexpr
+    V_DIM: tl.constexpr
+    K_CHUNK: tl.constexpr
+    K_REST: tl.constexpr  # 0 if the first chunk is enough
+    V_CHUNK: tl.constexpr
+    V_REST: tl.constexpr
+    V_IS_K: tl.constexpr  # V is K's first chunk, and is not loaded again
+    PAGE_SIZE: tl.constexpr
+    OPERAND: tl.constexpr  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
+    ONE_LOOP: tl.constexpr  # mask every block, so that short lists of blocks fill one software pipeline only
+    HOLD_OFFSETS: tl.constexpr  # a block's row offsets are the same in every block, and are multiplied out once
 
 
 class Cache(NamedTuple):
-    k: Any
-    v: Any
-    pages: Any  # opaque
-    k_scale: Any
-    v_scale: Any
+    k: View
+    v: View
+    pages: Opaque
+    k_scale: Table | tuple[Scalar] | None
+    v_scale: Table | tuple[Scalar] | None
 
 
 class State(NamedTuple):
-    out: Any  # a tensor for each chunk
-    row_max: Any
-    row_sum: Any
+    out: tl.tuple  # a tensor for each chunk
+    row_max: tl.tensor
+    row_sum: tl.tensor
 
 
 @triton.jit

@@ -5,13 +5,13 @@ in a tile form a *unit*, which loads its keys once. Each program lays the units'
 equal share, so one long request fills the GPU and short ones cost little.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Table, View, constants, entry, opaque, reveal, table
+from rapt.kernels.common.arguments import Opaque, Table, View, constants, entry, opaque, reveal, table
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.indexer import Indexing, ScoresConfig
@@ -19,34 +19,34 @@ from rapt.runtime.launch import launch_kernel
 
 
 class Tokens(NamedTuple):
-    batch_ids: Any  # a Table, like the next
-    visible: Any
-    count: Any  # opaque, like the next two
-    requests: Any
-    reach: Any
+    batch_ids: Table
+    visible: Table
+    total: Opaque
+    requests: Opaque
+    reach: Opaque
 
 
 class Keys(NamedTuple):
     pool: View
-    block_tables: Any  # a Table
-    blocks: Any  # opaque
+    block_tables: Table
+    blocks: Opaque
 
 
 class IndexerTraits(NamedTuple):
-    HEADS: Any
-    DIM: Any
-    CAPACITY: Any
-    PADDED_HEADS: Any
-    PADDED_DIM: Any
-    TOKENS: Any
-    BLOCK_N: Any
-    SPAN: Any  # the tokens whose work is shared out together
+    HEADS: tl.constexpr
+    DIM: tl.constexpr
+    CAPACITY: tl.constexpr
+    PADDED_HEADS: tl.constexpr
+    PADDED_DIM: tl.constexpr
+    TOKENS: tl.constexpr
+    BLOCK_N: tl.constexpr
+    SPAN: tl.constexpr  # the tokens whose work is shared out together
 
 
 @triton.jit
 def _describe(tokens: Tokens, token: tl.tensor) -> tl.tuple:
     """Each token's request and length, which are -1 and 0 for padding."""
-    real = token < reveal(tokens.count)
+    real = token < reveal(tokens.total)
     request = tl.load(entry(tokens.batch_ids, (token,)), real, -1)
     visible = tl.load(entry(tokens.visible, (token,)), real, 0)
     owned = (request >= 0) & (request < reveal(tokens.requests))
@@ -110,7 +110,7 @@ def _score(
 
     pair = tl.arange(0, S.TOKENS * S.PADDED_HEADS)
     pairs_token, head = (tile + pair // S.PADDED_HEADS).to(tl.int64), (pair % S.PADDED_HEADS).to(tl.int64)
-    real = (pairs_token < reveal(tokens.count)) & (head < S.HEADS)
+    real = (pairs_token < reveal(tokens.total)) & (head < S.HEADS)
     column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
     heads = q.data + pairs_token * q.strides[0] + head * q.strides[1]
     queries = tl.load(heads[:, None] + column * q.strides[2], real[:, None] & (column < S.DIM), 0.0)
@@ -143,7 +143,7 @@ def scores_kernel(
     token = first_token + tl.arange(0, S.SPAN)
     request, length = _describe(tokens, token)
     if out_lengths is not None:
-        tl.store(out_lengths + token, length, (token < reveal(tokens.count)) & (worker == 0))
+        tl.store(out_lengths + token, length, (token < reveal(tokens.total)) & (worker == 0))
 
     blocks = _unit_blocks(tokens, token, request, length, S).to(tl.int64)
     ends = tl.cumsum(blocks, 0)

@@ -5,12 +5,12 @@ that goes to each row, and the second adds in fixed point below it: neither a ma
 order.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import Table, View, entry, locate, opaque, reveal, table, view
 from rapt.kernels.common.lengths import span
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
@@ -32,9 +32,9 @@ _DELTA_COLUMNS = tl.constexpr(64)
 
 
 class Derivatives(NamedTuple):
-    out: Any
-    lse: Any
-    q: Any
+    out: View
+    lse: Table | None
+    q: View
 
 
 @triton.jit

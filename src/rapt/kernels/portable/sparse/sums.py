@@ -1,12 +1,12 @@
 """The sums of the listed rows' gradients: in fp32, or in fixed point with a scale for each row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import opaque, reveal
+from rapt.kernels.common.arguments import Opaque, Pointer, opaque, reveal
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.tiling import Sweep
@@ -20,9 +20,9 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
 class Sums(NamedTuple):
-    data: Any
-    bounds: Any  # None for sums in fp32
-    bits: Any  # opaque: of one term's magnitude, so few that the sum of all terms fits int64
+    data: Pointer
+    bounds: Pointer | None  # None for sums in fp32
+    bits: Opaque  # of one term's magnitude, so few that the sum of all terms fits int64
 
 
 def sums_record(problem: SparseProblem, sweep: Sweep, scratch: SparseSums) -> Sums:

@@ -8,13 +8,13 @@ level's candidates. Picks stay in ascending order throughout.
 A value *exceeds* a threshold unless it is at most that, so NaN exceeds all. A *rank* is a float's place among floats.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Table, constants, entry, table
+from rapt.kernels.common.arguments import Pointer, Table, constants, entry, table
 from rapt.problem.indexer import TopK, TopKConfig, TopKScratch
 from rapt.runtime.launch import launch_kernel
 
@@ -27,24 +27,24 @@ PAST_ANY_ROW = tl.constexpr(1 << 30)
 class Level(NamedTuple):
     """Rows of fp32. Triton specialises on these numbers, which lets it vectorise loads."""
 
-    data: Any
-    row_stride: Any
-    column_stride: Any
-    columns: Any
+    data: Pointer
+    row_stride: int
+    column_stride: int
+    columns: int
 
 
 class Picks(NamedTuple):
-    data: Any
-    stride: Any
-    k: Any
-    words: Any
+    data: tl.tensor
+    stride: tl.tensor
+    k: tl.tensor
+    words: tl.tensor
 
 
 class TopKTraits(NamedTuple):
-    TILE: Any
-    GROUP: Any
-    GROUP_BITS: Any
-    THREADS: Any
+    TILE: tl.constexpr
+    GROUP: tl.constexpr
+    GROUP_BITS: tl.constexpr
+    THREADS: tl.constexpr
 
 
 @triton.jit

@@ -1,11 +1,11 @@
 """The shared memory through which the warpgroups pass a block on."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import VECTOR, beside, init_barriers, make_pipeline, pipeline_of, widened
+from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, beside, init_barriers, make_pipeline, pipeline_of, widened
 from rapt.kernels.hopper.mla.common import config
 
 BLOCK_M = gl.constexpr(config.RELAY_ROWS)
@@ -18,11 +18,11 @@ _COPYING_THREADS = gl.constexpr(128)
 class MlaPipelines(NamedTuple):
     """Queries and keys have a channel for the value's columns and, at dim 576, a second for the rest."""
 
-    queries: Any
-    keys: Any
-    p: Any
-    row_scales: Any  # beside the weights
-    factors: Any  # one a job, which turn sums into results
+    queries: tuple[Pipeline, ...]
+    keys: tuple[Pipeline, ...]
+    p: Pipeline
+    row_scales: Pipeline  # beside the weights
+    factors: Pipeline  # one a job, which turn sums into results
 
 
 @gluon.jit

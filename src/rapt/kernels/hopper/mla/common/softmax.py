@@ -1,14 +1,15 @@
 """The steps of the warpgroup that turns queries and keys into softmax weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from rapt.kernels.common.results import conclude, store_partial_lse
+from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.results import Results, Rows, conclude, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_step
-from rapt.kernels.common.tile_scheduler import NONE
+from rapt.kernels.common.tile_scheduler import NONE, Partials
 from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import pinned
 from rapt.kernels.hopper.common.accumulator import SLACK, accumulator_layout
@@ -23,12 +24,12 @@ SCORED_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 class Destination(NamedTuple):
     """Where a job's rows go: to a slot of the partial results, or with none to the caller."""
 
-    results: Any
-    request: Any
-    sequence: Any
-    rows: Any
-    partials: Any
-    slot: Any
+    results: Results
+    request: gl.tensor
+    sequence: Sequence
+    rows: Rows
+    partials: Partials
+    slot: gl.tensor
 
 
 @gluon.jit
