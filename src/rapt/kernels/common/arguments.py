@@ -75,7 +75,7 @@ def entry(tensor: Table, index: tl.tuple) -> tl.tensor:
 
 
 class Reach(NamedTuple):
-    """A window for kernels, opaque. `anchor` is 1 where the window is aligned bottom right, and 0 for top left."""
+    """A window's bounds. `anchor` is 1 where the window is aligned bottom right, and 0 for top left."""
 
     left: Opaque
     right: Opaque
@@ -88,7 +88,7 @@ def window_reach(problem: Problem) -> Reach:
 
 
 class Geometry(NamedTuple):
-    """The compile-time constants of every kernel that reads or writes a work list."""
+    """The tile's compile-time constants: BLOCK_M query rows by BLOCK_N keys. GQA packs GROUP heads into the rows."""
 
     BLOCK_M: tl.constexpr
     BLOCK_N: tl.constexpr

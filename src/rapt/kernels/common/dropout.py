@@ -58,5 +58,5 @@ def column_codes(dropout: Dropout, request: tl.tensor, key: tl.tensor) -> tl.ten
 
 @triton.jit
 def kept(dropout: Dropout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """From codes that broadcast against each other."""
+    """Keep mask, from row and column codes that broadcast against each other."""
     return _mix(rows + columns) >= reveal(dropout.threshold).to(tl.uint32) << 2

@@ -38,7 +38,7 @@ def end_key(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
 
 @triton.jit
 def first_token(key: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
-    """With `end_token`, the tokens that see a key. The range may be empty or reversed."""
+    """First of the tokens that see a key. The range up to `end_token` may be empty or reversed."""
     return tl.maximum(key - diagonal(0, sequence, window) - reveal(window.right), 0)
 
 
@@ -50,7 +50,7 @@ def end_token(key: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
 
 @triton.jit
 def without_keyless_tail(sequence: Sequence, window: Reach) -> Sequence:
-    """Only a window aligned top left can leave the last tokens without keys, so dropping them moves no diagonal."""
+    """The sequence less its last tokens that see no key. Only top-left windows have those, so no diagonal moves."""
     q_len = end_token(sequence.kv_len - 1, sequence, window)
     return Sequence(sequence.q_start, q_len, sequence.kv_start, sequence.kv_len)
 

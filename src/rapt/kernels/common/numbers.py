@@ -8,7 +8,7 @@ INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Exact. Bytes are read as FP8 e4m3, for targets that have no such type."""
+    """Exact upcast. Bytes are read as FP8 e4m3, for targets that have no such type."""
     if values.dtype == tl.uint8:
         bits = values.to(tl.uint16)
         # Moved into fp16's fields, the value is 2**8 too small, subnormals included.
@@ -19,7 +19,7 @@ def widen(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """From fp32, to the nearest value. The interpreter would truncate to bf16."""
+    """Downcast from fp32, to the nearest value. The interpreter would truncate to bf16."""
     if INTERPRETING and DTYPE == tl.bfloat16:
         bits = values.to(tl.uint32, bitcast=True)
         rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16)

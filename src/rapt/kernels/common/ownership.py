@@ -9,7 +9,7 @@ from rapt.kernels.common.lengths import Axis, Batch, span
 
 @triton.jit
 def owned(batch: Batch, axis: Axis, row: tl.tensor) -> tl.tensor:
-    """Rows are numbered through the whole batch."""
+    """Whether each row, numbered through the whole batch, belongs to a request."""
     requests = reveal(batch.requests)
     if axis.offsets is None:
         stored = reveal(axis.longest)

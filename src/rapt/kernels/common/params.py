@@ -1,4 +1,4 @@
-"""The arguments that every forward kernel takes, in one record."""
+"""The arguments that every forward kernel takes. Kernels name them `args`: Triton's binder takes `params`."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: a chained kernel may start while the one before it still runs."""
+"""Programmatic dependent launch (PDL), from sm90 on: a kernel may start while the one before it still runs."""
 
 import triton
 import triton.language as tl
@@ -17,7 +17,7 @@ def pdl_launch_dependents(G: tl.constexpr) -> None:
 
 
 def launch_options(pdl: bool, registers: int | None = None) -> dict[str, bool | int]:
-    """Options for every kernel of a chain. Only NVIDIA's back end knows the optional ones."""
+    """Launch options, with multiply-add fusion off. Only NVIDIA's back end knows the optional ones."""
     options: dict[str, bool | int] = {"enable_fp_fusion": False}
     if pdl:
         options["launch_pdl"] = True

@@ -1,11 +1,11 @@
-"""How many places the tiles of a ragged batch may take. `kernels.common.tiles` is the device's side."""
+"""How many places the tiles of a ragged batch may take. `tiles.py` is the device's side."""
 
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Addressing, Problem
 
 
 def place_count(requests: int, stored_rows: int, has_offsets: bool, tile_rows: int) -> int:
-    """A bound for any lengths. `stored_rows` counts all requests' rows with offsets, and one request's without."""
+    """Upper bound on the places. `stored_rows` counts all requests' rows with offsets, and one request's without."""
     if has_offsets:
         return stored_rows // tile_rows + requests if requests and stored_rows else 0
     return requests * ceil_div(stored_rows, tile_rows)

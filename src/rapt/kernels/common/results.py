@@ -1,4 +1,4 @@
-"""Where a tile's result goes: folded with an earlier part, into a partial slot, or out to the caller."""
+"""The forward epilogue: a tile's result is combined with an earlier part, goes to a split-KV slot, or is stored."""
 
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ def combine_after(
     lse: tl.tensor,
     V_DIM: tl.constexpr,
 ) -> tl.tuple:
-    """The result in a slot, with this one folded in after it."""
+    """The result in a slot, combined with this later one."""
     earlier, earlier_lse = load_partial(partials, slot, rows, columns, V_DIM)
     return combine_pair(earlier, earlier_lse, out, lse)
 

@@ -1,4 +1,8 @@
-"""The fixed key segments of an invariant call, in blocks. `problem.tiling.segment_count` is the host's side."""
+"""The fixed key segments of an invariant call, in blocks. `tiling.segment_count` is the host's side.
+
+Such a call splits KV only between segments. Each is computed from a fresh state, and they are combined in order: by the
+attention kernel if one worker has the tile, and by the combine kernel if not. Both give the same bits.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Online softmax, and the folding of results over disjoint keys.
+"""Online softmax, and the combining of results over disjoint keys.
 
 Kernels compile with multiply-add fusion off and name each fused operation, so that the same formula gives the same
 bits in every kernel.
@@ -48,13 +48,12 @@ def softmax_step(
     SLACK: tl.constexpr = 0,
     HEADROOM: tl.constexpr = 0,
 ) -> tl.tuple:
-    """From a block's scores and their row maxima: its weights' base-2 exponents, the factor that brings earlier sums
-    to their scale, and the new peak.
+    """Online softmax of [rows, keys] scores: P's base-2 exponents, `row_scale` for earlier sums, and the new `row_max`.
 
-    With a unit, scores are raw, the peak is a base-2 exponent and a weight costs one multiply-add. That leaves the
+    With a unit, scores are raw, `row_max` is a base-2 exponent and a weight costs one multiply-add. That leaves the
     product's rounding error in the exponent, which for huge scores would overflow; those rows use a power of two for
-    a unit, which is exact, and are one-hot either way. The peak may lag by SLACK, so that the factor is mostly 1.
-    Without a unit, scores and peak are natural logits. A score at the peak weighs 2**-HEADROOM.
+    a unit, which is exact, and are one-hot either way. `row_max` may lag by SLACK, so that `row_scale` is mostly 1.
+    Without a unit, scores and `row_max` are natural logits. A score at `row_max` weighs 2**-HEADROOM.
     """
     if unit is None:
         new_row_max = tl.maximum(row_max, block_max)
@@ -93,7 +92,7 @@ def softmax_end(row_max: tl.tensor, row_sum: tl.tensor, unit: Unit | None) -> tl
 
 @triton.jit
 def combine_weights(lse: tl.tensor, other: tl.tensor) -> tl.tuple:
-    """The shares of two results over disjoint keys, and their joint LSE. Folding an empty result changes no bit."""
+    """The shares of two results over disjoint keys, and their joint LSE. An empty result changes no bit."""
     row_max = tl.maximum(tl.maximum(lse, other), NO_KEY_YET)
     weight, other_weight = tl.exp2((lse - row_max) * LOG2_E), tl.exp2((other - row_max) * LOG2_E)
     normaliser, joint = softmax_end(row_max, weight + other_weight, None)

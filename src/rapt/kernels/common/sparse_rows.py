@@ -28,7 +28,7 @@ class Alignment(NamedTuple):
 
 class Pool(NamedTuple):
     kv: View  # [pages, page size, 1, dim]
-    extra: View | None  # likewise with pages of one row, or None
+    extra: View | None  # [rows, 1, 1, dim]
     kv_rows: Opaque
     rows: Opaque  # of both
     known: Alignment
@@ -65,14 +65,14 @@ def page_size(inputs: SparseInputs) -> int:
 
 @triton.jit
 def head_rows(args: SparseParams, token: tl.tensor, head: tl.tensor) -> Rows:
-    """Heads past the last repeat it, and are not real. In a slot for partial results, a row is a head."""
+    """Rows for some heads of a token. Heads past the last repeat it, and are not real."""
     heads = reveal(args.heads)
     return Rows(head, token, tl.minimum(head, heads - 1), head < heads)
 
 
 @triton.jit
 def all_tokens() -> Sequence:
-    """For the helpers that count tokens from the start of a request."""
+    """A sequence that starts at token 0, for the helpers that count tokens from the start of a request."""
     return Sequence(0, 0, 0, 0)
 
 
@@ -88,14 +88,14 @@ def listed(
 
 @triton.jit
 def is_row(pool: Pool, index: tl.tensor) -> tl.tensor:
-    """Without its sign, a negative index is too large."""
+    """Whether each index names a row of the pool. Without its sign, a negative index is too large."""
     UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     return index.to(UNSIGNED) < reveal(pool.rows).to(UNSIGNED)
 
 
 @triton.jit
 def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """Meaningless where `is_row` is not set."""
+    """Pointers to the indexed rows, which are meaningless where `is_row` is not set."""
     row = index.to(tl.uint32)
     # Signed like the strides, so that each product is one instruction.
     starts = locate(pool.kv, (row // PAGE_SIZE).to(tl.int32), (row % PAGE_SIZE).to(tl.int32), 0)

@@ -1,4 +1,4 @@
-"""Each worker's stretch of a sparse call, which it finds by itself. `problem.sparse_tiling` gives the rule."""
+"""The sparse kernels' tile scheduler: each worker finds its own stretch, by the rule in `sparse_tiling.py`."""
 
 from typing import NamedTuple
 
@@ -42,7 +42,7 @@ def shares_record(problem: SparseProblem, tiling: SparseTiling, split: SplitResu
 
 
 class Stretch(NamedTuple):
-    """From a block of the first token up to, but not including, a block of the last. Block 0 stands for its end."""
+    """A worker's blocks, up to but not including `end_block` of the last token. Block 0 stands for its end."""
 
     worker: tl.tensor
     first_token: tl.tensor
@@ -121,7 +121,7 @@ def _cut(
 
 @triton.jit
 def find_stretch(lists: Lists, shares: Shares, worker: tl.tensor, lanes: tl.tensor, G: tl.constexpr) -> Stretch:
-    """Also says, in scratch, which tokens the worker's two slots will hold."""
+    """A worker's stretch. It also notes, in scratch, which tokens the worker's two split-KV slots will hold."""
     workers = reveal(shares.workers)
     origin = _place_on_line(lists, 0)
     share = tl.maximum(tl.cdiv(_place_on_line(lists, reveal(lists.tokens)) - origin, workers), _LEAST_SHARE)

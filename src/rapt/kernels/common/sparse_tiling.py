@@ -13,7 +13,7 @@ from rapt.kernels.common.tiling import Sweep
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseProblem
 
-# In rows: bringing a token's queries and taking away its output; the least work worth a worker; and a merge.
+# In rows: bringing a token's queries and taking away its output; the least work worth a worker; and a combine.
 TOKEN_COST = 128
 LEAST_SHARE = 128
 SPLIT_COST = 256
@@ -24,7 +24,7 @@ class SparseTiling(NamedTuple):
     workers: int  # for each tile of heads
     splits: bool  # whether any token may be split
     chained: bool
-    most_workers: int  # of any call on this GPU, so that the kernel that merges is compiled once
+    most_workers: int  # of any call on this GPU, so that the combine kernel is compiled once
     mergers: int  # that kernel's programs
 
 

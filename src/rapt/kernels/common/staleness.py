@@ -1,7 +1,7 @@
 """Whether a work list was planned for the lengths that its batch has now.
 
 The host cannot see a write by a graph's replay or by a user's kernel, so the planner notes the lengths that it read,
-and the finishing kernel compares.
+and the combine kernel compares.
 """
 
 import triton
@@ -32,7 +32,7 @@ def note_lengths(planned_for: tl.tensor, batch: Batch, lanes: tl.tensor) -> None
 
 @triton.jit
 def lengths_changed(planned_for: tl.tensor, batch: Batch, lanes: tl.tensor) -> tl.tensor:
-    """True in some lane if any did."""
+    """Whether the lengths differ from those that were planned: true in some lane if any does."""
     bits = tl.zeros_like(lanes)
     for first in range(0, reveal(batch.requests) + 1, lanes.shape[0]):
         index = first + lanes

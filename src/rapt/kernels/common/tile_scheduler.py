@@ -1,4 +1,4 @@
-"""Work lists: how a persistent worker finds its next job, in a planned list or in a computed one."""
+"""The tile scheduler: how a persistent worker finds its next work tile, in a planned list or in a computed one."""
 
 from typing import NamedTuple
 
@@ -57,10 +57,10 @@ def store_items(items: tl.tensor, index: tl.tensor, item: Item, wanted: tl.tenso
 
 
 class Partials(NamedTuple):
-    """Results of parts of tiles: fp32 `out` [slots, rows, v_dim] and `lse` [slots, rows].
+    """Split-KV partial results: fp32 `out` [slots, rows, v_dim] and `lse` [slots, rows].
 
     Of W workers, worker w has slot w for the tile that it starts and does not finish. It continues at most one tile,
-    from slot W + w * stride on. An invariant call keeps the running fold of a tile there, and gives the continued
+    from slot W + w * stride on. An invariant call keeps a tile's running result there, and gives the continued
     tile a slot for each segment after it; otherwise the stride is 1.
     """
 
@@ -81,7 +81,7 @@ def partial_rows(partials: Partials, slot: tl.tensor, row: tl.tensor) -> tl.tens
 
 
 class DenseList(NamedTuple):
-    """A computed list, opaque. A *head* here is a (request, KV head) pair."""
+    """A computed work list. A *head* here is a (request, KV head) pair."""
 
     kv_heads: Opaque
     heads: Opaque
@@ -93,7 +93,7 @@ class DenseList(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Either `items` and `partials`, or `dense`."""
+    """A work list: either `items` and `partials`, or `dense`."""
 
     items: Pointer | None
     partials: Partials | MaybeNone
@@ -117,7 +117,7 @@ class Cursor(NamedTuple):
 
 
 class WorkTile(NamedTuple):
-    """One pass of the main loop. Its result is folded after the one in `source`, if any, and goes to `slot`."""
+    """One pass of the mainloop. Its result is combined after the one in `source`, if any, and goes to `slot`."""
 
     request: tl.tensor
     head: tl.tensor
@@ -132,7 +132,7 @@ class WorkTile(NamedTuple):
 
 @triton.jit
 def first_cursor(work: Work) -> Cursor:
-    """Every worker has a first job: the planner gives an idle one an empty tile."""
+    """The cursor of a worker's first work tile. The planner gives an idle worker an empty one."""
     zero = tl.program_id(0) * 0
     return Cursor(zero if work.items is None else tl.program_id(0), zero)
 
@@ -158,7 +158,7 @@ def _planned_tile(work: Work, cursor: Cursor, G: tl.constexpr) -> WorkTile:
         end = tl.minimum(end, segment_end)
         following = Cursor(tl.where(done, item.link, cursor.index), tl.where(done, 0, end))
         running = own_slots(tl.program_id(0), tl.num_programs(0), work.partials.stride)
-        # The fold runs from a tile's first segment on, so a worker that continues a tile cannot fold anything.
+        # Segments combine from a tile's first on, so a worker that continues a tile cannot combine any.
         continued = slot == running
         source = tl.where(continued | (cursor.block == 0), NONE, running)
         slot = tl.where(continued, running + 1 + segment, tl.where(done, slot, running))
@@ -167,7 +167,7 @@ def _planned_tile(work: Work, cursor: Cursor, G: tl.constexpr) -> WorkTile:
 
 @triton.jit
 def _quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Of counts. Unsigned division is the shorter code."""
+    """Quotient of two counts. Unsigned division is the shorter code."""
     return (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
 
 
@@ -189,7 +189,7 @@ def paired_tile(pair: tl.tensor, second: tl.tensor, tiles: tl.tensor, heads: tl.
 
 @triton.jit
 def _dense_tile(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr) -> WorkTile:
-    """Pairs of tiles, then single ones from long to short, dealt to the workers back and forth.
+    """Pairs of tiles, then single ones from long to short, assigned to the workers back and forth.
 
     The pairs keep few heads in L2 at a time; the falling costs at the end level the workers. The cursor counts
     half rounds, and the paired heads have an even number of tiles.

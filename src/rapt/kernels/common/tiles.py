@@ -1,4 +1,4 @@
-"""Numbers a ragged batch's tiles with no prefix table. `problem.places` is the host's side.
+"""Numbers a ragged batch's tiles with no prefix table. `places.py` is the host's side.
 
 With offsets, request r's tiles of T rows take the *places* from `start_r // T + r` on: the spare place that each
 request adds makes room for its last, partial tile. Without offsets, every request has the places of the longest.
@@ -19,7 +19,7 @@ def _most_tiles(axis: Axis, T: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def first_place(axis: Axis, request: tl.tensor, T: tl.constexpr, GROUP: tl.constexpr = 1) -> tl.tensor:
-    """Of a request from 0 up to the batch size."""
+    """First place of a request, whose number runs from 0 up to the batch size."""
     if axis.offsets is None:
         place = request * _most_tiles(axis, T, GROUP)
     else:

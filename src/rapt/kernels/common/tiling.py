@@ -1,7 +1,7 @@
 """How a problem is cut into work, as the planner and the kernels must agree on it. Host arithmetic only.
 
-A request's *rows* are its (token, query head of one group) pairs, token-major, so that a tile of rows reads one KV
-head whatever the group size. Its keys are cut into *blocks* at multiples of `Tiling.keys`.
+GQA is packed: a request's *rows* are its (token, query head of one group) pairs, token-major, so that a tile of rows
+reads one KV head whatever the group size. Its keys are cut into *blocks* at multiples of `Tiling.keys`.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ class Sweep(NamedTuple):
 ITEM_WORDS = 12
 # The rows of a tile of either whole-K pipeline.
 WHOLE_K_ROWS = 64
-# Invariant calls fold keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
+# Invariant calls take keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
 SEGMENT_KEYS = 1024
 OCTAVE_BITS = 3
 SEGMENTS_PER_OCTAVE = 1 << OCTAVE_BITS
@@ -44,14 +44,14 @@ class Tiling(NamedTuple):
     overhead: int = 1
     # The time of a stream's block, in sixteenths of a full tile's: with bandwidth to spare, and with none.
     stream_costs: tuple[int, int] = (16, 16)
-    # Kernels are chained by programmatic dependent launch.
+    # Kernels use programmatic dependent launch (PDL).
     chained: bool = False
     # A limit for the planner's threads, where an NVIDIA SM must hold two of its programs.
     planner_registers: int | None = None
 
 
 class DenseOrder(NamedTuple):
-    """The work list of equal requests, which is computed and needs no planner. See `kernels.common.work`."""
+    """The work list of equal requests, which is computed and needs no planner. See `tile_scheduler.py`."""
 
     workers: int
     paired_heads: int  # leading (request, KV head) pairs whose tiles go out two by two, a long with a short
@@ -59,7 +59,7 @@ class DenseOrder(NamedTuple):
 
 
 class WorkLists(NamedTuple):
-    """The scratch memory of a planned call. `kernels.common.work` describes items and partial results."""
+    """The scratch memory of a planned call. `tile_scheduler.py` describes items and partial results."""
 
     items: Tensor  # [capacity, ITEM_WORDS]
     # [3, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
@@ -86,17 +86,17 @@ def reach(bound: int | None) -> int:
 
 
 def mean_keys(problem: Problem) -> int:
-    """Stored for each request of an unpaged call."""
+    """Mean KV length that an unpaged call stores for a request."""
     return ceil_div(problem.kv_rows * problem.kv_entries, max(problem.batch, 1))
 
 
 def tiles_per_head(problem: Problem, tiling: Tiling) -> int:
-    """Of the longest request."""
+    """Q tiles of one KV head of the longest request."""
     return ceil_div(problem.longest_query * problem.group, tiling.rows)
 
 
 def most_tiles(problem: Problem, tiling: Tiling) -> int:
-    """A bound on the tiles of any batch that fits the problem's storage."""
+    """Upper bound on the Q tiles of any batch that fits the problem's storage."""
     all_longest = problem.batch * tiles_per_head(problem, tiling)
     each_ragged = problem.tokens * problem.group // tiling.rows + problem.batch
     return problem.kv_heads * min(all_longest, each_ragged)

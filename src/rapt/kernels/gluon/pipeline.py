@@ -1,8 +1,9 @@
-"""Rings of shared-memory buffers between warps. All barrier phases live here.
+"""Producer-consumer pipelines of shared-memory buffers. All barrier phases live here.
 
-Both sides count the buffers that have passed, and name one by that count.
+Both sides count the buffers that have passed, and name one by that count. A side signals by mbarriers, or by a named
+barrier a stage, where each warp arrives by itself: Gluon's arrival at an mbarrier first gathers the warpgroup's warps.
 
-Open no mbarrier that the warps do not use. Triton would give its bytes to a buffer, and when the GPU switches between
+Make no mbarrier that the warps do not use. Triton would give its bytes to a buffer, and when the GPU switches between
 processes, the barrier's state is written over whatever that buffer holds.
 """
 
@@ -38,8 +39,8 @@ _STORE_FULL, _INIT = gl.constexpr(NamedBarrier.STORE_FULL.value), gl.constexpr(N
 
 class Pipeline(NamedTuple):
     buffers: gl.shared_memory_descriptor  # [stages, rows, columns]
-    full: gl.shared_memory_descriptor | gl.tensor  # mbarriers; 0 in an outlet
-    empty: gl.shared_memory_descriptor | gl.tensor  # mbarriers; in a ring, the first named barrier; 0 in an inlet
+    full: gl.shared_memory_descriptor | gl.tensor  # mbarriers; 0 in a store pipeline
+    empty: gl.shared_memory_descriptor | gl.tensor  # mbarriers, or the first named barrier; 0 in a load pipeline
 
 
 @gluon.jit
@@ -49,7 +50,7 @@ def _barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def init_barriers(pipeline: Pipeline, PRODUCERS: gl.constexpr = 1, CONSUMERS: gl.constexpr = 1) -> Pipeline:
-    """Once, before any use. The counts are of partitions, or of threads for `producer_commit_cp_async`."""
+    """Initialises the mbarriers, once. The counts are of partitions, or of threads for `producer_commit_cp_async`."""
     _expect_arrivals(pipeline.full, PRODUCERS)
     _expect_arrivals(pipeline.empty, CONSUMERS)
     return pipeline
@@ -65,14 +66,14 @@ def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS
 
 @gluon.jit
 def pipeline_init_wait() -> None:
-    """For all twelve warps of a kernel whose partitions call `init_barriers`."""
+    """Syncs all twelve warps of a kernel whose partitions call `init_barriers`."""
     fence_async_shared()
     instruction(_barrier_assembly("sync", _INIT, 384))
 
 
 @gluon.jit
 def make_pipeline(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Pipeline:
-    """Its readers give a buffer back by `consumer_release`."""
+    """A pipeline with mbarriers on both sides."""
     return pipeline_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
 
 
@@ -83,13 +84,13 @@ def pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
 
 @gluon.jit
 def beside(pipeline: Pipeline, buffers: gl.shared_memory_descriptor) -> Pipeline:
-    """More buffers, which are filled and given back together with the channel's own."""
+    """More buffers, which are committed and released together with the pipeline's own."""
     return Pipeline(buffers, pipeline.full, pipeline.empty)
 
 
 @gluon.jit
 def widened(pipeline: Pipeline, COLUMNS: gl.constexpr) -> gl.tuple:
-    """The channel and, `beside` it, any further columns: a buffer's sides must be powers of two."""
+    """The pipeline and, `beside` it, any further columns: a buffer's sides must be powers of two."""
     if COLUMNS == 0:
         return (pipeline,)
     else:
@@ -103,7 +104,7 @@ def widened(pipeline: Pipeline, COLUMNS: gl.constexpr) -> gl.tuple:
 def make_load_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
 ) -> Pipeline:
-    """Buffers that are never given back: they are filled once, or by their own reader."""
+    """A pipeline that is never released: its buffers are filled once, or by their own consumer."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
     return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(0))
 
@@ -116,7 +117,7 @@ def make_private_buffer(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.con
 
 @gluon.jit
 def store_pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
-    """Both warpgroups `producer_commit` a buffer to one warp, which gives it back by `consumer_release`."""
+    """A pipeline from two warpgroups, which commit by named barrier, to one warp."""
     return Pipeline(buffers, gl.to_tensor(0), _barriers(buffers.shape[0]))
 
 
@@ -132,11 +133,7 @@ def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_m
 def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Pipeline:
-    """From one warp to the warpgroups, which give a buffer back by `consumer_release`.
-
-    That goes through a named barrier a stage, where each warp arrives by itself; Gluon's arrival at an mbarrier first
-    stalls the warpgroup until all its warps are there. STAGES_BEFORE counts the stages of the rings opened earlier.
-    """
+    """A pipeline from one warp to two warpgroups, which release by named barrier. Earlier ones have STAGES_BEFORE."""
     return _with_named_barriers(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
 
 
@@ -149,7 +146,7 @@ def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl
 
 @gluon.jit
 def make_stats_pipeline(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Pipeline:
-    """A ring of two fp32 numbers a row."""
+    """A pipeline like `make_tma_pipeline`'s, of two fp32 numbers a row."""
     return _with_named_barriers(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
 
 
@@ -179,7 +176,7 @@ def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> None:
 
 @gluon.jit
 def producer_expect_tx(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = True) -> gl.shared_memory_descriptor:
-    """The barrier on which TMA copies that fill a whole buffer publish it. `parts` are as from `widened`."""
+    """The mbarrier on which TMA copies that fill a whole buffer commit it. `parts` are as from `widened`."""
     barrier = parts[0].full.index(stage_of(parts[0], count))
     BESIDE: gl.constexpr = 0 if len(parts) == 1 else parts[1].buffers.shape[2]
     BYTES: gl.constexpr = parts[0].buffers.shape[1] * (parts[0].buffers.shape[2] + BESIDE) * 2
@@ -197,7 +194,7 @@ def producer_commit(pipeline: Pipeline, count: gl.tensor) -> None:
 
 @gluon.jit
 def producer_commit_cp_async(pipeline: Pipeline, count: gl.tensor) -> None:
-    """Each thread arrives when its asynchronous copies have landed, and does not wait for that."""
+    """Commits once each thread's asynchronous copies have landed, and does not wait for that."""
     async_copy.mbarrier_arrive(pipeline.full.index(stage_of(pipeline, count)), increment_count=False)
 
 
@@ -219,7 +216,7 @@ def consumer_release(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = T
 
 @gluon.jit
 def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
-    """For two warpgroups and one warp."""
+    """A named barrier of two warpgroups and one warp."""
     ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 

@@ -23,7 +23,7 @@ def aligned_rows(starts: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def keep_loop_rolled() -> None:
-    """For a helper warp's loop, whose unrolled code would push the main loop out of the instruction cache."""
+    """No unrolling, which would let a producer warp push the mainloop out of the instruction cache."""
     instruction('.pragma "nounroll";')
 
 
@@ -36,7 +36,7 @@ def pinned(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
-    """For the index of a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
+    """An opaque 0 to index a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
     return not_negative >> 31
 
 
@@ -67,11 +67,11 @@ def scheduling_fence(not_negative: gl.tensor) -> None:
 
 @gluon.jit
 def pinned_window(args: FwdParams) -> Reach:
-    """Unpinned, arithmetic on arguments is hoisted to the kernel's entry, outlives every partition, and spills."""
+    """The window, `pinned`: arithmetic on arguments is otherwise hoisted to the kernel's entry, and spills."""
     return Reach(*[pinned(field) for field in args.window])
 
 
 @gluon.jit
 def pinned_table(table: Table) -> Table:
-    """Likewise. A stride too large for int32 stays as it is."""
+    """A table with `pinned` strides. One too large for int32 stays as it is."""
     return Table(table.data, [pinned(stride) if stride.dtype == gl.int32 else stride for stride in table.strides])

@@ -39,7 +39,7 @@ def _first_panel(tensor: View, request: gl.tensor, token: gl.tensor, rows: Rows)
 
 @gluon.jit
 def strip_pointers(tensor: View, work_tile: WorkTile, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
-    """To the first panel of ROWS rows from the tile's `row` on; which rows are real; and the panel's columns."""
+    """Pointers to the first panel of ROWS rows from the tile's `row` on; which rows are real; and the columns."""
     rows = strip_rows(work_tile.row, work_tile.head, work_tile.sequence, row, ROWS, G)
     return _first_panel(tensor, work_tile.request, work_tile.sequence.q_start + rows.token, rows)
 
@@ -54,7 +54,7 @@ def clear_strip(tensor: View, request: gl.tensor, rows: Rows, DIM: gl.constexpr)
 
 @gluon.jit
 def load_strip(source: gl.tuple, tiles: gl.tuple, count: gl.tensor, index: gl.tensor, DIM: gl.constexpr) -> None:
-    """Starts the copies into a `widened` channel. Rows that are not real, and columns past DIM, become zeros."""
+    """Starts the copies into a `widened` pipeline. Rows that are not real, and columns past DIM, become zeros."""
     pointers, real, columns = source
     for part in gl.static_range(len(tiles)):
         for panel in gl.static_range(tiles[part].buffers.shape[2] // PANEL):

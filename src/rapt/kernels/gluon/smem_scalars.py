@@ -1,4 +1,4 @@
-"""Channels of int32 scalars."""
+"""Pipelines of int32 scalars."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

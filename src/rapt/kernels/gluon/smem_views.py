@@ -1,4 +1,4 @@
-"""Parts of a channel's buffers, and other shapes for them."""
+"""Parts of a pipeline's buffers, and other shapes for them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

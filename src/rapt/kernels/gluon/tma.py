@@ -17,20 +17,20 @@ def _strides(tensor: Tensor) -> list[int]:
 
 
 def descriptor(tensor: Tensor, box_rows: int, box_columns: int = PANEL.value) -> TensorDescriptor:
-    """Of an [outer, rows, heads, dim] view, addressed as (outer, head, row)."""
+    """TMA descriptor of an [outer, rows, heads, dim] view, addressed as (outer, head, row)."""
     (outer, rows, heads, dim), strides = tensor.shape, _strides(tensor)
     shape, box = [outer, heads, rows, dim], [1, 1, box_rows, box_columns]
     return TensorDescriptor(tensor, shape, [strides[0], strides[2], strides[1], 1], box, swizzled(4))
 
 
 def bias_descriptor(bias: Tensor, box_rows: int) -> TensorDescriptor:
-    """Of an expanded [batch, heads, tokens, keys] view. An axis that is broadcast keeps one entry."""
+    """TMA descriptor of an expanded [batch, heads, tokens, keys] view. An axis that is broadcast keeps one entry."""
     stored = bias[: None if bias.stride(0) else 1, : None if bias.stride(1) else 1]
     return descriptor(stored.transpose(1, 2), box_rows)
 
 
 def bounded_descriptor(tensor: Tensor, box_rows: int) -> TensorDescriptor:
-    """Like `descriptor`, for boxes that hold any number of rows and otherwise zeros: see `bounded_box`.
+    """TMA descriptor for boxes that hold any number of rows and otherwise zeros: see `bounded_box`.
 
     TMA only clears what lies outside an axis. So one axis picks the first row, and another counts from that row on,
     and is entered below zero. The zeros cannot come last, for that needs a base address before the tensor's, and TMA

@@ -19,7 +19,7 @@ _COLUMNS = tl.constexpr(64)
 
 
 class Extent(NamedTuple):
-    """Of the query or the key side."""
+    """The size of the query or the key side."""
 
     rows: Opaque  # of the whole batch; 0 if all are owned
     heads: Opaque

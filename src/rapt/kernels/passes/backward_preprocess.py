@@ -96,7 +96,7 @@ def _clear(clearing: Clearing) -> None:
 
 
 def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | None = None) -> None:
-    """Also zeroes `clear`, a flat fp32 or int32 tensor, which saves its owner a launch."""
+    """Writes `stats`. It also zeroes `clear`, a flat fp32 or int32 tensor, which saves its owner a launch."""
     gradients = operands.gradients
     assert gradients is not None
     entries, stored = operands.q.shape[:2]

@@ -25,7 +25,7 @@ def backward_sinks(stats: Stats, sinks: Table, d_sinks: Table) -> None:
     for first in range(0, tokens, _TOKENS):
         token = tl.arange(0, _TOKENS).to(tl.int64) + first
         lse_at, delta_at = locate_stats(stats, 0, token, head)
-        # In a row without keys the sink has all the weight. Padding needs no search: `rows` gave it a delta of 0.
+        # In a row without keys the sink has all the weight. Padding needs no search, as its delta is 0.
         lse, delta = tl.load(lse_at, token < tokens, float("inf")), tl.load(delta_at, token < tokens, 0.0)
         sums -= tl.where(lse == float("inf"), 1.0, tl.exp2(tl.minimum((sink - lse) * LOG2_E, 0.0))) * delta
     result = entry(d_sinks, (head,))
@@ -33,7 +33,7 @@ def backward_sinks(stats: Stats, sinks: Table, d_sinks: Table) -> None:
 
 
 def launch(problem: Problem, operands: Operands, stats: Tensor) -> None:
-    """Does nothing unless the sinks need a gradient."""
+    """Writes the sinks' gradient, if they need one."""
     gradients = operands.gradients
     if gradients is not None and gradients.sinks is not None:
         launch_on_stats(problem.heads, stats_record(problem, operands, stats), operands.sinks, gradients.sinks)

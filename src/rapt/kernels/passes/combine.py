@@ -1,4 +1,4 @@
-"""The last kernel of a planned call: it merges the parts of split tiles, and clears the rows that no request owns.
+"""The split-KV combine kernel, which ends a planned call. It also clears the rows that no request owns.
 
 If the lengths are no longer those that were planned, it fills the results with NaN instead.
 """
@@ -23,9 +23,9 @@ from rapt.runtime.launch import launch_kernel
 
 # About as many as a large GPU holds at once. Each has to find its tile, even if no row is left for it.
 _MOST_PROGRAMS = 1024
-# A tile in few parts is folded, some rows and this many parts at a time; one in many parts is summed a row at a time.
+# Few parts are combined in order, some rows and this many parts at a time; many parts are summed a row at a time.
 _ORDERED_PARTS = tl.constexpr(4)
-# The size of a fold's part and of a sum's step. They keep registers few, so that an SM holds several programs at once.
+# The size of an ordered part and of a sum's step. They keep registers few, so that an SM holds several programs.
 _ORDERED_ELEMENTS = 1024
 _SUM_ELEMENTS = 8192
 # For the same reason. Narrower rows take fewer by themselves, and under a limit ptxas would use it all.
@@ -65,7 +65,7 @@ class Split(NamedTuple):
 def split_kv_combine(
     work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geometry, S: CombineTraits
 ) -> None:
-    """A worker's programs join in merging the latest tile that was split, so a tile in many parts gets many."""
+    """Combines split tiles. A worker's programs join the latest split at or before it, so many parts get many."""
     # The plan is complete before the attention kernel lets this one start, so only partial results need the wait.
     worker, workers = tl.program_id(0), tl.num_programs(0)
     other = tl.arange(0, S.WORKERS)
@@ -113,7 +113,7 @@ def _combine_in_order(
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """Folds the parts in order, as an invariant call's attention kernel does for a tile that is not split."""
+    """Combines the parts in order, as an invariant call's attention kernel does for a tile that is not split."""
     item, workers, columns = split.item, tl.num_programs(0), tl.arange(0, S.COLUMNS)
     rows = tile_rows(item.tile * G.BLOCK_M, row + tl.arange(0, S.ORDERED_ROWS), item.head, item.sequence, G)
     if G.INVARIANT:
@@ -124,7 +124,7 @@ def _combine_in_order(
     pdl_wait(G)
     out, lse = load_partial(partials, split.first, rows, columns, S.V_DIM)
     for batch in range(first, end, _ORDERED_PARTS):
-        # All of a batch's loads are under way before its first fold waits for one.
+        # All of a batch's loads are under way before its first combine waits for one.
         parts: tl.tuple = ()
         for offset in tl.static_range(_ORDERED_PARTS):
             part = batch + offset

@@ -1,6 +1,6 @@
 """The device planner in plain Python, with identical results: for the command line, and to check the kernel. Private.
 
-`planner.py` describes the algorithm and `units.py` its terms.
+`planner.py` describes the algorithm and `planner_units.py` its terms.
 """
 
 from bisect import bisect_right
@@ -152,7 +152,7 @@ def _assign_whole_tiles(chunk: list[_Request], budget: _Budget, workers: int, al
 
 
 def _split_kv(requests: list[_Request], budget: _Budget, room: list[int]) -> Iterator[list[Item]]:
-    """Each worker's span of the units that were not dealt."""
+    """Each worker's span of the units that were not assigned whole."""
     costs = ((request.units - request.assigned) * request.steps * budget.step_cost(request) for request in requests)
     origins = list(accumulate(costs, initial=0))
     for size, stop in zip(room, accumulate(room), strict=True):

@@ -1,11 +1,12 @@
-"""The device planner: one launch turns lengths into a list of work for each persistent worker.
+"""The device planner: one launch turns lengths into a linked list of work items for each persistent worker.
 
-*Deal.* Requests are sorted by the cost of their units, which then go round the workers like cards, for as many rounds
-as keep the first, busiest worker within the mean load. Tiles that run together thus share K and V in L2.
-*Pour.* What is left is laid end to end and cut to top every worker up to the mean. Only this splits keys, at most
-once a worker, so partial results are bounded by the worker count.
+1. `survey` turns each request into units of about equal cost, and marks one that does not fit its storage.
+2. `_assign_whole_tiles` sorts requests by that cost. Their units go round-robin to the workers, for as many rounds as
+   keep the first, busiest worker within the mean load. Tiles that run together thus share K and V in L2.
+3. `_split_kv` lays the rest end to end and cuts it to top every worker up to the mean. Only this splits keys, at most
+   once a worker, so partial results are bounded by the worker count.
 
-Loads after dealing have a closed form, so each program plans for one worker and none waits for another.
+Loads after step 2 have a closed form, so each program plans for one worker and none waits for another.
 """
 
 from typing import NamedTuple
@@ -37,10 +38,10 @@ _MOST_SORTED_STEPS = tl.constexpr(2**31 // work_lists.CHUNK - 1)
 class Budget(NamedTuple):
     requests: tl.tensor  # 0 if the metadata asks for more tiles than the storage can hold
     stream_step: tl.tensor  # the cost of a stream's step
-    assigned_step: tl.tensor  # the cost of a step of what is dealt
+    assigned_step: tl.tensor  # the cost of a step of a whole tile
     mean: tl.tensor  # each worker's share of the cost
     slack: tl.tensor  # an excess over it, in steps, that costs less than splitting would
-    assignable: tl.tensor  # the most steps that a dealt unit may have
+    assignable: tl.tensor  # the most steps of a unit that is assigned whole
     any_streams: tl.tensor
     mixed: tl.tensor  # there are streams and other requests
 
@@ -58,7 +59,7 @@ def plan_work(plan: Planning, G: Geometry) -> None:
 
     assigned_at = workers + worker * reveal(plan.assigned_capacity)
     assigned = worker * 0
-    # This worker's span of the poured cost.
+    # This worker's span of the cost that is left for split-KV.
     start, stop = worker * budget.mean, (worker + 1) * budget.mean
     left_over = worker * 0
     for first in range(0, budget.requests, _CHUNK):
@@ -72,8 +73,7 @@ def plan_work(plan: Planning, G: Geometry) -> None:
     if left_over > 0:
         splits_at, splits = _split_kv(plan, budget, start, stop, G)
         tl.debug_barrier()
-    # The workers take their poured streams at different times, so that some draw on memory while others compute or
-    # start a tile.
+    # The workers take their split streams at different times, so that decode draws on memory while prefill computes.
     _link(
         plan, assigned_at, assigned, splits_at, splits, tl.where(budget.any_streams, worker % (assigned + 1), assigned)
     )
@@ -106,7 +106,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     mean_steps = tl.maximum(tl.cdiv(streamed * stream_step + shared * _STEP, workers * step), _LEAST_SHARE)
     mean = mean_steps * step
     slack = reveal(plan.overhead) + 1 + (mean_steps * tl.where(shared > 0, 1, _STREAM_SLACK) >> 7)
-    # A long unit in the first round would end the dealing early, unless that round is the only one.
+    # A long unit in the first round would end the assigning early, unless that round is the only one.
     one_round = (units <= workers) & (tl.max(longest) <= mean_steps + slack)
     assignable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
     requests_to_plan = tl.where(units <= reveal(plan.most_tiles), reveal(plan.batch.requests), 0)
@@ -122,7 +122,7 @@ def _step_cost(requests: Requests, budget: Budget) -> tl.tensor:
 
 @triton.jit
 def _places_below(place: tl.tensor, worker: tl.tensor) -> tl.tensor:
-    """How many of the places before `place` are dealt to the workers before `worker`."""
+    """How many of the places before `place` are assigned to the workers before `worker`."""
     workers = tl.num_programs(0)
     return place // workers * worker + tl.minimum(place % workers, worker)
 
@@ -141,9 +141,9 @@ def _owner(place: tl.tensor, ends: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _assign_whole_tiles(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """Deals a chunk of requests.
+    """Assigns whole tiles of a chunk of requests.
 
-    Returns the items stored, the cost dealt to all earlier workers and to this one, and the units left over.
+    Returns the items stored, the cost assigned to all earlier workers and to this one, and the units left over.
     """
     worker, workers = tl.program_id(0), tl.num_programs(0)
     request = tl.arange(0, _CHUNK)
@@ -190,7 +190,7 @@ def _assign_whole_tiles(plan: Planning, budget: Budget, first: tl.tensor, at: tl
 
 @triton.jit
 def _split_kv(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: tl.constexpr) -> tl.tuple:
-    """Stores the items between two points of the undealt cost. Returns where they begin and how many there are."""
+    """Stores the items between two points of the unassigned cost. Returns where they begin and how many there are."""
     worker, workers = tl.program_id(0), tl.num_programs(0)
     # Neighbours share at most one unit, so their items cannot collide.
     base = workers * (1 + reveal(plan.assigned_capacity)) + 2 * worker
@@ -236,7 +236,7 @@ def _link(
     splits: tl.tensor,
     lead: tl.tensor,
 ) -> None:
-    """Chains the first `lead` dealt items, the poured ones and the other dealt ones, and copies the first in place."""
+    """Links the first `lead` assigned items, the split ones and the other assigned ones, and copies the head."""
     links = plan.items + LINK_WORD
     words = tl.cast(ITEM_WORDS, tl.int64)
     lead = tl.where(splits > 0, lead, 0)
@@ -270,6 +270,6 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         padded=work.padded,
         planned_for=work.planned_for,
     )
-    # Not chained to the kernel before it: that may be writing the lengths, or still reading the old lists.
+    # No PDL: the kernel before it may be writing the lengths, or still reading the old lists.
     options = launch_options(pdl=False, registers=tiling.planner_registers)
     launch_kernel(plan_work, (tiling.workers,), plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

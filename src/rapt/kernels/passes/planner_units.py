@@ -1,8 +1,8 @@
 """The planner's view of a request, as equal units of work, and the turning of units into stored items.
 
-A request with one tile a head is a *stream*: its tiles share no keys, and each is a unit. Any other request's tiles
-are paired, a long with a short, so that its units cost the same too. A unit is a row of *steps*: for each of its
-tiles, the overhead and then one step a block.
+A request with one tile a head is a *stream*, bound by memory: its tiles share no keys, and each is a unit. Any other
+request's tiles are paired, a long with a short, so that its units cost the same too. A unit is a row of *steps*: for
+each of its tiles, the overhead and then one step a block.
 """
 
 from typing import NamedTuple
@@ -129,7 +129,7 @@ def _note_cuts(
     stop: tl.tensor,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """Tells the finishing kernel of this worker's split tiles, and returns each item's slot."""
+    """Tells the combine kernel of this worker's split tiles, and returns each item's slot."""
     worker, workers = tl.program_id(0), tl.num_programs(0)
     mine = plan.cuts + worker + index * 0
     tl.store(mine, index, unfinished & ~continued)

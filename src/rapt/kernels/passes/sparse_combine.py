@@ -1,4 +1,4 @@
-"""Merges the tokens that a sparse kernel of either family split, and counts their sinks."""
+"""The sparse kernels' split-KV combine: it joins the parts of split tokens, and counts their sinks."""
 
 from typing import NamedTuple
 

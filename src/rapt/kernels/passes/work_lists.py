@@ -15,9 +15,9 @@ from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Problem
 from rapt.runtime.workspace import Workspace
 
-# The planner sorts and deals this many requests at a time.
+# The planner sorts and assigns this many requests at a time.
 CHUNK = 256
-# The fewest steps that a worker gets before the next gets any. Shorter parts cost more to merge than they save.
+# The fewest steps that a worker gets before the next gets any. Shorter parts cost more to combine than they save.
 LEAST_SHARE = 2
 # Streams alone stay whole if that loads no worker more than this many 128ths over the mean. The bandwidth that an idle
 # worker leaves goes to the others, and the heads of a request then read each page at the same time.
@@ -25,13 +25,13 @@ STREAM_SLACK = 8
 
 
 def assigned_capacity(problem: Problem, tiling: Tiling) -> int:
-    """The most items that dealing gives one worker: two a round, and each chunk may end in a short round."""
+    """Upper bound on a worker's whole tiles: two a round, and each chunk may end in a short round."""
     return 2 * (ceil_div(most_tiles(problem, tiling), tiling.workers) + ceil_div(problem.batch, CHUNK))
 
 
 def lay_out_lists(problem: Problem, tiling: Tiling, workspace: Workspace) -> WorkLists:
     workers = tiling.workers
-    # Each worker's first item, then what is dealt, then what is poured; a unit that is cut counts once for each part.
+    # Each worker's first item, then whole tiles, then those of split-KV; a unit that is cut counts once for each part.
     items = workers * (1 + assigned_capacity(problem, tiling)) + 2 * (most_tiles(problem, tiling) + workers)
     slots = workers * (1 + slots_per_worker(problem))
     rows = min(tiling.rows, problem.longest_query * problem.group)
@@ -56,7 +56,7 @@ def _costs_fall_to_nothing(problem: Problem) -> bool:
 
 
 def persistent_order(problem: Problem, tiling: Tiling) -> DenseOrder:
-    """For one program a worker. On a ramp, the last two rounds' worth of tiles go out singly and level the loads."""
+    """Tile order for one program a worker. On a ramp, the last two rounds' worth go out singly and level the loads."""
     heads, tiles = problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
     workers = min(tiling.workers, heads * tiles)
     if tiles == 1 or not _costs_fall_to_nothing(problem):
@@ -69,7 +69,7 @@ def persistent_order(problem: Problem, tiling: Tiling) -> DenseOrder:
 
 
 def queued_order(problem: Problem, tiling: Tiling, l2_bytes: int) -> DenseOrder:
-    """For one program a tile, which the hardware hands out: longest first among heads that share half of L2."""
+    """Tile order for one program a tile, which the hardware hands out: longest first among heads in half of L2."""
     heads = problem.batch * problem.kv_heads
     head_bytes = max(problem.kv_rows, 1) * (problem.dim + problem.v_dim) * problem.kv_dtype.itemsize
     section = min(max(l2_bytes // 2 // head_bytes, 1), heads) if _costs_fall_to_nothing(problem) else 1

@@ -29,7 +29,7 @@ def widths(problem: Problem, sweep: Sweep) -> list[Width]:
 
 
 class Block(NamedTuple):
-    """Rows that are not wanted read as 0."""
+    """A block of rows. Those that are not wanted read as 0."""
 
     starts: tl.tensor
     stride: tl.tensor
@@ -65,7 +65,7 @@ def load_block(tensor: View, starts: tl.tensor, wanted: tl.tensor, W: tl.constex
 
 @triton.jit
 def row_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
-    """Of each row of `a` with each row of `b`, over the whole head."""
+    """A B^T in fp32, [rows of a, rows of b], over the whole head dim."""
     products = tl.zeros([a.starts.shape[0], b.starts.shape[0]], tl.float32)
     if W.STEP > 0:
         for first in range(0, W.DIM, W.STEP):

@@ -125,7 +125,7 @@ def bias_and_mask(
     KEY_AXIS: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """Off the edge, every key is stored and lies in the window of every real row."""
+    """Adds biases and applies masks. Off the edge, every key is stored and lies in the window of every real row."""
     token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
     stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
     if ON_EDGE:
@@ -153,7 +153,7 @@ def logits(
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """Of a forward kernel's [rows, keys] block."""
+    """The logits of a forward kernel's [BLOCK_M, BLOCK_N] block."""
     scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, args.window, ON_EDGE, 1, G)
     if ON_EDGE and args.tree is not None:
         seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, args.tree, args.tree_width)

@@ -1,7 +1,7 @@
 """Assigns whole query tiles to buckets, so that the buckets finish together and neighbours share keys in L2.
 
 The classic greedy rule gives each tile in turn to the lightest bucket, which takes one serial step a tile. The parallel
-policy instead lists the work from heavy to light, then deals it many layers at a time.
+policy instead lists the work from heavy to light, then assigns it many layers at a time.
 
 **Listing** (`listing.py`). Sorting tiles by cost would scatter each (request, head) over the whole run time. So most
 of a request goes in one *run* of items that cost about the same, and can therefore stay in head order:
@@ -14,11 +14,12 @@ the gaps that pairs leave. Runs and singles are ordered by cost. Their costs are
 place by counting what is ahead of it in every request. That needs no sort, but its work grows with the square of the
 batch size.
 
-**Dealing** (`dealing.py`). The cap starts 2% over the mean load, or at a heavier item, and rises when the next item
-fits no bucket. A round seats the buckets that have at least half the largest room under the cap, and deals to them back
-and forth, one layer of consecutive items at a time, until a layer would break the cap. Back and forth over a sorted
-list is nearly even, so even lengths take one or two rounds, and long-tailed ones four or five. Where the last two
-layers hold items large enough to matter, each round deals one layer only, the heaviest item to the lightest bucket.
+**Bucketing** (`bucketing.py`). The cap starts 2% over the mean load, or at a heavier item, and rises when the next item
+fits no bucket. A round seats the buckets that have at least half the largest room under the cap, and assigns to them
+back and forth, one layer of consecutive items at a time, until a layer would break the cap. Back and forth over a
+sorted list is nearly even, so even lengths take one or two rounds, and long-tailed ones four or five. Where the last
+two layers hold items large enough to matter, each round assigns one layer only, the heaviest item to the lightest
+bucket.
 
 Both kernels take about as long as one warp needs to run through them, so they keep to int32 and to few reductions.
 

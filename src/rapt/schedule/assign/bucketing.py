@@ -1,7 +1,7 @@
-"""The second kernel: deals the listed items to buckets and writes the result.
+"""The second kernel: assigns the listed items to buckets and writes the result.
 
-Where an item goes is known only once every bucket's count is. To save a third launch, all programs play the same deal,
-and each notes and then writes only its own share of the list.
+Where an item goes is known only once every bucket's count is. To save a third launch, all programs make the same
+assignment, and each notes and then writes only its own share of the list.
 """
 
 from typing import NamedTuple
@@ -30,7 +30,7 @@ BLOCK = tl.constexpr(256)
 class BucketingTraits(NamedTuple):
     GREEDY: tl.constexpr
     BUCKETS: tl.constexpr  # `num_buckets` rounded up to a power of two
-    LAYERS: tl.constexpr  # dealt at a time; even, so that each batch of layers starts in the same direction
+    LAYERS: tl.constexpr  # assigned at a time; even, so that each batch of layers starts in the same direction
     PDL: tl.constexpr
 
 
@@ -64,7 +64,7 @@ def _assign_greedily(
 
 @triton.jit
 def _last(values: tl.tensor) -> tl.tensor:
-    """Of a running sum, this is the total for fewer instructions than a reduction takes."""
+    """The last of a running sum: the total, for fewer instructions than a reduction takes."""
     return tl.sum(tl.gather(values, tl.full([1], values.shape[0] - 1, tl.int32), 0))
 
 
@@ -100,9 +100,9 @@ def _assign_layers(
     BUCKETS: tl.constexpr,
     LAYERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Deals items `start` to `end` back and forth over seats 0 to `width`, until a layer would break the cap.
+    """Assigns items `start` to `end` back and forth over seats 0 to `width`, until a layer would break the cap.
 
-    The first layer is dealt whatever it costs, so every round advances. Returns loads, tiles and the next item.
+    The first layer is assigned whatever it costs, so every round advances. Returns loads, tiles and the next item.
     """
     # Triton spreads a gather's first axis over threads, so with buckets first each thread sums its own layers.
     layer = tl.arange(0, LAYERS)[None, :]

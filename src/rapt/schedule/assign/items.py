@@ -1,4 +1,4 @@
-"""The list of items, as the listing kernel hands it to the dealing kernel."""
+"""The list of items, as the listing kernel hands it to the bucketing kernel."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ SUMMARY_SIZE = 3
 
 
 class Items(NamedTuple):
-    """Parallel int32 vectors with an entry for each item, in the order of dealing, and their summary."""
+    """Parallel int32 vectors with an entry for each item, in the order of assignment, and their summary."""
 
     summary: Pointer
     weights: Pointer

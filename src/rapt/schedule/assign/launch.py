@@ -19,13 +19,13 @@ WARPS = 8
 # Listing programs that a processor runs at once. More parts than fit would only make a second wave.
 LISTERS_PER_PROCESSOR = 4
 MAX_PARTS = 32
-# Every dealing program reads the whole list, so more of them would compete for L2.
+# Every bucketing program reads the whole list, so more of them would compete for L2.
 MAX_ASSIGNERS = 64
-# Items that a dealing program holds in registers, padding included. A round pays for all, however few it deals.
+# Items that a bucketing program holds in registers, padding included. A round pays for all, however few it assigns.
 ASSIGNED_AT_A_TIME = 2048
 # No real limit. Without one, ptxas spills to fit more programs on a processor than there ever are.
 ASSIGNER_REGISTERS = 255
-# A dealing program holds every bucket's load. This is more programs than any GPU runs at once, and compiles in 25 s.
+# A bucketing program holds every bucket's load. This is more programs than any GPU runs at once, and compiles in 25 s.
 MAX_BUCKETS = 16384
 
 
@@ -43,7 +43,7 @@ def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: H
     assigners = min(ceil_div(problem.capacity, bucketing.BLOCK.value), hardware.processors, MAX_ASSIGNERS)
     buckets = max(next_power_of_2(problem.num_buckets), 32)
     layers = max(ASSIGNED_AT_A_TIME // buckets, 2)
-    pdl = hardware.capability >= 90  # the dealer's launch then overlaps the listing
+    pdl = hardware.capability >= 90  # the second launch then overlaps the listing
     are_offsets = problem.q.is_offsets, problem.kv.is_offsets
     scratch = _allocate(problem.capacity, assigners * buckets, device)
     with torch.cuda.device(device if device.type == "cuda" else -1):

@@ -1,4 +1,4 @@
-"""The first kernel: lists the items in the order of dealing. Each request works out where its own go."""
+"""The first kernel: lists the items in the order of assignment. Each request works out where its own go."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,10 @@
-"""The Hopper backward kernel. Each `mainloop_*` returns dK, in parts, and dV, unscaled.
+"""The Hopper backward kernel. It computes the scores once, and adds each Q tile's share of dQ to fp32 sums in L2.
+
+| Warps | Module | Role |
+|---|---|---|
+| 2 x 4 | `consumer`, `mainloop_*` | The five products. A mainloop returns dK, in parts, and dV, unscaled. |
+| 2 x 1 | `producer` | One loads Q and dO by TMA, and one the LSEs and deltas. |
+| 2 x 1 | `producer` | Add dQ by TMA. `postprocess` rounds the sums afterwards. |
 
 Scores are transposed, keys by tokens, so dK and dV stay in registers. What registers those leave decides how much of a
 step can overlap, so head dims differ in the order of the same five products.

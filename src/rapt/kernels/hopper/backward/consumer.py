@@ -1,4 +1,4 @@
-"""The warpgroups that hold dK and dV: they wait for their keys, run their head dim's sweep and store the results."""
+"""The consumer warpgroups, which hold dK and dV: they wait for K and V, then run a mainloop and the epilogue."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ def _wait_for_keys(pipelines: BwdPipelines) -> None:
 
 @gluon.jit
 def consumer(args: BwdParams, pipelines: BwdPipelines, S: gl.constexpr) -> None:
-    """Both warpgroups, in step."""
+    """Both consumer warpgroups, in step."""
     sight = sight_of(args.block, args.window, S.BLOCK_N)
     destination = destination_of(args.block, sight.top_key)
     _wait_for_keys(pipelines)

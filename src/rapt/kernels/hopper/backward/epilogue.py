@@ -1,4 +1,4 @@
-"""Where a program's dK and dV go, and their way there."""
+"""The backward epilogue: where a program's dK and dV go, and their way there."""
 
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def destination_of(block: Block, top_key: gl.tensor) -> Destination:
 
 @gluon.jit
 def park(destination: Destination) -> Pipeline:
-    """In shared memory, for a sweep that needs every register."""
+    """Keeps a destination in shared memory, for a mainloop that needs every register."""
     words = make_private_words(8)
     for word in gl.static_range(len(destination)):
         write_word(words, gl.to_tensor(0), word, destination[word])
@@ -52,7 +52,7 @@ def parked(words: Pipeline) -> Destination:
 def epilogue(
     outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, to: Destination, S: gl.constexpr
 ) -> None:
-    """`sums` are as a sweep returns them, and `staging` has shared memory for each."""
+    """Scales and stores dK and dV. `sums` are as a mainloop returns them, and `staging` has shared memory for each."""
     k_sums, v_sums = sums
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain

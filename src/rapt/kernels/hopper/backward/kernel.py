@@ -1,7 +1,7 @@
-"""The Hopper backward kernel and its launcher.
+"""The Hopper backward kernel and its launcher. A program keeps BLOCK_N keys on chip, with their dK and dV.
 
-A program keeps a block of keys, and the gradients of its K and V, on chip. It sweeps the query tiles of its heads and
-adds each one's share of dQ to fp32 sums in L2; in a fixed order of key blocks, if the bits must repeat.
+Where that fills the GPU better, a GQA group's heads are split into *shares*, whose fp32 dK and dV are added in order.
+So only the additions to dQ can change order between runs, and `Semaphores` fix that if the bits must repeat.
 """
 
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ _NARROW = gl.constexpr(64)
 
 
 class BwdTraits(NamedTuple):
-    """TMA pads the head dims with zeros to the widths."""
+    """The kernel's compile-time constants. TMA pads the head dims with zeros to the widths."""
 
     BLOCK_N: gl.constexpr
     DIM: gl.constexpr
@@ -126,7 +126,7 @@ def hopper_backward(
 
 
 def _sums_descriptor(sums: Tensor, columns: range) -> TensorDescriptor:
-    """A row holds 16 columns of one warp's tokens. Rows of padding lie outside it: these additions can saturate L2."""
+    """TMA descriptor of dQ's sums, 16 columns of a warp's tokens a row. It omits padding, as this can saturate L2."""
     box = [BLOCK_M.value // 16, sums.shape[1] // 16, _SUM_COLUMNS]
     real = sums.view(-1, *box[1:])[:, : ceil_div(len(columns), 16)]
     return TensorDescriptor.from_tensor(real, box, UNSWIZZLED.value)
@@ -141,10 +141,7 @@ def launch(
     counters: Tensor | None,
     shares: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """`sums`, one for each part of the key, and `counters` start at zero.
-
-    With `shares`, which have a leading axis for them, dK and dV go there.
-    """
+    """Runs the kernel. `sums` (dQ, for each part of the key) and `counters` start at 0. Any `shares` take dK and dV."""
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries

@@ -39,36 +39,36 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     for step in range(block.steps):
         fixed = hidden_zero(place.head)
         q = receive(queries, step)
-        pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))
+        pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
         d_out = receive(pipelines.d_out, step)
-        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)
+        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
 
         scores = own_mma_wait(1, deps=[pending_scores])
         scores = seen_scores(scores, scoring, block, sight, place, WINDOWED)
         p, slopes = compute_p(scores, offsets, scoring, block, sight, place)
         if IN_REGISTERS:
             p = left_side(p.to(DTYPE), d_v)
-            pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)
+            pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
         else:
             left = share(shared.index(fixed + 1), p.to(DTYPE))
-            pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)
+            pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)  # dV += P^T dO
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
         d_scores = compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
         left = share(shared.index(fixed), d_scores)
         k = keys.buffers.index(fixed)
         if IN_REGISTERS:
-            pending_d_q = product(left.permute((1, 0)), k)
+            pending_d_q = product(left.permute((1, 0)), k)  # dQ = dS K
             d_v, p = own_mma_wait(1, deps=[pending_d_v, p])
             operand = left_side(d_scores, d_k)
-            pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
+            pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
             consumer_release(pipelines.d_out, step)
         else:
             # There is room for one tile of Q only, so its last use comes first.
-            pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)
+            pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)  # dK += dS^T Q
             d_v = own_mma_wait(1, deps=[pending_d_v])
             consumer_release(pipelines.d_out, step)
-            pending_d_q = product(left.permute((1, 0)), k)
+            pending_d_q = product(left.permute((1, 0)), k)  # dQ = dS K
             d_k = own_mma_wait(1, deps=[pending_d_k])
             consumer_release(queries, step)
         consumer_release(pipelines.stats, step)

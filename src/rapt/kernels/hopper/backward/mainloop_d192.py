@@ -20,7 +20,7 @@ from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 @gluon.jit
 def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr) -> gl.tuple:
-    """For scores with no soft cap or dropout, whose weights are their own slopes. Only the rounded ones are kept."""
+    """The mainloop without soft cap or dropout, which do not fit. P is then its own slope, and is kept only rounded."""
     keys, queries, d_q_store = pipelines.k, pipelines.q, pipelines.d_q
     BLOCK_N: gl.constexpr = keys[0].buffers.shape[1]
     DTYPE: gl.constexpr = keys[0].buffers.dtype
@@ -35,17 +35,18 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         fixed = hidden_zero(place.head)
         q, q_rest = receive(queries[0], step), buffer(queries[1], step)
         k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)
+        # S^T = K Q^T
         pending_scores = warpgroup_mma(k_rest, q_rest.permute((1, 0)), product(k, q.permute((1, 0))), is_async=True)
         d_out = receive(pipelines.d_out, step)
         scores = seen_scores(own_mma_wait(0, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
         offsets = load_offsets(pipelines.stats, step, True, BLOCK_N)
         p = paired(compute_p(scores, offsets, scoring, block, sight, place)[0], DTYPE)
         operand = left_side(unpaired(p, DTYPE, SCORES), d_v)
-        pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)
+        pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)  # dV += P^T dO
 
         scheduling_fence(step)
         deltas = load_deltas(pipelines.stats, step, fixed, BLOCK_N)
-        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)
+        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
         d_v, operand = own_mma_wait(1, deps=[pending_d_v, operand])
         scheduling_fence(place.head)
         d_p = own_mma_wait(0, deps=[pending_d_p])
@@ -58,13 +59,13 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
 
         # Each part of dQ is staged under that part of dK.
         operand, rest_operand = left_side(d_scores, d_k), left_side(d_scores, d_k_rest)
-        pending_d_q = product(left, k)
-        pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
+        pending_d_q = product(left, k)  # dQ = dS K
+        pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
         producer_acquire(d_q_store[0], step)
         stage(d_q_store[0], step, own_mma_wait(1, deps=[pending_d_q]))
         scheduling_fence(place.token)
-        pending_d_q_rest = product(left, k_rest)
-        pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)
+        pending_d_q_rest = product(left, k_rest)  # dQ = dS K
+        pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)  # dK += dS^T Q
         stage(d_q_store[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
         place = next_place(block, place)
         producer_commit(d_q_store[0], step)

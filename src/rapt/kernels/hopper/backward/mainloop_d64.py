@@ -1,6 +1,6 @@
 """Head dim 64, whose products are too short to cover a warpgroup's own arithmetic.
 
-So the two warpgroups take 64 keys each, and take turns at the exponentials while the other's products run. Only dQ
+So the two warpgroups take 64 keys each, and ping-pong on the exponentials while the other's products run. Only dQ
 needs the scores of both. A third warpgroup computes that, and the two never wait for each other's stores.
 """
 
@@ -65,24 +65,24 @@ def mainloop(
     thread_barrier()
     for step in range(block.steps):
         q = receive(queries, step)
-        pending_scores = product(k, q.permute((1, 0)))
+        pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
         offsets = load_offsets(pipelines.stats, step, True, WARPGROUP_N)
         deltas = load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
         d_out = receive(pipelines.d_out, step)
-        pending_d_p = start_d_p(v, d_out, deltas, scoring)
+        pending_d_p = start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T
 
         pingpong_wait(WARPGROUP)
         scores = seen_scores(own_mma_wait(1, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
         p, slopes = compute_p(scores, offsets, scoring, block, sight, place)
         p = left_side(p.to(DTYPE), d_v)
-        pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)
+        pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
         pingpong_arrive(WARPGROUP)
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
         d_scores = compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
         consumer_release(pipelines.stats, step)
         operand = left_side(d_scores, d_k)
-        pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)
+        pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
         producer_acquire(d_scores_pipe, step)
         own_keys(d_scores_pipe, step, WARPGROUP).store(d_scores)
         thread_barrier()
@@ -101,6 +101,7 @@ def d_q_mainloop(block: Block, pipelines: BwdPipelines, d_scores_pipe: Pipeline)
     for step in range(block.steps):
         d_scores = receive(d_scores_pipe, step)
         fence_async_shared()  # here, since it would stall the writers, which have no time to spare
+        # dQ = dS K
         pending_d_q = product(d_scores.permute((1, 0)), keys.buffers.index(hidden_zero(block.first_head + step)))
         producer_acquire(d_q_store, step)
         stage(d_q_store, step, own_mma_wait(0, deps=[pending_d_q]))

@@ -21,7 +21,7 @@ def accumulator(rows: int, columns: int, warps: int) -> gl.NVMMADistributedLayou
 
 @gluon.jit
 def no_sums(pipeline: Pipeline, ROWS: gl.constexpr) -> gl.tensor:
-    """Zeros for the gradient of some rows of a channel's buffer."""
+    """Zeros for the gradient of some rows of a pipeline's buffer."""
     COLUMNS: gl.constexpr = pipeline.buffers.shape[2]
     return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator(ROWS, COLUMNS, gl.num_warps()))
 

@@ -1,4 +1,4 @@
-"""The passes after the backward kernel, which turn its fp32 sums into gradients. They are plain Triton."""
+"""The backward postprocess, in plain Triton: it turns the kernel's fp32 sums into gradients."""
 
 from collections.abc import Sequence
 

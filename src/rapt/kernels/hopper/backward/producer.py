@@ -1,4 +1,4 @@
-"""The warps that move the backward kernel's data: tiles in, row statistics in, and query gradients out."""
+"""The backward kernel's producer warps, which load tiles and row statistics, and the warps that add up dQ."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from rapt.runtime.gluon_compat import thread_barrier, tma_add
 
 
 class BwdPipelines(NamedTuple):
-    """`k`, `q` and `d_q` are tuples, as from `widened`."""
+    """The kernel's pipelines. The tuples are as from `widened`."""
 
     k: tuple[Pipeline, ...]
     v: Pipeline
@@ -38,7 +38,7 @@ class BwdPipelines(NamedTuple):
 
 
 class Semaphores(NamedTuple):
-    """`counters`, None unless the order is fixed, holds for each head and query tile the key blocks added so far."""
+    """Deterministic dQ: `counters` [heads, places] holds the key blocks added so far, and each waits for its turn."""
 
     counters: Pointer | None
     places: Opaque  # query tiles of one head
@@ -58,7 +58,7 @@ def produce_tiles(
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
 ) -> None:
-    """Nothing past a request's end is read, nor a row without keys: a zero weight would not stop their NaN."""
+    """Loads K and V, then Q and dO. It skips rows past a request's end or without keys, since 0 * NaN is NaN."""
     sequence, once = block.sequence, gl.to_tensor(0)
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
     _fill(pipelines.k, once, k, box)
@@ -76,7 +76,7 @@ def produce_tiles(
 
 @gluon.jit
 def produce_stats(block: Block, pipeline: Pipeline, stats: Stats) -> None:
-    """A row that is not the tile's own gets an infinite LSE, and so no weight."""
+    """Loads each step's LSEs and deltas. A row that is not the tile's own gets an infinite LSE, and so a P of 0."""
     lanes = gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0]))
     for step in range(block.steps):
         keep_loop_rolled()
@@ -120,7 +120,7 @@ def reduce_add_d_q(
 
 @gluon.jit
 def _wait_for_count(counter: gl.tensor, count: gl.tensor) -> None:
-    """The program that this waits for has a lower index, so it has started."""
+    """Spins on a semaphore. The program that this waits for has a lower index, so it has started: no deadlock."""
     SPIN: gl.constexpr = (
         "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; } "
         "fence.proxy.async;"

@@ -1,4 +1,4 @@
-"""A step's arithmetic between the products: from scores to weights, and from their gradient to that of the scores."""
+"""A backward step's arithmetic between the products: from S to P, and from dP to dS. All are [BLOCK_N, BLOCK_M]."""
 
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ def load_offsets(stats: Pipeline, step: gl.tensor, exists: gl.tensor, BLOCK_N: g
 
 @gluon.jit
 def load_deltas(stats: Pipeline, step: gl.tensor, fixed: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
-    """A step's negated deltas, as the start of the weights' gradient."""
+    """A step's negated deltas, as the initial accumulator of dP."""
     LAYOUT: gl.constexpr = accumulator(BLOCK_N, BLOCK_M, gl.num_warps())
     deltas = statistic(stats, step, 1).load(gl.SliceLayout(0, LAYOUT))
     # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
@@ -58,7 +58,7 @@ def load_deltas(stats: Pipeline, step: gl.tensor, fixed: gl.tensor, BLOCK_N: gl.
 def start_d_p(
     v: gl.shared_memory_descriptor | gl.tensor, d_out: gl.shared_memory_descriptor, deltas: gl.tensor, scoring: Scoring
 ) -> Any:
-    """Less the deltas, unless dropout has to come between."""
+    """Issues dP^T = V dO^T, less the deltas unless dropout has to come between."""
     if scoring.dropout.seed is None:
         return warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
     else:
@@ -80,7 +80,7 @@ def compute_d_scores(
 def seen_scores(
     products: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place, WINDOWED: gl.constexpr
 ) -> gl.tensor:
-    """Capped, and masked."""
+    """The scores after soft cap and mask."""
     scores = cap(products, scoring)
     top_token = top_row(place.token, block.sequence.q_len, BLOCK_M)
     if (place.token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
@@ -108,7 +108,7 @@ def _mask(
 def compute_p(
     scores: gl.tensor, offsets: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place
 ) -> gl.tuple:
-    """The weights that met V, and each weight's slope against its product, negated where it was dropped."""
+    """P as it met V, and each weight's slope against its product, negated where it was dropped."""
     LAYOUT: gl.constexpr = scores.type.layout
     # Rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE.
     p = gl.exp2(fma(scores, scoring.unit.exact, offsets[None, :]))

@@ -1,4 +1,4 @@
-"""What one program of the backward kernel does: a block of keys against every query tile in its window."""
+"""The backward tile scheduler: a program takes a block of keys against every Q tile in its window."""
 
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ class Block(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Of a step's query tile."""
+    """A step's Q tile."""
 
     token: gl.tensor
     head: gl.tensor

@@ -1,9 +1,9 @@
-"""One warpgroup's fp32 sums: how they lie in registers, and how they follow the softmax's peak."""
+"""One warpgroup's fp32 accumulator: how it lies in registers, and how it follows the softmax's `row_max`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-# The peak may lag by this much, so that rescaling is rare. Weights may then reach 2**SLACK, which fp16 still holds.
+# `row_max` may lag by this much, so that rescaling is rare. Weights may then reach 2**SLACK, which fp16 still holds.
 SLACK = gl.constexpr(6)
 
 

@@ -1,4 +1,4 @@
-"""What the forward kernels do for a block that their rows do not see whole."""
+"""Masking in the forward kernels, for a block that their rows do not see whole."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

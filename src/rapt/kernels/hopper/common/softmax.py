@@ -1,13 +1,13 @@
-"""A warpgroup's steps from a block of scores to its weights, which the forward kernels share.
+"""A warpgroup's online softmax, from a block of scores to P, which the forward kernels share.
 
-The softmax is optimistic. A row's *peak* is the maximum of its first block, and later blocks are weighed against that
-with no look at their own, which leaves little in a step but its exponentials. Two rare events need more:
+It is optimistic. `row_max` is the maximum of a row's first block, and later blocks use it with no look at their own,
+which leaves little in a step but its exponentials. Two rare events need more:
 
-- A weight nears overflow. The block is done again, with a higher peak.
-- A weight *saturates* its row: the earlier keys' total would round away beside it. The product with V takes weights
-  rounded to 16 bits, so over the exact total, the output would miss that key's value by a rounding error. The backward
-  pass subtracts one from the other, and that error would swamp dQ and dK. So it is counted, and the output is divided
-  by the total with it. The LSE stays exact. A weight at the peak needs none of this, as it rounds to itself.
+- A weight nears overflow. The block is done again, with a higher `row_max`.
+- A weight *saturates* its row: the earlier keys' sum would round away beside it. P V takes weights rounded to 16 bits,
+  so over the exact `row_sum`, the output would miss that key's value by a rounding error. The backward pass subtracts
+  one from the other, and that error would swamp dQ and dK. So it is counted, and the output is divided by the sum
+  with it. The LSE stays exact. A weight at `row_max` needs none of this, as it rounds to itself.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from rapt.kernels.hopper.common.scoring import Scoring
 
 
 class Place(NamedTuple):
-    """Of a block of scores, for dropout."""
+    """Where a block of scores lies, for dropout."""
 
     work_tile: WorkTile
     block: gl.tensor
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 class RowSum(NamedTuple):
-    """[rows, 4]: a sum for each of the threads that share a row's columns."""
+    """Row sums of P, [rows, 4]: one for each of the threads that share a row's columns."""
 
     exact: gl.tensor
     rounding: gl.tensor  # what rounding added to the weights of blocks that saturate
@@ -46,7 +46,7 @@ _BY_THREAD = gl.constexpr(
 
 @gluon.constexpr_function
 def _headroom(dtype: gl.dtype) -> int:
-    """A score at the peak weighs 2 to minus this power: bf16 values fill fp32's range, and their sums must fit it."""
+    """A score at `row_max` weighs 2 to minus this power: bf16 values fill fp32's range, and their sums must fit it."""
     return 0 if dtype == gl.float16 else 20
 
 
@@ -58,7 +58,7 @@ def _ceiling(dtype: gl.dtype) -> float:
 
 @gluon.jit
 def _saturation(row_sum: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """The weight beside which a row's total rounds away, given a lower bound on it. The peak's weight is another."""
+    """The weight beside which a row's sum rounds away, given a lower bound on it. The top weight is another."""
     return gl.maximum(row_sum, 2.0 ** -_headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
 
 
@@ -85,7 +85,7 @@ def first_row_max(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
 def compute_p(
     scores: gl.tensor, row_max: gl.tensor, scoring: Scoring, place: Place, DTYPE: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
-    """The weights, `paired`, and their [rows, 4] sums: each thread adds its own columns."""
+    """P, `paired`, and its [rows, 4] sums: each thread adds its own columns."""
     no_block_max = gl.full(row_max.shape, float("-inf"), gl.float32, row_max.type.layout)
     p = gl.exp2(softmax_step(scores, no_block_max, row_max, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
     sums = _thread_sums(p)
@@ -96,7 +96,7 @@ def compute_p(
 
 @gluon.jit
 def copied(p_and_sums: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
-    """For weights made while the last ones were multiplied. Sharing their registers, ptxas would serialise that."""
+    """A copy of a P that was made while the last was multiplied. In the same registers, ptxas would serialise that."""
     return p_and_sums[0] | hidden_zero(not_negative), p_and_sums[1]
 
 
@@ -117,9 +117,9 @@ def rescale_if_needed(
     DTYPE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """Counts a weighed block, after doing it again if it must. Returns the weights, `out`, the peak and the totals.
+    """Adds P to `row_sum`, after redoing it with a higher `row_max` if it must. Returns P, `out` and those two.
 
-    Each warp decides for itself, first by each thread's own total, which takes no shuffle. A row changes only if its
+    Each warp decides for itself, first by each thread's own sum, which takes no shuffle. A row changes only if its
     own sums are too large, which always sets off the tests, so its bits do not depend on the other rows.
     """
     SCORES: gl.constexpr = scores.type.layout
@@ -149,7 +149,7 @@ def rescale_and_compute_p(
     DTYPE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """Like `compute_p` and `rescale_if_needed`, but it looks at the maxima first, and so need not keep the scores."""
+    """The classic online softmax step. It looks at the maxima first, and so need not keep the scores."""
     out, row_max, row_sum = _raise_row_max(scores, _row_maxima(scores), out, row_max, row_sum, scoring)
     p, sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
     return p, out, row_max, RowSum(row_sum.exact + sums, row_sum.rounding)
@@ -159,7 +159,7 @@ def rescale_and_compute_p(
 def _raise_row_max(
     scores: gl.tensor, block_max: gl.tensor, out: gl.tensor, row_max: gl.tensor, row_sum: RowSum, scoring: Scoring
 ) -> gl.tuple:
-    """Raises the peaks that are below `block_max`, and brings the sums to their scale."""
+    """Raises `row_max` where it is below `block_max`, and rescales `out` and `row_sum`."""
     row_scale, row_max = softmax_step(scores, block_max, row_max, scoring.unit)[1:]
     out *= gl.convert_layout(row_scale, gl.SliceLayout(1, out.type.layout))[:, None]
     row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, _BY_THREAD), assert_trivial=True)[:, None]
@@ -180,7 +180,7 @@ def finalize_softmax(row_max: gl.tensor, row_sum: RowSum, scoring: Scoring, DTYP
 
 @gluon.jit
 def _row_maxima(scores: gl.tensor) -> gl.tensor:
-    """In two stages, since one would be a single chain of dependent instructions for each row."""
+    """Row maxima in two stages, since one would be a single chain of dependent instructions for each row."""
     maxima = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 16, 16]), 1), 1)
     return gl.convert_layout(maxima, gl.SliceLayout(1, scores.type.layout), assert_trivial=True)
 

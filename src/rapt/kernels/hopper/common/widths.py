@@ -13,15 +13,15 @@ def padded_widths(problem: Problem) -> tuple[int, int, int]:
 
 
 def key_width(problem: Problem) -> int:
-    """Both parts of the padded key together."""
+    """Padded head dim of the keys: both parts together."""
     return sum(padded_widths(problem)[:2])
 
 
 def whole_width(problem: Problem) -> int:
-    """The whole-K kernel has one width for keys and values."""
+    """Padded head dim of the whole-K kernel, which has one for keys and values."""
     return next_power_of_2(key_width(problem))
 
 
 def value_slices(problem: Problem) -> int:
-    """A warpgroup's registers hold 256 columns of output, so wider values are shared among programs."""
+    """Programs that share the values' columns, each computing the scores. A warpgroup's registers hold 256."""
     return ceil_div(problem.v_dim, padded_widths(problem)[2])

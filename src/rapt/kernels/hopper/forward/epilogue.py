@@ -1,4 +1,4 @@
-"""What a consumer does with a job's accumulator."""
+"""The forward epilogue: what a consumer does with a work tile's accumulator."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -1,9 +1,4 @@
-"""The Hopper forward kernel and its launcher.
-
-There is one program an SM. A warp walks its work list and posts the jobs, and another streams K and V by TMA. Two
-warpgroups own 64 rows of the tile each and take turns at the tensor cores; each has a warp that brings its queries and
-takes away its output.
-"""
+"""The Hopper forward kernel and its launcher."""
 
 import math
 
@@ -39,7 +34,7 @@ def hopper_forward(
     G: Geometry,
     S: FwdTraits,
 ) -> None:
-    """The partitions arm the channels, while the first job is being found."""
+    """Attention over a work list. The partitions initialise the pipelines while the first work tile is being found."""
     DTYPE: gl.constexpr = k_source.dtype
     upper = widened(make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH), S.K_REST)
     lower = widened(make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH), S.K_REST)

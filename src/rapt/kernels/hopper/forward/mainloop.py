@@ -1,4 +1,4 @@
-"""A warpgroup of the forward kernel: 64 rows of each tile, from scores to output."""
+"""A consumer warpgroup of the forward kernel: 64 rows of each tile, from scores to output."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -51,9 +51,9 @@ def mainloop(
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """Each step issues one block's scores and the previous block's product with V, across jobs too.
+    """The mainloop. Each step issues one block's Q K^T and the previous block's P V, across work tiles too.
 
-    It is one flat loop, with no separate code for a job's first or last block, because the instruction cache holds
+    It is one flat loop, with no separate code for a tile's first or last block, because the instruction cache holds
     little more than that for two warpgroups. A step that lacks either block computes on stale buffers and drops the
     result: the first, which warms that cache while the data is on its way, and the last.
     """
@@ -61,22 +61,22 @@ def mainloop(
     OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
-    # Weighing while the product with V runs pays at this width. Only plain scores leave it the registers.
+    # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = pipelines.bias is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
-    # The warpgroups take turns at what is scarcer: at this width the exponentials, and otherwise the tensor cores.
+    # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
     PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = zero_p(SCORES, WARPGROUP_M, G)
     row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
     row_sum = zero_row_sum()
-    started, finished, count = 0, 0, 0  # jobs, jobs and blocks
+    started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     block, first_block, inner = 0, 0, (0, 0)
     has_qk, has_pv = False, False  # whether this step has a block for each product
-    opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a job
+    opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a tile
     more = True
     if WARPGROUP == 0:
-        # A consumer does not release a job: the warp that stores its output does, later.
+        # A consumer does not release a work tile: the warp that stores its output does, later.
         init_barriers(scheduler, CONSUMERS=3)
     pipeline_init_wait()
     if WARPGROUP == 1:
@@ -91,10 +91,10 @@ def mainloop(
             q, k = buffer(queries[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
             if S.Q_STAGES == 1:
                 q = queries[part].buffers.index(hidden_zero(block))
-            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)
+            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
         consumer_wait(values, count - 1, has_pv)
         operand = as_operand(p, DTYPE, OUT)
-        pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
+        pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)  # O += P V
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
@@ -114,7 +114,7 @@ def mainloop(
                 )
             if opening:
                 row_max = first_row_max(scores, scoring)
-        # Triton wants one barrier between two waits on a ring. Here it costs nothing: the product still runs.
+        # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
@@ -147,7 +147,7 @@ def mainloop(
                         count = _stand_by(pipelines, count, block + 1 - first_block, WARPGROUP)
                         block, closing = first_block, True
             if closing:
-                # With one query buffer, the next job's queries come only after this job's output has left.
+                # With one query buffer, the next tile's queries come only after this tile's output has left.
                 has_qk = more & (started - finished < tiles.buffers.shape[0])
                 if has_qk:
                     consumer_wait(tiles, started)
@@ -175,7 +175,7 @@ def mainloop(
 
 @gluon.jit
 def _stand_by(pipelines: KvPipelines, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
-    """The main loop's waits and turns alone, for a warpgroup with no real row, as in decoding."""
+    """The mainloop's waits and ping-pong alone, for a warpgroup with no real row, as in decoding."""
     for _ in range(steps):
         keep_loop_rolled()
         consumer_wait(pipelines.k[0], count)

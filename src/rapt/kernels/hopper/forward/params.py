@@ -1,4 +1,4 @@
-"""The forward kernel's compile-time constants, and its record of rings."""
+"""The forward kernel's compile-time constants, and its pipelines."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class FwdTraits(NamedTuple):
     K_REST: gl.constexpr  # more columns of queries and keys, or 0
     V_WIDTH: gl.constexpr
     PAGE_SIZE: gl.constexpr
-    SHARING: gl.constexpr  # the tiles' heads that read one KV head: 1, unless the groups were taken apart
+    SHARING: gl.constexpr  # the tiles' heads that read one KV head: 1, unless GQA groups are not packed
     Q_STAGES: gl.constexpr
     K_STAGES: gl.constexpr
     V_STAGES: gl.constexpr
@@ -25,7 +25,7 @@ class FwdTraits(NamedTuple):
 
 
 class KvPipelines(NamedTuple):
-    k: tuple[Pipeline, ...]  # a ring, `widened`
+    k: tuple[Pipeline, ...]  # `widened`
     v: Pipeline
     bias: Pipeline | None  # each consumer's block beside the other's; or None
 

@@ -1,4 +1,4 @@
-"""The warp that feeds the forward kernel its blocks of K and V by TMA, last block first."""
+"""The forward kernel's producer warp, which loads blocks of K and V by TMA, last block first."""
 
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ _STAGED_PAGES = gl.constexpr(128)
 
 
 class _Block(NamedTuple):
-    outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in the windows
+    outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in `staged_pages`
     head: gl.tensor
     row: gl.tensor
 
@@ -58,7 +58,7 @@ def produce_kv(
     pipeline_init_wait()
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.BLOCK_N // BOX
-    # Two windows, since V still reads the last one when K starts on the next.
+    # Two sets, since V still reads the last one when K starts on the next.
     staged_pages = gl.allocate_shared_memory(gl.int32, [2, _STAGED_PAGES], VECTOR)
     last_outer = pinned(k_source.shape[0]) - 1
     number, count, lookups = 0, 0, 0
@@ -116,7 +116,7 @@ def _look_up(
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
-    """Stages each box's page. One that the job does not need gets -1, which TMA reads as zeros, like any bad page."""
+    """Stages each box's page, to save a trip to memory a box. An unneeded one gets -1, which TMA reads as zeros."""
     key = (first_box + gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
     window = pinned_window(args)
     used = (key >= work_tile.first_block * G.BLOCK_N) & (
@@ -169,7 +169,7 @@ def _fill_bias(
     key: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    """With a bias the groups are taken apart, so a tile's rows are tokens of one head."""
+    """Loads a block of bias. GQA groups are then not packed, so a tile's rows are tokens of one head."""
     PANELS: gl.constexpr = G.BLOCK_N // PANEL
     request, head = gl.minimum(work_tile.request, source.shape[0] - 1), gl.minimum(work_tile.head, source.shape[1] - 1)
     producer_acquire(pipeline, count)

@@ -64,7 +64,7 @@ def _load_queries(
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """Strips past the request's end keep what the buffer held: no row affects another, and these are never stored."""
+    """Loads Q. Strips past the request's end stay stale: no row affects another, and these are never stored."""
     for index in range(_real_strips(work_tile, FIRST_ROW, G)):
         keep_loop_rolled()
         load_strip(

@@ -1,6 +1,6 @@
-"""One warp walks the work list and posts each job in shared memory.
+"""The scheduler warp walks the work list and posts each work tile in shared memory.
 
-Finding a job takes about a microsecond of divisions or trips to memory, which no other warp can spare.
+Finding one takes about a microsecond of divisions or trips to memory, which no other warp can spare.
 """
 
 from triton.experimental import gluon
@@ -13,7 +13,7 @@ from rapt.kernels.gluon.pipeline import Pipeline, pipeline_init_wait, producer_a
 from rapt.kernels.gluon.ptx import pinned, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 
-# A job stays posted until its output is stored, while the queries of the next two are fetched.
+# A work tile stays posted until its output is stored, while the queries of the next two are fetched.
 _STAGES = gl.constexpr(4)
 _WORDS = gl.constexpr(16)
 _INNER_WORD = gl.constexpr(12)
@@ -59,7 +59,7 @@ def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> No
 
 @gluon.jit
 def posted_tile(scheduler: Pipeline, count: gl.tensor) -> WorkTile:
-    """Its `next` is NONE for the last job. Unused fields cost nothing, so readers come back and hold no registers."""
+    """A posted work tile; the last has a `next` of NONE. Unused fields are free, so rereading saves registers."""
     words = [read_word(scheduler, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)]
     sequence = Sequence(words[8], words[9], words[10], words[11])
     return WorkTile(words[0], words[1], words[2], words[3], words[4], sequence, words[5], words[6], words[7])

@@ -1,1 +1,1 @@
-"""The Hopper kernel for a paged latent cache."""
+"""The Hopper MLA kernel, over a paged latent cache."""

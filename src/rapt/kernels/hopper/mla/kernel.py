@@ -1,6 +1,6 @@
-"""The Hopper latent kernel and its launcher.
+"""The Hopper MLA kernel and its launcher.
 
-There is one program an SM, which takes 64 rows through a planned work list, by the steps in `relay`. The two halves of
+There is one program an SM, which takes 64 rows through a planned work list, by the steps in `common`. The two halves of
 a 128-row tile go to two programs that walk the same list at the same time, and so share its keys in L2.
 """
 

@@ -1,4 +1,4 @@
-"""Each warpgroup's way through a worker's list. A job is 64 rows of an item's tile."""
+"""Each warpgroup's mainloop over a worker's list. A work tile is 64 rows of an item's tile."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -40,7 +40,7 @@ def _starts(tensor: View, item: Item, rows: Rows) -> gl.tensor:
 def producer(
     args: FwdParams, cache: View, pages: gl.tensor, pipelines: MlaPipelines, PAGE_SIZE: gl.constexpr, G: gl.constexpr
 ) -> None:
-    """A key that none of the request's rows sees, or whose page is not in the pool, is not read."""
+    """Loads Q and K. A key that none of the request's rows sees, or whose page is not in the pool, is not read."""
     index, tile_count, count = gl.program_id(0), 0, 0
     window, page_table = pinned_window(args), pinned_table(args.page_table)
     while index != NONE:

@@ -1,6 +1,6 @@
 """The Hopper sparse kernel and its launcher.
 
-There is one program an SM, which takes 64 heads through one worker's stretch of tokens, by the steps in `relay`.
+There is one program an SM, which takes 64 heads through one worker's stretch of tokens, by the steps in `mla.common`.
 """
 
 from triton.experimental import gluon

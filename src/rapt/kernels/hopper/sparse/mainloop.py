@@ -1,4 +1,4 @@
-"""Each warpgroup's way through a worker's stretch of tokens. A job is 64 heads of one token."""
+"""Each warpgroup's mainloop over a worker's stretch of tokens. A work tile is 64 heads of one token."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

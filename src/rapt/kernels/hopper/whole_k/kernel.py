@@ -1,7 +1,7 @@
 """The Hopper kernel for small calls and short sequences, and its launcher.
 
 A program is one warpgroup with one tile of 64 rows, and asks for its own blocks of keys ahead of time. There are no
-helper warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
+producer warps and no work list: such a call lasts ten microseconds, and starting those takes three of them.
 """
 
 from typing import NamedTuple
@@ -61,7 +61,7 @@ from rapt.runtime.launch import launch_kernel
 
 
 class WholeKTraits(NamedTuple):
-    """Both head dims are padded with zeros to WIDTH."""
+    """The kernel's compile-time constants. Both head dims are padded with zeros to WIDTH."""
 
     DIM: gl.constexpr
     V_DIM: gl.constexpr
@@ -72,7 +72,7 @@ class WholeKTraits(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Step s of the loop takes block `end_block - 1 - s`."""
+    """The K and V pipelines. Step s of the mainloop takes block `end_block - 1 - s`."""
 
     k: Pipeline
     v: Pipeline
@@ -162,7 +162,7 @@ def _mainloop(
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
-    """A step's exponentials run beside the previous block's product with V. The first step's product is dropped."""
+    """The mainloop. A step's exponentials run beside the previous block's P V, which the first step drops."""
     OUT: gl.constexpr = accumulator_layout(S.WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = queries.dtype
@@ -178,9 +178,10 @@ def _mainloop(
         consumer_wait(stream.k, step)
         unused = gl.zeros([G.BLOCK_M, G.BLOCK_N], gl.float32, SCORES)
         k = buffer(stream.k, step).permute((1, 0))
-        pending_scores = warpgroup_mma(queries, k, unused, use_acc=False, is_async=True)
+        pending_scores = warpgroup_mma(queries, k, unused, use_acc=False, is_async=True)  # S = Q K^T
         consumer_wait(stream.v, step - 1, step > 0)
         operand = as_operand(p, DTYPE, OUT)
+        # O += P V
         pending_out = warpgroup_mma(operand, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
         if S.LOOKAHEAD > 0:
             _refill(stream, k_source, v_source, work_tile, step - 1, G)
@@ -216,7 +217,7 @@ def _mainloop(
     last = stream.steps - 1
     consumer_wait(stream.v, last)
     operand = as_operand(p, DTYPE, OUT)
-    pending_out = warpgroup_mma(operand, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)
+    pending_out = warpgroup_mma(operand, buffer(stream.v, last), out, use_acc=last > 0, is_async=True)  # O += P V
     return warpgroup_mma_wait(0, deps=[pending_out, operand])[0], row_max, row_sum
 
 
@@ -248,7 +249,7 @@ def _refill(
 def launch(
     problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, registers: int | None, operands: Operands
 ) -> None:
-    """Crowded programs start request by request, so that those that share keys find them in L2."""
+    """Runs the kernel. Crowded programs start request by request, so that those that share keys find them in L2."""
     width, (heads, entries, places) = whole_width(problem), whole_k_grid(problem)
     launch_kernel(
         hopper_whole_k,

@@ -1,4 +1,4 @@
-"""With no planner before it and no finish after, a program finds its tile and clears a share of the padding."""
+"""A program finds its own tile and clears a share of the padding: the planner would take as long as the attention."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,14 +22,14 @@ def _entry(S: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _place(S: gl.constexpr) -> gl.tensor:
-    """The last tiles go first, since under a causal window they take longest."""
+    """This program's place. The last tiles go first, since under a causal window they take longest."""
     AXIS: gl.constexpr = 1 if S.CROWDED else 2
     return gl.num_programs(AXIS) - 1 - gl.program_id(AXIS)
 
 
 @gluon.jit
 def own_work_tile(args: FwdParams, batch: Batch, G: gl.constexpr, S: gl.constexpr) -> WorkTile:
-    """Its rows may lie past the request's end."""
+    """This program's work tile, whose rows may lie past the request's end."""
     if batch.queries.offsets is None:
         request, tile = _entry(S), _place(S)
     else:
@@ -48,7 +48,7 @@ def pinned_work_tile(work_tile: WorkTile) -> WorkTile:
 
 @gluon.jit
 def clear_padding(args: FwdParams, batch: Batch, work_tile: WorkTile, G: gl.constexpr, S: gl.constexpr) -> None:
-    """Each place answers for one tile's worth of the stored rows, whichever requests they belong to."""
+    """Clears the padding in one tile's worth of the stored rows, whichever requests they belong to."""
     if batch.queries.offsets is not None or batch.queries.lens is not None:
         stored = Sequence(0, reveal(batch.queries.longest), 0, 0)
         # Pinned, or the addresses would be kept through the main loop for the results, and spill.

@@ -1,1 +1,1 @@
-"""The portable backward kernels. The passes `rows`, `padding` and `sinks` serve the Hopper backward too."""
+"""The portable backward kernels. Each computes the scores anew, so every gradient has one writer and no atomics."""

@@ -37,7 +37,7 @@ class Target(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """See `bias_blocks`."""
+    """The counts of `bias_blocks`, and the GQA group size."""
 
     apart: tuple[Opaque, ...]
     summed: tuple[Opaque, ...]

@@ -36,8 +36,8 @@ def backward_d_kv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geom
             queries = load_queries(inputs, request, sequence, rows, K, V)
             on_edge = (inner_first > row) | (inner_end < row + G.BLOCK_M)
             derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 0, G, K, V)
-            dv_sums = accumulate(dv_sums, derivatives.p, queries.d_out, V)
-            dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)
+            dv_sums = accumulate(dv_sums, derivatives.p, queries.d_out, V)  # dV += P^T dO
+            dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)  # dK += dS^T Q
 
         scoring, stored, real = inputs.scoring, sequence.kv_start + key, key < sequence.kv_len
         gain = 1.0 if scoring.dropout.seed is None else scoring.dropout.gain

@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
 
 
 def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, group: int) -> dict[str, Any]:
-    """Of every backward kernel, launch options included. A block's rows interleave `group` query heads."""
+    """The arguments and launch options of every backward kernel. A block's rows interleave `group` query heads."""
     assert operands.gradients is not None
     scoring = scoring_record(problem, operands)
     if problem.has_mask:
@@ -54,7 +54,7 @@ def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: 
 
 
 class Queries(NamedTuple):
-    """Rows that are not real have an LSE of +inf, and so no weight."""
+    """A block of query rows. Those that are not real have an LSE of +inf, and so a P of 0."""
 
     rows: Rows
     q: Block
@@ -73,7 +73,7 @@ class Keys(NamedTuple):
 def load_queries(
     inputs: Inputs, request: tl.tensor, sequence: Sequence, rows: Rows, K: tl.constexpr, V: tl.constexpr
 ) -> Queries:
-    """A row with no key in its window reads as 0: a zero weight would not stop NaN in its gradient."""
+    """Loads Q, dO, LSE and delta. A row with no key in its window reads as 0, since 0 * NaN is NaN."""
     token = sequence.q_start + rows.token
     lse_at, delta_at = locate_stats(inputs.stats, request, token, rows.head)
     lse, delta = tl.load(lse_at, rows.real, float("inf")), tl.load(delta_at, rows.real, 0.0)
@@ -85,7 +85,7 @@ def load_queries(
 
 @triton.jit
 def locate_remainders(stats: Stats, request: tl.tensor, sequence: Sequence, rows: Rows) -> tl.tensor:
-    """See `remainders.py`."""
+    """Pointers to the rows' LSE remainders. See `remainders.py`."""
     delta_at = locate_stats(stats, request, sequence.q_start + rows.token, rows.head)[1]
     return delta_at + reveal(stats.heads) * tl.cast(reveal(stats.tokens), tl.int64)
 
@@ -101,7 +101,7 @@ def load_keys(
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> Keys:
-    """Keys that no token from the first to the last of `tokens` sees read as 0: a zero weight would not stop NaN."""
+    """Loads K and V. Keys that no token from the first to the last of `tokens` sees read as 0: 0 * NaN is NaN."""
     wanted = (keys >= first_key(tokens[0], sequence, inputs.window)) & (
         keys < end_key(tokens[1], sequence, inputs.window)
     )
@@ -131,7 +131,7 @@ def differentiate(
 ) -> Derivatives:
     scoring = inputs.scoring
     pairs = Pairs(request, sequence, queries.rows, keys.keys)
-    products = row_products(queries.q, keys.k, K) if KEY_AXIS == 1 else row_products(keys.k, queries.q, K)
+    products = row_products(queries.q, keys.k, K) if KEY_AXIS == 1 else row_products(keys.k, queries.q, K)  # S = Q K^T
     scores, slope = cap(products, scoring.scale, scoring)
     # A branch around the masks alone keeps the caller to one loop, and so to one software pipeline.
     if on_edge:
@@ -149,6 +149,7 @@ def differentiate(
     # The rounding error of a huge LSE could overflow the weight.
     p = tl.exp2(tl.minimum(exponents, 0.0))
 
+    # dP = dO V^T
     d_p = row_products(queries.d_out, keys.v, V) if KEY_AXIS == 1 else row_products(keys.v, queries.d_out, V)
     kept = p
     if scoring.dropout.seed is not None:

@@ -39,7 +39,7 @@ def backward_d_q(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wi
             )
             on_edge = (inner_first > block) | (inner_end <= block)
             derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V)
-            sums = accumulate(sums, derivatives.products, keys.k, K)
+            sums = accumulate(sums, derivatives.products, keys.k, K)  # dQ += dS K
 
         starts = locate(dq, request, sequence.q_start + rows.token, rows.head)
         store_sums(dq, starts, rows.real, sums, inputs.scoring.scale, K)

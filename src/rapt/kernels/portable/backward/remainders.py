@@ -45,7 +45,7 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
             keys = load_keys(
                 inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + block * G.BLOCK_N, tokens, K, V
             )
-            scores, _ = cap(row_products(queries.q, keys.k, K), inputs.scoring.scale, inputs.scoring)
+            scores, _ = cap(row_products(queries.q, keys.k, K), inputs.scoring.scale, inputs.scoring)  # S = Q K^T
             pairs = Pairs(request, sequence, rows, keys.keys)
             scores = bias_and_mask(scores, inputs.scoring, pairs, inputs.window, True, 1, G)
             row_sum += tl.sum(tl.exp2((scores - queries.lse[:, None]) * LOG2_E), 1)

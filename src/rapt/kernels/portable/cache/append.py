@@ -124,7 +124,7 @@ def append_kernel(
 
 
 def append(call: Append) -> None:
-    """`call` is not empty."""
+    """Writes the new rows to their pages. `call` is not empty."""
     tokens = call.writes[0].rows.shape[0]
     pages, page_size, kv_heads, _ = call.writes[0].cache.shape
     batch, table_width = call.page_table.shape

@@ -111,7 +111,7 @@ def compress_kernel(
 
 
 def compress(call: Compress) -> None:
-    """`call` is not empty."""
+    """Writes the planned entries to the pools. `call` is not empty."""
     gates, _, pool = call.compressors[0]
     views = tuple(map(_view, call.compressors))
     launch_kernel(

@@ -138,7 +138,7 @@ def lists_kernel(
 
 
 def build_lists(call: Listing) -> None:
-    """`call` has tokens, if only padding."""
+    """Fills `call.lists`. `call` has tokens, if only padding."""
     lists = call.lists
     launch_kernel(
         lists_kernel,

@@ -19,7 +19,7 @@ MOST_COLUMNS = 1024
 
 
 class View(NamedTuple):
-    """Of a matrix, or of a matrix for each slot."""
+    """A strided matrix, or a matrix for each slot."""
 
     data: Tensor
     slot_stride: int | tl.constexpr
@@ -109,7 +109,7 @@ def states_kernel(
 
 
 def write_window(call: WindowWrite, constants: bool = True) -> None:
-    """`call` is not empty."""
+    """Writes the last tokens to the window rings. `call` is not empty."""
     stored, size, dim = call.ring.shape
     columns = min(next_power_of_2(dim), MOST_COLUMNS)
     launch_kernel(
@@ -131,7 +131,7 @@ def write_window(call: WindowWrite, constants: bool = True) -> None:
 
 
 def update_states(call: StateUpdate, constants: bool = True) -> None:
-    """`call` is not empty."""
+    """Writes the planned tokens to the compressors' rings. `call` is not empty."""
     width = max(gates.kv.shape[1] for gates in call.gates)
     columns = min(next_power_of_2(width), MOST_COLUMNS)
     launch_kernel(

@@ -87,7 +87,7 @@ def norm_rope_kernel(
 
 
 def norm_rope(call: NormRope) -> None:
-    """`call` has tokens."""
+    """Transforms `call.vectors` in place. `call` has tokens."""
     tokens, _, pairs = call.rotations.shape
     views, programs = [], 0
     for x, normalised, gamma, sign in call.vectors:

@@ -57,7 +57,7 @@ def translate_kernel(
 
 
 def translate(call: Translate, tile: int) -> None:
-    """`call` is not empty, and `tile` is a power of two."""
+    """Writes the picks' pool rows. `call` is not empty, and `tile` is a power of two."""
     tokens, topk = call.picks.shape
     launch_kernel(
         translate_kernel,

@@ -46,7 +46,7 @@ from rapt.runtime.launch import launch_kernel
 
 
 class PortableFwdTraits(NamedTuple):
-    """A head dim is covered by one or two power-of-two chunks: 576 is 512 and 64."""
+    """The kernel's compile-time constants. One or two power-of-two chunks cover a head dim: 576 is 512 and 64."""
 
     DIM: tl.constexpr
     V_DIM: tl.constexpr
@@ -54,7 +54,7 @@ class PortableFwdTraits(NamedTuple):
     K_REST: tl.constexpr  # 0 if the first chunk is enough
     V_CHUNK: tl.constexpr
     V_REST: tl.constexpr
-    V_IS_K: tl.constexpr  # V is K's first chunk, and is not loaded again
+    V_IS_K: tl.constexpr  # MLA: V is K's first chunk, and is not loaded again
     PAGE_SIZE: tl.constexpr
     OPERAND: tl.constexpr  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
     ONE_LOOP: tl.constexpr  # mask every block, so that short lists of blocks fill one software pipeline only
@@ -236,17 +236,18 @@ def _mainloop_step(
 
     products = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
     for chunk in tl.static_range(len(k)):
+        # S = Q K^T
         products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
     pairs = Pairs(work_tile.request, sequence, rows, keys)
     scores = logits(products, scale, args, scoring, pairs, ON_EDGE, G)
     exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), state.row_max, scoring.unit)
     p = tl.exp2(exponents)
-    # The total, and so the LSE, counts dropped weights too.
+    # `row_sum`, and so the LSE, counts dropped weights too.
     kept = p if scoring.dropout.seed is None else tl.where(survivors(scoring.dropout, pairs, 1), p, 0.0)
     out: tl.tuple = ()
     for chunk in tl.static_range(len(v)):
         earlier = state.out[chunk] * row_scale[:, None]
-        later = tl.dot(
+        later = tl.dot(  # O += P V
             kept.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
         )
         out += (later,)
@@ -275,7 +276,7 @@ def _epilogue(
     partials = args.work.partials
     if G.INVARIANT:
         if work_tile.source != NONE:
-            # Other threads wrote the running fold, and will overwrite it below.
+            # Other threads wrote the running result, and will overwrite it below.
             tl.debug_barrier()
             combined: tl.tuple = ()
             for chunk in tl.static_range(len(out)):

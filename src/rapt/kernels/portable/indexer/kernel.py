@@ -122,7 +122,7 @@ def _score(
     for block in range(first_block, end_block):
         index = block * S.BLOCK_N + tl.arange(0, S.BLOCK_N)
         loaded = _load_keys(keys, request, tl.cast(block, tl.int32), longest, S)
-        products = tl.dot(loaded.to(queries.dtype), tl.trans(queries), input_precision="ieee")
+        products = tl.dot(loaded.to(queries.dtype), tl.trans(queries), input_precision="ieee")  # S^T = K Q^T
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * gains
         scores = tl.sum(tl.reshape(terms, (S.BLOCK_N, S.TOKENS, S.PADDED_HEADS)), 2)
         tl.store(entry(out, (token[None, :], index[:, None])), scores, index[:, None] < lengths[None, :])
@@ -161,7 +161,7 @@ def scores_kernel(
 
 
 def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: Tensor | None) -> None:
-    """`call` has tokens. `lengths`, if given, is contiguous."""
+    """Writes the [tokens, entries] scores. `call` has tokens. `lengths`, if given, is contiguous."""
     count, heads, dim = call.q.shape
     blocks, capacity, _ = call.key_pool.shape
     sizes = map(opaque, (count, call.block_tables.shape[0], call.reach))

@@ -14,7 +14,7 @@ from rapt.problem.sparse import SparseProblem
 
 
 def sparse_widths(problem: SparseProblem, sweep: Sweep) -> tuple[Width, Width]:
-    """Of the key and of the value, which is cut into the key's chunks, as far as it reaches."""
+    """The widths of the key and of the value, which is cut into the key's chunks, as far as it reaches."""
     chunk, rest = held_chunks(problem.dim, sweep)
     facts = sweep.step, operand_dtype(problem)
     key = constants(Width, problem.dim, chunk, rest, *facts)
@@ -33,7 +33,7 @@ def score_rows(
     """The rows that `index` names, their scores, and the soft cap's derivative."""
     real = is_row(args.pool, index)
     kv = load_block(args.pool.kv, row_starts(args.pool, index, PAGE_SIZE), real, K)
-    scores, slope = cap(head_products(q, kv, K), scoring.scale, scoring)
+    scores, slope = cap(head_products(q, kv, K), scoring.scale, scoring)  # S = Q K^T
     return kv, tl.where(real[None, :], scores, float("-inf")), slope
 
 

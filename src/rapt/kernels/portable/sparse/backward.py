@@ -68,7 +68,7 @@ def sparse_backward(
             exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse[:, None] * -LOG2_E)
         # The rounding error of a huge LSE could overflow the weight.
         p = tl.exp2(tl.minimum(exponents, 0.0))
-        d_p = head_products(d_out, kv, V)
+        d_p = head_products(d_out, kv, V)  # dP = dO V^T
         if length <= BLOCK_N:
             # With few keys the difference below may nearly cancel, and the rounded output's delta is too coarse.
             delta = tl.where(lse == float("inf"), 0.0, tl.sum(p * d_p, 1) - _lse_gradient(d, rows))
@@ -79,7 +79,7 @@ def sparse_backward(
             bound_rows(sums, index, kv.wanted, d_kv)
         else:
             add_rows(sums, index, kv.wanted, d_kv, K)
-            d_q = accumulate(d_q, d_scores, kv, K)
+            d_q = accumulate(d_q, d_scores, kv, K)  # dQ += dS K
     if not ONLY_BOUNDS:
         store_sums(d.q, locate(d.q, 0, token, rows.head), rows.real, d_q, scoring.scale, K)
 
@@ -115,8 +115,8 @@ def _row_gradients(
     d_scores: tl.tensor, p: tl.tensor, q: Block, d_out: Block, scale: tl.tensor, K: tl.constexpr, V: tl.constexpr
 ) -> tl.tuple:
     """A row's gradient as a key, plus that as a value."""
-    as_key = [chunk * scale for chunk in accumulate(zero_sums(d_scores.shape[1], K), d_scores.T, q, K)]
-    both = accumulate(as_key if V.REST == K.REST else (as_key[0],), p.T, d_out, V)
+    as_key = [chunk * scale for chunk in accumulate(zero_sums(d_scores.shape[1], K), d_scores.T, q, K)]  # dK = dS^T Q
+    both = accumulate(as_key if V.REST == K.REST else (as_key[0],), p.T, d_out, V)  # dV = P^T dO
     if len(both) < len(as_key):
         both += (as_key[1],)
     return both

@@ -66,7 +66,7 @@ def _attend(
         kv, scores, _ = score_rows(args, scoring, q, index, G.PAGE_SIZE, K)
         exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), row_max, scoring.unit)
         p = tl.exp2(exponents)
-        out = accumulate([sums * row_scale[:, None] for sums in out], p, kv, V)
+        out = accumulate([sums * row_scale[:, None] for sums in out], p, kv, V)  # O += P V
         row_sum = fma(row_sum, row_scale, tl.sum(p, 1))
 
     normaliser, lse = softmax_end(row_max, row_sum, scoring.unit)

@@ -32,7 +32,7 @@ def sums_record(problem: SparseProblem, sweep: Sweep, scratch: SparseSums) -> Su
 
 @triton.jit
 def bound_rows(sums: Sums, index: tl.tensor, real: tl.tensor, terms: tl.tuple) -> None:
-    """As integers, magnitudes keep their order, and NaN lies above them all."""
+    """Raises each row's bound to its largest term. As integers, magnitudes keep their order, and NaN is highest."""
     for chunk in tl.static_range(len(terms)):
         magnitudes = terms[chunk].to(tl.int32, bitcast=True) & 0x7FFFFFFF
         tl.atomic_max(sums.bounds + index, tl.max(magnitudes, 1), real, "relaxed")
@@ -45,7 +45,7 @@ def _power_of_2(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scaled(values: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """In two steps, since the whole factor may lie outside fp32's range."""
+    """values * 2**exponent in two steps, since the whole factor may lie outside fp32's range."""
     return values * _power_of_2(exponent >> 1) * _power_of_2(exponent - (exponent >> 1))
 
 
@@ -81,7 +81,7 @@ def sparse_round(
 
 
 def launch_rounding(sums: Sums, d_kv: Tensor, d_extra_kv: Tensor | None) -> None:
-    """Both results are contiguous."""
+    """Rounds the sums into the two gradients, which are contiguous."""
     for result, first_row in ((d_kv, 0), (d_extra_kv, pool_rows(d_kv))):
         if result is not None and result.numel():
             launch_kernel(

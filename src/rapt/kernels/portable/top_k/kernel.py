@@ -100,7 +100,7 @@ def _value(rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _mean(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Without overflow."""
+    """Mean of two int32, without overflow."""
     return (low & high) + ((low ^ high) >> 1)
 
 

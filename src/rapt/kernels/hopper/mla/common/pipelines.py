@@ -16,13 +16,13 @@ _COPYING_THREADS = gl.constexpr(128)
 
 
 class MlaPipelines(NamedTuple):
-    """Queries and keys have a channel for the value's columns and, at dim 576, a second for the rest."""
+    """The pipelines. Queries and keys have one for the value's columns and, at dim 576, a second for the rest."""
 
     queries: tuple[Pipeline, ...]
     keys: tuple[Pipeline, ...]
     p: Pipeline
-    row_scales: Pipeline  # beside the weights
-    factors: Pipeline  # one a job, which turn sums into results
+    row_scales: Pipeline  # beside P
+    factors: Pipeline  # one a work tile, which turn sums into results
 
 
 @gluon.jit
@@ -34,7 +34,7 @@ def _make_head_pipelines(
 
 @gluon.jit
 def make_mla_pipelines(DTYPE: gl.constexpr, DIM: gl.constexpr) -> MlaPipelines:
-    # The queries and two blocks leave little for the weights.
+    # The queries and two blocks leave little for P.
     P_STAGES: gl.constexpr = 2 if DIM == V_DIM else 1
     queries = _make_head_pipelines(DTYPE, 1, BLOCK_M, DIM, 1)
     # The scoring warpgroup need not give a block back: it is done with it before the other two can start.

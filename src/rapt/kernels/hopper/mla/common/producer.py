@@ -1,4 +1,4 @@
-"""The steps of the warpgroup that brings queries and keys. It waits only for a free buffer, never for a copy."""
+"""The steps of the producer warpgroup, which loads Q and K. It waits only for a free buffer, never for a copy."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,7 +17,7 @@ PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
 
 @gluon.jit
 def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
-    """Rows that are not real are filled with zeros: a zero weight would not stop a NaN."""
+    """Copies a block of rows. Those that are not real are filled with zeros: a zero weight would not stop a NaN."""
     starts = aligned_rows(starts)
     producer_acquire(parts[0], count)
     for chunk in gl.static_range(len(parts)):
@@ -29,7 +29,7 @@ def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.ten
 
 @gluon.jit
 def prefetch_queries(starts: gl.tensor) -> None:
-    """Into L2. Their one buffer is free only when they are already needed."""
+    """Prefetches Q into L2. Its one buffer is free only when it is already needed."""
     lines = gl.arange(0, V_DIM // PANEL, gl.SliceLayout(0, _PREFETCHES)) * PANEL
     pointers = starts[:, None] + lines[None, :]
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)

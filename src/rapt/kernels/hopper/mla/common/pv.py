@@ -1,4 +1,4 @@
-"""The steps of the two warpgroups that multiply the weights by the values, each for half of the columns."""
+"""The steps of the two warpgroups that compute P V, each for half of the columns."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -41,14 +41,14 @@ def sum_blocks(
     end_block: gl.tensor,
     HALF: gl.constexpr,
 ) -> gl.tuple:
-    """Returns a job's result, and the count of blocks after it."""
+    """Half of a work tile's output, [BLOCK_M, 256], and the count of blocks after it."""
     out = gl.zeros([BLOCK_M, _COLUMNS], gl.float32, _SUMS)
     for _ in range(first_block, end_block):
         consumer_wait(pipelines.keys[0], count)
         consumer_wait(pipelines.p, count)
         out = rescale(out, buffer(pipelines.row_scales, count).load(SUMMED_ROW))
         values = columns_of(pipelines.keys[0], count, HALF, _COLUMNS)
-        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(pipelines.p, count), values, out, is_async=True)])
+        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(pipelines.p, count), values, out, is_async=True)])  # O += P V
         thread_barrier()
         consumer_release(pipelines.keys[0], count)
         consumer_release(pipelines.p, count)
@@ -63,7 +63,7 @@ def sum_blocks(
 
 @gluon.jit
 def store_half(starts: gl.tensor, real: gl.tensor, out: gl.tensor, HALF: gl.constexpr) -> None:
-    """No shared memory is left to stage it, so two rounds of shuffles give each thread 16 bytes to store."""
+    """Stores half of O. No shared memory is left to stage it, so two rounds of shuffles give each thread 16 bytes."""
     out = gl.convert_layout(gl.convert_layout(out.to(starts.dtype.element_ty), _runs_layout(4)), _RUNS)
     columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _RUNS))
     gl.store(aligned_rows(starts) + columns[None, :], out, real[:, None])

@@ -1,4 +1,4 @@
-"""The steps of the warpgroup that turns queries and keys into softmax weights."""
+"""The steps of the warpgroup that computes Q K^T and the softmax."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ SCORED_ROW = gl.constexpr(gl.SliceLayout(1, _SCORES.value))
 
 
 class Destination(NamedTuple):
-    """Where a job's rows go: to a slot of the partial results, or with none to the caller."""
+    """Where a work tile's rows go: to a split-KV slot, or with none to the caller."""
 
     results: Results
     request: gl.tensor
@@ -34,7 +34,7 @@ class Destination(NamedTuple):
 
 @gluon.jit
 def start_rows(pipelines: MlaPipelines, tile_count: gl.tensor) -> gl.tuple:
-    """Waits for the queries. Returns the rows' peaks and totals."""
+    """Waits for Q. Returns the initial `row_max` and `row_sum`."""
     row_max, row_sum = (
         gl.full([BLOCK_M], NO_KEY_YET, gl.float32, SCORED_ROW),
         gl.zeros([BLOCK_M], gl.float32, SCORED_ROW),
@@ -54,7 +54,7 @@ def score_block(
     for chunk in gl.static_range(len(pipelines.keys)):
         keys = buffer(pipelines.keys[chunk], count).permute((1, 0))
         queries = pipelines.queries[chunk].buffers.index(only_stage)
-        products = warpgroup_mma(queries, keys, products, use_acc=chunk > 0, is_async=True)
+        products = warpgroup_mma(queries, keys, products, use_acc=chunk > 0, is_async=True)  # S = Q K^T
     scores = cap(own_mma_wait(0, deps=[products]), scoring)
     if is_last:
         thread_barrier()
@@ -71,7 +71,7 @@ def commit_p(
     row_max: gl.tensor,
     row_sum: gl.tensor,
 ) -> gl.tuple:
-    """Returns the new peaks and totals."""
+    """Computes a block's P and passes it on, with `row_scale`. Returns the new `row_max` and `row_sum`."""
     exponents, row_scale, row_max = softmax_step(scores, gl.max(scores, 1), row_max, scoring.unit, SLACK)
     p = gl.exp2(exponents)
     producer_acquire(pipelines.p, count)
@@ -87,7 +87,7 @@ def commit_p(
 def commit_factors(
     pipelines: MlaPipelines, tile_count: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination
 ) -> None:
-    """Ends a job: stores its rows' LSEs, and passes on the factors that turn their sums into results."""
+    """Ends a work tile: stores its rows' LSEs, and passes on the factors that turn their sums into results."""
     if to.slot == NONE:
         factors = gl.sum(factors[:, None] * conclude(to.results, to.request, to.sequence, to.rows, lse), 1)
     else:
