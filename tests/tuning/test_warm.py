@@ -183,8 +183,8 @@ def test_a_kernel_s_cache_key_does_not_depend_on_what_ran_before(monkeypatch):
 
     from rapt.kernels.hopper.backward.kernel import hopper_backward
     from rapt.kernels.hopper.forward.kernel import hopper_forward
-    from rapt.kernels.portable.backward.keys import backward_d_kv
-    from rapt.kernels.portable.backward.queries import backward_d_q
+    from rapt.kernels.portable.backward.keys import backward_dkv
+    from rapt.kernels.portable.backward.queries import backward_dq
 
     modules = [module for name, module in sys.modules.items() if name.startswith("rapt.kernels.")]
     functions = [value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)]
@@ -195,5 +195,5 @@ def test_a_kernel_s_cache_key_does_not_depend_on_what_ran_before(monkeypatch):
             monkeypatch.setattr(function, "used_global_vals", {})
         return {kernel.__name__: kernel.cache_key for kernel in kernels}
 
-    kernels = [hopper_forward, hopper_backward, backward_d_kv, backward_d_q]
+    kernels = [hopper_forward, hopper_backward, backward_dkv, backward_dq]
     assert keys_in_a_new_process(kernels) == keys_in_a_new_process(kernels[::-1])

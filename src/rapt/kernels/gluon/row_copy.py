@@ -38,10 +38,10 @@ def _first_panel(tensor: View, request: gl.tensor, token: gl.tensor, rows: Rows)
 
 
 @gluon.jit
-def strip_pointers(tensor: View, work_tile: WorkTile, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def strip_pointers(tensor: View, tile: WorkTile, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """Pointers to the first panel of ROWS rows from the tile's `row` on; which rows are real; and the columns."""
-    rows = strip_rows(work_tile.row, work_tile.head, work_tile.sequence, row, ROWS, G)
-    return _first_panel(tensor, work_tile.request, work_tile.sequence.q_start + rows.token, rows)
+    rows = strip_rows(tile.row, tile.head, tile.sequence, row, ROWS, G)
+    return _first_panel(tensor, tile.request, tile.sequence.q_start + rows.token, rows)
 
 
 @gluon.jit

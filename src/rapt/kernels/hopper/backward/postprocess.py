@@ -37,7 +37,7 @@ def register_order(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def postprocess_d_q(
+def postprocess_dq(
     sums: tl.tensor,
     d_q: View,
     batch: Batch,
@@ -73,7 +73,7 @@ def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], 
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
         launch_kernel(
-            postprocess_d_q,
+            postprocess_dq,
             (places * problem.heads,),
             part,
             target,
@@ -86,7 +86,7 @@ def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], 
 
 
 @triton.jit
-def postprocess_d_kv(
+def postprocess_dkv(
     shares: tl.tensor, gradient: View, counts: tl.tuple, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     stored, kv_heads, rows = reveal(counts[1]), reveal(counts[2]), tl.cast(reveal(counts[3]), tl.int64)
@@ -106,7 +106,7 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (shares.shape[0], stored, kv_heads, rows)))
     launch_kernel(
-        postprocess_d_kv,
+        postprocess_dkv,
         (ceil_div(rows, _SHARE_ROWS.value),),
         shares,
         view(gradient),

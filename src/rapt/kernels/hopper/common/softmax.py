@@ -27,7 +27,7 @@ from rapt.kernels.hopper.common.scoring import Scoring
 class Place(NamedTuple):
     """Where a block of scores lies, for dropout."""
 
-    work_tile: WorkTile
+    tile: WorkTile
     block: gl.tensor
     first_row: gl.tensor  # in the tile
 
@@ -95,9 +95,9 @@ def compute_p(
 
 
 @gluon.jit
-def copied(p_and_sums: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
+def copied(block_p: gl.tuple, not_negative: gl.tensor) -> gl.tuple:
     """A copy of a P that was made while the last was multiplied. In the same registers, ptxas would serialise that."""
-    return p_and_sums[0] | hidden_zero(not_negative), p_and_sums[1]
+    return block_p[0] | hidden_zero(not_negative), block_p[1]
 
 
 @gluon.jit
@@ -108,7 +108,7 @@ def zero_p(LAYOUT: gl.constexpr, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tens
 @gluon.jit
 def rescale_if_needed(
     scores: gl.tensor,
-    p_and_sums: gl.tuple,
+    block_p: gl.tuple,
     out: gl.tensor,
     row_max: gl.tensor,
     row_sum: RowSum,
@@ -123,7 +123,7 @@ def rescale_if_needed(
     own sums are too large, which always sets off the tests, so its bits do not depend on the other rows.
     """
     SCORES: gl.constexpr = scores.type.layout
-    p, sums = p_and_sums
+    p, sums = block_p
     ceiling = gl.full(sums.shape, _ceiling(DTYPE), gl.float32, _BY_THREAD)
     if any_in_warp_above(sums, gl.minimum(_saturation(row_sum.exact, DTYPE), ceiling)):
         if any_in_warp_above(sums, ceiling):
@@ -188,11 +188,11 @@ def _row_maxima(scores: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _drop(p: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.tensor:
     LAYOUT: gl.constexpr = p.type.layout
-    work_tile = place.work_tile
+    tile = place.tile
     in_tile = place.first_row + gl.arange(0, p.shape[0], gl.SliceLayout(1, LAYOUT))
-    rows = tile_rows(work_tile.row, in_tile, work_tile.head, work_tile.sequence, G)
+    rows = tile_rows(tile.row, in_tile, tile.head, tile.sequence, G)
     keys = column_codes(
-        dropout, work_tile.request, place.block * G.BLOCK_N + gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
+        dropout, tile.request, place.block * G.BLOCK_N + gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
     )
-    tokens = row_codes(dropout, work_tile.request, rows.head, rows.token)
+    tokens = row_codes(dropout, tile.request, rows.head, rows.token)
     return gl.where(kept(dropout, tokens[:, None], keys[None, :]), p, 0.0)

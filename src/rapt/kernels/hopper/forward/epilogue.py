@@ -27,7 +27,7 @@ def epilogue(
     normaliser: gl.tensor,
     lse: gl.tensor,
     args: FwdParams,
-    work_tile: WorkTile,
+    tile: WorkTile,
     staging: gl.shared_memory_descriptor,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
@@ -40,27 +40,25 @@ def epilogue(
     ROWS: gl.constexpr = out.shape[0]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     if args.work.items is not None:
-        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
+        normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
-    rows = tile_rows(work_tile.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), work_tile.head, work_tile.sequence, G)
+    rows = tile_rows(tile.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), tile.head, tile.sequence, G)
     if G.INVARIANT:
-        if work_tile.source != NONE:
-            out, lse = _combine_columns(_pinned_partials(args), work_tile.source, rows, 0, out, lse, S)
+        if tile.source != NONE:
+            out, lse = _combine_columns(_pinned_partials(args), tile.source, rows, 0, out, lse, S)
             thread_barrier()  # all have read the LSE that is overwritten below
-    if work_tile.slot == NONE:
+    if tile.slot == NONE:
         lse_table = None if args.results.lse is None else pinned_table(args.results.lse)
         sinks = None if args.results.sinks is None else pinned_table(args.results.sinks)
-        out = out * conclude(
-            Results(args.results.out, lse_table, sinks), work_tile.request, work_tile.sequence, rows, lse
-        )
+        out = out * conclude(Results(args.results.out, lse_table, sinks), tile.request, tile.sequence, rows, lse)
         staging.store(out.to(staging.dtype))
         forestall_fence()
     elif args.work.partials is not None:
         partials = _pinned_partials(args)
         columns = first_value_column(S) + gl.arange(0, S.V_WIDTH, gl.SliceLayout(0, out.type.layout))
-        store_partial(partials, work_tile.slot, rows, columns, out, S.V_DIM)
-        store_partial_lse(partials, work_tile.slot, rows, lse)
+        store_partial(partials, tile.slot, rows, columns, out, S.V_DIM)
+        store_partial_lse(partials, tile.slot, rows, lse)
     return out
 
 

@@ -57,7 +57,7 @@ def mainloop(
     little more than that for two warpgroups. A step that lacks either block computes on stale buffers and drops the
     result: the first, which warms that cache while the data is on its way, and the last.
     """
-    tiles, keys, values = queries[0], pipelines.k[0], pipelines.v
+    q_pipe, keys, values = queries[0], pipelines.k[0], pipelines.v
     OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
@@ -120,7 +120,7 @@ def mainloop(
             consumer_release(pipelines.bias, count, has_qk)
         place = Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
         if INTRA_WG_OVERLAP:
-            p_and_sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
+            block_p = compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
@@ -133,26 +133,26 @@ def mainloop(
         if opening | closing:
             if opening:
                 if has_pv:
-                    work_tile = posted_tile(scheduler, finished)
+                    tile = posted_tile(scheduler, finished)
                     normaliser, lse = finalize_softmax(last_row_max, row_sum, scoring, DTYPE)
-                    staging = columns_of(tiles, finished, 0, S.V_WIDTH)
-                    out = epilogue(out, normaliser, lse, args, work_tile, staging, WARPGROUP, G, S)
-                    consumer_release(tiles, finished)
+                    staging = columns_of(q_pipe, finished, 0, S.V_WIDTH)
+                    out = epilogue(out, normaliser, lse, args, tile, staging, WARPGROUP, G, S)
+                    consumer_release(q_pipe, finished)
                     finished += 1
                 row_sum = zero_row_sum()
             if WARPGROUP == 1:
                 if ~closing:
-                    work_tile = posted_tile(scheduler, started - 1)
-                    if work_tile.row + WARPGROUP_M >= work_tile.sequence.q_len * G.GROUP:
+                    tile = posted_tile(scheduler, started - 1)
+                    if tile.row + WARPGROUP_M >= tile.sequence.q_len * G.GROUP:
                         count = _stand_by(pipelines, count, block + 1 - first_block, WARPGROUP)
                         block, closing = first_block, True
             if closing:
                 # With one query buffer, the next tile's queries come only after this tile's output has left.
-                has_qk = more & (started - finished < tiles.buffers.shape[0])
+                has_qk = more & (started - finished < q_pipe.buffers.shape[0])
                 if has_qk:
-                    consumer_wait(tiles, started)
-                    work_tile = posted_tile(scheduler, started)
-                    block, first_block, more = work_tile.end_block - 1, work_tile.first_block, work_tile.next != NONE
+                    consumer_wait(q_pipe, started)
+                    tile = posted_tile(scheduler, started)
+                    block, first_block, more = tile.end_block - 1, tile.first_block, tile.next != NONE
                     inner = posted_inner_blocks(scheduler, started, WARPGROUP)
                     started += 1
             thread_barrier()
@@ -160,11 +160,11 @@ def mainloop(
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
         if scoring.dropout.seed is None:
-            p_and_sums = (
-                copied(p_and_sums, block) if INTRA_WG_OVERLAP else compute_p(scores, row_max, scoring, place, DTYPE, G)
+            block_p = (
+                copied(block_p, block) if INTRA_WG_OVERLAP else compute_p(scores, row_max, scoring, place, DTYPE, G)
             )
             p, out, row_max, row_sum = rescale_if_needed(
-                scores, p_and_sums, out, row_max, row_sum, scoring, place, DTYPE, G
+                scores, block_p, out, row_max, row_sum, scoring, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
@@ -195,7 +195,7 @@ def _stand_by(pipelines: KvPipelines, count: gl.tensor, steps: gl.tensor, WARPGR
 def _treat_edge(
     scores: gl.tensor,
     args: FwdParams,
-    work_tile: WorkTile,
+    tile: WorkTile,
     block: gl.tensor,
     values: Pipeline,
     count: gl.tensor,
@@ -204,5 +204,5 @@ def _treat_edge(
 ) -> gl.tensor:
     # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
     if args.work.items is not None or G.WINDOWED:
-        clear_foreign_values(values, count, args, work_tile.sequence, block * G.BLOCK_N, G)
-    return mask_scores(scores, args, work_tile.sequence, work_tile.row + WARPGROUP * WARPGROUP_M, block * G.BLOCK_N, G)
+        clear_foreign_values(values, count, args, tile.sequence, block * G.BLOCK_N, G)
+    return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block * G.BLOCK_N, G)

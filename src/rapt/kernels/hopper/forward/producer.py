@@ -69,17 +69,17 @@ def produce_kv(
         keep_loop_rolled()
         if (step == steps) & more:
             consumer_wait(scheduler, number)
-            work_tile = posted_tile(scheduler, number)
-            step, steps, more = 0, work_tile.end_block - work_tile.first_block, work_tile.next != NONE
+            tile = posted_tile(scheduler, number)
+            step, steps, more = 0, tile.end_block - tile.first_block, tile.next != NONE
             number += 1
         flushed = step == steps
         ahead = behind
         if ~flushed:
-            work_tile = posted_tile(scheduler, number - 1)
-            block = work_tile.end_block - 1 - step
+            tile = posted_tile(scheduler, number - 1)
+            block = tile.end_block - 1 - step
             if args.page_table is None:
-                row = work_tile.sequence.kv_start + block * G.BLOCK_N
-                ahead = _Block(gl.minimum(work_tile.request, last_outer), work_tile.head // S.SHARING, row)
+                row = tile.sequence.kv_start + block * G.BLOCK_N
+                ahead = _Block(gl.minimum(tile.request, last_outer), tile.head // S.SHARING, row)
             else:
                 used = step % (_STAGED_PAGES // BOXES) * BOXES
                 if used == 0:
@@ -87,19 +87,19 @@ def produce_kv(
                     _look_up(
                         staged_pages.index(lookups & 1),
                         args,
-                        work_tile,
+                        tile,
                         (block + 1) * BOXES - _STAGED_PAGES,
                         BOX,
                         G,
                         S.PAGE_SIZE,
                     )
-                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, work_tile.head, block * G.BLOCK_N)
+                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, tile.head, block * G.BLOCK_N)
             step += 1
             if step == steps:
                 consumer_release(scheduler, number - 1)
             _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
             if pipelines.bias is not None:
-                _fill_bias(pipelines.bias, count, bias_source, work_tile, block * G.BLOCK_N, G)
+                _fill_bias(pipelines.bias, count, bias_source, tile, block * G.BLOCK_N, G)
         if count > 0:
             _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
         behind = ahead
@@ -110,7 +110,7 @@ def produce_kv(
 def _look_up(
     table_slice: gl.shared_memory_descriptor,
     args: FwdParams,
-    work_tile: WorkTile,
+    tile: WorkTile,
     first_box: gl.tensor,
     BOX: gl.constexpr,
     G: gl.constexpr,
@@ -119,12 +119,10 @@ def _look_up(
     """Stages each box's page, to save a trip to memory a box. An unneeded one gets -1, which TMA reads as zeros."""
     key = (first_box + gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
     window = pinned_window(args)
-    used = (key >= work_tile.first_block * G.BLOCK_N) & (
-        key < end_key(work_tile.sequence.q_len - 1, work_tile.sequence, window)
-    )
+    used = (key >= tile.first_block * G.BLOCK_N) & (key < end_key(tile.sequence.q_len - 1, tile.sequence, window))
     if G.WINDOWED:
-        used = used & (key + BOX > first_key(0, work_tile.sequence, window))
-    entries = entry(pinned_table(args.page_table), (work_tile.request, key.to(gl.uint32) // PAGE_SIZE))
+        used = used & (key + BOX > first_key(0, tile.sequence, window))
+    entries = entry(pinned_table(args.page_table), (tile.request, key.to(gl.uint32) // PAGE_SIZE))
     pages = gl.load(entries, used, -1).to(gl.int32)
     thread_barrier()
     table_slice.store(pages)
@@ -162,19 +160,14 @@ def _fill(
 
 @gluon.jit
 def _fill_bias(
-    pipeline: Pipeline,
-    count: gl.tensor,
-    source: tma.tensor_descriptor,
-    work_tile: WorkTile,
-    key: gl.tensor,
-    G: gl.constexpr,
+    pipeline: Pipeline, count: gl.tensor, source: tma.tensor_descriptor, tile: WorkTile, key: gl.tensor, G: gl.constexpr
 ) -> None:
     """Loads a block of bias. GQA groups are then not packed, so a tile's rows are tokens of one head."""
     PANELS: gl.constexpr = G.BLOCK_N // PANEL
-    request, head = gl.minimum(work_tile.request, source.shape[0] - 1), gl.minimum(work_tile.head, source.shape[1] - 1)
+    request, head = gl.minimum(tile.request, source.shape[0] - 1), gl.minimum(tile.head, source.shape[1] - 1)
     producer_acquire(pipeline, count)
     barrier = producer_expect_tx((pipeline,), count)
     for consumer in gl.static_range(G.BLOCK_M // WARPGROUP_M):
         for panel in gl.static_range(PANELS):
-            at = (request, head, work_tile.row + consumer * WARPGROUP_M, key + panel * PANEL)
+            at = (request, head, tile.row + consumer * WARPGROUP_M, key + panel * PANEL)
             tma_load(source, at, barrier, strip(pipeline, count, consumer * PANELS + panel, 0, WARPGROUP_M, 4))

@@ -27,10 +27,10 @@ _STRIP_ROWS = gl.constexpr(8)
 
 @gluon.jit
 def load_q_store_o(
-    args: FwdParams, scheduler: Pipeline, tiles: gl.tuple, WARPGROUP: gl.constexpr, G: gl.constexpr, S: gl.constexpr
+    args: FwdParams, scheduler: Pipeline, q_pipe: gl.tuple, WARPGROUP: gl.constexpr, G: gl.constexpr, S: gl.constexpr
 ) -> None:
     """Brings a consumer its queries, and takes away the output that it leaves in the same buffer."""
-    init_barriers(tiles[0])
+    init_barriers(q_pipe[0])
     pipeline_init_wait()
     FIRST_ROW: gl.constexpr = WARPGROUP * WARPGROUP_M
     number = 0
@@ -38,59 +38,59 @@ def load_q_store_o(
     while storing:
         if number >= S.Q_STAGES:
             done = posted_tile(scheduler, number - S.Q_STAGES)
-            _store_output(args.results.out, done, tiles[0], number, FIRST_ROW, G, S)
+            _store_output(args.results.out, done, q_pipe[0], number, FIRST_ROW, G, S)
             consumer_release(scheduler, number - S.Q_STAGES)
             storing = done.next != NONE
         if loading:
             consumer_wait(scheduler, number)
-            work_tile = posted_tile(scheduler, number)
-            _load_queries(args.q, work_tile, tiles, number, FIRST_ROW, G, S)
-            loading = work_tile.next != NONE
+            tile = posted_tile(scheduler, number)
+            _load_queries(args.q, tile, q_pipe, number, FIRST_ROW, G, S)
+            loading = tile.next != NONE
         number += 1
 
 
 @gluon.jit
-def _real_strips(work_tile: WorkTile, FIRST_ROW: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(gl.minimum(work_tile.sequence.q_len * G.GROUP - work_tile.row - FIRST_ROW, WARPGROUP_M), _STRIP_ROWS)
+def _real_strips(tile: WorkTile, FIRST_ROW: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(gl.minimum(tile.sequence.q_len * G.GROUP - tile.row - FIRST_ROW, WARPGROUP_M), _STRIP_ROWS)
 
 
 @gluon.jit
 def _load_queries(
     q: View,
-    work_tile: WorkTile,
-    tiles: gl.tuple,
+    tile: WorkTile,
+    q_pipe: gl.tuple,
     count: gl.tensor,
     FIRST_ROW: gl.constexpr,
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
     """Loads Q. Strips past the request's end stay stale: no row affects another, and these are never stored."""
-    for index in range(_real_strips(work_tile, FIRST_ROW, G)):
+    for index in range(_real_strips(tile, FIRST_ROW, G)):
         keep_loop_rolled()
         load_strip(
-            strip_pointers(q, work_tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G), tiles, count, index, S.DIM
+            strip_pointers(q, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G), q_pipe, count, index, S.DIM
         )
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
     thread_barrier()
-    producer_commit(tiles[0], count)
+    producer_commit(q_pipe[0], count)
 
 
 @gluon.jit
 def _store_output(
     out: View,
-    work_tile: WorkTile,
-    tiles: Pipeline,
+    tile: WorkTile,
+    q_pipe: Pipeline,
     count: gl.tensor,
     FIRST_ROW: gl.constexpr,
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    strips = gl.where(work_tile.slot == NONE, _real_strips(work_tile, FIRST_ROW, G), 0)
-    producer_acquire(tiles, count)
+    strips = gl.where(tile.slot == NONE, _real_strips(tile, FIRST_ROW, G), 0)
+    producer_acquire(q_pipe, count)
     for index in range(strips):
         keep_loop_rolled()
         thread_barrier()  # free within one warp, and keeps LLVM from unrolling the loop
-        target = strip_pointers(out, work_tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
-        store_strip(target, tiles, count, index, first_value_column(S), S.V_WIDTH, S.V_DIM)
+        target = strip_pointers(out, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
+        store_strip(target, q_pipe, count, index, first_value_column(S), S.V_WIDTH, S.V_DIM)

@@ -33,27 +33,27 @@ def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> No
     cursor = first_cursor(work)
     count = 0
     while cursor.index != NONE:
-        work_tile = work_tile_at(work, cursor, window, G)
+        tile = work_tile_at(work, cursor, window, G)
         words = (
-            work_tile.request,
-            work_tile.head,
-            work_tile.row,
-            work_tile.first_block,
-            work_tile.end_block,
-            work_tile.source,
-            work_tile.slot,
-            work_tile.next.index,
+            tile.request,
+            tile.head,
+            tile.row,
+            tile.first_block,
+            tile.end_block,
+            tile.source,
+            tile.slot,
+            tile.next.index,
         )
-        words += work_tile.sequence
+        words += tile.sequence
         for row in gl.static_range(0, G.BLOCK_M, WARPGROUP_M):
-            words += inner_blocks(work_tile.row + row, WARPGROUP_M, work_tile.sequence, window, args.tree, G)
+            words += inner_blocks(tile.row + row, WARPGROUP_M, tile.sequence, window, args.tree, G)
         if count == 0:
             pipeline_init_wait()
         producer_acquire(scheduler, count)
         for word in gl.static_range(len(words)):
             write_word(scheduler, count, word, words[word])
         producer_commit(scheduler, count)
-        cursor = work_tile.next
+        cursor = tile.next
         count += 1
 
 

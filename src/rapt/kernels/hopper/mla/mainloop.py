@@ -41,12 +41,12 @@ def producer(
     args: FwdParams, cache: View, pages: gl.tensor, pipelines: MlaPipelines, PAGE_SIZE: gl.constexpr, G: gl.constexpr
 ) -> None:
     """Loads Q and K. A key that none of the request's rows sees, or whose page is not in the pool, is not read."""
-    index, tile_count, count = gl.program_id(0), 0, 0
+    index, tile_id, count = gl.program_id(0), 0, 0
     window, page_table = pinned_window(args), pinned_table(args.page_table)
     while index != NONE:
         item = load_item(args.work.items, index)
         rows = _own_rows(item, COPIED_ROW, G)
-        copy_rows(pipelines.queries, tile_count, _starts(args.q, item, rows), rows.real)
+        copy_rows(pipelines.queries, tile_id, _starts(args.q, item, rows), rows.real)
         first, end = first_key(0, item.sequence, window), end_key(item.sequence.q_len - 1, item.sequence, window)
         for block in range(item.first_block, item.end_block):
             key = block * BLOCK_N + gl.arange(0, BLOCK_N, COPIED_ROW)
@@ -55,7 +55,7 @@ def producer(
             starts = locate(cache, page.to(gl.int32), (key.to(gl.uint32) % PAGE_SIZE).to(gl.int32), item.head)
             copy_rows(pipelines.keys, count, starts, (page >= 0) & (page < reveal(pages)))
             count += 1
-        index, tile_count = item.link, tile_count + 1
+        index, tile_id = item.link, tile_id + 1
         if index != NONE:
             following = load_item(args.work.items, index)
             next_rows = _own_rows(following, PREFETCHED_ROW, G)
@@ -64,14 +64,14 @@ def producer(
 
 @gluon.jit
 def qk_mainloop(args: FwdParams, scoring: Scoring, pipelines: MlaPipelines, G: gl.constexpr) -> None:
-    index, tile_count, count = gl.program_id(0), 0, 0
+    index, tile_id, count = gl.program_id(0), 0, 0
     while index != NONE:
         item = load_item(args.work.items, index)
         row = item.tile * G.BLOCK_M + gl.program_id(1) * BLOCK_M
         first_inner, end_inner = inner_blocks(row, BLOCK_M, item.sequence, pinned_window(args), args.tree, G)
-        row_max, row_sum = start_rows(pipelines, tile_count)
+        row_max, row_sum = start_rows(pipelines, tile_id)
         for block in range(item.first_block, item.end_block):
-            scores = score_block(pipelines, scoring, count, tile_count, block == item.end_block - 1)
+            scores = score_block(pipelines, scoring, count, tile_id, block == item.end_block - 1)
             if (block >= end_inner) | (G.WINDOWED and block < first_inner):
                 scores = mask_scores(scores, args, item.sequence, row, block * BLOCK_N, G)
             row_max, row_sum = commit_p(pipelines, scoring, count, scores, row_max, row_sum)
@@ -81,19 +81,19 @@ def qk_mainloop(args: FwdParams, scoring: Scoring, pipelines: MlaPipelines, G: g
         factors, lse = nan_if_overlong(item.sequence, factors, lse)
         rows = _own_rows(item, SCORED_ROW, G)
         destination = Destination(args.results, item.request, item.sequence, rows, args.work.partials, item.slot)
-        commit_factors(pipelines, tile_count, factors, lse, destination)
-        index, tile_count = item.link, tile_count + 1
+        commit_factors(pipelines, tile_id, factors, lse, destination)
+        index, tile_id = item.link, tile_id + 1
 
 
 @gluon.jit
 def pv_mainloop(args: FwdParams, pipelines: MlaPipelines, HALF: gl.constexpr, G: gl.constexpr) -> None:
-    index, tile_count, count = gl.program_id(0), 0, 0
+    index, tile_id, count = gl.program_id(0), 0, 0
     while index != NONE:
         item = load_item(args.work.items, index)
-        out, count = sum_blocks(pipelines, tile_count, count, item.first_block, item.end_block, HALF)
+        out, count = sum_blocks(pipelines, tile_id, count, item.first_block, item.end_block, HALF)
         if item.slot == NONE:
             stored = _own_rows(item, STORED_ROW, G)
             store_half(_starts(args.results.out, item, stored), stored.real, out, HALF)
         else:
             store_partial_half(args.work.partials, item.slot, _own_rows(item, SUMMED_ROW, G), out, HALF)
-        index, tile_count = item.link, tile_count + 1
+        index, tile_id = item.link, tile_id + 1

@@ -60,12 +60,12 @@ def qk_mainloop(
 ) -> None:
     count = 0
     for token in range(stretch.first_token, stretch.end_token):
-        tile_count = token - stretch.first_token
+        tile_id = token - stretch.first_token
         part = part_of(args.lists, shares, stretch, token, G)
-        row_max, row_sum = start_rows(pipelines, tile_count)
+        row_max, row_sum = start_rows(pipelines, tile_id)
         for block in range(part.first_block, part.end_block):
             gaps = _gaps(args, token, part, block * BLOCK_N), _gaps(args, token, part, block * BLOCK_N + 32)
-            scores = score_block(pipelines, scoring, count, tile_count, block == part.end_block - 1)
+            scores = score_block(pipelines, scoring, count, tile_id, block == part.end_block - 1)
             if (gaps[0] | gaps[1]) != 0:
                 scores = _hide(scores, gaps)
             row_max, row_sum = commit_p(pipelines, scoring, count, scores, row_max, row_sum)
@@ -76,7 +76,7 @@ def qk_mainloop(
             factors, lse = nan_if(part.is_cut, factors, lse)
         heads = head_rows(args, token, first_head + gl.arange(0, BLOCK_M, SCORED_ROW))
         destination = Destination(args.results, 0, all_tokens(), heads, shares.partials, part.slot)
-        commit_factors(pipelines, tile_count, factors, lse, destination)
+        commit_factors(pipelines, tile_id, factors, lse, destination)
 
 
 @gluon.jit

@@ -90,71 +90,69 @@ def hopper_whole_k(
     S: WholeKTraits,
 ) -> None:
     DTYPE: gl.constexpr = k_source.dtype
-    tile = make_private_buffer(DTYPE, G.BLOCK_M, S.WIDTH)
+    q_buffer = make_private_buffer(DTYPE, G.BLOCK_M, S.WIDTH)
     keys = init_barriers(make_load_pipeline(DTYPE, 1 + S.LOOKAHEAD, G.BLOCK_N, S.WIDTH))
     values = init_barriers(make_load_pipeline(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.BLOCK_N, S.WIDTH))
     fence_async_shared()
     pdl_wait(G)
     pdl_launch_dependents(G)
-    work_tile, zero = own_work_tile(args, batch, G, S), gl.to_tensor(0)
+    tile, zero = own_work_tile(args, batch, G, S), gl.to_tensor(0)
     if S.HAS_LENGTHS:
-        if work_tile.row >= work_tile.sequence.q_len * G.GROUP:
-            clear_padding(args, batch, work_tile, G, S)
+        if tile.row >= tile.sequence.q_len * G.GROUP:
+            clear_padding(args, batch, tile, G, S)
             return
-    stream = Stream(keys, values, work_tile.end_block - work_tile.first_block)
-    _fetch(stream.k, k_source, work_tile, zero, stream.steps, G)
-    load_strip(strip_pointers(args.q, work_tile, zero, G.BLOCK_M, G), (tile,), zero, zero, S.DIM)
+    stream = Stream(keys, values, tile.end_block - tile.first_block)
+    _fetch(stream.k, k_source, tile, zero, stream.steps, G)
+    load_strip(strip_pointers(args.q, tile, zero, G.BLOCK_M, G), (q_buffer,), zero, zero, S.DIM)
     async_copy.commit_group()
     for step in range(S.LOOKAHEAD):
         keep_loop_rolled()
-        _fetch(stream.v, v_source, work_tile, step, stream.steps, G)
-        _fetch(stream.k, k_source, work_tile, step + 1, stream.steps, G)
-    _fetch(stream.v, v_source, work_tile, zero + S.LOOKAHEAD, stream.steps, G)
-    clear_padding(args, batch, work_tile, G, S)
+        _fetch(stream.v, v_source, tile, step, stream.steps, G)
+        _fetch(stream.k, k_source, tile, step + 1, stream.steps, G)
+    _fetch(stream.v, v_source, tile, zero + S.LOOKAHEAD, stream.steps, G)
+    clear_padding(args, batch, tile, G, S)
 
-    out, row_max, row_sum = _mainloop(args, scoring, work_tile, buffer(tile, zero), stream, k_source, v_source, G, S)
+    out, row_max, row_sum = _mainloop(args, scoring, tile, buffer(q_buffer, zero), stream, k_source, v_source, G, S)
 
     normaliser, lse = finalize_softmax(row_max, row_sum, scoring, DTYPE)
     if S.HAS_LENGTHS:
-        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
+        normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     top = zero
     if S.HAS_LENGTHS or S.CROWDED:  # or the queries' addresses would be kept through the loop for this, and spill
-        top, work_tile = pinned(0), pinned_work_tile(work_tile)
-    rows = tile_rows(work_tile.row, top + gl.arange(0, G.BLOCK_M, ROW), work_tile.head, work_tile.sequence, G)
-    share = conclude(args.results, work_tile.request, work_tile.sequence, rows, gl.convert_layout(lse, ROW))
-    buffer(tile, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
+        top, tile = pinned(0), pinned_work_tile(tile)
+    rows = tile_rows(tile.row, top + gl.arange(0, G.BLOCK_M, ROW), tile.head, tile.sequence, G)
+    share = conclude(args.results, tile.request, tile.sequence, rows, gl.convert_layout(lse, ROW))
+    buffer(q_buffer, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
     thread_barrier()
-    store_strip(strip_pointers(args.results.out, work_tile, top, G.BLOCK_M, G), tile, zero, zero, 0, S.WIDTH, S.V_DIM)
+    store_strip(strip_pointers(args.results.out, tile, top, G.BLOCK_M, G), q_buffer, zero, zero, 0, S.WIDTH, S.V_DIM)
 
 
 @gluon.jit
 def _fetch(
     pipeline: Pipeline,
     source: tma.tensor_descriptor,
-    work_tile: WorkTile,
+    tile: WorkTile,
     step: gl.tensor,
     steps: gl.tensor,
     G: gl.constexpr,
 ) -> None:
     """Asks for a step's block, if there is such a step."""
     if step < steps:
-        tma_load(
-            source, _corner(source, work_tile, step, G), producer_expect_tx((pipeline,), step), as_box(pipeline, step)
-        )
+        tma_load(source, _corner(source, tile, step, G), producer_expect_tx((pipeline,), step), as_box(pipeline, step))
 
 
 @gluon.jit
-def _corner(source: tma.tensor_descriptor, work_tile: WorkTile, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    key = work_tile.sequence.kv_start + (work_tile.end_block - 1) * G.BLOCK_N - step * G.BLOCK_N
-    return gl.minimum(work_tile.request, source.shape[0] - 1), work_tile.head, key, 0
+def _corner(source: tma.tensor_descriptor, tile: WorkTile, step: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    key = tile.sequence.kv_start + (tile.end_block - 1) * G.BLOCK_N - step * G.BLOCK_N
+    return gl.minimum(tile.request, source.shape[0] - 1), tile.head, key, 0
 
 
 @gluon.jit
 def _mainloop(
     args: FwdParams,
     scoring: Scoring,
-    work_tile: WorkTile,
+    tile: WorkTile,
     queries: gl.shared_memory_descriptor,
     stream: Stream,
     k_source: tma.tensor_descriptor,
@@ -168,13 +166,13 @@ def _mainloop(
     DTYPE: gl.constexpr = queries.dtype
     out, p = gl.zeros([G.BLOCK_M, S.WIDTH], gl.float32, OUT), zero_p(SCORES, G.BLOCK_M, G)
     row_max, row_sum = gl.zeros([G.BLOCK_M], gl.float32, gl.SliceLayout(1, SCORES)), zero_row_sum()
-    inner_first, inner_end = inner_blocks(work_tile.row, G.BLOCK_M, work_tile.sequence, args.window, None, G)
+    inner_first, inner_end = inner_blocks(tile.row, G.BLOCK_M, tile.sequence, args.window, None, G)
     async_copy.wait_group(0)
     fence_async_shared()
     thread_barrier()
     for step in range(stream.steps):
         keep_loop_rolled()
-        block = work_tile.end_block - 1 - step
+        block = tile.end_block - 1 - step
         consumer_wait(stream.k, step)
         unused = gl.zeros([G.BLOCK_M, G.BLOCK_N], gl.float32, SCORES)
         k = buffer(stream.k, step).permute((1, 0))
@@ -184,7 +182,7 @@ def _mainloop(
         # O += P V
         pending_out = warpgroup_mma(operand, buffer(stream.v, step - 1), out, use_acc=step > 1, is_async=True)
         if S.LOOKAHEAD > 0:
-            _refill(stream, k_source, v_source, work_tile, step - 1, G)
+            _refill(stream, k_source, v_source, tile, step - 1, G)
 
         scores = cap(warpgroup_mma_wait(1, deps=[pending_scores]), scoring)
         on_edge = (block >= inner_end) | (G.WINDOWED and block < inner_first)
@@ -192,23 +190,23 @@ def _mainloop(
             if on_edge:
                 # Without lengths, a sequence ends with its axis, and TMA fills in zeros past that.
                 if S.HAS_LENGTHS or G.WINDOWED:
-                    clear_foreign_values(stream.v, step, args, work_tile.sequence, block * G.BLOCK_N, G)
-                scores = mask_scores(scores, args, work_tile.sequence, work_tile.row, block * G.BLOCK_N, G)
+                    clear_foreign_values(stream.v, step, args, tile.sequence, block * G.BLOCK_N, G)
+                scores = mask_scores(scores, args, tile.sequence, tile.row, block * G.BLOCK_N, G)
             if step == 0:
                 row_max = first_row_max(scores, scoring)
-        place = Place(work_tile, block, 0)
+        place = Place(tile, block, 0)
         if scoring.dropout.seed is None:
-            p_and_sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
-            scheduling_fence(work_tile.end_block - step)
+            block_p = compute_p(scores, row_max, scoring, place, DTYPE, G)
+            scheduling_fence(tile.end_block - step)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         if scoring.dropout.seed is None:
-            p_and_sums = copied(p_and_sums, block)
+            block_p = copied(block_p, block)
         if S.LOOKAHEAD == 0:
-            _refill(stream, k_source, v_source, work_tile, step, G)
+            _refill(stream, k_source, v_source, tile, step, G)
         if scoring.dropout.seed is None:
             p, out, row_max, row_sum = rescale_if_needed(
-                scores, p_and_sums, out, row_max, row_sum, scoring, place, DTYPE, G
+                scores, block_p, out, row_max, row_sum, scoring, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
@@ -226,7 +224,7 @@ def _refill(
     stream: Stream,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
-    work_tile: WorkTile,
+    tile: WorkTile,
     done: gl.tensor,
     G: gl.constexpr,
 ) -> None:
@@ -242,8 +240,8 @@ def _refill(
         producer_expect_tx((stream.k,), k_step, wants_k),
         producer_expect_tx((stream.v,), v_step, wants_v),
     )
-    tma_load(k_source, _corner(k_source, work_tile, k_step, G), k_barrier, as_box(stream.k, k_step), pred=wants_k)
-    tma_load(v_source, _corner(v_source, work_tile, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
+    tma_load(k_source, _corner(k_source, tile, k_step, G), k_barrier, as_box(stream.k, k_step), pred=wants_k)
+    tma_load(v_source, _corner(v_source, tile, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
 
 
 def launch(

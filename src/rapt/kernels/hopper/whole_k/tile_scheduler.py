@@ -31,31 +31,31 @@ def _place(S: gl.constexpr) -> gl.tensor:
 def own_work_tile(args: FwdParams, batch: Batch, G: gl.constexpr, S: gl.constexpr) -> WorkTile:
     """This program's work tile, whose rows may lie past the request's end."""
     if batch.queries.offsets is None:
-        request, tile = _entry(S), _place(S)
+        request, m_block = _entry(S), _place(S)
     else:
-        request, tile = tile_at(batch, batch.queries, _place(S), G.BLOCK_M, G.GROUP)
+        request, m_block = tile_at(batch, batch.queries, _place(S), G.BLOCK_M, G.GROUP)
     sequence, none = load_sequences(batch, request, MARK_OVERLONG=S.HAS_LENGTHS), gl.to_tensor(NONE)
     if S.HAS_LENGTHS:  # pinned, to spare the main loop's registers
-        request, tile, sequence = pinned(request), pinned(tile), Sequence(*[pinned(field) for field in sequence])
-    first, end = tile_blocks(tile, sequence, args.window, G)
-    return WorkTile(request, gl.program_id(0), tile * G.BLOCK_M, first, end, sequence, none, none, none)
+        request, m_block, sequence = pinned(request), pinned(m_block), Sequence(*[pinned(field) for field in sequence])
+    first, end = tile_blocks(m_block, sequence, args.window, G)
+    return WorkTile(request, gl.program_id(0), m_block * G.BLOCK_M, first, end, sequence, none, none, none)
 
 
 @gluon.jit
-def pinned_work_tile(work_tile: WorkTile) -> WorkTile:
-    return WorkTile(pinned(work_tile.request), pinned(work_tile.head), pinned(work_tile.row), *work_tile[3:])
+def pinned_work_tile(tile: WorkTile) -> WorkTile:
+    return WorkTile(pinned(tile.request), pinned(tile.head), pinned(tile.row), *tile[3:])
 
 
 @gluon.jit
-def clear_padding(args: FwdParams, batch: Batch, work_tile: WorkTile, G: gl.constexpr, S: gl.constexpr) -> None:
+def clear_padding(args: FwdParams, batch: Batch, tile: WorkTile, G: gl.constexpr, S: gl.constexpr) -> None:
     """Clears the padding in one tile's worth of the stored rows, whichever requests they belong to."""
     if batch.queries.offsets is not None or batch.queries.lens is not None:
         stored = Sequence(0, reveal(batch.queries.longest), 0, 0)
         # Pinned, or the addresses would be kept through the main loop for the results, and spill.
-        request, head = pinned(_entry(S)), pinned(work_tile.head)
+        request, head = pinned(_entry(S)), pinned(tile.head)
         rows = strip_rows(_place(S) * G.BLOCK_M, head, stored, 0, G.BLOCK_M, G)
         if batch.queries.offsets is None:
-            is_padding = rows.token >= work_tile.sequence.q_len
+            is_padding = rows.token >= tile.sequence.q_len
         else:
             is_padding = ~owned(batch, batch.queries, rows.token)
         padding = Rows(rows.in_tile, rows.token, rows.head, rows.real & is_padding)

@@ -21,7 +21,7 @@ from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
-def backward_d_kv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+def backward_dkv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     kv_head, place = tl.program_id(0) // places, tl.program_id(0) % places
     request, block = tile_at(inputs.batch, inputs.batch.keys, place, G.BLOCK_N)
     sequence = load_sequences(inputs.batch, request)
@@ -60,4 +60,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     if places := key_places(problem, sweep.keys):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
         grid = places * problem.kv_heads, sweep.slices
-        launch_kernel(backward_d_kv, grid, view(gradients.k), view(gradients.v), places, **arguments)
+        launch_kernel(backward_dkv, grid, view(gradients.k), view(gradients.v), places, **arguments)

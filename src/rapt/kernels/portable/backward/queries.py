@@ -18,7 +18,7 @@ from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
-def backward_d_q(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     # Last tile first, since a causal window makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, place = work // G.GROUP // places, work // G.GROUP % places
@@ -50,4 +50,4 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) ->
     if places := query_places(problem, sweep.rows):
         arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
         grid = places * problem.heads, sweep.slices
-        launch_kernel(backward_d_q, grid, view(operands.gradients.q), places, **arguments)
+        launch_kernel(backward_dq, grid, view(operands.gradients.q), places, **arguments)

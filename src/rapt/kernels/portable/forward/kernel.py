@@ -84,52 +84,42 @@ def portable_forward(args: FwdParams, cache: Cache, scoring: Scoring, G: Geometr
         _attend(args, cache, scoring, work_tile_at(args.work, cursor, args.window, G), G, S)
     else:
         while cursor.index != NONE:
-            work_tile = work_tile_at(args.work, cursor, args.window, G)
-            _attend(args, cache, scoring, work_tile, G, S)
-            cursor = work_tile.next
+            tile = work_tile_at(args.work, cursor, args.window, G)
+            _attend(args, cache, scoring, tile, G, S)
+            cursor = tile.next
 
 
 @triton.jit
-def _attend(
-    args: FwdParams, cache: Cache, scoring: Scoring, work_tile: WorkTile, G: tl.constexpr, S: tl.constexpr
-) -> None:
+def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: tl.constexpr, S: tl.constexpr) -> None:
     if args.page_table is not None:
-        work_tile = _without_keys_if(reveal(cache.pages) == 0, work_tile)
-    rows = tile_rows(work_tile.row, tl.arange(0, G.BLOCK_M), work_tile.head, work_tile.sequence, G)
-    q, scale = _load_queries(args, work_tile, rows, S)
-    scale = scale * (scoring.scale * head_scale(cache.k_scale, work_tile.head))
+        tile = _without_keys_if(reveal(cache.pages) == 0, tile)
+    rows = tile_rows(tile.row, tl.arange(0, G.BLOCK_M), tile.head, tile.sequence, G)
+    q, scale = _load_queries(args, tile, rows, S)
+    scale = scale * (scoring.scale * head_scale(cache.k_scale, tile.head))
     out = [tl.zeros([G.BLOCK_M, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
     state = State(out, tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32))
-    inner_first, inner_end = work_tile.end_block, work_tile.end_block
+    inner_first, inner_end = tile.end_block, tile.end_block
     if not S.ONE_LOOP:
-        inner_first, inner_end = inner_blocks(work_tile.row, G.BLOCK_M, work_tile.sequence, args.window, args.tree, G)
-        inner_first = tl.minimum(tl.maximum(inner_first, work_tile.first_block), work_tile.end_block)
-        inner_end = tl.minimum(tl.maximum(inner_end, inner_first), work_tile.end_block)
+        inner_first, inner_end = inner_blocks(tile.row, G.BLOCK_M, tile.sequence, args.window, args.tree, G)
+        inner_first = tl.minimum(tl.maximum(inner_first, tile.first_block), tile.end_block)
+        inner_end = tl.minimum(tl.maximum(inner_end, inner_first), tile.end_block)
         for block in range(inner_first, inner_end):
-            state = _mainloop_step(state, q, scale, args, cache, scoring, work_tile, rows, block, False, G, S)
-    for edge in range(work_tile.first_block, work_tile.end_block - (inner_end - inner_first)):
+            state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, block, False, G, S)
+    for edge in range(tile.first_block, tile.end_block - (inner_end - inner_first)):
         block = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
-        state = _mainloop_step(state, q, scale, args, cache, scoring, work_tile, rows, block, True, G, S)
-    _epilogue(state, args, cache, scoring, work_tile, rows, G, S)
+        state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, block, True, G, S)
+    _epilogue(state, args, cache, scoring, tile, rows, G, S)
 
 
 @triton.jit
-def _without_keys_if(condition: tl.tensor, work_tile: WorkTile) -> WorkTile:
+def _without_keys_if(condition: tl.tensor, tile: WorkTile) -> WorkTile:
     """A pool of no pages has none that a bad page number could be clamped to."""
-    old = work_tile.sequence
+    old = tile.sequence
     sequence = Sequence(
         old.q_start, old.q_len, old.kv_start, tl.where(condition, tl.minimum(old.kv_len, 0), old.kv_len)
     )
     return WorkTile(
-        work_tile.request,
-        work_tile.head,
-        work_tile.row,
-        work_tile.first_block,
-        work_tile.end_block,
-        sequence,
-        work_tile.source,
-        work_tile.slot,
-        work_tile.next,
+        tile.request, tile.head, tile.row, tile.first_block, tile.end_block, sequence, tile.source, tile.slot, tile.next
     )
 
 
@@ -166,9 +156,9 @@ def _load_rows(
 
 
 @triton.jit
-def _load_queries(args: FwdParams, work_tile: WorkTile, rows: Rows, S: tl.constexpr) -> tl.tuple:
+def _load_queries(args: FwdParams, tile: WorkTile, rows: Rows, S: tl.constexpr) -> tl.tuple:
     """The queries' chunks, and a factor that their products need."""
-    starts = locate(args.q, work_tile.request, work_tile.sequence.q_start + rows.token, rows.head)
+    starts = locate(args.q, tile.request, tile.sequence.q_start + rows.token, rows.head)
     q = _load_rows(args.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
     factor = 1.0
     if q[0].dtype == tl.bfloat16 and S.OPERAND == "fp16":
@@ -202,43 +192,43 @@ def _mainloop_step(
     args: FwdParams,
     cache: Cache,
     scoring: Scoring,
-    work_tile: WorkTile,
+    tile: WorkTile,
     rows: Rows,
     block: tl.tensor,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> State:
-    sequence = work_tile.sequence
+    sequence = tile.sequence
     keys = block * G.BLOCK_N + tl.arange(0, G.BLOCK_N)
     wanted = None
     if ON_EDGE:
         # Keys that no row sees are not even loaded: a zero weight would not stop their NaN.
-        first, last = token_span(work_tile.row, G.BLOCK_M, sequence, G)
+        first, last = token_span(tile.row, G.BLOCK_M, sequence, G)
         wanted = keys < end_key(last, sequence, args.window)
         if G.WINDOWED:
             wanted = wanted & (keys >= first_key(first, sequence, args.window))
     if args.page_table is None:
-        outer, first_row, row = work_tile.request, sequence.kv_start + block * G.BLOCK_N, tl.arange(0, G.BLOCK_N)
+        outer, first_row, row = tile.request, sequence.kv_start + block * G.BLOCK_N, tl.arange(0, G.BLOCK_N)
         if not S.HOLD_OFFSETS:
             row = sequence.kv_start + keys
     else:
-        page = tl.load(entry(args.page_table, (work_tile.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
+        page = tl.load(entry(args.page_table, (tile.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
         outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
         first_row, row = 0, keys.to(tl.uint32) % S.PAGE_SIZE
-    starts = _locate_keys(cache.k, outer, first_row, row, work_tile.head, S)
+    starts = _locate_keys(cache.k, outer, first_row, row, tile.head, S)
     k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
     if S.V_IS_K:
         v = (k[0],)
     else:
-        starts = _locate_keys(cache.v, outer, first_row, row, work_tile.head, S)
+        starts = _locate_keys(cache.v, outer, first_row, row, tile.head, S)
         v = _load_rows(cache.v, starts, wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
 
     products = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
     for chunk in tl.static_range(len(k)):
         # S = Q K^T
         products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
-    pairs = Pairs(work_tile.request, sequence, rows, keys)
+    pairs = Pairs(tile.request, sequence, rows, keys)
     scores = logits(products, scale, args, scoring, pairs, ON_EDGE, G)
     exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), state.row_max, scoring.unit)
     p = tl.exp2(exponents)
@@ -260,40 +250,38 @@ def _epilogue(
     args: FwdParams,
     cache: Cache,
     scoring: Scoring,
-    work_tile: WorkTile,
+    tile: WorkTile,
     rows: Rows,
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     normaliser, lse = softmax_end(state.row_max, state.row_sum, scoring.unit)
     if args.work.items is not None:
-        normaliser, lse = nan_if_overlong(work_tile.sequence, normaliser, lse)
-    normaliser = normaliser * head_scale(cache.v_scale, work_tile.head)
+        normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
+    normaliser = normaliser * head_scale(cache.v_scale, tile.head)
     if scoring.dropout.seed is not None:
         normaliser = normaliser * scoring.dropout.gain
     out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
     partials = args.work.partials
     if G.INVARIANT:
-        if work_tile.source != NONE:
+        if tile.source != NONE:
             # Other threads wrote the running result, and will overwrite it below.
             tl.debug_barrier()
             combined: tl.tuple = ()
             for chunk in tl.static_range(len(out)):
-                both = combine_after(partials, work_tile.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
+                both = combine_after(partials, tile.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
                 combined += (both,)
             out, lse = [pair[0] for pair in combined], combined[0][1]
             tl.debug_barrier()
-    if work_tile.slot == NONE:
-        share = conclude(args.results, work_tile.request, work_tile.sequence, rows, lse)
+    if tile.slot == NONE:
+        share = conclude(args.results, tile.request, tile.sequence, rows, lse)
         for chunk in tl.static_range(len(out)):
-            store_output(
-                args.results, work_tile.request, work_tile.sequence, rows, columns[chunk], out[chunk] * share, S.V_DIM
-            )
+            store_output(args.results, tile.request, tile.sequence, rows, columns[chunk], out[chunk] * share, S.V_DIM)
     elif partials is not None:
         for chunk in tl.static_range(len(out)):
-            store_partial(partials, work_tile.slot, rows, columns[chunk], out[chunk], S.V_DIM)
-        store_partial_lse(partials, work_tile.slot, rows, lse)
+            store_partial(partials, tile.slot, rows, columns[chunk], out[chunk], S.V_DIM)
+        store_partial_lse(partials, tile.slot, rows, lse)
 
 
 def _has_room_for_offsets(problem: Problem, tiling: Tiling, tuning: Tuning) -> bool:

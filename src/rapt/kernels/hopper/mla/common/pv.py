@@ -35,7 +35,7 @@ STORED_ROW = gl.constexpr(gl.SliceLayout(1, _RUNS.value))
 @gluon.jit
 def sum_blocks(
     pipelines: MlaPipelines,
-    tile_count: gl.tensor,
+    tile_id: gl.tensor,
     count: gl.tensor,
     first_block: gl.tensor,
     end_block: gl.tensor,
@@ -54,10 +54,10 @@ def sum_blocks(
         consumer_release(pipelines.p, count)
         count += 1
 
-    consumer_wait(pipelines.factors, tile_count)
-    out = out * buffer(pipelines.factors, tile_count).load(SUMMED_ROW)[:, None]
+    consumer_wait(pipelines.factors, tile_id)
+    out = out * buffer(pipelines.factors, tile_id).load(SUMMED_ROW)[:, None]
     thread_barrier()
-    consumer_release(pipelines.factors, tile_count)
+    consumer_release(pipelines.factors, tile_id)
     return out, count
 
 

@@ -33,19 +33,19 @@ class Destination(NamedTuple):
 
 
 @gluon.jit
-def start_rows(pipelines: MlaPipelines, tile_count: gl.tensor) -> gl.tuple:
+def start_rows(pipelines: MlaPipelines, tile_id: gl.tensor) -> gl.tuple:
     """Waits for Q. Returns the initial `row_max` and `row_sum`."""
     row_max, row_sum = (
         gl.full([BLOCK_M], NO_KEY_YET, gl.float32, SCORED_ROW),
         gl.zeros([BLOCK_M], gl.float32, SCORED_ROW),
     )
-    consumer_wait(pipelines.queries[0], tile_count)
+    consumer_wait(pipelines.queries[0], tile_id)
     return row_max, row_sum
 
 
 @gluon.jit
 def score_block(
-    pipelines: MlaPipelines, scoring: Scoring, count: gl.tensor, tile_count: gl.tensor, is_last: gl.tensor
+    pipelines: MlaPipelines, scoring: Scoring, count: gl.tensor, tile_id: gl.tensor, is_last: gl.tensor
 ) -> gl.tensor:
     consumer_wait(pipelines.keys[0], count)
     fence_async_shared()  # the copies were not TMA's, so the tensor cores would not otherwise be sure to see them
@@ -58,7 +58,7 @@ def score_block(
     scores = cap(own_mma_wait(0, deps=[products]), scoring)
     if is_last:
         thread_barrier()
-        consumer_release(pipelines.queries[0], tile_count)
+        consumer_release(pipelines.queries[0], tile_id)
     return scores
 
 
@@ -85,14 +85,14 @@ def commit_p(
 
 @gluon.jit
 def commit_factors(
-    pipelines: MlaPipelines, tile_count: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination
+    pipelines: MlaPipelines, tile_id: gl.tensor, factors: gl.tensor, lse: gl.tensor, to: Destination
 ) -> None:
     """Ends a work tile: stores its rows' LSEs, and passes on the factors that turn their sums into results."""
     if to.slot == NONE:
         factors = gl.sum(factors[:, None] * conclude(to.results, to.request, to.sequence, to.rows, lse), 1)
     else:
         store_partial_lse(to.partials, to.slot, to.rows, lse)
-    producer_acquire(pipelines.factors, tile_count)
-    buffer(pipelines.factors, tile_count).store(factors)
+    producer_acquire(pipelines.factors, tile_id)
+    buffer(pipelines.factors, tile_id).store(factors)
     thread_barrier()
-    producer_commit(pipelines.factors, tile_count)
+    producer_commit(pipelines.factors, tile_id)
