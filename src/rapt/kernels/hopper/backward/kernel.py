@@ -148,7 +148,7 @@ def launch(
     lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
     counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
-    widths = backward_widths(problem)
+    widths, windowed = backward_widths(problem), problem.window.left is not None
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     launch_kernel(
@@ -168,9 +168,7 @@ def launch(
         bounded_descriptor(gradients.out, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
-        constants(
-            BwdTraits, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, problem.window.left is not None
-        ),
+        constants(BwdTraits, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, windowed),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),
     )

@@ -64,12 +64,8 @@ def postprocess_dq(
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
     places = query_places(problem, _BLOCK_M.value)
-    arguments = (
-        batch_record(problem, lengths),
-        window_reach(problem),
-        (opaque(problem.heads), opaque(places)),
-        problem.scale,
-    )
+    counts = opaque(problem.heads), opaque(places)
+    arguments = batch_record(problem, lengths), window_reach(problem), counts, problem.scale
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
         launch_kernel(

@@ -113,14 +113,9 @@ def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: 
 
 @triton.jit
 def _without_keys_if(condition: tl.tensor, tile: WorkTile) -> WorkTile:
-    """A pool of no pages has none that a bad page number could be clamped to."""
-    old = tile.sequence
-    sequence = Sequence(
-        old.q_start, old.q_len, old.kv_start, tl.where(condition, tl.minimum(old.kv_len, 0), old.kv_len)
-    )
-    return WorkTile(
-        tile.request, tile.head, tile.row, tile.first_block, tile.end_block, sequence, tile.source, tile.slot, tile.next
-    )
+    """The tile without keys, for a pool of no pages: it has none that a bad page number could be clamped to."""
+    kv_len = tl.where(condition, tl.minimum(tile.sequence.kv_len, 0), tile.sequence.kv_len)
+    return WorkTile(*tile[:5], Sequence(*tile.sequence[:3], kv_len), *tile[6:])
 
 
 @triton.jit
@@ -236,11 +231,8 @@ def _mainloop_step(
     kept = p if scoring.dropout.seed is None else tl.where(survivors(scoring.dropout, pairs, 1), p, 0.0)
     out: tl.tuple = ()
     for chunk in tl.static_range(len(v)):
-        earlier = state.out[chunk] * row_scale[:, None]
-        later = tl.dot(  # O += P V
-            kept.to(tl.dtype(S.OPERAND)), widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"
-        )
-        out += (later,)
+        earlier, left = state.out[chunk] * row_scale[:, None], kept.to(tl.dtype(S.OPERAND))
+        out += (tl.dot(left, widen(v[chunk], tl.dtype(S.OPERAND)), earlier, input_precision="ieee"),)  # O += P V
     return State(out, row_max, fma(state.row_sum, row_scale, tl.sum(p, 1)))
 
 
@@ -270,8 +262,7 @@ def _epilogue(
             tl.debug_barrier()
             combined: tl.tuple = ()
             for chunk in tl.static_range(len(out)):
-                both = combine_after(partials, tile.source, rows, columns[chunk], out[chunk], lse, S.V_DIM)
-                combined += (both,)
+                combined += (combine_after(partials, tile.source, rows, columns[chunk], out[chunk], lse, S.V_DIM),)
             out, lse = [pair[0] for pair in combined], combined[0][1]
             tl.debug_barrier()
     if tile.slot == NONE:
