@@ -111,16 +111,5 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         tensors = view(operands.out), view(gradients.out), table(operands.lse), table(gradients.lse)
         given = Given(*tensors, table(operands.sinks), opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
-        launch_kernel(
-            backward_preprocess,
-            (programs,),
-            given,
-            record,
-            clearing,
-            problem.v_dim,
-            rows,
-            columns,
-            num_warps=4,
-            num_stages=1,
-            enable_fp_fusion=True,
-        )
+        sizes, options = (problem.v_dim, rows, columns), {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
+        launch_kernel(backward_preprocess, (programs,), given, record, clearing, *sizes, **options)

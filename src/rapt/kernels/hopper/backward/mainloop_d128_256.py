@@ -6,17 +6,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.gluon.pipeline import SWIZZLED, consumer_release, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import hidden_zero
+from rapt.kernels.hopper.backward import softmax
 from rapt.kernels.hopper.backward.mma import left_side, no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.softmax import (
-    Sight,
-    compute_d_scores,
-    compute_p,
-    load_deltas,
-    load_offsets,
-    seen_scores,
-    start_d_p,
-)
+from rapt.kernels.hopper.backward.softmax import Sight
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, next_place, opening_place
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
@@ -33,19 +26,19 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     d_k, d_v = no_sums(keys, BLOCK_N), no_sums(pipelines.v, BLOCK_N)
     place, zero = opening_place(block), gl.to_tensor(0)
 
-    offsets = load_offsets(pipelines.stats, zero, block.steps > 0, BLOCK_N)
-    deltas = load_deltas(pipelines.stats, zero, hidden_zero(place.head), BLOCK_N)
+    offsets = softmax.load_offsets(pipelines.stats, zero, block.steps > 0, BLOCK_N)
+    deltas = softmax.load_deltas(pipelines.stats, zero, hidden_zero(place.head), BLOCK_N)
     thread_barrier()
     for step in range(block.steps):
         fixed = hidden_zero(place.head)
         q = receive(queries, step)
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
         d_out = receive(pipelines.d_out, step)
-        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
+        pending_d_p = softmax.start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
 
         scores = own_mma_wait(1, deps=[pending_scores])
-        scores = seen_scores(scores, scoring, block, sight, place, WINDOWED)
-        p, slopes = compute_p(scores, offsets, scoring, block, sight, place)
+        scores = softmax.seen_scores(scores, scoring, block, sight, place, WINDOWED)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place)
         if IN_REGISTERS:
             p = left_side(p.to(DTYPE), d_v)
             pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
@@ -54,7 +47,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
             pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)  # dV += P^T dO
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
-        d_scores = compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
+        d_scores = softmax.compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
         left = share(shared.index(fixed), d_scores)
         k = keys.buffers.index(fixed)
         if IN_REGISTERS:
@@ -74,8 +67,8 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         consumer_release(pipelines.stats, step)
         producer_acquire(d_q_store, step)
         stage(d_q_store, step, own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q]))
-        offsets = load_offsets(pipelines.stats, step + 1, step + 1 < block.steps, BLOCK_N)
-        deltas = load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
+        offsets = softmax.load_offsets(pipelines.stats, step + 1, step + 1 < block.steps, BLOCK_N)
+        deltas = softmax.load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
         place = next_place(block, place)
         producer_commit(d_q_store, step)
         if IN_REGISTERS:

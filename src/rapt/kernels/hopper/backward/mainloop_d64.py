@@ -19,17 +19,10 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.gluon.smem_views import strip
+from rapt.kernels.hopper.backward import softmax
 from rapt.kernels.hopper.backward.mma import accumulator, left_side, no_sums, product, receive, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.softmax import (
-    Sight,
-    compute_d_scores,
-    compute_p,
-    load_deltas,
-    load_offsets,
-    seen_scores,
-    start_d_p,
-)
+from rapt.kernels.hopper.backward.softmax import Sight
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, next_place, opening_place
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
@@ -66,20 +59,20 @@ def mainloop(
     for step in range(block.steps):
         q = receive(queries, step)
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
-        offsets = load_offsets(pipelines.stats, step, True, WARPGROUP_N)
-        deltas = load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
+        offsets = softmax.load_offsets(pipelines.stats, step, True, WARPGROUP_N)
+        deltas = softmax.load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
         d_out = receive(pipelines.d_out, step)
-        pending_d_p = start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T
+        pending_d_p = softmax.start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T
 
         pingpong_wait(WARPGROUP)
-        scores = seen_scores(own_mma_wait(1, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
-        p, slopes = compute_p(scores, offsets, scoring, block, sight, place)
+        scores = softmax.seen_scores(own_mma_wait(1, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place)
         p = left_side(p.to(DTYPE), d_v)
         pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
         pingpong_arrive(WARPGROUP)
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
-        d_scores = compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
+        d_scores = softmax.compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
         consumer_release(pipelines.stats, step)
         operand = left_side(d_scores, d_k)
         pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q

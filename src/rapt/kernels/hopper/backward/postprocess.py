@@ -64,21 +64,12 @@ def postprocess_dq(
 
 def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
     places = query_places(problem, _BLOCK_M.value)
-    counts = opaque(problem.heads), opaque(places)
+    grid, counts = (places * problem.heads,), (opaque(problem.heads), opaque(places))
     arguments = batch_record(problem, lengths), window_reach(problem), counts, problem.scale
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
-        launch_kernel(
-            postprocess_dq,
-            (places * problem.heads,),
-            part,
-            target,
-            *arguments,
-            len(columns),
-            width,
-            num_warps=width // 32,
-            enable_fp_fusion=True,
-        )
+        options = {"num_warps": width // 32, "enable_fp_fusion": True}
+        launch_kernel(postprocess_dq, grid, part, target, *arguments, len(columns), width, **options)
 
 
 @triton.jit
@@ -101,13 +92,5 @@ def add_shares(shares: Tensor, gradient: Tensor) -> None:
     _, stored, kv_heads, dim = gradient.shape
     rows = gradient.numel() // dim
     counts = tuple(map(opaque, (shares.shape[0], stored, kv_heads, rows)))
-    launch_kernel(
-        postprocess_dkv,
-        (ceil_div(rows, _SHARE_ROWS.value),),
-        shares,
-        view(gradient),
-        counts,
-        dim,
-        next_power_of_2(dim),
-        enable_fp_fusion=True,
-    )
+    grid, width = (ceil_div(rows, _SHARE_ROWS.value),), next_power_of_2(dim)
+    launch_kernel(postprocess_dkv, grid, shares, view(gradient), counts, dim, width, enable_fp_fusion=True)

@@ -167,7 +167,7 @@ def _raise_row_max(
 
 
 @gluon.jit
-def finalize_softmax(row_max: gl.tensor, row_sum: RowSum, scoring: Scoring, DTYPE: gl.constexpr) -> gl.tuple:
+def finalize(row_max: gl.tensor, row_sum: RowSum, scoring: Scoring, DTYPE: gl.constexpr) -> gl.tuple:
     """The factor that turns the rows' sums into their output, and their LSE."""
     exact = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
     rounded = gl.convert_layout(gl.sum(row_sum.exact + row_sum.rounding, 1), row_max.type.layout, assert_trivial=True)

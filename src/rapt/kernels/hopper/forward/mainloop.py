@@ -20,20 +20,11 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
+from rapt.kernels.hopper.common import softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring, cap
-from rapt.kernels.hopper.common.softmax import (
-    Place,
-    compute_p,
-    copied,
-    finalize_softmax,
-    first_row_max,
-    rescale_and_compute_p,
-    rescale_if_needed,
-    zero_p,
-    zero_row_sum,
-)
+from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.forward.epilogue import epilogue
 from rapt.kernels.hopper.forward.params import KvPipelines
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_inner_blocks, posted_tile
@@ -67,9 +58,9 @@ def mainloop(
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
     PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
-    p = zero_p(SCORES, WARPGROUP_M, G)
+    p = softmax.zero_p(SCORES, WARPGROUP_M, G)
     row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum = zero_row_sum()
+    row_sum = softmax.zero_row_sum()
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     block, first_block, inner = 0, 0, (0, 0)
     has_qk, has_pv = False, False  # whether this step has a block for each product
@@ -113,14 +104,14 @@ def mainloop(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G
                 )
             if opening:
-                row_max = first_row_max(scores, scoring)
+                row_max = softmax.first_row_max(scores, scoring)
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
         if INTRA_WG_OVERLAP:
-            block_p = compute_p(scores, row_max, scoring, place, DTYPE, G)
+            block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
@@ -134,12 +125,12 @@ def mainloop(
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = finalize_softmax(last_row_max, row_sum, scoring, DTYPE)
+                    normaliser, lse = softmax.finalize(last_row_max, row_sum, scoring, DTYPE)
                     staging = columns_of(q_pipe, finished, 0, S.V_WIDTH)
                     out = epilogue(out, normaliser, lse, args, tile, staging, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
-                row_sum = zero_row_sum()
+                row_sum = softmax.zero_row_sum()
             if WARPGROUP == 1:
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
@@ -160,15 +151,18 @@ def mainloop(
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
         if scoring.dropout.seed is None:
-            block_p = (
-                copied(block_p, block) if INTRA_WG_OVERLAP else compute_p(scores, row_max, scoring, place, DTYPE, G)
-            )
-            p, out, row_max, row_sum = rescale_if_needed(
+            if INTRA_WG_OVERLAP:
+                block_p = softmax.copied(block_p, block)
+            else:
+                block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
+            p, out, row_max, row_sum = softmax.rescale_if_needed(
                 scores, block_p, out, row_max, row_sum, scoring, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
-            p, out, row_max, row_sum = rescale_and_compute_p(scores, out, row_max, row_sum, scoring, place, DTYPE, G)
+            p, out, row_max, row_sum = softmax.rescale_and_compute_p(
+                scores, out, row_max, row_sum, scoring, place, DTYPE, G
+            )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 

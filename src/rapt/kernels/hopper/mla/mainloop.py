@@ -12,17 +12,11 @@ from rapt.kernels.common.tile_scheduler import NONE, Item, load_item
 from rapt.kernels.gluon.ptx import pinned, pinned_table, pinned_window
 from rapt.kernels.hopper.common.mask import mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring
+from rapt.kernels.hopper.mla.common import softmax
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, MlaPipelines
 from rapt.kernels.hopper.mla.common.producer import COPIED_ROW, PREFETCHED_ROW, copy_rows, prefetch_queries
 from rapt.kernels.hopper.mla.common.pv import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
-from rapt.kernels.hopper.mla.common.softmax import (
-    SCORED_ROW,
-    Destination,
-    commit_factors,
-    commit_p,
-    score_block,
-    start_rows,
-)
+from rapt.kernels.hopper.mla.common.softmax import SCORED_ROW, Destination
 
 
 @gluon.jit
@@ -69,19 +63,19 @@ def qk_mainloop(args: FwdParams, scoring: Scoring, pipelines: MlaPipelines, G: g
         item = load_item(args.work.items, index)
         row = item.tile * G.BLOCK_M + gl.program_id(1) * BLOCK_M
         first_inner, end_inner = inner_blocks(row, BLOCK_M, item.sequence, pinned_window(args), args.tree, G)
-        row_max, row_sum = start_rows(pipelines, tile_id)
+        row_max, row_sum = softmax.start_rows(pipelines, tile_id)
         for block in range(item.first_block, item.end_block):
-            scores = score_block(pipelines, scoring, count, tile_id, block == item.end_block - 1)
+            scores = softmax.score_block(pipelines, scoring, count, tile_id, block == item.end_block - 1)
             if (block >= end_inner) | (G.WINDOWED and block < first_inner):
                 scores = mask_scores(scores, args, item.sequence, row, block * BLOCK_N, G)
-            row_max, row_sum = commit_p(pipelines, scoring, count, scores, row_max, row_sum)
+            row_max, row_sum = softmax.commit_p(pipelines, scoring, count, scores, row_max, row_sum)
             count += 1
 
         factors, lse = softmax_end(row_max, row_sum, scoring.unit)
         factors, lse = nan_if_overlong(item.sequence, factors, lse)
         rows = _own_rows(item, SCORED_ROW, G)
         destination = Destination(args.results, item.request, item.sequence, rows, args.work.partials, item.slot)
-        commit_factors(pipelines, tile_id, factors, lse, destination)
+        softmax.commit_factors(pipelines, tile_id, factors, lse, destination)
         index, tile_id = item.link, tile_id + 1
 
 

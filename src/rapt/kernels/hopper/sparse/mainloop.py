@@ -10,17 +10,11 @@ from rapt.kernels.common.sparse_rows import SparseParams, all_tokens, head_rows,
 from rapt.kernels.common.sparse_scheduler import Part, Shares, Stretch, part_of
 from rapt.kernels.common.tile_scheduler import NONE
 from rapt.kernels.hopper.common.scoring import Scoring
+from rapt.kernels.hopper.mla.common import softmax
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, MlaPipelines
 from rapt.kernels.hopper.mla.common.producer import COPIED_ROW, PREFETCHED_ROW, copy_rows, prefetch_queries
 from rapt.kernels.hopper.mla.common.pv import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
-from rapt.kernels.hopper.mla.common.softmax import (
-    SCORED_ROW,
-    Destination,
-    commit_factors,
-    commit_p,
-    score_block,
-    start_rows,
-)
+from rapt.kernels.hopper.mla.common.softmax import SCORED_ROW, Destination
 
 
 @gluon.jit
@@ -62,13 +56,13 @@ def qk_mainloop(
     for token in range(stretch.first_token, stretch.end_token):
         tile_id = token - stretch.first_token
         part = part_of(args.lists, shares, stretch, token, G)
-        row_max, row_sum = start_rows(pipelines, tile_id)
+        row_max, row_sum = softmax.start_rows(pipelines, tile_id)
         for block in range(part.first_block, part.end_block):
             gaps = _gaps(args, token, part, block * BLOCK_N), _gaps(args, token, part, block * BLOCK_N + 32)
-            scores = score_block(pipelines, scoring, count, tile_id, block == part.end_block - 1)
+            scores = softmax.score_block(pipelines, scoring, count, tile_id, block == part.end_block - 1)
             if (gaps[0] | gaps[1]) != 0:
                 scores = _hide(scores, gaps)
-            row_max, row_sum = commit_p(pipelines, scoring, count, scores, row_max, row_sum)
+            row_max, row_sum = softmax.commit_p(pipelines, scoring, count, scores, row_max, row_sum)
             count += 1
 
         factors, lse = softmax_end(row_max, row_sum, scoring.unit)
@@ -76,7 +70,7 @@ def qk_mainloop(
             factors, lse = nan_if(part.is_cut, factors, lse)
         heads = head_rows(args, token, first_head + gl.arange(0, BLOCK_M, SCORED_ROW))
         destination = Destination(args.results, 0, all_tokens(), heads, shares.partials, part.slot)
-        commit_factors(pipelines, tile_id, factors, lse, destination)
+        softmax.commit_factors(pipelines, tile_id, factors, lse, destination)
 
 
 @gluon.jit

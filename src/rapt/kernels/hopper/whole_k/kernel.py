@@ -38,23 +38,14 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, scheduling_fence
 from rapt.kernels.gluon.row_copy import load_strip, store_strip, strip_pointers
 from rapt.kernels.gluon.smem_views import as_box
 from rapt.kernels.gluon.tma import descriptor
+from rapt.kernels.hopper.common import softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring, cap, scoring_record
-from rapt.kernels.hopper.common.softmax import (
-    Place,
-    compute_p,
-    copied,
-    finalize_softmax,
-    first_row_max,
-    rescale_and_compute_p,
-    rescale_if_needed,
-    zero_p,
-    zero_row_sum,
-)
+from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.common.widths import whole_width
 from rapt.kernels.hopper.whole_k.config import whole_k_grid
-from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_work_tile, pinned_work_tile
+from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_work_tile
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 from rapt.runtime.launch import launch_kernel
@@ -114,13 +105,13 @@ def hopper_whole_k(
 
     out, row_max, row_sum = _mainloop(args, scoring, tile, buffer(q_buffer, zero), stream, k_source, v_source, G, S)
 
-    normaliser, lse = finalize_softmax(row_max, row_sum, scoring, DTYPE)
+    normaliser, lse = softmax.finalize(row_max, row_sum, scoring, DTYPE)
     if S.HAS_LENGTHS:
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     top = zero
     if S.HAS_LENGTHS or S.CROWDED:  # or the queries' addresses would be kept through the loop for this, and spill
-        top, tile = pinned(0), pinned_work_tile(tile)
+        top, tile = pinned(0), WorkTile(pinned(tile.request), pinned(tile.head), pinned(tile.row), *tile[3:])
     rows = tile_rows(tile.row, top + gl.arange(0, G.BLOCK_M, ROW), tile.head, tile.sequence, G)
     share = conclude(args.results, tile.request, tile.sequence, rows, gl.convert_layout(lse, ROW))
     buffer(q_buffer, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
@@ -164,8 +155,8 @@ def _mainloop(
     OUT: gl.constexpr = accumulator_layout(S.WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = queries.dtype
-    out, p = gl.zeros([G.BLOCK_M, S.WIDTH], gl.float32, OUT), zero_p(SCORES, G.BLOCK_M, G)
-    row_max, row_sum = gl.zeros([G.BLOCK_M], gl.float32, gl.SliceLayout(1, SCORES)), zero_row_sum()
+    out, p = gl.zeros([G.BLOCK_M, S.WIDTH], gl.float32, OUT), softmax.zero_p(SCORES, G.BLOCK_M, G)
+    row_max, row_sum = gl.zeros([G.BLOCK_M], gl.float32, gl.SliceLayout(1, SCORES)), softmax.zero_row_sum()
     inner_first, inner_end = inner_blocks(tile.row, G.BLOCK_M, tile.sequence, args.window, None, G)
     async_copy.wait_group(0)
     fence_async_shared()
@@ -193,24 +184,26 @@ def _mainloop(
                     clear_foreign_values(stream.v, step, args, tile.sequence, block * G.BLOCK_N, G)
                 scores = mask_scores(scores, args, tile.sequence, tile.row, block * G.BLOCK_N, G)
             if step == 0:
-                row_max = first_row_max(scores, scoring)
+                row_max = softmax.first_row_max(scores, scoring)
         place = Place(tile, block, 0)
         if scoring.dropout.seed is None:
-            block_p = compute_p(scores, row_max, scoring, place, DTYPE, G)
+            block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(tile.end_block - step)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         if scoring.dropout.seed is None:
-            block_p = copied(block_p, block)
+            block_p = softmax.copied(block_p, block)
         if S.LOOKAHEAD == 0:
             _refill(stream, k_source, v_source, tile, step, G)
         if scoring.dropout.seed is None:
-            p, out, row_max, row_sum = rescale_if_needed(
+            p, out, row_max, row_sum = softmax.rescale_if_needed(
                 scores, block_p, out, row_max, row_sum, scoring, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
-            p, out, row_max, row_sum = rescale_and_compute_p(scores, out, row_max, row_sum, scoring, place, DTYPE, G)
+            p, out, row_max, row_sum = softmax.rescale_and_compute_p(
+                scores, out, row_max, row_sum, scoring, place, DTYPE, G
+            )
 
     last = stream.steps - 1
     consumer_wait(stream.v, last)

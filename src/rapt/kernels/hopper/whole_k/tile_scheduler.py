@@ -42,11 +42,6 @@ def own_work_tile(args: FwdParams, batch: Batch, G: gl.constexpr, S: gl.constexp
 
 
 @gluon.jit
-def pinned_work_tile(tile: WorkTile) -> WorkTile:
-    return WorkTile(pinned(tile.request), pinned(tile.head), pinned(tile.row), *tile[3:])
-
-
-@gluon.jit
 def clear_padding(args: FwdParams, batch: Batch, tile: WorkTile, G: gl.constexpr, S: gl.constexpr) -> None:
     """Clears the padding in one tile's worth of the stored rows, whichever requests they belong to."""
     if batch.queries.offsets is not None or batch.queries.lens is not None:

@@ -143,12 +143,7 @@ def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, pa
     target = Target(table(gradient), tuple(map(opaque, gradient.shape)), partials, opaque(parts))
     apart, summed = bias_blocks(problem, sweep)
     blocks = Blocks(tuple(map(opaque, apart)), tuple(map(opaque, summed)), opaque(problem.group))
-    launch_kernel(
-        backward_bias,
-        (math.prod(apart) * parts,),
-        target,
-        blocks,
-        **shared_arguments(problem, sweep, operands, stats, 1),
-    )
+    arguments = shared_arguments(problem, sweep, operands, stats, 1)
+    launch_kernel(backward_bias, (math.prod(apart) * parts,), target, blocks, **arguments)
     if parts > 1:
         launch_kernel(sum_bias_parts, (ceil_div(gradient.numel(), _SUM_ELEMENTS.value),), target, enable_fp_fusion=True)

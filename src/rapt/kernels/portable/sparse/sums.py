@@ -84,14 +84,5 @@ def launch_rounding(sums: Sums, d_kv: Tensor, d_extra_kv: Tensor | None) -> None
     """Rounds the sums into the two gradients, which are contiguous."""
     for result, first_row in ((d_kv, 0), (d_extra_kv, pool_rows(d_kv))):
         if result is not None and result.numel():
-            launch_kernel(
-                sparse_round,
-                (ceil_div(result.numel(), _ELEMENTS),),
-                sums,
-                result,
-                first_row,
-                pool_rows(result),
-                result.shape[-1],
-                _ELEMENTS,
-                enable_fp_fusion=False,
-            )
+            grid, sizes = (ceil_div(result.numel(), _ELEMENTS),), (pool_rows(result), result.shape[-1], _ELEMENTS)
+            launch_kernel(sparse_round, grid, sums, result, first_row, *sizes, enable_fp_fusion=False)
