@@ -48,9 +48,7 @@ def held_columns(W: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_columns(
-    starts: tl.tensor, stride: tl.tensor, wanted: tl.tensor, columns: tl.tensor, W: tl.constexpr
-) -> tl.tensor:
+def _load(starts: tl.tensor, stride: tl.tensor, wanted: tl.tensor, columns: tl.tensor, W: tl.constexpr) -> tl.tensor:
     pointers = starts[:, None] + columns[None, :] * stride
     return tl.load(pointers, wanted[:, None] & (columns < W.DIM)[None, :], 0.0).to(tl.dtype(W.OPERAND))
 
@@ -58,9 +56,7 @@ def load_columns(
 @triton.jit
 def load_block(tensor: View, starts: tl.tensor, wanted: tl.tensor, W: tl.constexpr) -> Block:
     stride = tl.cast(tensor.strides[3], tl.int64)
-    return Block(
-        starts, stride, wanted, [load_columns(starts, stride, wanted, columns, W) for columns in held_columns(W)]
-    )
+    return Block(starts, stride, wanted, [_load(starts, stride, wanted, columns, W) for columns in held_columns(W)])
 
 
 @triton.jit
@@ -70,8 +66,8 @@ def row_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
     if W.STEP > 0:
         for first in range(0, W.DIM, W.STEP):
             columns = tl.arange(0, W.STEP) + first
-            left = load_columns(a.starts, a.stride, a.wanted, columns, W)
-            right = load_columns(b.starts, b.stride, b.wanted, columns, W)
+            left = _load(a.starts, a.stride, a.wanted, columns, W)
+            right = _load(b.starts, b.stride, b.wanted, columns, W)
             products = tl.dot(left, right.T, products, input_precision="ieee")
     else:
         for chunk in tl.static_range(len(a.chunks)):

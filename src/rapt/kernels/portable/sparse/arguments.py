@@ -7,7 +7,7 @@ from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.tiling import Sweep
-from rapt.kernels.portable.blocks import Block, Width, load_block, load_columns, row_products
+from rapt.kernels.portable.blocks import Block, Width, load_block, row_products
 from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
 from rapt.kernels.portable.sweeps import held_chunks
 from rapt.problem.sparse import SparseProblem
@@ -43,12 +43,17 @@ def head_products(a: Block, b: Block, W: tl.constexpr) -> tl.tensor:
     if W.STEP > 0 and W.OPERAND == "fp32":
         products = tl.zeros([a.starts.shape[0], b.starts.shape[0]], tl.float32)
         for first in range(0, W.DIM, W.STEP):
-            columns = tl.arange(0, W.STEP) + first
-            left = load_columns(a.starts, a.stride, a.wanted, columns, W)
-            right = load_columns(b.starts, b.stride, b.wanted, columns, W)
+            columns = (tl.arange(0, W.STEP) + first)[None, :]
+            left, right = _load_step(a, columns, W), _load_step(b, columns, W)
             step = tl.dot(left, right.T, input_precision="ieee")
             # Triton would fold a plain addition back into the product.
             products = tl.fma(step, tl.full(step.shape, 1.0, tl.float32), products)
     else:
         products = row_products(a, b, W)
     return products
+
+
+@triton.jit
+def _load_step(block: Block, columns: tl.tensor, W: tl.constexpr) -> tl.tensor:
+    stored = block.wanted[:, None] & (columns < W.DIM)
+    return tl.load(block.starts[:, None] + columns * block.stride, stored, 0.0).to(tl.float32)
