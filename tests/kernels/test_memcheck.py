@@ -222,7 +222,7 @@ def launched_names(path):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Subscript) and node.args:
             yield ast.unparse(node.func.value).rpartition(".")[2]
         elif isinstance(node, ast.Call) and ast.unparse(node.func) == "launch_kernel":
-            yield ast.unparse(node.args[0])
+            yield ast.unparse(node.args[0]).rpartition(".")[2]
 
 
 @pytest.mark.offline
