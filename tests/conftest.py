@@ -17,11 +17,9 @@ from typing import NamedTuple
 import interpreter
 import pytest
 import torch
+from replays import forget_replays
 
-from rapt.dispatch import catalog
 from rapt.kernels.hopper.whole_k import config as hopper_whole_k
-from rapt.ops import autograd, paged, sparse_autograd
-from rapt.ops.replay import Replays
 
 pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracle")
 
@@ -97,9 +95,6 @@ def hopper(request):
 def crowding(request, monkeypatch):
     """`hopper.whole_k` with and without room on the SMs, whatever the size of the call."""
     monkeypatch.setattr(hopper_whole_k, "_is_crowded", lambda *_: request.param)
-    catalog._forward.cache_clear()
-    yield
-    catalog._forward.cache_clear()
 
 
 @pytest.fixture(params=[TORCH, INTERPRETER])
@@ -138,8 +133,7 @@ def _same_start(monkeypatch):
     monkeypatch.delenv("RAPT_CHECK", raising=False)
     torch.manual_seed(0)
     # A replay from an earlier test would bypass what this one counts or patches.
-    for module in (autograd, paged, sparse_autograd):
-        monkeypatch.setattr(module, "_REPLAYS", Replays())
+    forget_replays()
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,15 @@ from checks import assert_right, dirty_allocations
 
 import rapt
 from rapt.cli.app import run
-from rapt.dispatch.catalog import PIPELINES
-from rapt.dispatch.impl import Pipeline, Rule
-from rapt.dispatch.selection import Obstacle, select_among
-from rapt.dispatch.variants import SUPPORT_HEADER, support_rows, variants
+from rapt.dispatch.impl import Impl, Rule
+from rapt.dispatch.registry import Registry
 from rapt.kernels.portable.forward import config as portable
+from rapt.ops import registries
+from rapt.problem.features import Feature
 from rapt.problem.hardware import TARGETS
 from rapt.runtime import releases
+from rapt.tuning.families import COMMON_CALL
+from rapt.tuning.variants import SUPPORT_HEADER, support_rows, variants
 
 H100 = TARGETS["sm90"]
 
@@ -25,7 +27,7 @@ def toy(name, takes=range(100), prefers=range(100)):
     """A pipeline whose problems are numbers."""
     rule = Rule(lambda problem, _: problem in takes, "refuses {problem}")
     preference = Rule(lambda problem, _: problem in prefers, "dislikes {problem}")
-    return Pipeline(name, (rule,), lambda problem, _: -problem, lambda *_: None, None, None, (preference,))
+    return Impl(name, None, (), (rule,), (preference,), lambda problem, _: -problem)
 
 
 TOYS = (
@@ -36,17 +38,19 @@ TOYS = (
 BACKWARD_TOYS = (toy("hopper.back"), toy("portable.back"))
 
 
-def chosen(problem, forced, pipelines=TOYS, **options):
-    selection = select_among(pipelines, problem, H100, forced, known=TOYS + BACKWARD_TOYS, **options)
+def chosen(problem, forced, impls=TOYS):
+    registry = Registry(*impls, forward=None if impls is TOYS else Registry(*TOYS))
+    selection = registry.select(problem, H100, forced)
     assert selection.config == -problem
-    assert {*selection.rejected, selection.pipeline.name} == {pipeline.name for pipeline in pipelines}
-    return selection.pipeline.name
+    rejected = registry.rejected(problem, H100, forced, selection.impl)
+    assert {*rejected, selection.impl.name} == {impl.name for impl in impls}
+    return selection.impl.name
 
 
 def test_the_first_preferred_pipeline_wins():
     assert [chosen(problem, None) for problem in (1, 2, 3)] == ["hopper.special", "hopper.general", "portable.general"]
-    with pytest.raises(rapt.UnsupportedError, match=r"(?s)no pipeline can run the task.*general: dislikes 7"):
-        chosen(7, None, task="the task")
+    with pytest.raises(rapt.UnsupportedError, match=r"(?s)no pipeline can run this call.*general: dislikes 7"):
+        chosen(7, None)
 
 
 def test_a_forced_back_end_gets_its_best_and_never_fails_for_a_preference():
@@ -61,14 +65,22 @@ def test_a_forced_name_gets_that_pipeline_or_its_reason():
         chosen(4, "hopper.special")
     assert chosen(1, "portable.general", BACKWARD_TOYS) == "portable.back"
     with pytest.raises(ValueError, match=r"'hopper.nonsense'.*hopper.back"):
-        chosen(1, "hopper.nonsense")
-    with pytest.raises(rapt.UnsupportedError, match="hopper back end has no pipeline"):
-        chosen(1, "hopper", BACKWARD_TOYS[1:])
+        chosen(1, "hopper.nonsense", BACKWARD_TOYS)
+    assert chosen(1, "hopper", BACKWARD_TOYS[1:]) == "portable.back"
 
 
 def test_an_obstacle_s_reason_is_shown_as_it_is():
-    selection = select_among(TOYS, 1, H100, None, obstacles=[Obstacle("hopper.special", "broke at {x}")])
-    assert (selection.pipeline.name, selection.rejected["hopper.special"]) == ("hopper.general", "broke at {x}")
+    registry, obstacles = Registry(*TOYS), {"hopper.special": Rule.refusal("broke at {x}")}
+    impl = registry.choose(1, H100, None, obstacles)
+    assert impl.name == "hopper.general"
+    assert registry.rejected(1, H100, None, impl, obstacles)["hopper.special"] == "broke at {x}"
+
+
+def test_an_implementation_refuses_a_feature_that_it_does_not_list():
+    registry, capped = Registry(Impl("portable.new", None, [Feature.WINDOW])), COMMON_CALL._replace(softcap=5.0)
+    assert registry.choose(COMMON_CALL, H100, None).name == "portable.new"
+    with pytest.raises(rapt.UnsupportedError, match=r"portable\.new: takes no soft cap$"):
+        registry.choose(capped, H100, None)
 
 
 def explain(target, queries, keys, heads, dim=128, dtype=torch.bfloat16, **options):
@@ -142,7 +154,7 @@ def test_every_tile_on_offer_obeys_its_architecture(newest_triton, target, name)
     hardware, count = TARGETS[target], 0
     for variant in variants([hardware], name):
         if variant.point.dtype != "fp16":
-            tiles = variant.pipeline.tiles.choices(variant.problem, hardware)
+            tiles = variant.impl.tiles.choices(variant.problem, hardware)
             # The bound is loose for the smallest tile, which the compilation tests try at its widest.
             larger = [tile for tile in tiles if tile[:2] != (16, 16) or tile.lookahead > 1]
             assert all(portable.fits(variant.problem, hardware, tile) for tile in larger), variant.name
@@ -150,7 +162,9 @@ def test_every_tile_on_offer_obeys_its_architecture(newest_triton, target, name)
     assert count > 100
 
 
-@pytest.mark.parametrize("pipeline", [pipeline for pipeline in PIPELINES if pipeline.tiles], ids=lambda own: own.name)
+@pytest.mark.parametrize(
+    "pipeline", [pipeline for pipeline in registries.FORWARD.impls if pipeline.tiles], ids=lambda own: own.name
+)
 def test_the_first_tile_on_offer_is_the_default(pipeline):
     for variant in list(variants([H100], pipeline.name))[::7]:
         first = pipeline.tiles.choices(variant.problem, H100)[0]

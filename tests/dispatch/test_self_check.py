@@ -15,16 +15,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt.cli.app import run
-from rapt.dispatch import catalog, reference, self_check, sparse
-from rapt.dispatch.families import COMMON_CALL
+from rapt.dispatch import self_check
 from rapt.dispatch.impl import Selection
-from rapt.dispatch.trials import backward_trial, forward_trial, sparse_trial
 from rapt.kernels.hopper.forward import config as hopper
-from rapt.ops import launch
+from rapt.ops.registries import BACKWARD, FORWARD, SPARSE
 from rapt.problem import hardware
 from rapt.problem.sparse import SparseProblem
 from rapt.reference.sparse import attend_sparse
 from rapt.runtime import releases
+from rapt.runtime.replay.replays import Replays
+from rapt.tuning.families import COMMON_CALL
 
 pytestmark = pytest.mark.filterwarnings("error:Rapt will not use")
 
@@ -34,7 +34,7 @@ H100 = hardware.TARGETS["sm90"]
 @pytest.fixture(autouse=True)
 def _unproven_triton(monkeypatch):
     monkeypatch.setattr(releases, "triton_release", lambda: "3.99.0")
-    monkeypatch.setattr(self_check, "failures", ())
+    monkeypatch.setattr(self_check, "failures", {})
     monkeypatch.setattr(self_check, "_trusted", set())
 
 
@@ -45,13 +45,13 @@ class FakeH100:
         self.launched, self.faults = [], {}
 
     def launch(self, selection, operands):
-        self.launched.append(selection.pipeline.name)
+        self.launched.append(selection.impl.name)
         if isinstance(selection.problem, SparseProblem):
             attend_sparse(selection.problem, operands)
         else:
-            stand_in = reference.FORWARD if operands.gradients is None else reference.BACKWARD
+            stand_in = (FORWARD if operands.gradients is None else BACKWARD).impls[-1]
             stand_in.launch(selection.problem, None, None, operands)
-        self.faults.get(selection.pipeline.name, lambda operands: None)(operands)
+        self.faults.get(selection.impl.name, lambda operands: None)(operands)
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def h100(monkeypatch):
     fake = FakeH100()
     monkeypatch.setattr(Selection, "launch", lambda selection, scratch, operands: fake.launch(selection, operands))
     monkeypatch.setattr(Selection, "schedule", lambda *_: None)
-    monkeypatch.setattr(launch, "compile_ahead", lambda *_: None)
+    monkeypatch.setattr(Replays, "_trace", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(hardware, "stand_ins", [hardware.TARGETS["sm90"]._replace(index=0)])
     hardware.device_hardware.cache_clear()
@@ -128,23 +128,23 @@ def test_a_faulty_pipeline_steps_aside_and_says_why(h100, fault):
 
 def test_the_tile_that_a_table_chose_is_the_one_checked(h100, monkeypatch):
     buffers, launched = hopper.Buffers(3, 4, 3), []
-    selection = catalog.select(COMMON_CALL, H100, "hopper")
+    selection = FORWARD.select(COMMON_CALL, H100, "hopper")
     tuned = selection._replace(config=hopper.configure_buffers(COMMON_CALL, H100, buffers))
     monkeypatch.setattr(h100, "launch", lambda selection, operands: launched.append(selection.config.tuning))
-    forward_trial(tuned, H100, torch.device("meta")).own()
+    FORWARD.make_trial(tuned, H100, torch.device("meta")).own()
     assert [tuning[:3] for tuning in launched] == [buffers] != [selection.config.tuning]
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize(
-    ("select", "make_trial"), [(catalog.select, forward_trial), (catalog.select_backward, backward_trial)]
-)
-def test_the_emulated_kernels_pass(select, make_trial):
+@pytest.mark.parametrize("registry", [FORWARD, BACKWARD], ids=["forward", "backward"])
+def test_the_emulated_kernels_pass(registry):
     """A trial that a right kernel failed would turn the Hopper kernels off under every newer Triton."""
     problem = COMMON_CALL._replace(dtype=torch.float16, kv_dtype=torch.float16, heads=2, dim=64, v_dim=64)
     with emulated_h100():
         machine = hardware.device_hardware(cpu := torch.device("cpu"))
-        assert self_check.fault_in(make_trial(select(problem, machine, "hopper"), machine, cpu)) is None
+        assert (
+            self_check.fault_in(registry.make_trial(registry.select(problem, machine, "hopper"), machine, cpu)) is None
+        )
 
 
 def test_the_backward_pipeline_has_a_check_of_its_own(h100):
@@ -221,14 +221,14 @@ def test_threads_share_one_check_and_wait_for_it(h100):
 def test_the_sparse_trial_tells_right_from_wrong(monkeypatch, ragged, gain):
     def launch(selection, scratch, operands):
         attend_sparse(selection.problem, operands)
-        operands.out.mul_(gain if selection.pipeline.backend == "hopper" else 1)
+        operands.out.mul_(gain if selection.impl.backend == "hopper" else 1)
 
     monkeypatch.setattr(Selection, "launch", launch)
     problem, h100 = (
         SparseProblem(torch.bfloat16, 900, 8, 576, 512, 1 << 20, 2048, ragged, 1.0),
         hardware.TARGETS["sm90"],
     )
-    trial = sparse_trial(sparse.select_sparse(problem, h100, "hopper"), h100, torch.device("cpu"))
+    trial = SPARSE.make_trial(SPARSE.select(problem, h100, "hopper"), h100, torch.device("cpu"))
     assert (self_check.fault_in(trial) is None) == (gain == 1)
 
 
@@ -274,7 +274,7 @@ def test_doctor_on_a_gpu():
 def test_a_faulty_sparse_pipeline_is_refused(h100, monkeypatch):
     def launch(selection, operands):
         attend_sparse(selection.problem, operands)
-        operands.out.mul_(1.1 if selection.pipeline.name == "hopper.sparse" else 1)
+        operands.out.mul_(1.1 if selection.impl.name == "hopper.sparse" else 1)
 
     monkeypatch.setattr(h100, "launch", launch)
     arguments = torch.ones(1, 1, 512).half(), torch.ones(1, 512).half(), torch.zeros(1, 1, dtype=torch.int32)

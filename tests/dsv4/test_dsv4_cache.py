@@ -13,7 +13,7 @@ from dsv4_models import KINDS, TINY, Server, assert_near, assert_unchanged, dirt
 
 import rapt
 from rapt import dsv4
-from rapt.kernels.portable.indexer import config as indexer
+from rapt.ops import registries
 
 HIDDEN = TINY["hidden_size"]
 
@@ -321,8 +321,10 @@ def test_idle_slots_do_not_make_a_prefill_look_like_decode(monkeypatch):
     """The indexer's tiles share keys only where requests have several tokens."""
     layer, seen = own_layer("csa"), []
     cache = dsv4.Cache(layer.config, max_sequences=64, max_length=64)
-    scores = indexer.torch_scores
-    monkeypatch.setattr(indexer, "torch_scores", lambda call, out: (seen.append(call.mean_tokens), scores(call, out)))
+    scores = registries.indexer_scores
+    monkeypatch.setattr(
+        registries, "indexer_scores", lambda call, *out: (seen.append(call.mean_tokens), scores(call, *out))
+    )
     with torch.no_grad():
         layer(torch.randn(64, HIDDEN), cache.step({cache.add(): 64}))
     assert seen == [64]

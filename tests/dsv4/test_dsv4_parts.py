@@ -10,7 +10,6 @@ from dsv4_models import KINDS, TINY
 from rapt import dsv4
 from rapt.dsv4.frequencies import frequencies, turns
 from rapt.dsv4.launch import launch
-from rapt.kernels.portable.dsv4.config import BUILD_LISTS, COMPRESS, NORM_ROPE
 from rapt.problem.dsv4.records import Compress, Compressor, Gates, Lists, NormRope, Vectors
 from rapt.reference.dsv4.rotary import rotations_at
 
@@ -83,7 +82,7 @@ def test_lists_match_the_reference(kernel_device):
         got = Lists(*(Guarded(tensor.shape, tensor.dtype, kernel_device) for tensor in listing.lists))
         for lists, pipeline in ((expected, "torch"), (got, "portable")):
             call = listing._replace(lists=Lists(*(each.tensor for each in lists)))
-            launch(BUILD_LISTS, call, listing.table.device, pipeline)
+            launch(call, pipeline)
         for name, a, b in zip(Lists._fields, got, expected, strict=True):
             torch.testing.assert_close(a.tensor, b.tensor, rtol=0, atol=1e-6 * (name == "rotations"), msg=name)
             assert a.is_intact()
@@ -105,7 +104,7 @@ def test_norm_and_rope_at_sizes_that_are_not_powers_of_two(kernel_device, dtype)
             Vectors(plain[:, None], True, gamma),
             Vectors(back.view(3, 3, 14), rotate=-1),
         )
-        launch(NORM_ROPE, NormRope(vectors, rotations, 1e-6), device, pipeline)
+        launch(NormRope(vectors, rotations, 1e-6), pipeline)
     torch.testing.assert_close(results[0].tensor, results[1].tensor)
     assert results[0].is_intact()
     assert_same_bits(results[0].tensor[:, -30:], packed[:, -30:])
@@ -129,7 +128,7 @@ def test_compress_drops_rows_with_bad_metadata(device, ratio, halves, dim):
     pool, gamma = Guarded((3, 2, dim), torch.float32, device), torch.rand(dim, device=device)
     config = dsv4.Config(qk_rope_head_dim=12)
     call = Compress((Compressor(gates, gamma, pool.tensor),), plan, slots, table, turns(config, "csa", kv.device), 1e-6)
-    launch(COMPRESS, call, kv.device)
+    launch(call)
 
     assert pool.is_intact()
     assert (~pool.tensor.isnan()).any(2).nonzero().tolist() == [[0, 0], [2, 1]]

@@ -15,10 +15,10 @@ from calls import SERVING
 from offline import absent_gpu
 
 import rapt
-from rapt.dispatch.variants import Point, all_pipelines, variants
 from rapt.kernels.portable.architectures import ARCHITECTURES, has_compiler
 from rapt.kernels.portable.forward import config as portable
 from rapt.problem.hardware import TARGETS
+from rapt.tuning.variants import Point, all_impls, variants
 
 pytestmark = pytest.mark.offline
 
@@ -127,8 +127,8 @@ def compile_and_check(variant, with_planner=False):
     compiled = [launch for launch in launches if launch.kernel]
     assert_fit(compiled, target)
     main = [launch for launch in compiled if re.search(r"tt\.dot|group_dot|gen5_mma", launch.kernel.asm["ttgir"])]
-    assert main and all(launch.module.startswith(f"rapt.kernels.{variant.pipeline.backend}.") for launch in main)
-    if variant.pipeline.backend == "hopper":
+    assert main and all(launch.module.startswith(f"rapt.kernels.{variant.impl.backend}.") for launch in main)
+    if variant.impl.backend == "hopper":
         for launch in main:
             assert_sound_hopper_kernel(launch)
     return main
@@ -169,7 +169,7 @@ def beyond_the_sample():
     if wanted not in (None, "defaults", "all"):
         raise ValueError(f"RAPT_COMPILE is {wanted!r}; it must be defaults or all")
     every = variants(map(TARGETS.get, GPUS), every_tile=wanted == "all") if wanted else ()
-    return [pytest.param(variant, id=variant.name) for variant in every if variant.pipeline.backend != "torch"]
+    return [pytest.param(variant, id=variant.name) for variant in every if variant.impl.backend != "torch"]
 
 
 @pytest.mark.parametrize("variant", beyond_the_sample())
@@ -182,7 +182,7 @@ def test_the_sample_has_every_pipeline_and_every_gpu():
 
     targets, pipelines = map(set, zip(*(kernel.split() for kernel in SAMPLE | BACKWARD_SAMPLE), strict=True))
     assert targets == set(GPUS) == {target for target, hardware in TARGETS.items() if hardware.is_gpu}
-    assert pipelines == {pipeline.name for pipeline in all_pipelines() if pipeline.backend != "torch"}
+    assert pipelines == {pipeline.name for pipeline in all_impls() if pipeline.backend != "torch"}
 
 
 def tiles_in_flight(launch, tile):
@@ -206,7 +206,7 @@ def tiles_in_flight(launch, tile):
 @pytest.mark.parametrize("target", ["sm80", "sm90", "gfx942"])
 def test_whole_k_has_the_next_block_in_flight_during_this_one_s_products(target):
     variant = find(f"{target} portable.whole_k bf16 128 dense plain")
-    default = variant.pipeline.tiles.choices(variant.problem, variant.hardware)[0]
+    default = variant.impl.tiles.choices(variant.problem, variant.hardware)[0]
     (ahead,) = compile_and_check(variant)
     assert tiles_in_flight(ahead, default) == [2, 2]  # K and V, in the inner loop and in that of the edges
     # On sm90 some addresses wait in local memory during the inner loop. A spilled tile would be far more.

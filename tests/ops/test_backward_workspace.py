@@ -12,9 +12,7 @@ from hypothesis import strategies as st
 from properties import case_count, for_all, numbers
 
 import rapt
-from rapt.ops.backward import InputGradients, run_backward
-from rapt.problem.options import Options
-from rapt.problem.spec import Lengths
+from rapt.ops.unpaged import ATTENTION
 from rapt.problem.unpaged import Inputs
 
 pytestmark = pytest.mark.training
@@ -91,18 +89,21 @@ def check_both_passes(backend, packed, options):
 
     own, of_parameters = list(map(guarded, packed.tensors)), {name: guarded(x) for name, x in parameters.items()}
     parameter_grads = {name: buffer.tensor for name, buffer in of_parameters.items()}
-    written = InputGradients(tuple(buffer.tensor for buffer in own), **parameter_grads)
-    inputs = Inputs(packed.layout, tuple(packed.tensors), Lengths(**packed.metadata))
+    written = [buffer.tensor for buffer in own]
+    buffers = *(*written, None, None)[:3], parameter_grads.get("bias"), parameter_grads.get("sinks")
+    wanted = tuple(buffer is not None for buffer in buffers)
+    inputs = Inputs(*(*packed.tensors, None, None)[:3], packed.layout, **packed.metadata)
     given = gradients.incoming(packed.queries, out), gradients.incoming(packed.queries, lse)
+    backward = torch.no_grad()(ATTENTION.backward.run)
     in_exact_workspace(
         explanation.backward_workspace_bytes,
         backend.device,
-        lambda workspace: run_backward(
-            inputs, Options(**settings), out, lse, *given, gradients=written, workspace=workspace
+        lambda workspace: backward(
+            (out, lse, *given, wanted, inputs), settings | {"out": buffers, "workspace": workspace}
         ),
     )
     assert all(buffer.is_intact() for buffer in (*own, *of_parameters.values())), "backward wrote outside a gradient"
-    done = gradients.Pass(out, lse, *given, packed.unstacked(written.tensors) | parameter_grads)
+    done = gradients.Pass(out, lse, *given, packed.unstacked(written) | parameter_grads)
     gradients.assert_right(packed.queries, done, keys=packed.keys, **options)
 
 

@@ -8,7 +8,7 @@ import torch
 from checks import Guarded, dirty_allocations
 from offline import absent_gpu
 
-from rapt.ops import indexer
+from rapt.kernels.portable.indexer import selection
 from rapt.ops.indexer import indexer_scores, select_entries, top_k
 from rapt.problem.hardware import TARGETS
 
@@ -122,7 +122,7 @@ def test_bad_metadata_stays_inside_the_tensors(device, capacity):
 
 def test_selection_in_chunks(device, monkeypatch):
     call = make_call(*MIXED, heads=16, device=device)
-    monkeypatch.setattr(indexer, "SCORE_BYTES_AT_ONCE", 8 * 144 * 4)
+    monkeypatch.setattr(selection, "SCORE_BYTES_AT_ONCE", 8 * 144 * 4)
     with dirty_allocations():
         picks = select_entries(**call, k=62)
     check_selection(call, picks)
@@ -183,7 +183,7 @@ def test_compiles_and_fits(target):
 @pytest.mark.offline
 def test_every_chunk_takes_the_same_kernels(monkeypatch):
     call = make_call([0] * 50, [9] * 50)
-    monkeypatch.setattr(indexer, "SCORE_BYTES_AT_ONCE", 21 * 16 * 4)
+    monkeypatch.setattr(selection, "SCORE_BYTES_AT_ONCE", 21 * 16 * 4)
     with absent_gpu("sm90", wanted=lambda launch: False) as launches:
         select_entries(**call, k=4)
     assert len(launches) > 4 and len({launch.key for launch in launches}) == 2

@@ -15,7 +15,7 @@ from properties import for_all
 from test_properties import run_case
 
 import rapt
-from rapt.ops.launch import on_device
+from rapt.runtime.launch import on_device
 
 pytestmark = pytest.mark.offline
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from traced_calls import CASES, Module
 
 import rapt
-from rapt.ops.signature import matcher
+from rapt.problem.tracing import is_plain_eager
 
 pytestmark = [
     pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated"),
@@ -204,16 +204,13 @@ def test_a_program_draws_its_own_dropout(tracer):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("twice", [False, True])
 @pytest.mark.parametrize("watcher", ["jit.trace", "pre-dispatch", "functionalize", "vmap"])
-def test_no_recorded_call_matches_under_a_tracer(watcher, twice):
+def test_no_replay_is_looked_for_under_a_tracer(watcher):
     """A replay would launch its kernels behind the tracer's back."""
-    x = torch.randn(3)
-    tensors = (x, x if twice else x.clone())
-    matches, answers = matcher(tensors), []
+    x, answers = torch.randn(3), []
 
     def ask(y):
-        answers.append(matches(*tensors))
+        answers.append(is_plain_eager())
         return y + 1
 
     WATCHERS[watcher](ask, x)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import rapt
-from rapt.ops import autograd
+from rapt.ops.unpaged import ATTENTION
 from rapt.runtime import releases
 
 
@@ -29,10 +29,10 @@ def test_replays_send_the_driver_the_same_bytes():
 def test_replays_are_right_on_a_gpu(gpu_backend, kernel, monkeypatch):
     first, second = (calls.varlen(calls.random_sequences([(70, 300), (5, 5)], "cuda", calls.SERVING)) for _ in range(2))
     options = {"causal": True, "return_lse": True, "pipeline": f"{gpu_backend.name}.{kernel}"}
-    if releases.triton_release() not in releases.RUN_ON_HARDWARE:  # a call that runs a self-check is not recorded
+    if releases.triton_release() not in releases.RUN_ON_HARDWARE:  # a call that runs a self-check is not traced
         rapt.varlen_attention(**first.arguments, **options)
     rapt.varlen_attention(**first.arguments, **options)
-    monkeypatch.setattr(autograd, "describe_unpaged", None)  # so that the full path would fail
+    monkeypatch.setattr(ATTENTION, "describe", None)  # so that the host code would fail
     checks.assert_right(second, *rapt.varlen_attention(**second.arguments, **options), causal=True)
     with ThreadPoolExecutor(1) as thread:  # which has no CUDA context yet
         results = thread.submit(rapt.varlen_attention, **first.arguments, **options).result()

@@ -2,22 +2,25 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+from replays import forget_replays
 
 import rapt
 from rapt.bench.cases import dense, paged
 from rapt.bench.inputs import make_inputs
 from rapt.cli.app import run
-from rapt.dispatch import catalog, tables
+from rapt.dispatch import registry, tables
 from rapt.dispatch.impl import Selection
 from rapt.dispatch.tables import Form, Table, read_table
-from rapt.dispatch.variants import variants
 from rapt.kernels.portable.forward.config import Tile
+from rapt.ops import registries
 from rapt.problem.hardware import TARGETS
 from rapt.tuning.described import describe
 from rapt.tuning.search import Outcome, Search, winners
+from rapt.tuning.variants import variants
 
 A100 = TARGETS["sm80"]
 PINNED = Tile(64, 32, 3, 4)
@@ -36,8 +39,8 @@ def use(monkeypatch):
     """Makes the library read these tables, as a new process would."""
 
     def forget():
-        catalog.tuned_tiles.cache_clear()
-        catalog._forward.cache_clear()
+        registry.tuned_tiles.cache_clear()
+        forget_replays()
 
     def use(*paths):
         monkeypatch.setenv("RAPT_TUNING", os.pathsep.join(map(str, paths)))
@@ -53,7 +56,7 @@ def table(path, tile=PINNED, arch="sm80"):
 
 
 def block(problem, hardware=A100):
-    return catalog.select(problem, hardware).config.tiling[:2]
+    return registries.FORWARD.select(problem, hardware).config.tiling[:2]
 
 
 def test_an_entry_serves_every_step_of_its_form_and_no_other_call(use, tmp_path):
@@ -66,7 +69,7 @@ def test_an_entry_serves_every_step_of_its_form_and_no_other_call(use, tmp_path)
     assert [block(*other) for other in others] == before and PINNED[:2] not in before
 
 
-@pytest.mark.parametrize("pipeline", [own for own in catalog.PIPELINES if own.tiles], ids=lambda own: own.name)
+@pytest.mark.parametrize("pipeline", [own for own in registries.FORWARD.impls if own.tiles], ids=lambda own: own.name)
 def test_the_tiles_on_offer_follow_from_the_form_alone(pipeline):
     """An entry is checked on an example of its form, and then used for all."""
     hardware = TARGETS["sm90"]
@@ -241,12 +244,11 @@ def test_tune_on_a_gpu(pipeline, share, shares, use, tmp_path, monkeypatch):
     """Each tile is a compilation, so the cases share them out."""
 
     def with_a_share_of_the_tiles(*arguments):
-        selection = catalog.select_untuned(*arguments)
-        tiles = selection.pipeline.tiles
-        fewer = tiles._replace(choices=lambda *call: tiles.choices(*call)[share::shares])
-        return selection._replace(pipeline=selection.pipeline._replace(tiles=fewer))
+        impl = registries.FORWARD.choose(*arguments)
+        return impl._replace(tiles=impl.tiles._replace(choices=lambda *call: impl.tiles.choices(*call)[share::shares]))
 
-    monkeypatch.setattr("rapt.tuning.search.select_untuned", with_a_share_of_the_tiles)
+    fewer = SimpleNamespace(FORWARD=SimpleNamespace(choose=with_a_share_of_the_tiles))
+    monkeypatch.setattr("rapt.tuning.search.registries", fewer)
     path = tmp_path / "t.json"
     assert run(["tune", "--kv-lens", "2k", "--heads", "4", "--pipeline", pipeline, "--output", str(path)]) == 0
     assert list(read_table(path).entries) == [(pipeline, Form.of(problem_of(dense(1, 2048, 4))))]

@@ -9,13 +9,12 @@ import torch
 import rapt
 from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
-from rapt.dispatch.catalog import select_untuned
-from rapt.dispatch.selection import configured
+from rapt.dispatch.example_inputs import run as launch
+from rapt.ops import registries
 from rapt.problem import unpaged
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
-from rapt.runtime.workspace import Workspace
 
 ASSIGNMENT_TILE_SIZE = 128
 
@@ -45,18 +44,16 @@ def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = 
 def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
     """A dense call on the pipeline's first tile that asks for no keys ahead, which no public argument selects."""
     options = Options(**inputs.shape.options, bias=inputs.bias)
-    call = unpaged.describe_unpaged(unpaged.Inputs("bshd", (inputs.q, inputs.k, inputs.v)), options)
+    call = unpaged.describe_unpaged(unpaged.Inputs(inputs.q, inputs.k, inputs.v, "bshd"), options)
     problem, hardware = call.problem, device_hardware(call.device)
-    chosen = select_untuned(problem, hardware, pipeline).pipeline
+    chosen = registries.FORWARD.choose(problem, hardware, pipeline)
     assert chosen.tiles is not None
     tile = next(tile for tile in chosen.tiles.choices(problem, hardware) if tile.lookahead == 0)
-    selection = configured(chosen, problem, chosen.tiles.configure(problem, hardware, tile), {})
+    selection = chosen.select(problem, hardware, tile)
 
     def run() -> torch.Tensor:
         out = inputs.q.new_empty(call.out_shape)
-        scratch = selection.carve(Workspace(out.new_empty(selection.workspace_bytes, dtype=torch.uint8)))
-        selection.schedule(scratch, call.lengths)
-        selection.launch(scratch, call.operands(out, None))
+        launch(selection, call.operands(out, None))
         return out
 
     return Contender(run, pipeline=chosen.name)

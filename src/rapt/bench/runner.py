@@ -30,7 +30,7 @@ from rapt.bench.peers import REFUSALS, peer_configs
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
 from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
-from rapt.dispatch.catalog import BACKWARD_PIPELINES, PIPELINES
+from rapt.ops import registries
 from rapt.problem.errors import UnsupportedError
 
 DEFAULT_ENTRY = "rapt"
@@ -121,7 +121,9 @@ def _candidates(case: AnyCase, bench: Bench) -> Iterator[_Candidate]:
 
 
 def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
-    for name, forced in _pipelines(case, bench, [pipeline.name for pipeline in (*PIPELINES, *BACKWARD_PIPELINES)]):
+    for name, forced in _pipelines(
+        case, bench, [pipeline.name for pipeline in (*registries.FORWARD.impls, *registries.BACKWARD.impls)]
+    ):
         if case.task in GRADIENT_TASKS:
             for deterministic in case.deterministic:
                 build = partial(rapt_training, pipeline=forced, deterministic=deterministic)

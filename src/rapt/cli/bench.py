@@ -25,7 +25,7 @@ from rapt.cli.bench_file import ResultFile
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
-from rapt.dispatch.catalog import PIPELINES
+from rapt.ops import registries
 
 PATTERNS_HELP = "Suites or cases, with shell wildcards: dense, 'paged/decode-*', '*-causal'. Default: all."
 PIPELINE_HELP = f"Force a pipeline or back end. Repeat it to time several; '{AUTOMATIC}' is Rapt's own choice."
@@ -97,7 +97,7 @@ def _read_earlier(path: Path, cases: Sequence[AnyCase]) -> Record:
 
 
 def _check_pipelines(names: Sequence[str]) -> None:
-    of_attention = (name for pipeline in PIPELINES for name in (pipeline.name, pipeline.backend))
+    of_attention = (name for pipeline in registries.FORWARD.impls for name in (pipeline.name, pipeline.backend))
     known = sorted({AUTOMATIC, *of_attention, *Sparse.pipeline_names})
     for name in names:
         if name not in known:

@@ -13,14 +13,12 @@ import typer
 import rapt
 from rapt.cli.output import say
 from rapt.dispatch import self_check, tables
-from rapt.dispatch.catalog import PIPELINES, select_backward, select_untuned
-from rapt.dispatch.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
-from rapt.dispatch.sparse import select_sparse
-from rapt.dispatch.trials import backward_trial, forward_trial, sparse_trial
-from rapt.dispatch.variants import support_rows
-from rapt.kernels.portable.forward import config as portable
+from rapt.kernels.portable import architectures
+from rapt.ops import registries
 from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware
 from rapt.runtime import releases
+from rapt.tuning.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
+from rapt.tuning.variants import support_rows
 
 
 class Finding(NamedTuple):
@@ -71,7 +69,7 @@ def _machine(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
     names = [row[0] for row in support_rows([hardware])]
     yield Finding("pipelines", ", ".join(names))
     if hardware.is_gpu and all(name.startswith("torch.") for name in names):
-        reasons = [rule.explain(None, hardware) for rule in portable.RULES if not rule.holds(None, hardware)]
+        reasons = [rule.explain(None, hardware) for rule in architectures.RULES if not rule.holds(None, hardware)]
         yield Finding("pipelines", f"no kernel runs on this GPU: the portable back end {'; '.join(reasons)}", True)
 
 
@@ -81,7 +79,7 @@ def _tables(hardware: Hardware) -> Iterator[Finding]:
     yield from findings or [Finding("tuning", f"no table; {tables.VARIABLE} can name one that `rapt tune` wrote")]
     if not any(finding.is_fault for finding in findings):
         try:
-            tables.pinned_tiles(PIPELINES, hardware)
+            tables.pinned_tiles(registries.FORWARD.impls, hardware)
         except ValueError as error:
             yield Finding("tuning", str(error), True)
 
@@ -90,7 +88,7 @@ def _table(path: Path, hardware: Hardware) -> Finding:
     try:
         table = tables.read_table(path)
         if judge := hardware if table.arch == hardware.arch else TARGETS.get(table.arch):
-            tables.checked_tiles(path, table, PIPELINES, judge)
+            tables.checked_tiles(path, table, registries.FORWARD.impls, judge)
     except ValueError as error:
         return Finding("tuning", str(error), True)
     use = "in use" if table.arch == hardware.arch else "not for this device"
@@ -104,16 +102,17 @@ def _checks(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
         return
     proven = releases.triton_release() in releases.RUN_ON_HARDWARE
     yield Finding("self-check", "programs skip it under this Triton" if proven else "each program runs it once")
-    for selection, make_trial in (
-        (select_untuned(COMMON_CALL, hardware, "hopper.forward"), forward_trial),
-        (select_untuned(COMMON_CALL, hardware, "hopper.whole_k"), forward_trial),
-        (select_untuned(COMMON_LATENT_CALL, hardware, "hopper.latent"), forward_trial),
-        (select_backward(COMMON_CALL, hardware, "hopper"), backward_trial),
-        (select_sparse(COMMON_SPARSE_CALL, hardware, "hopper"), sparse_trial),
+    for registry, problem, name in (
+        (registries.FORWARD, COMMON_CALL, "hopper.forward"),
+        (registries.FORWARD, COMMON_CALL, "hopper.whole_k"),
+        (registries.FORWARD, COMMON_LATENT_CALL, "hopper.latent"),
+        (registries.BACKWARD, COMMON_CALL, "hopper.backward"),
+        (registries.SPARSE, COMMON_SPARSE_CALL, "hopper.sparse"),
     ):
-        name = selection.pipeline.name
+        assert registry.make_trial is not None
+        selection = registry.choose(problem, hardware, name).select(problem, hardware)  # with no table
         try:
-            fault = self_check.fault_in(make_trial(selection, hardware, device))
+            fault = self_check.fault_in(registry.make_trial(selection, hardware, device))
         except Exception as error:
             fault = f"it could not be compared ({self_check.root_cause(error)})"
         text = f"{name} agrees with the portable kernel" if fault is None else f"{name}: {fault}"

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from rapt.cli.output import bad_input_as_error, print_table
-from rapt.dispatch.variants import SUPPORT_HEADER, support_rows
 from rapt.problem.hardware import TARGETS, named_hardware
+from rapt.tuning.variants import SUPPORT_HEADER, support_rows
 
 
 def pipelines(

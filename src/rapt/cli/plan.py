@@ -11,9 +11,9 @@ from rapt.cli import shape_flags as flags
 from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
-from rapt.dispatch.catalog import select
 from rapt.kernels.common.tiling import most_tiles
 from rapt.kernels.passes.host_planner import Item, plan_on_host
+from rapt.ops import registries
 from rapt.problem.spec import Addressing
 from rapt.tuning.described import describe
 
@@ -56,15 +56,17 @@ def plan(
     with bad_input_as_error():
         shape = flags.shape_from_flags(Addressing.PAGED, context.params)
         hardware = flags.target_hardware(target)
-        selection = select(describe(make_inputs(shape, "meta"), invariant=invariant).problem, hardware, pipeline)
+        selection = registries.FORWARD.select(
+            describe(make_inputs(shape, "meta"), invariant=invariant).problem, hardware, pipeline
+        )
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
-        raise CommandError(f"{selection.pipeline.name} has no workers to plan for; choose a GPU target and pipeline")
+        raise CommandError(f"{selection.impl.name} has no workers to plan for; choose a GPU target and pipeline")
     if (tiles := most_tiles(selection.problem, tiling)) > MAX_TILES:
         raise CommandError(f"this batch has about {tiles:,} tiles; rapt plan shows at most {MAX_TILES:,}")
     workers = plan_on_host(selection.problem, tiling, shape.q_lens, shape.kv_lens)
 
-    subject = f"{selection.pipeline.name} on {hardware.arch}"
+    subject = f"{selection.impl.name} on {hardware.arch}"
     say(describe_shape(shape))
     say(f"{subject}: {len(workers)} workers, tiles of {tiling.rows} rows, blocks of {tiling.keys} keys\n")
     _print_loads(workers)

@@ -19,8 +19,8 @@ from rapt.cli.output import (
     say,
     write_file,
 )
-from rapt.dispatch.catalog import PIPELINES
 from rapt.dispatch.tables import VARIABLE, Table, checked_tiles, read_table
+from rapt.ops import registries
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.tuning.search import Search, check_tunable, lookahead_gain, search, winners
@@ -97,7 +97,7 @@ def _earlier_entries(path: Path, hardware: Hardware) -> dict[Any, dict[str, int]
         table = read_table(path)
         if table.arch != hardware.arch:
             raise ValueError(f"the tuning table {path} is for {table.arch}, and this GPU is {hardware.arch}")
-        checked_tiles(path, table, PIPELINES, hardware)
+        checked_tiles(path, table, registries.FORWARD.impls, hardware)
     except ValueError as error:
         raise CommandError(f"{error}; delete it, or give another --output") from error
     return table.entries

@@ -1,1 +1,1 @@
-"""Choosing how a problem runs. Private."""
+"""Which implementation runs a call: the record, the registry, rules, tuning tables and the self-check."""

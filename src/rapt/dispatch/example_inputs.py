@@ -61,7 +61,7 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         mask=make.flags(pairs) if problem.has_mask else None,
         tree_mask=make.flags((problem.q_rows, problem.tree_width)) if problem.tree_width else None,
         alibi_slopes=make.normal((problem.batch, heads), torch.float32) if problem.has_alibi else None,
-        # A problem does not say whether there are sinks. They go with a cap, so that some specimens have them.
+        # A problem does not say whether there are sinks. They go with a cap, so that some examples have them.
         sinks=make.normal((heads,), torch.float32) if problem.softcap else None,
         k_scale=0.5 if is_fp8 else None,
         v_scale=make.normal((problem.kv_heads,), torch.float32) if is_fp8 else None,
@@ -120,8 +120,7 @@ def make_sparse_operands(problem: SparseProblem, device: torch.device, backward:
 
 
 def run(selection: Selection, operands: Operands | SparseOperands) -> None:
-    buffer = torch.empty(selection.workspace_bytes, dtype=torch.uint8, device=operands.out.device)
+    buffer = torch.empty(selection.measure().size, dtype=torch.uint8, device=operands.out.device)
     scratch = selection.carve(Workspace(buffer))
-    if isinstance(operands, Operands):
-        selection.schedule(scratch, operands.lengths)
+    selection.schedule(scratch, operands)
     selection.launch(scratch, operands)

@@ -1,4 +1,4 @@
-"""The `torch` back end's attention pipelines."""
+"""The `torch` back end's implementations. They take every problem, and need no config."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.dispatch.impl import Pipeline, Rule
+from rapt.dispatch.impl import Impl, Rule
+from rapt.problem.features import Feature
 from rapt.problem.spec import Lengths, Operands, Problem
 from rapt.reference.attention import attend
-from rapt.reference.backward import differentiate
 from rapt.runtime.workspace import Workspace
 
-NOT_ON_A_GPU = Rule(
+_NOT_ON_A_GPU = Rule(
     lambda problem, hardware: not hardware.is_gpu,
     'is far slower than the kernels, so on a GPU it runs only when asked for with pipeline="torch"',
 )
+
+
+def reference_impl(name: str, function: Callable[[Any, Any], None]) -> Impl:
+    """`function` takes the problem and the operands."""
+
+    def launch(problem: Any, config: None, scratch: None, operands: Any) -> None:
+        function(problem, operands)
+
+    return Impl(f"torch.{name}", launch, tuple(Feature), preferences=(_NOT_ON_A_GPU,))
 
 
 def _lay_out(problem: Problem, config: None, workspace: Workspace) -> Tensor | None:
@@ -43,18 +52,4 @@ def _launch(problem: Problem, config: None, planned_for: Tensor | None, operands
                 result.masked_fill_(stale, torch.nan)
 
 
-def without_scratch(name: str, launch: Callable[[Any, Any], None]) -> Pipeline:
-    """A pipeline of this back end, which takes every problem and needs no config."""
-    return Pipeline(
-        name,
-        rules=(),
-        configure=lambda problem, hardware: None,
-        lay_out=lambda problem, config, workspace: None,
-        schedule=lambda problem, config, scratch, lengths: None,
-        launch=lambda problem, config, scratch, operands: launch(problem, operands),
-        preferences=(NOT_ON_A_GPU,),
-    )
-
-
-FORWARD = without_scratch("torch.forward", attend)._replace(lay_out=_lay_out, schedule=_schedule, launch=_launch)
-BACKWARD = without_scratch("torch.backward", differentiate)
+FORWARD = reference_impl("forward", attend)._replace(lay_out=_lay_out, schedule=_schedule, launch=_launch)

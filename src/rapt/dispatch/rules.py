@@ -1,4 +1,4 @@
-"""Rules that several pipelines share."""
+"""Rules that several implementations share."""
 
 import torch
 
@@ -11,9 +11,6 @@ HAS_TRITON = Rule(lambda _, hardware: hardware.has_triton, "needs Triton, which 
 HALF_PRECISION = Rule(
     lambda problem, _: problem.dtype in (torch.float16, torch.bfloat16), "takes fp16 and bf16, not {problem.dtype}"
 )
-NO_FP8 = Rule(lambda problem, _: problem.kv_dtype == problem.dtype, "takes no FP8 cache")
-NO_BIAS = Rule(lambda problem, _: not problem.has_bias, "takes no bias")
-NO_ALIBI = Rule(lambda problem, _: not problem.has_alibi, "takes no ALiBi slopes")
 POSITIVE_SCALE = Rule(lambda problem, _: problem.scale > 0, "takes a positive scale, not {problem.scale}")
 QUERIES_ALIGNED = Rule(
     lambda problem, _: problem.q_aligned,
@@ -42,7 +39,6 @@ def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
     """Those of the Hopper kernels that bring their keys by TMA."""
     return (
         *EVERY_HOPPER_KERNEL,
-        NO_FP8,
         Rule(
             lambda problem, _: all(dim <= widest and dim % _VECTOR == 0 for dim in (problem.dim, problem.v_dim)),
             f"takes head dims that are multiples of {_VECTOR}, up to {widest}, "
@@ -52,8 +48,6 @@ def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
             lambda problem, _: problem.page_size % 16 == 0,
             "takes page sizes that are multiples of 16, not {problem.page_size}",
         ),
-        Rule(lambda problem, _: not problem.has_mask, "takes no mask tensor"),
-        NO_ALIBI,
         POSITIVE_SCALE,
         KEYS_ALIGNED,
         QUERIES_ALIGNED,

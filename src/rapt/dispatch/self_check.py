@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.impl import Pipeline, Selection
-from rapt.dispatch.selection import Obstacle
+from rapt.dispatch.impl import Impl, Rule, Selection
 from rapt.problem.hardware import Hardware
 from rapt.runtime import releases
+from rapt.runtime.replay.symbols import NotYetTraceable
+from rapt.runtime.replay.trace import active
 
 # In units of the dtype's epsilon. Right kernels differ by under 1 and 2; a lost block or row differs by hundreds.
 _MEAN_TOLERANCE = 4
@@ -32,45 +33,41 @@ class Trial(NamedTuple):
 
 MakeTrial = Callable[[Selection, Hardware, torch.device], Trial]
 
-# The pipelines that failed. It is replaced and never changed, as it is part of the key of cached selections.
-failures: tuple[Obstacle, ...] = ()
+failures: dict[str, Rule] = {}  # by the name of the implementation
 _trusted: set[str] = set()
 _lock = threading.Lock()
 
 
-def is_needed(pipeline: Pipeline) -> bool:
-    return pipeline.backend == "hopper" and releases.triton_release() not in releases.RUN_ON_HARDWARE
-
-
-def is_trusted(selection: Selection, hardware: Hardware) -> bool:
-    """All that a call pays, once its pipeline has been seen."""
-    return selection.pipeline.name in _trusted or hardware.index is None
+def is_needed(impl: Impl) -> bool:
+    return impl.backend == "hopper" and releases.triton_release() not in releases.RUN_ON_HARDWARE
 
 
 def vetted(
-    choose: Callable[[tuple[Obstacle, ...]], Selection],
-    make_trial: MakeTrial,
+    select: Callable[[dict[str, Rule]], Selection],
+    make_trial: MakeTrial | None,
     hardware: Hardware,
     device: torch.device,
     is_forced: bool,
 ) -> Selection:
     """The first choice that passes. One that cannot be checked now sits this call out, unless it was forced."""
-    postponed: tuple[Obstacle, ...] = ()
-    while not is_trusted(selection := choose(failures + postponed), hardware):
-        name = selection.pipeline.name
-        if not is_needed(selection.pipeline):
-            _trusted.add(name)
-        elif not _is_recording():
+    postponed: dict[str, Rule] = {}
+    while True:
+        selection = select(failures | postponed)
+        if hardware.index is None or selection.impl.name in _trusted or not is_needed(selection.impl):
+            return selection
+        assert make_trial is not None
+        if active.get() is not None:
+            raise NotYetTraceable
+        if not _is_recording():
             _check(selection, make_trial, hardware, device)
         elif is_forced:
-            break
+            return selection
         else:
             reason = (
                 f"has yet to check itself under Triton {releases.triton_release()}, and cannot while a graph is "
                 "captured or traced; make one ordinary call first"
             )
-            postponed += (Obstacle(name, reason, varies_by_step=True),)
-    return selection
+            postponed[selection.impl.name] = Rule.refusal(reason, varies_by_step=True)
 
 
 def _is_recording() -> bool:
@@ -80,10 +77,9 @@ def _is_recording() -> bool:
 
 
 def _check(selection: Selection, make_trial: MakeTrial, hardware: Hardware, device: torch.device) -> None:
-    global failures
-    name = selection.pipeline.name
+    name = selection.impl.name
     with _lock:
-        if name in _trusted or any(failure.pipeline == name for failure in failures):
+        if name in _trusted or name in failures:
             return
         with torch.cuda.device(device.index if device.type == "cuda" else -1), torch.no_grad():
             fault = fault_in(make_trial(selection, hardware, device))
@@ -91,7 +87,7 @@ def _check(selection: Selection, make_trial: MakeTrial, hardware: Hardware, devi
             _trusted.add(name)
             return
         reason = f"failed its self-check under Triton {releases.triton_release()}: {fault}"
-        failures += (Obstacle(name, reason),)
+        failures[name] = Rule.refusal(reason)
     proven = " or ".join(releases.RUN_ON_HARDWARE)
     message = (
         f"Rapt will not use {name}, which {reason}. Slower kernels take its calls. Triton {proven} is known to work."

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rapt.dispatch.impl import Pipeline
+from rapt.dispatch.impl import Impl
 from rapt.dispatch.rules import is_decode
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import MAX_HEAD_DIM, Addressing, Problem, Window
@@ -125,7 +125,7 @@ def shipped_paths() -> list[Path]:
     return sorted(SHIPPED.glob("*.json"))
 
 
-def pinned_tiles(pipelines: Sequence[Pipeline], hardware: Hardware) -> dict[Key, Any]:
+def pinned_tiles(impls: Sequence[Impl], hardware: Hardware) -> dict[Key, Any]:
     """From every table for this architecture. The user's first table has the last word."""
     own = {path: read_table(path) for path in user_paths()}
     if own and hardware.index is not None and all(table.arch != hardware.arch for table in own.values()):
@@ -134,21 +134,20 @@ def pinned_tiles(pipelines: Sequence[Pipeline], hardware: Hardware) -> dict[Key,
     tiles: dict[Key, Any] = {}
     for path, table in (*own.items(), *((path, read_table(path)) for path in shipped_paths())):
         if table.arch == hardware.arch:
-            tiles = checked_tiles(path, table, pipelines, hardware) | tiles
+            tiles = checked_tiles(path, table, impls, hardware) | tiles
     return tiles
 
 
-def checked_tiles(path: Path, table: Table, pipelines: Sequence[Pipeline], hardware: Hardware) -> dict[Key, Any]:
+def checked_tiles(path: Path, table: Table, impls: Sequence[Impl], hardware: Hardware) -> dict[Key, Any]:
     """An entry can only pick among the tiles that its pipeline offers, all of which fit."""
-    tunable = {pipeline.name: (pipeline, pipeline.tiles) for pipeline in pipelines if pipeline.tiles}
+    tunable = {impl.name: (impl, impl.tiles) for impl in impls if impl.tiles}
     tiles = {}
     for number, ((name, form), fields) in enumerate(table.entries.items(), start=1):
         if name not in tunable:
             raise _unusable(path, f"entry {number} is for {name!r}, which is none of {', '.join(tunable)}")
-        (pipeline, freedom), problem = tunable[name], form.example()
-        for rule in pipeline.rules:
-            if not rule.holds(problem, hardware):
-                raise _unusable(path, f"entry {number} is for {name}, which {rule.explain(problem, hardware)}")
+        (impl, freedom), problem = tunable[name], form.example()
+        for rule in impl.broken_rules(problem, hardware):
+            raise _unusable(path, f"entry {number} is for {name}, which {rule.explain(problem, hardware)}")
         offered = [tile for tile in freedom.choices(problem, hardware) if tile._asdict() == fields]
         if not offered:
             raise _unusable(path, f"entry {number} has the tile {fields}, which {name} does not offer on this GPU")

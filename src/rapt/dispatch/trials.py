@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from rapt.dispatch.example_inputs import make_operands, make_sparse_operands, run
-from rapt.dispatch.impl import Pipeline, Selection
-from rapt.dispatch.selection import configured
+from rapt.dispatch.impl import Impl, Selection
 from rapt.dispatch.self_check import Trial
-from rapt.kernels.portable.backward import config as portable_backward
-from rapt.kernels.portable.forward import config as portable
-from rapt.kernels.portable.sparse import config as sparse_portable
 from rapt.problem.hardware import Hardware
-from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.problem.spec import Addressing, Operands, Problem, Window
+from rapt.problem.sparse import SparseProblem
+from rapt.problem.spec import Addressing, Problem, Window
 
 _REQUESTS = 2
 # Several tiles, more blocks than any ring has buffers, and ragged ends.
@@ -41,44 +37,41 @@ def _small(problem: Problem) -> Problem:
     )
 
 
-def _launch(
-    pipeline: Pipeline, problem: Problem | SparseProblem, hardware: Hardware, operands: Operands | SparseOperands
-) -> None:
-    run(configured(pipeline, problem, pipeline.configure(problem, hardware), {}), operands)
-
-
-def _attend(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+def _attend(impl: Impl, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
     operands = make_operands(problem, device)
-    _launch(pipeline, problem, hardware, operands)
+    run(impl.select(problem, hardware), operands)
     assert operands.lse is not None
     return {"output": operands.out, "LSE": operands.lse}
 
 
-def _differentiate(pipeline: Pipeline, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
+def _differentiate(
+    forward: Impl, impl: Impl, problem: Problem, hardware: Hardware, device: torch.device
+) -> dict[str, Tensor]:
     operands = make_operands(problem, device, backward=True)
-    _launch(portable.FORWARD, problem, hardware, operands._replace(gradients=None))
-    _launch(pipeline, problem, hardware, operands)
+    run(forward.select(problem, hardware), operands._replace(gradients=None))
+    run(impl.select(problem, hardware), operands)
     assert operands.gradients is not None
     return {"dQ": operands.gradients.q, "dK": operands.gradients.k, "dV": operands.gradients.v}
 
 
-def forward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+def forward_trial(portable: Impl, selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
     problem = _small(selection.problem)
     # The kernel's own settings are the waiting call's, since a table may have chosen them.
-    config = selection.pipeline.configure(problem, hardware)
+    config = selection.impl.configure(problem, hardware)
     config = config._replace(tiling=selection.config.tiling, tuning=selection.config.tuning)
-    own = selection.pipeline._replace(configure=lambda *_: config)
+    own = selection.impl._replace(configure=lambda *_: config)
     launch = partial(_attend, problem=problem, hardware=hardware, device=device)
-    return Trial(partial(launch, own), partial(launch, portable.FORWARD), selection.problem.dtype)
+    return Trial(partial(launch, own), partial(launch, portable), selection.problem.dtype)
 
 
-def backward_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
-    launch = partial(_differentiate, problem=_small(selection.problem), hardware=hardware, device=device)
-    reference = portable_backward.BACKWARD
-    return Trial(partial(launch, selection.pipeline), partial(launch, reference), selection.problem.dtype)
+def backward_trial(
+    forward: Impl, portable: Impl, selection: Selection, hardware: Hardware, device: torch.device
+) -> Trial:
+    launch = partial(_differentiate, forward, problem=_small(selection.problem), hardware=hardware, device=device)
+    return Trial(partial(launch, selection.impl), partial(launch, portable), selection.problem.dtype)
 
 
-def sparse_trial(selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
     asked: SparseProblem = selection.problem
     problem = asked._replace(
         tokens=_REQUESTS,
@@ -89,10 +82,10 @@ def sparse_trial(selection: Selection, hardware: Hardware, device: torch.device)
         softcap=asked.softcap and 30.0,
     )
 
-    def attend(pipeline: Pipeline) -> dict[str, Tensor]:
+    def attend(impl: Impl) -> dict[str, Tensor]:
         operands = make_sparse_operands(problem, device)
-        _launch(pipeline, problem, hardware, operands)
+        run(impl.select(problem, hardware), operands)
         assert operands.lse is not None
         return {"output": operands.out, "LSE": operands.lse}
 
-    return Trial(partial(attend, selection.pipeline), partial(attend, sparse_portable.FORWARD), problem.dtype)
+    return Trial(partial(attend, selection.impl), partial(attend, portable), problem.dtype)

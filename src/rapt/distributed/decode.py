@@ -8,13 +8,13 @@ from torch import Tensor
 
 from rapt.distributed.ranks import Group, Ranks, device_of, outside_graphs, ranks_of
 from rapt.ops.attention import paged_attention
-from rapt.ops.launch import captures
 from rapt.ops.merge import merge
 from rapt.problem.audit import audit_wanted
 from rapt.problem.call import check_sinks
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, check_shape, check_tensor, refuse_gradients
+from rapt.runtime.launch import captures
 
 _Part = tuple[Tensor, Tensor]
 # Groups whose ranks have compared a call. Comparing each would make every step of decode wait for the device.

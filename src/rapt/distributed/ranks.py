@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rapt.ops.launch import captures, on_device
 from rapt.problem.scalars import wrong_type
+from rapt.runtime.launch import captures, on_device
 
 Group = Any  # a `ProcessGroup`, which a torch built without `distributed` lacks, or None for the default one
 Checked = TypeVar("Checked")

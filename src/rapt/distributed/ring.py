@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.catalog import select, select_backward
 from rapt.distributed.blocks import Block, blocks
 from rapt.distributed.ranks import Group, Ranks, outside_graphs, ranks_of
+from rapt.ops.attention import attention
 from rapt.ops.autocast import autocast
-from rapt.ops.backward import allocate_gradients, run_backward
-from rapt.ops.launch import run_attention
+from rapt.ops.explain import explain
+from rapt.ops.unpaged import ATTENTION, dense_inputs
 from rapt.problem.call import batch_first
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options, WindowBounds
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.spec import Window
-from rapt.problem.unpaged import Inputs, attention_records_gradient, backward_problem, dense_inputs, describe_unpaged
+from rapt.problem.unpaged import Inputs, describe_unpaged
 
 
 def ring_attention(
@@ -85,9 +84,11 @@ class _Ring(NamedTuple):
             if transfer is not None:
                 kv = transfer.wait()
 
-    def describe(self, block: Block, q: Tensor, kv: Sequence[Tensor], sinks: Tensor | None) -> tuple[Inputs, Options]:
-        inputs = Inputs("bshd", (q[:, block.rows], *(x[:, block.keys] for x in kv)))
-        return inputs, self.options._replace(window=block.window, sinks=sinks if block.diagonal else None)
+    def describe(
+        self, block: Block, q: Tensor, kv: Sequence[Tensor], sinks: Tensor | None
+    ) -> tuple[Inputs, dict[str, Any]]:
+        inputs = Inputs(q[:, block.rows], kv[0][:, block.keys], kv[1][:, block.keys], "bshd")
+        return inputs, self.options._replace(window=block.window, sinks=sinks if block.diagonal else None)._asdict()
 
 
 def _attend(
@@ -95,7 +96,7 @@ def _attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     ranks = ranks_of(group)
     q, k, v = autocast((q, k, v))
-    window = ranks.agree(q, lambda: _check(dense_inputs(q, k, v, layout, None, None), options))
+    window = ranks.agree(q, lambda: _check(Inputs(*dense_inputs(q, k, v, layout, None, None)), options))
     of_blocks = options._replace(causal=False, align="top_left", sinks=None, return_lse=True)
     sinks = None if options.sinks is None else options.sinks.float()
     out, lse = _RingAttention.apply(q, k, v, sinks, layout, _Ring(ranks, window, of_blocks))
@@ -104,17 +105,14 @@ def _attend(
 
 def _check(inputs: Inputs, options: Options) -> tuple[Window, str]:
     """All that could stop one rank partway round the ring. Also returns what the ranks must agree on."""
-    recorded = attention_records_gradient(inputs, options)
-    call = describe_unpaged(inputs, options)
-    problem, hardware = call.problem, device_hardware(call.device)
+    recorded = ATTENTION.records_gradient(inputs, options)
+    problem = describe_unpaged(inputs, options).problem
     if problem.window != Window() and (problem.q_rows != problem.kv_rows or problem.q_rows % 2):
         raise ValueError(
             f"q has {problem.q_rows} tokens and k has {problem.kv_rows}; with causal or a window they must be equal "
             "and even, as shard_sequence cuts them"
         )
-    select(problem, hardware, options.pipeline)
-    if recorded:
-        select_backward(backward_problem(problem, options.deterministic, None), hardware, options.pipeline)
+    explain(attention, *inputs.tensors, layout=inputs.layout, **options._asdict())
     q, k, v = (list(tensor.shape) for tensor in inputs.tensors)
     return problem.window, (
         f"q {q}, k {k} and v {v} of {problem.dtype} in layout {inputs.layout!r}, window={problem.window[:2]}, "
@@ -151,10 +149,7 @@ class _RingAttention(torch.autograd.Function):
         sums = _Sums(*(batch_first(x, layout) for x in (weighted, peak, total)))
         for step_blocks, kv in ring.steps(queries.shape[1], (keys, values)):
             for block in step_blocks:
-                inputs, options = ring.describe(block, queries, kv, sinks)
-                part, part_lse = run_attention(describe_unpaged(inputs, options), options)
-                assert part_lse is not None
-                sums.add(block.rows, part, part_lse)
+                sums.add(block.rows, *ATTENTION.run(*ring.describe(block, queries, kv, sinks)))
         # A row that saw anything has a total of at least 1.
         out = torch.div(weighted, total.clamp(min=1).unsqueeze(-1), out=q.new_empty(weighted.shape))
         lse = peak + total.log()
@@ -183,13 +178,13 @@ class _RingAttention(torch.autograd.Function):
             shares = []
             for block in step_blocks:
                 inputs, options = ring.describe(block, queries, kv, sinks)
-                gradients = allocate_gradients(inputs, options, of_bias=False, of_sinks=d_sinks is not None)
-                rows: list[Any] = [None if x is None else x[:, block.rows] for x in results]
-                run_backward(inputs, options, *rows, gradients=gradients)
-                dq[:, block.rows] += gradients.tensors[0]
-                if d_sinks is not None and gradients.sinks is not None:
-                    d_sinks += gradients.sinks
-                shares.append((block.keys, gradients.tensors[1:]))
+                rows = [None if x is None else x[:, block.rows] for x in results]
+                wanted = True, True, True, False, d_sinks is not None
+                own_dq, *own_dkv, _, own_sinks = ATTENTION.backward.run((*rows, wanted, inputs), options)
+                dq[:, block.rows] += own_dq
+                if own_sinks is not None:
+                    d_sinks += own_sinks
+                shares.append((block.keys, own_dkv))
             # The sums follow their keys one step behind, so they too travel while the kernels run.
             sums = [x.new_zeros(x.shape, dtype=torch.float32) for x in kv] if transfer is None else transfer.wait()
             for block_keys, share in shares:

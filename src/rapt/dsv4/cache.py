@@ -13,11 +13,11 @@ from rapt.dsv4.config import Config, check_config, check_layer_index
 from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
 from rapt.dsv4.stored import check_version, versioned
-from rapt.ops.launch import captures
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.scalars import integer, wrong_type
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES
+from rapt.runtime.launch import captures
 
 BLOCK_TOKENS = 256
 

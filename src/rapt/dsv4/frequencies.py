@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt.dsv4.config import Config
-from rapt.ops.library import is_traced
+from rapt.problem.tracing import is_traced
 
 WHOLE_TURN = 2**64
 

@@ -1,19 +1,18 @@
 """The three public kernels. Each writes in place, reads nothing on the host and has no backward pass."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
-from rapt.dsv4.launch import pipeline_for
-from rapt.kernels.portable.dsv4.config import TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
-from rapt.ops.launch import on_device, overwritten
-from rapt.ops.library import check_are_tensors, define, is_traced
-from rapt.problem.audit import audit_wanted
+from rapt.dispatch.registry import Registry
+from rapt.ops import registries
+from rapt.ops.operation import Operation
+from rapt.ops.runner import Call, writing
 from rapt.problem.dsv4.audit import audit_state_update, audit_translate, audit_window_write
 from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write
-from rapt.problem.options import check_pipeline_name
-from rapt.problem.tensors import refuse_gradients
+from rapt.problem.options import Options
 
 
 def csa_translate_pack(
@@ -48,16 +47,8 @@ def csa_translate_pack(
         window_size: If positive, the tail is min(position + 1, window_size) long, whatever the tensor says.
         pipeline: Forces "portable" or "torch".
     """
-    tensors = {
-        "topk_local": topk_local,
-        "block_tables": block_tables,
-        "positions": positions,
-        "kv_indptr_csa": kv_indptr_csa,
-        "batch_id_per_token": batch_id_per_token,
-        "skip_prefix_len_per_token": skip_prefix_len_per_token,
-        "kv_indices_csa": kv_indices_csa,
-    }
-    _call(_TRANSLATE, tensors, (swa_pages, csa_block_capacity, window_size), pipeline)
+    tensors = topk_local, block_tables, positions, kv_indptr_csa, batch_id_per_token, skip_prefix_len_per_token
+    _TRANSLATE((*tensors, kv_indices_csa, swa_pages, csa_block_capacity, window_size), {"pipeline": pipeline})
 
 
 def swa_write(
@@ -85,14 +76,8 @@ def swa_write(
         write_per_batch: The most rows to copy of one sequence, from 1 to cache_size.
         pipeline: Forces "portable" or "torch".
     """
-    tensors = {
-        "kv": kv,
-        "positions": positions,
-        "cu_seqlens_q": cu_seqlens_q,
-        "state_slot_per_seq": state_slot_per_seq,
-        "swa_kv": swa_kv,
-    }
-    _call(_WRITE_WINDOW, tensors, (cache_size, write_per_batch), pipeline)
+    arguments = kv, positions, cu_seqlens_q, state_slot_per_seq, swa_kv, cache_size, write_per_batch
+    _WRITE_WINDOW(arguments, {"pipeline": pipeline})
 
 
 def update_compressor_states(
@@ -123,94 +108,51 @@ def update_compressor_states(
         overlap: Whether an entry also pools the group of tokens before its own.
         pipeline: Forces "portable" or "torch".
     """
-    tensors = {
-        "kv": kv,
-        "score": score,
-        "ape": ape,
-        "kv_state": kv_state,
-        "score_state": score_state,
-        "write_plan": write_plan,
-        "state_slot_mapping": state_slot_mapping,
-    }
-    _call(_UPDATE_STATES, tensors, (ratio, overlap), pipeline)
+    arguments = kv, score, ape, kv_state, score_state, write_plan, state_slot_mapping, ratio, overlap
+    _UPDATE_STATES(arguments, {"pipeline": pipeline})
 
 
-class _Kernel(NamedTuple):
-    pipelines: Pipelines
-    describe: Callable[..., Any]
-    audit: Callable[[Any], None]
-    written: Callable[[Any], tuple[Tensor, ...]]
-    needed: Callable[[Any], tuple[Tensor, ...]]  # there is nothing to do if one of these is empty, or of those
-    operator: Any = None
+def _declare(
+    name: str,
+    describe: Callable[..., Any],
+    audit: Callable[[Any], None],
+    registry: Registry,
+    written: tuple[str, ...],
+    needed: tuple[str, ...],
+) -> Operation:
+    """Its arguments are those of `describe`. There is nothing to do if one of `written` or `needed` is empty."""
+    fields = [(field, hint) for field, hint in get_type_hints(describe).items() if field != "return"]
+
+    def described(arguments: Any, options: Options) -> Call:
+        call, named = describe(*arguments), arguments._asdict()
+        is_empty = not all(named[field].numel() for field in (*written, *needed))
+        return Call(call, named, writing(*map(named.get, written), is_empty=is_empty), partial(audit, call))
+
+    record = NamedTuple(name, fields)  # type: ignore[misc]
+    return Operation(name, record, described, registry, results=0, options=("pipeline",), written=written)
 
 
-def _call(kernel: _Kernel, tensors: dict[str, Any], numbers: tuple[int, ...], pipeline: str | None) -> None:
-    check_pipeline_name(pipeline)
-    if not is_traced(next(iter(tensors.values()))):
-        _run(kernel, *tensors.values(), *numbers, pipeline)
-        return
-    check_are_tensors({}, tensors)
-    refuse_gradients(tensors)
-    kernel.operator(*tensors.values(), *numbers, pipeline)
-
-
-def _run(kernel: _Kernel, *arguments: Any) -> None:
-    call, device = kernel.describe(*arguments[:-1]), arguments[0].device
-    chosen = pipeline_for(kernel.pipelines, device, arguments[-1])
-    written = kernel.written(call)
-    with on_device(device):
-        if audit_wanted(device):
-            kernel.audit(call)
-        if all(tensor.numel() for tensor in (*kernel.needed(call), *written)):
-            chosen.launch(call)
-            for tensor in written:
-                overwritten(tensor)
-
-
-def _with_operator(kernel: _Kernel, name: str, parameters: str, *mutated: str) -> _Kernel:
-    def run(*arguments: Any) -> None:
-        _run(kernel, *arguments)
-
-    def fake(*arguments: Any) -> None:
-        kernel.describe(*arguments[:-1])
-
-    return kernel._replace(operator=define(name, f"({parameters}, str? pipeline) -> ()", run, fake, *mutated))
-
-
-_TRANSLATE = _with_operator(
-    _Kernel(
-        TRANSLATE, describe_translate, audit_translate, lambda call: (call.out,), lambda call: (call.picks, call.table)
-    ),
+_TRANSLATE = _declare(
     "csa_translate_pack",
-    "Tensor topk_local, Tensor block_tables, Tensor positions, Tensor kv_indptr_csa, Tensor batch_id_per_token, "
-    "Tensor? skip_prefix_len_per_token, Tensor(a!) kv_indices_csa, int swa_pages, int csa_block_capacity, "
-    "int window_size",
-    "kv_indices_csa",
+    describe_translate,
+    audit_translate,
+    registries.TRANSLATE,
+    written=("kv_indices_csa",),
+    needed=("topk_local", "block_tables"),
 )
-_WRITE_WINDOW = _with_operator(
-    _Kernel(
-        WRITE_WINDOW,
-        describe_window_write,
-        audit_window_write,
-        lambda call: (call.ring,),
-        lambda call: (call.kv, call.slots),
-    ),
+_WRITE_WINDOW = _declare(
     "swa_write",
-    "Tensor kv, Tensor positions, Tensor cu_seqlens_q, Tensor state_slot_per_seq, Tensor(a!) swa_kv, int cache_size, "
-    "int write_per_batch",
-    "swa_kv",
+    describe_window_write,
+    audit_window_write,
+    registries.WRITE_WINDOW,
+    written=("swa_kv",),
+    needed=("kv", "state_slot_per_seq"),
 )
-_UPDATE_STATES = _with_operator(
-    _Kernel(
-        UPDATE_STATES,
-        describe_state_update,
-        audit_state_update,
-        lambda call: (call.gates[0].kv_state, call.gates[0].score_state),
-        lambda call: (call.gates[0].kv, call.plan, call.slots),
-    ),
+_UPDATE_STATES = _declare(
     "update_compressor_states",
-    "Tensor kv, Tensor score, Tensor ape, Tensor(a!) kv_state, Tensor(b!) score_state, Tensor write_plan, "
-    "Tensor state_slot_mapping, int ratio, bool overlap",
-    "kv_state",
-    "score_state",
+    describe_state_update,
+    audit_state_update,
+    registries.UPDATE_STATES,
+    written=("kv_state", "score_state"),
+    needed=("kv", "write_plan", "state_slot_mapping"),
 )

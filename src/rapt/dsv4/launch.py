@@ -1,22 +1,34 @@
-"""Runs one of the layer's kernels on a device."""
+"""The layer's own kernels. Each takes a record that the layer has checked, and works in place."""
 
 from typing import Any
 
-import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from rapt.dispatch.auxiliary import choose
-from rapt.kernels.portable.dsv4.config import KernelPipeline, Pipelines
-from rapt.ops.launch import on_device
-from rapt.problem.hardware import device_hardware
-
-
-def pipeline_for(pipelines: Pipelines, device: torch.device, forced: str | None) -> KernelPipeline:
-    return choose(pipelines, device_hardware(device), forced)[0]
+from rapt.dispatch.registry import Registry
+from rapt.ops import registries
+from rapt.ops.runner import Call, Runner
+from rapt.problem.dsv4.records import Compress, Listing, NormRope, StateUpdate, Translate, WindowWrite
+from rapt.problem.options import Options
 
 
-def launch(pipelines: Pipelines, call: Any, device: torch.device, forced: str | None = None) -> None:
-    with on_device(device):
-        pipeline_for(pipelines, device, forced).launch(call)
+def _describe(record: Any, options: Options) -> Call:
+    return Call(record, {"lead": next(leaf for leaf in tree_leaves(record) if isinstance(leaf, Tensor))}, lambda: ())
+
+
+_REGISTRIES: dict[type, Registry] = {
+    Compress: registries.COMPRESS,
+    Listing: registries.BUILD_LISTS,
+    NormRope: registries.NORM_ROPE,
+    StateUpdate: registries.UPDATE_STATES,
+    Translate: registries.TRANSLATE,
+    WindowWrite: registries.WRITE_WINDOW,
+}
+_RUNNERS = {record: Runner(record, _describe, registry) for record, registry in _REGISTRIES.items()}
+
+
+def launch(record: Any, forced: str | None = None) -> None:
+    _RUNNERS[type(record)].run(record, {"pipeline": forced})
 
 
 def beside_attention(backend: str | None) -> str | None:

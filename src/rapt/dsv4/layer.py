@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from rapt.dispatch.selection import BACKENDS
+from rapt.dispatch.registry import BACKENDS
 from rapt.dsv4.config import Config, check_config, check_layer_index
 from rapt.dsv4.fusion import uncalled_modules, why_not_stock
 from rapt.dsv4.projections import GroupedLinear, join_weights, stand_alone

@@ -16,7 +16,6 @@ from rapt.dsv4.projections import are_plain, input_dtypes, project
 from rapt.dsv4.state import LayerState
 from rapt.dsv4.step import Step
 from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
-from rapt.kernels.portable.dsv4.config import COMPRESS, NORM_ROPE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
 from rapt.problem.dsv4.records import (
@@ -43,11 +42,11 @@ class _Visit(NamedTuple):
     listing: Listing
     backend: str | None  # of all but attention
 
-    def launch(self, pipelines: Pipelines, call: Any) -> None:
-        launch(pipelines, call, self.state.rows.device, self.backend)
+    def launch(self, record: Any) -> None:
+        launch(record, self.backend)
 
     def transform(self, *vectors: Vectors) -> None:
-        self.launch(NORM_ROPE, NormRope(vectors, self.listing.lists.rotations, self.layer.config.rms_norm_eps))
+        self.launch(NormRope(vectors, self.listing.lists.rotations, self.layer.config.rms_norm_eps))
 
 
 def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> Tensor:
@@ -131,7 +130,7 @@ def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, .
     if compressors:
         sequences, table, turns, *_, lists = visit.listing
         eps = visit.layer.config.rms_norm_eps
-        visit.launch(COMPRESS, Compress(compressors, lists.compress_plan, sequences.slots, table, turns, eps))
+        visit.launch(Compress(compressors, lists.compress_plan, sequences.slots, table, turns, eps))
     return compressors
 
 
@@ -177,7 +176,6 @@ def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
     )
     base = len(table) * shape.ring
     visit.launch(
-        TRANSLATE,
         Translate(
             picks,
             table,
@@ -198,6 +196,6 @@ def _keep(visit: _Visit, kv: Tensor, compressors: tuple[Compressor, ...]) -> Non
     most = min(visit.step._room.tokens_each, visit.listing.geometry.ring)
     gates = tuple(each.gates for each in compressors)
     with visit.step._writing(visit.layer.layer_idx):
-        visit.launch(WRITE_WINDOW, WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
+        visit.launch(WindowWrite(kv, lists.positions, offsets, slots, visit.state.ring, most))
         if gates:
-            visit.launch(UPDATE_STATES, StateUpdate(gates, lists.write_plan, slots))
+            visit.launch(StateUpdate(gates, lists.write_plan, slots))

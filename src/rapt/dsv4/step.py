@@ -12,10 +12,9 @@ from rapt.dsv4.block_manager import Advance, Ticket
 from rapt.dsv4.frequencies import turns
 from rapt.dsv4.launch import launch
 from rapt.dsv4.state import pool_rows
-from rapt.kernels.portable.dsv4.config import BUILD_LISTS
-from rapt.ops.launch import captures
 from rapt.problem.dsv4.records import Listing, Lists, Sequences
 from rapt.problem.spec import MAX_ROWS
+from rapt.runtime.launch import captures
 
 if TYPE_CHECKING:
     from rapt.dsv4.cache import Cache
@@ -102,7 +101,7 @@ class Step:
         self._uploaded.copy_(staged(offsets + starts + padding + slots + [-1] * len(padding), device), True)
         if self.tokens:
             for listing in self._listings.values():
-                launch(BUILD_LISTS, listing, device)
+                launch(listing)
         # A longer chunk overwrites the rows that its own first tokens read.
         spare = self._cache._books.max_drafts + 1
         self._repeatable = all(count <= spare or not start for count, start in zip(advance.counts, starts, strict=True))

@@ -1,19 +1,16 @@
-"""Attention over a padded batch, packed sequences or a paged cache.
+"""Attention over a padded batch, packed sequences or a paged cache."""
 
-The fields of `Options` and `Lengths` are passed on as plain tuples, since a replay has no time to name them.
-"""
+from typing import Unpack
 
 from torch import Tensor
 
-from rapt.ops.autograd import attend
-from rapt.ops.paged import attend_paged
-from rapt.problem.call import VARLEN
-from rapt.problem.layouts import DENSE_LAYOUTS
-from rapt.problem.options import WindowBounds
-from rapt.problem.scalars import check_choice
-from rapt.problem.unpaged import packed_inputs
+from rapt.ops.operation import as_asked
+from rapt.ops.paged import PAGED
+from rapt.ops.unpaged import ATTENTION, dense_inputs, packed_inputs, varlen_inputs
+from rapt.problem.options import Keywords, with_options
 
 
+@with_options
 def attention(
     q: Tensor,
     k: Tensor,
@@ -22,22 +19,7 @@ def attention(
     layout: str = "bshd",
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a batch of sequences of one stored length.
 
@@ -83,28 +65,10 @@ def attention(
         TypeError, ValueError: An argument is bad. Nothing has been launched.
         UnsupportedError: Rapt cannot run this combination, or alibi_slopes requires grad.
     """
-    options = (
-        causal,
-        window,
-        align,
-        scale,
-        softcap,
-        bias,
-        mask,
-        alibi_slopes,
-        sinks,
-        dropout_p,
-        return_lse,
-        deterministic,
-        invariant,
-        out,
-        workspace,
-        pipeline,
-    )
-    check_choice("layout", layout, DENSE_LAYOUTS)
-    return attend(layout, (q, k, v), (None, q_lens, None, kv_lens), options)
+    return as_asked(ATTENTION(dense_inputs(q, k, v, layout, q_lens, kv_lens), options), options)
 
 
+@with_options
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -114,22 +78,7 @@ def varlen_attention(
     *,
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over sequences of different lengths, packed along one token axis.
 
@@ -148,27 +97,10 @@ def varlen_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    options = (
-        causal,
-        window,
-        align,
-        scale,
-        softcap,
-        bias,
-        mask,
-        alibi_slopes,
-        sinks,
-        dropout_p,
-        return_lse,
-        deterministic,
-        invariant,
-        out,
-        workspace,
-        pipeline,
-    )
-    return attend(VARLEN, (q, k, v), (q_offsets, q_lens, kv_offsets, kv_lens), options)
+    return as_asked(ATTENTION(varlen_inputs(q, k, v, q_offsets, kv_offsets, q_lens, kv_lens), options), options)
 
 
+@with_options
 def packed_attention(
     *tensors: Tensor,
     layout: str,
@@ -176,22 +108,7 @@ def packed_attention(
     kv_offsets: Tensor | None = None,
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over q, k and v stacked in one, two or three tensors, in any non-paged layout of TransformerEngine.
 
@@ -215,28 +132,11 @@ def packed_attention(
     Returns:
         The output in the queries' format (bshd, sbhd or thd), or (output, LSE) with return_lse.
     """
-    options = (
-        causal,
-        window,
-        align,
-        scale,
-        softcap,
-        bias,
-        mask,
-        alibi_slopes,
-        sinks,
-        dropout_p,
-        return_lse,
-        deterministic,
-        invariant,
-        out,
-        workspace,
-        pipeline,
-    )
-    inputs = packed_inputs(tensors, layout, q_offsets=q_offsets, kv_offsets=kv_offsets, q_lens=q_lens, kv_lens=kv_lens)
-    return attend(*inputs, options)
+    inputs = packed_inputs(tensors, layout, q_offsets, kv_offsets, q_lens, kv_lens)
+    return as_asked(ATTENTION(inputs, options), options)
 
 
+@with_options
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -248,22 +148,7 @@ def paged_attention(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     tree_mask: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for any mix of prefill, decode and speculative steps.
 
@@ -290,22 +175,5 @@ def paged_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    options = (
-        causal,
-        window,
-        align,
-        scale,
-        softcap,
-        bias,
-        mask,
-        alibi_slopes,
-        sinks,
-        dropout_p,
-        return_lse,
-        deterministic,
-        invariant,
-        out,
-        workspace,
-        pipeline,
-    )
-    return attend_paged(q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, options, k_scale, v_scale)
+    inputs = q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, k_scale, v_scale
+    return as_asked(PAGED(inputs, options), options)

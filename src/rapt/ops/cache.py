@@ -1,31 +1,31 @@
 """Keeping a paged cache: writing new tokens, and making its table."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rapt.dispatch.auxiliary import APPEND, choose
+from rapt.ops import registries
 from rapt.ops.autocast import autocast_dtype, cast_to
-from rapt.ops.launch import on_device, overwritten
-from rapt.ops.library import check_are_tensors, define, is_traced
-from rapt.ops.paged import SCALE_PARAMETERS, join_scales, split_scales
-from rapt.problem.append import Append, describe_append
+from rapt.ops.library import define
+from rapt.ops.operation import Operation
+from rapt.ops.runner import Call, writing
+from rapt.problem.append import describe_append
 from rapt.problem.audit import audit_append, audit_csr, audit_wanted
-from rapt.problem.hardware import device_hardware
+from rapt.problem.cache import Scale
 from rapt.problem.memory import is_leading_columns
-from rapt.problem.options import check_pipeline_name
+from rapt.problem.options import Options
 from rapt.problem.scalars import integer, integer_or_symbol
 from rapt.problem.spec import INT32_MAX, MAX_ROWS
 from rapt.problem.tensors import (
     INDEX_DTYPES,
     check_addressable,
+    check_are_tensors,
     check_lengths,
     check_tensor,
     count_requests,
-    refuse_gradients,
 )
-from rapt.problem.tracing import fx_node, without_guards
+from rapt.problem.tracing import fx_node, is_traced, without_guards
 
 
 def append_kv(
@@ -62,23 +62,23 @@ def append_kv(
         v_scale: Likewise for v.
         pipeline: Forces "portable" or "torch".
     """
-    check_pipeline_name(pipeline)
-    dtype = autocast_dtype(k, k_cache)
-    if not is_traced(k):
-        k, v = cast_new_rows(k, v, dtype)
-        _write(describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), pipeline)
-        return
-    options = {"q_offsets": q_offsets, "k_scale": k_scale, "v_scale": v_scale, "pipeline": pipeline}
-    if fx_node(append_kv, k, v, k_cache, v_cache, page_table, kv_lens, **options):
-        return
-    tensors = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
-    check_are_tensors(tensors, {"q_offsets": q_offsets})
-    refuse_gradients({**tensors, "k_scale": k_scale, "v_scale": v_scale})
-    # The operator casts, since a tracer cannot tell whether v is a view of k.
-    _APPEND_KV(*tensors.values(), q_offsets, *split_scales(k_scale, v_scale), dtype, pipeline)
+    APPEND((k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), {"pipeline": pipeline})
 
 
-def cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]:
+class _NewRows(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    kv_lens: Tensor
+    q_offsets: Tensor | None
+    k_scale: Scale | None
+    v_scale: Scale | None
+    cast_to: torch.dtype | None = None  # the operator casts, since a tracer cannot tell whether v is a view of k
+
+
+def _cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]:
     """Latent values, which are the keys' first columns, stay so."""
     cast_k = cast_to(k, dtype)
     if cast_k is not k and isinstance(v, Tensor):
@@ -89,42 +89,22 @@ def cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]:
     return cast_k, cast_to(v, dtype)
 
 
-def _write(call: Append, pipeline: str | None) -> None:
-    device = call.page_table.device
-    chosen, _ = choose(APPEND, device_hardware(device), pipeline)
-    with on_device(device):
-        if audit_wanted(device):
-            audit_append(call)
-        if not call.is_empty:
-            chosen.launch(call)
-            for write in call.writes:
-                overwritten(write.cache)
+def _describe(rows: _NewRows, options: Options) -> Call:
+    k, v = _cast_new_rows(rows.k, rows.v, rows.cast_to)
+    call = describe_append(k, v, *rows[2:-1])
+    caches = [write.cache for write in call.writes]
+    return Call(call, rows._asdict(), writing(*caches, is_empty=call.is_empty), lambda: audit_append(call))
 
 
-def _describe(flat: tuple[Any, ...]) -> Append:
-    k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *scales, dtype, _ = flat
-    # A program that was traced without autocast may run under it.
-    k, v = cast_new_rows(k, v, dtype or autocast_dtype(k, k_cache))
-    return describe_append(k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, *join_scales(*scales))
-
-
-def _run(*flat: Any) -> None:
-    _write(_describe(flat), pipeline=flat[-1])
-
-
-def _fake(*flat: Any) -> None:
-    with without_guards(flat[0]):
-        _describe(flat)
-
-
-_APPEND_KV = define(
+APPEND = Operation(
     "append_kv",
-    "(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor page_table, Tensor kv_lens, "
-    f"Tensor? q_offsets, {SCALE_PARAMETERS}, ScalarType? cast_to, str? pipeline) -> ()",
-    _run,
-    _fake,
-    "k_cache",
-    "v_cache",
+    _NewRows,
+    _describe,
+    registries.APPEND,
+    results=0,
+    options=("pipeline",),
+    written=("k_cache", "v_cache"),
+    cast=lambda rows: rows._replace(cast_to=rows.cast_to or autocast_dtype(rows.k, rows.k_cache)),
 )
 
 

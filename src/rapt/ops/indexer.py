@@ -9,24 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.auxiliary import choose
-from rapt.kernels.portable.indexer.config import SCORES
-from rapt.kernels.portable.top_k.config import ROW_MULTIPLE, TOP_K
-from rapt.ops.launch import on_device, overwritten
-from rapt.problem.arithmetic import ceil_div
-from rapt.problem.hardware import MIB, device_hardware
-from rapt.problem.indexer import TopK, check_k, check_result, describe_indexing, describe_top_k
-from rapt.problem.memory import VECTOR_BYTES
-from rapt.problem.options import check_pipeline_name
-from rapt.runtime.workspace import Workspace, measure
-
-# 128 rows of the longest context, which is about a row for each processor of a large GPU.
-SCORE_BYTES_AT_ONCE = 128 * MIB
-
-
-class _Scratch(NamedTuple):
-    ranking: TopK  # the scores and lengths of one chunk of tokens
-    of_top_k: object
+from rapt.ops import registries
+from rapt.ops.runner import Call, Results, Runner
+from rapt.problem.indexer import Picking, TopK, check_k, check_result, describe_indexing, describe_top_k
+from rapt.problem.options import Options
+from rapt.runtime.launch import overwritten
 
 
 @torch.no_grad()
@@ -58,19 +45,8 @@ def indexer_scores(
     Returns:
         fp32 [tokens, max_entries]. The columns that a token does not see are undefined.
     """
-    check_pipeline_name(pipeline)
-    call = describe_indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries)
-    hardware = device_hardware(q.device)
-    chosen, _ = choose(SCORES, hardware, pipeline)
-    shape = (len(q), call.max_entries)
-    if out is None:
-        out = q.new_empty(shape, dtype=torch.float32)
-    else:
-        overwritten(check_result(out, shape, torch.float32, call))
-    if out.numel():
-        with on_device(q.device):
-            chosen.launch(call, hardware, out, None)
-    return out
+    arguments = q, weights, key_pool, block_tables, batch_ids, visible, max_entries
+    return _SCORES.run(arguments, {"out": out, "pipeline": pipeline})[0]
 
 
 @torch.no_grad()
@@ -89,21 +65,7 @@ def top_k(scores: Tensor, lengths: Tensor, k: int, *, out: Tensor | None = None,
     Returns:
         int32 [rows, k].
     """
-    check_pipeline_name(pipeline)
-    call = describe_top_k(scores, lengths, k)
-    hardware = device_hardware(scores.device)
-    chosen, _ = choose(TOP_K, hardware, pipeline)
-    needed = measure(lambda sizing: chosen.lay_out(call, hardware, sizing))
-    shape = (len(scores), call.k)
-    if out is None:
-        out = scores.new_empty(shape, dtype=torch.int32)
-    else:
-        overwritten(check_result(out, shape, torch.int32, call))
-    if out.numel():
-        scratch = chosen.lay_out(call, hardware, Workspace(scores.new_empty(needed, dtype=torch.uint8)))
-        with on_device(scores.device):
-            chosen.launch(call, hardware, scratch, out)
-    return out
+    return _TOP_K.run((scores, lengths, k), {"out": out, "pipeline": pipeline})[0]
 
 
 @torch.no_grad()
@@ -125,27 +87,52 @@ def select_entries(
     Tokens are taken in chunks that bound the scratch, so the tighter max_entries is, the fewer the launches.
     `requests` says how many rows of block_tables the tokens share, if not all; it only chooses the tiles.
     """
-    check_pipeline_name(pipeline)
-    call = describe_indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, requests)
-    k = check_k(k)
-    hardware = device_hardware(q.device)
-    (scorer, _), (ranker, _) = choose(SCORES, hardware, pipeline), choose(TOP_K, hardware, pipeline)
-    columns = max(ceil_div(call.reach, ROW_MULTIPLE), 1) * ROW_MULTIPLE
-    fitting = SCORE_BYTES_AT_ONCE // (columns * torch.float32.itemsize)
-    # Every chunk then starts as well aligned as the first. Triton would compile again for one that did not.
-    chunk = max(min(len(q), fitting // VECTOR_BYTES * VECTOR_BYTES or fitting), 1)
+    arguments = q, weights, key_pool, block_tables, batch_ids, visible, max_entries, requests, k
+    return _SELECT_ENTRIES.run(arguments, {"pipeline": pipeline})[0]
 
-    def lay_out(workspace: Workspace) -> _Scratch:
-        scores = workspace.take("scores", (chunk, columns), torch.float32)
-        ranking = TopK(scores, workspace.take("lengths", (chunk,), torch.int32), k)
-        return _Scratch(ranking, ranker.lay_out(ranking, hardware, workspace))
 
-    (scores, lengths, _), of_top_k = lay_out(Workspace(q.new_empty(measure(lay_out), dtype=torch.uint8)))
-    out = q.new_empty((len(q), k), dtype=torch.int32)
-    with on_device(q.device):
-        for start in range(0, len(q), chunk):
-            picks = out[start : start + chunk]
-            ranking = TopK(scores[: len(picks)], lengths[: len(picks)], k)
-            scorer.launch(call.of_tokens(slice(start, start + chunk)), hardware, ranking.scores, ranking.lengths)
-            ranker.launch(ranking, hardware, of_top_k, picks)
-    return out
+class _Scoring(NamedTuple):
+    q: Tensor
+    weights: Tensor
+    key_pool: Tensor
+    block_tables: Tensor
+    batch_ids: Tensor
+    visible: Tensor
+    max_entries: int
+    requests: int | None = None
+    k: int = 0
+
+
+def _describe_scores(arguments: _Scoring, options: Options) -> Call:
+    call = describe_indexing(*arguments[:-1])
+    return Call(call, call._asdict(), lambda out: (out, None) if out.numel() else None)
+
+
+def _describe_top_k(arguments: TopK, options: Options) -> Call:
+    call = describe_top_k(*arguments)
+    return Call(call, call._asdict(), lambda out: out if out.numel() else None)
+
+
+def _describe_picking(arguments: _Scoring, options: Options) -> Call:
+    return Call(Picking(describe_indexing(*arguments[:-1]), check_k(arguments.k)), arguments._asdict(), lambda out: out)
+
+
+def _result(arguments: _Scoring | TopK, columns: int, dtype: torch.dtype, out: Tensor | None) -> Results:
+    shape = arguments[0].shape[0], columns
+    if out is None:
+        return (arguments[0].new_empty(shape, dtype=dtype),)
+    return (overwritten(check_result(out, shape, dtype, arguments)),)
+
+
+def _picks(arguments: _Scoring | TopK, options: Options) -> Results:
+    return _result(arguments, arguments.k, torch.int32, options.out)
+
+
+_SCORES = Runner(
+    _Scoring,
+    _describe_scores,
+    registries.SCORES,
+    lambda arguments, options: _result(arguments, arguments.max_entries, torch.float32, options.out),
+)
+_TOP_K = Runner(TopK, _describe_top_k, registries.TOP_K, _picks)
+_SELECT_ENTRIES = Runner(_Scoring, _describe_picking, registries.SELECT_ENTRIES, _picks)

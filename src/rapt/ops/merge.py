@@ -1,22 +1,17 @@
 """`merge`: combines attention results over disjoint keys."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rapt.dispatch.auxiliary import MERGE, choose
+from rapt.ops import registries
 from rapt.ops.differentiation import Gradient
-from rapt.ops.launch import allocate_results, on_device, overwritten, scratch_buffer
-from rapt.ops.library import call_operator, check_are_tensors, define_operators, is_traced
-from rapt.problem.hardware import device_hardware
+from rapt.ops.operation import Operation
+from rapt.ops.runner import Call, Results, output_and_lse
 from rapt.problem.merge import Part, check_part_counts, describe_merge
-from rapt.problem.options import check_pipeline_name
-from rapt.problem.tensors import records_gradient, refuse_gradients
-from rapt.problem.tracing import fx_node, without_guards
+from rapt.problem.options import Options
 from rapt.reference.merge import differentiate_merge
-from rapt.runtime.workspace import Workspace, measure
 
 
 def merge(
@@ -45,41 +40,27 @@ def merge(
     Returns:
         (output, LSE), which can itself be a part of another merge.
     """
-    check_pipeline_name(pipeline)
+    results = MERGE(merge_inputs(outs, lses), {"out": out, "workspace": workspace, "pipeline": pipeline})
+    return results[0], results[1]
+
+
+class _Parts(NamedTuple):
+    outs: list[Tensor]
+    lses: list[Tensor]
+
+
+def merge_inputs(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Any, ...]:
     check_part_counts(outs, lses)
-    recorded = records_gradient((*outs, *lses), out, workspace)
-    if is_traced(outs[0]):
-        if node := fx_node(merge, outs, lses, out=out, workspace=workspace, pipeline=pipeline):
-            return node[0]
-        for name, parts in (("outs", outs), ("lses", lses)):
-            check_are_tensors({f"{name}[{index}]": part for index, part in enumerate(parts)}, {})
-        refuse_gradients({"out": out})
-        return call_operator(_OPERATORS, (list(outs), list(lses), pipeline), out, workspace)
-    return _Merge.apply(pipeline, *outs, *lses) if recorded else _run(outs, lses, pipeline, out, workspace)
+    return list(outs), list(lses)
 
 
-def _run(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], pipeline: str | None, out: Tensor | None, workspace: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    call = describe_merge(outs, lses, out)
-    first = call.parts[0].out
-    chosen, _ = choose(MERGE, device_hardware(first.device), pipeline)
-    needed = measure(lambda sizing: chosen.lay_out(call, sizing))
-    buffer = scratch_buffer(workspace, needed, first.device, lambda: call.named_inputs() | {"out": out})
-    out = first.new_empty(first.shape) if out is None else overwritten(out)
-    lse = first.new_empty(first.shape[:-1], dtype=torch.float32)
-    if out.numel():
-        with on_device(first.device):
-            chosen.launch(call, chosen.lay_out(call, Workspace(buffer)), Part(out, lse))
-    return out, lse
+def _describe(parts: _Parts, options: Options) -> Call:
+    call = describe_merge(*parts, options.out)
+    return Call(call, call.named_inputs(), lambda out, lse: Part(out, lse) if out.numel() else None)
 
 
-def _fake(
-    outs: Sequence[Tensor], lses: Sequence[Tensor], pipeline: str | None, out: Tensor | None, workspace: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    with without_guards(outs[0]):
-        describe_merge(outs, lses, out)
-    return allocate_results(outs[0], outs[0].shape, out, return_lse=True)
+def _allocate(parts: _Parts, options: Options) -> Results:
+    return output_and_lse(parts.outs[0], parts.outs[0].shape[-1], options._replace(return_lse=True))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -95,21 +76,12 @@ def _backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[Tensor
     return [part.out for part in gradients], [part.lse for part in gradients], None
 
 
-class _Merge(torch.autograd.Function):
-    """The operator's autograd without the dispatcher."""
-
-    @staticmethod
-    def forward(ctx: Any, pipeline: str | None, *parts: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(*parts)
-        count = len(parts) // 2
-        return _run(parts[:count], parts[count:], pipeline, None, None)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        of_outs, of_lses, _ = _backward(ctx, *gradients)
-        return None, *of_outs, *of_lses
-
-
-_OPERATORS = define_operators(
-    "merge", "Tensor[] outs, Tensor[] lses, str? pipeline", _run, _fake, Gradient(_save, _backward)
+MERGE = Operation(
+    "merge",
+    _Parts,
+    _describe,
+    registries.MERGE,
+    _allocate,
+    options=("out", "workspace", "pipeline"),
+    gradient=Gradient(_save, _backward),
 )

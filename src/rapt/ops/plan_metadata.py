@@ -1,34 +1,30 @@
 """What the host can know of changes to the tensors that a plan keeps by reference."""
 
-from collections.abc import Mapping, Sequence
-
-from torch import Tensor
-
-from rapt.ops.signature import matcher
+from rapt.ops.plan_steps import Shared
 from rapt.problem.hardware import is_capturing
 
 
 class Watch:
-    """`kept` must keep their place in memory. A work list follows from the contents of `lengths`."""
+    """The tensors must keep their place in memory. A work list follows from the contents of the lengths.
 
-    def __init__(self, kept: Mapping[str, Tensor | None], lengths: Sequence[Tensor | None]) -> None:
-        given = {name: tensor for name, tensor in kept.items() if tensor is not None}
-        self._kept = [(name, x, x.shape, x.stride(), x.data_ptr()) for name, x in given.items()]
-        self._tensors = list({id(tensor): tensor for tensor in given.values()}.values())
-        self._matches, self._addresses = matcher(self._tensors), [*map(Tensor.data_ptr, self._tensors)]
-        present = [tensor for tensor in lengths if tensor is not None]
-        self._device = present[0].device
+    It is made just after the first scheduling.
+    """
+
+    def __init__(self, shared: Shared, is_lent: bool) -> None:
+        self._shared, self._device = shared, shared.buffer.device
+        self._kept = [tensor for tensor in (shared if is_lent else shared[1:]) if tensor is not None]
+        self._places = [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._kept]
+        lengths = [tensor for tensor in (shared.kv_lens, shared.q_offsets) if tensor is not None]
         # An inference tensor has no version counter.
-        self._counted = [tensor for tensor in present if not tensor.is_inference()]
-        self._all_counted = len(self._counted) == len(present)
-        self._versions: list[int] | None = None
-        self._versions_tell = False
-        self._own = self._scheduled_from = _addresses(lengths)
+        self._counted = [tensor for tensor in lengths if not tensor.is_inference()]
+        self._all_counted = len(self._counted) == len(lengths)
+        self._own = _addresses(shared)
+        self.note_scheduled()
 
     def check_places(self) -> None:
-        if self._matches(*self._tensors) and [*map(Tensor.data_ptr, self._tensors)] == self._addresses:
+        if [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._kept] == self._places:
             return
-        for name, tensor, shape, strides, address in self._kept:
+        for tensor, (shape, strides, address) in zip(self._kept, self._places, strict=True):
             if tensor.shape != shape:
                 change = f"has shape {list(tensor.shape)}, but the plan was made for {list(shape)}"
             elif tensor.stride() != strides:
@@ -37,11 +33,13 @@ class Watch:
                 change = "has moved to other memory since the plan was made"
             else:
                 continue
-            raise ValueError(f"{name} {change}; change only its contents, or call plan_paged again")
+            name = next(name for name, own in self._shared._asdict().items() if own is tensor)
+            subject = "workspace" if name == "buffer" else name
+            raise ValueError(f"{subject} {change}; change only its contents, or call plan_paged again")
 
-    def note_scheduled(self, lengths: Sequence[Tensor | None] | None = None) -> None:
-        """`lengths` are what the planner read, by default the plan's own."""
-        self._scheduled_from = self._own if lengths is None else _addresses(lengths)
+    def note_scheduled(self, shared: Shared | None = None) -> None:
+        """`shared` has the lengths that the planner read, by default the plan's own."""
+        self._scheduled_from = self._own if shared is None or shared is self._shared else _addresses(shared)
         self._versions = [tensor._version for tensor in self._counted]
         # A planner that was only captured has not run.
         self._versions_tell = self._all_counted and not is_capturing(self._device)
@@ -53,10 +51,10 @@ class Watch:
             return True
         return not (self._versions_tell or is_capturing(self._device))
 
-    def are_others(self, lengths: Sequence[Tensor | None]) -> bool:
+    def are_others(self, shared: Shared) -> bool:
         """A compiled function turns a write into a new tensor, and counts it only when it returns."""
-        return _addresses(lengths) != self._scheduled_from
+        return _addresses(shared) != self._scheduled_from
 
 
-def _addresses(lengths: Sequence[Tensor | None]) -> list[int]:
-    return [tensor.data_ptr() for tensor in lengths if tensor is not None]
+def _addresses(shared: Shared) -> tuple[int, int | None]:
+    return shared.kv_lens.data_ptr(), None if shared.q_offsets is None else shared.q_offsets.data_ptr()

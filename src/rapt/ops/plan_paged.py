@@ -1,11 +1,11 @@
 """`plan_paged`, in its two forms."""
 
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 from torch import Tensor
 
-from rapt.ops.plan import Layer, PagedPlan, Step
-from rapt.problem.options import Options, WindowBounds
+from rapt.ops.plan import PagedPlan
+from rapt.problem.options import PlanKeywords, with_options
 
 
 @overload
@@ -18,19 +18,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
 
@@ -42,19 +30,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
 
@@ -65,22 +41,11 @@ def plan_paged(
     kv_lens: Tensor,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
 
+@with_options
 def plan_paged(
     q: Tensor | None = None,
     k_cache: Tensor | None = None,
@@ -90,19 +55,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[PlanKeywords],
 ) -> PagedPlan:
     """Plans one step of paged attention, on the device, for all the layers that share shapes and a mask.
 
@@ -114,33 +67,21 @@ def plan_paged(
     their contents, call `PagedPlan.refresh`; their shapes, strides and addresses must stay. A workspace holds the
     plan's work list, so nothing else may write to it between a refresh and the runs that follow.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        invariant=invariant,
-        workspace=workspace,
-        pipeline=pipeline,
-    )
+    for name in options:
+        if name not in PlanKeywords.__annotations__:
+            raise TypeError(f"plan_paged got an unexpected keyword argument {name!r}")
     layer, page_table, kv_lens = sort_plan_tensors(q, k_cache, v_cache, page_table, kv_lens)
-    return PagedPlan(Step(page_table, kv_lens, q_offsets, tree_mask, options), layer)
+    return PagedPlan((page_table, kv_lens, q_offsets, tree_mask), {**options}, layer)
 
 
 def sort_plan_tensors(
     q: Any, k_cache: Any, v_cache: Any, page_table: Any, kv_lens: Any
-) -> tuple[Layer | None, Tensor, Tensor]:
+) -> tuple[tuple[Tensor, Tensor, Tensor] | None, Tensor, Tensor]:
     """Tells the two forms apart: in the short one, metadata given by position arrives as q and k_cache."""
+    if not (q is None or k_cache is None or v_cache is None or page_table is None or kv_lens is None):
+        return (q, k_cache, v_cache), page_table, kv_lens
     tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
     given = tuple(name for name, tensor in tensors.items() if tensor is not None)
-    if len(given) == 5:
-        return Layer(q, k_cache, v_cache), page_table, kv_lens
     if given in (("q", "k_cache"), ("q", "kv_lens"), ("page_table", "kv_lens")):
         return None, tensors[given[0]], tensors[given[1]]
     raise TypeError(

@@ -1,12 +1,20 @@
 """`sparse_attention`: each token attends to its own list of rows."""
 
+from typing import NamedTuple, Unpack
+
 from torch import Tensor
 
-from rapt.ops.sparse_autograd import attend_sparse
-from rapt.problem.options import Options, WindowBounds
-from rapt.problem.sparse import SparseInputs
+from rapt.ops import registries
+from rapt.ops.autocast import autocast
+from rapt.ops.differentiable import Backward, Differentiable
+from rapt.ops.operation import as_asked
+from rapt.ops.runner import Call, Results, output_and_lse, zero
+from rapt.problem.audit import audit_sparse
+from rapt.problem.options import Keywords, Options, with_options
+from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem, describe_sparse
 
 
+@with_options
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -15,22 +23,7 @@ def sparse_attention(
     offsets: Tensor | None = None,
     extra_kv: Tensor | None = None,
     v_dim: int | None = None,
-    causal: bool = False,
-    window: WindowBounds | None = None,
-    align: str = "bottom_right",
-    scale: float | None = None,
-    softcap: float | None = None,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
-    return_lse: bool = False,
-    deterministic: bool | None = None,
-    invariant: bool = False,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
-    pipeline: str | None = None,
+    **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention in which each token has its own list of rows, shared by all its heads. A row is both key and value.
 
@@ -52,22 +45,86 @@ def sparse_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse. A token with no row gives 0.
     """
-    options = Options(
-        causal=causal,
-        window=window,
-        align=align,
-        scale=scale,
-        softcap=softcap,
-        bias=bias,
-        mask=mask,
-        alibi_slopes=alibi_slopes,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        deterministic=deterministic,
-        invariant=invariant,
-        out=out,
-        workspace=workspace,
-        pipeline=pipeline,
+    return as_asked(SPARSE((q, kv, indices, offsets, extra_kv, v_dim), options), options)
+
+
+class _Arguments(NamedTuple):
+    q: Tensor
+    kv: Tensor
+    indices: Tensor
+    offsets: Tensor | None
+    extra_kv: Tensor | None
+    v_dim: int | None
+
+    def inputs(self, options: Options) -> SparseInputs:
+        return SparseInputs(self.q, self.kv, self.extra_kv, options.sinks, self.indices, self.offsets)
+
+
+class _BackwardArguments(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor | None
+    grad_lse: Tensor | None
+    wanted: tuple[bool, ...]
+    forward: _Arguments
+
+
+def _cast(arguments: _Arguments) -> _Arguments:
+    q, kv, extra_kv = autocast((arguments.q, arguments.kv, arguments.extra_kv))
+    return arguments._replace(q=q, kv=kv, extra_kv=extra_kv)
+
+
+def _describe(arguments: _Arguments, options: Options) -> Call:
+    inputs = arguments.inputs(options)
+    problem = describe_sparse(inputs, arguments.v_dim, options)
+    return Call(
+        problem,
+        inputs._asdict(),
+        lambda out, lse: SparseOperands(inputs, out, lse) if problem.tokens else None,
+        lambda: audit_sparse(inputs.indices, inputs.offsets, problem.rows),
     )
-    result, lse = attend_sparse(SparseInputs(q, kv, extra_kv, sinks, indices, offsets), v_dim, options)
-    return (result, lse) if return_lse and lse is not None else result
+
+
+def _allocate(arguments: _Arguments, options: Options) -> Results:
+    return output_and_lse(arguments.q, arguments.q.shape[-1] if arguments.v_dim is None else arguments.v_dim, options)
+
+
+def _backward_problem(forward: SparseProblem, options: Options) -> SparseProblem:
+    return forward._replace(deterministic=options.is_deterministic)
+
+
+def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
+    out, lse, grad_out, grad_lse, _, forward = arguments
+    inputs = forward.inputs(options)
+    problem = _backward_problem(describe_sparse(inputs, forward.v_dim, options), options)
+
+    def operands(*gradients: Tensor) -> SparseOperands | None:
+        if problem.tokens == 0:
+            zero(*gradients)
+            return None
+        incoming = zero(out.new_empty(out.shape)) if grad_out is None else grad_out.contiguous()
+        return SparseOperands(inputs, out, lse, SparseGradients(incoming, grad_lse, *gradients))
+
+    return Call(problem, inputs._asdict(), operands)
+
+
+def _allocate_gradients(arguments: _BackwardArguments, options: Options) -> Results:
+    return tuple(None if x is None else x.new_empty(x.shape) for x in arguments.forward.inputs(options)[:4])
+
+
+SPARSE = Differentiable(
+    "sparse_attention",
+    _Arguments,
+    _describe,
+    registries.SPARSE,
+    _allocate,
+    cast=_cast,
+    backward=Backward(
+        SparseInputs._fields[:4],
+        _BackwardArguments,
+        _describe_backward,
+        registries.SPARSE_BACKWARD,
+        _allocate_gradients,
+        _backward_problem,
+    ),
+)

@@ -22,7 +22,7 @@ def audit_wanted(device: torch.device) -> bool:
     return not is_capturing(device)
 
 
-def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | None, pages: int) -> None:
+def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | None = None, pages: int = 0) -> None:
     """`page_table` and `pages`, the size of the pool, are those of a paged call."""
     if problem.addressing is not Addressing.PAGED:
         _audit_rows("q", lengths.q_offsets, lengths.q_lens, problem.q_rows)

@@ -27,8 +27,8 @@ def batch_first(tensor: Tensor, layout: str) -> Tensor:
     return tensor.transpose(1, 2) if layout == "bhsd" else tensor.transpose(0, 1)
 
 
-class Call(NamedTuple):
-    """A valid call, which lacks only memory for its results."""
+class AttentionCall(NamedTuple):
+    """A valid dense, varlen or paged call."""
 
     problem: Problem
     layout: str  # the caller's, of q and of the results
@@ -128,7 +128,7 @@ def check_sinks(sinks: Tensor | None, heads: int, device: torch.device) -> Tenso
     return sinks
 
 
-def check_seed(call: Call, seed: Tensor | None) -> None:
+def check_seed(call: AttentionCall, seed: Tensor | None) -> None:
     if call.problem.dropout_p == 0:
         if seed is not None:
             raise ValueError("dropout_seed was given, but dropout_p is 0; it must be None")

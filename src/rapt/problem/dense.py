@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rapt.problem.call import (
     AXES,
-    Call,
+    AttentionCall,
     batch_first,
     check_heads,
     check_keys_and_values,
@@ -23,7 +23,7 @@ from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_
 
 def describe_dense(
     q: Tensor, k: Tensor, v: Tensor, layout: str, kv_layout: str, lengths: Lengths, options: Options
-) -> Call:
+) -> AttentionCall:
     """`layout` is that of q and the results."""
     scoring = check_options(options, Addressing.DENSE)
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[layout])
@@ -83,7 +83,7 @@ def describe_dense(
         dropout_p=scoring.dropout_p,
     )
     check_row_limits(problem, "k")
-    return Call(problem, layout, out_shape, inputs, lengths)
+    return AttentionCall(problem, layout, out_shape, inputs, lengths)
 
 
 def _comes_in_boxes(bias: Tensor | None, dtype: torch.dtype) -> bool:

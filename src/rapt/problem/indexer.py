@@ -1,6 +1,6 @@
 """Describes the calls of DeepSeek-V4's indexer: scoring paged keys, and picking the best of them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ class TopK(NamedTuple):
 
     scores: Tensor  # [rows, columns], fp32
     lengths: Tensor  # [rows]; clamped to the columns
+    k: int
+
+
+class Picking(NamedTuple):
+    """Each token's k best entries."""
+
+    indexing: Indexing
     k: int
 
 
@@ -100,7 +107,7 @@ def describe_indexing(
     for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
         check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
     max_entries = integer("max_entries", max_entries, least=0, most=MAX_ROWS)
-    mean_tokens = tokens // max(len(block_tables) if requests is None else requests, 1)
+    mean_tokens = tokens // max(block_tables.shape[0] if requests is None else requests, 1)
     return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens)
 
 
@@ -117,7 +124,7 @@ def check_k(k: object) -> int:
     return integer("k", k, least=1, most=MAX_ROWS)
 
 
-def check_result(out: object, shape: tuple[int, int], dtype: torch.dtype, call: Indexing | TopK) -> Tensor:
+def check_result(out: object, shape: tuple[int, int], dtype: torch.dtype, call: Any) -> Tensor:
     tensor = check_tensor("out", out, (dtype,), call[0].device)
     check_shape("out", tensor, shape, "the shape of the result")
     check_writable("out", tensor, call._asdict())

@@ -61,12 +61,13 @@ def check_writable(name: str, tensor: Tensor, others: Mapping[str, object]) -> N
         )
     if tensor.is_meta:
         return
-    start = tensor.data_ptr()
-    end = start + extent(tensor)
+    start, size = tensor.data_ptr(), extent(tensor)
     for other_name, other in others.items():
-        if not isinstance(other, Tensor) or other.data_ptr() >= end or other.numel() == 0:
+        if not isinstance(other, Tensor) or other.numel() == 0:
             continue
-        if other.data_ptr() + extent(other) > start and not _interleaved(tensor, other):
+        # Their centres are closer than half of their sizes: one branch, so that a replay holds in either order.
+        own = extent(other)
+        if abs(2 * (other.data_ptr() - start) + (own - size)) < own + size and not _interleaved(tensor, other):
             raise ValueError(f"{name} overlaps {other_name} in memory; it is written to, so it needs memory of its own")
 
 

@@ -1,7 +1,10 @@
 """The keyword options that the attention calls share, and the checks that need no shapes."""
 
-from typing import NamedTuple, cast
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict, TypeVar, cast, get_args
 
+import torch
 from torch import Tensor
 
 from rapt.problem.errors import UnsupportedError
@@ -10,6 +13,7 @@ from rapt.problem.spec import MAX_ROWS, Addressing, Window
 from rapt.problem.tracing import is_symbolic
 
 WindowBounds = tuple[int | None, int | None]
+Public = TypeVar("Public", bound=Callable[..., Any])
 ALIGNMENTS = ("bottom_right", "top_left")
 
 
@@ -33,6 +37,45 @@ class Options(NamedTuple):
     workspace: Tensor | None = None
     pipeline: str | None = None
 
+    @property
+    def is_deterministic(self) -> bool:
+        return torch.are_deterministic_algorithms_enabled() if self.deterministic is None else self.deterministic
+
+
+class PlanKeywords(TypedDict, total=False):
+    """`Options` as keyword arguments, for type checkers: those that all the layers of a step share."""
+
+    causal: bool
+    window: WindowBounds | None
+    align: str
+    scale: float | None
+    softcap: float | None
+    bias: Tensor | None
+    mask: Tensor | None
+    alibi_slopes: Tensor | None
+    dropout_p: float
+    deterministic: bool | None
+    invariant: bool
+    workspace: Tensor | None
+    pipeline: str | None
+
+
+class Keywords(PlanKeywords, total=False):
+    sinks: Tensor | None
+    return_lse: bool
+    out: Tensor | None
+
+
+def with_options(function: Public) -> Public:
+    """Spells out a public call's `**options`, with their defaults, for `help` and `inspect`."""
+    signature = inspect.signature(function)
+    *own, rest = signature.parameters.values()
+    taken = get_args(rest.annotation)[0].__annotations__
+    options = (option for option in inspect.signature(Options).parameters.values() if option.name in taken)
+    parameters = [*own, *(option.replace(kind=option.KEYWORD_ONLY) for option in options)]
+    cast(Any, function).__signature__ = signature.replace(parameters=parameters)
+    return function
+
 
 class Scoring(NamedTuple):
     window: Window
@@ -44,19 +87,19 @@ class Scoring(NamedTuple):
         return dim**-0.5 if self.scale is None else self.scale
 
 
-def check_options(options: Options, addressing: Addressing) -> Scoring:
-    """Checks the options that are not tensors, and refuses those that this kind of call does not have."""
+def check_options(options: Options, addressing: Addressing | None = None) -> Scoring:
+    """Checks the options that are not tensors, and refuses those that a given kind of call does not have."""
     check_flag("return_lse", options.return_lse)
     check_flag("invariant", options.invariant)
     if options.deterministic is not None:
         check_flag("deterministic", options.deterministic)
     check_pipeline_name(options.pipeline)
     dropout_p = _dropout(options.dropout_p, addressing)
-    if addressing is not Addressing.DENSE:
+    if addressing is not None and addressing is not Addressing.DENSE:
         for name, value in (("bias", options.bias), ("mask", options.mask)):
             if value is not None:
                 raise UnsupportedError(f"{name} was given to a {addressing.value} call; only padded batches take it")
-    if options.invariant and addressing is not Addressing.PAGED:
+    if options.invariant and addressing is not None and addressing is not Addressing.PAGED:
         raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
     return Scoring(
         _window(options),
@@ -98,7 +141,7 @@ def _window(options: Options) -> Window:
     return Window(left, 0 if options.causal else right, options.align == "top_left")
 
 
-def _dropout(dropout_p: object, addressing: Addressing) -> float:
+def _dropout(dropout_p: object, addressing: Addressing | None) -> float:
     probability = finite_number("dropout_p", dropout_p)
     if not 0 <= probability < 1:
         raise ValueError(f"dropout_p is {probability}; it must be at least 0 and below 1")

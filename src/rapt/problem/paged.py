@@ -9,7 +9,7 @@ from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token
 from rapt.problem.call import (
     AXES,
     VARLEN,
-    Call,
+    AttentionCall,
     check_heads,
     check_results,
     check_row_limits,
@@ -75,7 +75,7 @@ def describe_paged(
     options: Options,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
-) -> Call:
+) -> AttentionCall:
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
     dtype, device = q.dtype, q.device
     check_caches(k_cache, v_cache, dtype, device)
@@ -126,4 +126,4 @@ def describe_paged(
         v_in_k=storage.v_in_k,
     )
     check_row_limits(problem, "a row of page_table")
-    return Call(problem, VARLEN, out_shape, inputs, lengths)
+    return AttentionCall(problem, VARLEN, out_shape, inputs, lengths)

@@ -39,11 +39,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def integer(name: str, value: Any, *, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not (isinstance(value, _INTEGERS) or is_traced_size(value, whole=True)):
         raise wrong_type(name, value, "an integer")
-    if int(value) < least:
+    number = value if value.__class__ is int else int(value)  # converting would tie a replay to this value
+    if number < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
-    if most is not None and int(value) > most:
+    if most is not None and number > most:
         raise ValueError(f"{name} is {value}; it must be at most {most}")
-    return int(value)
+    return number
 
 
 def integer_or_symbol(name: str, value: Any, *, least: int, most: int | None = None) -> int:
@@ -55,7 +56,7 @@ def finite_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not (isinstance(value, _NUMBERS) or is_traced_size(value, whole=False)):
         raise wrong_type(name, value, "a Python number")
     try:
-        number = float(value)
+        number = value if value.__class__ is float else float(value)
     except OverflowError:
         number = math.inf
     if not abs(number) <= FP32_MAX:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rapt.problem.call import check_sinks
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.features import Feature
 from rapt.problem.memory import is_aligned, is_fake
 from rapt.problem.options import Options, Scoring, check_options, window_bounds
 from rapt.problem.scalars import integer
@@ -29,6 +30,10 @@ class SparseProblem(NamedTuple):
     softcap: float | None = None
     aligned: bool = True  # q, out and both sources have contiguous rows that start at multiples of 16 bytes
     deterministic: bool = False  # of a backward pass
+
+    @property
+    def features(self) -> list[Feature]:
+        return [Feature.SOFTCAP] * (self.softcap is not None) + [Feature.DETERMINISTIC] * self.deterministic
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -79,7 +84,7 @@ def as_pages(kv: Tensor) -> Tensor:
         return kv.unsqueeze(1)
     pages, page_size, dim = kv.shape
     if pages <= 1 or page_size <= 1 or kv.stride(0) == page_size * kv.stride(1):
-        return kv.view(pages * page_size, 1, dim)
+        return kv.as_strided((pages * page_size, 1, dim), (kv.stride(0 if page_size == 1 else 1), 0, kv.stride(2)))
     return kv
 
 

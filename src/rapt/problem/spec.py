@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem.features import Feature
+
 INT32_MAX = 2**31 - 1
 MAX_HEAD_DIM = 576
 # Kernels add a length to a window's reach in int32, and number a sequence's (token, query head of a group) rows.
@@ -62,6 +64,23 @@ class Problem(NamedTuple):
     deterministic: bool = False
     bias_grad_shape: tuple[int, int, int, int] | None = None  # if the bias needs a gradient; 1 on broadcast axes
     grads_aligned: bool = True  # of the output's gradient and of dq, dk and dv, in the sense above
+
+    @property
+    def features(self) -> list[Feature]:
+        asked = {
+            Feature.FP8_CACHE: self.kv_dtype != self.dtype,
+            Feature.MASK: self.has_mask,
+            Feature.ALIBI: self.has_alibi,
+            Feature.BIAS: self.has_bias,
+            Feature.PAGED: self.addressing is Addressing.PAGED,
+            Feature.TREE: self.tree_width,
+            Feature.WINDOW: self.window.left is not None or self.window.right is not None,
+            Feature.SOFTCAP: self.softcap,
+            Feature.DROPOUT: self.dropout_p,
+            Feature.INVARIANT: self.invariant,
+            Feature.DETERMINISTIC: self.deterministic,
+        }
+        return [feature for feature, is_asked in asked.items() if is_asked]
 
     @property
     def group(self) -> int:

@@ -1,6 +1,7 @@
 """Checks of one tensor argument: its type, dtype, device and shape."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -114,6 +115,12 @@ def refuse_gradients(arguments: Mapping[str, object]) -> None:
                 f"{name} requires grad, but this call has no backward pass; "
                 "run it under torch.no_grad() or torch.inference_mode(), or detach the tensor"
             )
+
+
+def refuse_learned_slopes() -> NoReturn:
+    raise UnsupportedError(
+        "alibi_slopes requires grad, but the slopes have no gradient; detach them, or learn a bias instead"
+    )
 
 
 def requires_grad(value: object) -> bool:

@@ -1,46 +1,43 @@
 """Describes any call that has a backward pass, whatever its layout, and that backward pass."""
 
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from rapt.problem.call import VARLEN, Call
+from rapt.problem.call import VARLEN, AttentionCall
 from rapt.problem.dense import describe_dense
-from rapt.problem.errors import UnsupportedError
-from rapt.problem.layouts import DENSE_LAYOUTS, LAYOUTS, PACKED_LAYOUTS, Layout, check_count, unpack
+from rapt.problem.layouts import LAYOUTS, Layout, unpack
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import Options
 from rapt.problem.scalars import check_choice
 from rapt.problem.spec import Lengths, Problem
-from rapt.problem.tensors import records_gradient, requires_grad
 from rapt.problem.varlen import describe_varlen
 
 
 class Inputs(NamedTuple):
-    """The tensors of `attention`, `varlen_attention` (layout "thd") or `packed_attention`, as the caller gave them."""
+    """The arguments of `attention`, `varlen_attention` (layout "thd") or `packed_attention`."""
 
+    q: Tensor  # or qkv
+    k: Tensor | None  # or kv
+    v: Tensor | None
     layout: str  # a key of `LAYOUTS`
-    tensors: tuple[Tensor, ...]
-    lengths: Lengths = Lengths()
+    q_offsets: Tensor | None = None
+    q_lens: Tensor | None = None
+    kv_offsets: Tensor | None = None
+    kv_lens: Tensor | None = None
+    dropout_seed: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[: len(LAYOUTS[self.layout].parts)]
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(self.q_offsets, self.q_lens, self.kv_offsets, self.kv_lens)
 
 
-def dense_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Tensor | None, kv_lens: Tensor | None) -> Inputs:
-    check_choice("layout", layout, DENSE_LAYOUTS)
-    return Inputs(layout, (q, k, v), Lengths(None, q_lens, None, kv_lens))
-
-
-def varlen_inputs(q: Tensor, k: Tensor, v: Tensor, **lengths: Tensor | None) -> Inputs:
-    return Inputs(VARLEN, (q, k, v), Lengths(**lengths))
-
-
-def packed_inputs(tensors: tuple[Tensor, ...], layout: str, **lengths: Tensor | None) -> Inputs:
-    check_choice("layout", layout, PACKED_LAYOUTS)
-    check_count(LAYOUTS[layout], tensors)
-    return Inputs(layout, tensors, Lengths(**lengths))
-
-
-def describe_unpaged(inputs: Inputs, options: Options) -> Call:
+def describe_unpaged(inputs: Inputs, options: Options) -> AttentionCall:
+    check_choice("layout", inputs.layout, LAYOUTS)
     layout = LAYOUTS[inputs.layout]
     q, k, v = unpack(layout, inputs.tensors)
     lengths = _lengths(layout, inputs.lengths)
@@ -65,27 +62,15 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
     return lengths
 
 
-def refuse_learned_slopes() -> NoReturn:
-    raise UnsupportedError(
-        "alibi_slopes requires grad, but the slopes have no gradient; detach them, or learn a bias instead"
-    )
-
-
-def attention_records_gradient(inputs: Inputs, options: Options) -> bool:
-    if requires_grad(options.alibi_slopes) and torch.is_grad_enabled():
-        refuse_learned_slopes()
-    return records_gradient((*inputs.tensors, options.bias, options.sinks), options.out, options.workspace)
-
-
-def backward_problem(forward: Problem, deterministic: bool | None, learned_bias: Tensor | None) -> Problem:
-    """With gradients that Rapt allocates. `learned_bias` is the caller's bias, if it needs a gradient."""
+def backward_problem(forward: Problem, options: Options, of_bias: bool | None = None) -> Problem:
+    """With gradients that Rapt allocates. By default the bias gets one if it requires grad."""
     bias_grad_shape = None
-    if learned_bias is not None:
-        batch, heads, rows, keys = (1, 1, 1, 1, *learned_bias.shape)[-4:]
+    if options.bias is not None and (options.bias.requires_grad if of_bias is None else of_bias):
+        batch, heads, rows, keys = (1, 1, 1, 1, *options.bias.shape)[-4:]
         bias_grad_shape = (batch, heads, rows, keys)
     vector = VECTOR_BYTES // forward.dtype.itemsize
     return forward._replace(
-        deterministic=torch.are_deterministic_algorithms_enabled() if deterministic is None else deterministic,
+        deterministic=options.is_deterministic,
         bias_grad_shape=bias_grad_shape,
         grads_aligned=forward.dim % vector == 0 and forward.v_dim % vector == 0,
     )

@@ -5,7 +5,7 @@ from torch import Tensor
 from rapt.problem.call import (
     AXES,
     VARLEN,
-    Call,
+    AttentionCall,
     batch_first,
     check_heads,
     check_keys_and_values,
@@ -20,7 +20,9 @@ from rapt.problem.spec import Addressing, Lengths, Problem
 from rapt.problem.tensors import COMPUTE_DTYPES, check_lengths, check_offsets, check_tensor, count_requests
 
 
-def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Lengths, options: Options) -> Call:
+def describe_varlen(
+    q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Lengths, options: Options
+) -> AttentionCall:
     """The queries are packed. Keys are too, or else a padded batch without offsets, as `kv_layout` says."""
     q_offsets, q_lens, kv_offsets, kv_lens = lengths
     padded_kv = kv_layout != VARLEN
@@ -78,4 +80,4 @@ def describe_varlen(q: Tensor, k: Tensor, v: Tensor, kv_layout: str, lengths: Le
         padded_kv=padded_kv,
     )
     check_row_limits(problem, "k")
-    return Call(problem, VARLEN, out_shape, inputs, lengths)
+    return AttentionCall(problem, VARLEN, out_shape, inputs, lengths)

@@ -15,8 +15,10 @@ def token_lengths(call: Indexing) -> Tensor:
     return call.visible.clamp(0, call.reach).masked_fill(~owned, 0)
 
 
-def indexer_scores(call: Indexing, out: Tensor) -> None:
+def indexer_scores(call: Indexing, out: Tensor, out_lengths: Tensor | None = None) -> None:
     lengths = token_lengths(call)
+    if out_lengths is not None:
+        out_lengths.copy_(lengths)
     for request in call.batch_ids[lengths > 0].unique().tolist():
         tokens = (call.batch_ids == request).nonzero()[:, 0]
         longest = int(lengths[tokens].max())

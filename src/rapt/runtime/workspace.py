@@ -1,11 +1,13 @@
-"""Scratch memory. A pipeline has one layout routine, which runs twice: to add up its size, then to carve it."""
+"""Scratch memory. An implementation has one layout routine, which runs twice: to add up its size, then to carve it."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+
+from rapt.runtime.replay.tensors import TracedTensor, contiguous_strides
 
 # What a caller's buffer must meet, and all that any kernel needs.
 BASE_ALIGNMENT = 16
@@ -27,7 +29,7 @@ class Workspace:
         self.size = 0
 
     def take(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The next region as a contiguous tensor; a meta tensor while sizing."""
+        """The next region as a contiguous tensor; one without memory while sizing."""
         if name in self.regions:
             raise ValueError(f"the workspace already has a region named {name!r}")
         offset = -(-self.size // REGION_ALIGNMENT) * REGION_ALIGNMENT
@@ -37,7 +39,7 @@ class Workspace:
         self.regions[name] = Region(offset, end - offset)
         self.size = end
         if self._buffer is None:
-            return torch.empty(shape, dtype=dtype, device="meta")
+            return TracedTensor.make(cast(Any, None), shape, contiguous_strides(shape), dtype)
         return self._buffer[offset:end].view(dtype).view(shape)
 
 

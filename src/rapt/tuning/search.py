@@ -9,11 +9,10 @@ import torch
 from rapt.bench.accuracy import SampledReference
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import make_inputs
-from rapt.dispatch.catalog import select_untuned
 from rapt.dispatch.impl import Selection
-from rapt.dispatch.selection import configured
 from rapt.dispatch.self_check import root_cause
 from rapt.dispatch.tables import Form, Key
+from rapt.ops import registries
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Operands
@@ -44,7 +43,7 @@ def check_tunable(shape: Shape, hardware: Hardware, pipeline: str | None) -> Non
         if min(q_len, kv_len) == 0 or (shape.causal and q_len > kv_len):
             raise ValueError(f"a request has {q_len} queries and {kv_len} keys; to be timed, each query must see a key")
     problem = describe(make_inputs(shape, "meta")).problem
-    chosen = select_untuned(problem, hardware, pipeline).pipeline
+    chosen = registries.FORWARD.choose(problem, hardware, pipeline)
     if chosen.tiles is None:
         raise UnsupportedError(f"{chosen.name} has no tiles to tune; --pipeline can name another, such as portable")
     first, *others = (
@@ -68,14 +67,14 @@ def search(
     check_tunable(shape, hardware, pipeline)
     inputs = make_inputs(shape, device)
     call, reference = describe(inputs), SampledReference(inputs)
-    problem, chosen = call.problem, select_untuned(call.problem, hardware, pipeline).pipeline
+    problem, chosen = call.problem, registries.FORWARD.choose(call.problem, hardware, pipeline)
     assert chosen.tiles is not None
     tiles = chosen.tiles.choices(problem, hardware)
     out = inputs.q.new_empty(call.out_shape)
     outcomes, launches = {}, {}
     for number, tile in enumerate(tiles, start=1):
         on_tile(number, len(tiles))
-        selection = configured(chosen, problem, chosen.tiles.configure(problem, hardware, tile), {})
+        selection = chosen.select(problem, hardware, tile)
         out.fill_(torch.nan)
         try:
             launch = _launched(selection, call.operands(out, None))
@@ -102,7 +101,7 @@ def _launched(selection: Selection, operands: Operands) -> Callable[[], None]:
         selection.launch(scratch, operands)
 
     def plan_and_attend() -> None:
-        selection.schedule(scratch, operands.lengths)
+        selection.schedule(scratch, operands)
         attend()
 
     plan_and_attend()

@@ -13,10 +13,10 @@ import rapt
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs, make_inputs
 from rapt.dispatch import self_check
-from rapt.dispatch.catalog import select, select_backward
-from rapt.dispatch.trials import backward_trial, forward_trial
 from rapt.kernels.hopper.forward import config as hopper
+from rapt.ops import registries
 from rapt.problem.hardware import device_hardware
+from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
 from rapt.problem.unpaged import backward_problem
 from rapt.tuning.described import describe
@@ -150,12 +150,10 @@ def _differentiate(results: tuple[Tensor, ...], inputs: Inputs, sinks: Tensor | 
 def _check_ahead(inputs: Inputs, options: dict[str, Any], forced: str | None, training: bool) -> None:
     """Launches what the self-check would, if this were the first call."""
     hardware, problem = device_hardware(_META), describe(inputs, **options).problem
-    chosen = [(select(problem, hardware, forced), forward_trial)]
-    if training:
-        problem = backward_problem(problem, options["deterministic"], None)
-        chosen.append((select_backward(problem, hardware, forced), backward_trial))
-    for selection, make_trial in chosen:
-        if self_check.is_needed(selection.pipeline):
-            trial = make_trial(selection, hardware, _META)
+    passes = [(registries.FORWARD, problem), (registries.BACKWARD, backward_problem(problem, Options(**options)))]
+    for registry, own in passes[: 1 + training]:
+        selection = registry.select(own, hardware, forced)
+        if registry.make_trial is not None and self_check.is_needed(selection.impl):
+            trial = registry.make_trial(selection, hardware, _META)
             trial.portable()
             trial.own()

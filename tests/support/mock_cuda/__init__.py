@@ -22,6 +22,8 @@ _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_uint64, cty
 # Of CUlaunchConfig: the grid, the block, shared bytes, the stream, the attributes and their number.
 _CONFIG = struct.Struct("7I Q Q I")
 _ATTRIBUTE = struct.Struct("I 4x I 60x")  # its id, and the first word of its value
+_ALLOCATING = (torch.empty, torch.empty_strided, torch.empty_like, torch.randint)
+_ALLOCATING += (torch.Tensor.new_empty, torch.Tensor.to, torch.Tensor.contiguous)
 
 
 @cache
@@ -41,7 +43,7 @@ class _Allocations(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if function in (torch.empty, torch.Tensor.new_empty, torch.randint) and not result.is_meta:
+        if function in _ALLOCATING and type(result) is torch.Tensor and not any(result is given for given in args):
             self.tensors.append(result)
         return result
 

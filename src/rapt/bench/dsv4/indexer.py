@@ -12,9 +12,7 @@ from rapt.bench.accuracy import RowReference, Verdict, sample
 from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.workload import Check, Draw, Peers, Workload
-from rapt.dispatch.auxiliary import choose
-from rapt.kernels.portable.indexer.config import SCORES
-from rapt.kernels.portable.top_k.config import TOP_K
+from rapt.ops import registries
 from rapt.ops.indexer import indexer_scores, top_k
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.hardware import device_hardware
@@ -61,7 +59,7 @@ class TopK(Workload):
         return check
 
     def rapt(self, scores: Tensor, pipeline: str | None) -> Contender:
-        chosen, _ = choose(TOP_K, device_hardware(scores.device), pipeline)
+        chosen = registries.TOP_K.choose(None, device_hardware(scores.device), pipeline)
         lengths = scores.new_full((self.rows,), self.length, dtype=torch.int32)
         return Contender(partial(top_k, scores, lengths, self.k, pipeline=pipeline), pipeline=chosen.name)
 
@@ -137,7 +135,7 @@ class Scores(Workload):
         return lambda scores: reference.check_rows(scores[tokens, : self.entries].masked_fill_(unseen, 0))
 
     def rapt(self, inputs: ScoresInputs, pipeline: str | None) -> Contender:
-        chosen, _ = choose(SCORES, device_hardware(inputs.q.device), pipeline)
+        chosen = registries.SCORES.choose(None, device_hardware(inputs.q.device), pipeline)
         run = partial(indexer_scores, *inputs, max_entries=self.entries + self.spare_entries, pipeline=pipeline)
         return Contender(run, pipeline=chosen.name)
 

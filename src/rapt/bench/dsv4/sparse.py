@@ -14,7 +14,7 @@ from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.peers import flashmla_paths
 from rapt.bench.workload import Check, Draw, Peers, Workload
-from rapt.dispatch.sparse import PIPELINES
+from rapt.ops import registries
 
 CHECKED_TOKENS = 32
 
@@ -51,7 +51,7 @@ class Sparse(Workload):
     dtype: torch.dtype = torch.bfloat16
 
     task = Task.SPARSE_ATTENTION
-    pipeline_names = tuple(pipeline.name for pipeline in PIPELINES)
+    pipeline_names = tuple(pipeline.name for pipeline in registries.SPARSE.impls)
 
     def describe(self) -> str:
         rows = f"{'up to ' * self.ragged}{self.rows} of {self.pool_rows} rows"

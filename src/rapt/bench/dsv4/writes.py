@@ -13,10 +13,12 @@ from rapt.bench.accuracy import Verdict
 from rapt.bench.cases import Task
 from rapt.bench.contenders import Contender
 from rapt.bench.workload import Check, Draw, Peers, Workload
-from rapt.dsv4.launch import pipeline_for
-from rapt.kernels.portable.dsv4.config import SMALL_TILE, TRANSLATE, UPDATE_STATES, WRITE_WINDOW, Pipelines
+from rapt.dispatch.registry import Registry
+from rapt.kernels.portable.dsv4.config import SMALL_TILE
+from rapt.ops import registries
 from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write
+from rapt.problem.hardware import device_hardware
 
 Arguments = dict[str, Any]
 
@@ -24,7 +26,7 @@ Arguments = dict[str, Any]
 class _InPlace(Workload):
     """Its inputs are the public call's keyword arguments. Each contender writes to copies of its own."""
 
-    kernel_pipelines: ClassVar[Pipelines]
+    registry: ClassVar[Registry]
     written: ClassVar[tuple[str, ...]]
     plain_name: ClassVar[str]
 
@@ -45,7 +47,7 @@ class _InPlace(Workload):
         return check
 
     def rapt(self, inputs: Arguments, pipeline: str | None) -> Contender:
-        chosen = pipeline_for(self.kernel_pipelines, inputs[self.written[0]].device, pipeline)
+        chosen = self.registry.choose(None, device_hardware(inputs[self.written[0]].device), pipeline)
         return self._contender(inputs | {"pipeline": pipeline}, self._call)._replace(pipeline=chosen.name)
 
     def peers(self) -> Peers:
@@ -72,7 +74,7 @@ class Translation(_InPlace):
     window: int = 128
 
     task = Task.TRANSLATION
-    kernel_pipelines = TRANSLATE
+    registry = registries.TRANSLATE
     written = ("kv_indices_csa",)
     plain_name = "64-slot-tiles"
 
@@ -115,7 +117,7 @@ class WindowWrite(_InPlace):
     dtype: torch.dtype = torch.bfloat16
 
     task = Task.RING_WRITE
-    kernel_pipelines = WRITE_WINDOW
+    registry = registries.WRITE_WINDOW
     written = ("swa_kv",)
     plain_name = "run-time-strides"
 
@@ -156,7 +158,7 @@ class StateUpdate(_InPlace):
     dtype: torch.dtype = torch.bfloat16
 
     task = Task.RING_WRITE
-    kernel_pipelines = UPDATE_STATES
+    registry = registries.UPDATE_STATES
     written = ("kv_state", "score_state")
     plain_name = "run-time-strides"
 

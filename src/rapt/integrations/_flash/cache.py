@@ -13,10 +13,10 @@ from rapt.integrations._flash.packing import even_offsets, flattens_in_place, sh
 from rapt.integrations._flash.pages import Pages, page_size_dividing
 from rapt.integrations._flash.sequences import attend_sequences
 from rapt.integrations._overruns import with_overruns
-from rapt.ops.library import is_traced
 from rapt.problem.memory import is_aligned
 from rapt.problem.spec import MAX_ROWS, Lengths
 from rapt.problem.tensors import FP8
+from rapt.problem.tracing import is_traced
 from rapt.reference.rows import clamped_spans
 
 Reader = Callable[[Tensor], Result]  # takes the queries

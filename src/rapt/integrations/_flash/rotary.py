@@ -8,10 +8,10 @@ from torch import Tensor
 from rapt.integrations._flash.descales import widened
 from rapt.integrations._flash.packing import owners
 from rapt.integrations._scalars import flag
-from rapt.ops.launch import on_device
-from rapt.ops.library import is_traced
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
+from rapt.problem.tracing import is_traced
+from rapt.runtime.launch import on_device
 
 _TABLE_DTYPES = (*FLOAT_DTYPES, FP8)
 

@@ -11,7 +11,6 @@ from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
 from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, check_scores, refuse
 from rapt.integrations._scalars import count, number
-from rapt.ops.library import is_traced
 from rapt.problem.cache import Scale
 from rapt.problem.call import Storage, describe_storage
 from rapt.problem.errors import UnsupportedError
@@ -20,6 +19,7 @@ from rapt.problem.options import Options, check_options
 from rapt.problem.scalars import check_choice, wrong_type
 from rapt.problem.spec import Addressing
 from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
+from rapt.problem.tracing import is_traced
 
 _LOG2_E = math.log2(math.e)
 

@@ -14,13 +14,12 @@ from torch import Tensor
 import rapt
 from rapt.integrations._overruns import with_overruns
 from rapt.integrations.pytorch.varlen_ops import varlen_kernels
-from rapt.ops.backward import InputGradients, run_backward
-from rapt.ops.launch import draw_seed, run_attention
+from rapt.ops.unpaged import ATTENTION, with_seed
 from rapt.problem.call import VARLEN
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, WindowBounds
 from rapt.problem.spec import Lengths
-from rapt.problem.unpaged import Inputs, describe_unpaged
+from rapt.problem.unpaged import Inputs
 
 
 class Override:
@@ -125,17 +124,14 @@ def flash_backward(
 ) -> tuple[Tensor, ...]:
     """`out` and `logsumexp` may be merged over more keys than these, which then get their share of the gradient."""
     inputs = _inputs(query, key, value, Lengths(cum_seq_q, None, cum_seq_k, None))
-    options = Options(is_causal, _window(window_size_left, window_size_right), scale=scale, dropout_p=dropout_p)
+    window = _window(window_size_left, window_size_right)
     gradients = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
-    run_backward(
-        inputs,
-        options,
-        _heads_first(out),
-        logsumexp.T if inputs.layout == VARLEN else logsumexp,
-        _heads_first(grad_out),
-        dropout_seed=rng_state.view(torch.int32) if dropout_p else None,
-        gradients=InputGradients(tuple(map(_heads_first, gradients))),
-    )
+    buffers = *map(_heads_first, gradients), None, None
+    options = {"causal": is_causal, "window": window, "scale": scale, "dropout_p": dropout_p, "out": buffers}
+    lse = logsumexp.T if inputs.layout == VARLEN else logsumexp
+    inputs = inputs._replace(dropout_seed=rng_state.view(torch.int32) if dropout_p else None)
+    with torch.no_grad():
+        ATTENTION.backward.run((_heads_first(out), lse, _heads_first(grad_out), None, (False,) * 5, inputs), options)
     return gradients
 
 
@@ -153,7 +149,7 @@ def sdpa_forward(
     _refuse_debug_mask(return_debug_mask)
     out = _like_query(query, value)
     options = Options(is_causal, scale=scale, dropout_p=dropout_p, return_lse=True, out=out)
-    lse, seed = _forward(Inputs("bhsd", (query, key, value)), options)
+    lse, seed = _forward(Inputs(query, key, value, "bhsd"), options)
     return out, lse, None, None, query.shape[2], key.shape[2], *_leftovers(query, seed)
 
 
@@ -185,15 +181,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
 def _forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
     """Writes `options.out`, and returns the LSE and dropout's seed."""
     with torch.no_grad():
-        call = describe_unpaged(inputs, options)
-        seed = draw_seed(call.problem.dropout_p, call.device)
-        return cast(Tensor, run_attention(call, options, seed)[1]), seed
+        inputs = with_seed(inputs, options)
+        return ATTENTION.run(inputs, options._asdict())[1], inputs.dropout_seed
 
 
 def _inputs(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths) -> Inputs:
     if lengths.q_offsets is not None:
-        return Inputs(VARLEN, (query, key, value), lengths)
-    return Inputs("bhsd", (_heads_first(query), _heads_first(key), _heads_first(value)), lengths)
+        return Inputs(query, key, value, VARLEN, *lengths)
+    return Inputs(_heads_first(query), _heads_first(key), _heads_first(value), "bhsd", *lengths)
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -30,10 +30,6 @@ def lay_out(problem: SparseProblem, tiling: SparseTiling, workspace: Workspace) 
     )
 
 
-def no_schedule(*arguments: object) -> None:
-    """Each worker finds its own stretch."""
-
-
 def launch(
     attend: Callable[..., None],
     problem: SparseProblem,

@@ -4,22 +4,21 @@ Kernel modules import Triton, so they are imported only to launch.
 """
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
-
-import torch
 
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
 from rapt.kernels.passes.work_lists import lay_out_lists
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.runtime.replay.symbols import untraced
 from rapt.runtime.workspace import Workspace, measure
 
 # Planning and merging take about as long as a worker needs for this many keys.
 _PLANNING_KEYS = 1536
 
 
-class Config(NamedTuple):
+class FwdConfig(NamedTuple):
     tiling: Tiling
     tuning: Any  # the kernel's own
     order: DenseOrder | None  # None if the planner makes the work lists
@@ -45,21 +44,17 @@ def can_chain(hardware: Hardware) -> bool:
     return hardware.capability >= 90
 
 
-def lay_out(problem: Problem, config: Config, workspace: Workspace) -> WorkLists | None:
-    if config.order is None:
-        return lay_out_lists(problem, config.tiling, workspace)
-    take_spare(problem, config.tiling, workspace)
-    return None
+def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> WorkLists | None:
+    return lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
 
 
-def take_spare(problem: Problem, tiling: Tiling, workspace: Workspace) -> None:
-    """A workspace sized for a call without work lists must serve the smaller ones, which may need them."""
-    if spare := _bytes_of_smaller_batches(problem, tiling):
-        workspace.take("spare", (spare,), torch.uint8)
+def smaller_bytes(problem: Problem, config: FwdConfig) -> int:
+    return 0 if config.order is None else list_bytes_of_smaller_calls(problem, config.tiling)
 
 
-@lru_cache(maxsize=4096)
-def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
+@untraced
+def list_bytes_of_smaller_calls(problem: Problem, tiling: Tiling) -> int:
+    """For a call without work lists: a smaller one may need them."""
     if problem.has_device_lengths:
         return measure(partial(lay_out_lists, problem, tiling))
     # No batch with four tiles for each worker is split.
@@ -70,7 +65,7 @@ def _bytes_of_smaller_batches(problem: Problem, tiling: Tiling) -> int:
     return 0
 
 
-def schedule(problem: Problem, config: Config, lists: WorkLists | None, lengths: Lengths) -> None:
+def schedule(problem: Problem, config: FwdConfig, lists: WorkLists | None, lengths: Lengths) -> None:
     if lists is not None:
         from rapt.kernels.passes import planner
 
@@ -78,7 +73,7 @@ def schedule(problem: Problem, config: Config, lists: WorkLists | None, lengths:
 
 
 def launch(
-    attend: Callable[..., None], problem: Problem, config: Config, lists: WorkLists | None, operands: Operands
+    attend: Callable[..., None], problem: Problem, config: FwdConfig, lists: WorkLists | None, operands: Operands
 ) -> None:
     from rapt.kernels.common.tile_scheduler import dense_work, planned_work
     from rapt.kernels.passes import combine

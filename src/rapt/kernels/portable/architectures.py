@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
+from rapt.dispatch.impl import Rule
+from rapt.dispatch.rules import HAS_TRITON
 from rapt.problem.hardware import Hardware
 from rapt.runtime.releases import triton_is_before
 
@@ -120,3 +122,21 @@ def register_limit(hardware: Hardware) -> int | None:
 
 def obeys(rules: tuple[TileRule, ...], tile: Footprint, hardware: Hardware) -> bool:
     return all(rule.holds(tile, hardware) for rule in rules)
+
+
+# Of the kernels that have no matrix product, and of those that have.
+COMPILES = (
+    Rule(
+        lambda _, hardware: hardware.is_gpu or hardware.arch == "interpreter",
+        "needs an NVIDIA or AMD GPU, or TRITON_INTERPRET=1",
+    ),
+    HAS_TRITON,
+    Rule(lambda _, hardware: has_compiler(hardware), "needs a newer Triton to compile for {hardware.arch}"),
+)
+RULES = (
+    Rule(
+        lambda _, hardware: hardware.capability >= 80 or hardware.is_amd or hardware.arch == "interpreter",
+        "needs an NVIDIA GPU from Ampere on, an AMD GPU, or TRITON_INTERPRET=1, not {hardware.arch}",
+    ),
+    *COMPILES[1:],
+)

@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.impl import Pipeline, Rule
-from rapt.dispatch.rules import NO_BIAS, tma_kernel_rules
+from rapt.dispatch.impl import Impl, Rule
+from rapt.dispatch.rules import tma_kernel_rules
 from rapt.kernels.common.places import key_places, query_places
 from rapt.kernels.common.tiling import reach
 from rapt.kernels.hopper.common.widths import padded_widths, whole_width
 from rapt.problem.arithmetic import ceil_div
+from rapt.problem.features import Feature
 from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.spec import Operands, Problem
+from rapt.runtime.replay.symbols import untraced
 from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
@@ -58,9 +60,9 @@ _BLOCKS = {
 # What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
+FEATURES = (Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW)
 RULES = (
     *tma_kernel_rules(widest=256),
-    NO_BIAS,
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
 )
@@ -98,6 +100,7 @@ def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> floa
     return (max(longest, programs * mean / hardware.processors) + longest / 8) * (1 + misses)
 
 
+@untraced
 def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     """The fewest that are nearly as quick as any, since each takes an fp32 dK and dV of scratch."""
     steps = {shares: _steps(problem, hardware, keys, shares) for shares in range(1, problem.group + 1)}
@@ -137,9 +140,9 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
     assert gradients is not None
     stats, zeroed, shares = scratch
     sum_rows = _tiles(problem) * BACKWARD_TOKENS
-    *parts, spare = zeroed.tensor_split([sum_rows * end for end in accumulate(key_part_widths(problem))])
-    d_q = [part.view(sum_rows, -1) for part in parts]
-    counters = spare.view(torch.int32) if problem.deterministic else None
+    edges = list(accumulate(key_part_widths(problem), initial=0))
+    d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
+    counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
     backward_preprocess.launch(problem, operands, stats, clear=zeroed)
     kernel.launch(problem, sweep, operands, stats, d_q, counters, shares)
     postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
@@ -150,6 +153,4 @@ def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Opera
     backward_sinks.launch(problem, operands, stats)
 
 
-BACKWARD = Pipeline(
-    "hopper.backward", RULES, configure, lay_out, lambda problem, sweep, scratch, lengths: None, _launch, PREFERENCES
-)
+BACKWARD = Impl("hopper.backward", _launch, FEATURES, RULES, PREFERENCES, configure, lay_out)

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from rapt.dispatch.impl import Pipeline, Rule, Tiles
+from rapt.dispatch.impl import Impl, Rule, Tiles
 from rapt.dispatch.rules import tma_kernel_rules
 from rapt.kernels.common.places import has_kv_offsets
 from rapt.kernels.common.tiling import Tiling, WorkLists, mean_keys, most_tiles
 from rapt.kernels.hopper.common.widths import key_width, value_slices
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.work_lists import persistent_order
+from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 
@@ -23,7 +24,7 @@ class ShortShape(NamedTuple):
     most_mean_keys: int  # of a sequence
     keys: int  # of a block
     buffers: Buffers
-    speed: float  # on an H200, over what `crossover` would expect from the scores alone
+    speed: float  # on an H200, over what `whole_k.heuristics` would expect from the scores alone
     packed: bool = False  # whether it is known to pay in a varlen call too
 
 
@@ -45,11 +46,19 @@ SHORT_SHAPES = {
 }
 _BIAS_BUFFERS = 2
 _BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
-# Each buffer of keys, values or bias needs one of the named barriers that `kernels/hopper/channel.py` sets aside.
+# Each buffer of keys, values or bias needs one of the named barriers that `gluon/pipeline.py` sets aside.
 _RING_BARRIERS = 7
 ROWS = 128
 
-
+FEATURES = (
+    Feature.BIAS,
+    Feature.DROPOUT,
+    Feature.INVARIANT,
+    Feature.PAGED,
+    Feature.SOFTCAP,
+    Feature.TREE,
+    Feature.WINDOW,
+)
 RULES = (
     *tma_kernel_rules(widest=512),
     Rule(
@@ -110,7 +119,7 @@ def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
     return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
 
 
-def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.Config:
+def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.FwdConfig:
     keys = keys_of_a_block(problem)
     if short := short_shape(problem, hardware):
         keys, buffers = short.keys, short.buffers
@@ -118,26 +127,28 @@ def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) ->
     workers = max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
     order = None if split_kv.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    return split_kv.Config(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
+    return split_kv.FwdConfig(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
 
 
-def configure(problem: Problem, hardware: Hardware) -> split_kv.Config:
+def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
-def _launch(problem: Problem, config: split_kv.Config, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
     from rapt.kernels.hopper.forward import kernel
 
     split_kv.launch(kernel.launch, _as_tiled(problem), config, lists, operands)
 
 
-FORWARD = Pipeline(
+FORWARD = Impl(
     "hopper.forward",
+    _launch,
+    FEATURES,
     RULES,
+    PREFERENCES,
     configure,
     lambda problem, *rest: split_kv.lay_out(_as_tiled(problem), *rest),
     lambda problem, *rest: split_kv.schedule(_as_tiled(problem), *rest),
-    _launch,
-    PREFERENCES,
+    lambda problem, config: split_kv.smaller_bytes(_as_tiled(problem), config),
     Tiles(_choices, configure_buffers),
 )

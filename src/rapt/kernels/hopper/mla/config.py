@@ -1,13 +1,15 @@
 """The `hopper` back end's pipeline for a paged latent cache."""
 
-from rapt.dispatch.impl import Pipeline, Rule
-from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, KEYS_ALIGNED, NO_ALIBI, NO_FP8, POSITIVE_SCALE, QUERIES_ALIGNED
+from rapt.dispatch.impl import Impl, Rule
+from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, KEYS_ALIGNED, POSITIVE_SCALE, QUERIES_ALIGNED
 from rapt.kernels.common.tiling import Tiling, WorkLists
 from rapt.kernels.hopper.mla.common.config import RELAY_DIMS, RELAY_KEYS, RELAY_ROWS
 from rapt.kernels.passes import split_kv
+from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 
+FEATURES = (Feature.PAGED, Feature.SOFTCAP, Feature.TREE, Feature.WINDOW)
 RULES = (
     *EVERY_HOPPER_KERNEL,
     Rule(
@@ -15,27 +17,24 @@ RULES = (
         "takes only a paged cache whose values are a view of its keys",
     ),
     RELAY_DIMS,
-    Rule(lambda problem, _: not problem.invariant, "does not take invariant=True"),
-    NO_FP8,
-    NO_ALIBI,
     POSITIVE_SCALE,
     KEYS_ALIGNED,
     QUERIES_ALIGNED,
 )
 
 
-def _configure(problem: Problem, hardware: Hardware) -> split_kv.Config:
+def _configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     # A worker with one program would take a token's two tiles in turn, and read its keys from memory twice.
     programs = 2 if problem.group > RELAY_ROWS else 1
     workers = max(hardware.processors // programs, 1)
     tiling = Tiling(programs * RELAY_ROWS, RELAY_KEYS, workers, overhead=2, chained=True)
-    return split_kv.Config(tiling, None, None)
+    return split_kv.FwdConfig(tiling, None, None)
 
 
-def _launch(problem: Problem, config: split_kv.Config, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
     from rapt.kernels.hopper.mla import kernel
 
     split_kv.launch(kernel.launch, problem, config, lists, operands)
 
 
-FORWARD = Pipeline("hopper.latent", RULES, _configure, split_kv.lay_out, split_kv.schedule, _launch)
+FORWARD = Impl("hopper.latent", _launch, FEATURES, RULES, (), _configure, split_kv.lay_out, split_kv.schedule)

@@ -1,11 +1,12 @@
 """The `hopper` back end's pipeline for sparse attention."""
 
-from rapt.dispatch.impl import Pipeline, Rule
+from rapt.dispatch.impl import Impl, Rule
 from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, POSITIVE_SCALE
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
 from rapt.kernels.common.tiling import Sweep
 from rapt.kernels.hopper.mla.common.config import RELAY_DIMS, RELAY_KEYS, RELAY_ROWS, RELAY_STAGES
 from rapt.kernels.passes import sparse_split
+from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 
@@ -28,4 +29,4 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(kernel.launch, problem, tiling, split, operands)
 
 
-FORWARD = Pipeline("hopper.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch)
+FORWARD = Impl("hopper.sparse", _launch, (Feature.SOFTCAP,), RULES, (), _configure, sparse_split.lay_out)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from rapt.dispatch.impl import Pipeline, Rule, Tiles
-from rapt.dispatch.rules import NO_BIAS, NOT_DECODE, tma_kernel_rules
+from rapt.dispatch.impl import Impl, Rule, Tiles
+from rapt.dispatch.rules import NOT_DECODE, tma_kernel_rules
 from rapt.kernels.common.places import has_q_offsets, place_count
 from rapt.kernels.common.tiling import WHOLE_K_ROWS, Tiling, most_tiles
 from rapt.kernels.hopper.common.widths import whole_width
@@ -11,6 +11,7 @@ from rapt.kernels.hopper.forward import config as hopper
 from rapt.kernels.hopper.whole_k import heuristics
 from rapt.kernels.hopper.whole_k.heuristics import SHORT_TILES
 from rapt.kernels.passes import split_kv
+from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 
@@ -36,7 +37,7 @@ class Tuning(NamedTuple):
     registers: int | None = None  # a thread's limit
 
 
-class Config(NamedTuple):
+class WholeKConfig(NamedTuple):
     tiling: Tiling
     tuning: Tuning
     general: Tiling  # `hopper.forward`'s, which may take a smaller call in the same workspace
@@ -67,7 +68,7 @@ def _crowded_shape(problem: Problem, tile: Tile) -> tuple[int, Tuning]:
     return keys, Tuning(lookahead, crowded=True, registers=_REGISTERS_OF_FOUR)
 
 
-def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
+def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> WholeKConfig:
     """Long blocks are quicker for one program. Short ones make room for others, whose work hides its start-up."""
     width, is_alone = whole_width(problem), most_tiles(problem, SHORT_TILES) <= hardware.processors
     if _is_crowded(problem, hardware):
@@ -75,10 +76,10 @@ def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> Config:
     else:
         keys, tuning = 128 if width == 64 or (width == 128 and is_alone) else 64, Tuning(tile.lookahead, crowded=False)
     tiling = Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True)
-    return Config(tiling, tuning, hopper.configure(problem, hardware).tiling)
+    return WholeKConfig(tiling, tuning, hopper.configure(problem, hardware).tiling)
 
 
-def _launch(problem: Problem, config: Config, scratch: None, operands: Operands) -> None:
+def _launch(problem: Problem, config: WholeKConfig, scratch: None, operands: Operands) -> None:
     from rapt.kernels.hopper.whole_k import kernel
 
     kernel.launch(problem, config.tiling, *config.tuning, operands)
@@ -88,10 +89,9 @@ def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:
     return max(whole_k_grid(problem)[1:]) <= _MOST_ON_AN_AXIS
 
 
+FEATURES = (Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW)
 RULES = (
     *tma_kernel_rules(widest=heuristics.WIDEST),
-    NO_BIAS,
-    Rule(lambda problem, _: not problem.page_size, "takes no paged cache"),
     Rule(_fits_a_grid, f"takes at most {_MOST_ON_AN_AXIS} batch entries, and as many tiles a head in each"),
 )
 PREFERENCES = (
@@ -100,13 +100,13 @@ PREFERENCES = (
     Rule(heuristics.splitting_never_pays, "cannot split keys, and these are so many that it pays"),
 )
 
-FORWARD = Pipeline(
+FORWARD = Impl(
     "hopper.whole_k",
-    RULES,
-    lambda problem, hardware: _configure_tile(problem, hardware, _TILES[0]),
-    lambda problem, config, workspace: split_kv.take_spare(problem, config.general, workspace),
-    lambda *_: None,
     _launch,
+    FEATURES,
+    RULES,
     PREFERENCES,
-    Tiles(lambda *_: _TILES, _configure_tile),
+    lambda problem, hardware: _configure_tile(problem, hardware, _TILES[0]),
+    smaller_bytes=lambda problem, config: split_kv.list_bytes_of_smaller_calls(problem, config.general),
+    tiles=Tiles(lambda *_: _TILES, _configure_tile),
 )

@@ -6,21 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.impl import Pipeline
+from rapt.dispatch.impl import Impl
 from rapt.kernels.common.tiling import Sweep, head_chunks
-from rapt.kernels.portable.architectures import architecture, register_limit
-from rapt.kernels.portable.forward.config import RULES
+from rapt.kernels.portable.architectures import RULES, architecture, register_limit
 from rapt.kernels.portable.sweeps import bias_blocks
 from rapt.problem.arithmetic import ceil_div
+from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
-from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.problem.spec import Operands, Problem
 from rapt.runtime.workspace import Workspace
 
+FEATURES = (
+    *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
+    Feature.DETERMINISTIC,
+)
 _SLICE_COLUMNS = 128
 _BIAS_PROGRAMS_PER_PROCESSOR = 2
 
 
-class Config(NamedTuple):
+class BwdConfig(NamedTuple):
     keys: Sweep
     queries: Sweep
     bias: Sweep
@@ -98,24 +102,20 @@ def _bias_parts(problem: Problem, hardware: Hardware, sweep: Sweep) -> int:
     return parts if parts > 1 else 0
 
 
-def configure(problem: Problem, hardware: Hardware) -> Config:
+def configure(problem: Problem, hardware: Hardware) -> BwdConfig:
     bias = _stepped(problem, hardware, 1)  # it holds no rows, since its queries and its keys both change
     keys, queries = _sweep(problem, hardware, holds_keys=True), _sweep(problem, hardware, holds_keys=False)
-    return Config(keys, queries, bias, _bias_parts(problem, hardware, bias))
+    return BwdConfig(keys, queries, bias, _bias_parts(problem, hardware, bias))
 
 
-def lay_out(problem: Problem, config: Config, workspace: Workspace) -> Scratch:
+def lay_out(problem: Problem, config: BwdConfig, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2 + problem.has_bias, problem.heads, problem.tokens), torch.float32)
     if problem.bias_grad_shape is None:
         return Scratch(stats, None)
     return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
 
 
-def _schedule(problem: Problem, config: Config, scratch: Scratch, lengths: Lengths) -> None:
-    """Programs find their tiles from the offsets, so there is nothing to plan."""
-
-
-def _launch(problem: Problem, config: Config, scratch: Scratch, operands: Operands) -> None:
+def _launch(problem: Problem, config: BwdConfig, scratch: Scratch, operands: Operands) -> None:
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
     from rapt.kernels.portable.backward import bias, keys, queries, remainders
 
@@ -129,4 +129,4 @@ def _launch(problem: Problem, config: Config, scratch: Scratch, operands: Operan
     backward_padding.launch(problem, operands)
 
 
-BACKWARD = Pipeline("portable.backward", RULES, configure, lay_out, _schedule, _launch)
+BACKWARD = Impl("portable.backward", _launch, FEATURES, RULES, (), configure, lay_out)

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import torch
 
-from rapt.dispatch.impl import Pipeline, Rule, Tiles
-from rapt.dispatch.rules import HAS_TRITON, is_decode
+from rapt.dispatch.impl import Impl, Rule, Tiles
+from rapt.dispatch.rules import is_decode
 from rapt.kernels.common.tiling import Tiling, WorkLists, head_chunks
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.work_lists import queued_order
 from rapt.kernels.portable.architectures import (
+    RULES,
     Footprint,
     architecture,
     converts_fp8,
-    has_compiler,
     obeys,
     register_limit,
 )
 from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.spec import Operands, Problem
 
@@ -33,15 +34,9 @@ class Tuning(NamedTuple):
     registers: int | None  # a thread's limit, so that all workers are resident; NVIDIA only
 
 
-HAS_COMPILER = Rule(lambda _, hardware: has_compiler(hardware), "needs a newer Triton to compile for {hardware.arch}")
-
-RULES = (
-    Rule(
-        lambda _, hardware: hardware.capability >= 80 or hardware.is_amd or hardware.arch == "interpreter",
-        "needs an NVIDIA GPU from Ampere on, an AMD GPU, or TRITON_INTERPRET=1, not {hardware.arch}",
-    ),
-    HAS_TRITON,
-    HAS_COMPILER,
+FEATURES = (
+    *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
+    *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.TREE),
 )
 
 _SHORTEST = 16  # no matrix product has fewer rows or keys
@@ -167,7 +162,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Tile]:
     return tiles_around(problem, hardware, default, heights)
 
 
-def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv.Config:
+def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv.FwdConfig:
     fits_twice = 2 * footprint(problem, hardware, tile).shared_bytes <= hardware.shared_bytes
     resident = 2 if hardware.is_gpu and tile.warps == 4 and fits_twice else 1
     tiling = Tiling(
@@ -181,14 +176,16 @@ def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv
     # Triton shares its stages between the load of a page number and the loads that depend on it.
     stages = 1 + tile.lookahead * (2 if problem.page_size and hardware.is_nvidia else 1)
     order = None if split_kv.needs_plan(problem, tiling) else queued_order(problem, tiling, hardware.l2_bytes)
-    return split_kv.Config(tiling, Tuning(tile.warps, stages, converts_fp8(hardware), register_limit(hardware)), order)
+    return split_kv.FwdConfig(
+        tiling, Tuning(tile.warps, stages, converts_fp8(hardware), register_limit(hardware)), order
+    )
 
 
-def configure(problem: Problem, hardware: Hardware) -> split_kv.Config:
+def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_tile(problem, hardware, _default_tile(problem, hardware))
 
 
-def _launch(problem: Problem, config: split_kv.Config, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
     from rapt.kernels.portable.forward import kernel
 
     split_kv.launch(kernel.launch, problem, config, lists, operands)
@@ -199,12 +196,15 @@ _HAS_ROOM = Rule(
     "needs more shared memory than {hardware.arch} has for head dims {problem.dim} and {problem.v_dim} in "
     "{problem.dtype}",
 )
-FORWARD = Pipeline(
+FORWARD = Impl(
     "portable.forward",
+    _launch,
+    FEATURES,
     (*RULES, _HAS_ROOM),
+    (),
     configure,
     split_kv.lay_out,
     split_kv.schedule,
-    _launch,
-    tiles=Tiles(_choices, configure_tile),
+    split_kv.smaller_bytes,
+    Tiles(_choices, configure_tile),
 )

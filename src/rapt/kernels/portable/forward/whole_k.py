@@ -5,12 +5,13 @@ allows, and all of the next block is in flight while this one is multiplied.
 """
 
 from rapt.dispatch.impl import Rule, Tiles
-from rapt.dispatch.rules import HALF_PRECISION, KEYS_ALIGNED, NO_FP8, NOT_DECODE
+from rapt.dispatch.rules import HALF_PRECISION, KEYS_ALIGNED, NOT_DECODE
 from rapt.kernels.common.tiling import WHOLE_K_ROWS as ROWS
 from rapt.kernels.common.tiling import Tiling, most_tiles
 from rapt.kernels.passes import split_kv
 from rapt.kernels.portable.architectures import architecture
 from rapt.kernels.portable.forward import config as portable
+from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Problem
 
@@ -44,11 +45,9 @@ def _splitting_does_not_fill(problem: Problem, hardware: Hardware) -> bool:
 RULES = (
     *portable.RULES,
     HALF_PRECISION,
-    NO_FP8,
     Rule(
         _takes_dims, "takes head dims 64, 128 and 256, equal for keys and values, not {problem.dim} and {problem.v_dim}"
     ),
-    Rule(lambda problem, _: not problem.invariant, "does not take invariant=True"),
     KEYS_ALIGNED,
 )
 
@@ -65,6 +64,7 @@ PREFERENCES = (
 
 FORWARD = portable.FORWARD._replace(
     name="portable.whole_k",
+    features=set(portable.FEATURES) - {Feature.FP8_CACHE, Feature.INVARIANT},
     rules=RULES,
     preferences=PREFERENCES,
     configure=lambda problem, hardware: portable.configure_tile(problem, hardware, _default_tile(problem, hardware)),

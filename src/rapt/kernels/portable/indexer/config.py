@@ -1,24 +1,16 @@
-"""The pipelines of the indexer's scores."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The tiles of the indexer's scores."""
 
 from torch import Tensor
 
+from rapt.dispatch.impl import Impl
+from rapt.kernels.portable.architectures import COMPILES
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.indexer import Indexing, ScoresConfig
-from rapt.reference.indexer import indexer_scores as torch_scores
-from rapt.reference.indexer import token_lengths
 
 _SHORTEST = 16  # no matrix product has a shorter side
 _SPAN = 256
-
-
-class ScoresPipeline(NamedTuple):
-    name: str
-    launch: Callable[[Indexing, Hardware, Tensor, Tensor | None], None]  # writes scores and, if asked, lengths
 
 
 def configure(call: Indexing, hardware: Hardware) -> ScoresConfig:
@@ -52,16 +44,11 @@ def configure(call: Indexing, hardware: Hardware) -> ScoresConfig:
     return ScoresConfig(heads, dim, tokens, keys, _SPAN, workers, 4, stages)
 
 
-def _portable_scores(call: Indexing, hardware: Hardware, out: Tensor, lengths: Tensor | None) -> None:
+def _launch(call: Indexing, config: ScoresConfig, scratch: None, results: tuple[Tensor, Tensor | None]) -> None:
+    """Writes the scores and, if asked, each token's length."""
     from rapt.kernels.portable.indexer.kernel import indexer_scores
 
-    indexer_scores(call, configure(call, hardware), out, lengths)
+    indexer_scores(call, config, *results)
 
 
-def _torch_scores(call: Indexing, hardware: Hardware, out: Tensor, lengths: Tensor | None) -> None:
-    torch_scores(call, out)
-    if lengths is not None:
-        lengths.copy_(token_lengths(call))
-
-
-SCORES = (ScoresPipeline("portable.indexer", _portable_scores), ScoresPipeline("torch.indexer", _torch_scores))
+SCORES = Impl("portable.indexer", _launch, rules=COMPILES, configure=configure)

@@ -2,13 +2,13 @@
 
 import torch
 
-from rapt.dispatch.impl import Pipeline
+from rapt.dispatch.impl import Impl
 from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults
 from rapt.kernels.common.tiling import Sweep, head_chunks
 from rapt.kernels.passes import sparse_split
-from rapt.kernels.portable.architectures import BLACKWELL, architecture, register_limit
-from rapt.kernels.portable.forward.config import RULES
+from rapt.kernels.portable.architectures import BLACKWELL, RULES, architecture, register_limit
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
+from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.workspace import Workspace
@@ -78,12 +78,12 @@ def _launch_backward(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, 
     backward.launch(problem, sweep, scratch, operands)
 
 
-FORWARD = Pipeline("portable.sparse", RULES, _configure, sparse_split.lay_out, sparse_split.no_schedule, _launch)
-BACKWARD = Pipeline(
+FORWARD = Impl("portable.sparse", _launch, (Feature.SOFTCAP,), RULES, (), _configure, sparse_split.lay_out)
+BACKWARD = Impl(
     "portable.sparse_backward",
-    RULES,
-    lambda problem, hardware: _sweep(problem, hardware, backward=True),
-    _lay_out_sums,
-    sparse_split.no_schedule,
     _launch_backward,
+    (Feature.DETERMINISTIC, Feature.SOFTCAP),
+    RULES,
+    configure=lambda problem, hardware: _sweep(problem, hardware, backward=True),
+    lay_out=_lay_out_sums,
 )

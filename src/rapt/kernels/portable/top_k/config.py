@@ -1,26 +1,18 @@
-"""The pipelines of top-k."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The tiles and the scratch of top-k."""
 
 import torch
 from torch import Tensor
 
+from rapt.dispatch.impl import Impl
+from rapt.kernels.portable.architectures import COMPILES
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.problem.indexer import TopK, TopKConfig, TopKScratch
-from rapt.reference.top_k import top_k as torch_top_k
 from rapt.runtime.workspace import Workspace
 
 # Triton vectorises only rows whose size and stride are multiples of this.
 ROW_MULTIPLE = 16
-
-
-class TopKPipeline(NamedTuple):
-    name: str
-    lay_out: Callable[[TopK, Hardware, Workspace], Any]
-    launch: Callable[[TopK, Hardware, Any, Tensor], None]  # the call, the machine, its scratch, the result
 
 
 def configure(call: TopK, hardware: Hardware) -> TopKConfig:
@@ -35,8 +27,8 @@ def configure(call: TopK, hardware: Hardware) -> TopKConfig:
     return TopKConfig(tile, 4 * threads, group, warps, threads, readers, read_block, read_warps=4)
 
 
-def _lay_out(call: TopK, hardware: Hardware, workspace: Workspace) -> TopKScratch:
-    tile, _, group, *_ = configure(call, hardware)
+def _lay_out(call: TopK, config: TopKConfig, workspace: Workspace) -> TopKScratch:
+    tile, _, group, *_ = config
     rows, columns = call.scores.shape
     levels = 0
     while ceil_div(columns, group**levels) > max(tile, call.k):
@@ -50,13 +42,10 @@ def _lay_out(call: TopK, hardware: Hardware, workspace: Workspace) -> TopKScratc
     )
 
 
-def _portable_top_k(call: TopK, hardware: Hardware, scratch: TopKScratch, out: Tensor) -> None:
+def _launch(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> None:
     from rapt.kernels.portable.top_k.kernel import top_k
 
-    top_k(call, configure(call, hardware), scratch, out)
+    top_k(call, config, scratch, out)
 
 
-TOP_K = (
-    TopKPipeline("portable.top_k", _lay_out, _portable_top_k),
-    TopKPipeline("torch.top_k", lambda *_: None, lambda call, _, __, out: torch_top_k(call, out)),
-)
+TOP_K = Impl("portable.top_k", _launch, rules=COMPILES, configure=configure, lay_out=_lay_out)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from rapt.dispatch.example_inputs import run
-from rapt.dispatch.families import EVERYTHING, FAMILIES, PLAIN, Family
-from rapt.dispatch.impl import Pipeline
-from rapt.dispatch.selection import configured
+from rapt.dispatch.impl import Impl
 from rapt.problem.hardware import Hardware
+from rapt.tuning.families import EVERYTHING, FAMILIES, PLAIN, Family
 
 
 class Point(NamedTuple):
@@ -25,7 +24,7 @@ class Point(NamedTuple):
 class Variant(NamedTuple):
     hardware: Hardware
     family: Family
-    pipeline: Pipeline
+    impl: Impl
     point: Point
     problem: Any
     tile: Any = None  # None for the default
@@ -33,22 +32,17 @@ class Variant(NamedTuple):
     @property
     def name(self) -> str:
         tile = ["x".join(map(str, self.tile))] if self.tile else []
-        return " ".join((self.hardware.arch, self.pipeline.name, *self.point, *tile))
+        return " ".join((self.hardware.arch, self.impl.name, *self.point, *tile))
 
     def launch(self, device: torch.device) -> Any:
         """Returns the operands."""
-        pipeline, problem, hardware = self.pipeline, self.problem, self.hardware
-        if pipeline.tiles and self.tile:
-            config = pipeline.tiles.configure(problem, hardware, self.tile)
-        else:
-            config = pipeline.configure(problem, hardware)
-        operands = self.family.make_operands(problem, device)
-        run(configured(pipeline, problem, config, {}), operands)
+        operands = self.family.make_operands(self.problem, device)
+        run(self.impl.select(self.problem, self.hardware, self.tile), operands)
         return operands
 
 
-def all_pipelines() -> list[Pipeline]:
-    return [pipeline for family in FAMILIES for pipeline in family.pipelines]
+def all_impls() -> list[Impl]:
+    return [impl for family in FAMILIES for impl in family.impls]
 
 
 def _problems(family: Family) -> Iterator[tuple[Point, Any]]:
@@ -63,13 +57,11 @@ def variants(machines: Iterable[Hardware], name: str | None = None, every_tile: 
     """Of all pipelines, or of the one with this name."""
     machines = list(machines)
     for family in FAMILIES:
-        pipelines = [pipeline for pipeline in family.pipelines if name in (None, pipeline.name)]
-        for hardware, pipeline, (point, problem) in product(
-            machines, pipelines, _problems(family) if pipelines else ()
-        ):
-            if all(rule.holds(problem, hardware) for rule in pipeline.rules):
-                others = pipeline.tiles.choices(problem, hardware)[1:] if every_tile and pipeline.tiles else []
-                yield from (Variant(hardware, family, pipeline, point, problem, tile) for tile in (None, *others))
+        pipelines = [impl for impl in family.impls if name in (None, impl.name)]
+        for hardware, impl, (point, problem) in product(machines, pipelines, _problems(family) if pipelines else ()):
+            if impl.takes(problem, hardware):
+                others = impl.tiles.choices(problem, hardware)[1:] if every_tile and impl.tiles else []
+                yield from (Variant(hardware, family, impl, point, problem, tile) for tile in (None, *others))
 
 
 SUPPORT_HEADER = ("pipeline", "runs on", "dtypes", "head dims", "calls", "features")
@@ -80,12 +72,12 @@ def support_rows(machines: Iterable[Hardware]) -> list[tuple[str, ...]]:
     machines, rows = list(machines), []
     for family in FAMILIES:
         asked = [point for point, _ in _problems(family)]
-        for pipeline in family.pipelines:
+        for impl in family.impls:
             alike: dict[tuple[str, ...], list[str]] = {}
             for hardware in machines:
-                if taken := [variant.point for variant in variants([hardware], pipeline.name)]:
+                if taken := [variant.point for variant in variants([hardware], impl.name)]:
                     alike.setdefault(_summary(taken, asked), []).append(hardware.arch)
-            rows += [(pipeline.name, ", ".join(names), *summary) for summary, names in alike.items()]
+            rows += [(impl.name, ", ".join(names), *summary) for summary, names in alike.items()]
     return rows
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
-PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_CLUSTER_DIMENSION, _CLUSTER_POLICY, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 5, 6
+_SPREAD = 1
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -25,13 +26,22 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
+def launch_config(threads: int, shared_bytes: int, pdl: bool, cluster: int) -> LaunchConfig:
+    """Without a grid or a stream."""
+    given: list[tuple[int, tuple[int, ...]]] = [(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))] if pdl else []
+    if cluster > 1:
+        given += [(_CLUSTER_DIMENSION, (cluster, 1, 1)), (_CLUSTER_POLICY, (_SPREAD,))]
+    attributes = (LaunchAttribute * len(given))(*(LaunchAttribute(name, 0, value) for name, value in given))
+    return LaunchConfig((0, 0, 0), (threads, 1, 1), shared_bytes, None, attributes, len(given))
+
+
 @cache
 def driver() -> ctypes.CDLL:
     """Its functions have no `argtypes`, which are slow. So a bare int has 32 bits, and a pointer must be wrapped."""
     return ctypes.CDLL("libcuda.so.1")
 
 
-def current_context() -> int | None:
+def _current_context() -> int | None:
     context = c_void_p()
     driver().cuCtxGetCurrent(byref(context))
     return context.value
@@ -39,7 +49,7 @@ def current_context() -> int | None:
 
 def ensure_context(index: int) -> None:
     """Gives a thread that has no context its device's primary one, as CUDA's runtime would at its first launch."""
-    if current_context() is None:
+    if _current_context() is None:
         device, context = c_int(), c_void_p()
         driver().cuDeviceGet(byref(device), index)
         if not driver().cuDevicePrimaryCtxRetain(byref(context), device):
@@ -62,10 +72,11 @@ def parameter_sizes(function: int, count: int) -> list[int] | None:
     return sizes or None
 
 
-def recover(error: int, context: int | None, function: Any, arguments: tuple[Any, ...]) -> None:
-    """Repeats a failed call in `context` if this thread has none yet, and otherwise raises."""
-    if current_context() is None:
-        error = driver().cuCtxSetCurrent(c_void_p(context)) or function(*arguments)
+def recover(error: int, index: int, function: Any, arguments: tuple[Any, ...]) -> None:
+    """Repeats a failed call if this thread had no context yet, and otherwise raises."""
+    if _current_context() is None:
+        ensure_context(index)
+        error = function(*arguments)
     if error:
         text = c_char_p()
         driver().cuGetErrorString(error, byref(text))

@@ -10,29 +10,29 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rapt.dispatch import catalog, sparse
 from rapt.dispatch.example_inputs import make_operands, make_sparse_operands
-from rapt.dispatch.impl import Pipeline
+from rapt.dispatch.impl import Impl
 from rapt.dispatch.tables import DTYPES
+from rapt.ops import registries
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Addressing, Problem, Window
 
 Fields = Mapping[str, Any]
 
 
-class Feature(NamedTuple):
+class Sample(NamedTuple):
     name: str
     calls: Sequence[str]  # those that have it
     fields: Fields
 
 
 class Family(NamedTuple):
-    pipelines: Sequence[Pipeline]
+    impls: Sequence[Impl]
     base: Any  # a problem
     dtypes: Mapping[str, Fields]
     dims: Sequence[tuple[int, int]]  # of keys and of values
     calls: Mapping[str, Fields]
-    features: Sequence[Feature]
+    features: Sequence[Sample]
     make_operands: Callable[[Any, torch.device], Any]
 
 
@@ -53,46 +53,46 @@ _LATENT: Fields = {"v_in_k": True, "heads": 128, "kv_heads": 1, "page_size": 64}
 _LEARNED = {"has_bias": True, "bias_grad_shape": (2, 8, 512, 512)}
 
 _SHARED_FEATURES = (
-    Feature(PLAIN, _ALL, {}),
-    Feature("window+softcap", _ALL, _CAPPED),
-    Feature("odd-group", _ALL, {"heads": 14}),
-    Feature("dropout", (*_UNPAGED,), {"dropout_p": 0.1}),
-    Feature("alibi", _ALL, {"has_alibi": True}),
-    Feature("mask", _BATCHES, {"has_mask": True}),
+    Sample(PLAIN, _ALL, {}),
+    Sample("window+softcap", _ALL, _CAPPED),
+    Sample("odd-group", _ALL, {"heads": 14}),
+    Sample("dropout", (*_UNPAGED,), {"dropout_p": 0.1}),
+    Sample("alibi", _ALL, {"has_alibi": True}),
+    Sample("mask", _BATCHES, {"has_mask": True}),
 )
 COMMON_CALL = Problem(
     Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2, 128, 128, 512, 512, 0.1, Window(None, 0)
 )
 COMMON_LATENT_CALL = COMMON_CALL._replace(dim=576, v_dim=512, **{**_PAGED["decode"], **_LATENT})
 _ATTENTION = Family(
-    catalog.PIPELINES,
+    registries.FORWARD.impls,
     COMMON_CALL,
     {name: {"dtype": dtype, "kv_dtype": dtype} for name, dtype in DTYPES.items()},
     ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)),
     _UNPAGED | _PAGED,
     (
         *_SHARED_FEATURES,
-        Feature("bias", _BATCHES, {"has_bias": True}),
-        Feature("tree", ("prefill",), {"tree_width": 64}),
-        Feature("invariant", (*_PAGED,), {"invariant": True}),
-        Feature("latent", (*_PAGED,), _LATENT),
-        Feature("fp8-cache", (*_PAGED,), _FP8),
-        Feature("pages-of-1", (*_PAGED,), {"page_size": 1}),
-        Feature("pages-of-48", (*_PAGED,), {"page_size": 48, "softcap": 50.0}),
-        Feature("pages-of-256", (*_PAGED,), {"page_size": 256, "heads": 14}),
-        Feature(EVERYTHING, _BATCHES, _EVERY_SCORE),
-        Feature(EVERYTHING, (*_PAGED,), _FP8 | _CAPPED | {"has_alibi": True, "page_size": 1}),
+        Sample("bias", _BATCHES, {"has_bias": True}),
+        Sample("tree", ("prefill",), {"tree_width": 64}),
+        Sample("invariant", (*_PAGED,), {"invariant": True}),
+        Sample("latent", (*_PAGED,), _LATENT),
+        Sample("fp8-cache", (*_PAGED,), _FP8),
+        Sample("pages-of-1", (*_PAGED,), {"page_size": 1}),
+        Sample("pages-of-48", (*_PAGED,), {"page_size": 48, "softcap": 50.0}),
+        Sample("pages-of-256", (*_PAGED,), {"page_size": 256, "heads": 14}),
+        Sample(EVERYTHING, _BATCHES, _EVERY_SCORE),
+        Sample(EVERYTHING, (*_PAGED,), _FP8 | _CAPPED | {"has_alibi": True, "page_size": 1}),
     ),
     make_operands,
 )
 _ATTENTION_BACKWARD = _ATTENTION._replace(
-    pipelines=catalog.BACKWARD_PIPELINES,
+    impls=registries.BACKWARD.impls,
     calls=_UNPAGED,
     features=(
         *_SHARED_FEATURES,
-        Feature("bias", _BATCHES, _LEARNED),
-        Feature("deterministic", _ALL, {"deterministic": True}),
-        Feature(EVERYTHING, _BATCHES, _EVERY_SCORE | _LEARNED),
+        Sample("bias", _BATCHES, _LEARNED),
+        Sample("deterministic", _ALL, {"deterministic": True}),
+        Sample(EVERYTHING, _BATCHES, _EVERY_SCORE | _LEARNED),
     ),
     make_operands=partial(make_operands, backward=True),
 )
@@ -100,17 +100,17 @@ _ATTENTION_BACKWARD = _ATTENTION._replace(
 _LISTS = {"lists": {}, "ragged-lists": {"ragged": True}}
 COMMON_SPARSE_CALL = SparseProblem(torch.bfloat16, 8, 64, 512, 512, rows=4096, longest=640, ragged=False, scale=0.1)
 _SPARSE = Family(
-    sparse.PIPELINES,
+    registries.SPARSE.impls,
     COMMON_SPARSE_CALL,
     {name: {"dtype": dtype} for name, dtype in DTYPES.items()},
     ((128, 128), (512, 512), (576, 512)),
     _LISTS,
-    (Feature(PLAIN, (*_LISTS,), {}), Feature("softcap", (*_LISTS,), {"softcap": 30.0})),
+    (Sample(PLAIN, (*_LISTS,), {}), Sample("softcap", (*_LISTS,), {"softcap": 30.0})),
     make_sparse_operands,
 )
 _SPARSE_BACKWARD = _SPARSE._replace(
-    pipelines=sparse.BACKWARD_PIPELINES,
-    features=(*_SPARSE.features, Feature("deterministic", (*_LISTS,), {"deterministic": True})),
+    impls=registries.SPARSE_BACKWARD.impls,
+    features=(*_SPARSE.features, Sample("deterministic", (*_LISTS,), {"deterministic": True})),
     make_operands=partial(make_sparse_operands, backward=True),
 )
 

@@ -1,0 +1,143 @@
+"""An operation is declared once. Its operator, fake, autograd, replay and explanation follow from that.
+
+A call takes one of three routes, because PyTorch's dispatcher is slow: straight to the runner, through an
+`autograd.Function`, or, where a tracer or a transform must see it, through an operator.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad, _is_any_autocast_enabled
+
+from rapt.dispatch.registry import Registry
+from rapt.ops.differentiation import Gradient, refused
+from rapt.ops.library import define
+from rapt.ops.runner import Call, Results, Runner
+from rapt.ops.schema import Schema
+from rapt.problem.memory import holds_its_values
+from rapt.problem.options import Options, check_options
+from rapt.problem.tensors import records_gradient, refuse_gradients
+from rapt.problem.tracing import fx_node, is_plain_eager, is_traced, without_guards
+from rapt.runtime.replay.replays import Arguments, Keywords
+
+LENT = ("out", "workspace")
+_OPERATIONS: dict[str, "Operation"] = {}
+
+
+class Operation(Runner):
+    """
+    Args:
+        results: How many tensors it returns.
+        options: Those of `Options` that it takes.
+        written: The arguments that it writes to. It then refuses any that requires grad.
+        cast: Applies autocast to the arguments.
+        prepare: Adds to the arguments what is made before any route is taken, and not for `explain`.
+        gradient: Its operator's. By default, a backward pass that reaches it raises.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Any,
+        describe: Callable[[Any, Options], Call],
+        registry: Registry,
+        allocate: Callable[[Any, Options], Results] = lambda arguments, options: (),
+        *,
+        results: int = 2,
+        options: Sequence[str] = Options._fields,
+        written: Sequence[str] = (),
+        cast: Callable[[Any], Any] | None = None,
+        prepare: Callable[[Any, Options], Any] = lambda arguments, options: arguments,
+        gradient: Gradient | None = None,
+    ) -> None:
+        super().__init__(arguments, describe, registry, allocate)
+        self.name, self.cast, self._options, self._written = name, cast, frozenset(options), tuple(written)
+        gradient = gradient or refused(f"a backward pass reached {name}, which has no gradient")
+        self._prepare, self._has_gradient = prepare, not gradient.is_refusal
+        self.schema = Schema(arguments, [option for option in options if option not in LENT], written)
+        self.operator = self._define(name, self.schema, results, written, gradient)
+        # Autograd needs an operator that writes to none of its arguments, so lent memory goes to a twin.
+        if "out" in options:
+            reason = f"a backward pass reached {name}, which has no gradient when it is given a workspace"
+            self._lending = Schema(arguments, options, LENT)
+            lent = refused(reason) if self._has_gradient else gradient
+            self._into = self._define(f"{name}_into", self._lending, results, LENT, lent)
+        _OPERATIONS[name] = self
+
+    def __call__(self, arguments: Arguments, options: Any) -> Results:
+        """`arguments` are the record's fields: a replay has no time to name them."""
+        if is_plain_eager() and not (is_grad_enabled() and _any_requires_grad(*arguments, **options)):
+            if (results := self.replays.replay(arguments, options)) is not None:
+                return results
+        for name in options:
+            if name not in self._options:
+                raise TypeError(f"{self.name} got an unexpected keyword argument {name!r}")
+        lead = arguments[0][0] if isinstance(arguments[0], list) and arguments[0] else arguments[0]
+        # The dispatcher unwraps tensor subclasses, and gives lazy tensors their values.
+        traced = is_traced(lead) or any(isinstance(x, Tensor) and not holds_its_values(x) for x in arguments[:3])
+        if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
+            return node[0]
+        named, given = self.autocast(self.arguments(*arguments)), Options(**options)
+        recorded = self.records_gradient(named, given)
+        return self._route(self._prepare(named, given), options, given, traced, recorded)
+
+    def autocast(self, arguments: Any) -> Any:
+        return self.cast(arguments) if self.cast is not None and _is_any_autocast_enabled() else arguments
+
+    def records_gradient(self, arguments: Any, options: Options) -> bool:
+        if not is_grad_enabled():
+            return False
+        if self._written:
+            refuse_gradients(arguments._asdict())
+        inputs = [leaf for value in arguments for leaf in (value if isinstance(value, list) else [value])]
+        inputs += [options.bias, options.alibi_slopes, options.sinks]
+        recorded = records_gradient(inputs, options.out, options.workspace if self._has_gradient else None)
+        refuse_gradients({"out": options.out})
+        return recorded
+
+    def _route(self, arguments: Any, options: Keywords, given: Options, traced: bool, recorded: bool) -> Results:
+        if not (traced or recorded):
+            return self.run(arguments, options)
+        check_options(given)
+        if given.out is None and given.workspace is None:
+            return self.operator(*self.schema.lower(arguments, given))
+        made, *others = self._into(*self._lending.lower(arguments, given))
+        return made if given.out is None else given.out, *others
+
+    def _define(self, name: str, schema: Schema, results: int, written: Sequence[str], gradient: Gradient) -> Any:
+        def fake(arguments: Any, keywords: Keywords) -> Results:
+            lead, options = arguments[0], Options(**keywords)
+            with without_guards(lead[0] if isinstance(lead, list) else lead):
+                self.describe(arguments, options)
+            return self.allocate(arguments, options)
+
+        def as_kernel(function: Callable[[Any, Keywords], Results]) -> Callable[..., Any]:
+            def kernel(*flat: Any) -> Results | None:
+                arguments, options = schema.lift(flat)
+                return as_returned(function(arguments, options), options.get("out")) or None
+
+            return kernel
+
+        def cast(flat: Sequence[Any]) -> Sequence[Any]:
+            arguments, options = schema.lift(flat)
+            return schema.lower(self.autocast(arguments), Options(**options))
+
+        signature = f"({schema.parameters}) -> ({', '.join(['Tensor'] * results)})"
+        kernels = as_kernel(self.run), as_kernel(fake)
+        return define(name, signature, *kernels, *written, gradient=gradient, cast=self.cast and cast)
+
+
+def as_asked(results: Results, options: Mapping[str, Any]) -> Any:
+    """What a public attention call returns."""
+    return results if options.get("return_lse") else results[0]
+
+
+def as_returned(results: Results, callers_out: Tensor | None) -> Results:
+    """An operator can return neither None nor one of its arguments, so an empty tensor stands for each."""
+    return tuple([results[0].new_empty(0) if result is None or result is callers_out else result for result in results])
+
+
+def _call_by_name(name: str, arguments: Arguments, options: Keywords) -> Results:
+    """What `torch.fx.symbolic_trace` records."""
+    return _OPERATIONS[name](arguments, options)

@@ -1,0 +1,157 @@
+"""A plan's three steps, as functions of tensors and numbers alone, so that all plans of a form share their replays."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.dispatch.impl import Selection
+from rapt.ops import registries
+from rapt.ops.paged import PAGED, PagedInputs, paged_call
+from rapt.ops.runner import Call, Results, check_workspace, execute, output_and_lse, scratch_buffer
+from rapt.problem.audit import audit_attention
+from rapt.problem.cache import Scale
+from rapt.problem.call import VARLEN, AttentionCall, Storage, check_results, describe_storage
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.hardware import device_hardware
+from rapt.problem.options import Options
+from rapt.problem.paged import layer_inputs
+from rapt.problem.scalars import check_flag, wrong_type
+from rapt.problem.spec import Lengths, Problem
+from rapt.runtime.replay.replays import Arguments, Keywords, Replays
+
+
+class Layer(NamedTuple):
+    """The arguments of `PagedPlan.run`."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    sinks: Tensor | None
+    k_scale: Scale | None
+    v_scale: Scale | None
+    out: Tensor | None
+    return_lse: bool
+
+
+class Shared(NamedTuple):
+    """The tensors that a plan keeps. Its operators take them as arguments, so that a tracer sees what they touch."""
+
+    buffer: Tensor
+    page_table: Tensor
+    kv_lens: Tensor
+    q_offsets: Tensor | None
+    tree_mask: Tensor | None
+    alibi_slopes: Tensor | None
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(q_offsets=self.q_offsets, kv_lens=self.kv_lens)
+
+
+class Planned(NamedTuple):
+    problem: Problem
+    impl: str
+    pages: int  # for messages: nothing in a plan depends on it
+    is_lent: bool  # the buffer is the caller's workspace
+
+    def selection(self, device: torch.device, **storage: Any) -> Selection:
+        impl = next(impl for impl in registries.FORWARD.impls if impl.name == self.impl)
+        return registries.FORWARD.configure(impl, self.problem._replace(**storage), device_hardware(device))
+
+
+def _bind(arguments: Arguments, keywords: Keywords) -> tuple[Tensor, Planned]:
+    """Takes `PagedInputs`. Schedules, and returns the buffer."""
+    inputs, options = PagedInputs(*arguments), Options(**keywords)
+    call = PAGED.describe(inputs, options)
+    selection = PAGED.registry.select_to_run(call.problem, call.lead.device, options.pipeline)
+    buffer = scratch_buffer(selection, call, options)
+    assert buffer is not None
+    _schedule(selection, call, buffer, Lengths(q_offsets=inputs.q_offsets, kv_lens=inputs.kv_lens))
+    planned = Planned(call.problem, selection.impl.name, inputs.k_cache.shape[0], options.workspace is not None)
+    return buffer if options.workspace is None else options.workspace, planned
+
+
+def _refresh(arguments: Arguments, _: Keywords) -> Results:
+    """Takes the buffer, the pages of the last cache seen, `Shared` and `Planned`."""
+    buffer, pages, shared, planned = arguments
+
+    def audit() -> None:
+        audit_attention(planned.problem, shared.lengths, shared.page_table, pages)
+
+    call = Call(planned.problem, {"buffer": buffer}, lambda: None, audit)
+    _schedule(planned.selection(buffer.device), call, buffer.view(-1), shared.lengths)
+    return ()
+
+
+def _schedule(selection: Selection, call: Call, buffer: Tensor, lengths: Lengths) -> None:
+    execute(selection, call, buffer, SimpleNamespace(lengths=lengths) if call.problem.q_rows else None, launch=False)
+
+
+def _run(arguments: Arguments, _: Keywords) -> Results:
+    """Takes the fields of `Layer`, whether to schedule first, `Shared` and `Planned`."""
+    *own, schedule, shared, planned = arguments
+    layer, problem, device = Layer(*own), planned.problem, shared.buffer.device
+    check_flag("return_lse", layer.return_lse)
+    _check_layer(layer, planned, device)
+    inputs = layer_inputs(*layer[:6])
+    slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
+    inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes)
+    out_shape = problem.q_rows, problem.heads, problem.v_dim
+    check_results(layer.out, out_shape, inputs, shared.lengths)
+    selection = _selection_for(describe_storage(*layer[:3], layer.out), planned, device)
+    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths))
+    options = Options(out=layer.out, return_lse=layer.return_lse)
+    buffer = (
+        check_workspace(shared.buffer, selection.workspace_bytes, call, options) if planned.is_lent else shared.buffer
+    )
+    results = output_and_lse(layer.q, problem.v_dim, options)
+    execute(selection, call, buffer, call.operands(*results), schedule)
+    return results
+
+
+def _check_layer(layer: Layer, planned: Planned, device: torch.device) -> None:
+    problem = planned.problem
+    pool = planned.pages, problem.page_size, problem.kv_heads
+    expected: list[tuple[Any, ...]] = [
+        ((problem.q_rows, problem.heads, problem.dim), problem.dtype, 0),
+        ((*pool, problem.dim), problem.kv_dtype, 1),
+        ((*pool, problem.v_dim), problem.kv_dtype, 1),
+    ]
+    for name, tensor, (shape, dtype, first_fixed_axis) in zip(layer._fields, layer, expected, strict=False):
+        if not isinstance(tensor, Tensor):
+            raise wrong_type(name, tensor, "a torch.Tensor")
+        if tensor.shape[first_fixed_axis:] != shape[first_fixed_axis:]:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but the plan was made for {list(shape)}")
+        if tensor.dtype != dtype:
+            raise ValueError(f"{name} has dtype {tensor.dtype}, but the plan was made for {dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on device {tensor.device}, but the plan was made for {device}")
+    if (pages := layer.k_cache.shape[0]) != layer.v_cache.shape[0]:
+        raise ValueError(f"k_cache has {pages} pages and v_cache has {layer.v_cache.shape[0]}; they must be equal")
+
+
+def _selection_for(storage: Storage, planned: Planned, device: torch.device) -> Selection:
+    """The planned implementation and config, told the truth about this layer's addresses and strides."""
+    selection, before = planned.selection(device), planned.problem
+    changes = {
+        "q_aligned": "q or out differs from the plan in 16-byte alignment",
+        "kv_aligned": "k_cache or v_cache differs from the plan in 16-byte alignment",
+        "v_in_k": f"v_cache is {'' if storage.v_in_k else 'not '}a view of k_cache, unlike the plan's",
+    }
+    differences = "; ".join(text for name, text in changes.items() if getattr(before, name) != getattr(storage, name))
+    if not differences:
+        return selection
+    problem, hardware = before._replace(**storage._asdict()), device_hardware(device)
+    for rule in selection.impl.broken_rules(problem, hardware):
+        raise UnsupportedError(
+            f"{differences}, and the plan's pipeline {planned.impl} cannot take that: "
+            f'{rule.explain(problem, hardware)}. Plan with these tensors, or with pipeline="portable"'
+        )
+    if (own := planned.selection(device, **storage._asdict())).config != selection.config:
+        raise UnsupportedError(f"{differences}, which needs other tiles. Plan with these tensors")
+    return own
+
+
+BIND, REFRESH, RUN = Replays(_bind), Replays(_refresh), Replays(_run)

@@ -1,0 +1,98 @@
+"""An operator's schema, and the conversions to and from its flat arguments, from annotations."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, get_type_hints
+
+import torch
+from torch import Tensor
+
+from rapt.problem.cache import Scale
+from rapt.problem.options import Options, WindowBounds, window_bounds
+from rapt.problem.scalars import check_flag, finite_number, integer_or_symbol, positive_number
+from rapt.problem.tensors import check_are_tensors
+
+
+class _Kind(NamedTuple):
+    parameters: str  # with places for the name, and for an alias set where a tensor may be written
+    lower: Callable[[str, Any], tuple[Any, ...]]  # refuses what the dispatcher would, but more clearly
+    lift: Callable[..., Any] = lambda value: value
+
+
+def _unchecked(name: str, value: Any) -> tuple[Any]:
+    return (value,)
+
+
+def _tensor(name: str, value: Any) -> tuple[Any]:
+    check_are_tensors({name: value}, {})
+    return (value,)
+
+
+def _tensors(name: str, values: Any) -> tuple[Any]:
+    check_are_tensors({f"{name}[{index}]": value for index, value in enumerate(values)}, {})
+    return (values,)
+
+
+def _flag(name: str, value: Any) -> tuple[Any]:
+    check_flag(name, value)
+    return (value,)
+
+
+def _scale(name: str, value: Any) -> tuple[Any, Any]:
+    return (value, None) if value is None or isinstance(value, Tensor) else (None, positive_number(name, value))
+
+
+def _optional(kind: _Kind) -> _Kind:
+    return _Kind(kind.parameters.replace(" ", "? "), lambda name, x: (None,) if x is None else kind.lower(name, x))
+
+
+_KINDS: dict[Any, _Kind] = {
+    Tensor: _Kind("Tensor{alias} {name}", _tensor),
+    bool: _Kind("bool {name}", _flag),
+    int: _Kind("SymInt {name}", lambda name, value: (integer_or_symbol(name, value, least=-(2**63)),)),
+    float: _Kind("float {name}", lambda name, value: (finite_number(name, value),)),
+    str: _Kind("str {name}", _unchecked),
+    torch.dtype: _Kind("ScalarType {name}", _unchecked),
+}
+_KINDS |= {annotation | None: _optional(kind) for annotation, kind in _KINDS.items()}
+_KINDS |= {
+    list[Tensor]: _Kind("Tensor[] {name}", _tensors),
+    tuple[bool, ...]: _Kind("bool[] {name}", _unchecked, tuple),
+    # A schema has no unions and no optional items, so each of these takes two places.
+    Scale | None: _Kind("Tensor? {name}s, float? {name}", _scale, lambda many, one: one if many is None else many),
+    WindowBounds | None: _Kind(
+        "SymInt? left, SymInt? right", lambda _, value: window_bounds(value), lambda *pair: pair
+    ),
+}
+
+
+def _record_kind(record: Any) -> _Kind:
+    own = Schema(record, ())
+    return _Kind(own.parameters, lambda _, value: own.lower(value, Options()), lambda *flat: own.lift(flat)[0])
+
+
+class Schema:
+    """Of a NamedTuple of arguments, followed by some of `Options`."""
+
+    def __init__(self, arguments: Any, options: Sequence[str], written: Collection[str] = ()) -> None:
+        self._arguments, self._options = arguments, tuple(options)
+        hints = get_type_hints(arguments) | {name: get_type_hints(Options)[name] for name in options}
+        self._kinds = tuple((name, _KINDS.get(hint) or _record_kind(hint)) for name, hint in hints.items())
+        aliases = {name: f"({letter}!)" for letter, name in zip("abcdefgh", written, strict=False)}
+        spelled = [kind.parameters.format(name=name, alias=aliases.get(name, "")) for name, kind in self._kinds]
+        self.parameters = ", ".join(spelled)
+        self.names = [parameter.split()[-1] for parameter in self.parameters.split(", ")]
+        self._lifts = [(kind.lift, own.count(",") + 1) for (_, kind), own in zip(self._kinds, spelled, strict=True)]
+
+    def lower(self, arguments: Sequence[Any], options: Options) -> tuple[Any, ...]:
+        values = (*arguments, *[getattr(options, name) for name in self._options])
+        flat: list[Any] = []
+        for (name, kind), value in zip(self._kinds, values, strict=True):
+            flat += kind.lower(name, value)
+        return tuple(flat)
+
+    def lift(self, flat: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        rest: Iterator[Any] = iter(flat)
+        values = [lift(*islice(rest, width)) for lift, width in self._lifts]
+        count = len(self._arguments._fields)
+        return self._arguments(*values[:count]), dict(zip(self._options, values[count:], strict=True))

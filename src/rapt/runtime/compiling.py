@@ -1,0 +1,85 @@
+"""Compiles a call's kernels side by side. Most of that work is native code or a child process, so threads will do."""
+
+import copy
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from rapt.runtime.launch import on_device
+from rapt.runtime.replay.symbols import concrete, map_leaves, pinned
+from rapt.runtime.replay.tensors import TracedTensor
+from rapt.runtime.replay.trace import Launch
+
+_MOST_THREADS = 8
+
+
+class Pointer:
+    """As much of a tensor as Triton looks at."""
+
+    def __init__(self, dtype: torch.dtype, address: int) -> None:
+        self.dtype, self.address = dtype, address
+
+    def data_ptr(self) -> int:
+        return self.address
+
+    def ptr_range(self) -> int:
+        """For AMD, where a tensor of over 2 GiB gets a kernel of its own, at its launch."""
+        return 0
+
+
+def is_descriptor(value: object) -> bool:
+    return hasattr(value, "block_shape")
+
+
+def for_triton(value: Any) -> Any:
+    """An argument's leaf, with the values of the traced run."""
+    if isinstance(value, TracedTensor):
+        return Pointer(value.dtype, concrete(value.data_ptr()))
+    if not is_descriptor(value):
+        return concrete(value)
+    own = copy.copy(value)
+    own.base, own.block_shape = for_triton(value.base), pinned(value.block_shape)
+    own.shape, own.strides = concrete((value.shape, value.strides))
+    return own
+
+
+def compile_together(launches: Sequence[Launch], device: torch.device) -> list[Any]:
+    """Triton's CompiledKernel for each launch."""
+    from triton.runtime import cache, driver
+
+    def compile_one(launch: Launch, arguments: list[Any], options: dict[str, Any]) -> Any:
+        with on_device(device):
+            binary = launch.kernel.run(*arguments, grid=(1,), warmup=True, **options)
+            if binary.module is None:
+                driver.active.launcher_cls(binary.src, binary.metadata)  # some releases build it in C, and cache it
+        return binary
+
+    tasks = [
+        partial(
+            compile_one,
+            launch,
+            map_leaves(for_triton, [*launch.arguments.values()]),
+            {name: pinned(value) for name, value in launch.options.items()},
+        )
+        for launch in launches
+    ]
+    # Triton hashes its own library and builds its driver's helper, while the kernels are hashed.
+    _side_by_side([cache.triton_key, lambda: driver.active, lambda: [launch.kernel.cache_key for launch in launches]])
+    return _side_by_side(tasks)
+
+
+def _side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    if len(tasks) > 1:
+        # Triton's front end changes the warning filters, and threads can restore them in the wrong order.
+        with warnings.catch_warnings(), ThreadPoolExecutor(_MOST_THREADS) as pool:
+            try:
+                futures = [pool.submit(task) for task in tasks]
+            except RuntimeError:  # no thread is to be had, as after the main one has ended
+                pass
+            else:
+                return [future.result() for future in futures]
+    return [task() for task in tasks]

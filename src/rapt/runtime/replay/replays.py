@@ -1,0 +1,172 @@
+"""Finds the program for a call, or traces one."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+
+from rapt.problem.hardware import Hardware, device_hardware
+from rapt.runtime.compiling import compile_together
+from rapt.runtime.launch import on_device
+from rapt.runtime.releases import triton_is_before
+from rapt.runtime.replay.program import DIRECT, Program, direct_program, launching_program
+from rapt.runtime.replay.signature import Reading, Signature, read
+from rapt.runtime.replay.symbols import NotYetTraceable, Untraceable
+from rapt.runtime.replay.trace import Trace
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_MOST_SIGNATURES, _MOST_FORMS, _MOST_PROGRAMS = 512, 256, 128
+# A full form traces few of its misses, or programs that take turns would push each other out at every call.
+_MISSES_AN_EVICTION = 16
+# `os.environ` takes a microsecond to find that a name is not set. The dict behind it does not.
+_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_RAPT_CHECK = getattr(os.environ, "encodekey", str)("RAPT_CHECK")
+_log = logging.getLogger("rapt")
+
+
+class _Form:
+    """Its programs, the last one used first. A number becomes a symbol once it has been seen to vary."""
+
+    def __init__(self, numbers: tuple[Any, ...]) -> None:
+        self.first, self.varying, self.misses = numbers, frozenset[int](), 0
+        self.programs: tuple[Program, ...] = ()
+        self.is_traced = True
+
+    def put_first(self, program: Program) -> None:
+        self.programs = (program, *(other for other in self.programs if other is not program))[:_MOST_PROGRAMS]
+
+
+class Replays:
+    """Runs `function(arguments, options)`, or does the same in less time.
+
+    The function must depend on nothing but `signature.read` reads. It gives a device work only through
+    `runtime.launch`, allocates only with `new_empty` and `empty_like`, and returns a tuple that holds no views.
+    """
+
+    def __init__(self, function: Callable[[Arguments, Keywords], Any]) -> None:
+        self._function = function
+        self.forms: dict[tuple[Any, ...], _Form] = {}
+        self.sized: dict[Signature, tuple[Any, ...]] = {}
+
+    def replay(self, arguments: Arguments, options: Keywords) -> Any:
+        """The results, if a call of this signature has been run. Otherwise None, with nothing done."""
+        if not self.sized or is_watched() or (reading := read(arguments, options)) is None:
+            return None
+        signature, tensors, addresses = reading
+        if (sized := self.sized.get(signature)) is not None:
+            if (results := sized[0](sized[1], sized[2], tensors, addresses)) is not None:
+                return results
+        form = self.forms.get(signature[0])
+        return None if form is None or (results := self._resize(form, reading)) is DIRECT else results
+
+    def run(self, arguments: Arguments, options: Keywords) -> Any:
+        if (results := self.replay(arguments, options)) is not None:
+            return results
+        if is_watched() or (reading := read(arguments, options)) is None:
+            return self._function(arguments, options)
+        (key, numbers), tensors, _ = reading
+        hardware = device_hardware(tensors[0].device)
+        if hardware.index is None or not hardware.has_triton:
+            return self._function(arguments, options)
+        form = self.forms.get(key) or _remember(self.forms, key, _Form(numbers), _MOST_FORMS)
+        results = self._resize(form, reading)
+        if results is None and form.is_traced:
+            form.misses += 1
+            if len(form.programs) < _MOST_PROGRAMS or form.misses % _MISSES_AN_EVICTION == 0:
+                results = self._trace(form, arguments, options, reading, hardware)
+        return self._function(arguments, options) if results is None or results is DIRECT else results
+
+    def _resize(self, form: _Form, reading: Reading) -> Any:
+        """Runs the first program whose guards hold."""
+        signature, tensors, addresses = reading
+        programs = form.programs
+        for program in programs:
+            if (sized := program.size(signature[1])) is not None:
+                if (results := sized[0](sized[1], sized[2], tensors, addresses)) is not None:
+                    if program is not programs[0]:
+                        form.put_first(program)
+                    if results is not DIRECT:
+                        _remember(self.sized, signature, sized, _MOST_SIGNATURES)
+                    return results
+        return None
+
+    def _trace(self, form: _Form, arguments: Arguments, options: Keywords, reading: Reading, hardware: Hardware) -> Any:
+        (_, numbers), tensors, _ = reading
+        changed = {place for place, (first, now) in enumerate(zip(form.first, numbers, strict=True)) if first != now}
+        if not changed <= form.varying:
+            form.varying, form.programs = form.varying | changed, ()
+        trace, device = Trace(form.varying), tensors[0].device
+        try:
+            trace.run(self._function, arguments, options)
+            with on_device(device):
+                kernels = compile_together(trace.launches, device)
+                if not _knows_the_launcher(hardware):
+                    form.is_traced = False
+                    return None
+                assert hardware.index is not None
+                program = launching_program(trace, kernels, device, hardware.index)
+        except NotYetTraceable:
+            return None
+        except Exception as error:
+            fault = error
+        else:
+            form.put_first(program)
+            return self._resize(form, reading)
+        # The caller's own faults are raised here, with real tensors in the traceback.
+        results = self._function(arguments, options)
+        _log.log(logging.DEBUG if isinstance(fault, Untraceable) else logging.INFO, "a call is not replayed: %r", fault)
+        form.put_first(direct_program(trace))
+        return results
+
+
+class BoundReplays:
+    """Those of `replays`, for calls that end in the same arguments, whose tensors keep their shapes and places."""
+
+    def __init__(self, replays: Replays, *kept: Any) -> None:
+        self._replays, self._kept = replays, kept
+        self._sized: dict[Signature, tuple[Any, ...]] = {}
+        self._tensors: tuple[Tensor, ...] = ()
+        self._addresses: tuple[int, ...] = ()
+
+    def replay(self, arguments: Arguments) -> Any:
+        if is_watched() or (reading := read(arguments, {})) is None:
+            return None
+        signature, tensors, addresses = reading
+        if (sized := self._sized.get(signature)) is not None:
+            return sized[0](sized[1], sized[2], tensors + self._tensors, addresses + self._addresses)
+        results = self._replays.replay(arguments + self._kept, {})
+        if results is not None and (whole := read(arguments + self._kept, {})) is not None:
+            if (sized := self._replays.sized.get(whole[0])) is not None:
+                self._tensors, self._addresses = whole[1][len(tensors) :], whole[2][len(tensors) :]
+                _remember(self._sized, signature, sized, _MOST_SIGNATURES)
+        return results
+
+
+def is_watched() -> bool:
+    """Whether something must see the host code run: the audit, a dispatch mode, forward AD or Triton's profiler."""
+    if _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        return True
+    if _RAPT_CHECK in _ENVIRONMENT and os.environ.get("RAPT_CHECK") not in ("", "0"):
+        return True
+    if (knobs := sys.modules.get("triton.knobs")) is None or (runtime := getattr(knobs, "runtime", None)) is None:
+        return False
+    # A hook that a program assigned is no chain of calls.
+    return getattr(runtime.launch_enter_hook, "calls", True) or getattr(runtime.launch_exit_hook, "calls", True)
+
+
+def _remember(known: dict[Any, Any], key: Any, value: Any, most: int) -> Any:
+    if len(known) >= most:
+        known.clear()
+    known[key] = value
+    return value
+
+
+def _knows_the_launcher(hardware: Hardware) -> bool:
+    return hardware.is_nvidia and os.name == "posix" and triton_is_before(3, 10)

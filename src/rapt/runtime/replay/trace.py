@@ -1,0 +1,85 @@
+"""One run of host code on symbols: what it allocates, prepares and launches. Nothing is done."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rapt.problem.memory import VECTOR_BYTES, holds_its_values
+from rapt.runtime.replay.symbols import Expressions, Stage, Symbol, Untraceable, map_leaves
+from rapt.runtime.replay.tensors import Memory, TracedTensor
+
+active: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+
+class Launch(NamedTuple):
+    kernel: Any  # Triton's JITFunction
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]  # all of the kernel's, in order
+    options: dict[str, Any]
+
+
+class Trace(Expressions):
+    """Its variables are `n` for the call's numbers, `t` for tensors and `p` for their addresses."""
+
+    def __init__(self, varying: Collection[int]) -> None:
+        """`varying` are the positions of the numbers that become symbols. The program is tied to the others."""
+        super().__init__()
+        self.statements: list[str] = []  # allocations and steps
+        self.launches: list[Launch] = []
+        self.numbers = self.tensors = 0
+        self.results: Any = None
+        self._varying, self._allocations = varying, count()
+
+    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """Meets tensors and numbers in the order of `signature.read`."""
+        arguments, values = map_leaves(self._input, (arguments, tuple(options.values())))
+        token = active.set(self)
+        try:
+            self.results = function(arguments, dict(zip(options, values, strict=True)))
+        finally:
+            active.reset(token)
+
+    def _input(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return self._number(value) if type(value) in (int, float) else value
+        shape, strides = map_leaves(self._number, (value.shape, value.stride()))
+        address = Symbol(self, f"p{self.tensors}", value.data_ptr(), Stage.ADDRESSES)
+        allocate = partial(self._allocate, value.device)
+        memory = Memory(f"t{self.tensors}", address, value.data_ptr() % VECTOR_BYTES, value.device, allocate)
+        self.tensors += 1
+        tensor = TracedTensor.make(memory, shape, strides, value.dtype)
+        tensor.requires_grad = value.requires_grad
+        if not holds_its_values(value):
+            tensor.is_neg = lambda: True  # type: ignore[method-assign]
+        return tensor
+
+    def _number(self, value: Any) -> Any:
+        symbol = Symbol(self, f"n{self.numbers}", value, Stage.SIZES)
+        self.numbers += 1
+        return symbol if self.numbers - 1 in self._varying else symbol.pin()
+
+    def _allocate(self, device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+        name = f"r{next(self._allocations)}"
+        self.statements.append(f"{name} = allocate({', '.join(map(self.spell, (shape, tuple(strides), dtype)))})")
+        # Allocators align blocks to far more than kernels ask.
+        address = Symbol(self, f"{name}.data_ptr()", 0, Stage.ALLOCATED)
+        return TracedTensor.make(
+            Memory(name, address, 0, device, partial(self._allocate, device)), shape, strides, dtype
+        )
+
+    def step(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+        if self.launches:
+            raise Untraceable(f"{function.__name__} came after a launch")
+        self.statements.append(f"{self.spell(function)}({', '.join(map(self.spell, arguments))})")
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        named = {name: options.pop(name) for name in kernel.arg_names if name in options}
+        bound = kernel.signature.bind(*arguments, **named)
+        bound.apply_defaults()
+        if all(grid):
+            self.launches.append(Launch(kernel, (*grid, 1, 1)[:3], bound.arguments, options))
