@@ -39,7 +39,7 @@ class FakeClock(Clock):
 
 
 def fake_bench(**settings):
-    clocks = {f"{name}_clock": FakeClock() for name in ("device", "sustained", "host", "wall")}
+    clocks = {f"{name}_clock": FakeClock() for name in ("device", "sustained", "host", "eager", "wall")}
     return Bench(CPU, **clocks, **settings)
 
 

@@ -85,6 +85,8 @@ def test_a_whole_run_gives_every_case_and_plot(whole_run, tmp_path):
         "Performance": "| Versions | cuDNN 9.19.0 |",
         "Dense forward": "| lengths 4x4k, 16 heads, causal | 100.0 | 400 TFLOP/s | 50% | cudnn | 150.0 | 1.50 |",
         "Whole-K prefetch": "| `hopper.whole_k` | 100.0 | 125.0 | 1.25 | 100.0 | 1.00 |",
+        "Host time": "| `step-gpt2` | GPT-2 small, 8 sequences of 1024 tokens, its default dropout of 0.1, ",
+        "What has no figures": "a whole model's inference",
         "Memory": "| `16k` | lengths 16k | 100 | 6.4 | cudnn | 150 | 1.50 |",
         "Paged attention": "is 1.50. That of the invariant column is 1.25.",
         "Where Rapt is slower": "behind in 0.",
@@ -136,6 +138,13 @@ def test_the_peers_that_a_run_lacked_are_said(whole_run, tmp_path):
 def test_the_releases_results_open_with_flashinfers_kernels_named_as_its_own():
     names = {entry.name for result in read_run(RESULTS).results for entry in result.entries}
     assert "fi-fa3" in names and "fa3" not in names
+
+
+def test_a_run_with_eager_times_says_which_it_lacks(whole_run, tmp_path):
+    results = [result for result in whole_run.results if result.case.name != "host/step-vit"]
+    page = page_of(replace(whole_run, results=results), tmp_path)
+    assert "`host/step-vit`" in section(page, "What has no figures")
+    assert section(page, "Host time").count("`training-1x128`") == 2
 
 
 def test_absent_and_unknown_suites_are_said(whole_run, tmp_path):

@@ -35,11 +35,13 @@ def test_rapt_and_sdpa_are_right_on_a_small_copy(name, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     case = all_cases()[name]
     case = replace(case, shape=replace(case.shape, q_lens=(24, 24), kv_lens=(24, 24)), peers=("sdpa",))
-    (result,) = run_case(case, fake_bench(memory_gauge=gauge_reading(1, 1, 1)))
-    assert [(entry.status, entry.reason) for entry in result.entries] == [(Status.OK, None)] * len(result.entries)
-    ours = [entry for entry in result.entries if not entry.is_peer]
-    assert [entry.name.endswith("deterministic") for entry in ours] == list(case.deterministic)
-    assert all(entry.pipeline.startswith("torch.") and result.ratio(entry) == 1 for entry in ours)
+    results = run_case(case, fake_bench(memory_gauge=gauge_reading(1, 1, 1)))
+    assert [result.measure for result in results] == list(case.measures)
+    for result in results:
+        assert [(entry.status, entry.reason) for entry in result.entries] == [(Status.OK, None)] * len(result.entries)
+        ours = [entry for entry in result.entries if not entry.is_peer]
+        assert [entry.name.endswith("deterministic") for entry in ours] == list(case.deterministic)
+        assert all(entry.pipeline.startswith("torch.") and result.ratio(entry) == 1 for entry in ours)
 
 
 def test_backward_counts_two_and_a_half_times_the_forward():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from string import Template
 
+from rapt.bench.cases import Measure
 from rapt.bench.results import Run, Status
 from rapt.bench.suites import all_cases
 from rapt.bench.workload import family
@@ -18,8 +19,9 @@ PAGE, RESULTS = _DOCS / "performance.md", _DOCS / "performance" / "h100.json"
 TEMPLATE = Path(__file__).with_name("template.md")
 
 _OF_SUITES = {table.__name__: table for table in (tables.times, tables.planning, tables.whole_k, tables.sustained)}
-_GENERAL = tables.times, tables.planning, tables.sustained  # between them, they show every measure
+_GENERAL = tables.times, tables.eager, tables.planning, tables.sustained  # between them, they show every measure
 _DIRECTIVE = re.compile(r"^@(\w+)(.*)$", re.MULTILINE)
+_EAGER_LEAD = "Wall time a call in a loop of eager calls, until the GPU has finished the last:"
 _PRODUCTS = {name.lower(): name for name in ("Rapt", "Python", "CUDA", "HIP", "cuDNN", "Triton", "FlashInfer")}
 
 
@@ -38,6 +40,8 @@ def render(run: Run, results_link: Path) -> str:
         if kind == "other_suites":
             others = [suite for suite in suites_of(run) if suite not in placed]
             return blocks(*(blocks(f"## `{suite}`", *(t(run, suite) for t in _GENERAL)) for suite in others))
+        if kind == "eager":
+            return blocks(_EAGER_LEAD, text) if (text := tables.eager(run, *names)) else ""
         if kind in _OF_SUITES:
             return _OF_SUITES[kind](run, *names) or f"This run has no figures for {codes(names)}."
         return {"summary": tables.summary, "losses": tables.losses, "not_run": _not_run, "absent_peers": _absent_peers}[
@@ -61,7 +65,13 @@ def _facts(run: Run) -> dict[str, str]:
         "matmul": f"{run.ceilings.matmul_tflop_per_s:,.0f}",
         "empty": f"{run.ceilings.empty_graph_us:.1f}",
         "tie": f"{tables.TIE:.0%}",
+        "untimed": "a whole model's inference" if _has_eager_times(run) else "a whole model",
     }
+
+
+def _has_eager_times(run: Run) -> bool:
+    """A run without any may predate them, and its page speaks of the benchmark as it then was."""
+    return any(result.measure is Measure.EAGER for result in run.results)
 
 
 def _absent_peers(run: Run) -> str:
@@ -81,7 +91,7 @@ def _absent_peers(run: Run) -> str:
 def _not_run(run: Run) -> str:
     done, absent = {result.case.name for result in run.results}, defaultdict(list)
     for case in all_cases().values():
-        if case.name not in done:
+        if case.name not in done and (case.measures != (Measure.EAGER,) or _has_eager_times(run)):
             absent[case.suite].append(case.name)
     names = [name for suite, cases in absent.items() for name in (cases if suite in suites_of(run) else [suite])]
     stopped = "" if run.is_complete else "The run stopped early. "

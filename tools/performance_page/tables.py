@@ -32,6 +32,7 @@ _MEASURES = {
     Measure.DEVICE: "time",
     Measure.SUSTAINED: "sustained time",
     Measure.HOST: "host time",
+    Measure.EAGER: "eager wall time",
     Measure.PLANNING: "planning time",
     Measure.MEMORY: "memory",
 }
@@ -39,6 +40,10 @@ _MEASURES = {
 
 def times(run: Run, *suites: str) -> str:
     return _cases(run, select(run, suites, Measure.DEVICE, Measure.HOST, Measure.MEMORY))
+
+
+def eager(run: Run, *suites: str) -> str:
+    return _cases(run, select(run, suites, Measure.EAGER))
 
 
 def planning(run: Run, *suites: str) -> str:
@@ -198,7 +203,7 @@ def losses(run: Run) -> str:
         }
         for ratio, result, entry in lost
     ]
-    verbs = {Status.WRONG: "was wrong on", Status.REFUSED: "refused", Status.MISSING: "had no memory for"}
+    verbs = {Status.WRONG: "was wrong on", Status.REFUSED: "refused", Status.MISSING: "lacked memory or a library for"}
     faults = dict.fromkeys(
         f"Rapt {verbs.get(entry.status, 'failed on')} {case_name(result, entry, with_suite=True)}."
         for result in run.results

@@ -106,12 +106,16 @@ class Task(StrEnum):
     TRANSLATION = "translation of picks"
     RING_WRITE = "ring write"
     LAYER_STEP = "layer step"
+    GROWING_DECODE = "decode on a growing cache"
+    NEW_PLAN = "new plan"
+    TRAINING_STEP = "training step"
 
 
 class Measure(StrEnum):
     DEVICE = "device time"
     SUSTAINED = "device time under sustained load"
     HOST = "host time of an eager call"
+    EAGER = "wall time of eager calls"
     PLANNING = "planning time"
     MEMORY = "peak memory beyond the inputs"
 

@@ -26,6 +26,7 @@ class Contender(NamedTuple):
     # Turns what `run` returns into [..., heads, v_dim]. It is not timed, so a peer pays nothing for its layout.
     unpack: Callable[[Any], Any] = lambda result: result
     plans_on_host: bool = False  # then no graph can capture `replan`
+    timed: Call | None = None  # timed in place of `run`, where what is timed cannot be checked as it is
 
 
 def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = False) -> Contender:

@@ -27,8 +27,9 @@ from rapt.bench.gradient_accuracy import GradientReference
 from rapt.bench.inputs import make_inputs
 from rapt.bench.memory import peak_memory
 from rapt.bench.peers import REFUSALS, peer_configs
+from rapt.bench.peers.optional import NotInstalledError
 from rapt.bench.results import Entry, Result, Status
-from rapt.bench.timing import Call, Clock, GraphClock, HostClock, SustainedClock, synchronize
+from rapt.bench.timing import Call, Clock, EagerClock, GraphClock, HostClock, SustainedClock, synchronize
 from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
 from rapt.ops import registries
 from rapt.problem.errors import UnsupportedError
@@ -53,6 +54,7 @@ class Bench:
     device_clock: Clock = field(default_factory=GraphClock)
     sustained_clock: Clock = field(default_factory=SustainedClock)
     host_clock: Clock = field(default_factory=HostClock)
+    eager_clock: Clock = field(default_factory=EagerClock)
     wall_clock: Clock = field(default_factory=Clock)
     memory_gauge: Gauge = peak_memory
 
@@ -62,7 +64,8 @@ class Bench:
     def clock(self, measure: Measure, contender: Contender) -> Clock:
         if measure is Measure.PLANNING and contender.plans_on_host:
             return self.wall_clock
-        return {Measure.SUSTAINED: self.sustained_clock, Measure.HOST: self.host_clock}.get(measure, self.device_clock)
+        own = {Measure.SUSTAINED: self.sustained_clock, Measure.HOST: self.host_clock, Measure.EAGER: self.eager_clock}
+        return own.get(measure, self.device_clock)
 
 
 class _Candidate(NamedTuple):
@@ -78,7 +81,8 @@ def run_case(case: AnyCase, bench: Bench | None = None) -> list[Result]:
     try:
         measured = _measure_all(case, candidates, bench)
     except torch.OutOfMemoryError:
-        reason = f"the case, with {case.shape.bytes_moved() / 1e9:.1f} GB of tensors, does not fit in free memory"
+        size = case.shape.bytes_moved()
+        reason = f"the case{f', with {size / 1e9:.1f} GB of tensors,' if size else ''} does not fit in free memory"
         measured = [[Entry(name, is_peer, Status.MISSING, reason) for name, is_peer, _ in candidates]] * len(
             case.measures
         )
@@ -219,7 +223,7 @@ def _measure(measure: Measure, checked: list[tuple[Entry, Contender | None]], be
     prepared: dict[Clock, dict[str, Call]] = {}
     for entry, contender in checked:
         if contender is not None:
-            call = contender.replan if measure is Measure.PLANNING else contender.run
+            call = contender.replan if measure is Measure.PLANNING else contender.timed or contender.run
             if call is None:
                 continue  # it has no planning step
             clock = bench.clock(measure, contender)
@@ -239,7 +243,7 @@ def _unable(entry: Entry, exception: Exception) -> Entry:
     message = next(iter(str(exception).strip().splitlines()), "")
     if isinstance(exception, UnsupportedError):
         return replace(entry, status=Status.REFUSED, reason=" ".join(str(exception).split()))
-    if entry.is_peer and isinstance(exception, ImportError):
+    if isinstance(exception, ImportError if entry.is_peer else NotInstalledError):
         return replace(entry, status=Status.MISSING, reason=message)
     if entry.is_peer and isinstance(exception, torch.OutOfMemoryError):
         return replace(entry, status=Status.MISSING, reason="it does not fit in free memory")

@@ -13,8 +13,10 @@ import torch
 
 from rapt.bench.cases import Case, Measure, Shape, Task, dense, paged, varlen
 from rapt.bench.dsv4.suites import dsv4_cases
+from rapt.bench.host.changing import GrowingDecode, NewPlans
+from rapt.bench.host.models import TrainingStep
 from rapt.bench.peers import DETERMINISTIC_PEERS, flash_peers
-from rapt.bench.workload import AnyCase
+from rapt.bench.workload import AnyCase, WorkloadCase
 from rapt.problem.spec import Addressing
 
 K = 1024
@@ -72,6 +74,9 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("features", "dim512", dense(1, 8 * K, 8, dim=512, causal=True), ("sdpa-efficient",))
 
     yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
+
+
+def _host_cases() -> Iterator[AnyCase]:
     yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
     steps = {
@@ -80,7 +85,16 @@ def _dense_cases() -> Iterator[Case]:
         "1x2k-32on8": dense(1, 2 * K, 32, 8, causal=True),
     }
     for label, shape in steps.items():
-        yield Case("host", f"training-{label}", shape, ("sdpa",), (Measure.HOST,), Task.FORWARD_AND_BACKWARD)
+        measures = Measure.HOST, Measure.EAGER
+        yield Case("host", f"training-{label}", shape, ("sdpa",), measures, Task.FORWARD_AND_BACKWARD)
+    workloads = {
+        "decode-growing": GrowingDecode(512, 512 + 4 * K),
+        "decode-growing-heads-first": GrowingDecode(512, 512 + 4 * K, heads_first=True),
+        "plan-new": NewPlans(most_decodes=127, longest_chunk=512, context=2 * K),
+        "step-gpt2": TrainingStep("gpt2", 8),
+        "step-vit": TrainingStep("vit", 128),
+    }
+    yield from (WorkloadCase("host", label, workload) for label, workload in workloads.items())
 
 
 def _whole_k_cases() -> Iterator[Case]:
@@ -270,8 +284,8 @@ def _with_flash_peers(case: AnyCase) -> AnyCase:
 
 @cache
 def all_cases() -> dict[str, AnyCase]:
-    cases: list[AnyCase] = [*_dense_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases(), *_paged_cases()]
-    cases += [*_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases: list[AnyCase] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
+    cases += [*_paged_cases(), *_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 

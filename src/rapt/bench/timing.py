@@ -2,9 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,13 +15,38 @@ Call = Callable[[], Any]
 REST_SECONDS = 0.15
 # A short burst hardly warms the card, so it needs less than the full rest.
 REST_PER_BUSY_SECOND = 8
-# A rival this far behind the fastest rival after one round cannot become the one that counts.
-OUT_OF_THE_RUNNING = 1.25
 
 
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def wall_us(calls: Iterable[Call]) -> float:
+    """From an idle device until it has finished all the calls, which follow one another without waiting."""
+    synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
+class Series:
+    """Calls that are each made once. Drawing them, and entering `setting`, is not timed."""
+
+    def __init__(self, calls: Iterator[Call], setting: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+        self._calls, self._setting = calls, setting
+
+    def time_next(self, count: int) -> float:
+        calls = list(islice(self._calls, count))
+        if len(calls) < count:
+            raise RuntimeError("the series has no new calls left")
+        with self._setting():
+            return wall_us(calls)
+
+    def __call__(self) -> None:
+        self.time_next(1)
 
 
 class Clock:
@@ -30,6 +56,8 @@ class Clock:
     burst_us = 10_000.0  # the time that one contender gets in one round
     fewest_samples = 3
     most_samples = 20
+    # A rival this far behind the fastest rival after one round cannot become the one that counts.
+    out_of_the_running = 1.25
 
     def prepare(self, call: Call) -> Call:
         """Warms `call` up, and returns it in the form that `sample` takes."""
@@ -38,13 +66,7 @@ class Clock:
         return call
 
     def sample(self, call: Call, count: int) -> list[float]:
-        times = []
-        for _ in range(count):
-            start = time.perf_counter()
-            call()
-            synchronize()
-            times.append((time.perf_counter() - start) * 1e6)
-        return times
+        return [wall_us([call]) for _ in range(count)]
 
     def rest(self, busy_seconds: float) -> None:
         """A pause before a burst, for clocks whose readings depend on the load that went before."""
@@ -61,7 +83,7 @@ class Clock:
                 times[name] += self.sample(prepared[name], counts[name])
                 busy_seconds = time.perf_counter() - start
             medians = {name: statistics.median(samples) for name, samples in times.items()}
-            cutoff = OUT_OF_THE_RUNNING * min((medians[name] for name in rivals if name in medians), default=0)
+            cutoff = self.out_of_the_running * min((medians[name] for name in rivals if name in medians), default=0)
             order = [name for name in order[1:] + order[:1] if name not in rivals or medians[name] <= cutoff]
         return medians
 
@@ -83,6 +105,25 @@ class HostClock(Clock):
             times.append((time.perf_counter() - start) * 1e6)
         synchronize()
         return times
+
+
+class EagerClock(Clock):
+    """Wall time a call in a loop of them: that of the host or of the device, whichever holds the other up."""
+
+    rounds = 7
+    burst_us = 100_000.0
+    series_burst_us = 1_000_000.0  # so that every contender under 2 ms a call is given the same calls
+    most_samples = 512
+    # Hosts are noisy, so this stops only the likes of cuDNN, which builds a plan for each new shape.
+    out_of_the_running = 20.0
+
+    def sample(self, call: Call, count: int) -> list[float]:
+        return [(call.time_next(count) if isinstance(call, Series) else wall_us([call] * count)) / count]
+
+    def _samples_per_burst(self, call: Call) -> int:
+        estimate = min(self.sample(call, 1)[0] for _ in range(3))  # any one of a series may compile
+        burst_us = self.series_burst_us if isinstance(call, Series) else self.burst_us
+        return max(self.fewest_samples, min(self.most_samples, int(burst_us / max(estimate, 1.0))))
 
 
 class GraphClock(Clock):

@@ -1,4 +1,4 @@
-"""Cases that are not dense or paged attention. Each kind brings its own inputs, check and contenders."""
+"""Cases that are not one dense or paged call. Each kind brings its own inputs, check and contenders."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,6 +20,7 @@ class Workload(ABC):
     """A call without its data. Subclasses are frozen dataclasses, whose fields are the `shape` of the JSON."""
 
     task: ClassVar[Task]
+    measures: ClassVar[tuple[Measure, ...]] = (Measure.DEVICE,)
     # Those that the call takes by name. Any other pipeline's name stands for its back end.
     pipeline_names: ClassVar[tuple[str, ...]] = ()
 
@@ -54,7 +55,6 @@ class WorkloadCase:
     shape: Workload
 
     pipelines: ClassVar[tuple[str, ...]] = (AUTOMATIC,)
-    measures: ClassVar[tuple[Measure, ...]] = (Measure.DEVICE,)
 
     @property
     def name(self) -> str:
@@ -63,6 +63,10 @@ class WorkloadCase:
     @property
     def task(self) -> Task:
         return self.shape.task
+
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        return self.shape.measures
 
     @property
     def peers(self) -> tuple[str, ...]:

@@ -12,11 +12,14 @@ from rapt.problem.spec import Addressing
 
 FLASH_ATTENTION_MAX_DIM = 256
 DETERMINISTIC_PEERS = ("flash-attn-3-deterministic", "flash-attn-4-deterministic")
+SDPA_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+}
 
 PEERS: dict[str, Callable[..., Contender]] = {
-    "cudnn": partial(pytorch_paths.sdpa, backend=SDPBackend.CUDNN_ATTENTION),
-    "sdpa-efficient": partial(pytorch_paths.sdpa, backend=SDPBackend.EFFICIENT_ATTENTION),
-    "sdpa-flash": partial(pytorch_paths.sdpa, backend=SDPBackend.FLASH_ATTENTION),
+    **{name: partial(pytorch_paths.sdpa, backend=backend) for name, backend in SDPA_BACKENDS.items()},
     "torch-varlen": pytorch_paths.varlen,
     "sdpa": pytorch_paths.sdpa,
     "sdpa-loop": pytorch_paths.sdpa_loop,
