@@ -4,14 +4,14 @@
     python examples/model_speed.py --device cpu --layers 1 --heads 4 --vocabulary 256 --length 64 --steps 2 --rounds 1
 
 It needs transformers and downloads nothing. Times are wall-clock, so they include the host's work. The exit status
-is 1, and nothing is timed, if the two disagree on the logits.
+is 1, and nothing is timed, if the two disagree on the logits. `rapt bench 'host/step-*'` times smaller models'
+training steps, with their optimiser.
 """
 
 import argparse
 import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, LlamaConfig, PreTrainedModel
 
 import rapt
+from rapt.bench.timing import wall_us
 
 CONTENDERS = ("rapt", "sdpa")
 HEAD_DIM, GROUP = 128, 4
@@ -93,21 +94,12 @@ def disagreement(model: PreTrainedModel, batch: Batch) -> float:
     )
 
 
-def milliseconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    work()
-    synchronize(device)
-    return 1e3 * (time.perf_counter() - start)
-
-
 def time_round(model: PreTrainedModel, batch: Batch, steps: int) -> dict[str, float]:
-    device, caches = batch.ids.device, []
+    caches = []
     return {
-        "prefill": milliseconds(lambda: caches.append(prefill(model, batch)[1]), device),
-        "decode step": milliseconds(lambda: decode(model, batch, caches.pop(), steps), device) / steps,
-        "training step": milliseconds(lambda: train(model, batch), device),
+        "prefill": wall_us([lambda: caches.append(prefill(model, batch)[1])]) / 1e3,
+        "decode step": wall_us([lambda: decode(model, batch, caches.pop(), steps)]) / 1e3 / steps,
+        "training step": wall_us([lambda: train(model, batch)]) / 1e3,
     }
 
 
@@ -140,6 +132,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if settings.heads % GROUP:
         parser.error(f"--heads must be a multiple of {GROUP}, the query heads for each KV head")
 
+    if settings.device.type == "cuda" and settings.device.index is not None:
+        torch.cuda.set_device(settings.device)  # the clock waits for the current one
     rapt.integrations.transformers.register()
     torch.manual_seed(0)
     model, batches = build_model(settings), make_batches(settings)
