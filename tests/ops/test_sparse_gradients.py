@@ -8,6 +8,7 @@ import pytest
 import sparse_calls
 import torch
 from sparse_calls import check_gradients, from_lists, random_call
+from test_operators import OperatorCalls
 
 import rapt
 
@@ -105,8 +106,10 @@ def clean_arguments(tokens=3):
 
 
 def test_operators_pass_opcheck():
-    flat = (*clean_arguments().values(), None, 6, None, 3.0, None, None)
-    torch.library.opcheck(torch.ops.rapt.sparse_attention, flat)
+    with OperatorCalls() as calls:
+        rapt.sparse_attention(**clean_arguments(), v_dim=6, softcap=3.0)
+    ((operator, flat, _),) = calls.seen
+    torch.library.opcheck(operator, flat)
 
 
 def test_compiles_whole_with_dynamic_lengths():

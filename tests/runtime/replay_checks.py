@@ -12,6 +12,7 @@ import sparse_calls
 import torch
 from calls import SERVING
 from mock_cuda import MockH100
+from rapt.ops.replay import Replays
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 from triton import knobs
@@ -19,7 +20,6 @@ from triton.runtime import JITFunction
 
 import rapt
 from rapt.ops import autograd, parameters, replay, signature, start_up
-from rapt.ops.replay import Replays
 from rapt.runtime import releases
 
 

@@ -45,6 +45,10 @@ class Differentiable(Operation):
         )
         self.recorded = Replays(partial(self._run, check=self._check_backward))
 
+    def _needs_operator(self, arguments: Arguments) -> bool:
+        """The dispatcher also unwraps tensor subclasses, and gives lazy tensors their values."""
+        return is_traced(arguments[0]) or any(isinstance(x, Tensor) and not holds_its_values(x) for x in arguments[:3])
+
     def records_gradient(self, arguments: Any, options: Options) -> bool:
         if requires_grad(options.alibi_slopes) and is_grad_enabled():
             refuse_learned_slopes()

@@ -15,7 +15,6 @@ from rapt.ops.differentiation import Gradient, refused
 from rapt.ops.library import define
 from rapt.ops.runner import Call, Results, Runner
 from rapt.ops.schema import Schema
-from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options, check_options
 from rapt.problem.tensors import records_gradient, refuse_gradients
 from rapt.problem.tracing import fx_node, is_plain_eager, is_traced, without_guards
@@ -73,14 +72,15 @@ class Operation(Runner):
         for name in options:
             if name not in self._options:
                 raise TypeError(f"{self.name} got an unexpected keyword argument {name!r}")
-        lead = arguments[0][0] if isinstance(arguments[0], list) and arguments[0] else arguments[0]
-        # The dispatcher unwraps tensor subclasses, and gives lazy tensors their values.
-        traced = is_traced(lead) or any(isinstance(x, Tensor) and not holds_its_values(x) for x in arguments[:3])
+        traced = self._needs_operator(arguments)
         if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
             return node[0]
         named, given = self.autocast(self.arguments(*arguments)), Options(**options)
         recorded = self.records_gradient(named, given)
         return self._route(self._prepare(named, given), options, given, traced, recorded)
+
+    def _needs_operator(self, arguments: Arguments) -> bool:
+        return is_traced(_lead(arguments))
 
     def autocast(self, arguments: Any) -> Any:
         return self.cast(arguments) if self.cast is not None and _is_any_autocast_enabled() else arguments
@@ -107,8 +107,8 @@ class Operation(Runner):
 
     def _define(self, name: str, schema: Schema, results: int, written: Sequence[str], gradient: Gradient) -> Any:
         def fake(arguments: Any, keywords: Keywords) -> Results:
-            lead, options = arguments[0], Options(**keywords)
-            with without_guards(lead[0] if isinstance(lead, list) else lead):
+            options = Options(**keywords)
+            with without_guards(_lead(arguments)):
                 self.describe(arguments, options)
             return self.allocate(arguments, options)
 
@@ -126,6 +126,10 @@ class Operation(Runner):
         signature = f"({schema.parameters}) -> ({', '.join(['Tensor'] * results)})"
         kernels = as_kernel(self.run), as_kernel(fake)
         return define(name, signature, *kernels, *written, gradient=gradient, cast=self.cast and cast)
+
+
+def _lead(arguments: Arguments) -> Any:
+    return arguments[0][0] if isinstance(arguments[0], list) and arguments[0] else arguments[0]
 
 
 def as_asked(results: Results, options: Mapping[str, Any]) -> Any:
