@@ -9,6 +9,7 @@ import pytest
 import torch
 from conftest import Backend
 from drawn_calls import FORMS, build, cases
+from dry_replays import dry_h100
 from hypothesis import strategies as st
 from offline import absent_gpu
 from properties import for_all
@@ -101,3 +102,16 @@ def test_a_form_of_the_property_tests_needs_few_kernels(form):
             for_all(launch_kernels, cases(st.just(form), longest=(70, 70), peaked=False), count=5)
         for function in {launch.function for launch in launches}:
             assert len({launch.key for launch in launches if launch.function == function}) <= 2, function
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_the_property_tests_calls_are_replayed_as_they_would_run(form):
+    for name in ("portable", "hopper") if form.suits_hopper else ("portable",):
+        backend = Backend(name, torch.device("cpu"))
+
+        def launch_kernels(case, backend=backend):
+            run_case(backend, case, *build(case, "cpu"))
+
+        with dry_h100() as dry:
+            for_all(launch_kernels, cases(st.just(form), longest=(70, 70), peaked=False), count=8)
+        assert dry.replayed

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -10,17 +11,23 @@ import checks
 import pytest
 import sparse_calls
 import torch
+import triton
+import triton.language as tl
 from calls import SERVING
 from mock_cuda import MockH100
-from rapt.ops.replay import Replays
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 from triton import knobs
 from triton.runtime import JITFunction
 
 import rapt
-from rapt.ops import autograd, parameters, replay, signature, start_up
+from rapt.dispatch import self_check
+from rapt.ops import operation
+from rapt.ops.unpaged import ATTENTION
 from rapt.runtime import releases
+from rapt.runtime.launch import launch_kernel
+from rapt.runtime.replay import parameters, replays, signature
+from rapt.runtime.replay.replays import Replays
 
 
 @pytest.fixture(scope="module")
@@ -31,16 +38,21 @@ def gpu(tmp_path_factory):
 
 
 def in_full():
-    return patch.multiple(Replays, replay=lambda *_: None, run=lambda self, in_full, *_: in_full())
+    return patch.object(replays, "is_watched", lambda: True)
 
 
 def is_replayed(gpu, call):
-    """Also holds what it launches and returns to the full path's."""
+    """Also holds what it launches and returns to what Triton's launcher makes of the host code."""
+    seed = torch.get_rng_state()
     with patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run, gpu.watch() as launches:
         results = call()
+    torch.set_rng_state(seed)
     with in_full(), gpu.watch() as expected:
         full_results = call()
-    assert launches and launches == expected
+    assert launches and len(launches) == len(expected)
+    for launch, right in zip(launches, expected, strict=True):
+        assert launch[:2] == right[:2]
+        assert launch[2] == right[2]
     assert described(results) == described(full_results)
     return not run.called
 
@@ -49,38 +61,100 @@ def described(results):
     return [(x.shape, x.stride(), x.dtype) for x in (results if isinstance(results, tuple) else [results])]
 
 
-def dense():
-    q, k, v = (torch.zeros(2, 512, heads, 128, dtype=torch.bfloat16) for heads in (8, 2, 2))
+def dense(batch=2, tokens=512):
+    q, k, v = (torch.zeros(batch, tokens, heads, 128, dtype=torch.bfloat16) for heads in (8, 2, 2))
     return {"q": q, "k": k, "v": v, "causal": True, "return_lse": True}
 
 
-def decode():
-    return calls.paged(calls.random_sequences([(1, 2048)] * 2, "cpu", SERVING), decode=True).arguments
+def decode(batch=2, keys=2048):
+    return calls.paged(calls.random_sequences([(1, keys)] * batch, "cpu", SERVING), decode=True).arguments
 
 
 def sparse():
     return sparse_calls.random_call([700], "cpu", dim=16, extra_rows=8).arguments
 
 
+def train(arguments):
+    """Without the autograd engine, which would hide its allocations from the mock."""
+    out, _ = rapt.attention(**arguments | {name: arguments[name].requires_grad_() for name in "qkv"})
+    with torch.no_grad():
+        return out.grad_fn.apply(arguments["q"], None)[:3]
+
+
+def test_both_passes_serve_new_sizes(gpu):
+    """The second call shows which sizes vary."""
+    steps = [partial(train, dense(*sizes)) for sizes in ((2, 512), (3, 520), (3, 528), (3, 539))]
+    assert [is_replayed(gpu, step) for step in steps] == [False, False, True, True]
+
+
+def test_a_plan_for_new_tensors_and_sizes_is_replayed(gpu):
+    def step(arguments):
+        return rapt.plan_paged(**arguments).run(*list(arguments.values())[:3])
+
+    steps = [partial(step, decode(*sizes)) for sizes in ((2, 2048), (3, 1000), (5, 3000))]
+    assert [is_replayed(gpu, step) for step in steps] == [False, False, True]
+
+
+def test_an_operator_in_a_compiled_function_is_replayed(gpu):
+    compiled = torch.compile(rapt.attention, backend="aot_eager", fullgraph=True)
+    arguments = dense()
+    leaves = [arguments[name].requires_grad_() for name in "qkv"]
+    for _ in range(2):
+        with patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as run:
+            torch.autograd.grad(compiled(**arguments)[0], leaves, arguments["q"])
+    assert not run.called
+
+
 @pytest.mark.parametrize("has_threads", [True, False])
-def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(gpu, monkeypatch, has_threads):
+@pytest.mark.parametrize("call", [lambda: rapt.paged_attention(**decode()), lambda: train(dense())])
+def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(gpu, monkeypatch, call, has_threads):
     compile_kernel, together, met = JITFunction.run, threading.Barrier(3, timeout=60), []
 
-    def run(kernel, *arguments, warmup, **options):
-        if warmup:
+    def run(kernel, *arguments, **options):
+        if has_threads and kernel.__name__ != "hopper_whole_k" and len(met) < 3:
             together.wait()
             met.append(kernel.__name__)
-        return compile_kernel(kernel, *arguments, warmup=warmup, **options)
+        return compile_kernel(kernel, *arguments, **options)
 
-    monkeypatch.setattr(start_up, "_started", set())
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr("concurrent.futures.thread._shutdown", not has_threads)
-    with in_full(), gpu.watch() as first:
-        rapt.paged_attention(**decode())
-    assert len(first) == 3
-    with in_full():
-        rapt.paged_attention(**decode())
-    assert sorted(met) == ["plan_work", "portable_forward", "split_kv_combine"] * has_threads
+    with gpu.watch() as first:
+        call()
+    monkeypatch.setattr(JITFunction, "run", compile_kernel)
+    with in_full(), gpu.watch() as expected:
+        call()
+    assert [launch[0] for launch in first] == [launch[0] for launch in expected]
+    assert len(set(met)) == 3 * has_threads
+
+
+@triton.jit
+def _apply(values, count, FUNCTION: tl.constexpr):
+    tl.store(values + tl.arange(0, 256), FUNCTION(tl.arange(0, 256) + count))
+
+
+@triton.jit
+def _twice(x):
+    return 2 * x
+
+
+def test_a_cluster_launch_with_a_function_argument_is_replayed(gpu):
+    def host(arguments, options):
+        (values,) = arguments
+        launch_kernel(_apply, (values.shape[0],), values, values.shape[0], _twice, num_ctas=2)
+        return (values,)
+
+    run = partial(Replays(host).run, (torch.zeros(256, dtype=torch.int32),), {})
+    assert [is_replayed(gpu, run) for _ in range(2)] == [False, True]
+
+
+def test_no_program_skips_the_self_check(gpu, monkeypatch):
+    monkeypatch.setattr(releases, "RUN_ON_HARDWARE", ())
+    monkeypatch.setattr(self_check, "_trusted", set())
+    monkeypatch.setattr(self_check, "_check", lambda selection, *_: self_check._trusted.add(selection.impl.name))
+    call = partial(rapt.attention, **dense())
+    call()
+    assert self_check._trusted
+    assert [is_replayed(gpu, call) for _ in range(2)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -102,20 +176,25 @@ def test_a_second_call_is_replayed_on_its_own_tensors_and_stream(gpu, function, 
 def test_a_plan_replays_each_layer(gpu):
     plan, layers = rapt.plan_paged(**decode()), [decode() for _ in range(2)]
     runs = [partial(plan.run, layer["q"], layer["k_cache"], layer["v_cache"]) for layer in layers]
-    assert [is_replayed(gpu, run) for run in runs] == [False, True]
+    assert [is_replayed(gpu, run) for run in runs * 2] == [False, True, True, True]
     assert plan.run(layers[0]["q"].requires_grad_(), layers[0]["k_cache"], layers[0]["v_cache"]).requires_grad
 
 
-def test_more_layouts_than_a_key_holds_do_not_push_each_other_out(gpu):
-    arguments = decode()
-    plan, pages = rapt.plan_paged(**arguments), len(arguments["k_cache"])
-    caches = [torch.zeros(pages + more, *arguments["k_cache"].shape[1:]).bfloat16() for more in range(9)]
-    runs = [partial(plan.run, arguments["q"], cache, cache.clone()) for cache in caches]
+def test_more_programs_than_a_form_holds_do_not_push_each_other_out(gpu, monkeypatch):
+    def host(arguments, options):
+        values, count = arguments
+        launch_kernel(_apply, (1,), values, 3 + int(count) * 16, _twice)  # which ties each program to its count
+        return (values,)
+
+    monkeypatch.setattr(replays, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr(replays, "_MOST_SIGNATURES", 1)
+    values, own = torch.zeros(256, dtype=torch.int32), Replays(host)
+    runs = [partial(own.run, (values, count), {}) for count in range(5)]
     for run in runs:
         run()
-    assert [is_replayed(gpu, run) for run in runs] == [True] * 8 + [False]
+    assert [is_replayed(gpu, run) for run in runs[1:]] == [True] * 3 + [False]
     # One that stays in use gets its place.
-    for _ in range(replay._MISSES_AN_EVICTION):
+    for _ in range(replays._MISSES_AN_EVICTION):
         runs[-1]()
     assert is_replayed(gpu, runs[-1])
 
@@ -150,14 +229,29 @@ def test_an_equal_value_of_a_wrong_type_is_still_refused(gpu, change):
         rapt.attention(**arguments | change)
 
 
-def test_a_call_with_a_tensor_of_its_own_making_is_never_replayed(gpu):
+def test_dropout_is_replayed_with_a_new_seed(gpu):
     q = torch.zeros(1, 16, 1, 16, dtype=torch.float16)
-    with patch.object(replay, "recording", side_effect=replay.recording) as recording:
-        assert not any(is_replayed(gpu, partial(rapt.attention, q, q, q, dropout_p=0.5)) for _ in range(4))
-    assert recording.call_count == 2
+    call = partial(rapt.attention, q, q, q, dropout_p=0.5)
+    assert [is_replayed(gpu, call) for _ in range(2)] == [False, True]
+    state = torch.get_rng_state()
+    call()
+    assert not torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_recording_keeps_no_tensor_alive(gpu):
+def test_host_code_that_cannot_be_traced_is_tried_once_and_still_runs(gpu):
+    def host(arguments, options):
+        runs.append(None)
+        launch_kernel(_apply, (1,), arguments[0] + 1, 3, _twice)
+        return ()
+
+    runs, own = [], Replays(host)
+    with gpu.watch() as launches:
+        for _ in range(3):
+            own.run((torch.zeros(256, dtype=torch.int32),), {})
+    assert (len(runs), len(launches)) == (4, 3)
+
+
+def test_a_program_keeps_no_tensor_alive(gpu):
     arguments = dense() | {"scale": 0.25}
     tensors = [*rapt.attention(**arguments), *(arguments.pop(name) for name in "qkv")]
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
@@ -166,48 +260,56 @@ def test_a_recording_keeps_no_tensor_alive(gpu):
     assert is_replayed(gpu, partial(rapt.attention, **dense() | arguments))
 
 
-def test_a_profiler_the_audit_and_another_device_get_the_full_path(gpu, monkeypatch):
+def test_a_profiler_and_the_audit_get_the_host_code(gpu, monkeypatch):
     call = partial(rapt.attention, **dense())
     call()
     with patch.object(knobs.runtime.launch_enter_hook, "calls", [lambda metadata: None]):
-        assert not is_replayed(gpu, call)
-    with patch.object(gpu, "device", 1):
         assert not is_replayed(gpu, call)
     assert is_replayed(gpu, call)
     monkeypatch.setenv("RAPT_CHECK", "1")
     assert not is_replayed(gpu, call)
 
 
-@pytest.mark.parametrize("guards", [signature.GUARDS, None], ids=["compiled", "python"])
-def test_every_fact_of_a_tensor_counts(guards, monkeypatch):
-    monkeypatch.setattr(signature, "GUARDS", guards)
+def test_a_replay_is_sent_on_the_tensors_device(gpu, monkeypatch):
+    @contextmanager
+    def switch(index):
+        with patch.object(gpu, "device", index):
+            yield
+
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    call, devices = partial(rapt.attention, **dense()), []
+    call()
+    with switch(1), gpu.watch(lambda: devices.append(gpu.device) or 0):
+        call()
+    assert devices == [0]
+
+
+def test_every_fact_of_a_tensor_counts():
     q, x = torch.zeros(4), torch.zeros(1, 4, 4)
-    key, tensors, _ = signature.sign((q, x, True), ())
-    matches = signature.matcher(tensors)
 
     def is_same(other):
-        signed = signature.sign((q, other, True), ())
-        return signed is not None and signed[0] == key and matches(*signed[1])
+        reading = signature.read((q, other, True), {})
+        return reading is not None and reading[0] == signature.read((q, x, True), {})[0]
 
     assert is_same(x.clone())
     others = [x[:, :3], x.mT, x.as_strided(x.shape, (32, 4, 1)), x.int(), x.to("meta"), x.to_sparse(), x._neg_view()]
-    others += [x.clone().requires_grad_(), torch.zeros(17)[1:].view_as(x), torch._efficientzerotensor(x.shape)]
+    others += [x.clone().requires_grad_(), torch.zeros(17)[1:].view_as(x), torch._efficientzerotensor(x.shape), x[0]]
     assert [is_same(other) for other in others] == [False] * len(others)
 
 
 def test_a_replay_comes_before_all_else_but_not_before_a_cast_a_mode_or_a_gradient(gpu):
     arguments = dense()
     call = partial(rapt.attention, **arguments)
-    call()
-    with patch.object(autograd, "Options", None):
+    assert [is_replayed(gpu, call) for _ in range(2)] == [False, True]
+    with patch.object(operation, "Options", None):
         call()
     with torch.autocast("cpu", torch.bfloat16):
         call()
         assert is_replayed(gpu, call)
-    with patch.object(autograd, "_attend_directly", side_effect=KeyError), torch.autocast("cpu", torch.float16):
+    with patch.object(ATTENTION, "describe", side_effect=KeyError), torch.autocast("cpu", torch.float16):
         with pytest.raises(KeyError):
             call()
-    with patch.object(autograd, "_attend_traced", side_effect=KeyError), FlopCounterMode(display=False):
+    with patch.object(ATTENTION, "operator", side_effect=KeyError), FlopCounterMode(display=False):
         with pytest.raises(KeyError):
             call()
     arguments["q"].requires_grad_()

@@ -148,7 +148,7 @@ def restrided(tensor, form):
     """The same values with their axes stored in any order, and NaN around their rows."""
     outer = tensor.ndim if form.has("any-strides") else tensor.ndim - 1
     order = [*torch.randperm(outer).tolist(), *range(outer, tensor.ndim)]
-    pad = _one_of(0, 1, 3) if form.has("any-strides") else _one_of(0, 16)
+    pad = _one_of(0, 1, 3) if form.has("any-strides") else _one_of(0, 16) + -tensor.shape[-1] % 16
     stored = calls.embedded(tensor.permute(order), offset=1 if form.has("misaligned") else _one_of(0, 16), pad=pad)
     return stored.movedim(list(range(tensor.ndim)), order)
 

@@ -62,7 +62,7 @@ def append_kv(
         v_scale: Likewise for v.
         pipeline: Forces "portable" or "torch".
     """
-    APPEND((k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale), {"pipeline": pipeline})
+    APPEND((k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale, None), {"pipeline": pipeline})
 
 
 class _NewRows(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled
 
 from rapt.dispatch.registry import Registry
 from rapt.ops.differentiation import Gradient, refused
@@ -65,8 +65,9 @@ class Operation(Runner):
         _OPERATIONS[name] = self
 
     def __call__(self, arguments: Arguments, options: Any) -> Results:
-        """`arguments` are the record's fields: a replay has no time to name them."""
-        if is_plain_eager() and not (is_grad_enabled() and _any_requires_grad(*arguments, **options)):
+        """`arguments` are all the record's fields: a replay has no time to name them."""
+        # No call that records a gradient has a replay here, so most need not look.
+        if is_plain_eager() and not (getattr(arguments[0], "requires_grad", False) and is_grad_enabled()):
             if (results := self.replays.replay(arguments, options)) is not None:
                 return results
         for name in options:
@@ -75,7 +76,7 @@ class Operation(Runner):
         traced = self._needs_operator(arguments)
         if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
             return node[0]
-        named, given = self.autocast(self.arguments(*arguments)), Options(**options)
+        named, given = self.autocast(self.arguments._make(arguments)), Options(**options)
         recorded = self.records_gradient(named, given)
         return self._route(self._prepare(named, given), options, given, traced, recorded)
 

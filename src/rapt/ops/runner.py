@@ -12,7 +12,7 @@ from rapt.problem.audit import audit_wanted
 from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options, check_pipeline_name
 from rapt.problem.tensors import check_tensor
-from rapt.runtime.launch import before_launches, on_device, overwritten
+from rapt.runtime.launch import on_device, overwritten
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 from rapt.runtime.workspace import BASE_ALIGNMENT, Workspace
 
@@ -51,7 +51,9 @@ class Runner:
     ) -> None:
         self.arguments, self.describe, self.registry, self.allocate = arguments, describe, registry, allocate
         self.replays = Replays(self._run)
-        self.run: Callable[[Arguments, Keywords], Results] = self.replays.run
+
+    def run(self, arguments: Arguments, options: Keywords) -> Results:
+        return self.replays.run(arguments, options)
 
     def _run(
         self, values: Arguments, keywords: Keywords, check: Callable[[Call, Options], None] | None = None
@@ -113,7 +115,7 @@ def zero(*tensors: Any) -> Tensor:
     """Clears those that are not None, and returns the first."""
     for tensor in tensors:
         if tensor is not None:
-            before_launches(Tensor.zero_, tensor)
+            tensor.zero_()
     return tensors[0]
 
 

@@ -1,7 +1,7 @@
 """An operator's schema, and the conversions to and from its flat arguments, from annotations."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -16,7 +16,7 @@ from rapt.problem.tensors import check_are_tensors
 class _Kind(NamedTuple):
     parameters: str  # with places for the name, and for an alias set where a tensor may be written
     lower: Callable[[str, Any], tuple[Any, ...]]  # refuses what the dispatcher would, but more clearly
-    lift: Callable[..., Any] = lambda value: value
+    lift: Callable[..., Any] | None = None  # takes its parameters, unless it is one of them as it stands
 
 
 def _unchecked(name: str, value: Any) -> tuple[Any]:
@@ -82,7 +82,8 @@ class Schema:
         spelled = [kind.parameters.format(name=name, alias=aliases.get(name, "")) for name, kind in self._kinds]
         self.parameters = ", ".join(spelled)
         self.names = [parameter.split()[-1] for parameter in self.parameters.split(", ")]
-        self._lifts = [(kind.lift, own.count(",") + 1) for (_, kind), own in zip(self._kinds, spelled, strict=True)]
+        edges = pairwise(accumulate((own.count(",") + 1 for own in spelled), initial=0))
+        self._lifts = [(kind.lift, *edge) for (_, kind), edge in zip(self._kinds, edges, strict=True)]
 
     def lower(self, arguments: Sequence[Any], options: Options) -> tuple[Any, ...]:
         values = (*arguments, *[getattr(options, name) for name in self._options])
@@ -92,7 +93,6 @@ class Schema:
         return tuple(flat)
 
     def lift(self, flat: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        rest: Iterator[Any] = iter(flat)
-        values = [lift(*islice(rest, width)) for lift, width in self._lifts]
+        values = [flat[start] if lift is None else lift(*flat[start:end]) for lift, start, end in self._lifts]
         count = len(self._arguments._fields)
         return self._arguments(*values[:count]), dict(zip(self._options, values[count:], strict=True))

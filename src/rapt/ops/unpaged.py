@@ -24,13 +24,13 @@ Vector = Tensor | None
 def dense_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Vector, kv_lens: Vector) -> tuple[Any, ...]:
     """This and the next two turn a public call's own arguments into the fields of `Inputs`."""
     check_choice("layout", layout, DENSE_LAYOUTS)
-    return q, k, v, layout, None, q_lens, None, kv_lens
+    return q, k, v, layout, None, q_lens, None, kv_lens, None
 
 
 def varlen_inputs(
     q: Tensor, k: Tensor, v: Tensor, q_offsets: Vector, kv_offsets: Vector, q_lens: Vector, kv_lens: Vector
 ) -> tuple[Any, ...]:
-    return q, k, v, VARLEN, q_offsets, q_lens, kv_offsets, kv_lens
+    return q, k, v, VARLEN, q_offsets, q_lens, kv_offsets, kv_lens, None
 
 
 def packed_inputs(
@@ -38,7 +38,7 @@ def packed_inputs(
 ) -> tuple[Any, ...]:
     check_choice("layout", layout, PACKED_LAYOUTS)
     check_count(LAYOUTS[layout], tensors)
-    return *(*tensors, None, None)[:3], layout, q_offsets, q_lens, kv_offsets, kv_lens
+    return *(*tensors, None, None)[:3], layout, q_offsets, q_lens, kv_offsets, kv_lens, None
 
 
 def with_seed(inputs: Inputs, options: Options) -> Inputs:

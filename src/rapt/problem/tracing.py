@@ -16,17 +16,11 @@ from rapt.problem.hardware import stand_ins
 
 
 def _has_tracer() -> bool:
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or is_fx_symbolic_tracing()
-    )
+    return is_compiling() or _is_tracing() or _are_functorch_transforms_active() or is_fx_symbolic_tracing()
 
 
 def is_plain_eager() -> bool:
-    """Whether a call may look for its replay before all else."""
+    """Whether a call may look for its replay before all else. That minds dispatch modes by itself."""
     return not (_has_tracer() or _is_any_autocast_enabled())
 
 
@@ -34,7 +28,12 @@ def is_traced(tensor: object) -> bool:
     """Whether a call must take its operator: a tracer or a transform would miss a kernel launched behind its back."""
     # Meta tensors have nothing to compute, unless kernels are being compiled for an absent GPU.
     is_meta = getattr(tensor, "is_meta", False) is True
-    return _has_tracer() or isinstance(tensor, FakeTensor) or (is_meta and not stand_ins)
+    return (
+        _has_tracer()
+        or _len_torch_dispatch_stack() > 0
+        or isinstance(tensor, FakeTensor)
+        or (is_meta and not stand_ins)
+    )
 
 
 def is_recorded_or_transformed() -> bool:

@@ -3,8 +3,10 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -31,15 +33,15 @@ class Pointer:
         return 0
 
 
-def is_descriptor(value: object) -> bool:
-    return hasattr(value, "block_shape")
-
-
 def for_triton(value: Any) -> Any:
     """An argument's leaf, with the values of the traced run."""
+    from triton.language import constexpr
+
     if isinstance(value, TracedTensor):
         return Pointer(value.dtype, concrete(value.data_ptr()))
-    if not is_descriptor(value):
+    if isinstance(value, constexpr):
+        return constexpr(pinned(value.value))
+    if not hasattr(value, "block_shape"):  # no TMA descriptor
         return concrete(value)
     own = copy.copy(value)
     own.base, own.block_shape = for_triton(value.base), pinned(value.block_shape)
@@ -73,13 +75,10 @@ def compile_together(launches: Sequence[Launch], device: torch.device) -> list[A
 
 
 def _side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-    if len(tasks) > 1:
-        # Triton's front end changes the warning filters, and threads can restore them in the wrong order.
-        with warnings.catch_warnings(), ThreadPoolExecutor(_MOST_THREADS) as pool:
-            try:
-                futures = [pool.submit(task) for task in tasks]
-            except RuntimeError:  # no thread is to be had, as after the main one has ended
-                pass
-            else:
-                return [future.result() for future in futures]
-    return [task() for task in tasks]
+    """A task that fails in a thread runs again in this one: some Pythons cannot parse two sources at once."""
+    futures: list[Future[Any]] = []
+    # Triton's front end changes the warning filters, and threads can restore them in the wrong order.
+    # Submitting fails where no thread is to be had, as after the main one has ended.
+    with warnings.catch_warnings(), ThreadPoolExecutor(_MOST_THREADS) as pool, suppress(RuntimeError):
+        futures.extend(pool.submit(task) for task in tasks if len(tasks) > 1)
+    return [own.result() if own and not own.exception() else task() for task, own in zip_longest(tasks, futures)]

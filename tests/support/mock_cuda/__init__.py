@@ -37,7 +37,7 @@ def _config(address):
     return *fields, list(_ATTRIBUTE.iter_unpack(ctypes.string_at(attributes, count * _ATTRIBUTE.size)))
 
 
-class _Allocations(TorchFunctionMode):
+class Allocations(TorchFunctionMode):
     def __init__(self):
         self.tensors = []
 
@@ -95,7 +95,7 @@ class MockH100:
 
         `before` runs in each launch before the parameters are read, and gives its error code.
         """
-        launches, allocations = [], _Allocations()
+        launches, allocations = [], Allocations()
 
         def note(config, function, parameters):
             error, kernel, words = before(), self._kernels[function], []

@@ -1,6 +1,5 @@
 """The records that attention kernels take, and how the host fills them."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
@@ -98,7 +97,6 @@ class Geometry(NamedTuple):
     PDL: tl.constexpr
 
 
-@lru_cache(maxsize=1024)
 def constants(record: type, *values: object) -> Any:
     """A record of compile-time constants. Triton needs each field wrapped."""
     return record(*map(tl.constexpr, values))

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import Scalar
+from rapt.runtime.replay.symbols import untraced
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
@@ -28,6 +29,7 @@ class Unit(NamedTuple):
     ratio: Scalar  # exact / coarse
 
 
+@untraced
 def score_unit(factor: float) -> Unit:
     exact = factor * math.log2(math.e)
     ratio, exponent = math.frexp(exact)

@@ -15,7 +15,7 @@ from rapt.runtime.compiling import compile_together
 from rapt.runtime.launch import on_device
 from rapt.runtime.releases import triton_is_before
 from rapt.runtime.replay.program import DIRECT, Program, direct_program, launching_program
-from rapt.runtime.replay.signature import Reading, Signature, read
+from rapt.runtime.replay.signature import Reading, Signature, form_and_numbers, read
 from rapt.runtime.replay.symbols import NotYetTraceable, Untraceable
 from rapt.runtime.replay.trace import Trace
 
@@ -56,39 +56,43 @@ class Replays:
         self.sized: dict[Signature, tuple[Any, ...]] = {}
 
     def replay(self, arguments: Arguments, options: Keywords) -> Any:
-        """The results, if a call of this signature has been run. Otherwise None, with nothing done."""
+        """The results, if a program takes the call. Otherwise None, with nothing done."""
         if not self.sized or is_watched() or (reading := read(arguments, options)) is None:
             return None
+        return self.send(reading)
+
+    def send(self, reading: Reading) -> Any:
         signature, tensors, addresses = reading
         if (sized := self.sized.get(signature)) is not None:
             if (results := sized[0](sized[1], sized[2], tensors, addresses)) is not None:
                 return results
-        form = self.forms.get(signature[0])
-        return None if form is None or (results := self._resize(form, reading)) is DIRECT else results
+        key, numbers = form_and_numbers(signature)
+        form = self.forms.get(key)
+        return None if form is None or (results := self._resize(form, numbers, reading)) is DIRECT else results
 
     def run(self, arguments: Arguments, options: Keywords) -> Any:
         if (results := self.replay(arguments, options)) is not None:
             return results
         if is_watched() or (reading := read(arguments, options)) is None:
             return self._function(arguments, options)
-        (key, numbers), tensors, _ = reading
-        hardware = device_hardware(tensors[0].device)
+        hardware = device_hardware(reading[1][0].device)
         if hardware.index is None or not hardware.has_triton:
             return self._function(arguments, options)
+        key, numbers = form_and_numbers(reading[0])
         form = self.forms.get(key) or _remember(self.forms, key, _Form(numbers), _MOST_FORMS)
-        results = self._resize(form, reading)
+        results = self._resize(form, numbers, reading)
         if results is None and form.is_traced:
             form.misses += 1
             if len(form.programs) < _MOST_PROGRAMS or form.misses % _MISSES_AN_EVICTION == 0:
                 results = self._trace(form, arguments, options, reading, hardware)
         return self._function(arguments, options) if results is None or results is DIRECT else results
 
-    def _resize(self, form: _Form, reading: Reading) -> Any:
+    def _resize(self, form: _Form, numbers: Arguments, reading: Reading) -> Any:
         """Runs the first program whose guards hold."""
         signature, tensors, addresses = reading
         programs = form.programs
         for program in programs:
-            if (sized := program.size(signature[1])) is not None:
+            if (sized := program.size(numbers)) is not None:
                 if (results := sized[0](sized[1], sized[2], tensors, addresses)) is not None:
                     if program is not programs[0]:
                         form.put_first(program)
@@ -98,7 +102,7 @@ class Replays:
         return None
 
     def _trace(self, form: _Form, arguments: Arguments, options: Keywords, reading: Reading, hardware: Hardware) -> Any:
-        (_, numbers), tensors, _ = reading
+        (_, numbers), tensors = form_and_numbers(reading[0]), reading[1]
         changed = {place for place, (first, now) in enumerate(zip(form.first, numbers, strict=True)) if first != now}
         if not changed <= form.varying:
             form.varying, form.programs = form.varying | changed, ()
@@ -118,7 +122,7 @@ class Replays:
             fault = error
         else:
             form.put_first(program)
-            return self._resize(form, reading)
+            return self._resize(form, numbers, reading)
         # The caller's own faults are raised here, with real tensors in the traceback.
         results = self._function(arguments, options)
         _log.log(logging.DEBUG if isinstance(fault, Untraceable) else logging.INFO, "a call is not replayed: %r", fault)
@@ -141,11 +145,11 @@ class BoundReplays:
         signature, tensors, addresses = reading
         if (sized := self._sized.get(signature)) is not None:
             return sized[0](sized[1], sized[2], tensors + self._tensors, addresses + self._addresses)
-        results = self._replays.replay(arguments + self._kept, {})
-        if results is not None and (whole := read(arguments + self._kept, {})) is not None:
-            if (sized := self._replays.sized.get(whole[0])) is not None:
-                self._tensors, self._addresses = whole[1][len(tensors) :], whole[2][len(tensors) :]
-                _remember(self._sized, signature, sized, _MOST_SIGNATURES)
+        if (whole := read(arguments + self._kept, {})) is None or (results := self._replays.send(whole)) is None:
+            return None
+        if (sized := self._replays.sized.get(whole[0])) is not None:
+            self._tensors, self._addresses = whole[1][len(tensors) :], whole[2][len(tensors) :]
+            _remember(self._sized, signature, sized, _MOST_SIGNATURES)
         return results
 
 

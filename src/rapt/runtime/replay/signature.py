@@ -6,7 +6,7 @@ A call's *form* is what a program is never generic in: types, flags, dtypes, dev
 
 from collections.abc import Callable
 from enum import Enum
-from itertools import count
+from itertools import chain, count
 from types import NoneType
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from rapt.problem.hardware import stand_ins
 from rapt.problem.memory import VECTOR_BYTES
 
-Signature = tuple[tuple[Any, ...], tuple[Any, ...]]
+Signature = tuple[tuple[Any, ...], tuple[tuple[Any, ...], ...]]  # the form less its ranks; the numbers in groups
 Reading = tuple[Signature, tuple[Tensor, ...], tuple[int, ...]]  # with the tensors and their addresses
 
 _CONSTANTS = (bool, str, torch.dtype, torch.device)
@@ -54,6 +54,11 @@ def read(arguments: tuple[Any, ...], options: dict[str, Any]) -> Reading | None:
         return None
 
 
+def form_and_numbers(signature: Signature) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    facts, groups = signature
+    return (facts, *map(len, groups)), (*chain.from_iterable(groups),)
+
+
 class _Writer:
     """Writes the reader of one arrangement of types. That gives False if a nested one differs."""
 
@@ -74,9 +79,7 @@ class _Writer:
             return None
         addresses = [f"{tensor}_at" for tensor in self._tensors]
         source = _SOURCE.format(
-            unpack="\n    ".join(
-                [*self._lines, *(f"{x}_shape, {x}_at = {x}.shape, {x}.data_ptr()" for x in self._tensors)]
-            ),
+            unpack="\n    ".join([*self._lines, *(f"{x}_at = {x}.data_ptr()" for x in self._tensors)]),
             all_addresses=" and ".join(addresses),
             any_address=" | ".join(addresses),
             vector=VECTOR_BYTES,
@@ -101,10 +104,10 @@ class _Writer:
     def _add(self, name: str, value: Any) -> bool:
         if (kind := type(value)) in (Tensor, Parameter):
             self._tensors.append(name)
-            self._form += [f"len({name}_shape), {name}.dtype, {name}.device, {name}.requires_grad, {name}.is_neg()"]
-            self._numbers += [f"*{name}_shape", f"*{name}.stride()"]
+            self._form += [f"{name}.dtype, {name}.is_cuda, {name}.get_device(), {name}.requires_grad, {name}.is_neg()"]
+            self._numbers += [f"{name}.shape", f"{name}.stride()"]
         elif kind in (int, float):
-            self._numbers.append(name)
+            self._numbers.append(f"({name},)")
         elif kind in _CONSTANTS or isinstance(value, Enum):
             self._form.append(name)
         elif kind is not NoneType:

@@ -203,12 +203,20 @@ def pinned(value: Any) -> Any:
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Has a program call this pure function from sizes to a number, where tracing would meet a great many branches."""
+    """Has a program call a pure function that gives a number, or a record of them, instead of tracing through it.
+
+    For one that has a great many branches, or that C code computes.
+    """
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
         symbol = next((leaf for leaf in leaves(arguments) if isinstance(leaf, Symbol)), None)
         result = cast(Any, function)(*concrete(arguments))
-        return result if symbol is None else symbol.source.define("{}(*{})", result, function, arguments)
+        if symbol is None:
+            return result
+        if not _is_record(result):
+            return symbol.source.define("{}(*{})", result, function, arguments)
+        whole = symbol.source.define("{}(*{})", None, function, arguments)
+        return result._make(whole.source.define("{}[{}]", item, whole, place) for place, item in enumerate(result))
 
     return cast(Callable[P, R], call)

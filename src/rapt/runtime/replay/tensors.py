@@ -1,7 +1,7 @@
 """Tensors that are only an address, sizes and strides, which may be symbols, with the views that host code takes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Memory(NamedTuple):
     address: Symbol
     residue: int  # of its address, modulo VECTOR_BYTES; part of the call's form
     device: torch.device
-    allocate: Callable[..., "TracedTensor"]
+    trace: Any  # the `Trace` that allocates and takes steps
 
 
 class _Address(Symbol):
@@ -100,7 +100,7 @@ class TracedTensor(Tensor, Named):
 
     def new_empty(self, size: Any, *, dtype: torch.dtype | None = None) -> "TracedTensor":  # type: ignore[override]
         shape = (size,) if isinstance(size, int) else tuple(size)
-        return self.memory.allocate(shape, contiguous_strides(shape), dtype or self.dtype)
+        return self.memory.trace.allocate(self.device, shape, contiguous_strides(shape), dtype or self.dtype)
 
     def _empty_like(self, dtype: torch.dtype) -> "TracedTensor":
         """Dense, with the axes in the order of the strides."""
@@ -109,7 +109,7 @@ class TracedTensor(Tensor, Named):
         if any(outer == inner for outer, inner in pairwise([*steps, 0])):
             raise Untraceable("PyTorch has rules of its own for the axis order of a tensor that overlaps itself")
         strides = dict(zip(order, contiguous_strides([self.shape[axis] for axis in order]), strict=True))
-        return self.memory.allocate(self.shape, [strides[axis] for axis in range(self.ndim)], dtype)
+        return self.memory.trace.allocate(self.device, self.shape, [strides[axis] for axis in range(self.ndim)], dtype)
 
     def contiguous(self) -> "TracedTensor":  # type: ignore[override]
         return self if self.is_contiguous() else self._copied(self.new_empty(self.shape))
@@ -118,10 +118,18 @@ class TracedTensor(Tensor, Named):
         return self if dtype == self.dtype else self._copied(self._empty_like(dtype))
 
     def _copied(self, target: "TracedTensor") -> "TracedTensor":
-        from rapt.runtime.launch import before_launches
-
-        before_launches(Tensor.copy_, target, self)
+        self.memory.trace.step(Tensor.copy_, (target, self))
         return target
+
+    def zero_(self) -> "TracedTensor":
+        if self.is_whole:
+            self.memory.trace.step(Tensor.zero_, (self,))
+        elif self.is_contiguous():
+            whole = self.make(self.memory, (), (), self.dtype)
+            self.memory.trace.step(_zero_bytes, (whole, self.offset, self.nbytes))
+        else:
+            raise Untraceable("a view with gaps was cleared")
+        return self
 
     def as_strided(self, size: Sequence[int], stride: Sequence[int]) -> "TracedTensor":  # type: ignore[override]
         return self._view(size, stride)
@@ -130,9 +138,11 @@ class TracedTensor(Tensor, Named):
         return self.make(self.memory, shape, strides, self.dtype, self.offset + skipped * self.itemsize)
 
     def view(self, *target: Any) -> "TracedTensor":
+        if isinstance(dtype := target[0], torch.dtype) and dtype.itemsize == self.itemsize:
+            return self.make(self.memory, self.shape, self._strides, dtype, self.offset)
         if not self.is_contiguous():
             raise Untraceable("a tensor that is not contiguous was viewed in another shape")
-        if isinstance(dtype := target[0], torch.dtype):
+        if isinstance(dtype, torch.dtype):
             shape = [*self.shape[:-1], self.shape[-1] * self.itemsize // dtype.itemsize]
         else:
             shape, dtype = list(target[0] if isinstance(target[0], tuple | list) else target), self.dtype
@@ -177,6 +187,11 @@ class TracedTensor(Tensor, Named):
         return self._view(shape, strides, skipped)
 
 
+def _zero_bytes(tensor: Tensor, offset: int, count: int) -> None:
+    start = int(tensor.storage_offset()) * tensor.itemsize + offset
+    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), start, (count,), (1,)).zero_()
+
+
 def _is_minus_one(size: int) -> bool:
     return type(size) is int and size == -1
 
@@ -184,7 +199,9 @@ def _is_minus_one(size: int) -> bool:
 def _bounds(item: object, size: int) -> tuple[int, int]:
     if not isinstance(item, slice) or item.step is not None:
         raise Untraceable(f"a tensor was indexed with {item!r}")
-    start, end = 0 if item.start is None else item.start, size if item.stop is None else min(item.stop, size)
-    if (item.start is not None or item.stop is not None) and not 0 <= start <= end:
-        raise Untraceable(f"a tensor was indexed with {item!r}")
-    return start, end
+
+    def place(given: int) -> int:
+        return max(given + size, 0) if given < 0 else min(given, size)
+
+    start, end = 0 if item.start is None else place(item.start), size if item.stop is None else place(item.stop)
+    return start, end if item.start is None else max(start, end)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -49,8 +48,7 @@ class Trace(Expressions):
             return self._number(value) if type(value) in (int, float) else value
         shape, strides = map_leaves(self._number, (value.shape, value.stride()))
         address = Symbol(self, f"p{self.tensors}", value.data_ptr(), Stage.ADDRESSES)
-        allocate = partial(self._allocate, value.device)
-        memory = Memory(f"t{self.tensors}", address, value.data_ptr() % VECTOR_BYTES, value.device, allocate)
+        memory = Memory(f"t{self.tensors}", address, value.data_ptr() % VECTOR_BYTES, value.device, self)
         self.tensors += 1
         tensor = TracedTensor.make(memory, shape, strides, value.dtype)
         tensor.requires_grad = value.requires_grad
@@ -63,14 +61,13 @@ class Trace(Expressions):
         self.numbers += 1
         return symbol if self.numbers - 1 in self._varying else symbol.pin()
 
-    def _allocate(self, device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+    def allocate(self, device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
         name = f"r{next(self._allocations)}"
-        self.statements.append(f"{name} = allocate({', '.join(map(self.spell, (shape, tuple(strides), dtype)))})")
+        layout = ", ".join(map(self.spell, (shape, tuple(strides), dtype)))
+        self.statements += [f"{name} = allocate({layout})", f"{name}_at = {name}.data_ptr()"]
         # Allocators align blocks to far more than kernels ask.
-        address = Symbol(self, f"{name}.data_ptr()", 0, Stage.ALLOCATED)
-        return TracedTensor.make(
-            Memory(name, address, 0, device, partial(self._allocate, device)), shape, strides, dtype
-        )
+        address = Symbol(self, f"{name}_at", 0, Stage.ALLOCATED)
+        return TracedTensor.make(Memory(name, address, 0, device, self), shape, strides, dtype)
 
     def step(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         if self.launches:

@@ -4,7 +4,6 @@ Strides and ring sizes are fixed by the model, so they are compiled in: the rema
 With `constants=False` the same kernels take them at run time, which is only for measuring the difference.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import triton
@@ -159,6 +158,5 @@ def _view(tensor: Tensor, constants: bool) -> View:
     return View(tensor, *_numbers((0, *tensor.stride())[-3:], constants))
 
 
-@lru_cache(maxsize=256)
 def _numbers(values: tuple[int, ...], constants: bool) -> tuple[int | tl.constexpr, ...]:
     return tuple(map(tl.constexpr, values)) if constants else values

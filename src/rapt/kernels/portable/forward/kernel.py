@@ -295,7 +295,7 @@ def _traits(problem: Problem, tiling: Tiling, tuning: Tuning) -> PortableFwdTrai
 def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
     if isinstance(scale, Tensor):
         return table(scale)
-    return None if scale is None else (float(scale),)
+    return None if scale is None else (scale,)
 
 
 def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:

@@ -228,7 +228,7 @@ def _level(tensor: Tensor) -> Level:
 def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> None:
     rows, columns = call.scores.shape
     shape = constants(TopKTraits, config.tile, config.group, config.group.bit_length() - 1, config.threads)
-    lengths, levels = table(call.lengths), [_level(call.scores), *map(_level, scratch.maxima)]
+    lengths, levels = table(call.lengths), [_level(call.scores), *map(_level, scratch.maxima.unbind(0))]
     for level in range(len(levels) - 1):
         launch_kernel(
             maxima_kernel,
@@ -246,7 +246,7 @@ def top_k(call: TopK, config: TopKConfig, scratch: TopKScratch, out: Tensor) -> 
         pick_kernel,
         (rows,),
         levels[0],
-        _level(scratch.maxima.flatten(0, 1)) if len(levels) > 1 else None,
+        _level(scratch.maxima.view(-1, scratch.maxima.shape[2])) if len(levels) > 1 else None,
         scratch.maxima.shape[1],
         lengths,
         scratch.words,

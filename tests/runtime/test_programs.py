@@ -1,0 +1,133 @@
+"""A traced program does what its host code does, for every kernel and for any sizes."""
+
+import gc
+import random
+import sys
+
+import pytest
+import torch
+from dry_replays import dry_h100
+from every_kernel import STEPS, launch
+from properties import case_count
+
+import rapt
+from rapt.ops.unpaged import ATTENTION
+from rapt.runtime.replay import replays
+
+pytestmark = pytest.mark.offline
+
+
+@pytest.fixture
+def dry():
+    with dry_h100() as dry:
+        yield dry
+
+
+@pytest.fixture
+def all_symbolic(monkeypatch):
+    """As if every size, stride and number had been seen to vary, head dims included."""
+    start = replays._Form.__init__
+
+    def start_varying(form, numbers):
+        start(form, numbers)
+        form.varying = frozenset(range(len(numbers)))
+
+    monkeypatch.setattr(replays._Form, "__init__", start_varying)
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["as-seen", "all-symbolic"])
+@pytest.mark.parametrize(("pipeline", "name"), STEPS)
+def test_every_kernel_is_replayed(dry, pipeline, name, symbolic, request):
+    if symbolic:
+        request.getfixturevalue("all_symbolic")
+    launch("cpu", pipeline, name)
+    assert not dry.direct
+    assert dry.replayed or name.startswith("assign")
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    """Sizes cost nothing, as nothing touches the memory."""
+    return torch.empty(shape, dtype=dtype)
+
+
+def size(pick, most):
+    """Of any magnitude, and often at an edge."""
+    return min(max(int(most ** pick.random()) // 16 * 16 + pick.choice((0, 0, 1, 2, 7, 15)), 1), most)
+
+
+def train(function, *tensors, **options):
+    leaves = [tensor.requires_grad_() for tensor in tensors if tensor.is_floating_point()]
+    out = function(*tensors, **options)
+    torch.autograd.grad(out, leaves, torch.empty_like(out))
+
+
+def dense(pick, pipeline):
+    batch, queries, keys = size(pick, 40), size(pick, 3000), size(pick, 6000)
+    q, k, v = empty(batch, 8, queries, 64), empty(batch, 2, keys, 64), empty(batch, keys + 5, 2, 64)
+    train(rapt.attention, q, k, v[:, :keys].transpose(1, 2), layout="bhsd", causal=True, pipeline=pipeline)
+
+
+def varlen(pick, pipeline):
+    tokens, offsets = size(pick, 30_000), empty(size(pick, 300) + 1, dtype=torch.int32)
+    q, kv = empty(tokens, 4, 128), empty(tokens, 2, 128)
+    options = {"window": (size(pick, 5000), 0), "dropout_p": pick.random(), "scale": pick.random()}
+    train(rapt.varlen_attention, q, kv, kv.clone(), offsets, offsets, **options, pipeline=pipeline)
+
+
+def packed(pick, pipeline):
+    qkv = empty(size(pick, 2000), size(pick, 16), 3, 4, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        train(rapt.packed_attention, qkv, layout="sb3hd", deterministic=True, pipeline=pipeline)
+
+
+def serve(pick, pipeline):
+    batch, tokens = size(pick, 200), size(pick, 4000)
+    cache = empty(size(pick, 500), 2, 16, 2, 128).unbind(1)
+    metadata = empty(batch, size(pick, 900), dtype=torch.int32), empty(batch, dtype=torch.int32)
+    q, new, q_offsets = empty(tokens, 8, 128), empty(tokens, 2, 128), empty(batch + 1, dtype=torch.int32)
+    rapt.append_kv(new, new, *cache, *metadata, q_offsets=q_offsets)
+    plan = rapt.plan_paged(q, *cache, *metadata, q_offsets=q_offsets, causal=True, pipeline=pipeline)
+    plan.refresh()
+    parts = [plan.run(q, *cache, out=torch.empty_like(q), return_lse=True) for _ in range(3)]
+    rapt.merge(*zip(*parts, strict=True))
+
+
+def sparse(pick, pipeline):
+    tokens = size(pick, 300)
+    indices = empty(tokens, size(pick, 3000), dtype=torch.int32)
+    train(rapt.sparse_attention, empty(tokens, 64, 512), empty(size(pick, 999), 512), indices, pipeline=pipeline)
+
+
+@pytest.mark.parametrize("pipeline", [None, "portable"])
+@pytest.mark.parametrize("step", [dense, varlen, packed, serve, sparse])
+def test_a_program_serves_other_sizes_and_only_those_that_it_is_right_for(dry, step, pipeline):
+    pick, count = random.Random(0), case_count(300, share=1)
+    for _ in range(count):
+        step(pick, pipeline)
+    assert not dry.direct and dry.traces < dry.replayed / 2
+
+
+def test_a_growing_cache_needs_few_programs(dry):
+    q = empty(1, 1, 32, 128)
+    for keys in range(100, 6000, 7):
+        rapt.attention(q, empty(1, keys, 8, 128), empty(1, keys, 8, 128))
+    assert not dry.direct and dry.traces <= 8
+
+
+def test_memory_is_flat_over_20_000_shapes(dry):
+    def decode(lengths):
+        for keys in lengths:
+            ATTENTION.replays.run((q, pool[:, :keys], pool[:, 1 : keys + 1], "bshd"), {})
+            dry.launches.clear()
+
+    def allocated():
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    q, pool = empty(1, 1, 8, 64), empty(1, 24_000, 2, 64)
+    dry.compare = lambda replays, arguments, options, call: call()
+    decode(range(1, 24_000, 10))
+    before = allocated()
+    decode(range(3000, 23_000))
+    # A full cache of signatures is some 20 blocks each, and where in its cycle it stands is chance.
+    assert allocated() - before < 30 * replays._MOST_SIGNATURES

@@ -1,0 +1,195 @@
+"""Small calls that launch every kernel, on good metadata and on bad. No tensor has a guard around it."""
+
+import calls
+import dsv4_models
+import gradients
+import sparse_calls
+import torch
+from calls import SERVING, Geometry
+
+import rapt
+from rapt.integrations.flash_attn import flash_attn_with_kvcache
+from rapt.ops.indexer import top_k
+
+HUGE = 2**31 - 1
+RAGGED = [(1, 1), (0, 5), (70, 1300), (2, 0), (131, 130)]
+
+
+def with_bad_metadata(arguments):
+    """Copies of the arguments in which one vector or table is wrong in one way."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.dtype == torch.int32:
+            for bad in (value.flip(0), -value - 1, value * 3 + 1, torch.full_like(value, HUGE)):
+                yield arguments | {name: bad}
+
+
+def attend(call, pipeline, **options):
+    """Returns the results on good metadata."""
+
+    def results(arguments):
+        if call.fn is rapt.paged_attention:
+            return call.fn(**arguments, pipeline=pipeline, return_lse=True)[:1]
+        leaves = gradients.leaves_of(arguments)
+        out, _ = call.fn(**arguments | leaves, pipeline=pipeline, return_lse=True)
+        return out, *torch.autograd.grad(out, list(leaves.values()), torch.ones_like(out))
+
+    for arguments in with_bad_metadata(call.arguments | options):
+        results(arguments)
+    return results(call.arguments | options)
+
+
+def dense(device, pipeline, geometry=SERVING):
+    return attend(calls.dense(calls.random_sequences([(131, 150)] * 2, device, geometry)), pipeline, causal=True)
+
+
+def padded(device, pipeline):
+    return attend(calls.dense(calls.random_sequences([(35, 170), (3, 0), (0, 9)], device), pad=2), pipeline)
+
+
+def many_short(device, pipeline):
+    sequences = calls.random_sequences([(35, 70), (3, 0), (0, 9), (66, 1)] * 20, device, Geometry(4, 4))
+    return [*attend(calls.varlen(sequences), pipeline), *attend(calls.dense(sequences, pad=0), pipeline)]
+
+
+def many_documents(device, pipeline):
+    sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (400, 400)] * 20, device, Geometry(4, 4, 128))
+    return attend(calls.varlen(sequences), f"{pipeline}.whole_k", causal=True)
+
+
+def short_shapes(device, pipeline):
+    sequences = calls.random_sequences([(70, 67)] * 70, device, Geometry(2, 2, 192, 128))
+    return [*attend(calls.varlen(sequences), pipeline), *attend(calls.dense(sequences), pipeline)]
+
+
+def padded_with_bias(device, pipeline):
+    call = calls.dense(calls.random_sequences([(35, 70), (3, 0), (20, 9)], device), pad=0)
+    options = {"bias": torch.randn(35, 70, device=device), "mask": torch.rand(3, 1, 35, 70, device=device) < 0.7}
+    return attend(call, pipeline, **options, alibi_slopes=torch.rand(4, device=device))
+
+
+def varlen(device, pipeline):
+    call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 2)), gap=0)
+    sinks = torch.randn(2, device=device)
+    return attend(call, pipeline, window=(900, 5), sinks=sinks, dropout_p=0.1, deterministic=True)
+
+
+def bias(device, pipeline):
+    call = calls.dense(calls.random_sequences([(135, 72), (3, 0), (20, 9)], device), pad=0)
+    options = {"bias": torch.randn(135, 72, device=device).half(), "pipeline": pipeline}
+    return [call.fn(**arguments, **options) for arguments in (*with_bad_metadata(call.arguments), call.arguments)][-1:]
+
+
+def paged(device, pipeline, geometry=calls.DEFAULT, **options):
+    call = calls.paged(calls.random_sequences(RAGGED, device, geometry), tail=1)
+    return attend(call, pipeline, causal=True, **options)
+
+
+def latent(device, pipeline):
+    call = calls.latent(calls.random_sequences([(1, 1), (0, 5), (3, 1300), (2, 0)], device, Geometry(70, 1, 576)), 16)
+    return attend(call, pipeline, causal=True)
+
+
+def tree(device, pipeline):
+    call = calls.paged(calls.random_sequences([(7, 7), (5, 131)], device))
+    return attend(call, pipeline, tree_mask=torch.rand(12, 7, device=device) < 0.5)
+
+
+def decode(device, pipeline, fp8=False):
+    call = calls.paged(calls.random_sequences([(1, 17), (1, 0), (1, 2500)], device, SERVING), decode=True)
+    return attend(calls.quantised(call, 0.02, torch.ones(2, device=device)) if fp8 else call, pipeline)
+
+
+def append(device, pipeline):
+    call = calls.paged(calls.random_sequences([(1, 1), (20, 90)], device), fill=0)
+    new = call.arguments["q"][:, :2].clone()
+    for arguments in (call.arguments, *with_bad_metadata(call.arguments)):
+        rapt.append_kv(new, new, **{name: value for name, value in arguments.items() if name != "q"})
+    return call.arguments["k_cache"], call.arguments["v_cache"]
+
+
+def merge(device, pipeline):
+    return rapt.merge(*([torch.randn(*shape, device=device) for _ in range(9)] for shape in ((7, 3, 40), (7, 3))))
+
+
+def assign(device, pipeline, policy):
+    lengths = {"q_lens": calls.ints([4000, 0, 129], device), "kv_lens": calls.ints([4000, 7, 900], device)}
+    options = {"max_tokens": 4129, "num_heads": 8, "tile_size": 128, "num_buckets": 20, "causal": True}
+    for arguments in (*with_bad_metadata(lengths), lengths):
+        result = rapt.schedule.assign_tiles(None, None, **arguments, **options, policy=policy)
+    return result
+
+
+def sparse(device, pipeline):
+    call = sparse_calls.random_call([3, 0, 900], device, heads=70, dim=576, extra_rows=8)
+
+    def results(arguments):
+        q = arguments["q"].detach().requires_grad_()
+        out = rapt.sparse_attention(**arguments | {"q": q}, v_dim=512, deterministic=True, pipeline=pipeline)
+        return out, *torch.autograd.grad(out, q, torch.ones_like(out))
+
+    for arguments in with_bad_metadata(call.arguments):
+        results(arguments)
+    return results(call.arguments)
+
+
+@torch.no_grad()
+def deepseek(device, pipeline):
+    layer = dsv4_models.own_layer("csa", device, torch.float16)
+    cache = rapt.dsv4.Cache(layer.config, max_sequences=2, max_length=300, dtype=torch.float16, device=device)
+    first, second = cache.add(), cache.add()
+    steps = ({first: 270, second: 3}, {first: 1, second: 1})
+    return [layer(layer.kv_proj.weight.new_ones(sum(new.values()), 48), cache.step(new)) for new in steps]
+
+
+def long_top_k(device, pipeline):
+    scores, lengths = torch.randn(3, 40_001, device=device), {"lengths": calls.ints([40_001, 0, 17_000], device)}
+    return [top_k(scores, k=100, **arguments) for arguments in (*with_bad_metadata(lengths), lengths)]
+
+
+def rotary(device, pipeline):
+    q, k, v, k_cache, v_cache = (torch.ones(2, n, 2, 64, device=device).half() for n in (3, 3, 3, 40, 40))
+    tables = {"rotary_cos": q.new_ones(40, 16), "rotary_sin": q.new_zeros(40, 16)}
+    lengths = {"cache_seqlens": calls.ints([37, 0], device)}
+    for arguments in (*with_bad_metadata(lengths), lengths):
+        out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, **tables, **arguments, causal=True)
+    return (out,)
+
+
+OF_BOTH_FAMILIES = {
+    "sparse": sparse,
+    "whole-k": lambda device, backend: dense(device, f"{backend}.whole_k"),
+    "dense-128": lambda device, backend: dense(device, f"{backend}.forward"),
+    "dense-256": lambda device, backend: dense(device, f"{backend}.forward", Geometry(2, 1, 256)),
+    "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
+    "sliced-values": lambda device, backend: paged(device, backend, Geometry(2, 1, 320, 264)),
+    "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
+    "latent": latent,
+    "bias": bias,
+    "varlen": lambda device, backend: varlen(device, f"{backend}.forward"),
+    "varlen-whole-k": lambda device, backend: varlen(device, f"{backend}.whole_k"),
+    "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),
+    "many-short": many_short,
+    "many-documents": many_documents,
+    "short-shapes": lambda device, backend: short_shapes(device, f"{backend}.forward"),
+    "paged": paged,
+    "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
+    "tree": tree,
+    "decode": decode,
+}
+PORTABLE_ONLY = {
+    "padded-with-bias": padded_with_bias,
+    "fp8": lambda *where: decode(*where, fp8=True),
+    "append": append,
+    "deepseek": deepseek,
+    "top-k": long_top_k,
+    "rotary": rotary,
+    "merge": merge,
+    "assign": lambda *where: assign(*where, "parallel"),
+    "assign-greedily": lambda *where: assign(*where, "greedy"),
+}
+STEPS = [("portable", name) for name in OF_BOTH_FAMILIES | PORTABLE_ONLY]
+STEPS += [("hopper", name) for name in OF_BOTH_FAMILIES]
+
+
+def launch(device, pipeline, name):
+    return (OF_BOTH_FAMILIES | PORTABLE_ONLY)[name](device, pipeline)
