@@ -243,7 +243,6 @@ import sys
 sys.modules["transformers"] = sys.modules["triton"] = None
 import torch
 from rapt import dsv4
-from rapt.pipelines import indexer
 
 config = dsv4.Config(layer_kinds=["csa"], **{TINY})
 layer, cache = dsv4.Attention(config, 0).requires_grad_(False), dsv4.Cache(config, max_sequences=1, max_length=50)

@@ -132,10 +132,10 @@ def test_a_stored_cache_knows_of_a_missed_reserved_step():
 
 @pytest.mark.parametrize("reserved", [False, True])
 def test_a_layer_that_failed_between_its_writes_has_missed_the_step(reserved):
-    def launch(pipelines, *rest, original=serving.launch):
-        if pipelines is serving.UPDATE_STATES:
+    def launch(record, *rest, original=serving.launch):
+        if isinstance(record, serving.StateUpdate):
             raise MemoryError
-        original(pipelines, *rest)
+        original(record, *rest)
 
     model = Model()
     into = model.cache.reserve_step(1) if reserved else None

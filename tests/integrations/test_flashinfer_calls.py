@@ -20,6 +20,7 @@ from flashinfer_steps import (
 
 import rapt
 from rapt.integrations import flashinfer as dropin
+from rapt.ops.plan_metadata import Watch
 
 both_kinds = pytest.mark.parametrize("kind", [DECODE, PREFILL])
 
@@ -121,8 +122,8 @@ def test_runs_keep_to_the_planned_step_when_the_callers_metadata_changes(device,
 @both_kinds
 @pytest.mark.parametrize("for_graphs", [False, True])
 def test_a_step_in_inference_mode_is_scheduled_once(kind, for_graphs, monkeypatch):
-    call, scheduled, schedule = paged(PREFILL, "cpu", [(3, 3), (3, 40)]), [], rapt.PagedPlan._schedule
-    monkeypatch.setattr(rapt.PagedPlan, "_schedule", lambda *a, **k: scheduled.append(a) or schedule(*a, **k))
+    call, scheduled, schedule = paged(PREFILL, "cpu", [(3, 3), (3, 40)]), [], Watch.note_scheduled
+    monkeypatch.setattr(Watch, "note_scheduled", lambda *a, **k: scheduled.append(a) or schedule(*a, **k))
     with torch.inference_mode():
         wrapper = graphed(kind, "cpu", 2)[0] if for_graphs else wrapper_for(kind, "cpu")
         for step in (1, 2):

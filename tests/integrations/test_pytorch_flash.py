@@ -13,6 +13,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 import rapt
 from rapt.integrations.pytorch import flash_ops, varlen_ops
+from rapt.ops.unpaged import ATTENTION
 
 aten = torch.ops.aten
 Q_OFFSETS, KV_OFFSETS = [0, 5, 5, 14], [0, 8, 11, 20]
@@ -58,11 +59,11 @@ def active(request, monkeypatch):
 def activate(device, monkeypatch):
     ran = []
 
-    def noting(launch):
-        return lambda *args, **kwargs: ran.append(launch.__name__) or launch(*args, **kwargs)
+    def noting(name, run):
+        return lambda *arguments: ran.append(name) or run(*arguments)
 
-    for name in ("run_attention", "run_backward"):
-        monkeypatch.setattr(flash_ops, name, noting(getattr(flash_ops, name)))
+    for name, operation in (("forward", ATTENTION), ("backward", ATTENTION.backward)):
+        monkeypatch.setattr(operation, "run", noting(name, operation.run))
     if device == "cpu":
         override = flash_ops.Override("CPU")
         yield Active(device, torch.float32, ran)
@@ -129,7 +130,7 @@ def test_the_sdpa_operator_is_causal_bottom_right(active, causal):
     results = aten._scaled_dot_product_flash_attention(*tensors, is_causal=causal, scale=0.2)
     assert results[4:6] == (9, 12)
     check_both_passes(results[:2], tensors, exact_dense, causal=causal, scale=0.2)
-    assert active.ran == ["run_attention", "run_backward"]
+    assert active.ran == ["forward", "backward"]
 
 
 def test_the_dense_operator_takes_a_window(active):
@@ -144,7 +145,7 @@ def run_varlen(active, window):
     options = {"window_size": window, "scale": 0.2, "return_aux": AuxRequest(lse=True), **GROUPED}
     results = varlen_attn(*tensors, *offsets, 9, 9, **options)
     check_both_passes(results, tensors, exact_packed, window=window, scale=0.2)
-    assert active.ran == ["run_attention", "run_backward"]
+    assert active.ran == ["forward", "backward"]
 
 
 def test_varlen_attn_causal(anywhere):
@@ -169,7 +170,7 @@ def test_varlen_attn_compiles(active):
     tensors, offsets = active.packed(), (active.ints(Q_OFFSETS), active.ints(KV_OFFSETS))
     attend = torch.compile(lambda *xs: varlen_attn(*xs, 9, 9, **GROUPED), fullgraph=True, backend="aot_eager")
     check_both_passes([attend(*tensors, *offsets)], tensors, exact_packed)
-    assert active.ran == ["run_attention", "run_backward"]
+    assert active.ran == ["forward", "backward"]
 
 
 def test_varlen_attn_refuses_a_gradient_of_its_lse():
@@ -302,4 +303,4 @@ def test_sdpa_itself_runs_rapt(active, compiled):
     with attention.sdpa_kernel(attention.SDPBackend.FLASH_ATTENTION):
         out = (torch.compile(attend, fullgraph=True) if compiled else attend)(*tensors)
     check_both_passes([out], tensors, exact_dense, causal=True)
-    assert active.ran == ["run_attention", "run_backward"]
+    assert active.ran == ["forward", "backward"]

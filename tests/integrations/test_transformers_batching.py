@@ -9,6 +9,7 @@ from tiny_models import CPU, DECODERS, EXACT, Setting, build, record, release, t
 from torch._subclasses import FakeTensorMode
 
 import rapt
+from rapt.ops.plan_metadata import Watch
 
 NEW_TOKENS = 6
 # The first two prompts share blocks, and the longer ones are cut into chunks, which meet other requests' decoding.
@@ -80,8 +81,8 @@ def test_the_cache_is_read_in_place_with_one_plan_a_step(monkeypatch):
 def test_a_step_is_scheduled_once_in_inference_mode(monkeypatch):
     if release() < (5, 19):
         pytest.skip("the thread that generates does not inherit inference mode")
-    calls, scheduled, schedule = record(monkeypatch), [], rapt.PagedPlan._schedule
-    monkeypatch.setattr(rapt.PagedPlan, "_schedule", lambda *args: scheduled.append(schedule(*args)))
+    calls, scheduled, schedule = record(monkeypatch), [], Watch.note_scheduled
+    monkeypatch.setattr(Watch, "note_scheduled", lambda *args: scheduled.append(schedule(*args)))
     assert_greedy(generate_batch(build("llama")), build("llama", CPU, "eager"))
     assert len(scheduled) == len(without_probe(calls)) > 0
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from traced_calls import CASES, Module
 
 import rapt
-from rapt.problem.tracing import is_plain_eager
+from rapt.problem.tracing import has_tracer
 
 pytestmark = [
     pytest.mark.filterwarnings(r"ignore:`torch\.jit\.\w+` is deprecated"),
@@ -210,7 +210,7 @@ def test_no_replay_is_looked_for_under_a_tracer(watcher):
     x, answers = torch.randn(3), []
 
     def ask(y):
-        answers.append(is_plain_eager())
+        answers.append(not has_tracer())
         return y + 1
 
     WATCHERS[watcher](ask, x)

@@ -31,7 +31,7 @@ def test_carving_takes_exactly_the_measured_bytes():
 
 
 def test_sizing_allocates_nothing():
-    assert Workspace().take("vast", (2**20, 2**20), torch.float32).is_meta
+    assert measure(lambda workspace: workspace.take("vast", (2**30, 2**30), torch.float32)) == 2**62
 
 
 def test_a_name_is_taken_once():

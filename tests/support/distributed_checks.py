@@ -19,7 +19,8 @@ from calls import Geometry
 from checks import assert_right, assert_same_bits
 
 import rapt
-from rapt.distributed import gather_sequence, merge_ranks, ring, ring_attention, shard_sequence, sharded_decode
+from rapt.distributed import gather_sequence, merge_ranks, ring_attention, shard_sequence, sharded_decode
+from rapt.ops.unpaged import ATTENTION
 
 CHECKS = {}
 EVENTS = []
@@ -138,7 +139,8 @@ def exchanges_overlap_the_kernels(device):
         torch.randn(1, 4, 1, 64, device=device, dtype=torch.float16, requires_grad=True),
         dist.get_world_size() - 1,
     )
-    with mock.patch.multiple(ring, run_attention=noting(ring.run_attention), run_backward=noting(ring.run_backward)):
+    forward, backward = (mock.patch.object(own, "run", noting(own.run)) for own in (ATTENTION, ATTENTION.backward))
+    with forward, backward:
         EVENTS.clear()
         out = ring_attention(x, x, x, causal=True)
         assert EVENTS == ["start", "compute", "wait"] * others + ["compute"]

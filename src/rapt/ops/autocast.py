@@ -13,17 +13,18 @@ from rapt.problem.tensors import COMPUTE_DTYPES
 def autocast(tensors: tuple[Any, ...], cache: object = None) -> tuple[Any, ...]:
     if not torch._C._is_any_autocast_enabled():
         return tensors
-    return tuple(cast_to(tensor, autocast_dtype(tensor, cache)) for tensor in tensors)
+    dtype = autocast_dtype(tensors[0], cache)
+    return tuple([cast_to(tensor, dtype) for tensor in tensors])
 
 
 def autocast_dtype(tensor: object, cache: object) -> torch.dtype | None:
     """As SDPA casts. A cache is never cast, so tensors that meet one take its dtype, unless that is FP8."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor):
         return None
     device_type = "cuda" if tensor.is_cuda else real_device(tensor.device).type
     if not torch.is_autocast_enabled(device_type):
         return None
-    if isinstance(cache, Tensor) and cache.dtype in COMPUTE_DTYPES:
+    if cache is not None and isinstance(cache, Tensor) and cache.dtype in COMPUTE_DTYPES:
         return cache.dtype
     return torch.get_autocast_dtype(device_type)
 
@@ -42,5 +43,6 @@ def autocast_kernel(operator: Any, key: str, cast: Callable[[Sequence[Any]], Seq
 
 def cast_to(tensor: Any, dtype: torch.dtype | None) -> Any:
     """What cannot be cast is left for the call's checks to refuse."""
-    is_cast = dtype is not None and isinstance(tensor, Tensor) and tensor.dtype in COMPUTE_DTYPES
-    return tensor.to(dtype) if is_cast and tensor.dtype != dtype else tensor
+    if dtype is None or getattr(tensor, "dtype", dtype) == dtype:
+        return tensor
+    return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in COMPUTE_DTYPES else tensor

@@ -1,7 +1,6 @@
 """An operation whose backward pass is an operation too."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options
 from rapt.problem.tensors import refuse_learned_slopes, requires_grad
-from rapt.problem.tracing import is_traced
+from rapt.problem.tracing import has_tracer, is_traced
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 
 
@@ -31,9 +30,24 @@ class Backward(NamedTuple):
     problem: Callable[[Any, Options], Any]  # from the forward problem, for `explain` and for early errors
 
 
+class _Outline(NamedTuple):
+    """A call without its tensors, which go only through `save_for_backward`: checkpointing relies on that."""
+
+    values: tuple[Any, ...]  # the arguments, then the options, with None for each tensor
+    places: tuple[int, ...]  # of the tensors
+    options: tuple[str, ...]
+
+
+def _take_apart(arguments: Arguments, options: Keywords) -> tuple[_Outline, tuple[Tensor, ...]]:
+    values = [tuple(value) if isinstance(value, list) else value for value in (*arguments, *options.values())]
+    places = tuple(place for place, value in enumerate(values) if isinstance(value, Tensor))
+    rest = tuple(None if place in places else value for place, value in enumerate(values))
+    return _Outline(rest, places, tuple(options)), tuple(values[place] for place in places)
+
+
 class Differentiable(Operation):
-    def __init__(self, name: str, *declared: Any, backward: Backward, **hooks: Any) -> None:
-        super().__init__(name, *declared, **hooks, gradient=Gradient(self._save_flat, self._backward_flat))
+    def __init__(self, name: str, *declared: Any, backward: Backward, cast: Callable[[Any], Any]) -> None:
+        super().__init__(name, *declared, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat))
         self._of, self.backward_problem = backward.of, backward.problem
         self._places = [self.schema.names.index(name) for name in backward.of]
         self.backward = Operation(
@@ -43,62 +57,63 @@ class Differentiable(Operation):
             options=[option for option in Options._fields if option not in LENT],
             gradient=refused("attention has no double backward: its gradients cannot be differentiated again"),
         )
-        self.recorded = Replays(partial(self._run, check=self._check_backward))
-
-    def _needs_operator(self, arguments: Arguments) -> bool:
-        """The dispatcher also unwraps tensor subclasses, and gives lazy tensors their values."""
-        return is_traced(arguments[0]) or any(isinstance(x, Tensor) and not holds_its_values(x) for x in arguments[:3])
+        self._recordings = Replays(self._record)
 
     def records_gradient(self, arguments: Any, options: Options) -> bool:
         if requires_grad(options.alibi_slopes) and is_grad_enabled():
             refuse_learned_slopes()
         return super().records_gradient(arguments, options)
 
-    def _check_backward(self, call: Call, options: Options) -> None:
-        """A backward pass that cannot run is refused now, while the caller's line is in the traceback."""
-        problem = self.backward_problem(call.problem, options)
-        self.backward.registry.choose(problem, device_hardware(call.lead.device), options.pipeline)
+    def _needs_operator(self, arguments: Arguments) -> bool:
+        """The dispatcher also unwraps tensor subclasses, and gives lazy tensors their values."""
+        return is_traced(arguments[0]) or any(isinstance(x, Tensor) and not holds_its_values(x) for x in arguments[:3])
 
     def _route(self, arguments: Any, options: Keywords, given: Options, traced: bool, recorded: bool) -> Results:
-        if not (traced or recorded):
-            return self.run(arguments, options)
-        # The backward pass needs the LSE. Any other value than False is left to be refused.
-        if given.return_lse is False:
-            options, given = options | {"return_lse": True}, given._replace(return_lse=True) if traced else given
-        if traced:
-            return super()._route(arguments, options, given, traced, recorded)
-        inputs = [getattr(given if name in Options._fields else arguments, name) for name in self._of]
-        return _Recorded.apply(*inputs, (self, arguments, options))
+        if recorded and not traced:
+            return _Recorded.apply(*self._recordings.run(arguments, options))
+        return super()._route(arguments, options, _with_lse(given), traced, recorded)
 
-    def save(self, ctx: Any, arguments: Arguments, options: Keywords, results: Results) -> None:
-        """Tensors go only through `save_for_backward`, which checkpointing and offloading rely on."""
-        values = [*arguments, *options.values()]
-        places = [place for place, value in enumerate(values) if value is not None and isinstance(value, Tensor)]
-        ctx.save_for_backward(*results, *[values[place] for place in places])
-        for place in places:
-            values[place] = None
-        ctx.call = self, [(*value,) if type(value) is list else value for value in values], places, (*options,)
-        ctx.set_materialize_grads(False)
+    def _replay_recorded(self, arguments: Arguments, options: Keywords) -> Results | None:
+        recording = self._recordings.replay(arguments, options)
+        return None if recording is None else _attach(*recording)
+
+    def _record(self, values: Arguments, keywords: Keywords) -> tuple[Any, ...]:
+        """Runs the forward pass, and gives the arguments of `_Recorded`."""
+        options = Options(**keywords)
+        arguments = self.prepare(self.arguments(*values), options)
+        inputs = [getattr(options if name in Options._fields else arguments, name) for name in self._of]
+
+        def check_backward(call: Call) -> None:
+            """One that cannot run is refused now, while the caller's line is in the traceback."""
+            problem = self.backward_problem(call.problem, options)
+            self.backward.registry.choose(problem, device_hardware(call.lead.device), options.pipeline)
+
+        with torch.no_grad():
+            results = self._launch(arguments, _with_lse(options), check_backward)
+        return *inputs, (self, results, *_take_apart(arguments, keywords))
 
     def differentiate(self, ctx: Any, wanted: tuple[bool, ...], grad_out: Any, grad_lse: Any) -> Results:
         """A gradient or None for each of `Backward.of`."""
-        (_, values, places, names), (out, lse, *tensors) = ctx.call, ctx.saved_tensors
-        values, count = values.copy(), len(self.arguments._fields)
+        (_, (rest, places, names)), (out, lse, *tensors) = ctx.call, ctx.saved_tensors
+        values, count = [*rest], len(rest) - len(names)
         for place, tensor in zip(places, tensors, strict=True):
             values[place] = tensor
-        arguments = out, lse, grad_out, grad_lse, wanted, self.arguments._make(values[:count])
+        arguments = out, lse, grad_out, grad_lse, wanted, tuple.__new__(self.arguments, values[:count])
         options = dict(zip(names, values[count:], strict=True))
-        if not _backward_needs_operator(out, grad_out, grad_lse):
-            return self.backward.run(arguments, options)
+        # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
+        if not (is_grad_enabled() or has_tracer()):
+            if (gradients := self.backward.replays.replay(arguments, options)) is not None:
+                return gradients
+            if not is_traced(out) and all(map(_is_plain, (out, grad_out, grad_lse))):
+                return self.backward.run(arguments, options)
         gradients = self.backward.operator(*self.backward.schema.lower(arguments, Options(**options)))
         return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True))
 
     def _save_flat(self, ctx: Any, flat: tuple[Any, ...], results: Results) -> None:
-        arguments, options = self.schema.lift(flat)
         # vmap hides this from `__call__`, and a traced program does not pass through that.
         if ctx.needs_input_grad[self.schema.names.index("alibi_slopes")]:
             refuse_learned_slopes()
-        self.save(ctx, arguments, options, results)
+        _Recorded.forward(ctx, (self, results, *_take_apart(*self.schema.lift(flat))))
 
     def _backward_flat(self, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> list[Tensor | None]:
         wanted = tuple(ctx.needs_input_grad[place] for place in self._places)
@@ -107,13 +122,14 @@ class Differentiable(Operation):
 
 
 class _Recorded(torch.autograd.Function):
-    """An operator's autograd without the dispatcher. It takes the tensors of `Backward.of`, then the whole call."""
+    """Ties the results of a forward pass to the tensors of `Backward.of`, without the dispatcher."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Results:
-        operation, arguments, options = inputs[-1]
-        results = operation.recorded.run(arguments, options)
-        operation.save(ctx, arguments, options, results)
+        operation, results, outline, tensors = inputs[-1]
+        ctx.save_for_backward(*results, *tensors)
+        ctx.set_materialize_grads(False)
+        ctx.call = operation, outline
         return results
 
     @staticmethod
@@ -121,9 +137,15 @@ class _Recorded(torch.autograd.Function):
         return *ctx.call[0].differentiate(ctx, ctx.needs_input_grad[:-1], *incoming), None
 
 
-def _backward_needs_operator(out: Tensor, *gradients: Tensor | None) -> bool:
-    """Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated."""
-    # The wrappers that torch.func.vjp leaves behind have no storage, nor have those of is_grads_batched.
-    if is_traced(out) or is_grad_enabled() or not torch._C._has_storage(out):
-        return True
-    return any(x is not None and not (torch._C._has_storage(x) and holds_its_values(x)) for x in gradients)
+# `_Recorded.apply` without its care for torch.func, whose tensors no replay takes.
+_attach: Any = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
+
+
+def _with_lse(options: Options) -> Options:
+    """The backward pass needs it. Any other value than False is left to be refused."""
+    return options._replace(return_lse=True) if options.return_lse is False else options
+
+
+def _is_plain(tensor: Tensor | None) -> bool:
+    """The wrappers that torch.func.vjp leaves behind have no storage, nor have those of is_grads_batched."""
+    return tensor is None or (torch._C._has_storage(tensor) and holds_its_values(tensor))

@@ -17,7 +17,7 @@ from rapt.ops.runner import Call, Results, Runner
 from rapt.ops.schema import Schema
 from rapt.problem.options import Options, check_options
 from rapt.problem.tensors import records_gradient, refuse_gradients
-from rapt.problem.tracing import fx_node, is_plain_eager, is_traced, without_guards
+from rapt.problem.tracing import fx_node, has_tracer, is_traced, without_guards
 from rapt.runtime.replay.replays import Arguments, Keywords
 
 LENT = ("out", "workspace")
@@ -31,7 +31,6 @@ class Operation(Runner):
         options: Those of `Options` that it takes.
         written: The arguments that it writes to. It then refuses any that requires grad.
         cast: Applies autocast to the arguments.
-        prepare: Adds to the arguments what is made before any route is taken, and not for `explain`.
         gradient: Its operator's. By default, a backward pass that reaches it raises.
     """
 
@@ -42,18 +41,18 @@ class Operation(Runner):
         describe: Callable[[Any, Options], Call],
         registry: Registry,
         allocate: Callable[[Any, Options], Results] = lambda arguments, options: (),
+        prepare: Callable[[Any, Options], Any] = lambda arguments, options: arguments,
         *,
         results: int = 2,
         options: Sequence[str] = Options._fields,
         written: Sequence[str] = (),
         cast: Callable[[Any], Any] | None = None,
-        prepare: Callable[[Any, Options], Any] = lambda arguments, options: arguments,
         gradient: Gradient | None = None,
     ) -> None:
-        super().__init__(arguments, describe, registry, allocate)
+        super().__init__(arguments, describe, registry, allocate, prepare)
         self.name, self.cast, self._options, self._written = name, cast, frozenset(options), tuple(written)
         gradient = gradient or refused(f"a backward pass reached {name}, which has no gradient")
-        self._prepare, self._has_gradient = prepare, not gradient.is_refusal
+        self._has_gradient = not gradient.is_refusal
         self.schema = Schema(arguments, [option for option in options if option not in LENT], written)
         self.operator = self._define(name, self.schema, results, written, gradient)
         # Autograd needs an operator that writes to none of its arguments, so lent memory goes to a twin.
@@ -66,9 +65,12 @@ class Operation(Runner):
 
     def __call__(self, arguments: Arguments, options: Any) -> Results:
         """`arguments` are all the record's fields: a replay has no time to name them."""
-        # No call that records a gradient has a replay here, so most need not look.
-        if is_plain_eager() and not (getattr(arguments[0], "requires_grad", False) and is_grad_enabled()):
-            if (results := self.replays.replay(arguments, options)) is not None:
+        if not has_tracer():
+            if self.cast is not None and _is_any_autocast_enabled():
+                arguments = self.cast(self.arguments._make(arguments))
+            # Only a guess. A wrong one finds no replay, since a signature says what requires grad.
+            learns = getattr(arguments[0], "requires_grad", False) and is_grad_enabled()
+            if (results := (self._replay_recorded if learns else self.replays.replay)(arguments, options)) is not None:
                 return results
         for name in options:
             if name not in self._options:
@@ -78,7 +80,10 @@ class Operation(Runner):
             return node[0]
         named, given = self.autocast(self.arguments._make(arguments)), Options(**options)
         recorded = self.records_gradient(named, given)
-        return self._route(self._prepare(named, given), options, given, traced, recorded)
+        return self._route(named, options, given, traced, recorded)
+
+    def _replay_recorded(self, arguments: Arguments, options: Keywords) -> Results | None:
+        return None
 
     def _needs_operator(self, arguments: Arguments) -> bool:
         return is_traced(_lead(arguments))
@@ -101,6 +106,7 @@ class Operation(Runner):
         if not (traced or recorded):
             return self.run(arguments, options)
         check_options(given)
+        arguments = self.prepare(arguments, given)
         if given.out is None and given.workspace is None:
             return self.operator(*self.schema.lower(arguments, given))
         made, *others = self._into(*self._lending.lower(arguments, given))

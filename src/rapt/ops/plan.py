@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
@@ -23,7 +24,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options
 from rapt.problem.paged import check_step
 from rapt.problem.tensors import records_gradient, refuse_gradients
-from rapt.problem.tracing import fx_node, is_plain_eager, is_recorded_or_transformed, is_traced
+from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
 from rapt.runtime.replay.replays import BoundReplays, Keywords
 
 
@@ -81,13 +82,15 @@ class PagedPlan:
         the host cannot know that, as in a graph's replay, the results are NaN.
         """
         layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse), None
-        if self._planned is not None and is_plain_eager():
+        if _is_any_autocast_enabled():
+            layer = cast_queries(Layer(*layer))
+        if self._planned is not None and not has_tracer():
             schedule = self._watch.must_schedule()
             if (results := self._runs.replay((*layer, schedule))) is not None and schedule:
                 self._watch.note_scheduled()
         if results is None:
             route = _outside_graphs(self._first_run) if self._planned is None else self._route
-            results = route(cast_queries(Layer(*layer)))
+            results = route(Layer(*layer))
         return results if return_lse else results[0]
 
     def _route(self, layer: Layer) -> Results:

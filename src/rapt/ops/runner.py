@@ -40,6 +40,7 @@ class Runner:
         arguments: The NamedTuple of all that the call takes beside `Options`.
         describe: Checks the arguments and options, and makes the `Call`.
         allocate: Makes the results. It must be right on fake tensors too.
+        prepare: Completes the arguments with what is random. It comes before an operator, which must be pure.
     """
 
     def __init__(
@@ -48,22 +49,23 @@ class Runner:
         describe: Callable[[Any, Options], Call],
         registry: Registry,
         allocate: Callable[[Any, Options], Results] = lambda arguments, options: (),
+        prepare: Callable[[Any, Options], Any] = lambda arguments, options: arguments,
     ) -> None:
         self.arguments, self.describe, self.registry, self.allocate = arguments, describe, registry, allocate
-        self.replays = Replays(self._run)
+        self.prepare, self.replays = prepare, Replays(self._run)
 
     def run(self, arguments: Arguments, options: Keywords) -> Results:
         return self.replays.run(arguments, options)
 
-    def _run(
-        self, values: Arguments, keywords: Keywords, check: Callable[[Call, Options], None] | None = None
-    ) -> Results:
-        arguments, options = self.arguments(*values), Options(**keywords)
+    def _run(self, values: Arguments, keywords: Keywords) -> Results:
+        options = Options(**keywords)
+        return self._launch(self.prepare(self.arguments(*values), options), options)
+
+    def _launch(self, arguments: Any, options: Options, check: Callable[[Call], object] = lambda call: None) -> Results:
         check_pipeline_name(options.pipeline)
         call = self.describe(arguments, options)
         selection = self.registry.select_to_run(call.problem, call.lead.device, options.pipeline)
-        if check is not None:
-            check(call, options)
+        check(call)
         buffer = scratch_buffer(selection, call, options)
         results = self.allocate(arguments, options)
         execute(selection, call, buffer, call.operands(*results))

@@ -16,9 +16,12 @@ from rapt.problem.layouts import DENSE_LAYOUTS, LAYOUTS, PACKED_LAYOUTS, check_c
 from rapt.problem.options import Options
 from rapt.problem.scalars import check_choice, finite_number
 from rapt.problem.spec import Operands
+from rapt.problem.tracing import is_traced
 from rapt.problem.unpaged import Inputs, describe_unpaged
+from rapt.runtime.launch import before_launches
 
 Vector = Tensor | None
+_SEED_RANGE = -(2**31), 2**31 - 1
 
 
 def dense_inputs(q: Tensor, k: Tensor, v: Tensor, layout: str, q_lens: Vector, kv_lens: Vector) -> tuple[Any, ...]:
@@ -43,9 +46,12 @@ def packed_inputs(
 
 def with_seed(inputs: Inputs, options: Options) -> Inputs:
     """It is drawn on the device, so that each replay of a graph gets a new one. Bad arguments are refused later."""
-    if not (isinstance(inputs.q, Tensor) and 0 < finite_number("dropout_p", options.dropout_p) < 1):
+    q, wants_one = inputs.q, 0 < finite_number("dropout_p", options.dropout_p) < 1
+    if not (wants_one and isinstance(q, Tensor) and inputs.dropout_seed is None):
         return inputs
-    seed = torch.randint(-(2**31), 2**31 - 1, (4,), dtype=torch.int32, device=inputs.q.device)
+    if is_traced(q):
+        return inputs._replace(dropout_seed=torch.randint(*_SEED_RANGE, (4,), dtype=torch.int32, device=q.device))
+    before_launches(Tensor.random_, seed := q.new_empty(4, dtype=torch.int32), *_SEED_RANGE)
     return inputs._replace(dropout_seed=seed)
 
 
@@ -70,7 +76,7 @@ ATTENTION = Differentiable(
     _describe,
     registries.FORWARD,
     _allocate,
+    with_seed,
     cast=lambda inputs: Inputs(*autocast(inputs[:3]), *inputs[3:]),
-    prepare=with_seed,
     backward=BACKWARD,
 )

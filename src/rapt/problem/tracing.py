@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.fx import Proxy
@@ -15,13 +15,9 @@ from torch.utils._pytree import tree_leaves
 from rapt.problem.hardware import stand_ins
 
 
-def _has_tracer() -> bool:
+def has_tracer() -> bool:
+    """Or a transform. Dispatch modes are left out, since a replay minds those by itself."""
     return is_compiling() or _is_tracing() or _are_functorch_transforms_active() or is_fx_symbolic_tracing()
-
-
-def is_plain_eager() -> bool:
-    """Whether a call may look for its replay before all else. That minds dispatch modes by itself."""
-    return not (_has_tracer() or _is_any_autocast_enabled())
 
 
 def is_traced(tensor: object) -> bool:
@@ -29,10 +25,7 @@ def is_traced(tensor: object) -> bool:
     # Meta tensors have nothing to compute, unless kernels are being compiled for an absent GPU.
     is_meta = getattr(tensor, "is_meta", False) is True
     return (
-        _has_tracer()
-        or _len_torch_dispatch_stack() > 0
-        or isinstance(tensor, FakeTensor)
-        or (is_meta and not stand_ins)
+        has_tracer() or _len_torch_dispatch_stack() > 0 or isinstance(tensor, FakeTensor) or (is_meta and not stand_ins)
     )
 
 

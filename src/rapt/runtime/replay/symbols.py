@@ -59,14 +59,14 @@ class Expressions:
         return outcome
 
     def spell(self, value: Any) -> str:
-        """Source for a value. Only tuples may hold symbols."""
+        """Source for a value. A list that holds symbols becomes a tuple."""
         if isinstance(value, Named):
             return value.spelling()
         if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
             return f"({value!r})"
-        if isinstance(value, tuple) and any(isinstance(leaf, Named) for leaf in leaves(value)):
+        if isinstance(value, tuple | list) and any(isinstance(leaf, Named) for leaf in leaves(value)):
             items = f"({''.join(f'{self.spell(item)}, ' for item in value)})"
-            return items if type(value) is tuple else f"tuple.__new__({self.spell(type(value))}, {items})"
+            return f"tuple.__new__({self.spell(type(value))}, {items})" if _is_record(value) else items
         self.constants[name := f"c{id(value):x}"] = value
         return name
 
