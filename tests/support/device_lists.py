@@ -42,5 +42,5 @@ def worker_items(
     size = measure(lambda workspace: lay_out_lists(problem, tiling, workspace))
     lists = lay_out_lists(problem, tiling, Workspace(torch.empty(size, dtype=torch.uint8, device=device)))
     # The interpreter cannot run the instructions that chain kernels.
-    planner.launch(problem, tiling._replace(chained=False, planner_registers=None), lists, lengths)
+    planner.launch(problem, tiling._replace(pdl=False, planner_registers=None), lists, lengths)
     return read_lists(problem, tiling, lists)

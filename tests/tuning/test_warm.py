@@ -18,7 +18,7 @@ from rapt.dispatch import self_check
 from rapt.problem import hardware
 from rapt.problem.hardware import TARGETS
 from rapt.runtime import releases
-from rapt.tuning.steps import Model, Part
+from rapt.tuning.steps import USUAL, Model, Part
 from rapt.tuning.warming import needed_kernels
 
 SIZES = [1, 2, 3, 15, 16, 17, 31, 64, 100, 256, 257, 1000, 4096, 20001]
@@ -58,13 +58,26 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
                 own |= dict.fromkeys(("k_scale", "v_scale"), generator.choice([2.0, tensor(kv_heads).float()]))
             if part is Part.APPEND:
                 rapt.append_kv(*keys_and_values(tokens), *caches, *metadata, **own)
+            elif index % 5 == 0:
+                layer = tensor(tokens, heads, shape.dim), *caches
+                shared = {name: options.pop(name) for name in list(options) if name not in ("sinks", "return_lse")}
+                plan = rapt.plan_paged(
+                    *layer, *metadata, q_offsets=own.pop("q_offsets"), **shared, invariant=model.invariant
+                )
+                plan.run(*layer, **own, **options)
             else:
                 q = tensor(tokens, heads, shape.dim)
                 rapt.paged_attention(q, *caches, *metadata, **own, **options, invariant=model.invariant)
             continue
         training = model.backward and generator.random() < 0.5
         options |= {"dropout_p": model.dropout_p * training, "deterministic": model.deterministic}
-        if part is Part.DENSE:
+        if part is Part.SPARSE:
+            q, indices = tensor(queries, heads, shape.dim).requires_grad_(training), tensor(queries, keys).int()
+            own = {"offsets": offsets(keys)[:1].repeat(queries + 1)} if index % 2 else {}
+            own |= {"extra_kv": tensor(pick(99), shape.dim)} if index % 3 else {}
+            lists = indices.flatten() if "offsets" in own else indices
+            out = rapt.sparse_attention(q, tensor(pick(4096), shape.dim), lists, **own, v_dim=shape.v_dim)
+        elif part is Part.DENSE:
             q = tensor(batch, queries, heads, shape.dim).requires_grad_(training)
             out = rapt.attention(q, *keys_and_values(batch, keys), **options)
         else:
@@ -77,12 +90,13 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
 
 
 MODELS = {
-    "plain": ("sm90", Model(dense(1, 1, 32, 8)), list(Part)),
+    "plain": ("sm90", Model(dense(1, 1, 32, 8)), USUAL),
     "options": (
         "sm80",
         Model(dense(1, 1, 6, 1, 64, window_left=99, softcap=30.0), sinks=True, dropout_p=0.1, deterministic=True),
-        list(Part),
+        USUAL,
     ),
+    "sparse": ("sm90", Model(replace(dense(1, 1, 64, 1, 576), v_dim=512)), [Part.SPARSE]),
     "fp8-latent": (
         "gfx942",
         Model(
@@ -157,7 +171,7 @@ def test_a_warmed_server_compiles_nothing_on_a_gpu(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("sparse", "sparse"),
+        ("merge", "merge"),
         ("--jobs 0", "--jobs"),
         ("--target cpu", "must be a GPU"),
         ("--pipeline torch", "no kernels to compile"),

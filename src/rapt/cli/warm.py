@@ -14,7 +14,7 @@ from rapt.cli.output import CommandError, bad_input_as_error, say
 from rapt.problem.hardware import INTERPRETER, Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.runtime.releases import triton_release
-from rapt.tuning.steps import UNPAGED, Model, Part
+from rapt.tuning.steps import UNPAGED, USUAL, Model, Part
 from rapt.tuning.warming import compile_kernels, needed_kernels
 
 # Each process holds its own PyTorch, of about a gigabyte.
@@ -26,15 +26,16 @@ _PARTS_WITH = {
     "page_size": (*_PAGED, Part.APPEND),
     "invariant": _PAGED,
     "dropout": UNPAGED,
-    "deterministic": UNPAGED,
-    **dict.fromkeys(("window", "softcap", "sinks", "lse", "pipeline"), (*UNPAGED, *_PAGED)),
+    "deterministic": (*UNPAGED, Part.SPARSE),
+    "window": (*UNPAGED, *_PAGED),
+    **dict.fromkeys(("softcap", "sinks", "lse", "pipeline"), (*UNPAGED, *_PAGED, Part.SPARSE)),
 }
 
 
 def warm(
     context: typer.Context,
     parts: Annotated[
-        list[Part] | None, typer.Argument(help="The calls to compile. Default: all.", show_default=False)
+        list[Part] | None, typer.Argument(help="The calls to compile. Default: all but sparse.", show_default=False)
     ] = None,
     heads: flags.Heads = 32,
     kv_heads: flags.KvHeads = None,
@@ -51,7 +52,7 @@ def warm(
     dropout: flags.Dropout = None,
     deterministic: flags.Deterministic = False,
     invariant: flags.Invariant = False,
-    backward: Annotated[bool, typer.Option(help="Compile the gradients of dense and varlen calls too.")] = True,
+    backward: Annotated[bool, typer.Option(help="Compile the gradients of dense, varlen and sparse calls too.")] = True,
     pipeline: flags.Pipeline = None,
     target: flags.Target = None,
     jobs: Annotated[
@@ -59,7 +60,7 @@ def warm(
     ] = None,
 ) -> None:
     """Compile all that a model's attention needs into Triton's cache. Needs no GPU."""
-    parts = list(dict.fromkeys(parts or Part))
+    parts = list(dict.fromkeys(parts or USUAL))
     _check_flags_are_used(context.params, parts)
     with bad_input_as_error():
         hardware = _hardware(target)

@@ -39,7 +39,9 @@ class _Outline(NamedTuple):
 
 
 def _take_apart(arguments: Arguments, options: Keywords) -> tuple[_Outline, tuple[Tensor, ...]]:
-    values = [tuple(value) if isinstance(value, list) else value for value in (*arguments, *options.values())]
+    values: list[Any] = [
+        tuple(value) if isinstance(value, list) else value for value in (*arguments, *options.values())
+    ]
     places = tuple(place for place, value in enumerate(values) if isinstance(value, Tensor))
     rest = tuple(None if place in places else value for place, value in enumerate(values))
     return _Outline(rest, places, tuple(options)), tuple(values[place] for place in places)
@@ -138,7 +140,7 @@ class _Recorded(torch.autograd.Function):
 
 
 # `_Recorded.apply` without its care for torch.func, whose tensors no replay takes.
-_attach: Any = super(torch.autograd.Function, _Recorded).apply  # type: ignore[misc]
+_attach: Any = super(torch.autograd.Function, _Recorded).apply
 
 
 def _with_lse(options: Options) -> Options:

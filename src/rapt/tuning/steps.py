@@ -14,17 +14,20 @@ from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs, make_inputs
 from rapt.dispatch import self_check
 from rapt.kernels.hopper.forward import config as hopper
-from rapt.ops import registries
+from rapt.ops.differentiable import Differentiable
+from rapt.ops.sparse import SPARSE
+from rapt.ops.unpaged import ATTENTION
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
-from rapt.problem.unpaged import backward_problem
 from rapt.tuning.described import describe
 
 _META = torch.device("meta")
 # Triton compiles anew for AMD when a tensor passes 2 GiB, as a pool of pages usually does and little else.
 _LARGE_BYTES = 1 << 31
 _MOST_KEYS = 1 << 16
+# Tokens, and the rows of each one's list: split among workers, and whole.
+_SPARSE_SIZES = ((1, 4096), (2, 4096), (4096, 64))
 
 
 class Part(StrEnum):
@@ -33,9 +36,11 @@ class Part(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     APPEND = "append"
+    SPARSE = "sparse"
 
 
 UNPAGED = (Part.DENSE, Part.VARLEN)
+USUAL = tuple(part for part in Part if part is not Part.SPARSE)
 
 
 class Model(NamedTuple):
@@ -60,15 +65,21 @@ class Step(NamedTuple):
     training: bool = False
     sinks: torch.dtype | None = None
     head_scales: bool = False  # an FP8 cache's scales are tensors, not floats
+    ragged: bool = False  # a sparse call has offsets
+    extra_kv: bool = False
 
 
 def steps(model: Model, parts: Collection[Part]) -> Iterator[Step]:
     """A kernel follows a call's regime and never a particular size, so a coarse grid of sizes meets them all."""
     shape = model.shape
     sinks = dict.fromkeys((shape.dtype, torch.float32)) if model.sinks else [None]
+    modes = (False, True) if model.backward else (False,)
     for part, dtype in product(parts, sinks):
+        if part is Part.SPARSE:
+            for (queries, keys), training, ragged, extra in product(_SPARSE_SIZES, modes, (False, True), (False, True)):
+                yield Step(part, 1, queries, keys, False, training, dtype, ragged=ragged, extra_kv=extra)
+            continue
         if part in UNPAGED:
-            modes = (False, True) if model.backward else (False,)
             for (batch, queries, keys), causal, training in product(_unpaged_sizes(shape), (True, False), modes):
                 yield Step(part, batch, queries, keys, causal, training, dtype)
             continue
@@ -94,6 +105,9 @@ def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:
 
 def take(model: Model, step: Step) -> None:
     """Makes the step's public calls. Only of use under `absent_gpu`."""
+    if step.part is Part.SPARSE:
+        _sparse(model, step)
+        return
     inputs = make_inputs(_shape(model.shape, step), _META)
     scales: dict[str, Any] = {}
     if inputs.shape.fp8_cache:
@@ -106,7 +120,7 @@ def take(model: Model, step: Step) -> None:
     if step.part in UNPAGED:
         options = {"dropout_p": model.dropout_p if step.training or not model.backward else 0.0}
         options["deterministic"] = model.deterministic
-    _check_ahead(inputs, options, model.pipeline, step.training)
+    _check_ahead(ATTENTION, describe(inputs, **options).problem, model, step)
     if step.training:
         inputs = inputs.with_new_leaves()
     if step.sinks:
@@ -115,7 +129,7 @@ def take(model: Model, step: Step) -> None:
     with torch.set_grad_enabled(step.training):
         results = function(*arguments, **own, **options, **scales, return_lse=model.return_lse, pipeline=model.pipeline)
         if step.training:
-            _differentiate(results if model.return_lse else (results,), inputs, options.get("sinks"))
+            _differentiate(results, [inputs.q, inputs.k, inputs.v, options.get("sinks")])
 
 
 def _shape(shape: Shape, step: Step) -> Shape:
@@ -139,20 +153,42 @@ def _append(inputs: Inputs, scales: dict[str, Any]) -> None:
     rapt.append_kv(k, v, inputs.k, inputs.v, inputs.page_table, inputs.kv_lens, q_offsets=q_offsets, **scales)
 
 
-def _differentiate(results: tuple[Tensor, ...], inputs: Inputs, sinks: Tensor | None) -> None:
+def _sparse(model: Model, step: Step) -> None:
+    def empty(*shape: int, dtype: torch.dtype = model.shape.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=_META, requires_grad=step.training and dtype.is_floating_point)
+
+    shape, tokens = model.shape, step.queries
+    q, kv = empty(tokens, shape.heads, shape.dim), empty(_MOST_KEYS, shape.dim)
+    extra_kv = empty(tokens, shape.dim) if step.extra_kv else None
+    indices = empty(*([tokens * step.keys] if step.ragged else [tokens, step.keys]), dtype=torch.int32)
+    offsets = empty(tokens + 1, dtype=torch.int32) if step.ragged else None
+    options: dict[str, Any] = {"softcap": shape.softcap, "deterministic": model.deterministic}
+    options |= {"sinks": step.sinks and empty(shape.heads, dtype=step.sinks), "return_lse": model.return_lse}
+    arguments = SPARSE.arguments(q, kv, indices, offsets, extra_kv, shape.v_dim)
+    _check_ahead(SPARSE, SPARSE.describe(arguments, Options(**options)).problem, model, step)
+    with torch.set_grad_enabled(step.training):
+        results = rapt.sparse_attention(**arguments._asdict(), **options, pipeline=model.pipeline)
+        if step.training:
+            _differentiate(results, [q, kv, extra_kv, options["sinks"]])
+
+
+def _differentiate(returned: Any, inputs: list[Tensor | None]) -> None:
     """A loss may use the output alone, or the LSE too."""
-    leaves = [inputs.q, inputs.k, inputs.v, *([] if sinks is None else [sinks])]
+    results = returned if isinstance(returned, tuple) else (returned,)
+    leaves = [tensor for tensor in inputs if tensor is not None]
     for count in range(1, len(results) + 1):
         given = [result.new_empty(result.shape) for result in results[:count]]
         torch.autograd.grad(results[:count], leaves, given, retain_graph=True)
 
 
-def _check_ahead(inputs: Inputs, options: dict[str, Any], forced: str | None, training: bool) -> None:
+def _check_ahead(operation: Differentiable, problem: Any, model: Model, step: Step) -> None:
     """Launches what the self-check would, if this were the first call."""
-    hardware, problem = device_hardware(_META), describe(inputs, **options).problem
-    passes = [(registries.FORWARD, problem), (registries.BACKWARD, backward_problem(problem, Options(**options)))]
-    for registry, own in passes[: 1 + training]:
-        selection = registry.select(own, hardware, forced)
+    hardware, backward = (
+        device_hardware(_META),
+        operation.backward_problem(problem, Options(deterministic=model.deterministic)),
+    )
+    for registry, own in [(operation.registry, problem), (operation.backward.registry, backward)][: 1 + step.training]:
+        selection = registry.select(own, hardware, model.pipeline)
         if registry.make_trial is not None and self_check.is_needed(selection.impl):
             trial = registry.make_trial(selection, hardware, _META)
             trial.portable()

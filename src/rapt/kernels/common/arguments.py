@@ -104,4 +104,4 @@ def constants(record: type, *values: object) -> Any:
 
 def geometry(problem: Problem, tiling: Tiling) -> Geometry:
     windowed = problem.window.left is not None
-    return constants(Geometry, tiling.rows, tiling.keys, problem.group, windowed, problem.invariant, tiling.chained)
+    return constants(Geometry, tiling.rows, tiling.keys, problem.group, windowed, problem.invariant, tiling.pdl)

@@ -26,7 +26,7 @@ class SparseGeometry(NamedTuple):
 
 
 def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometry:
-    return constants(SparseGeometry, tiling.sweep.rows, tiling.sweep.keys, page_size(inputs), tiling.chained)
+    return constants(SparseGeometry, tiling.blocking.rows, tiling.blocking.keys, page_size(inputs), tiling.pdl)
 
 
 class Shares(NamedTuple):

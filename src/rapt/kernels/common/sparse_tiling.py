@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseProblem
 
@@ -20,12 +20,12 @@ SPLIT_COST = 256
 
 
 class SparseTiling(NamedTuple):
-    sweep: Sweep  # a tile's rows are heads of one token
+    blocking: BlockConfig  # a tile's rows are heads of one token
     workers: int  # for each tile of heads
     splits: bool  # whether any token may be split
-    chained: bool
+    pdl: bool
     most_workers: int  # of any call on this GPU, so that the combine kernel is compiled once
-    mergers: int  # that kernel's programs
+    combiners: int  # that kernel's programs
 
 
 class SplitResults(NamedTuple):
@@ -44,14 +44,14 @@ class SparseSums(NamedTuple):
     bounds: Tensor | None  # [rows], if deterministic: the bits of the largest magnitude that is added to each
 
 
-def head_tiles(problem: SparseProblem, sweep: Sweep) -> int:
-    return ceil_div(problem.heads, sweep.rows)
+def head_tiles(problem: SparseProblem, blocking: BlockConfig) -> int:
+    return ceil_div(problem.heads, blocking.rows)
 
 
-def share_out(problem: SparseProblem, sweep: Sweep, programs: int) -> tuple[int, bool]:
+def share_out(problem: SparseProblem, blocking: BlockConfig, programs: int) -> tuple[int, bool]:
     """The workers that this many resident programs make up, and whether they may split a token."""
     line = problem.entries + TOKEN_COST * problem.tokens
-    workers = max(min(programs // (head_tiles(problem, sweep) * sweep.slices), ceil_div(line, LEAST_SHARE)), 1)
+    workers = max(min(programs // (head_tiles(problem, blocking) * blocking.slices), ceil_div(line, LEAST_SHARE)), 1)
     # With offsets, the lists may be far shorter than their storage.
     share = LEAST_SHARE if problem.ragged else max(ceil_div(line, workers), LEAST_SHARE)
     return workers, workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)

@@ -12,7 +12,7 @@ from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import MAX_ROWS, Problem
 
 
-class Sweep(NamedTuple):
+class BlockConfig(NamedTuple):
     """One kernel's blocks of scores, and how it covers the head dims."""
 
     rows: int
@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
     # The time of a stream's block, in sixteenths of a full tile's: with bandwidth to spare, and with none.
     stream_costs: tuple[int, int] = (16, 16)
     # Kernels use programmatic dependent launch (PDL).
-    chained: bool = False
+    pdl: bool = False
     # A limit for the planner's threads, where an NVIDIA SM must hold two of its programs.
     planner_registers: int | None = None
 

@@ -226,5 +226,5 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         constants(CombineTraits, problem.v_dim, columns, next_power_of_2(tiling.workers), ordered_rows, sum_parts),
         num_warps=min(max(columns // 32, 1), 4),
         num_stages=1,
-        **launch_options(tiling.chained, _WIDE_REGISTERS if tiling.chained and columns >= 512 else None),
+        **launch_options(tiling.pdl, _WIDE_REGISTERS if tiling.pdl and columns >= 512 else None),
     )

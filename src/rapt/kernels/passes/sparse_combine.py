@@ -79,13 +79,11 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
     heads = min(_STEP_ELEMENTS // (_PARTS.value * columns), 16)
     launch_kernel(
         sparse_combine,
-        (tiling.mergers,),
+        (tiling.combiners,),
         sparse_params(problem, operands),
         shares_record(problem, tiling, split),
-        constants(
-            SparseCombineTraits, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.chained
-        ),
+        constants(SparseCombineTraits, heads, problem.v_dim, columns, next_power_of_2(tiling.most_workers), tiling.pdl),
         num_warps=4,
         num_stages=1,
-        **launch_options(tiling.chained, None if tiling.sweep.registers is None else _REGISTERS),
+        **launch_options(tiling.pdl, None if tiling.blocking.registers is None else _REGISTERS),
     )

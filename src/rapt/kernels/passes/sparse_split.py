@@ -5,20 +5,20 @@ from collections.abc import Callable
 import torch
 
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, share_out
-from rapt.kernels.common.tiling import Sweep
-from rapt.kernels.passes.split_kv import can_chain
+from rapt.kernels.common.tiling import BlockConfig
+from rapt.kernels.passes.split_kv import has_pdl
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.workspace import Workspace
 
-_MERGERS_PER_PROCESSOR = 4
+_COMBINERS_PER_PROCESSOR = 4
 
 
-def tile(problem: SparseProblem, hardware: Hardware, sweep: Sweep, resident: int = 1) -> SparseTiling:
+def tile(problem: SparseProblem, hardware: Hardware, blocking: BlockConfig, resident: int = 1) -> SparseTiling:
     """`resident` is the number of programs that a processor holds at once."""
     programs = hardware.processors * resident
-    mergers = hardware.processors * (_MERGERS_PER_PROCESSOR if hardware.is_gpu else 1)
-    return SparseTiling(sweep, *share_out(problem, sweep, programs), can_chain(hardware), programs, mergers)
+    combiners = hardware.processors * (_COMBINERS_PER_PROCESSOR if hardware.is_gpu else 1)
+    return SparseTiling(blocking, *share_out(problem, blocking, programs), has_pdl(hardware), programs, combiners)
 
 
 def lay_out(problem: SparseProblem, tiling: SparseTiling, workspace: Workspace) -> SplitResults:

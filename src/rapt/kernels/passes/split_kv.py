@@ -40,7 +40,7 @@ def splitting_pays(problem: Problem, tiling: Tiling) -> bool:
     return 4 * idle > tiles and idle * keys_of_a_tile(problem, tiling) > _PLANNING_KEYS * tiling.workers
 
 
-def can_chain(hardware: Hardware) -> bool:
+def has_pdl(hardware: Hardware) -> bool:
     return hardware.capability >= 90
 
 

@@ -7,14 +7,14 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import View, constants
 from rapt.kernels.common.numbers import narrow
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
+from rapt.kernels.portable.blocking import held_chunks
 from rapt.kernels.portable.scores import operand_dtype
-from rapt.kernels.portable.sweeps import held_chunks
 from rapt.problem.spec import Problem
 
 
 class Width(NamedTuple):
-    """Compile-time constants of the key dim or of the value dim. Grid axis 1 counts the slices of a `Sweep`."""
+    """Compile-time constants of the key dim or of the value dim. Grid axis 1 counts the slices of a `BlockConfig`."""
 
     DIM: tl.constexpr
     CHUNK: tl.constexpr
@@ -23,9 +23,9 @@ class Width(NamedTuple):
     OPERAND: tl.constexpr
 
 
-def widths(problem: Problem, sweep: Sweep) -> list[Width]:
-    facts = sweep.step, operand_dtype(problem)
-    return [constants(Width, dim, *held_chunks(dim, sweep), *facts) for dim in (problem.dim, problem.v_dim)]
+def widths(problem: Problem, blocking: BlockConfig) -> list[Width]:
+    facts = blocking.step, operand_dtype(problem)
+    return [constants(Width, dim, *held_chunks(dim, blocking), *facts) for dim in (problem.dim, problem.v_dim)]
 
 
 class Block(NamedTuple):

@@ -19,10 +19,10 @@ from rapt.runtime.replay.symbols import untraced
 from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
-BACKWARD_TOKENS = 64
+BWD_BLOCK_M = 64
 
 
-class KeySweep(NamedTuple):
+class HopperBwdConfig(NamedTuple):
     """The Hopper backward kernel's settings. See `kernels.hopper.backward.work`."""
 
     keys: int
@@ -69,7 +69,7 @@ RULES = (
 
 
 def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
-    rows = query_places(problem, BACKWARD_TOKENS) * BACKWARD_TOKENS
+    rows = query_places(problem, BWD_BLOCK_M) * BWD_BLOCK_M
     return rows <= 8 * problem.tokens or rows * problem.heads * sum(key_part_widths(problem)) * 4 <= 256 * MIB
 
 
@@ -85,8 +85,8 @@ class Scratch(NamedTuple):
 def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
     """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
     programs = key_places(problem, keys) * problem.kv_heads * shares
-    all_tiles = query_places(problem, BACKWARD_TOKENS) / problem.batch
-    tiles = min(all_tiles, (reach(problem.window.left) + reach(problem.window.right) + keys) / BACKWARD_TOKENS)
+    all_tiles = query_places(problem, BWD_BLOCK_M) / problem.batch
+    tiles = min(all_tiles, (reach(problem.window.left) + reach(problem.window.right) + keys) / BWD_BLOCK_M)
     overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
     is_ramp = problem.window.right is not None and 2 * tiles > all_tiles
     mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
@@ -107,44 +107,44 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
 
 
-def configure(problem: Problem, hardware: Hardware) -> KeySweep:
+def configure(problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
     shares = _shares(problem, hardware, keys)
     if problem.window.right is None:
-        return KeySweep(keys, stages, shares, 1)
+        return HopperBwdConfig(keys, stages, shares, 1)
     # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    return KeySweep(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes))
+    return HopperBwdConfig(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes))
 
 
 def _tiles(problem: Problem) -> int:
-    return problem.heads * query_places(problem, BACKWARD_TOKENS)
+    return problem.heads * query_places(problem, BWD_BLOCK_M)
 
 
-def lay_out(problem: Problem, sweep: KeySweep, workspace: Workspace) -> Scratch:
+def lay_out(problem: Problem, config: HopperBwdConfig, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
-    words = _tiles(problem) * (BACKWARD_TOKENS * sum(key_part_widths(problem)) + problem.deterministic)
+    words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
-    if sweep.shares == 1:
+    if config.shares == 1:
         return Scratch(stats, zeroed, None)
-    rows = sweep.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
+    rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
     return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)))
 
 
-def _launch(problem: Problem, sweep: KeySweep, scratch: Scratch, operands: Operands) -> None:
+def _launch(problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
     from rapt.kernels.hopper.backward import kernel, postprocess
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
 
     gradients = operands.gradients
     assert gradients is not None
     stats, zeroed, shares = scratch
-    sum_rows = _tiles(problem) * BACKWARD_TOKENS
+    sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
     d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
     counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
     backward_preprocess.launch(problem, operands, stats, clear=zeroed)
-    kernel.launch(problem, sweep, operands, stats, d_q, counters, shares)
+    kernel.launch(problem, config, operands, stats, d_q, counters, shares)
     postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)

@@ -32,7 +32,7 @@ from rapt.kernels.gluon.pipeline import (
     widened,
 )
 from rapt.kernels.gluon.tma import bounded_descriptor
-from rapt.kernels.hopper.backward.config import KeySweep, backward_widths, key_parts
+from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, key_parts
 from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
 from rapt.kernels.hopper.backward.mainloop_d64 import d_q_mainloop
@@ -134,7 +134,7 @@ def _sums_descriptor(sums: Tensor, columns: range) -> TensorDescriptor:
 
 def launch(
     problem: Problem,
-    sweep: KeySweep,
+    config: HopperBwdConfig,
     operands: Operands,
     stats: Tensor,
     sums: Sequence[Tensor],
@@ -145,8 +145,8 @@ def launch(
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries
-    lanes, places = problem.kv_heads * sweep.shares, key_places(problem, sweep.keys) // entries
-    counts = entries * lanes, lanes, places, sweep.closing, sweep.shares, problem.group
+    lanes, places = problem.kv_heads * config.shares, key_places(problem, config.keys) // entries
+    counts = entries * lanes, lanes, places, config.closing, config.shares, problem.group
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
@@ -163,12 +163,12 @@ def launch(
         gradients.k.numel() // problem.dim,
         problem.scale,
         bounded_descriptor(operands.q, BLOCK_M.value),
-        bounded_descriptor(operands.k, sweep.keys),
-        bounded_descriptor(operands.v, sweep.keys),
+        bounded_descriptor(operands.k, config.keys),
+        bounded_descriptor(operands.v, config.keys),
         bounded_descriptor(gradients.out, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
-        constants(BwdTraits, sweep.keys, problem.dim, problem.v_dim, *widths, *sweep.stages, windowed),
+        constants(BwdTraits, config.keys, problem.dim, problem.v_dim, *widths, *config.stages, windowed),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),
     )

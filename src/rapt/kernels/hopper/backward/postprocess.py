@@ -11,12 +11,12 @@ from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
 from rapt.kernels.common.mask import without_keyless_tail
 from rapt.kernels.common.places import query_places
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS, key_parts
+from rapt.kernels.hopper.backward.config import BWD_BLOCK_M, key_parts
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Lengths, Problem
 from rapt.runtime.launch import launch_kernel
 
-_BLOCK_M = tl.constexpr(BACKWARD_TOKENS)
+_BLOCK_M = tl.constexpr(BWD_BLOCK_M)
 _SHARE_ROWS = tl.constexpr(16)
 
 

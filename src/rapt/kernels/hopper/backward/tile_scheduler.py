@@ -9,9 +9,9 @@ from rapt.kernels.common.arguments import Opaque, Reach, reveal
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
-from rapt.kernels.hopper.backward.config import BACKWARD_TOKENS
+from rapt.kernels.hopper.backward.config import BWD_BLOCK_M
 
-BLOCK_M = gl.constexpr(BACKWARD_TOKENS)
+BLOCK_M = gl.constexpr(BWD_BLOCK_M)
 
 
 class Grid(NamedTuple):

@@ -47,8 +47,8 @@ SHORT_SHAPES = {
 _BIAS_BUFFERS = 2
 _BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
 # Each buffer of keys, values or bias needs one of the named barriers that `gluon/pipeline.py` sets aside.
-_RING_BARRIERS = 7
-ROWS = 128
+_TMA_BARRIERS = 7
+BLOCK_M = 128
 
 FEATURES = (
     Feature.BIAS,
@@ -104,7 +104,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and key_width(problem) == 128:
         stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
-    barriers = _RING_BARRIERS - _BIAS_BUFFERS * problem.has_bias
+    barriers = _TMA_BARRIERS - _BIAS_BUFFERS * problem.has_bias
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
 
 
@@ -116,7 +116,7 @@ def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
     is_served = short.packed if has_kv_offsets(problem) else not problem.has_device_lengths
     if not is_served or mean_keys(problem) > short.most_mean_keys:
         return None
-    return short if most_tiles(problem, Tiling(ROWS, short.keys, 0)) > hardware.processors else None
+    return short if most_tiles(problem, Tiling(BLOCK_M, short.keys, 0)) > hardware.processors else None
 
 
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.FwdConfig:
@@ -125,7 +125,7 @@ def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) ->
         keys, buffers = short.keys, short.buffers
     problem = _as_tiled(problem)
     workers = max(hardware.processors // value_slices(problem), 1)
-    tiling = Tiling(ROWS, keys, workers, overhead=2, stream_costs=(14, 29), chained=True)
+    tiling = Tiling(BLOCK_M, keys, workers, overhead=2, stream_costs=(14, 29), pdl=True)
     order = None if split_kv.needs_plan(problem, tiling) else persistent_order(problem, tiling)
     return split_kv.FwdConfig(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
 

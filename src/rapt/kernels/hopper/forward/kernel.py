@@ -78,5 +78,5 @@ def launch(
         geometry(problem, tiling),
         constants(FwdTraits, problem.dim, problem.v_dim, *widths, problem.page_size, sharing, *buffers),
         num_warps=4,
-        **launch_options(tiling.chained, registers=168),
+        **launch_options(tiling.pdl, registers=168),
     )

@@ -3,7 +3,7 @@
 from rapt.dispatch.impl import Impl, Rule
 from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, KEYS_ALIGNED, POSITIVE_SCALE, QUERIES_ALIGNED
 from rapt.kernels.common.tiling import Tiling, WorkLists
-from rapt.kernels.hopper.mla.common.config import RELAY_DIMS, RELAY_KEYS, RELAY_ROWS
+from rapt.kernels.hopper.mla.common.config import MLA_BLOCK_M, MLA_BLOCK_N, MLA_DIMS
 from rapt.kernels.passes import split_kv
 from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
@@ -16,7 +16,7 @@ RULES = (
         lambda problem, _: problem.page_size > 0 and problem.v_in_k,
         "takes only a paged cache whose values are a view of its keys",
     ),
-    RELAY_DIMS,
+    MLA_DIMS,
     POSITIVE_SCALE,
     KEYS_ALIGNED,
     QUERIES_ALIGNED,
@@ -25,9 +25,9 @@ RULES = (
 
 def _configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     # A worker with one program would take a token's two tiles in turn, and read its keys from memory twice.
-    programs = 2 if problem.group > RELAY_ROWS else 1
+    programs = 2 if problem.group > MLA_BLOCK_M else 1
     workers = max(hardware.processors // programs, 1)
-    tiling = Tiling(programs * RELAY_ROWS, RELAY_KEYS, workers, overhead=2, chained=True)
+    tiling = Tiling(programs * MLA_BLOCK_M, MLA_BLOCK_N, workers, overhead=2, pdl=True)
     return split_kv.FwdConfig(tiling, None, None)
 
 

@@ -56,5 +56,5 @@ def launch(problem: Problem, tiling: Tiling, tuning: None, operands: Operands, w
         problem.dim,
         problem.page_size,
         num_warps=4,
-        **launch_options(tiling.chained, registers=128),
+        **launch_options(tiling.pdl, registers=128),
     )

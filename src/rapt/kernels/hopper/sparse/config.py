@@ -3,8 +3,8 @@
 from rapt.dispatch.impl import Impl, Rule
 from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, POSITIVE_SCALE
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults
-from rapt.kernels.common.tiling import Sweep
-from rapt.kernels.hopper.mla.common.config import RELAY_DIMS, RELAY_KEYS, RELAY_ROWS, RELAY_STAGES
+from rapt.kernels.common.tiling import BlockConfig
+from rapt.kernels.hopper.mla.common.config import MLA_BLOCK_M, MLA_BLOCK_N, MLA_DIMS, MLA_STAGES
 from rapt.kernels.passes import sparse_split
 from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
@@ -12,15 +12,15 @@ from rapt.problem.sparse import SparseOperands, SparseProblem
 
 RULES = (
     *EVERY_HOPPER_KERNEL,
-    RELAY_DIMS,
+    MLA_DIMS,
     POSITIVE_SCALE,
     Rule(lambda problem, _: problem.aligned, "needs q, kv, extra_kv and out with contiguous rows aligned to 16 bytes"),
 )
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
-    sweep = Sweep(RELAY_ROWS, RELAY_KEYS, warps=4, stages=RELAY_STAGES, registers=128)
-    return sparse_split.tile(problem, hardware, sweep)
+    blocking = BlockConfig(MLA_BLOCK_M, MLA_BLOCK_N, warps=4, stages=MLA_STAGES, registers=128)
+    return sparse_split.tile(problem, hardware, blocking)
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:

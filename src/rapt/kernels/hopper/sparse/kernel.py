@@ -47,15 +47,15 @@ def hopper_sparse(args: SparseParams, shares: Shares, scoring: Scoring, G: Spars
 
 
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
-    sweep = tiling.sweep
+    blocking = tiling.blocking
     launch_kernel(
         hopper_sparse,
-        (tiling.workers * head_tiles(problem, sweep),),
+        (tiling.workers * head_tiles(problem, blocking),),
         sparse_params(problem, operands),
         shares_record(problem, tiling, split),
         plain_scoring(problem.scale, problem.softcap),
         sparse_geometry(tiling, operands.inputs),
         problem.dim,
-        num_warps=sweep.warps,
-        **launch_options(tiling.chained, sweep.registers),
+        num_warps=blocking.warps,
+        **launch_options(tiling.pdl, blocking.registers),
     )

@@ -75,7 +75,7 @@ def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> WholeKC
         keys, tuning = _crowded_shape(problem, tile)
     else:
         keys, tuning = 128 if width == 64 or (width == 128 and is_alone) else 64, Tuning(tile.lookahead, crowded=False)
-    tiling = Tiling(WHOLE_K_ROWS, keys, hardware.processors, chained=True)
+    tiling = Tiling(WHOLE_K_ROWS, keys, hardware.processors, pdl=True)
     return WholeKConfig(tiling, tuning, hopper.configure(problem, hardware).tiling)
 
 

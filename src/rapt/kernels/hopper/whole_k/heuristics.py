@@ -65,7 +65,7 @@ def is_light(problem: Problem, hardware: Hardware) -> bool:
     whole_k = _scores(even, WHOLE_K_ROWS, short_block(problem)) * _cost_of_a_score(problem)
     short = hopper.short_shape(problem, hardware)
     keys, speed = (short.keys, short.speed) if short else (hopper.keys_of_a_block(problem), 1.0)
-    forward = _scores(even, hopper.ROWS, keys, _KEYS_BETWEEN_TILES) / speed
+    forward = _scores(even, hopper.BLOCK_M, keys, _KEYS_BETWEEN_TILES) / speed
     head_start = _HEAD_START_WITH_LENGTHS if problem.has_device_lengths else _HEAD_START
     return whole_k <= forward + head_start * hardware.processors
 
@@ -80,5 +80,5 @@ def _neediest(problem: Problem) -> Problem:
 
 
 def splitting_never_pays(problem: Problem, hardware: Hardware) -> bool:
-    tiling = Tiling(hopper.ROWS, 0, hardware.processors)
+    tiling = Tiling(hopper.BLOCK_M, 0, hardware.processors)
     return not any(split_kv.splitting_pays(case, tiling) for case in (evened(problem), _neediest(problem)))

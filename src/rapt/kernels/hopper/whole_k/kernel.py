@@ -253,5 +253,5 @@ def launch(
         geometry(problem, tiling),
         constants(WholeKTraits, problem.dim, problem.v_dim, width, lookahead, problem.has_device_lengths, crowded),
         num_warps=4,
-        **launch_options(tiling.chained, registers),
+        **launch_options(tiling.pdl, registers),
     )

@@ -17,10 +17,10 @@ from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.results import tile_rows
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
+from rapt.kernels.portable.blocking import bias_blocks
 from rapt.kernels.portable.blocks import Width
-from rapt.kernels.portable.sweeps import bias_blocks
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
@@ -134,16 +134,16 @@ def sum_bias_parts(target: Target) -> None:
     tl.store(pointers, narrow(tl.sum(sums, 0), pointers.dtype.element_ty), element < elements)
 
 
-def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, partials: Tensor) -> None:
+def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor, partials: Tensor) -> None:
     """`partials` is [parts, *shape], or empty if the sums are not split."""
     assert operands.gradients is not None and operands.gradients.bias is not None
     gradient, parts = operands.gradients.bias, max(partials.shape[0], 1)
     if not gradient.numel():
         return
     target = Target(table(gradient), tuple(map(opaque, gradient.shape)), partials, opaque(parts))
-    apart, summed = bias_blocks(problem, sweep)
+    apart, summed = bias_blocks(problem, blocking)
     blocks = Blocks(tuple(map(opaque, apart)), tuple(map(opaque, summed)), opaque(problem.group))
-    arguments = shared_arguments(problem, sweep, operands, stats, 1)
+    arguments = shared_arguments(problem, blocking, operands, stats, 1)
     launch_kernel(backward_bias, (math.prod(apart) * parts,), target, blocks, **arguments)
     if parts > 1:
         launch_kernel(sum_bias_parts, (ceil_div(gradient.numel(), _SUM_ELEMENTS.value),), target, enable_fp_fusion=True)

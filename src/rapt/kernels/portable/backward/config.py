@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from rapt.dispatch.impl import Impl
-from rapt.kernels.common.tiling import Sweep, head_chunks
+from rapt.kernels.common.tiling import BlockConfig, head_chunks
 from rapt.kernels.portable.architectures import RULES, architecture, register_limit
-from rapt.kernels.portable.sweeps import bias_blocks
+from rapt.kernels.portable.blocking import bias_blocks
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
@@ -24,10 +24,10 @@ _SLICE_COLUMNS = 128
 _BIAS_PROGRAMS_PER_PROCESSOR = 2
 
 
-class BwdConfig(NamedTuple):
-    keys: Sweep
-    queries: Sweep
-    bias: Sweep
+class PortableBwdConfig(NamedTuple):
+    keys: BlockConfig
+    queries: BlockConfig
+    bias: BlockConfig
     bias_parts: int  # 0 if its sums are not split
 
 
@@ -36,7 +36,7 @@ class Scratch(NamedTuple):
     bias_partials: Tensor | None
 
 
-class _Blocking(NamedTuple):
+class _Candidate(NamedTuple):
     held: int  # the keys or rows whose gradient a program sums
     visited: int  # the rows or keys that it takes at a time
     warps: int
@@ -47,7 +47,7 @@ def _width(dim: int) -> int:
     return sum(head_chunks(dim))
 
 
-def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[_Blocking]:
+def _candidates(problem: Problem, hardware: Hardware, summed_width: int) -> list[_Candidate]:
     """For whole rows on chip, best first. `summed_width` is that of a program's fp32 sums, which fill its registers."""
     if problem.dtype == torch.float32:  # its products compile to unrolled scalar code, which steps keep short
         return []
@@ -64,58 +64,58 @@ def _blockings(problem: Problem, hardware: Hardware, summed_width: int) -> list[
         shapes.append((32, 32, most_warps))
     shapes.append((16, 32, most_warps))
     stages = (2, 1) if hardware.is_amd else (3, 2)
-    return [_Blocking(*shape, count) for shape in shapes for count in stages]
+    return [_Candidate(*shape, count) for shape in shapes for count in stages]
 
 
-def _shared_bytes(problem: Problem, hardware: Hardware, blocking: _Blocking) -> int:
+def _shared_bytes(problem: Problem, hardware: Hardware, candidate: _Candidate) -> int:
     """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
-    held, visited, _, stages = blocking
+    held, visited, _, stages = candidate
     row_bytes = (_width(problem.dim) + _width(problem.v_dim)) * problem.dtype.itemsize
     # On AMD, the held rows only pass through on their way to registers.
     rows = max(held, stages * visited) if hardware.is_amd else held + stages * visited
     return rows * row_bytes + held * visited * 8 + 2 * KIB
 
 
-def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> Sweep:
+def _stepped(problem: Problem, hardware: Hardware, summed_dim: int) -> BlockConfig:
     """Fits any head in little shared memory, at the price of computing the scores once for each slice."""
     slices = ceil_div(summed_dim, _SLICE_COLUMNS)
     if problem.dtype == torch.float32:
-        return Sweep(32, 32, 4, 2, register_limit(hardware), 16 if hardware.is_gpu else 64, slices)
-    return Sweep(32, 64, 4, 2, register_limit(hardware), 64, slices)
+        return BlockConfig(32, 32, 4, 2, register_limit(hardware), 16 if hardware.is_gpu else 64, slices)
+    return BlockConfig(32, 64, 4, 2, register_limit(hardware), 64, slices)
 
 
-def _sweep(problem: Problem, hardware: Hardware, holds_keys: bool) -> Sweep:
+def _blocking(problem: Problem, hardware: Hardware, holds_keys: bool) -> BlockConfig:
     summed = (problem.dim, problem.v_dim) if holds_keys else (problem.dim,)
-    for blocking in _blockings(problem, hardware, sum(map(_width, summed))):
-        if _shared_bytes(problem, hardware, blocking) <= hardware.shared_bytes:
-            held, visited, warps, stages = blocking
+    for candidate in _candidates(problem, hardware, sum(map(_width, summed))):
+        if _shared_bytes(problem, hardware, candidate) <= hardware.shared_bytes:
+            held, visited, warps, stages = candidate
             rows, keys = (visited, held) if holds_keys else (held, visited)
-            return Sweep(rows, keys, warps, stages, register_limit(hardware))
+            return BlockConfig(rows, keys, warps, stages, register_limit(hardware))
     return _stepped(problem, hardware, max(summed))
 
 
-def _bias_parts(problem: Problem, hardware: Hardware, sweep: Sweep) -> int:
+def _bias_parts(problem: Problem, hardware: Hardware, blocking: BlockConfig) -> int:
     if problem.bias_grad_shape is None:
         return 0
-    programs, terms = map(math.prod, bias_blocks(problem, sweep))
+    programs, terms = map(math.prod, bias_blocks(problem, blocking))
     parts = min(terms, hardware.processors * _BIAS_PROGRAMS_PER_PROCESSOR // max(programs, 1))
     return parts if parts > 1 else 0
 
 
-def configure(problem: Problem, hardware: Hardware) -> BwdConfig:
+def configure(problem: Problem, hardware: Hardware) -> PortableBwdConfig:
     bias = _stepped(problem, hardware, 1)  # it holds no rows, since its queries and its keys both change
-    keys, queries = _sweep(problem, hardware, holds_keys=True), _sweep(problem, hardware, holds_keys=False)
-    return BwdConfig(keys, queries, bias, _bias_parts(problem, hardware, bias))
+    keys, queries = _blocking(problem, hardware, holds_keys=True), _blocking(problem, hardware, holds_keys=False)
+    return PortableBwdConfig(keys, queries, bias, _bias_parts(problem, hardware, bias))
 
 
-def lay_out(problem: Problem, config: BwdConfig, workspace: Workspace) -> Scratch:
+def lay_out(problem: Problem, config: PortableBwdConfig, workspace: Workspace) -> Scratch:
     stats = workspace.take("stats", (2 + problem.has_bias, problem.heads, problem.tokens), torch.float32)
     if problem.bias_grad_shape is None:
         return Scratch(stats, None)
     return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
 
 
-def _launch(problem: Problem, config: BwdConfig, scratch: Scratch, operands: Operands) -> None:
+def _launch(problem: Problem, config: PortableBwdConfig, scratch: Scratch, operands: Operands) -> None:
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
     from rapt.kernels.portable.backward import bias, keys, queries, remainders
 

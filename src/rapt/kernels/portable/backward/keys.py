@@ -13,7 +13,7 @@ from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.places import key_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.problem.spec import Operands, Problem
@@ -54,10 +54,10 @@ def _row_ranges(first: tl.tensor, sequence: Sequence, window: Reach, G: tl.const
     return any_seen[0], any_seen[1], first_token(last, sequence, window) * G.GROUP, inner_end * G.GROUP
 
 
-def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
+def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
     gradients = operands.gradients
     assert gradients is not None
-    if places := key_places(problem, sweep.keys):
-        arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
-        grid = places * problem.kv_heads, sweep.slices
+    if places := key_places(problem, blocking.keys):
+        arguments = shared_arguments(problem, blocking, operands, stats, problem.group)
+        grid = places * problem.kv_heads, blocking.slices
         launch_kernel(backward_dkv, grid, view(gradients.k), view(gradients.v), places, **arguments)

@@ -13,7 +13,7 @@ from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.blocks import Block, load_block, row_products, widths
 from rapt.kernels.portable.scores import Pairs, Scoring, bias_and_mask, cap, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
@@ -30,7 +30,9 @@ class Inputs(NamedTuple):
     scoring: Scoring
 
 
-def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor, group: int) -> dict[str, Any]:
+def shared_arguments(
+    problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor, group: int
+) -> dict[str, Any]:
     """The arguments and launch options of every backward kernel. A block's rows interleave `group` query heads."""
     assert operands.gradients is not None
     scoring = scoring_record(problem, operands)
@@ -47,9 +49,9 @@ def shared_arguments(problem: Problem, sweep: Sweep, operands: Operands, stats: 
         window_reach(problem),
         scoring,
     )
-    geometry = constants(Geometry, sweep.rows, sweep.keys, group, problem.window.left is not None, False, False)
-    k_width, v_width = widths(problem, sweep)
-    options = {"num_warps": sweep.warps, "num_stages": sweep.stages} | launch_options(False, sweep.registers)
+    geometry = constants(Geometry, blocking.rows, blocking.keys, group, problem.window.left is not None, False, False)
+    k_width, v_width = widths(problem, blocking)
+    options = {"num_warps": blocking.warps, "num_stages": blocking.stages} | launch_options(False, blocking.registers)
     return {"inputs": inputs, "G": geometry, "K": k_width, "V": v_width} | options
 
 

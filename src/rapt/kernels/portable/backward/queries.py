@@ -10,7 +10,7 @@ from rapt.kernels.common.mask import inner_blocks, tile_blocks, token_span
 from rapt.kernels.common.places import query_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.backward.pairs import Inputs, differentiate, load_keys, load_queries, shared_arguments
 from rapt.kernels.portable.blocks import Width, accumulate, store_sums, zero_sums
 from rapt.problem.spec import Operands, Problem
@@ -45,9 +45,9 @@ def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wid
         store_sums(dq, starts, rows.real, sums, inputs.scoring.scale, K)
 
 
-def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
+def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
     assert operands.gradients is not None
-    if places := query_places(problem, sweep.rows):
-        arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
-        grid = places * problem.heads, sweep.slices
+    if places := query_places(problem, blocking.rows):
+        arguments = shared_arguments(problem, blocking, operands, stats, problem.group)
+        grid = places * problem.heads, blocking.slices
         launch_kernel(backward_dq, grid, view(operands.gradients.q), places, **arguments)

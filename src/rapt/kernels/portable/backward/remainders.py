@@ -15,7 +15,7 @@ from rapt.kernels.common.places import query_places
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import LN_2, LOG2_E
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.backward.pairs import Inputs, load_keys, load_queries, locate_remainders, shared_arguments
 from rapt.kernels.portable.blocks import Width, row_products
 from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap
@@ -55,7 +55,7 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
     tl.store(locate_remainders(inputs.stats, request, sequence, rows), remainder, rows.real)
 
 
-def launch(problem: Problem, sweep: Sweep, operands: Operands, stats: Tensor) -> None:
-    if problem.has_bias and (places := query_places(problem, sweep.rows)):
-        arguments = shared_arguments(problem, sweep, operands, stats, problem.group)
+def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
+    if problem.has_bias and (places := query_places(problem, blocking.rows)):
+        arguments = shared_arguments(problem, blocking, operands, stats, problem.group)
         launch_kernel(backward_remainders, (places * problem.heads,), places, **arguments)

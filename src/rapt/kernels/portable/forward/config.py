@@ -170,7 +170,7 @@ def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv
         tile.keys,
         hardware.processors * resident,
         overhead=2,
-        chained=split_kv.can_chain(hardware),
+        pdl=split_kv.has_pdl(hardware),
         planner_registers=128 if hardware.is_nvidia and resident == 2 else None,
     )
     # Triton shares its stages between the load of a page number and the loads that depend on it.

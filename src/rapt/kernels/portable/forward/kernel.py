@@ -312,5 +312,5 @@ def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands,
         _traits(problem, tiling, tuning),
         num_warps=tuning.warps,
         num_stages=tuning.stages,
-        **launch_options(tiling.chained, tuning.registers),
+        **launch_options(tiling.pdl, tuning.registers),
     )

@@ -6,17 +6,17 @@ import triton.language as tl
 from rapt.kernels.common.arguments import constants
 from rapt.kernels.common.softmax import score_unit
 from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
+from rapt.kernels.portable.blocking import held_chunks
 from rapt.kernels.portable.blocks import Block, Width, load_block, row_products
 from rapt.kernels.portable.scores import Scoring, cap, operand_dtype
-from rapt.kernels.portable.sweeps import held_chunks
 from rapt.problem.sparse import SparseProblem
 
 
-def sparse_widths(problem: SparseProblem, sweep: Sweep) -> tuple[Width, Width]:
+def sparse_widths(problem: SparseProblem, blocking: BlockConfig) -> tuple[Width, Width]:
     """The widths of the key and of the value, which is cut into the key's chunks, as far as it reaches."""
-    chunk, rest = held_chunks(problem.dim, sweep)
-    facts = sweep.step, operand_dtype(problem)
+    chunk, rest = held_chunks(problem.dim, blocking)
+    facts = blocking.step, operand_dtype(problem)
     key = constants(Width, problem.dim, chunk, rest, *facts)
     return key, constants(Width, problem.v_dim, chunk, rest if problem.v_dim > chunk else 0, *facts)
 

@@ -18,7 +18,7 @@ from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed, page_size, sparse_params
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.stats import Stats, locate_stats
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.passes import backward_sinks
 from rapt.kernels.portable.blocks import Block, Width, accumulate, load_block, store_sums, zero_sums
 from rapt.kernels.portable.scores import Scoring
@@ -122,10 +122,10 @@ def _row_gradients(
     return both
 
 
-def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: SparseOperands) -> None:
+def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands) -> None:
     inputs, gradients = operands.inputs, operands.gradients
     assert gradients is not None
-    sums = sums_record(problem, sweep, scratch)
+    sums = sums_record(problem, blocking, scratch)
     stats = Stats(scratch.stats, opaque(problem.heads), opaque(problem.tokens), opaque(0))
     scratch.kv.zero_()
     if scratch.bounds is not None:
@@ -133,20 +133,20 @@ def launch(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: 
     for only_bounds in (True, False) if problem.deterministic else (False,):
         launch_kernel(
             sparse_backward,
-            (problem.tokens * head_tiles(problem, sweep), sweep.slices),
+            (problem.tokens * head_tiles(problem, blocking), blocking.slices),
             sparse_params(problem, operands),
             Derivatives(view(gradients.out[None]), table(gradients.lse), view(gradients.q[None])),
             sums,
             stats,
             sparse_scoring(problem),
-            sweep.rows,
-            sweep.keys,
+            blocking.rows,
+            blocking.keys,
             page_size(inputs),
-            *sparse_widths(problem, sweep),
+            *sparse_widths(problem, blocking),
             only_bounds,
-            num_warps=sweep.warps,
-            num_stages=sweep.stages,
-            **launch_options(False, sweep.registers),
+            num_warps=blocking.warps,
+            num_stages=blocking.stages,
+            **launch_options(False, blocking.registers),
         )
     row_sums.launch_rounding(sums, gradients.kv, gradients.extra_kv)
     if gradients.sinks is not None:

@@ -4,7 +4,7 @@ import torch
 
 from rapt.dispatch.impl import Impl
 from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults
-from rapt.kernels.common.tiling import Sweep, head_chunks
+from rapt.kernels.common.tiling import BlockConfig, head_chunks
 from rapt.kernels.passes import sparse_split
 from rapt.kernels.portable.architectures import BLACKWELL, RULES, architecture, register_limit
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
@@ -36,7 +36,7 @@ def _buffers(hardware: Hardware, heads: int, depth: int) -> int:
     return depth + 2 if architecture(hardware) is BLACKWELL and heads >= 64 else depth
 
 
-def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
+def _blocking(problem: SparseProblem, hardware: Hardware, backward: bool) -> BlockConfig:
     registers = register_limit(hardware)
     most_heads = max(next_power_of_2(problem.heads), _SHORTEST)
     # Products in fp32 compile to unrolled scalar code, which steps keep short.
@@ -45,16 +45,18 @@ def _sweep(problem: SparseProblem, hardware: Hardware, backward: bool) -> Sweep:
         heads = min(heads, most_heads)
         if _shared_bytes(problem, heads, keys, _buffers(hardware, heads, depth), backward) <= hardware.shared_bytes:
             wide = (heads + backward * keys) * _width(problem) > 8192
-            return Sweep(heads, keys, 8 if wide and not hardware.is_amd else 4, depth, registers)
+            return BlockConfig(heads, keys, 8 if wide and not hardware.is_amd else 4, depth, registers)
     step = 16 if problem.dtype == torch.float32 and hardware.is_gpu else 64
-    return Sweep(min(32, most_heads), 32, 4, 2, registers, step, ceil_div(problem.dim, _SLICE_COLUMNS))
+    return BlockConfig(min(32, most_heads), 32, 4, 2, registers, step, ceil_div(problem.dim, _SLICE_COLUMNS))
 
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
-    sweep = _sweep(problem, hardware, backward=False)
-    buffers = _buffers(hardware, sweep.rows, sweep.stages)
-    fits_twice = sweep.step or 2 * _shared_bytes(problem, *sweep[:2], buffers, False) <= hardware.shared_bytes
-    return sparse_split.tile(problem, hardware, sweep, 2 if hardware.is_gpu and sweep.warps == 4 and fits_twice else 1)
+    blocking = _blocking(problem, hardware, backward=False)
+    buffers = _buffers(hardware, blocking.rows, blocking.stages)
+    fits_twice = blocking.step or 2 * _shared_bytes(problem, *blocking[:2], buffers, False) <= hardware.shared_bytes
+    return sparse_split.tile(
+        problem, hardware, blocking, 2 if hardware.is_gpu and blocking.warps == 4 and fits_twice else 1
+    )
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
@@ -63,7 +65,7 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(forward.launch, problem, tiling, split, operands)
 
 
-def _lay_out_sums(problem: SparseProblem, sweep: Sweep, workspace: Workspace) -> SparseSums:
+def _lay_out_sums(problem: SparseProblem, blocking: BlockConfig, workspace: Workspace) -> SparseSums:
     fixed = problem.deterministic
     return SparseSums(
         workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32),
@@ -72,10 +74,12 @@ def _lay_out_sums(problem: SparseProblem, sweep: Sweep, workspace: Workspace) ->
     )
 
 
-def _launch_backward(problem: SparseProblem, sweep: Sweep, scratch: SparseSums, operands: SparseOperands) -> None:
+def _launch_backward(
+    problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands
+) -> None:
     from rapt.kernels.portable.sparse import backward
 
-    backward.launch(problem, sweep, scratch, operands)
+    backward.launch(problem, blocking, scratch, operands)
 
 
 FORWARD = Impl("portable.sparse", _launch, (Feature.SOFTCAP,), RULES, (), _configure, sparse_split.lay_out)
@@ -84,6 +88,6 @@ BACKWARD = Impl(
     _launch_backward,
     (Feature.DETERMINISTIC, Feature.SOFTCAP),
     RULES,
-    configure=lambda problem, hardware: _sweep(problem, hardware, backward=True),
+    configure=lambda problem, hardware: _blocking(problem, hardware, backward=True),
     lay_out=_lay_out_sums,
 )

@@ -84,16 +84,16 @@ def _attend(
 
 
 def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
-    sweep = tiling.sweep
+    blocking = tiling.blocking
     launch_kernel(
         sparse_forward,
-        (tiling.workers * head_tiles(problem, sweep), sweep.slices),
+        (tiling.workers * head_tiles(problem, blocking), blocking.slices),
         sparse_params(problem, operands),
         shares_record(problem, tiling, split),
         sparse_scoring(problem),
         sparse_geometry(tiling, operands.inputs),
-        *sparse_widths(problem, sweep),
-        num_warps=sweep.warps,
-        num_stages=sweep.stages,
-        **launch_options(tiling.chained, sweep.registers),
+        *sparse_widths(problem, blocking),
+        num_warps=blocking.warps,
+        num_stages=blocking.stages,
+        **launch_options(tiling.pdl, blocking.registers),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from rapt.kernels.common.arguments import Opaque, Pointer, opaque, reveal
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
-from rapt.kernels.common.tiling import Sweep
+from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.blocks import held_columns
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseProblem, pool_rows
@@ -25,8 +25,8 @@ class Sums(NamedTuple):
     bits: Opaque  # of one term's magnitude, so few that the sum of all terms fits int64
 
 
-def sums_record(problem: SparseProblem, sweep: Sweep, scratch: SparseSums) -> Sums:
-    terms = problem.entries * head_tiles(problem, sweep)
+def sums_record(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums) -> Sums:
+    terms = problem.entries * head_tiles(problem, blocking)
     return Sums(scratch.kv, scratch.bounds, opaque(62 - terms.bit_length()))
 
 

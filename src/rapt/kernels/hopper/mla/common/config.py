@@ -3,11 +3,11 @@
 from rapt.dispatch.impl import Rule
 
 # The rows of a program of the Hopper sparse and latent kernels, the keys of their blocks, and their values' width.
-RELAY_ROWS, RELAY_KEYS, RELAY_V_DIM = 64, 64, 512
+MLA_BLOCK_M, MLA_BLOCK_N, MLA_V_DIM = 64, 64, 512
 # The blocks that they hold at once.
-RELAY_STAGES = 2
+MLA_STAGES = 2
 
-RELAY_DIMS = Rule(
-    lambda problem, _: problem.dim in (RELAY_V_DIM, RELAY_V_DIM + 64) and problem.v_dim == RELAY_V_DIM,
+MLA_DIMS = Rule(
+    lambda problem, _: problem.dim in (MLA_V_DIM, MLA_V_DIM + 64) and problem.v_dim == MLA_V_DIM,
     "takes head dims 512 and 576 with v_dim 512, not {problem.dim} with {problem.v_dim}",
 )

@@ -8,10 +8,10 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, beside, init_barriers, make_pipeline, pipeline_of, widened
 from rapt.kernels.hopper.mla.common import config
 
-BLOCK_M = gl.constexpr(config.RELAY_ROWS)
-BLOCK_N = gl.constexpr(config.RELAY_KEYS)
-V_DIM = gl.constexpr(config.RELAY_V_DIM)
-_KEY_STAGES = gl.constexpr(config.RELAY_STAGES)
+BLOCK_M = gl.constexpr(config.MLA_BLOCK_M)
+BLOCK_N = gl.constexpr(config.MLA_BLOCK_N)
+V_DIM = gl.constexpr(config.MLA_V_DIM)
+_KEY_STAGES = gl.constexpr(config.MLA_STAGES)
 _COPYING_THREADS = gl.constexpr(128)
 
 
