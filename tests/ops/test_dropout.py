@@ -63,6 +63,10 @@ def test_rate_and_independence(native_backend, p):
             )
     upper = torch.ones(256, 256, dtype=torch.bool, device=native_backend.device).triu(1)
     assert_rate((dropped & dropped.mT)[..., upper], p * p, "mirror images")
+    # The four corners of a rectangle share their rows' and columns' codes.
+    corners = dropped.unflatten(2, (-1, 2)).unflatten(4, (-1, 2))
+    assert_rate(corners.all(5).all(3), p**4, "whole rectangles")
+    assert_rate(corners.sum((3, 5)) % 2 == 0, (1 + (1 - 2 * p) ** 4) / 2, "the parity of rectangles")
 
 
 def test_kept_weights_are_scaled_up_and_the_lse_is_untouched(unpaged_backend):

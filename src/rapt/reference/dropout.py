@@ -18,7 +18,7 @@ def dropout_factors(problem: Problem, seed: Tensor, tile: Tile, block: range) ->
     token = indices(tile.rows, tile)[:, None]
     rows = _absorb(_absorb(_absorb(seed[0], request) ^ seed[1], head), token)
     columns = _absorb(_absorb(seed[2], request) ^ seed[3], indices(block, tile))
-    kept = _shift_right(_mix(rows + columns), 2) >= dropout_threshold(problem.dropout_p)
+    kept = _shift_right((rows | 1) * (columns | 1), 2) >= dropout_threshold(problem.dropout_p)
     return split_heads(problem, kept.float().mul_(1 / (1 - problem.dropout_p)))
 
 

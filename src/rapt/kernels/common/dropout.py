@@ -1,8 +1,9 @@
 """Dropout by a counter-based generator: a pure function of the seed, request, query head, token and key.
 
 Tokens and keys count from the start of their request, so tiling, layout and packing do not change what is dropped.
-Each row and each column gets a hashed 32-bit code, and an element hashes their sum. That costs one hash an element
-whichever way a tile lies in registers, which a generator that yields four values at a time would not.
+Each row and each column gets a hashed, odd 32-bit code, and an element takes the top bits of their product, as in
+multiply-shift hashing. An odd factor is a bijection, so a row's elements are as independent as the columns' codes, and
+the reverse. That costs one multiplication an element, whichever way a tile lies in registers.
 """
 
 from typing import NamedTuple
@@ -48,15 +49,15 @@ def _seed(dropout: Dropout, WORD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_codes(dropout: Dropout, request: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return _absorb(_absorb(_absorb(_seed(dropout, 0), request) ^ _seed(dropout, 1), head), token)
+    return _absorb(_absorb(_absorb(_seed(dropout, 0), request) ^ _seed(dropout, 1), head), token) | 1
 
 
 @triton.jit
 def column_codes(dropout: Dropout, request: tl.tensor, key: tl.tensor) -> tl.tensor:
-    return _absorb(_absorb(_seed(dropout, 2), request) ^ _seed(dropout, 3), key)
+    return _absorb(_absorb(_seed(dropout, 2), request) ^ _seed(dropout, 3), key) | 1
 
 
 @triton.jit
 def kept(dropout: Dropout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Keep mask, from row and column codes that broadcast against each other."""
-    return _mix(rows + columns) >= reveal(dropout.threshold).to(tl.uint32) << 2
+    return rows * columns >= reveal(dropout.threshold).to(tl.uint32) << 2
