@@ -1,6 +1,8 @@
 """`rapt.explain` says which pipeline a call would take on any target, and why not the others."""
 
+import inspect
 import re
+from typing import get_type_hints
 
 import calls
 import pytest
@@ -10,6 +12,7 @@ from checks import assert_right
 
 import rapt
 from rapt.cli.app import run
+from rapt.problem.options import Keywords, Options
 
 GPUS = ["sm80", "sm86", "sm90", "gfx942", "gfx950"]
 
@@ -147,3 +150,19 @@ def test_the_command_passes_on_dropout_and_determinism(capsys):
     for flags, cause in (("--dropout 1.5", "below 1"), ("paged --deterministic", "for dense and varlen calls")):
         assert run(["explain", *flags.split()]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_options_are_declared_alike_for_type_checkers_and_show_in_signatures():
+    assert get_type_hints(Keywords) == get_type_hints(Options)
+    for function in (rapt.attention, rapt.varlen_attention, rapt.paged_attention, rapt.sparse_attention):
+        parameters = inspect.signature(function).parameters
+        assert {name: parameters[name].default for name in Options._fields} == Options()._asdict()
+    assert {*Options._fields} - {*inspect.signature(rapt.plan_paged).parameters} == {"sinks", "return_lse", "out"}
+
+
+def test_an_unknown_option_is_named():
+    q, table = torch.zeros(1, 2, 1, 8), torch.zeros(1, 1, dtype=torch.int32)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'is_causal'"):
+        rapt.attention(q, q, q, is_causal=True)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'sinks'"):
+        rapt.plan_paged(table, table[0], sinks=None)

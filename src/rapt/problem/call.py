@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake, is_leading_columns
+from rapt.problem.options import Options, Scoring
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
 from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
 
@@ -66,6 +67,42 @@ def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Sto
     )
 
 
+def finish_describing(
+    layout: str, inputs: dict[str, Any], lengths: Lengths, options: Options, scoring: Scoring, **own: Any
+) -> AttentionCall:
+    """Adds what every addressing has to `own`, which are fields of `Problem`. q, k and v are valid and batch first."""
+    q, k, v = inputs["q"], inputs["k"], inputs["v"]
+    (*tokens, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
+    inputs["alibi_slopes"] = expand_slopes(options.alibi_slopes, own["batch"], heads, q.device)
+    inputs["sinks"] = check_sinks(options.sinks, heads, q.device)
+    sizes = dict(zip("bshd", (*tokens, heads, v_dim), strict=True), t=tokens[1])
+    out_shape = tuple(sizes[axis] for axis in layout)
+    check_results(options.out, out_shape, inputs, lengths)
+    problem = Problem(
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        v_dim=v_dim,
+        q_rows=tokens[1],
+        scale=scoring.scale_for(dim),
+        window=scoring.window,
+        softcap=scoring.softcap,
+        dropout_p=scoring.dropout_p,
+        ragged_q=lengths.q_offsets is not None or lengths.q_lens is not None,
+        ragged_kv=lengths.kv_offsets is not None or lengths.kv_lens is not None,
+        has_bias=options.bias is not None,
+        has_mask=options.mask is not None,
+        has_alibi=options.alibi_slopes is not None,
+        invariant=options.invariant,
+        **describe_storage(q, k, v, options.out)._asdict(),
+        **own,
+    )
+    _check_row_limits(problem, "a row of page_table" if problem.page_size else "k")
+    return AttentionCall(problem, layout, out_shape, inputs, lengths)
+
+
 def check_results(out: Tensor | None, out_shape: tuple[int, ...], inputs: dict[str, Any], lengths: Lengths) -> None:
     """Checks that the caller's `out` can hold the result."""
     if out is not None:
@@ -96,7 +133,7 @@ def check_heads(q: Tensor, k_name: str, k: Tensor) -> None:
         )
 
 
-def check_row_limits(problem: Problem, keys_name: str) -> None:
+def _check_row_limits(problem: Problem, keys_name: str) -> None:
     if problem.q_rows * problem.group > MAX_ROWS:
         raise ValueError(
             f"q has {problem.q_rows} tokens and {problem.group} heads for each KV head; "

@@ -11,15 +11,12 @@ from rapt.problem.call import (
     VARLEN,
     AttentionCall,
     check_heads,
-    check_results,
-    check_row_limits,
     check_sinks,
-    describe_storage,
-    expand_slopes,
+    finish_describing,
 )
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, Scoring, check_options, window_bounds
-from rapt.problem.spec import Addressing, Lengths, Problem
+from rapt.problem.spec import Addressing, Lengths
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_addressable, check_tensor
 
 
@@ -77,14 +74,11 @@ def describe_paged(
     v_scale: Scale | None = None,
 ) -> AttentionCall:
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
-    dtype, device = q.dtype, q.device
-    check_caches(k_cache, v_cache, dtype, device)
+    check_caches(k_cache, v_cache, q.dtype, device := q.device)
     check_heads(q, "k_cache", k_cache)
     scoring = check_step(page_table, kv_lens, q_offsets, tree_mask, options, device)
 
-    q_rows, heads, dim = q.shape
-    _, page_size, kv_heads, v_dim = v_cache.shape
-    batch, table_width = page_table.shape
+    q_rows, page_size, (batch, table_width) = q.shape[0], v_cache.shape[1], page_table.shape
     if q_offsets is None:
         check_one_token_each("q", q_rows, batch)
     if tree_mask is not None and (tree_mask.shape[0] != q_rows or (q_rows > 0 and tree_mask.shape[1] == 0)):
@@ -93,37 +87,16 @@ def describe_paged(
             "a row for each token of q, and a column for each new token of the request that has most"
         )
 
-    out_shape = (q_rows, heads, v_dim)
-    lengths = Lengths(q_offsets=q_offsets, kv_lens=kv_lens)
     inputs = layer_inputs(q, k_cache, v_cache, options.sinks, k_scale, v_scale)
-    inputs["page_table"] = page_table
-    inputs["tree_mask"] = tree_mask
-    inputs["alibi_slopes"] = expand_slopes(options.alibi_slopes, batch, heads, device)
-    check_results(options.out, out_shape, inputs, lengths)
-    storage = describe_storage(q, k_cache, v_cache, options.out)
-    problem = Problem(
+    return finish_describing(
+        VARLEN,
+        inputs | {"page_table": page_table, "tree_mask": tree_mask},
+        Lengths(q_offsets=q_offsets, kv_lens=kv_lens),
+        options,
+        scoring,
         addressing=Addressing.PAGED,
-        dtype=dtype,
-        kv_dtype=k_cache.dtype,
         batch=batch,
-        heads=heads,
-        kv_heads=kv_heads,
-        dim=dim,
-        v_dim=v_dim,
-        q_rows=q_rows,
         kv_rows=table_width * page_size,
-        scale=scoring.scale_for(dim),
-        window=scoring.window,
-        softcap=scoring.softcap,
         page_size=page_size,
-        ragged_q=q_offsets is not None,
-        ragged_kv=True,
-        has_alibi=options.alibi_slopes is not None,
         tree_width=0 if tree_mask is None else tree_mask.shape[1],
-        invariant=options.invariant,
-        q_aligned=storage.q_aligned,
-        kv_aligned=storage.kv_aligned,
-        v_in_k=storage.v_in_k,
     )
-    check_row_limits(problem, "a row of page_table")
-    return AttentionCall(problem, VARLEN, out_shape, inputs, lengths)

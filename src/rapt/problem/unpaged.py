@@ -2,16 +2,32 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from rapt.problem.call import VARLEN, AttentionCall
-from rapt.problem.dense import describe_dense
+from rapt.problem.call import (
+    AXES,
+    VARLEN,
+    AttentionCall,
+    batch_first,
+    check_heads,
+    check_keys_and_values,
+    finish_describing,
+)
 from rapt.problem.layouts import LAYOUTS, Layout, unpack
-from rapt.problem.memory import VECTOR_BYTES
-from rapt.problem.options import Options
+from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake
+from rapt.problem.options import Options, check_options
 from rapt.problem.scalars import check_choice
-from rapt.problem.spec import Lengths, Problem
-from rapt.problem.varlen import describe_varlen
+from rapt.problem.spec import Addressing, Lengths, Problem
+from rapt.problem.tensors import (
+    COMPUTE_DTYPES,
+    FLOAT_DTYPES,
+    broadcast,
+    check_lengths,
+    check_offsets,
+    check_tensor,
+    count_requests,
+)
 
 
 class Inputs(NamedTuple):
@@ -41,9 +57,59 @@ def describe_unpaged(inputs: Inputs, options: Options) -> AttentionCall:
     layout = LAYOUTS[inputs.layout]
     q, k, v = unpack(layout, inputs.tensors)
     lengths = _lengths(layout, inputs.lengths)
-    if layout.q_format == VARLEN:
-        return describe_varlen(q, k, v, layout.kv_format, lengths, options)
-    return describe_dense(q, k, v, layout.q_format, layout.kv_format, lengths, options)
+    addressing = Addressing.VARLEN if layout.q_format == VARLEN else Addressing.DENSE
+    scoring = check_options(options, addressing)
+    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[layout.q_format])
+    check_tensor("k", k, (q.dtype,), q.device, AXES[layout.kv_format])
+    check_tensor("v", v, (q.dtype,), q.device, AXES[layout.kv_format])
+    check_keys_and_values("k", k, "v", v)
+    q, k, v = batch_first(q, layout.q_format), batch_first(k, layout.kv_format), batch_first(v, layout.kv_format)
+    batch = _count_requests(layout, q, k, lengths)
+    check_heads(q, "k", k)
+    scores = batch, q.shape[2], q.shape[1], k.shape[1]
+    bias = _expand_to_scores("bias", options.bias, FLOAT_DTYPES, scores, q.device)
+    mask = _expand_to_scores("mask", options.mask, (torch.bool,), scores, q.device)
+    return finish_describing(
+        layout.q_format,
+        {"q": q, "k": k, "v": v, "bias": bias, "mask": mask},
+        lengths,
+        options,
+        scoring,
+        addressing=addressing,
+        batch=batch,
+        kv_rows=k.shape[1],
+        bias_aligned=bias is None or (bias.dtype == q.dtype and (is_fake(bias) or _has_whole_rows(bias))),
+        padded_kv=addressing is Addressing.VARLEN and layout.kv_format != VARLEN,
+    )
+
+
+def _count_requests(layout: Layout, q: Tensor, k: Tensor, lengths: Lengths) -> int:
+    """Also checks that the keys and the lengths have as many."""
+    is_varlen = layout.q_format == VARLEN
+    batch = count_requests("q_offsets", lengths.q_offsets, q.device) if is_varlen else q.shape[0]
+    if layout.kv_format == VARLEN:
+        check_offsets("kv_offsets", lengths.kv_offsets, batch, q.device)
+    elif k.shape[0] != batch:
+        subject = f"q_offsets has {batch} sequences" if is_varlen else f"q has batch size {batch}"
+        raise ValueError(
+            f"{subject} and k has batch size {k.shape[0]} in layout {layout.kv_format!r}; they must be equal"
+        )
+    for name, lens in (("q_lens", lengths.q_lens), ("kv_lens", lengths.kv_lens)):
+        if lens is not None:
+            check_lengths(name, lens, batch, q.device)
+    return batch
+
+
+def _expand_to_scores(
+    name: str, value: Tensor | None, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], device: torch.device
+) -> Tensor | None:
+    if value is None:
+        return None
+    return broadcast(name, check_tensor(name, value, dtypes, device), shape, "[batch, heads, queries, keys]")
+
+
+def _has_whole_rows(bias: Tensor) -> bool:
+    return is_aligned(bias) and bias.stride(2) != 0
 
 
 def _lengths(layout: Layout, lengths: Lengths) -> Lengths:

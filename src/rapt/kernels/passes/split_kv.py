@@ -1,4 +1,4 @@
-"""What the kernel families' forward pipelines share: when to plan, and the chain of plan, attention and finish.
+"""What the kernel families' forward kernels share: when to plan, and the chain of planner, attention and combine.
 
 Kernel modules import Triton, so they are imported only to launch.
 """
@@ -29,7 +29,7 @@ def needs_plan(problem: Problem, tiling: Tiling) -> bool:
 
 
 def keys_of_a_tile(problem: Problem, tiling: Tiling) -> int:
-    """At most."""
+    """Upper bound on the KV length that one tile reads."""
     return min(problem.kv_rows, reach(problem.window.left) + reach(problem.window.right) + tiling.rows)
 
 

@@ -1,4 +1,4 @@
-"""The `hopper` back end's backward pipeline."""
+"""The Hopper backward kernel's features, tiles, scratch and heuristics."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -23,7 +23,7 @@ BWD_BLOCK_M = 64
 
 
 class HopperBwdConfig(NamedTuple):
-    """The Hopper backward kernel's settings. See `kernels.hopper.backward.work`."""
+    """The Hopper backward kernel's settings. See `tile_scheduler`."""
 
     keys: int
     stages: tuple[int, int, int]
@@ -32,7 +32,7 @@ class HopperBwdConfig(NamedTuple):
 
 
 def backward_widths(problem: Problem) -> tuple[int, int, int]:
-    """Likewise for the backward kernel. With the key in two parts, it has no registers for a soft cap or dropout."""
+    """The padded head dims. With the key in two parts, the kernel has no registers for a soft cap or dropout."""
     first, rest, value = padded_widths(problem)
     is_plain = problem.softcap is None and not problem.dropout_p
     return (first, rest, value) if is_plain else (whole_width(problem), 0, value)

@@ -1,4 +1,4 @@
-"""The `hopper` back end's attention pipeline."""
+"""The Hopper forward kernel's features, tiles and heuristics."""
 
 from typing import NamedTuple
 
@@ -109,7 +109,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 
 
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
-    """For several tiles a worker. Not over a cache, whose steps share one kernel; a bias has buffers of its own."""
+    """For few keys and more tiles than SMs. A cache's steps share one kernel, and a bias has its own buffers."""
     short = SHORT_SHAPES.get(key_width(problem))
     if short is None or problem.has_bias:
         return None

@@ -59,7 +59,7 @@ def _has_tall_diagonals(even: Problem) -> bool:
 
 
 def _crowded_shape(problem: Problem, tile: Tile) -> tuple[int, Tuning]:
-    """The keys of a block, and the rest."""
+    """The keys of a block, and the rest. Tall diagonals are quickest as three programs, whatever a table says."""
     width, keys, lookahead = whole_width(problem), heuristics.short_block(problem), min(tile.lookahead, 1)
     if width > 128 or problem.dropout_p or problem.softcap:  # a limit on registers would make these spill
         return keys, Tuning(lookahead, crowded=True)
