@@ -19,7 +19,7 @@ from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
 from rapt.bench.peers.flashmla_paths import BUILDS
 from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
-from rapt.bench.workload import Draw, WorkloadCase
+from rapt.bench.workload import Draw
 from rapt.cli.app import run
 from rapt.cli.bench import run_and_report
 from rapt.problem.hardware import TARGETS
@@ -136,7 +136,7 @@ def test_only_a_peers_best_config_is_kept(monkeypatch):
 
     configs = {"plain a": config(40), "plain b": config(20), "plain wrong": config(1, -1), "plain broken": None}
     monkeypatch.setattr(TopK, "peers", lambda _: configs)
-    (result,) = run_case(WorkloadCase("tiny", "any", TopK(2, 9, 3)), fake_bench())
+    (result,) = run_case(TopK(2, 9, 3).case("tiny", "any"), fake_bench())
     assert [(entry.name, entry.time_us) for entry in result.entries] == [("rapt", 10), ("plain b", 20)]
 
 

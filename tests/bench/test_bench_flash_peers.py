@@ -15,7 +15,7 @@ from rapt.bench.peers import DETERMINISTIC_PEERS, PEERS, flash_peers
 from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import run_case
 from rapt.bench.suites import all_cases
-from rapt.bench.workload import WorkloadCase, family
+from rapt.bench.workload import family
 from rapt.cli.app import run
 from rapt.cli.bench import run_and_report
 from rapt.cli.output import CommandError
@@ -45,7 +45,7 @@ def libraries(monkeypatch):
 
 def with_flash_peers(shape, **settings):
     case = Case("tiny", "any", shape, **settings)
-    return replace(case, peers=flash_peers(case))
+    return replace(case, peers=flash_peers(shape, case.task))
 
 
 def outcomes(result):
@@ -91,7 +91,7 @@ def test_fp8_queries_are_timed_and_their_error_counts():
 
 @pytest.mark.parametrize("workload", [Sparse(3, 64, 128, 90, 24, 16), Sparse(5, 48, 70, 90, 16, 16, ragged=True)])
 def test_flashmla_computes_sparse_cases(workload):
-    (result,) = run_case(WorkloadCase("tiny", "any", workload), fake_bench(peers=["*flashmla"]))
+    (result,) = run_case(workload.case("tiny", "any"), fake_bench(peers=["*flashmla"]))
     assert outcomes(result) == dict.fromkeys(("flashmla", "vllm-flashmla"), (Status.OK, None))
 
 

@@ -20,7 +20,7 @@ from rapt.bench.results import Ceilings, Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import all_cases, select_cases
 from rapt.bench.timing import EagerClock, Series
-from rapt.bench.workload import Draw, WorkloadCase
+from rapt.bench.workload import Draw
 from rapt.cli.bench import run_and_report
 
 CPU = torch.device("cpu")
@@ -41,7 +41,7 @@ def no_collections(monkeypatch):
 
 
 def run(workload, **settings):
-    (result,) = run_case(WorkloadCase("host", "tiny", workload), Bench(CPU, eager_clock=BriefClock(), **settings))
+    (result,) = run_case(workload.case("host", "tiny"), Bench(CPU, eager_clock=BriefClock(), **settings))
     assert result.measure is Measure.EAGER
     return {entry.name: entry for entry in result.entries}
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rapt.problem.spec import Addressing
+
+if TYPE_CHECKING:
+    from rapt.bench.workload import Workload
 
 AUTOMATIC = "auto"  # stands for Rapt's own choice of pipeline
 
@@ -124,7 +127,7 @@ class Measure(StrEnum):
 class Case:
     suite: str
     label: str
-    shape: Shape
+    shape: "Shape | Workload"
     peers: tuple[str, ...] = ()
     measures: tuple[Measure, ...] = (Measure.DEVICE,)
     task: Task = Task.FORWARD

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 import rapt
-from rapt.bench.cases import Measure, Task
-from rapt.bench.workload import AnyCase
+from rapt.bench.cases import Case, Measure, Task
 
 FORMAT_VERSION = 1
 # Files of the first release have these names for FlashInfer's kernels.
@@ -62,7 +61,7 @@ class Entry:
 class Result:
     """One measure of one case."""
 
-    case: AnyCase
+    case: Case
     measure: Measure
     entries: list[Entry]
     flops: int

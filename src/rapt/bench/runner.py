@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rapt.bench.accuracy import SampledReference, check_tile_assignment
-from rapt.bench.cases import AUTOMATIC, Case, Measure, Task
+from rapt.bench.cases import AUTOMATIC, Case, Measure, Shape, Task
 from rapt.bench.contenders import (
     ASSIGNMENT_TILE_SIZE,
     Contender,
@@ -30,7 +30,7 @@ from rapt.bench.peers import REFUSALS, peer_configs
 from rapt.bench.peers.optional import NotInstalledError
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.timing import Call, Clock, EagerClock, GraphClock, HostClock, SustainedClock, synchronize
-from rapt.bench.workload import AnyCase, Check, Draw, WorkloadCase, family
+from rapt.bench.workload import Check, Draw, Workload, family
 from rapt.ops import registries
 from rapt.problem.errors import UnsupportedError
 
@@ -74,7 +74,7 @@ class _Candidate(NamedTuple):
     build: Callable[[Any], Contender]  # from the case's inputs
 
 
-def run_case(case: AnyCase, bench: Bench | None = None) -> list[Result]:
+def run_case(case: Case, bench: Bench | None = None) -> list[Result]:
     """One result for each of the case's measures. A contender that cannot run is an entry with the reason."""
     bench = bench or Bench()
     candidates = list(_candidates(case, bench))
@@ -83,9 +83,8 @@ def run_case(case: AnyCase, bench: Bench | None = None) -> list[Result]:
     except torch.OutOfMemoryError:
         size = case.shape.bytes_moved()
         reason = f"the case{f', with {size / 1e9:.1f} GB of tensors,' if size else ''} does not fit in free memory"
-        measured = [[Entry(name, is_peer, Status.MISSING, reason) for name, is_peer, _ in candidates]] * len(
-            case.measures
-        )
+        missing = [Entry(name, is_peer, Status.MISSING, reason) for name, is_peer, _ in candidates]
+        measured = [missing] * len(case.measures)
     _release_memory(bench.device)
     work = case.work()
     kept = map(_keep_best_configs, measured)
@@ -100,7 +99,7 @@ def _keep_best_configs(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not entry.is_peer or entry is best_of(family(entry.name))]
 
 
-def _pipelines(case: AnyCase, bench: Bench, known: Collection[str]) -> Iterator[tuple[str, str | None]]:
+def _pipelines(case: Case, bench: Bench, known: Collection[str]) -> Iterator[tuple[str, str | None]]:
     """Each of Rapt's entries, and what it forces. The name of another call's pipeline stands for its back end."""
     for pipeline in bench.pipelines or case.pipelines:
         if pipeline == AUTOMATIC:
@@ -109,8 +108,8 @@ def _pipelines(case: AnyCase, bench: Bench, known: Collection[str]) -> Iterator[
             yield f"{DEFAULT_ENTRY} {pipeline}", pipeline if pipeline in known else pipeline.partition(".")[0]
 
 
-def _candidates(case: AnyCase, bench: Bench) -> Iterator[_Candidate]:
-    if isinstance(case, WorkloadCase):
+def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
+    if isinstance(case.shape, Workload):
         for name, forced in _pipelines(case, bench, case.shape.pipeline_names):
             yield _Candidate(name, False, partial(case.shape.rapt, pipeline=forced))
         yield from (_Candidate(name, True, build) for name, build in case.shape.peers().items() if bench.has_peer(name))
@@ -120,14 +119,13 @@ def _candidates(case: AnyCase, bench: Bench) -> Iterator[_Candidate]:
             yield _Candidate(f"{DEFAULT_ENTRY} {policy}", False, partial(rapt_tile_assignment, policy=policy))
         return
     differentiate = GRADIENT_TASKS.get(case.task)
-    for name, is_peer, build in _forward_candidates(case, bench):
+    for name, is_peer, build in _forward_candidates(case, case.shape, bench):
         yield _Candidate(name, is_peer, partial(differentiate, build) if differentiate else build)
 
 
-def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
-    for name, forced in _pipelines(
-        case, bench, [pipeline.name for pipeline in (*registries.FORWARD.impls, *registries.BACKWARD.impls)]
-    ):
+def _forward_candidates(case: Case, shape: Shape, bench: Bench) -> Iterator[_Candidate]:
+    known = [pipeline.name for pipeline in (*registries.FORWARD.impls, *registries.BACKWARD.impls)]
+    for name, forced in _pipelines(case, bench, known):
         if case.task in GRADIENT_TASKS:
             for deterministic in case.deterministic:
                 build = partial(rapt_training, pipeline=forced, deterministic=deterministic)
@@ -139,11 +137,11 @@ def _forward_candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
         if case.with_invariant and bench.with_invariant:
             yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
     for peer in filter(bench.has_peer, case.peers):
-        yield from (_Candidate(name, True, build) for name, build in peer_configs(peer, case).items())
+        yield from (_Candidate(name, True, build) for name, build in peer_configs(peer, shape, case.task).items())
 
 
-def _inputs_and_check(case: AnyCase, device: torch.device) -> tuple[Any, Check]:
-    if isinstance(case, WorkloadCase):
+def _inputs_and_check(case: Case, device: torch.device) -> tuple[Any, Check]:
+    if isinstance(case.shape, Workload):
         drawn = case.shape.make_inputs(Draw(device))
         return drawn, case.shape.make_check(drawn)
     inputs = make_inputs(case.shape, device)
@@ -152,7 +150,7 @@ def _inputs_and_check(case: AnyCase, device: torch.device) -> tuple[Any, Check]:
     return inputs, (GradientReference(inputs) if case.task in GRADIENT_TASKS else SampledReference(inputs)).check
 
 
-def _measure_all(case: AnyCase, candidates: list[_Candidate], bench: Bench) -> list[list[Entry]]:
+def _measure_all(case: Case, candidates: list[_Candidate], bench: Bench) -> list[list[Entry]]:
     try:
         inputs, check = _inputs_and_check(case, bench.device)
     except (torch.OutOfMemoryError, torch.AcceleratorError):

@@ -16,7 +16,6 @@ from rapt.bench.dsv4.suites import dsv4_cases
 from rapt.bench.host.changing import GrowingDecode, NewPlans
 from rapt.bench.host.models import TrainingStep
 from rapt.bench.peers import DETERMINISTIC_PEERS, flash_peers
-from rapt.bench.workload import AnyCase, WorkloadCase
 from rapt.problem.spec import Addressing
 
 K = 1024
@@ -76,7 +75,7 @@ def _dense_cases() -> Iterator[Case]:
     yield Case("sustained", "4k-causal", dense(4, 4 * K, 16, causal=True), DENSE_PEERS, (Measure.SUSTAINED,))
 
 
-def _host_cases() -> Iterator[AnyCase]:
+def _host_cases() -> Iterator[Case]:
     yield Case("host", "attention", dense(1, 128, 8), ("sdpa",), (Measure.HOST,))
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
     steps = {
@@ -94,7 +93,7 @@ def _host_cases() -> Iterator[AnyCase]:
         "step-gpt2": TrainingStep("gpt2", 8),
         "step-vit": TrainingStep("vit", 128),
     }
-    yield from (WorkloadCase("host", label, workload) for label, workload in workloads.items())
+    yield from (workload.case("host", label) for label, workload in workloads.items())
 
 
 def _whole_k_cases() -> Iterator[Case]:
@@ -276,23 +275,23 @@ def _sweep_cases() -> Iterator[Case]:
     yield from (Case("sweep", label, shape, _serving_peers(shape)) for label, shape in chats.items())
 
 
-def _with_flash_peers(case: AnyCase) -> AnyCase:
-    if not isinstance(case, Case) or not case.peers or case.suite in WITH_FIXED_PEERS:
+def _with_flash_peers(case: Case) -> Case:
+    if not isinstance(case.shape, Shape) or not case.peers or case.suite in WITH_FIXED_PEERS:
         return case
-    return replace(case, peers=case.peers + flash_peers(case))
+    return replace(case, peers=case.peers + flash_peers(case.shape, case.task))
 
 
 @cache
-def all_cases() -> dict[str, AnyCase]:
-    cases: list[AnyCase] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
+def all_cases() -> dict[str, Case]:
+    cases: list[Case] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
     cases += [*_paged_cases(), *_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 
-def select_cases(patterns: Sequence[str] = ()) -> list[AnyCase]:
+def select_cases(patterns: Sequence[str] = ()) -> list[Case]:
     """The cases that any pattern names, by suite, by label or in full; shell wildcards work. No pattern means all."""
     cases = all_cases().values()
-    chosen: dict[str, AnyCase] = {}
+    chosen: dict[str, Case] = {}
     for pattern in patterns or ("*",):
         matches = [
             case for case in cases if any(fnmatchcase(key, pattern) for key in (case.suite, case.label, case.name))

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from rapt.bench.accuracy import Verdict
-from rapt.bench.cases import AUTOMATIC, Case, Measure, Task
+from rapt.bench.cases import Case, Measure, Task
 from rapt.bench.contenders import Contender
 
 Check = Callable[[Any], Verdict]
@@ -30,9 +29,9 @@ class Workload(ABC):
     def flops(self) -> int:
         return 0
 
-    @abstractmethod
     def bytes_moved(self) -> int:
         """The least memory traffic."""
+        return 0
 
     @abstractmethod
     def make_inputs(self, draw: "Draw") -> Any: ...
@@ -47,36 +46,8 @@ class Workload(ABC):
     def peers(self) -> Peers:
         """Names that differ only after a space are configs of one peer, of which the best is kept."""
 
-
-@dataclass(frozen=True)
-class WorkloadCase:
-    suite: str
-    label: str
-    shape: Workload
-
-    pipelines: ClassVar[tuple[str, ...]] = (AUTOMATIC,)
-
-    @property
-    def name(self) -> str:
-        return f"{self.suite}/{self.label}"
-
-    @property
-    def task(self) -> Task:
-        return self.shape.task
-
-    @property
-    def measures(self) -> tuple[Measure, ...]:
-        return self.shape.measures
-
-    @property
-    def peers(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(map(family, self.shape.peers())))
-
-    def work(self) -> tuple[int, int]:
-        return self.shape.flops(), self.shape.bytes_moved()
-
-
-AnyCase = Case | WorkloadCase
+    def case(self, suite: str, label: str) -> Case:
+        return Case(suite, label, self, tuple(dict.fromkeys(map(family, self.peers()))), self.measures, self.task)
 
 
 def family(peer: str) -> str:

@@ -13,14 +13,14 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rapt.bench.cases import AUTOMATIC
+from rapt.bench.cases import AUTOMATIC, Case
 from rapt.bench.ceilings import measure_ceilings
 from rapt.bench.compare import Record, read_record
 from rapt.bench.dsv4.sparse import Sparse
 from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import select_cases
-from rapt.bench.workload import AnyCase, Workload
+from rapt.bench.workload import Workload
 from rapt.cli.bench_file import ResultFile
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
 from rapt.cli.lengths import describe_shape
@@ -70,11 +70,11 @@ def bench(
         raise typer.Exit(1)
 
 
-def _describe(case: AnyCase) -> str:
+def _describe(case: Case) -> str:
     return case.shape.describe() if isinstance(case.shape, Workload) else describe_shape(case.shape)
 
 
-def _choose_peers(patterns: Sequence[str] | None, with_peers: bool, cases: Sequence[AnyCase]) -> Sequence[str]:
+def _choose_peers(patterns: Sequence[str] | None, with_peers: bool, cases: Sequence[Case]) -> Sequence[str]:
     if not patterns:
         return ("*",) if with_peers else ()
     if not with_peers:
@@ -86,7 +86,7 @@ def _choose_peers(patterns: Sequence[str] | None, with_peers: bool, cases: Seque
     return patterns
 
 
-def _read_earlier(path: Path, cases: Sequence[AnyCase]) -> Record:
+def _read_earlier(path: Path, cases: Sequence[Case]) -> Record:
     try:
         record = read_record(path)
     except ValueError as error:
@@ -104,7 +104,7 @@ def _check_pipelines(names: Sequence[str]) -> None:
             raise CommandError(f"--pipeline is {name!r}; it must be one of {', '.join(known)}")
 
 
-def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_path: Path | None) -> bool:
+def run_and_report(run: Run, cases: Sequence[Case], settings: Bench, json_path: Path | None) -> bool:
     """Prints each suite as it ends, or as far as it got. True unless Rapt was wrong or failed somewhere."""
     print_heading(run)
     file = ResultFile(json_path) if json_path else None
@@ -123,7 +123,7 @@ def run_and_report(run: Run, cases: Sequence[AnyCase], settings: Bench, json_pat
     return not any(entry.status in (Status.WRONG, Status.FAILED) for entry in ours)
 
 
-def _run_suites(run: Run, cases: Sequence[AnyCase], settings: Bench, file: ResultFile | None) -> None:
+def _run_suites(run: Run, cases: Sequence[Case], settings: Bench, file: ResultFile | None) -> None:
     for suite in dict.fromkeys(case.suite for case in cases):
         suite_start = len(run.results)
         try:

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from itertools import product
 
+from rapt.bench.cases import Case
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
 from rapt.bench.dsv4.sparse import Sparse
 from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
-from rapt.bench.workload import WorkloadCase
 
 K = 1024
 # Heads, and a token's rows: the window's 128 and the indexer's picks.
 FLASH, PRO = (64, 128 + 512), (128, 128 + 1024)
 
 
-def dsv4_cases() -> Iterator[WorkloadCase]:
+def dsv4_cases() -> Iterator[Case]:
     sparse = {
         "decode-flash-128": Sparse(128, *FLASH, 2048 * K),
         "decode-pro-256": Sparse(256, *PRO, 2048 * K),
@@ -27,7 +27,7 @@ def dsv4_cases() -> Iterator[WorkloadCase]:
         "ragged-177-48heads": Sparse(177, 48, 777, 100_003, ragged=True),
         "latent-128": Sparse(128, 128, 2 * K, 1024 * K, dim=576),
     }
-    yield from (WorkloadCase("dsv4-sparse", label, shape) for label, shape in sparse.items())
+    yield from (shape.case("dsv4-sparse", label) for label, shape in sparse.items())
 
     top_k = {
         "64x256k": TopK(64, 256 * K, K),
@@ -38,7 +38,7 @@ def dsv4_cases() -> Iterator[WorkloadCase]:
         "64x256k-sorted": TopK(64, 256 * K, K, values="sorted"),
         "64x256k-ties": TopK(64, 256 * K, K, values="ties"),
     }
-    yield from (WorkloadCase("dsv4-top-k", label, shape) for label, shape in top_k.items())
+    yield from (shape.case("dsv4-top-k", label) for label, shape in top_k.items())
 
     scores = {
         "decode-1x256k": Scores(1, 1, 256 * K),
@@ -47,10 +47,10 @@ def dsv4_cases() -> Iterator[WorkloadCase]:
         "speculative-32x16k": Scores(32, 2, 16 * K),
         "prefill-2k-at-16k": Scores(1, 2 * K, 16 * K),
     }
-    yield from (WorkloadCase("dsv4-scores", label, shape) for label, shape in scores.items())
+    yield from (shape.case("dsv4-scores", label) for label, shape in scores.items())
 
     for tokens, topk in ((256, 2 * K), (4 * K, 2 * K), (1, 16), (1, 512), (8, 512), (48, K), (64, K), (128, 512)):
-        yield WorkloadCase("dsv4-translate", f"{tokens}x{topk}", Translation(tokens, topk))
+        yield Translation(tokens, topk).case("dsv4-translate", f"{tokens}x{topk}")
 
     rings = {
         "window-decode-1": WindowWrite(1, 1),
@@ -60,10 +60,10 @@ def dsv4_cases() -> Iterator[WorkloadCase]:
         "csa-drafts-256": StateUpdate(256, 4, ratio=4, overlap=True),
         "hca-prefill-32": StateUpdate(32, 131, ratio=128, overlap=False),
     }
-    yield from (WorkloadCase("dsv4-rings", label, shape) for label, shape in rings.items())
+    yield from (shape.case("dsv4-rings", label) for label, shape in rings.items())
 
     for kind, (label, context) in product(("sliding", "csa", "hca"), {"4k": 4 * K, "64k": 64 * K, "1m": K * K}.items()):
-        yield WorkloadCase("dsv4-layer", f"{kind}-1x{label}", LayerStep(kind, 1, context))
+        yield LayerStep(kind, 1, context).case("dsv4-layer", f"{kind}-1x{label}")
     for kind in ("csa", "hca"):
-        yield WorkloadCase("dsv4-layer", f"{kind}-32x64k", LayerStep(kind, 32, 64 * K))
-        yield WorkloadCase("dsv4-layer", f"{kind}-1x4k-of-1m", LayerStep(kind, 1, 4 * K, spare_length=1020 * K))
+        yield LayerStep(kind, 32, 64 * K).case("dsv4-layer", f"{kind}-32x64k")
+        yield LayerStep(kind, 1, 4 * K, spare_length=1020 * K).case("dsv4-layer", f"{kind}-1x4k-of-1m")

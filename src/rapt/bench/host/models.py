@@ -59,9 +59,6 @@ class TrainingStep(Workload):
     def describe(self) -> str:
         return f"{_DESCRIPTIONS[self.model].format(self.batch)}, fp32 weights under bf16 autocast, fused AdamW"
 
-    def bytes_moved(self) -> int:
-        return 0
-
     def make_inputs(self, draw: Draw) -> Trainee:
         library, sizes = import_peer("transformers", "transformers"), dict(self.sizes)
         torch.manual_seed(0)  # transformers draws weights from the global generator

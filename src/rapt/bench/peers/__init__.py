@@ -5,7 +5,7 @@ from functools import partial
 
 from torch.nn.attention import SDPBackend
 
-from rapt.bench.cases import Case, Task
+from rapt.bench.cases import Shape, Task
 from rapt.bench.contenders import Build, Contender
 from rapt.bench.peers import flash_attention_paths, flashinfer_paths, flashmla_paths, pytorch_paths
 from rapt.problem.spec import Addressing
@@ -55,23 +55,20 @@ REFUSALS: dict[str, tuple[type[Exception], ...]] = {
 }
 
 
-def flash_peers(case: Case) -> tuple[str, ...]:
+def flash_peers(shape: Shape, task: Task) -> tuple[str, ...]:
     """The builds of FlashAttention and FlashMLA that have a kernel for this kind of case."""
-    shape = case.shape
     if shape.v_in_k:
         return ("vllm-fa3", *flashmla_paths.BUILDS)
     if shape.has_bias or shape.dim > FLASH_ATTENTION_MAX_DIM:
         return ()
     if shape.addressing is Addressing.PAGED:
         return ("flash-attn-3", "vllm-fa3")
-    return (
-        ("flash-attn-3", "flash-attn-4", "vllm-fa3") if case.task is Task.FORWARD else ("flash-attn-3", "flash-attn-4")
-    )
+    return ("flash-attn-3", "flash-attn-4", "vllm-fa3") if task is Task.FORWARD else ("flash-attn-3", "flash-attn-4")
 
 
-def peer_configs(peer: str, case: Case) -> dict[str, Build]:
+def peer_configs(peer: str, shape: Shape, task: Task) -> dict[str, Build]:
     """A peer at each setting that is worth timing, by names such as 'vllm-fa3 num_splits=1'."""
-    choices = _SETTINGS[peer](case.shape) if peer in _SETTINGS and case.task is Task.FORWARD else [{}]
+    choices = _SETTINGS[peer](shape) if peer in _SETTINGS and task is Task.FORWARD else [{}]
     return {
         " ".join([peer, *(f"{name}={value}" for name, value in settings.items())]): partial(PEERS[peer], **settings)
         for settings in choices
