@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rapt
+from rapt.bench.cases import format_lengths
 from rapt.bench.contenders import Contender
 from rapt.cli.app import run
-from rapt.cli.lengths import format_lengths, parse_lengths
+from rapt.cli.lengths import parse_lengths
 from rapt.cli.output import CommandError, write_file
 
 

@@ -18,7 +18,6 @@ from rapt.dispatch.tables import Form, Table, read_table
 from rapt.kernels.portable.forward.config import Tile
 from rapt.ops import registries
 from rapt.problem.hardware import TARGETS
-from rapt.tuning.described import describe
 from rapt.tuning.search import Outcome, Search, winners
 from rapt.tuning.variants import variants
 
@@ -27,7 +26,7 @@ PINNED = Tile(64, 32, 3, 4)
 
 
 def problem_of(shape, **options):
-    return describe(make_inputs(shape, "meta"), **options).problem
+    return make_inputs(shape, "meta").attention_call(**options).problem
 
 
 PREFILL = problem_of(paged([(100, 300)]))

@@ -8,8 +8,6 @@ from functools import partial
 from rapt.bench.cases import Measure
 from rapt.bench.results import Entry, Result, Status
 from rapt.bench.runner import DEFAULT_ENTRY
-from rapt.bench.workload import Workload
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import microseconds
 
 Row = dict[str, str]
@@ -45,9 +43,7 @@ def case_name(result: Result, entry: Entry, *, with_suite: bool) -> str:
 
 
 def shape_parts(result: Result) -> list[str]:
-    shape = result.case.shape
-    text = shape.describe() if isinstance(shape, Workload) else describe_shape(shape)
-    return re.split(r", (?!\d+])", text)  # but not within [rows, columns]
+    return re.split(r", (?!\d+])", result.case.shape.describe())  # but not within [rows, columns]
 
 
 def cost(result: Result, entry: Entry | None) -> str:

@@ -1,17 +1,21 @@
 """What a benchmark case is: a shape, what is measured on it, and who competes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rapt.dispatch.tables import DTYPES
 from rapt.problem.spec import Addressing
 
 if TYPE_CHECKING:
     from rapt.bench.workload import Workload
 
 AUTOMATIC = "auto"  # stands for Rapt's own choice of pipeline
+LONGEST_LISTING = 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,28 @@ class Shape:
         window = None if self.window_left is None else (self.window_left, None)
         return {"causal": self.causal, "window": window, "softcap": self.softcap}
 
+    def describe(self) -> str:
+        lengths = f"lengths {format_lengths(self.kv_lens)}"
+        if self.q_lens != self.kv_lens:
+            lengths = f"queries {format_lengths(self.q_lens)}, keys {format_lengths(self.kv_lens)}"
+        parts = (
+            self.addressing.value,
+            lengths,
+            f"{self.heads} heads" + (f" on {self.kv_heads}" if self.kv_heads != self.heads else ""),
+            f"dim {self.dim}" + (f"/{self.v_dim}" if self.v_dim != self.dim else ""),
+            next(name for name, dtype in DTYPES.items() if dtype == self.dtype),
+            self.fp8_cache and "FP8 cache",
+            self.v_in_k and "latent",
+            self.addressing is Addressing.PAGED and f"pages of {self.page_size}",
+            self.causal and "causal",
+            self.window_left is not None and f"window {self.window_left} to the left",
+            self.softcap is not None and f"softcap {self.softcap:g}",
+            self.has_bias and "bias",
+            self.score_deviation != 1 and f"score deviation {self.score_deviation:g}",
+            self.sink_gap is not None and f"a sink key {self.sink_gap:g} nats up",
+        )
+        return ", ".join(part for part in parts if part)
+
     def visible_keys(self, request: int) -> tuple[torch.Tensor, torch.Tensor]:
         """For each of a request's queries, the first key that it sees and one past the last."""
         q_len, kv_len = self.q_lens[request], self.kv_lens[request]
@@ -79,6 +105,18 @@ class Shape:
         if self.has_bias:
             elements += self.q_lens[0] * self.kv_lens[0]
         return elements * self.dtype.itemsize + keys * self.kv_heads * kv_width * self.kv_dtype.itemsize
+
+
+def format_lengths(lengths: Sequence[int]) -> str:
+    """As the command line takes them, or only their range where that would be long."""
+
+    def short(length: int) -> str:
+        return f"{length >> 10}k" if length and length % 1024 == 0 else str(length)
+
+    runs = [(length, len(list(run))) for length, run in groupby(lengths)]
+    if len(runs) > LONGEST_LISTING:
+        return f"{len(lengths)} of {short(min(lengths))} to {short(max(lengths))}"
+    return " ".join(short(length) if count == 1 else f"{count}x{short(length)}" for length, count in runs)
 
 
 def dense(batch: int, length: int, heads: int, kv_heads: int | None = None, dim: int = 128, **options: Any) -> Shape:

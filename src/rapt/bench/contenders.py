@@ -11,9 +11,7 @@ from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
 from rapt.dispatch.example_inputs import run as launch
 from rapt.ops import registries
-from rapt.problem import unpaged
 from rapt.problem.hardware import device_hardware
-from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
 
 ASSIGNMENT_TILE_SIZE = 128
@@ -44,8 +42,7 @@ def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = 
 
 def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
     """A dense call on the pipeline's first tile that asks for no keys ahead, which no public argument selects."""
-    options = Options(**inputs.shape.options, bias=inputs.bias)
-    call = unpaged.describe_unpaged(unpaged.Inputs(inputs.q, inputs.k, inputs.v, "bshd"), options)
+    call = inputs.attention_call()
     problem, hardware = call.problem, device_hardware(call.device)
     chosen = registries.FORWARD.choose(problem, hardware, pipeline)
     assert chosen.tiles is not None

@@ -11,7 +11,11 @@ from torch import Tensor
 
 import rapt
 from rapt.bench.cases import Shape
-from rapt.problem.spec import Addressing
+from rapt.problem import unpaged
+from rapt.problem.call import VARLEN, AttentionCall
+from rapt.problem.options import Options
+from rapt.problem.paged import describe_paged
+from rapt.problem.spec import Addressing, Lengths
 
 FP8_FILL_ELEMENTS = 1 << 27
 SINK_GAP_SPREAD = 0.1  # from row to row, as a share of the gap
@@ -36,6 +40,10 @@ class Inputs:
         gradient = self.q.new_empty(*self.q.shape[:-1], self.shape.v_dim)
         return gradient.normal_(generator=torch.Generator(gradient.device).manual_seed(OUT_GRAD_SEED))
 
+    @property
+    def paged_q_offsets(self) -> Tensor | None:
+        return None if self.shape.is_decode else self.q_offsets
+
     def with_new_leaves(self) -> "Inputs":
         """The same memory, with q, k and v that need gradients and belong to no autograd graph yet."""
         q, k, v = (tensor.detach().requires_grad_() for tensor in (self.q, self.k, self.v))
@@ -48,8 +56,19 @@ class Inputs:
             return rapt.attention, tensors, {**options, "bias": self.bias}
         if self.shape.addressing is Addressing.VARLEN:
             return rapt.varlen_attention, (*tensors, self.q_offsets, self.kv_offsets), options
-        q_offsets = None if self.shape.is_decode else self.q_offsets
-        return rapt.paged_attention, (*tensors, self.page_table, self.kv_lens), {**options, "q_offsets": q_offsets}
+        options["q_offsets"] = self.paged_q_offsets
+        return rapt.paged_attention, (*tensors, self.page_table, self.kv_lens), options
+
+    def attention_call(self, **more_options: Any) -> AttentionCall:
+        """What the library would make of `public_call`."""
+        tensors, options = (self.q, self.k, self.v), Options(**self.shape.options, bias=self.bias, **more_options)
+        with torch.no_grad():
+            if self.page_table is not None:
+                return describe_paged(*tensors, self.page_table, self.kv_lens, self.paged_q_offsets, None, options)
+            if self.shape.addressing is Addressing.DENSE:
+                return unpaged.describe_unpaged(unpaged.Inputs(*tensors, "bshd"), options)
+            lengths = Lengths(q_offsets=self.q_offsets, kv_offsets=self.kv_offsets)
+            return unpaged.describe_unpaged(unpaged.Inputs(*tensors, VARLEN, *lengths), options)
 
     def queries(self, request: int) -> Tensor:
         """One request's [tokens, heads, dim]."""

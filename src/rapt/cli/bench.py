@@ -20,10 +20,8 @@ from rapt.bench.dsv4.sparse import Sparse
 from rapt.bench.results import Run, Status, describe_environment
 from rapt.bench.runner import Bench, run_case
 from rapt.bench.suites import select_cases
-from rapt.bench.workload import Workload
 from rapt.cli.bench_file import ResultFile
 from rapt.cli.bench_report import print_comparison, print_heading, print_suite
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.ops import registries
 
@@ -53,7 +51,7 @@ def bench(
         pipelines=list(dict.fromkeys(pipeline or ())), peers=_choose_peers(peer, peers, cases), with_invariant=invariant
     )
     if list_only:
-        rows = [(case.name, _describe(case), ", ".join(filter(settings.has_peer, case.peers))) for case in cases]
+        rows = [(case.name, case.shape.describe(), ", ".join(filter(settings.has_peer, case.peers))) for case in cases]
         print_table(("case", "shape", "peers"), rows)
         return
     _check_pipelines(pipeline or ())
@@ -68,10 +66,6 @@ def bench(
         print_comparison(earlier, run)
     if not is_right:
         raise typer.Exit(1)
-
-
-def _describe(case: Case) -> str:
-    return case.shape.describe() if isinstance(case.shape, Workload) else describe_shape(case.shape)
 
 
 def _choose_peers(patterns: Sequence[str] | None, with_peers: bool, cases: Sequence[Case]) -> Sequence[str]:

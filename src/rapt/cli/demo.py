@@ -11,7 +11,6 @@ from rapt.bench.runner import Bench, run_case
 from rapt.bench.timing import Clock
 from rapt.cli.bench_report import outcome, print_notes
 from rapt.cli.demo_model import generate_text
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import print_table, say
 
 # fp32, because most CPUs emulate the 16-bit types slowly.
@@ -44,7 +43,7 @@ def demo(
     say(f"Running on {torch.cuda.get_device_name() if on_gpu else 'the CPU; with a GPU, peers are timed too'}.")
     results = []
     for case in GPU_CASES if on_gpu else CPU_CASES:
-        say(f"  {case.label}: {describe_shape(case.shape)}")
+        say(f"  {case.label}: {case.shape.describe()}")
         results += run_case(case, bench)
     say()
     header = ("call", "pipeline", "error", "us", "peer", "peer us", "peer / Rapt")

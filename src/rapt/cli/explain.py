@@ -5,7 +5,6 @@ import typer
 import rapt
 from rapt.bench.inputs import make_inputs
 from rapt.cli import shape_flags as flags
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import bad_input_as_error, say
 from rapt.problem.spec import Addressing
 
@@ -41,5 +40,5 @@ def explain(
         function, arguments, options = make_inputs(shape, "meta").public_call()
         options |= {"dropout_p": dropout or 0.0, "deterministic": deterministic, "invariant": invariant}
         explanation = rapt.explain(function, *arguments, **options, pipeline=pipeline, target=arch)
-    say(f"{describe_shape(shape)}; on {arch}\n")
+    say(f"{shape.describe()}; on {arch}\n")
     say(str(explanation))

@@ -1,18 +1,14 @@
-"""Lengths and shapes as people type or save them."""
+"""Lengths as people type or save them."""
 
 import re
-from collections.abc import Sequence
 from decimal import Decimal
-from itertools import groupby, islice
+from itertools import islice
 
-from rapt.bench.cases import Shape
 from rapt.cli.lengths_file import Saved, read_lengths_file
-from rapt.dispatch.tables import DTYPES
-from rapt.problem.spec import MAX_ROWS, Addressing
+from rapt.problem.spec import MAX_ROWS
 
 MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 MAX_REQUESTS = 1 << 20
-LONGEST_LISTING = 4
 _LONGEST_QUOTE = 40
 
 _TIMES = re.compile(r"(?<=\d) ?[x*\N{MULTIPLICATION SIGN}] ?")
@@ -95,38 +91,3 @@ def _run_of(where: str, term: str) -> tuple[int, int]:
 
 def _quoted(text: str) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}...")
-
-
-def format_lengths(lengths: Sequence[int]) -> str:
-    """As `parse_lengths` reads them, or only their range where that would be long."""
-
-    def short(length: int) -> str:
-        return f"{length >> 10}k" if length and length % 1024 == 0 else str(length)
-
-    runs = [(length, len(list(run))) for length, run in groupby(lengths)]
-    if len(runs) > LONGEST_LISTING:
-        return f"{len(lengths)} of {short(min(lengths))} to {short(max(lengths))}"
-    return " ".join(short(length) if count == 1 else f"{count}x{short(length)}" for length, count in runs)
-
-
-def describe_shape(shape: Shape) -> str:
-    lengths = f"lengths {format_lengths(shape.kv_lens)}"
-    if shape.q_lens != shape.kv_lens:
-        lengths = f"queries {format_lengths(shape.q_lens)}, keys {format_lengths(shape.kv_lens)}"
-    parts = (
-        shape.addressing.value,
-        lengths,
-        f"{shape.heads} heads" + (f" on {shape.kv_heads}" if shape.kv_heads != shape.heads else ""),
-        f"dim {shape.dim}" + (f"/{shape.v_dim}" if shape.v_dim != shape.dim else ""),
-        next(name for name, dtype in DTYPES.items() if dtype == shape.dtype),
-        shape.fp8_cache and "FP8 cache",
-        shape.v_in_k and "latent",
-        shape.addressing is Addressing.PAGED and f"pages of {shape.page_size}",
-        shape.causal and "causal",
-        shape.window_left is not None and f"window {shape.window_left} to the left",
-        shape.softcap is not None and f"softcap {shape.softcap:g}",
-        shape.has_bias and "bias",
-        shape.score_deviation != 1 and f"score deviation {shape.score_deviation:g}",
-        shape.sink_gap is not None and f"a sink key {shape.sink_gap:g} nats up",
-    )
-    return ", ".join(part for part in parts if part)

@@ -8,14 +8,12 @@ import typer
 
 from rapt.bench.inputs import make_inputs
 from rapt.cli import shape_flags as flags
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
 from rapt.kernels.common.tiling import most_tiles
 from rapt.kernels.passes.host_planner import Item, plan_on_host
 from rapt.ops import registries
 from rapt.problem.spec import Addressing
-from rapt.tuning.described import describe
 
 DEFAULT_PLOT = Path("plan.png")
 # Each is listed in Python. A step of a million tokens with 128 heads has half as many.
@@ -57,7 +55,7 @@ def plan(
         shape = flags.shape_from_flags(Addressing.PAGED, context.params)
         hardware = flags.target_hardware(target)
         selection = registries.FORWARD.select(
-            describe(make_inputs(shape, "meta"), invariant=invariant).problem, hardware, pipeline
+            make_inputs(shape, "meta").attention_call(invariant=invariant).problem, hardware, pipeline
         )
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
@@ -67,11 +65,11 @@ def plan(
     workers = plan_on_host(selection.problem, tiling, shape.q_lens, shape.kv_lens)
 
     subject = f"{selection.impl.name} on {hardware.arch}"
-    say(describe_shape(shape))
+    say(shape.describe())
     say(f"{subject}: {len(workers)} workers, tiles of {tiling.rows} rows, blocks of {tiling.keys} keys\n")
     _print_loads(workers)
     if plot:
-        draw_loads(workers, f"{describe_shape(shape)}\n{subject}", plot_path)
+        draw_loads(workers, f"{shape.describe()}\n{subject}", plot_path)
         say(f"Wrote {plot_path}")
 
 

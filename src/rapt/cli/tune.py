@@ -9,7 +9,6 @@ import typer
 from rapt.bench.results import describe_environment
 from rapt.bench.timing import time_calls
 from rapt.cli import shape_flags as flags
-from rapt.cli.lengths import describe_shape
 from rapt.cli.output import (
     CommandError,
     bad_input_as_error,
@@ -68,7 +67,7 @@ def tune(
         try:
             searches.append(search(shape, device, time_calls, pipeline, _show_progress))
         except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
-            raise CommandError(f"the GPU failed on {describe_shape(shape)}: {str(error).splitlines()[0]}") from error
+            raise CommandError(f"the GPU failed on {shape.describe()}: {str(error).splitlines()[0]}") from error
         _print_search(searches[-1])
     best = winners(searches)
     for (name, _), tile in best.items():
@@ -119,7 +118,7 @@ def _print_search(found: Search) -> None:
         (*map(str, tile), microseconds(outcome.time_us), outcome.fault or ("default" if tile == default else ""))
         for tile, outcome in sorted(found.outcomes.items(), key=lambda item: item[1].time_us or float("inf"))
     ]
-    say(f"{describe_shape(found.shape)}; {found.key[0]}\n")
+    say(f"{found.shape.describe()}; {found.key[0]}\n")
     print_table((*default._fields, "us", "note"), rows, numeric=(*default._fields, "us"))
     if gain := lookahead_gain(found):
         say(f"\nWithout lookahead, the default tile takes {gain:.2f} times as long.")

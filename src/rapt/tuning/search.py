@@ -17,7 +17,6 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware, device_hardware
 from rapt.problem.spec import Operands
 from rapt.runtime.workspace import Workspace
-from rapt.tuning.described import describe
 
 # Two timings of one kernel differ by this much, so a smaller gain does not displace the default.
 NOISE = 1.03
@@ -42,7 +41,7 @@ def check_tunable(shape: Shape, hardware: Hardware, pipeline: str | None) -> Non
     for q_len, kv_len in zip(shape.q_lens, shape.kv_lens, strict=True):
         if min(q_len, kv_len) == 0 or (shape.causal and q_len > kv_len):
             raise ValueError(f"a request has {q_len} queries and {kv_len} keys; to be timed, each query must see a key")
-    problem = describe(make_inputs(shape, "meta")).problem
+    problem = make_inputs(shape, "meta").attention_call().problem
     chosen = registries.FORWARD.choose(problem, hardware, pipeline)
     if chosen.tiles is None:
         raise UnsupportedError(f"{chosen.name} has no tiles to tune; --pipeline can name another, such as portable")
@@ -66,7 +65,7 @@ def search(
     hardware = device_hardware(device)
     check_tunable(shape, hardware, pipeline)
     inputs = make_inputs(shape, device)
-    call, reference = describe(inputs), SampledReference(inputs)
+    call, reference = inputs.attention_call(), SampledReference(inputs)
     problem, chosen = call.problem, registries.FORWARD.choose(call.problem, hardware, pipeline)
     assert chosen.tiles is not None
     tiles = chosen.tiles.choices(problem, hardware)

@@ -20,7 +20,6 @@ from rapt.ops.unpaged import ATTENTION
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
-from rapt.tuning.described import describe
 
 _META = torch.device("meta")
 # Triton compiles anew for AMD when a tensor passes 2 GiB, as a pool of pages usually does and little else.
@@ -120,7 +119,7 @@ def take(model: Model, step: Step) -> None:
     if step.part in UNPAGED:
         options = {"dropout_p": model.dropout_p if step.training or not model.backward else 0.0}
         options["deterministic"] = model.deterministic
-    _check_ahead(ATTENTION, describe(inputs, **options).problem, model, step)
+    _check_ahead(ATTENTION, inputs.attention_call(**options).problem, model, step)
     if step.training:
         inputs = inputs.with_new_leaves()
     if step.sinks:
@@ -149,8 +148,8 @@ def _append(inputs: Inputs, scales: dict[str, Any]) -> None:
     k = inputs.q.new_empty(len(inputs.q), shape.kv_heads, shape.dim)
     v = k[..., : shape.v_dim] if shape.v_in_k else k.new_empty(len(k), shape.kv_heads, shape.v_dim)
     assert inputs.page_table is not None
-    q_offsets = None if shape.is_decode else inputs.q_offsets
-    rapt.append_kv(k, v, inputs.k, inputs.v, inputs.page_table, inputs.kv_lens, q_offsets=q_offsets, **scales)
+    cache = inputs.k, inputs.v, inputs.page_table, inputs.kv_lens
+    rapt.append_kv(k, v, *cache, q_offsets=inputs.paged_q_offsets, **scales)
 
 
 def _sparse(model: Model, step: Step) -> None:
@@ -183,10 +182,8 @@ def _differentiate(returned: Any, inputs: list[Tensor | None]) -> None:
 
 def _check_ahead(operation: Differentiable, problem: Any, model: Model, step: Step) -> None:
     """Launches what the self-check would, if this were the first call."""
-    hardware, backward = (
-        device_hardware(_META),
-        operation.backward_problem(problem, Options(deterministic=model.deterministic)),
-    )
+    hardware = device_hardware(_META)
+    backward = operation.backward_problem(problem, Options(deterministic=model.deterministic))
     for registry, own in [(operation.registry, problem), (operation.backward.registry, backward)][: 1 + step.training]:
         selection = registry.select(own, hardware, model.pipeline)
         if registry.make_trial is not None and self_check.is_needed(selection.impl):
