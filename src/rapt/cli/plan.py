@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from rapt.bench.inputs import make_inputs
-from rapt.cli import shape_flags as flags
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
+from rapt.cli.shape_flags import KvLens, ShapeFlags, with_shape_flags
 from rapt.kernels.common.tiling import most_tiles
 from rapt.kernels.passes.host_planner import Item, plan_on_host
 from rapt.ops import registries
@@ -20,24 +20,10 @@ DEFAULT_PLOT = Path("plan.png")
 MAX_TILES = 1 << 22
 
 
+@with_shape_flags(without=("softcap", "bias", "dropout", "deterministic"))
 def plan(
-    context: typer.Context,
-    kv_lens: flags.KvLens,
-    q_lens: flags.QLens = None,
-    batch: flags.Batch = 1,
-    heads: flags.Heads = 32,
-    kv_heads: flags.KvHeads = None,
-    dim: flags.Dim = 128,
-    v_dim: flags.VDim = None,
-    dtype: flags.Dtype = "bf16",
-    fp8_cache: flags.Fp8Cache = False,
-    latent: flags.Latent = False,
-    page_size: flags.PageSize = None,
-    causal: flags.Causal = None,
-    window: flags.Window = None,
-    invariant: flags.Invariant = False,
-    pipeline: flags.Pipeline = None,
-    target: flags.Target = None,
+    flags: ShapeFlags,
+    kv_lens: KvLens,
     plot: Annotated[bool, typer.Option("--plot", help="Draw each worker's load into FILE.")] = False,
     # An argument, because an option cannot both stand alone and take a value.
     file: Annotated[Path | None, typer.Argument(help=f"Where --plot draws. Default: {DEFAULT_PLOT}.")] = None,
@@ -52,11 +38,9 @@ def plan(
         require_file_path("--plot", plot_path)
         check_plot_file(plot_path)
     with bad_input_as_error():
-        shape = flags.shape_from_flags(Addressing.PAGED, context.params)
-        hardware = flags.target_hardware(target)
-        selection = registries.FORWARD.select(
-            make_inputs(shape, "meta").attention_call(invariant=invariant).problem, hardware, pipeline
-        )
+        shape, hardware = flags.shape(Addressing.PAGED, kv_lens), flags.hardware()
+        call = make_inputs(shape, "meta").attention_call(invariant=flags.invariant)
+        selection = registries.FORWARD.select(call.problem, hardware, flags.pipeline)
     tiling = getattr(selection.config, "tiling", None)
     if tiling is None:
         raise CommandError(f"{selection.impl.name} has no workers to plan for; choose a GPU target and pipeline")

@@ -1,10 +1,13 @@
 """The flags that describe a call, shared by `rapt explain`, `plan`, `tune` and `warm`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
 from typing import Annotated, Any
 
 import torch
-import typer
+from typer import Argument, Option
 
 from rapt.bench.cases import Shape
 from rapt.cli.lengths import MAX_REQUESTS, parse_length, parse_lengths
@@ -13,78 +16,98 @@ from rapt.problem.hardware import TARGETS, Hardware, device_hardware, named_hard
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Addressing
 
 TARGET_WITHOUT_GPU = "sm90"
-DEFAULT_PAGE_SIZE = 16
+TARGET_HELP = f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {TARGET_WITHOUT_GPU} without one."
+Q_LENS_HELP = "New tokens of each request, or one number for all. Default: 1 if paged, else as many as keys."
+KV_HEADS_HELP = "Key/value heads. Default: as many as --heads."
 
-Kind = Annotated[Addressing, typer.Argument(help="The kind of call.", case_sensitive=False)]
-KvLens = Annotated[str, typer.Option(help="Keys of each request, new tokens included: '128k 127x1k', or @FILE.")]
-QLens = Annotated[
-    str | None,
-    typer.Option(help="New tokens of each request, or one number for all. Default: 1 if paged, else as many as keys."),
-]
-Batch = Annotated[int, typer.Option(min=1, max=1 << 16, help="Repeat the requests this many times.")]
-Heads = Annotated[int, typer.Option(min=1, max=1 << 16, help="Query heads.")]
-KvHeads = Annotated[int | None, typer.Option(min=1, max=1 << 16, help="Key/value heads. Default: as many as --heads.")]
-Dim = Annotated[int, typer.Option(min=1, max=MAX_HEAD_DIM, help="Head dim of queries and keys.")]
-VDim = Annotated[int | None, typer.Option(min=1, max=MAX_HEAD_DIM, help="Head dim of values. Default: --dim.")]
-Dtype = Annotated[str, typer.Option(help=f"One of {', '.join(DTYPES)}.")]
-Fp8Cache = Annotated[bool, typer.Option("--fp8-cache", help="The paged cache is FP8 e4m3.")]
-Latent = Annotated[bool, typer.Option("--latent", help="Values are the first --v-dim columns of the keys.")]
-PageSize = Annotated[int | None, typer.Option(min=1, max=1 << 20, help=f"Keys a page. Default: {DEFAULT_PAGE_SIZE}.")]
-Causal = Annotated[bool | None, typer.Option("--causal/--no-causal", help="Default: causal only if paged.")]
-Window = Annotated[str | None, typer.Option(help="Earlier keys that a query sees, such as 4095 or 4k.")]
-Softcap = Annotated[float | None, typer.Option(help="Cap the scores with tanh at this value.")]
-Bias = Annotated[bool, typer.Option("--bias", help="Add a bias matrix to a dense call.")]
-Dropout = Annotated[float | None, typer.Option(help="Drop this share of a dense or varlen call's weights.")]
-Deterministic = Annotated[bool, typer.Option("--deterministic", help="Ask for the same gradient bits every run.")]
-Invariant = Annotated[bool, typer.Option("--invariant", help="Ask a paged call for batch-invariant bits.")]
-Pipeline = Annotated[str | None, typer.Option(help="Force a pipeline or back end.")]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        help=f"One of {', '.join(TARGETS)}. Default: this machine's GPU, or {TARGET_WITHOUT_GPU} without one."
-    ),
-]
+Command = Callable[..., None]
+Kind = Annotated[Addressing, Argument(help="The kind of call.", case_sensitive=False)]
+KvLens = Annotated[str, Option(help="Keys of each request, new tokens included: '128k 127x1k', or @FILE.")]
 
 
-def target_hardware(target: str | None) -> Hardware:
-    if target is None and torch.cuda.is_available():
-        return device_hardware(torch.device("cuda", torch.cuda.current_device()))
-    return named_hardware(TARGET_WITHOUT_GPU if target is None else target)
+@dataclass(frozen=True)
+class ShapeFlags:
+    """Each field is a flag. One that a command lacks keeps its default."""
 
-
-def shape_from_flags(kind: Addressing, flags: Mapping[str, Any]) -> Shape:
-    """`flags` holds a command's parameters by name. Raises ValueError where they do not describe a call."""
-    is_paged = kind is Addressing.PAGED
-    needs = {"fp8_cache": Addressing.PAGED, "page_size": Addressing.PAGED, "bias": Addressing.DENSE}
-    for flag, needed in needs.items():
-        if flags.get(flag) and kind is not needed:
-            raise ValueError(f"--{flag.replace('_', '-')} is for {needed.value} calls, and this one is {kind.value}")
-    for flag in ("dropout", "deterministic"):
-        if flags.get(flag) and is_paged:
-            raise ValueError(f"--{flag} is for dense and varlen calls, and this one is paged")
-    if flags["dtype"] not in DTYPES:
-        raise ValueError(f"--dtype is {flags['dtype']!r}; it must be one of {', '.join(DTYPES)}")
-    v_dim = flags["v_dim"] or flags["dim"]
-    if flags["latent"] and v_dim > flags["dim"]:
-        raise ValueError(f"--v-dim is {v_dim}; with --latent it must be at most --dim, {flags['dim']}")
-    q_lens, kv_lens = _request_lengths(kind, flags["q_lens"], flags["kv_lens"], flags["batch"])
-    return Shape(
-        kind,
-        q_lens,
-        kv_lens,
-        flags["heads"],
-        flags["kv_heads"] or flags["heads"],
-        flags["dim"],
-        v_dim,
-        dtype=DTYPES[flags["dtype"]],
-        fp8_cache=flags["fp8_cache"],
-        page_size=flags["page_size"] or DEFAULT_PAGE_SIZE,
-        causal=is_paged if flags["causal"] is None else flags["causal"],
-        window_left=None if flags["window"] is None else parse_length("--window", flags["window"]),
-        softcap=flags.get("softcap"),
-        has_bias=flags.get("bias", False),
-        v_in_k=flags["latent"],
+    q_lens: Annotated[str | None, Option(help=Q_LENS_HELP)] = None
+    batch: Annotated[int, Option(min=1, max=1 << 16, help="Repeat the requests this many times.")] = 1
+    heads: Annotated[int, Option(min=1, max=1 << 16, help="Query heads.")] = 32
+    kv_heads: Annotated[int | None, Option(min=1, max=1 << 16, help=KV_HEADS_HELP)] = None
+    dim: Annotated[int, Option(min=1, max=MAX_HEAD_DIM, help="Head dim of queries and keys.")] = 128
+    v_dim: Annotated[int | None, Option(min=1, max=MAX_HEAD_DIM, help="Head dim of values. Default: --dim.")] = None
+    dtype: Annotated[str, Option(help=f"One of {', '.join(DTYPES)}.")] = "bf16"
+    fp8_cache: Annotated[bool, Option("--fp8-cache", help="The paged cache is FP8 e4m3.")] = False
+    latent: Annotated[bool, Option("--latent", help="Values are the first --v-dim columns of the keys.")] = False
+    page_size: Annotated[int | None, Option(min=1, max=1 << 20, help=f"Keys a page. Default: {Shape.page_size}.")] = (
+        None
     )
+    causal: Annotated[bool | None, Option("--causal/--no-causal", help="Default: causal only if paged.")] = None
+    window: Annotated[str | None, Option(help="Earlier keys that a query sees, such as 4095 or 4k.")] = None
+    softcap: Annotated[float | None, Option(help="Cap the scores with tanh at this value.")] = None
+    bias: Annotated[bool, Option("--bias", help="Add a bias matrix to a dense call.")] = False
+    dropout: Annotated[float | None, Option(help="Drop this share of a dense or varlen call's weights.")] = None
+    deterministic: Annotated[bool, Option("--deterministic", help="Ask for the same gradient bits every run.")] = False
+    invariant: Annotated[bool, Option("--invariant", help="Ask a paged call for batch-invariant bits.")] = False
+    pipeline: Annotated[str | None, Option(help="Force a pipeline or back end.")] = None
+    target: Annotated[str | None, Option(help=TARGET_HELP)] = None
+
+    def hardware(self) -> Hardware:
+        if self.target is None and torch.cuda.is_available():
+            return device_hardware(torch.device("cuda", torch.cuda.current_device()))
+        return named_hardware(TARGET_WITHOUT_GPU if self.target is None else self.target)
+
+    def shape(self, kind: Addressing, kv_lens: str) -> Shape:
+        """Raises ValueError where the flags do not describe a call."""
+        is_paged = kind is Addressing.PAGED
+        needs = {"fp8_cache": Addressing.PAGED, "page_size": Addressing.PAGED, "bias": Addressing.DENSE}
+        for flag, needed in needs.items():
+            if getattr(self, flag) and kind is not needed:
+                raise ValueError(
+                    f"--{flag.replace('_', '-')} is for {needed.value} calls, and this one is {kind.value}"
+                )
+        for flag in ("dropout", "deterministic"):
+            if getattr(self, flag) and is_paged:
+                raise ValueError(f"--{flag} is for dense and varlen calls, and this one is paged")
+        if self.dtype not in DTYPES:
+            raise ValueError(f"--dtype is {self.dtype!r}; it must be one of {', '.join(DTYPES)}")
+        v_dim = self.v_dim or self.dim
+        if self.latent and v_dim > self.dim:
+            raise ValueError(f"--v-dim is {v_dim}; with --latent it must be at most --dim, {self.dim}")
+        return Shape(
+            kind,
+            *_request_lengths(kind, self.q_lens, kv_lens, self.batch),
+            self.heads,
+            self.kv_heads or self.heads,
+            self.dim,
+            v_dim,
+            dtype=DTYPES[self.dtype],
+            fp8_cache=self.fp8_cache,
+            page_size=self.page_size or Shape.page_size,
+            causal=is_paged if self.causal is None else self.causal,
+            window_left=None if self.window is None else parse_length("--window", self.window),
+            softcap=self.softcap,
+            has_bias=self.bias,
+            v_in_k=self.latent,
+        )
+
+
+def with_shape_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Typer sees the fields of `ShapeFlags` in place of the command's first parameter, which gets their values."""
+    shared = {name: flag for name, flag in signature(ShapeFlags).parameters.items() if name not in without}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def gather(**given: Any) -> None:
+            flags = ShapeFlags(**{name: given.pop(name) for name in shared})
+            command(flags, **given)
+
+        _, *own = signature(command).parameters.values()
+        parameters = [*own, *shared.values()]
+        gather.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gather
+
+    return decorate
 
 
 def _request_lengths(

@@ -8,7 +8,6 @@ import typer
 
 from rapt.bench.results import describe_environment
 from rapt.bench.timing import time_calls
-from rapt.cli import shape_flags as flags
 from rapt.cli.output import (
     CommandError,
     bad_input_as_error,
@@ -18,6 +17,7 @@ from rapt.cli.output import (
     say,
     write_file,
 )
+from rapt.cli.shape_flags import Kind, ShapeFlags, with_shape_flags
 from rapt.dispatch.tables import VARIABLE, Table, checked_tiles, read_table
 from rapt.ops import registries
 from rapt.problem.hardware import Hardware, device_hardware
@@ -29,43 +29,29 @@ KV_LENS_HELP = (
 )
 
 
+@with_shape_flags(without=("dropout", "deterministic", "invariant", "target"))
 def tune(
-    context: typer.Context,
+    flags: ShapeFlags,
     kv_lens: Annotated[list[str], typer.Option(help=KV_LENS_HELP)],
-    kind: flags.Kind = Addressing.DENSE,
-    q_lens: flags.QLens = None,
-    batch: flags.Batch = 1,
-    heads: flags.Heads = 32,
-    kv_heads: flags.KvHeads = None,
-    dim: flags.Dim = 128,
-    v_dim: flags.VDim = None,
-    dtype: flags.Dtype = "bf16",
-    fp8_cache: flags.Fp8Cache = False,
-    latent: flags.Latent = False,
-    page_size: flags.PageSize = None,
-    causal: flags.Causal = None,
-    window: flags.Window = None,
-    softcap: flags.Softcap = None,
-    bias: flags.Bias = False,
-    pipeline: flags.Pipeline = None,
+    kind: Kind = Addressing.DENSE,
     output: Annotated[Path | None, typer.Option(help="The table to make or add to. Default: only print.")] = None,
 ) -> None:
     """Check and time each tile of a shape's forward pipeline on this machine's GPU, and keep the fastest."""
     if output:
         require_file_path("--output", output)
     with bad_input_as_error():
-        shapes = [flags.shape_from_flags(kind, context.params | {"kv_lens": lengths}) for lengths in kv_lens]
+        shapes = [flags.shape(kind, lengths) for lengths in kv_lens]
         device = _gpu()
         hardware = device_hardware(device)
         for shape in shapes:
-            check_tunable(shape, hardware, pipeline)
+            check_tunable(shape, hardware, flags.pipeline)
         if output:
             _earlier_entries(output, hardware)
 
     searches = []
     for shape in shapes:
         try:
-            searches.append(search(shape, device, time_calls, pipeline, _show_progress))
+            searches.append(search(shape, device, time_calls, flags.pipeline, _show_progress))
         except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
             raise CommandError(f"the GPU failed on {shape.describe()}: {str(error).splitlines()[0]}") from error
         _print_search(searches[-1])

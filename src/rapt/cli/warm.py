@@ -4,13 +4,14 @@ import os
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import BrokenExecutor
+from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from rapt.cli import shape_flags as flags
 from rapt.cli.output import CommandError, bad_input_as_error, say
+from rapt.cli.shape_flags import ShapeFlags, with_shape_flags
 from rapt.problem.hardware import INTERPRETER, Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.runtime.releases import triton_release
@@ -32,41 +33,27 @@ _PARTS_WITH = {
 }
 
 
+@with_shape_flags(without=("q_lens", "batch", "causal", "bias"))
 def warm(
-    context: typer.Context,
+    flags: ShapeFlags,
     parts: Annotated[
         list[Part] | None, typer.Argument(help="The calls to compile. Default: all but sparse.", show_default=False)
     ] = None,
-    heads: flags.Heads = 32,
-    kv_heads: flags.KvHeads = None,
-    dim: flags.Dim = 128,
-    v_dim: flags.VDim = None,
-    dtype: flags.Dtype = "bf16",
-    fp8_cache: flags.Fp8Cache = False,
-    latent: flags.Latent = False,
-    page_size: flags.PageSize = None,
-    window: flags.Window = None,
-    softcap: flags.Softcap = None,
     sinks: Annotated[bool, typer.Option("--sinks", help="The calls have sinks.")] = False,
     lse: Annotated[bool, typer.Option("--lse", help="The calls return the LSE.")] = False,
-    dropout: flags.Dropout = None,
-    deterministic: flags.Deterministic = False,
-    invariant: flags.Invariant = False,
     backward: Annotated[bool, typer.Option(help="Compile the gradients of dense, varlen and sparse calls too.")] = True,
-    pipeline: flags.Pipeline = None,
-    target: flags.Target = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, max=256, help=f"Processes. Default: one a core, up to {MOST_DEFAULT_JOBS}.")
     ] = None,
 ) -> None:
     """Compile all that a model's attention needs into Triton's cache. Needs no GPU."""
     parts = list(dict.fromkeys(parts or USUAL))
-    _check_flags_are_used(context.params, parts)
+    _check_flags_are_used(vars(flags) | {"sinks": sinks, "lse": lse, "backward": backward}, parts)
     with bad_input_as_error():
-        hardware = _hardware(target)
-        sizes = {"kv_lens": "1", "q_lens": None, "batch": 1, "causal": None, "dropout": None, "deterministic": False}
-        shape = flags.shape_from_flags(Addressing.PAGED, context.params | sizes)
-        model = Model(shape, backward, lse, sinks, dropout or 0.0, deterministic, invariant, pipeline)
+        hardware = _hardware(flags)
+        shape = replace(flags, dropout=None, deterministic=False).shape(Addressing.PAGED, "1")
+        dropout, pipeline = flags.dropout or 0.0, flags.pipeline
+        model = Model(shape, backward, lse, sinks, dropout, flags.deterministic, flags.invariant, pipeline)
         if pipeline is not None and pipeline.partition(".")[0] == "torch":
             raise ValueError(f"--pipeline is {pipeline!r}, which has no kernels to compile")
         start = time.perf_counter()
@@ -98,14 +85,14 @@ def _check_flags_are_used(given: Mapping[str, Any], parts: Collection[Part]) -> 
         raise CommandError("--deterministic is for gradients, which --no-backward leaves out")
 
 
-def _hardware(target: str | None) -> Hardware:
+def _hardware(flags: ShapeFlags) -> Hardware:
     if triton_release() is None:
         raise ValueError("the kernels need Triton, which is not installed")
     if device_hardware(torch.device("cpu")) == INTERPRETER:
         raise ValueError("TRITON_INTERPRET is set, and interpreted kernels are not compiled; unset it")
-    hardware = flags.target_hardware(target)
+    hardware = flags.hardware()
     if not hardware.is_gpu:
-        raise ValueError(f"--target is {target!r}, which has no kernels to compile; it must be a GPU")
+        raise ValueError(f"--target is {flags.target!r}, which has no kernels to compile; it must be a GPU")
     return hardware
 
 
