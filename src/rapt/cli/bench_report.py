@@ -13,10 +13,9 @@ from rapt.bench.suites import SWEEPS
 from rapt.bench.workload import family
 from rapt.cli.output import microseconds, print_table, say
 
-FIGURES = ("us", "rate", "of ceiling", "of best", "vs default", "error", "peer us", "peer error", "ratio")
-HEADER = ("case", "entry", "pipeline", *FIGURES[:6], "best peer", *FIGURES[6:], "other peers, us")
-MEMORY_FIGURES = ("MiB", "bytes a token", "peer MiB", "ratio")
-MEMORY_HEADER = ("case", "entry", "pipeline", *MEMORY_FIGURES[:2], "best peer", *MEMORY_FIGURES[2:])
+OUR_FIGURES = ("us", "MiB", "bytes a token", "rate", "of ceiling", "of best", "vs default", "error")
+PEER_FIGURES = ("peer us", "peer MiB", "peer error", "ratio")
+HEADER = ("case", "entry", "pipeline", *OUR_FIGURES, "best peer", *PEER_FIGURES, "other peers, us")
 CHANGE_FIGURES = ("then", "now", "ratio then", "ratio now", "change")
 CHANGE_HEADER = ("case", "entry", "measure", *CHANGE_FIGURES)
 
@@ -39,11 +38,8 @@ def print_suite(results: Sequence[Result], ceilings: Ceilings) -> None:
         method = " (FlashInfer on the host, the others on the device)" if measure is Measure.PLANNING else ""
         say(f"\n{measured[0].case.suite}: {measure}{method}")
         ours = [(result, entry) for result in measured for entry in _ours(result)]
-        if measure is Measure.MEMORY:
-            print_table(MEMORY_HEADER, [_memory_row(*pair) for pair in ours], MEMORY_FIGURES)
-        else:
-            best_rate = max((_bytes_per_us(*pair) for pair in ours), default=0)
-            print_table(HEADER, [_row(*pair, ceilings, best_rate) for pair in ours], FIGURES)
+        best_rate = max((_bytes_per_us(*pair) for pair in ours), default=0)
+        print_table(HEADER, [_row(*pair, ceilings, best_rate) for pair in ours], OUR_FIGURES + PEER_FIGURES)
         _print_means(measured)
     print_notes(results)
 
@@ -57,10 +53,9 @@ def _bytes_per_us(result: Result, entry: Entry) -> float:
 
 
 def outcome(entry: Entry) -> str:
-    """The time, or what is the matter, or both."""
-    if entry.status is Status.OK:
-        return microseconds(entry.time_us)
-    return f"{microseconds(entry.time_us)} ({entry.status})".strip()
+    """The time or the memory, or what is the matter, or both."""
+    figure = f"{entry.peak_bytes / 2**20:,.0f}" if entry.peak_bytes else microseconds(entry.time_us)
+    return figure if entry.status is Status.OK else f"{figure} ({entry.status})".strip()
 
 
 def shown_error(result: Result, entry: Entry) -> str:
@@ -72,12 +67,15 @@ def shown_error(result: Result, entry: Entry) -> str:
 def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> list[str]:
     cells = dict.fromkeys(HEADER, "")
     ours, best_peer = _ours(result), result.best_peer
+    unit = "MiB" if result.measure is Measure.MEMORY else "us"
     cells["entry"] = entry.name.removeprefix(DEFAULT_ENTRY).strip()
     cells["pipeline"] = entry.pipeline or ""
-    cells["us"] = outcome(entry)
+    cells[unit] = outcome(entry)
+    if entry.peak_bytes and isinstance(result.case.shape, Shape):
+        cells["bytes a token"] = f"{entry.peak_bytes / sum(result.case.shape.q_lens):,.0f}"
     if entry.counted_us and result.has_rate:
-        rate, unit, share = result.rate(entry.counted_us, ceilings)
-        cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {unit}", f"{share:.0%}"
+        rate, rate_unit, share = result.rate(entry.counted_us, ceilings)
+        cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {rate_unit}", f"{share:.0%}"
         if result.case.suite in SWEEPS:
             cells["of best"] = f"{_bytes_per_us(result, entry) / best_rate:.1%}"
     default_name = entry.name.removesuffix(INVARIANT_SUFFIX).removesuffix(NO_LOOKAHEAD_SUFFIX)
@@ -90,30 +88,13 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
     if entry is ours[0]:
         cells["case"] = result.case.label
         if best_peer:
-            cells["best peer"], cells["peer us"] = best_peer.name, outcome(best_peer)
+            cells["best peer"], cells[f"peer {unit}"] = best_peer.name, outcome(best_peer)
             cells["peer error"] = shown_error(result, best_peer)
-        others = [peer for peer in result.entries if peer.is_peer and peer is not best_peer]
+        # The notes name the peers that are missing. Here they would make each row wrap.
+        present = [peer for peer in result.entries if peer.is_peer and peer.status is not Status.MISSING]
+        others = [peer for peer in present if peer is not best_peer and unit == "us"]
         cells["other peers, us"] = "; ".join(f"{peer.name} {outcome(peer)}" for peer in others)
     return list(cells.values())
-
-
-def _memory_row(result: Result, entry: Entry) -> list[str]:
-    def mebibytes(contender: Entry) -> str:
-        size = f"{contender.peak_bytes / 2**20:,.0f}" if contender.peak_bytes else ""
-        return size if contender.status is Status.OK else f"{size} ({contender.status})".strip()
-
-    peer, ratio, shape = result.best_peer, result.ratio(entry), result.case.shape
-    assert isinstance(shape, Shape)
-    return [
-        result.case.label if entry is _ours(result)[0] else "",
-        entry.name.removeprefix(DEFAULT_ENTRY).strip(),
-        entry.pipeline or "",
-        mebibytes(entry),
-        f"{entry.peak_bytes / sum(shape.q_lens):,.0f}" if entry.peak_bytes else "",
-        peer.name if peer else "",
-        mebibytes(peer) if peer else "",
-        f"{ratio:.3f}" if ratio else "",
-    ]
 
 
 def _print_means(results: Sequence[Result]) -> None:
@@ -133,9 +114,8 @@ def print_notes(results: Sequence[Result]) -> None:
     for result in results:
         for entry in result.entries:
             if entry.status is not Status.OK:
-                notes[f"{family(entry.name) if entry.is_peer else entry.name} {entry.status}: {entry.reason}"][
-                    result.case.label
-                ] = None
+                name = family(entry.name) if entry.is_peer else entry.name
+                notes[f"{name} {entry.status}: {entry.reason}"][result.case.label] = None
     case_count = len({result.case.label for result in results})
     for note, labels in notes.items():
         say(f"Note: {note} [{'every case' if len(labels) == case_count > 1 else ', '.join(labels)}]")
