@@ -94,7 +94,7 @@ def test_contenders_take_turns_over_thousands_of_calls_and_a_hopeless_peer_costs
     calls = {"ours": series("ours", 900, (1, 700)), "a": series("a", 20), "b": series("b", 60), "c": series("c", 1e5)}
     assert EagerClock().compare(calls, "abc") == pytest.approx({"ours": 900, "a": 20, "b": 60, "c": 1e5})
     assert machine.log.count("ours") == machine.log.count("a") == machine.log.count("b") > 3000
-    assert machine.log.count("c") < 20
+    assert machine.log.count("c") == 3 + EagerClock.fewest_samples
     assert sum(pair == ("wait", "ours") for pair in pairwise(machine.log)) == 3 + EagerClock.rounds
 
 
@@ -110,6 +110,7 @@ def test_decode_gives_each_contender_the_same_lengths_once_each(heads_first, mon
     found = run(replace(DECODE, heads_first=heads_first))
     assert all(found[name].counted_us for name in ("rapt", "sdpa-flash"))
     assert found["cudnn"].status is Status.FAILED  # no other back end stands in
+    assert "sdpa-efficient" not in found and "sdpa-efficient" in replace(DECODE, kv_heads=4).peers()
     lengths = [k.shape[1] for k, _ in ours]
     assert lengths == [8, 25, 40] * 2 + list(range(9, 19)) == [keys for flash, _, keys in theirs if flash]
     assert not any(math for _, math, _ in theirs)

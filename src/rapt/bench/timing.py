@@ -88,8 +88,10 @@ class Clock:
         return medians
 
     def _samples_per_burst(self, call: Call) -> int:
-        estimate = max(min(self.sample(call, 2)), 1.0)
-        return max(self.fewest_samples, min(self.most_samples, int(self.burst_us / estimate)))
+        return self._samples_at(min(self.sample(call, 2)))
+
+    def _samples_at(self, us_a_call: float) -> int:
+        return max(self.fewest_samples, min(self.most_samples, int(self.burst_us / max(us_a_call, 1.0))))
 
 
 class HostClock(Clock):
@@ -112,7 +114,7 @@ class EagerClock(Clock):
 
     rounds = 7
     burst_us = 100_000.0
-    series_burst_us = 1_000_000.0  # so that every contender under 2 ms a call is given the same calls
+    same_calls_below_us = 2000.0  # every series that is this quick gets the most samples, and so the same calls
     most_samples = 512
     # Hosts are noisy, so this stops only the likes of cuDNN, which builds a plan for each new shape.
     out_of_the_running = 20.0
@@ -122,8 +124,9 @@ class EagerClock(Clock):
 
     def _samples_per_burst(self, call: Call) -> int:
         estimate = min(self.sample(call, 1)[0] for _ in range(3))  # any one of a series may compile
-        burst_us = self.series_burst_us if isinstance(call, Series) else self.burst_us
-        return max(self.fewest_samples, min(self.most_samples, int(burst_us / max(estimate, 1.0))))
+        if isinstance(call, Series) and estimate < self.same_calls_below_us:
+            return self.most_samples
+        return self._samples_at(estimate)
 
 
 class GraphClock(Clock):

@@ -105,7 +105,10 @@ class GrowingDecode(_Changing):
 
     def peers(self) -> Peers:
         """Not SDPA's own choice as well: it is one of these, and would find that one's plans for the same lengths."""
-        return {name: partial(self._sdpa, backend=backend) for name, backend in SDPA_BACKENDS.items()}
+        peers: Peers = {name: partial(self._sdpa, backend=backend) for name, backend in SDPA_BACKENDS.items()}
+        if self.heads != self.kv_heads:
+            del peers["sdpa-efficient"]  # it takes no grouped heads
+        return peers
 
 
 @dataclass(frozen=True)
