@@ -19,8 +19,8 @@ LAYERS = [
     "kernels.gluon",
     "kernels.portable",
     "kernels.hopper",
-    "schedule",
     "ops",
+    "schedule",
     "distributed",
     "dsv4",
     "integrations",
@@ -36,8 +36,8 @@ def within(name, package):
 
 
 def layer_of(name):
-    """The public names that `rapt` itself offers, and so `import rapt`, rank with `ops`."""
-    return next((layer for layer in LAYERS if within(name, f"rapt.{layer}")), "ops")
+    """The public names that `rapt` itself offers, and so `import rapt`, rank with `schedule`."""
+    return next((layer for layer in LAYERS if within(name, f"rapt.{layer}")), "schedule")
 
 
 def modules():

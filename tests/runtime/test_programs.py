@@ -42,7 +42,7 @@ def test_every_kernel_is_replayed(dry, pipeline, name, symbolic, request):
         request.getfixturevalue("all_symbolic")
     launch("cpu", pipeline, name)
     assert not dry.direct
-    assert dry.replayed or name.startswith("assign")
+    assert dry.replayed
 
 
 def empty(*shape, dtype=torch.bfloat16):

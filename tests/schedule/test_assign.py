@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from properties import case_count, for_all, numbers
 
 import rapt
+from rapt.problem.hardware import TARGETS, standing_in
 from rapt.schedule import TileAssignment, assign_tiles
-from rapt.schedule.assign import call
 from rapt.schedule.assign.host import assign_on_host
 
 INT32_MAX = 2**31 - 1
@@ -123,7 +123,7 @@ PARALLEL_CASES = {
 
 def on_host(monkeypatch, *args, **kwargs):
     with monkeypatch.context() as patch:
-        patch.setattr("rapt.schedule.assign.launch.assign_on_device", lambda job, out, _: assign_on_host(job, out))
+        patch.setattr("rapt.schedule.assign.launch.launch", lambda job, card, scratch, out: assign_on_host(job, out))
         return plan(*args, **kwargs)
 
 
@@ -259,9 +259,9 @@ def test_kernels_refuse_more_buckets_than_a_program_can_hold(kernel_device):
         plan([4], [4], kernel_device, 1, 16385)
 
 
-def test_a_gpu_without_triton_is_refused(monkeypatch):
-    monkeypatch.setattr(call, "device_hardware", lambda _: call.INTERPRETER._replace(arch="sm90", has_triton=False))
-    with pytest.raises(rapt.UnsupportedError, match="needs Triton"):
+def test_a_gpu_without_triton_is_refused():
+    card = TARGETS["sm90"]._replace(has_triton=False)
+    with standing_in(card), pytest.raises(rapt.UnsupportedError, match="needs Triton"):
         plan([4], [4], "cpu", 1, 2)
 
 
@@ -326,8 +326,6 @@ def test_a_graph_follows_lengths_changed_in_place(policy):
 @pytest.mark.parametrize(("target", "buckets"), [("sm80", 108), ("sm90", 132), ("gfx942", 304), ("gfx950", 256)])
 def test_two_kernels_serve_every_batch(target, buckets, policy):
     from offline import absent_gpu
-
-    from rapt.problem.hardware import TARGETS
 
     options = {"tile_size": 128, "num_buckets": buckets, "causal": True, "policy": policy}
     with absent_gpu(target) as launches:

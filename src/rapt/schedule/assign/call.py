@@ -1,26 +1,18 @@
-"""The public call: checks the arguments, allocates the result and picks the kernels or their host version."""
+"""The public call: checks the arguments and allocates the result."""
 
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rapt.problem.audit import audit_wanted
-from rapt.problem.errors import UnsupportedError
-from rapt.problem.hardware import INTERPRETER, device_hardware
+from rapt.ops.operation import Operation
+from rapt.ops.runner import Call, Results
+from rapt.problem.options import Options
 from rapt.problem.scalars import check_choice, check_flag, integer, integer_or_symbol
 from rapt.problem.spec import INT32_MAX
-from rapt.problem.tensors import (
-    INDEX_DTYPES,
-    check_are_tensors,
-    check_lengths,
-    check_offsets,
-    check_tensor,
-    count_requests,
-)
-from rapt.problem.tracing import fx_node, is_traced, without_guards
-from rapt.schedule.assign.host import assign_on_host
+from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_offsets, check_tensor, count_requests
 from rapt.schedule.assign.records import AssignProblem, LengthSource, TileAssignment, most_tiles
+from rapt.schedule.assign.registry import ASSIGN
 
 # Kernels index in int32, and may look a block or a tile beyond the last entry.
 MAX_COUNT = 2**30
@@ -61,23 +53,30 @@ def assign_tiles(
     Negative lengths count as 0, and a batch of more than `max_tokens` query rows leaves every bucket empty.
     With RAPT_CHECK=1 the call synchronises and raises `ValueError` for either.
     """
-    tensors = (q_offsets, kv_offsets, q_lens, kv_lens)
-    counts = {"max_tokens": max_tokens, "num_heads": num_heads, "tile_size": tile_size, "num_buckets": num_buckets}
     check_flag("causal", causal)
     check_choice("policy", policy, ("parallel", "greedy"))
-    if not is_traced(q_lens if q_offsets is None else q_offsets):
-        return _run(*tensors, *counts.values(), causal, policy)
-    options = {"q_lens": q_lens, "kv_lens": kv_lens, "causal": causal, "policy": policy}
-    if node := fx_node(assign_tiles, q_offsets, kv_offsets, **counts, **options):
-        return node[0]
-    required = {"q_offsets": q_offsets} if q_lens is None else {}
-    check_are_tensors(required, dict(zip(("q_offsets", "kv_offsets", "q_lens", "kv_lens"), tensors, strict=True)))
-    numbers = [integer_or_symbol(name, count, least=int(name != "max_tokens")) for name, count in counts.items()]
-    return TileAssignment(*_ASSIGN_TILES(*tensors, *numbers, causal, policy))
+    tensors = q_offsets if q_lens is None else q_lens, q_offsets, kv_offsets, q_lens, kv_lens
+    arguments = *tensors, max_tokens, num_heads, tile_size, num_buckets, causal, policy == "greedy"
+    work_indptr, tiles, heads, batches = _ASSIGN_TILES(arguments, {})  # a proxy of `torch.fx` takes no star
+    return TileAssignment(work_indptr, tiles, heads, batches)
 
 
-def _describe(*flat: Any) -> AssignProblem:
-    q_offsets, kv_offsets, q_lens, kv_lens, max_tokens, num_heads, tile_size, num_buckets, causal, policy = flat
+class _Arguments(NamedTuple):
+    q_lens_or_offsets: Tensor  # an operation is led by a tensor, and any of the next four may be None
+    q_offsets: Tensor | None
+    kv_offsets: Tensor | None
+    q_lens: Tensor | None
+    kv_lens: Tensor | None
+    max_tokens: int
+    num_heads: int
+    tile_size: int
+    num_buckets: int
+    causal: bool
+    greedy: bool
+
+
+def _describe(arguments: _Arguments, options: Options) -> Call:
+    _, q_offsets, kv_offsets, q_lens, kv_lens, max_tokens, num_heads, tile_size, num_buckets, causal, greedy = arguments
     if q_offsets is None and q_lens is not None:
         batch, device = check_tensor("q_lens", q_lens, INDEX_DTYPES, None, ("batch",)).shape[0], q_lens.device
     else:
@@ -92,32 +91,29 @@ def _describe(*flat: Any) -> AssignProblem:
         tile_size=integer("tile_size", tile_size, least=1, most=MAX_COUNT),
         num_buckets=integer("num_buckets", num_buckets, least=1, most=MAX_COUNT),
         causal=causal,
-        greedy=policy == "greedy",
+        greedy=greedy,
     )
     if problem.capacity > MAX_COUNT:
         raise ValueError(
             f"max_tokens={max_tokens}, num_heads={num_heads} and tile_size={tile_size} allow {problem.capacity} tiles; "
             f"there must be at most {MAX_COUNT}"
         )
-    return problem
+
+    def operands(*results: Tensor) -> TileAssignment | None:
+        if problem.capacity:
+            return TileAssignment(*results)
+        results[0].zero_()
+        return None
+
+    return Call(problem, arguments._asdict(), operands, lambda: _audit(problem))
 
 
-def _run(*flat: Any) -> TileAssignment:
-    problem = _describe(*flat)
-    device = problem.q.values.device
-    if audit_wanted(device):
-        _audit(problem)
-    return _assign(problem, device)
-
-
-def _fake(*flat: Any) -> tuple[Tensor, ...]:
-    q_offsets, _, q_lens, _, max_tokens, num_heads, tile_size, num_buckets, _, _ = flat
-    source = q_offsets if q_lens is None else q_lens
-    with without_guards(source):
-        _describe(*flat)
-    batch = source.shape[0] - 1 if q_lens is None else source.shape[0]
-    capacity = most_tiles(batch, max_tokens, num_heads, tile_size, torch.sym_min)
-    return tuple(source.new_empty(size, dtype=torch.int32) for size in (num_buckets + 1, capacity, capacity, capacity))
+def _allocate(arguments: _Arguments, options: Options) -> Results:
+    lead, names = arguments.q_lens_or_offsets, ("max_tokens", "num_heads", "tile_size", "num_buckets")
+    tokens, heads, tile_size, buckets = (integer_or_symbol(name, getattr(arguments, name), least=0) for name in names)
+    batch = lead.shape[0] - 1 if arguments.q_lens is None else lead.shape[0]
+    capacity = most_tiles(batch, tokens, heads, tile_size, torch.sym_min)
+    return tuple(lead.new_empty(size, dtype=torch.int32) for size in (buckets + 1, capacity, capacity, capacity))
 
 
 def _length_source(
@@ -147,30 +143,4 @@ def _audit(problem: AssignProblem) -> None:
         raise ValueError(f"{problem.q.name} holds {tokens} query rows; it may hold at most max_tokens={most}")
 
 
-def _assign(problem: AssignProblem, device: torch.device) -> TileAssignment:
-    hardware = device_hardware(device)
-    if hardware.is_gpu and not hardware.has_triton:
-        raise UnsupportedError(f"the metadata is on {device}, where assign_tiles needs Triton, which is not installed")
-    sizes = (problem.num_buckets + 1, problem.capacity, problem.capacity, problem.capacity)
-    result = TileAssignment(*(torch.empty(size, dtype=torch.int32, device=device) for size in sizes))
-    if problem.capacity == 0 or device.type == "meta":
-        result.work_indptr.zero_()
-    elif hardware.is_gpu or hardware is INTERPRETER:
-        from rapt.schedule.assign.launch import assign_on_device  # imports Triton
-
-        assign_on_device(problem, result, hardware)
-    else:
-        assign_on_host(problem, result)
-    return result
-
-
-# Integers have no gradient, so PyTorch's own kind of operator will do.
-_ASSIGN_TILES = torch.library.custom_op(
-    "rapt::assign_tiles",
-    lambda *flat: tuple(_run(*flat)),
-    mutates_args=(),
-    schema="(Tensor? q_offsets, Tensor? kv_offsets, Tensor? q_lens, Tensor? kv_lens, SymInt max_tokens, "
-    "SymInt num_heads, SymInt tile_size, SymInt num_buckets, bool causal, str policy) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
-)
-_ASSIGN_TILES.register_fake(_fake)
+_ASSIGN_TILES = Operation("assign_tiles", _Arguments, _describe, ASSIGN, _allocate, results=4, options=())

@@ -11,6 +11,7 @@ from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import Hardware
 from rapt.runtime.launch import launch_kernel
+from rapt.runtime.workspace import Workspace
 from rapt.schedule.assign import bucketing, listing
 from rapt.schedule.assign.items import SUMMARY_SIZE, Items
 from rapt.schedule.assign.records import AssignProblem, TileAssignment
@@ -35,54 +36,62 @@ class Scratch(NamedTuple):
     keys: Tensor
 
 
-def assign_on_device(problem: AssignProblem, result: TileAssignment, hardware: Hardware) -> None:
+def configure(problem: AssignProblem, hardware: Hardware) -> Hardware:
+    """The sizes below follow from the problem and the card alone."""
     if problem.num_buckets > MAX_BUCKETS:
         raise UnsupportedError(f"num_buckets is {problem.num_buckets}; on a GPU it must be at most {MAX_BUCKETS}")
-    device = result.tiles.device
-    parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // problem.batch, 1), MAX_PARTS)
+    return hardware
+
+
+def _assigners_and_buckets(problem: AssignProblem, hardware: Hardware) -> tuple[int, int]:
+    """The bucketing programs, and the buckets that each holds, padding included."""
     assigners = min(ceil_div(problem.capacity, bucketing.BLOCK.value), hardware.processors, MAX_ASSIGNERS)
-    buckets = max(next_power_of_2(problem.num_buckets), 32)
+    return assigners, max(next_power_of_2(problem.num_buckets), 32)
+
+
+def lay_out(problem: AssignProblem, hardware: Hardware, workspace: Workspace) -> Scratch:
+    assigners, buckets = _assigners_and_buckets(problem, hardware)
+    vectors = (workspace.take(name, (problem.capacity,), torch.int32) for name in Items._fields[1:])
+    return Scratch(
+        Items(workspace.take("summary", (SUMMARY_SIZE,), torch.int32), *vectors),
+        workspace.take("places", (problem.capacity,), torch.int64),
+        workspace.take("keys", (assigners * buckets,), torch.int64),
+    )
+
+
+def launch(problem: AssignProblem, hardware: Hardware, scratch: Scratch, result: TileAssignment) -> None:
+    parts = min(max(LISTERS_PER_PROCESSOR * hardware.processors // problem.batch, 1), MAX_PARTS)
+    assigners, buckets = _assigners_and_buckets(problem, hardware)
     layers = max(ASSIGNED_AT_A_TIME // buckets, 2)
     pdl = hardware.capability >= 90  # the second launch then overlaps the listing
     are_offsets = problem.q.is_offsets, problem.kv.is_offsets
-    scratch = _allocate(problem.capacity, assigners * buckets, device)
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        launch_kernel(
-            listing.list_items,
-            (problem.batch, parts),
-            scratch.items,
-            problem.q.values,
-            problem.q.values.stride(0),
-            problem.kv.values,
-            problem.kv.values.stride(0),
-            problem.batch,
-            problem.max_tokens,
-            problem.num_heads,
-            problem.num_buckets,
-            constants(listing.ListingTraits, problem.tile_size, problem.causal, problem.greedy, *are_offsets, pdl),
-            num_warps=WARPS,
-            num_stages=1,
-            enable_fp_fusion=True,
-        )
-        launch_kernel(
-            bucketing.assign_items,
-            (assigners,),
-            result,
-            *scratch,
-            problem.capacity,
-            problem.num_buckets,
-            constants(bucketing.BucketingTraits, problem.greedy, buckets, layers, pdl),
-            # Within one warp, the greedy rule's two reductions a tile need no barrier.
-            num_warps=1 if problem.greedy and buckets <= 512 else WARPS,
-            num_stages=1,
-            **launch_options(pdl, None if hardware.is_amd else ASSIGNER_REGISTERS),
-        )
-
-
-def _allocate(capacity: int, keys: int, device: torch.device) -> Scratch:
-    # Triton would compile anew for a vector that is not 16-byte aligned.
-    size = ceil_div(capacity, 4) * 4
-    places, key_scratch = torch.empty(size + keys, dtype=torch.int64, device=device).split([size, keys])
-    narrow = torch.empty(5 * size + SUMMARY_SIZE, dtype=torch.int32, device=device)
-    *vectors, summary = narrow.split([size] * 5 + [SUMMARY_SIZE])
-    return Scratch(Items(summary, *vectors), places, key_scratch)
+    launch_kernel(
+        listing.list_items,
+        (problem.batch, parts),
+        scratch.items,
+        problem.q.values,
+        problem.q.values.stride(0),
+        problem.kv.values,
+        problem.kv.values.stride(0),
+        problem.batch,
+        problem.max_tokens,
+        problem.num_heads,
+        problem.num_buckets,
+        constants(listing.ListingTraits, problem.tile_size, problem.causal, problem.greedy, *are_offsets, pdl),
+        num_warps=WARPS,
+        num_stages=1,
+        enable_fp_fusion=True,
+    )
+    launch_kernel(
+        bucketing.assign_items,
+        (assigners,),
+        result,
+        *scratch,
+        problem.capacity,
+        problem.num_buckets,
+        constants(bucketing.BucketingTraits, problem.greedy, buckets, layers, pdl),
+        # Within one warp, the greedy rule's two reductions a tile need no barrier.
+        num_warps=1 if problem.greedy and buckets <= 512 else WARPS,
+        num_stages=1,
+        **launch_options(pdl, None if hardware.is_amd else ASSIGNER_REGISTERS),
+    )
