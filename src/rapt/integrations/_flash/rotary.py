@@ -5,13 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.dispatch.impl import Impl
+from rapt.dispatch.reference import reference_impl
+from rapt.dispatch.registry import Registry
 from rapt.integrations._flash.descales import widened
 from rapt.integrations._flash.packing import owners
 from rapt.integrations._scalars import flag
-from rapt.problem.hardware import Hardware, device_hardware
+from rapt.kernels.portable.architectures import COMPILES
+from rapt.ops.runner import Call, Runner
 from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
 from rapt.problem.tracing import is_traced
-from rapt.runtime.launch import on_device
 
 _TABLE_DTYPES = (*FLOAT_DTYPES, FP8)
 
@@ -26,20 +29,15 @@ class Rotary(NamedTuple):
         if len(starts) == 0 or x.numel() == 0:
             return x
         positions = _positions(x, offsets, starts, advance)
-        if is_traced(x) or not _runs_kernels(device_hardware(x.device)):  # a compiler fuses the operators by itself
-            return self._by_operators(x, positions)
-        from rapt.kernels.portable.cache.rotary import rotate
-
-        batch, out = x if offsets is None else x[None], x.new_empty(x.shape)
-        with on_device(x.device):
-            rotate(batch, positions.expand(batch.shape[:2]), *self, out)
-        return out
+        if is_traced(x):  # a compiler fuses the operators by itself
+            return self.by_operators(x, positions)
+        return _ROTATE.run((x, positions, self), {})[0]
 
     def lacks(self, starts: Tensor, tokens: Tensor | int) -> Tensor:
         """Whether each sequence has a position outside the tables, if it takes `tokens` of them from its start on."""
         return ((starts < 0) | (starts > len(self.cos) - tokens)) & (tokens > 0)
 
-    def _by_operators(self, x: Tensor, positions: Tensor) -> Tensor:
+    def by_operators(self, x: Tensor, positions: Tensor) -> Tensor:
         positions = positions.clamp(0, len(self.cos) - 1)
         cos, sin = (table[positions].float().unsqueeze(-2) for table in (self.cos, self.sin))
         pairs = self.cos.shape[1]
@@ -50,8 +48,28 @@ class Rotary(NamedTuple):
         return turned if 2 * pairs == x.shape[-1] else torch.cat((turned, x[..., 2 * pairs :]), -1)
 
 
-def _runs_kernels(hardware: Hardware) -> bool:
-    return hardware.has_triton and (hardware.is_gpu or hardware.arch == "interpreter")
+class _Rotation(NamedTuple):
+    x: Tensor
+    positions: Tensor
+    rotary: Rotary
+
+
+def _launch(call: _Rotation, config: None, scratch: None, out: Tensor) -> None:
+    from rapt.kernels.portable.cache.rotary import rotate
+
+    batch = call.x if call.x.ndim == 4 else call.x[None]
+    rotate(batch, call.positions.expand(batch.shape[:2]), *call.rotary, out)
+
+
+_ROTATE = Runner(
+    _Rotation,
+    describe=lambda call, _: Call(call, {"x": call.x}, lambda out: out),
+    registry=Registry(
+        Impl("portable.rotary", _launch, rules=COMPILES),
+        reference_impl("rotary", lambda call, out: out.copy_(call.rotary.by_operators(call.x, call.positions))),
+    ),
+    allocate=lambda call, _: (call.x.new_empty(call.x.shape),),
+)
 
 
 def _positions(x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool) -> Tensor:
