@@ -188,7 +188,7 @@ def interpreted(monkeypatch):
         return {name: tile.keys + tile.warps + 100 / (1 + tile.lookahead) for name, tile in tiles.items()}
 
     monkeypatch.setattr("rapt.cli.tune._gpu", lambda: torch.device("cpu"))
-    monkeypatch.setattr("rapt.cli.tune.time_calls", timer)
+    monkeypatch.setattr("rapt.tuning.search.time_calls", timer)
 
 
 @pytest.mark.interpreter

@@ -10,6 +10,9 @@ from torch import Tensor
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs
 
+CHECKED_REQUESTS = 6
+CHECKED_ROWS = 12  # of each
+
 
 class Verdict(NamedTuple):
     error: float | None  # relative L2, where the result is numerical
@@ -44,15 +47,16 @@ class RowReference:
 class SampledReference(RowReference):
     """For some query rows of an attention call."""
 
-    def __init__(self, inputs: Inputs, requests: int = 6, rows_per_request: int = 12) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         shape = inputs.shape
         extremes = [lens.index(pick(lens)) for lens in (shape.q_lens, shape.kv_lens) for pick in (min, max)]
         tokens, exact, plain = [], [], []
-        for request in sample(shape.batch, requests, extremes):
-            rows = sample(shape.q_lens[request], rows_per_request)
+        for request in sample(shape.batch, CHECKED_REQUESTS, extremes):
+            rows = sample(shape.q_lens[request], CHECKED_ROWS)
             tokens += [sum(shape.q_lens[:request]) + row for row in rows]
-            exact.append(_attend(inputs, request, rows, torch.float64))
-            plain.append(_attend(inputs, request, rows, shape.dtype))
+            tensors = inputs.queries(request)[rows], *inputs.keys_and_values(request)
+            exact.append(plain_attention(inputs, request, rows, *(tensor.double() for tensor in tensors)))
+            plain.append(plain_attention(inputs, request, rows, *tensors))
         super().__init__(tokens, torch.cat(exact), torch.cat(plain))
 
 
@@ -63,11 +67,6 @@ def sample(population: int, count: int, required: Sequence[int] = ()) -> list[in
         if len(chosen) < count:
             chosen.add(candidate)
     return sorted(chosen)
-
-
-def _attend(inputs: Inputs, request: int, rows: list[int], dtype: torch.dtype) -> Tensor:
-    k, v = inputs.keys_and_values(request)
-    return plain_attention(inputs, request, rows, inputs.queries(request)[rows].to(dtype), k.to(dtype), v.to(dtype))
 
 
 def plain_attention(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -30,9 +30,7 @@ class Contender(NamedTuple):
 def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = False) -> Contender:
     """The public call; for a paged cache, a plan's `run` and `refresh`."""
     function, arguments, options = inputs.public_call()
-    options["pipeline"] = pipeline
-    if invariant:
-        options["invariant"] = True
+    options.update(pipeline=pipeline, invariant=invariant)
     chosen = rapt.explain(function, *arguments, **options).pipeline
     if inputs.shape.addressing is not Addressing.PAGED:
         return Contender(partial(function, *arguments, **options), pipeline=chosen)

@@ -20,6 +20,9 @@ from rapt.problem.spec import Addressing
 
 K = 1024
 DENSE_PEERS = ("cudnn", "fi-fa3")
+# Both passes are timed on these.
+HEADLINE = {f"{n}k": dense(16 // n, n * K, 16) for n in (1, 4, 16)} | {"4k-64on8": dense(1, 4 * K, 64, 8)}
+DIM64, DIM256 = {"4k": dense(4, 4 * K, 32, dim=64)}, {"4k": dense(4, 4 * K, 8, dim=256)}
 RAGGED_PROMPTS = [8192, 3000, 1500, 700, 333, 200, 100, 64, 37, 17]
 # Their cases differ in layout only, so each is also set against the best of its suite.
 SWEEPS = ("bandwidth",)
@@ -49,10 +52,9 @@ def _full_and_causal(suite: str, shapes: dict[str, Shape], peers: tuple[str, ...
 
 
 def _dense_cases() -> Iterator[Case]:
-    headline = {f"{length}k": dense(16 // length, length * K, 16) for length in (1, 4, 16)}
-    yield from _full_and_causal("dense", {**headline, "4k-64on8": dense(1, 4 * K, 64, 8)}, DENSE_PEERS)
-    yield from _full_and_causal("dim64", {"4k": dense(4, 4 * K, 32, dim=64)}, ("cudnn",))
-    yield from _full_and_causal("dim256", {"4k": dense(4, 4 * K, 8, dim=256)}, ("cudnn",))
+    yield from _full_and_causal("dense", HEADLINE, DENSE_PEERS)
+    yield from _full_and_causal("dim64", DIM64, ("cudnn",))
+    yield from _full_and_causal("dim256", DIM256, ("cudnn",))
     ragged = {
         "1100": dense(15, 1100, 16),
         "5000": dense(3, 5000, 16),
@@ -64,7 +66,7 @@ def _dense_cases() -> Iterator[Case]:
     yield from _full_and_causal("underfilled", {f"{n}-{h}heads": dense(1, n, h) for n, h in small}, DENSE_PEERS)
     yield from _full_and_causal("varlen", {"10-prompts": varlen(RAGGED_PROMPTS, 16)}, ("fi-fa2", "fi-fa3"))
 
-    shapes = {"4k": headline["4k"]}
+    shapes = {"4k": HEADLINE["4k"]}
     yield from _full_and_causal("portable", shapes, ("sdpa-flash",), pipelines=("portable",))
 
     yield Case("features", "window-1k", dense(2, 8 * K, 16, causal=True, window_left=K - 1), ("flex",))
@@ -106,17 +108,12 @@ def _whole_k_cases() -> Iterator[Case]:
 
 
 def _training_cases() -> Iterator[Case]:
-    headline = {f"{length}k": dense(16 // length, length * K, 16) for length in (1, 4, 16)}
-    suites = {
-        "backward": {**headline, "4k-64on8": dense(1, 4 * K, 64, 8)},
-        "backward-dim64": {"4k": dense(4, 4 * K, 32, dim=64)},
-        "backward-dim256": {"4k": dense(4, 4 * K, 8, dim=256)},
-        "backward-ragged": {"1100": dense(15, 1100, 16), "3001-28on4": dense(3, 3001, 28, 4)},
-    }
+    ragged = {"1100": dense(15, 1100, 16), "3001-28on4": dense(3, 3001, 28, 4)}
+    suites = {"backward": HEADLINE, "backward-dim64": DIM64, "backward-dim256": DIM256, "backward-ragged": ragged}
     for suite, shapes in suites.items():
         yield from _full_and_causal(suite, shapes, ("cudnn",), task=Task.BACKWARD)
     # The peers stay in their usual mode, so the ratio shows what determinism costs against the fastest alternative.
-    shapes = {"4k": headline["4k"]}
+    shapes = {"4k": HEADLINE["4k"]}
     yield from _full_and_causal("deterministic", shapes, ("cudnn",), task=Task.BACKWARD, deterministic=(True,))
     yield from _full_and_causal(
         "deterministic-both", shapes, DETERMINISTIC_PEERS, task=Task.BACKWARD, deterministic=(True,)

@@ -7,7 +7,6 @@ import torch
 import typer
 
 from rapt.bench.results import describe_environment
-from rapt.bench.timing import time_calls
 from rapt.cli.output import (
     CommandError,
     bad_input_as_error,
@@ -51,7 +50,7 @@ def tune(
     searches = []
     for shape in shapes:
         try:
-            searches.append(search(shape, device, time_calls, flags.pipeline, _show_progress))
+            searches.append(search(shape, device, flags.pipeline, _show_progress))
         except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
             raise CommandError(f"the GPU failed on {shape.describe()}: {str(error).splitlines()[0]}") from error
         _print_search(searches[-1])

@@ -1,7 +1,7 @@
 """The search for a forward pipeline's fastest tile."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from rapt.bench.accuracy import SampledReference
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import make_inputs
+from rapt.bench.timing import time_calls
 from rapt.dispatch.impl import Selection
 from rapt.dispatch.self_check import root_cause
 from rapt.dispatch.tables import Form, Key
@@ -20,8 +21,6 @@ from rapt.runtime.workspace import Workspace
 
 # Two timings of one kernel differ by this much, so a smaller gain does not displace the default.
 NOISE = 1.03
-
-Timer = Callable[[Mapping[str, Callable[[], Any]]], Mapping[str, float]]  # each call's microseconds
 
 
 class Outcome(NamedTuple):
@@ -54,16 +53,9 @@ def check_tunable(shape: Shape, hardware: Hardware, pipeline: str | None) -> Non
         )
 
 
-def search(
-    shape: Shape,
-    device: torch.device,
-    timer: Timer,
-    pipeline: str | None = None,
-    on_tile: Callable[[int, int], None] = lambda number, count: None,
-) -> Search:
-    """Checks each tile of the shape's pipeline against fp64, and times those that are right."""
+def search(shape: Shape, device: torch.device, pipeline: str | None, on_tile: Callable[[int, int], None]) -> Search:
+    """For a shape that passed `check_tunable`: checks each tile against fp64, and times those that are right."""
     hardware = device_hardware(device)
-    check_tunable(shape, hardware, pipeline)
     inputs = make_inputs(shape, device)
     call, reference = inputs.attention_call(), SampledReference(inputs)
     problem, chosen = call.problem, registries.FORWARD.choose(call.problem, hardware, pipeline)
@@ -86,7 +78,7 @@ def search(
         outcomes[tile] = Outcome(None, fault, is_wrong=fault is not None)
         if fault is None:
             launches[tile] = launch
-    times = timer({str(tile): launch for tile, launch in launches.items()}) if launches else {}
+    times = time_calls({str(tile): launch for tile, launch in launches.items()}) if launches else {}
     outcomes |= {tile: Outcome(times[str(tile)]) for tile in launches}
     return Search(shape, (chosen.name, Form.of(problem)), outcomes)
 

@@ -26,15 +26,13 @@ Arguments = dict[str, Any]
 class _InPlace(Workload):
     """Its inputs are the public call's keyword arguments. Each contender writes to copies of its own."""
 
+    function: ClassVar[Callable[..., None]]
     registry: ClassVar[Registry]
     written: ClassVar[tuple[str, ...]]
     plain_name: ClassVar[str]
 
     @abstractmethod
-    def _call(self, arguments: Arguments) -> None: ...
-
-    @abstractmethod
-    def _call_plain(self, arguments: Arguments) -> None:
+    def _call_plain(self, **arguments: Any) -> None:
         """Needs Triton."""
 
     def make_check(self, inputs: Arguments) -> Check:
@@ -48,16 +46,16 @@ class _InPlace(Workload):
 
     def rapt(self, inputs: Arguments, pipeline: str | None) -> Contender:
         chosen = self.registry.choose(None, device_hardware(inputs[self.written[0]].device), pipeline)
-        return self._contender(inputs | {"pipeline": pipeline}, self._call)._replace(pipeline=chosen.name)
+        return self._contender(inputs | {"pipeline": pipeline}, type(self).function)._replace(pipeline=chosen.name)
 
     def peers(self) -> Peers:
         return {self.plain_name: partial(self._contender, call=self._call_plain)}
 
-    def _contender(self, inputs: Arguments, call: Callable[[Arguments], None]) -> Contender:
+    def _contender(self, inputs: Arguments, call: Callable[..., None]) -> Contender:
         outputs = {name: inputs[name].clone() for name in self.written}
 
         def run() -> tuple[torch.Tensor, ...]:
-            call(inputs | outputs)
+            call(**inputs | outputs)
             return tuple(outputs.values())
 
         return Contender(run)
@@ -74,6 +72,7 @@ class Translation(_InPlace):
     window: int = 128
 
     task = Task.TRANSLATION
+    function = staticmethod(dsv4.csa_translate_pack)
     registry = registries.TRANSLATE
     written = ("kv_indices_csa",)
     plain_name = "64-slot-tiles"
@@ -99,10 +98,7 @@ class Translation(_InPlace):
             "window_size": self.window,
         }
 
-    def _call(self, arguments: Arguments) -> None:
-        dsv4.csa_translate_pack(**arguments)
-
-    def _call_plain(self, arguments: Arguments) -> None:
+    def _call_plain(self, **arguments: Any) -> None:
         from rapt.kernels.portable.dsv4.translate import translate
 
         translate(describe_translate(**arguments), min(SMALL_TILE, next_power_of_2(self.topk)))
@@ -117,6 +113,7 @@ class WindowWrite(_InPlace):
     dtype: torch.dtype = torch.bfloat16
 
     task = Task.RING_WRITE
+    function = staticmethod(dsv4.swa_write)
     registry = registries.WRITE_WINDOW
     written = ("swa_kv",)
     plain_name = "run-time-strides"
@@ -138,10 +135,7 @@ class WindowWrite(_InPlace):
             "write_per_batch": min(self.new_tokens, self.ring),
         }
 
-    def _call(self, arguments: Arguments) -> None:
-        dsv4.swa_write(**arguments)
-
-    def _call_plain(self, arguments: Arguments) -> None:
+    def _call_plain(self, **arguments: Any) -> None:
         from rapt.kernels.portable.dsv4.rings import write_window
 
         write_window(describe_window_write(**arguments), constants=False)
@@ -158,6 +152,7 @@ class StateUpdate(_InPlace):
     dtype: torch.dtype = torch.bfloat16
 
     task = Task.RING_WRITE
+    function = staticmethod(dsv4.update_compressor_states)
     registry = registries.UPDATE_STATES
     written = ("kv_state", "score_state")
     plain_name = "run-time-strides"
@@ -190,10 +185,7 @@ class StateUpdate(_InPlace):
             "overlap": self.overlap,
         }
 
-    def _call(self, arguments: Arguments) -> None:
-        dsv4.update_compressor_states(**arguments)
-
-    def _call_plain(self, arguments: Arguments) -> None:
+    def _call_plain(self, **arguments: Any) -> None:
         from rapt.kernels.portable.dsv4.rings import update_states
 
         update_states(describe_state_update(**arguments), constants=False)

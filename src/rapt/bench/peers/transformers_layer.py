@@ -34,9 +34,8 @@ def decode_step(layer: dsv4.Attention, x: Tensor, memory: Memory) -> Call:
     tokens, positions = x[:, None], torch.full((len(x), 1), memory.position, device=x.device)
     rotations = {name: rotary(tokens, positions, name) for name in ("main", "compress")}
     mask: Any = x.new_zeros((len(x), 1, 1, config.sliding_window))
-    counts = torch.arange(memory.position + 2, device=x.device).repeat(
-        len(x), 1
-    )  # of tokens, before each and after all
+    # Of tokens, before each and after all.
+    counts = torch.arange(memory.position + 2, device=x.device).repeat(len(x), 1)
     cache = _cache(config, memory, counts)
     if _has_compressed_streams(cache):
         mask = {"sliding_attention": mask, "compression": counts}
