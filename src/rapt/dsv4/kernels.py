@@ -12,6 +12,7 @@ from rapt.ops.operation import Operation
 from rapt.ops.runner import Call, writing
 from rapt.problem.dsv4.audit import audit_state_update, audit_translate, audit_window_write
 from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write
+from rapt.problem.memory import check_writable
 from rapt.problem.options import Options
 
 
@@ -125,6 +126,8 @@ def _declare(
 
     def described(arguments: Any, options: Options) -> Call:
         call, named = describe(*arguments), arguments._asdict()
+        for field in reversed(written):  # of two that overlap, the later is named
+            check_writable(field, named[field], {other: value for other, value in named.items() if other != field})
         is_empty = not all(named[field].numel() for field in (*written, *needed))
         return Call(call, named, writing(*map(named.get, written), is_empty=is_empty), partial(audit, call))
 

@@ -1,13 +1,12 @@
-"""Checks the arguments of the public DeepSeek-V4 kernels."""
+"""Checks the types and shapes of the public DeepSeek-V4 kernels' arguments."""
 
 import torch
 from torch import Tensor
 
 from rapt.problem.dsv4.records import Gates, StateUpdate, Translate, WindowWrite
-from rapt.problem.memory import check_writable
 from rapt.problem.scalars import check_flag, integer
 from rapt.problem.spec import INT32_MAX
-from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor, refuse_gradients
+from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
 
 
 def _vector(name: str, value: object, least: int, meaning: str, device: torch.device) -> Tensor:
@@ -46,7 +45,7 @@ def describe_translate(
         raise ValueError(
             "skip_prefix_len_per_token is None and window_size is 0; one of them must give each slice's ring rows"
         )
-    call = Translate(
+    return Translate(
         topk_local.contiguous(),
         block_tables,
         _vector("positions", positions, tokens, "tokens", device),
@@ -58,16 +57,6 @@ def describe_translate(
         _int32("csa_block_capacity", csa_block_capacity, 1),
         window,
     )
-    inputs = {
-        "topk_local": topk_local,
-        "block_tables": block_tables,
-        "positions": positions,
-        "kv_indptr_csa": kv_indptr_csa,
-        "batch_id_per_token": batch_id_per_token,
-        "skip_prefix_len_per_token": skip_prefix_len_per_token,
-    }
-    check_writable("kv_indices_csa", kv_indices_csa, inputs)
-    return call
 
 
 def describe_window_write(
@@ -87,7 +76,7 @@ def describe_window_write(
     if most > size:
         raise ValueError(f"write_per_batch is {most}; it must be at most cache_size={size}, or rows would collide")
     slots = _vector("state_slot_per_seq", state_slot_per_seq, 0, "batch", kv.device)
-    call = WindowWrite(
+    return WindowWrite(
         kv,
         _vector("positions", positions, tokens, "tokens", kv.device),
         _vector("cu_seqlens_q", cu_seqlens_q, slots.shape[0] + 1, "batch + 1", kv.device),
@@ -95,10 +84,6 @@ def describe_window_write(
         swa_kv,
         most,
     )
-    refuse_gradients({"kv": kv, "swa_kv": swa_kv})
-    inputs = {"kv": kv, "positions": positions, "cu_seqlens_q": cu_seqlens_q, "state_slot_per_seq": state_slot_per_seq}
-    check_writable("swa_kv", swa_kv, inputs)
-    return call
 
 
 def describe_state_update(
@@ -131,8 +116,4 @@ def describe_state_update(
     check_tensor("write_plan", write_plan, INDEX_DTYPES, device, ("rows", "4"))
     check_shape("write_plan", write_plan, (write_plan.shape[0], 4), "(ragged_id, batch_id, position, window_len) rows")
     mapping = _vector("state_slot_mapping", state_slot_mapping, 0, "batch", device)
-    inputs = {"kv": kv, "score": score, "ape": ape, "write_plan": write_plan, "state_slot_mapping": state_slot_mapping}
-    refuse_gradients(inputs | {"kv_state": kv_state, "score_state": score_state})
-    check_writable("kv_state", kv_state, inputs)
-    check_writable("score_state", score_state, inputs | {"kv_state": kv_state})
     return StateUpdate((Gates(kv, score, ape, kv_state, score_state),), write_plan.contiguous(), mapping)
