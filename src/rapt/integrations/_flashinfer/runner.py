@@ -22,12 +22,7 @@ from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
 from rapt.problem.tracing import is_traced
 
 _LOG2_E = math.log2(math.e)
-
-
-class Scales(NamedTuple):
-    q: Scale | None
-    k: Scale | None
-    v: Scale | None
+Scales = tuple[Scale | None, Scale | None, Scale | None]  # of q, k and v
 
 
 class _Step(NamedTuple):
@@ -213,5 +208,5 @@ def _place_scales(
             factors.append(scale.flatten())
     q, k, v = factors
     if shapes.kv_dtype == FP8:
-        return scores, {"k_scale": k if scales.q is None else q * k, "v_scale": v}, 1.0
+        return scores, {"k_scale": k if scales[0] is None else q * k, "v_scale": v}, 1.0
     return scores._replace(scale=scores.scale * q * k), {}, v

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from rapt.integrations._flashinfer.metadata import Csr, convert
-from rapt.integrations._flashinfer.runner import Runner, Scales
+from rapt.integrations._flashinfer.runner import Runner
 from rapt.integrations._flashinfer.settings import (
     DataType,
     PagedCache,
@@ -109,7 +109,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         """One layer's output, [tokens, heads, dim], or with return_lse (output, LSE). The cache is read in place."""
         refuse_extras(args, kv_cache_sf)
         tokens_each = None if q_len_per_req is None else count("q_len_per_req", q_len_per_req, least=1)
-        scales = Scales(q_scale, k_scale, v_scale)
+        scales = q_scale, k_scale, v_scale
         return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks, tokens_each)
 
     begin_forward = plan

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt.integrations._flashinfer.metadata import Csr, convert, host_lengths
-from rapt.integrations._flashinfer.runner import Runner, Scales
+from rapt.integrations._flashinfer.runner import Runner
 from rapt.integrations._flashinfer.settings import (
     DataType,
     PagedCache,
@@ -132,7 +132,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """One layer's output, [tokens, heads, v_dim], or with return_lse (output, LSE). The cache is read in place."""
         refuse_extras(args, kv_cache_sf)
-        scales = Scales(q_scale, k_scale, v_scale)
+        scales = q_scale, k_scale, v_scale
         return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks)
 
     begin_forward = plan

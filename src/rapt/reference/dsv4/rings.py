@@ -1,7 +1,5 @@
 """Writes to the window rings and the compressors' rings."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -9,22 +7,14 @@ from rapt.problem.dsv4.records import Gates, StateUpdate, WindowWrite
 from rapt.reference.rows import clamped_spans, write_rows
 
 
-class Planned(NamedTuple):
-    """A plan's rows as int64 vectors, each within its tensor whether it is wanted or not."""
-
-    token: Tensor
-    slot: Tensor
-    position: Tensor
-    wanted: Tensor
-
-
-def read_plan(plan: Tensor, slots: Tensor, gates: Gates) -> Planned:
+def read_plan(plan: Tensor, slots: Tensor, gates: Gates) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's token, slot and position, within its tensor in any case, and whether the row is wanted."""
     token, owner, position, _ = plan.long().unbind(1)
     slot = slots[owner.clamp(0, len(slots) - 1)].long()
     # Python would take a sentinel's -1 for the last token, the last sequence and the last row of the ring.
     wanted = (position >= 0) & (token >= 0) & (token < len(gates.kv)) & (owner >= 0) & (owner < len(slots))
     wanted &= (slot >= 0) & (slot < len(gates.kv_state))
-    return Planned(token * wanted, slot * wanted, position * wanted, wanted)
+    return token * wanted, slot * wanted, position * wanted, wanted
 
 
 def write_window(call: WindowWrite) -> None:
