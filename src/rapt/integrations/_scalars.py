@@ -12,7 +12,7 @@ from rapt.problem.scalars import finite_number, integer, wrong_type
 
 def python_scalar(name: str, value: object) -> Any:
     """The number in a tensor or NumPy value of one element. Anything else is left for the caller's check."""
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, (int, float)):
         return value
     if isinstance(value, numpy.generic | numpy.ndarray):
         return value.item() if value.size == 1 else value
@@ -25,7 +25,7 @@ def python_scalar(name: str, value: object) -> Any:
 
 def python_scalars(name: str, values: object) -> Any:
     """A list of numbers from a vector, or from a tuple or list of scalars. Anything else is left as it is."""
-    if isinstance(values, tuple | list):
+    if isinstance(values, (tuple, list)):
         return [python_scalar(name, value) for value in values]
     return values.tolist() if isinstance(values, Tensor | numpy.ndarray) and values.ndim == 1 else values
 
@@ -40,6 +40,8 @@ def count(name: str, value: object, least: int) -> int:
 
 def flag(name: str, value: object) -> bool:
     """The peers take 0 and 1 too."""
+    if value is True or value is False:
+        return value
     value = python_scalar(name, value)
     if not isinstance(value, int) or value not in (0, 1):
         raise wrong_type(name, value, "True or False")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import rapt
 from rapt.integrations._autocast import without_autocast
-from rapt.integrations._flash.arguments import as_result, determinism, heads_first, invariance, scoring
+from rapt.integrations._flash.arguments import as_result, heads_first, invariance, scoring, unpaged_options
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.integrations._scalars import flag, number
 from rapt.problem.errors import UnsupportedError
@@ -227,18 +227,14 @@ def _options(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> dict[str, Any]:
-    return_lse, dropout_p = flag("return_attn_probs", return_attn_probs), number("dropout_p", dropout_p)
-    if return_lse and dropout_p > 0:
+    options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    dropout_p = number("dropout_p", dropout_p)
+    if options["return_lse"] and dropout_p > 0:
         raise UnsupportedError(
             f"return_attn_probs=True was given with dropout_p={dropout_p}, but Rapt stores no dropout mask; "
             "for the LSE alone, use rapt.attention(..., return_lse=True)"
         )
-    return scoring(softmax_scale, causal, window_size, softcap) | {
-        "dropout_p": dropout_p,
-        "alibi_slopes": alibi_slopes,
-        "deterministic": determinism(deterministic),
-        "return_lse": return_lse,
-    }
+    return options | {"dropout_p": dropout_p, "alibi_slopes": alibi_slopes}
 
 
 def _check_offsets(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int:

@@ -5,8 +5,6 @@ An LSE is [batch, heads, tokens], or [heads, tokens] for packed sequences, and i
 are hints that Rapt has no use for.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -16,10 +14,10 @@ from rapt.integrations._flash.arguments import (
     Result,
     as_result,
     chunk_size,
-    determinism,
     heads_first,
     invariance,
     scoring,
+    unpaged_options,
 )
 from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
@@ -61,7 +59,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> _Returned:
     """Attention over [batch, tokens, heads, dim]. Returns the output, or with return_attn_probs (output, LSE)."""
-    options = _options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
     descales = Descales(q_descale, k_descale, v_descale)
     return _returned(attend_unpaged(q, k, v, qv, Lengths(), descales, chunk_size(attention_chunk), options))
 
@@ -83,7 +81,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> _Returned:
     """`flash_attn_func` on [batch, tokens, 3, heads, dim], or on [batch, tokens, num_heads_q + 2 * kv_heads, dim]."""
-    options = _options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
     descales = Descales(q_descale, k_descale, v_descale)
     chunk = chunk_size(attention_chunk)
     q, k, v = split_qkv(qkv, num_heads_q)
@@ -119,7 +117,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> _Returned:
     """`flash_attn_func` on sequences packed as [tokens, heads, dim]. A side without cu_seqlens is a padded batch."""
-    options = _options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
     descales = Descales(q_descale, k_descale, v_descale)
     lengths = Lengths(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k)
     return _returned(attend_unpaged(q, k, v, qv, lengths, descales, chunk_size(attention_chunk), options))
@@ -221,20 +219,6 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """An empty `scheduler_metadata`, since each call schedules itself. To schedule once a step, see `plan_paged`."""
     return check_tensor("cache_seqlens", cache_seqlens, INDEX_DTYPES).new_empty(0, dtype=torch.int32)
-
-
-def _options(
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-) -> dict[str, Any]:
-    return scoring(softmax_scale, causal, window_size, softcap) | {
-        "deterministic": determinism(deterministic),
-        "return_lse": flag("return_attn_probs", return_attn_probs),
-    }
 
 
 def _returned(result: Result) -> _Returned:

@@ -22,12 +22,13 @@ from rapt.problem.tensors import (
 
 Result = tuple[Tensor, Tensor | None]  # the output and, if it was asked for, the LSE in Rapt's layout
 STORED_DTYPES = (*COMPUTE_DTYPES, FP8)
+_INTEGERS = (int, Integral)
 
 
 def scoring(softmax_scale: object, causal: object, window_size: object, softcap: object) -> dict[str, Any]:
     """Rapt's options. Any negative bound of the window is unbounded, and a cap that is not positive is off."""
     bounds = python_scalars("window_size", window_size)
-    if not isinstance(bounds, list) or not all(isinstance(bound, int | Integral) for bound in bounds):
+    if not isinstance(bounds, list) or not all(isinstance(bound, _INTEGERS) for bound in bounds):
         raise wrong_type("window_size", window_size, "a pair of integers (left, right)")
     if len(bounds) != 2:
         raise ValueError(f"window_size is {window_size!r}; it must be a pair (left, right)")
@@ -40,15 +41,21 @@ def scoring(softmax_scale: object, causal: object, window_size: object, softcap:
     }
 
 
-def determinism(deterministic: object) -> bool | None:
-    """False is only FlashAttention's default, so it does not overrule `torch.use_deterministic_algorithms`."""
-    return flag("deterministic", deterministic) or None
+def unpaged_options(
+    softmax_scale: object, causal: object, window_size: object, softcap: object, deterministic: object, probs: object
+) -> dict[str, Any]:
+    """Those that both versions' calls without a cache take."""
+    return scoring(softmax_scale, causal, window_size, softcap) | {
+        # False is only FlashAttention's default, so it does not overrule `torch.use_deterministic_algorithms`.
+        "deterministic": flag("deterministic", deterministic) or None,
+        "return_lse": flag("return_attn_probs", probs),
+    }
 
 
 def invariance(num_splits: object) -> bool:
     """One split is how engines ask for batch invariance. Any other number leaves the splitting to Rapt."""
     splits = python_scalar("num_splits", num_splits)
-    if splits is not None and not isinstance(splits, int | Integral):
+    if splits is not None and not isinstance(splits, _INTEGERS):
         raise wrong_type("num_splits", num_splits, "an integer")
     return splits == 1
 

@@ -63,7 +63,9 @@ class Cache(NamedTuple):
         if options["invariant"] or not self._reads_without_table(chunk):  # only paged calls can be invariant
             return self._paged_reader(q, q_offsets, kv_lens, chunk, options)
 
-        k, v, kv_offsets = self.k[: self.batch], self.v[: self.batch], None
+        k, v, kv_offsets = self.k, self.v, None
+        if k.shape[0] > self.batch:
+            k, v = k[: self.batch], v[: self.batch]
         if self.leftpad is not None:
             kv_offsets = even_offsets(k)
             kv_offsets[:-1] += self.leftpad.clamp(0, self.capacity)
@@ -116,7 +118,7 @@ class Cache(NamedTuple):
                 slots = slots.clamp(-1, len(self.k))
             return Pages(self.k, self.v, slots[:, None])
         if self.slots is None:
-            return Pages(self.k, self.v, self.table[: self.batch])
+            return Pages(self.k, self.v, self.table[: self.batch] if self.table.shape[0] > self.batch else self.table)
         # A slot that does not exist gets pages that do not, so that nothing is written for it.
         known = self.slots.clamp(0, len(self.table) - 1)
         return Pages(self.k, self.v, self.table[known].masked_fill((known != self.slots)[:, None], -1))
