@@ -11,6 +11,7 @@ from every_kernel import STEPS, launch
 from properties import case_count
 
 import rapt
+from rapt.integrations._flash.rotary import Rotary
 from rapt.ops.unpaged import ATTENTION
 from rapt.runtime.replay import replays
 
@@ -104,6 +105,16 @@ def test_a_program_serves_other_sizes_and_only_those_that_it_is_right_for(dry, s
     pick, count = random.Random(0), case_count(300, share=1)
     for _ in range(count):
         step(pick, pipeline)
+    assert not dry.direct and dry.traces < dry.replayed / 2
+
+
+def test_assignments_and_rotations_are_replayed_at_other_sizes(dry):
+    pick, table = random.Random(0), empty(900, 16)
+    for _ in range(case_count(300, share=1)):
+        batch, tokens = size(pick, 300), size(pick, 30_000)
+        offsets, x = empty(batch + 1, dtype=torch.int32), empty(batch, size(pick, 40), 4, 64)
+        rapt.schedule.assign_tiles(offsets, offsets, max_tokens=tokens, num_heads=8, tile_size=128, num_buckets=132)
+        Rotary(table, table, True).apply(x, None, offsets[:-1], advance=True)
     assert not dry.direct and dry.traces < dry.replayed / 2
 
 

@@ -265,6 +265,16 @@ def test_a_gpu_without_triton_is_refused():
         plan([4], [4], "cpu", 1, 2)
 
 
+def test_lengths_without_offsets_can_be_traced():
+    def run(lens):
+        sizes = {"max_tokens": 40, "num_heads": 2, "tile_size": 2, "num_buckets": 3}
+        return assign_tiles(None, None, q_lens=lens, kv_lens=lens, **sizes)
+
+    lens = torch.tensor([9, 0, 4])
+    for traced in (torch.fx.symbolic_trace(run), torch.compile(run, fullgraph=True, backend="aot_eager", dynamic=True)):
+        assert bucket_lists(traced(lens)) == bucket_lists(run(lens))
+
+
 def test_meta_tensors_give_the_sizes():
     assert [len(tensor) for tensor in plan([129, 1], [129, 1], "meta", 2, 4, max_tokens=130)] == [5, 6, 6, 6]
 
