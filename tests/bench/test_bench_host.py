@@ -193,6 +193,7 @@ def test_without_transformers_the_models_are_skipped_and_the_rest_is_reported(mo
     bench = Bench(CPU, host_clock=BriefClock(), eager_clock=BriefClock())
     assert run_and_report(record, [training, *select_cases(["host/step-*"])], bench, None)
     printed = capsys.readouterr().out
+    assert "sdpa (missing)" not in printed and "sdpa missing:" in printed
     assert "rapt missing: transformers is not installed" in printed
     assert f"host: {Measure.HOST}" in printed and f"host: {Measure.EAGER}" in printed
     assert [bool(result.ratio(result.entries[0])) for result in record.results] == [True, True, False, False]

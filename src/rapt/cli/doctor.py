@@ -15,7 +15,7 @@ from rapt.cli.output import say
 from rapt.dispatch import self_check, tables
 from rapt.kernels.portable import architectures
 from rapt.ops import registries
-from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware
+from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware, real_device
 from rapt.runtime import releases
 from rapt.tuning.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
 from rapt.tuning.variants import support_rows
@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 def doctor() -> None:
     """Show versions, the device, its pipelines and tuning tables, and check the Hopper kernels against portable."""
-    device = _device()
+    device = real_device(torch.device("meta"))  # the current GPU, or else the CPU
     hardware = device_hardware(device)
     faults = 0
     for findings in (_software(), _machine(device, hardware), _tables(hardware), _checks(device, hardware)):
@@ -38,10 +38,6 @@ def doctor() -> None:
             faults += is_fault
     if faults:
         raise typer.Exit(1)
-
-
-def _device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _software() -> Iterator[Finding]:
