@@ -18,7 +18,8 @@ import rapt
 from rapt.kernels.portable.architectures import ARCHITECTURES, has_compiler
 from rapt.kernels.portable.forward import config as portable
 from rapt.problem.hardware import TARGETS
-from rapt.tuning.variants import Point, all_impls, variants
+from rapt.tuning.families import FAMILIES
+from rapt.tuning.variants import Point, variants
 
 pytestmark = pytest.mark.offline
 
@@ -182,7 +183,9 @@ def test_the_sample_has_every_pipeline_and_every_gpu():
 
     targets, pipelines = map(set, zip(*(kernel.split() for kernel in SAMPLE | BACKWARD_SAMPLE), strict=True))
     assert targets == set(GPUS) == {target for target, hardware in TARGETS.items() if hardware.is_gpu}
-    assert pipelines == {pipeline.name for pipeline in all_impls() if pipeline.backend != "torch"}
+    assert pipelines == {
+        pipeline.name for family in FAMILIES for pipeline in family.impls if pipeline.backend != "torch"
+    }
 
 
 def tiles_in_flight(launch, tile):

@@ -227,3 +227,10 @@ def test_a_call_that_is_already_recorded_is_still_traced(name, tracer):
     for _ in range(3):
         case.fn(*inputs)
     assert_same_bits(FOR_ANY_SIZES[tracer](case, inputs)(*others), case.fn(*others))
+
+
+def test_return_lse_may_be_an_argument_of_a_symbolic_trace():
+    program = torch.fx.symbolic_trace(lambda x, asked: rapt.attention(x, x, x, return_lse=asked))
+    x = torch.randn(1, 3, 2, 8)
+    assert_same_bits(program(x, True), rapt.attention(x, x, x, return_lse=True))
+    assert_same_bits(program(x, False), rapt.attention(x, x, x))

@@ -1,9 +1,13 @@
 """A traced program does what its host code does, for every kernel and for any sizes."""
 
+import contextlib
 import gc
 import random
 import sys
+import weakref
+from unittest import mock
 
+import numpy
 import pytest
 import torch
 from dry_replays import dry_h100
@@ -142,3 +146,64 @@ def test_memory_is_flat_over_20_000_shapes(dry):
     decode(range(3000, 23_000))
     # A full cache of signatures is some 20 blocks each, and where in its cycle it stands is chance.
     assert allocated() - before < 30 * replays._MOST_SIGNATURES
+
+
+@pytest.mark.parametrize("stride", [2**31 - 16, 2**31, 2**31 + 16])
+def test_a_stride_at_the_edge_of_32_bits_is_replayed(dry, stride):
+    """The storage is never touched."""
+    q, pool = empty(2, 1, 8, 64), empty(2**31 + 2**16)
+    for _ in range(3):
+        rapt.attention(q, *[pool.as_strided((2, 9, 2, 64), (stride, 128, 64, 1))] * 2)
+    assert (dry.traces, dry.replayed) == (1, 3)
+
+
+def test_a_refused_call_keeps_no_tensor_and_costs_no_program(dry):
+    q, bad = empty(1, 5, 2, 64), empty(1, 7, 2, 32)
+    rapt.attention(q, q, q)
+    alive = weakref.ref(bad)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            rapt.attention(q, bad, bad)
+        del bad
+        assert alive() is None
+    finally:
+        gc.enable()
+    ATTENTION.replays.sized.clear()
+    rapt.attention(q, q, q)
+    assert dry.traces == 2
+
+
+def test_a_passing_fault_of_the_compiler_does_not_end_replays(dry):
+    q = empty(1, 5, 2, 64)
+    with mock.patch.object(replays, "compile_together", side_effect=OSError):
+        rapt.attention(q, q, q)
+    rapt.attention(q, q, q)
+    assert (len(dry.direct), dry.replayed) == (1, 1)
+
+
+def test_a_loss_of_a_tensor_subclass_has_its_backward_pass_replayed(dry):
+    class Loss(torch.Tensor):
+        pass
+
+    q = empty(1, 5, 2, 64).requires_grad_()
+    rapt.attention(q, q, q).sum().as_subclass(Loss).backward()
+    assert not dry.direct and dry.replayed == 2
+
+
+def test_a_numpy_scale_and_a_cache_write_that_autocast_narrows_are_replayed(dry):
+    q, new, table = empty(1, 5, 2, 64), empty(1, 2, 64, dtype=torch.float32), empty(1, 1, dtype=torch.int32)
+    rapt.attention(q, q, q, scale=1 / numpy.sqrt(64))
+    with torch.autocast("cpu", torch.bfloat16):
+        rapt.append_kv(new, new, q, q.clone(), table, table[0])
+    assert not dry.direct and dry.replayed == 2
+
+
+def test_no_replay_drops_a_gradient(dry):
+    q, k, table = empty(1, 16, 2, 64), empty(1, 16, 2, 64), empty(1, 1, dtype=torch.int32)
+    plan = rapt.plan_paged(q[:, 0], k, k, table, table[0], alibi_slopes=(slopes := torch.ones(2)))
+    for _ in range(3):
+        rapt.attention(q, k, k), plan.run(q[:, 0], k, k)
+    slopes.requires_grad_()
+    assert plan.run(q[:, 0], k, k).requires_grad
+    assert rapt.attention(q, k.requires_grad_(), k).requires_grad

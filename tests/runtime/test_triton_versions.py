@@ -21,7 +21,8 @@ from offline import absent_gpu
 import rapt
 from rapt import dsv4
 from rapt.problem.hardware import TARGETS
-from rapt.tuning.variants import all_impls, variants
+from rapt.tuning.families import FAMILIES
+from rapt.tuning.variants import variants
 
 RELEASE = os.environ.get("TRITON_UNDER_TEST")
 pytestmark = pytest.mark.skipif(RELEASE is None, reason="runs by make test-triton")
@@ -102,7 +103,8 @@ CASES = {
 COVERED = ("hopper.forward", "hopper.backward", "portable.forward", "portable.backward")
 CASES |= {
     pipeline.name: ("sm90", partial(first_variant, pipeline.name))
-    for pipeline in all_impls()
+    for family in FAMILIES
+    for pipeline in family.impls
     if pipeline.name not in COVERED and not pipeline.name.startswith("torch.")
 }
 

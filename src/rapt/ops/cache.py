@@ -89,6 +89,14 @@ def _cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]
     return cast_k, cast_to(v, dtype)
 
 
+def _autocast(rows: _NewRows) -> _NewRows:
+    dtype = rows.cast_to or autocast_dtype(rows.k, rows.k_cache)
+    if is_traced(rows.k):
+        return rows._replace(cast_to=dtype)
+    k, v = _cast_new_rows(rows.k, rows.v, dtype)
+    return rows._replace(k=k, v=v)
+
+
 def _describe(rows: _NewRows, options: Options) -> Call:
     k, v = _cast_new_rows(rows.k, rows.v, rows.cast_to)
     call = describe_append(k, v, *rows[2:-1])
@@ -104,7 +112,7 @@ APPEND = Operation(
     results=0,
     options=("pipeline",),
     written=("k_cache", "v_cache"),
-    cast=lambda rows: rows._replace(cast_to=rows.cast_to or autocast_dtype(rows.k, rows.k_cache)),
+    cast=_autocast,
 )
 
 

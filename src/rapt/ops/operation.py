@@ -74,13 +74,18 @@ class Operation(Runner):
                 return results
         for name in options:
             if name not in self._options:
-                raise TypeError(f"{self.name} got an unexpected keyword argument {name!r}")
+                raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(Options._fields)}")
         traced = self._needs_operator(arguments)
         if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
             return node[0]
         named, given = self.autocast(self.arguments._make(arguments)), Options(**options)
         recorded = self.records_gradient(named, given)
         return self._route(named, options, given, traced, recorded)
+
+    def _run(self, values: Arguments, keywords: Keywords) -> Results:
+        # Its replay would be found for a public call, which would then lose its gradient.
+        assert not self.records_gradient(self.arguments(*values), Options(**keywords)), "run takes no gradient"
+        return super()._run(values, keywords)
 
     def _replay_recorded(self, arguments: Arguments, options: Keywords) -> Results | None:
         return None
@@ -141,7 +146,9 @@ def _lead(arguments: Arguments) -> Any:
 
 def as_asked(results: Results, options: Mapping[str, Any]) -> Any:
     """What a public attention call returns."""
-    return results if options.get("return_lse") else results[0]
+    if (asked := options.get("return_lse", False)) is False:
+        return results[0]
+    return results if asked is True or not (node := fx_node(as_asked, results, {"return_lse": asked})) else node[0]
 
 
 def as_returned(results: Results, callers_out: Tensor | None) -> Results:

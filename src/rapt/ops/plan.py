@@ -23,7 +23,7 @@ from rapt.ops.schema import Schema
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options
 from rapt.problem.paged import check_step
-from rapt.problem.tensors import records_gradient, refuse_gradients
+from rapt.problem.tensors import records_gradient, refuse_gradients, requires_grad
 from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
 from rapt.runtime.replay.replays import BoundReplays, Keywords
 
@@ -84,7 +84,8 @@ class PagedPlan:
         layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse), None
         if _is_any_autocast_enabled():
             layer = cast_queries(Layer(*layer))
-        if self._planned is not None and not has_tracer():
+        # A replay knows what requires grad among a layer's tensors, but not among the plan's.
+        if self._planned is not None and not (has_tracer() or requires_grad(self._shared.alibi_slopes)):
             schedule = self._watch.must_schedule()
             if (results := self._runs.replay((*layer, schedule))) is not None and schedule:
                 self._watch.note_scheduled()

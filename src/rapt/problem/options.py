@@ -74,6 +74,7 @@ def with_options(function: Public) -> Public:
     options = (option for option in inspect.signature(Options).parameters.values() if option.name in taken)
     parameters = [*own, *(option.replace(kind=option.KEYWORD_ONLY) for option in options)]
     cast(Any, function).__signature__ = signature.replace(parameters=parameters)
+    function.__annotations__ |= {parameter.name: parameter.annotation for parameter in parameters[len(own) :]}
     return function
 
 

@@ -90,10 +90,12 @@ def _count_requests(layout: Layout, q: Tensor, k: Tensor, lengths: Lengths) -> i
     if layout.kv_format == VARLEN:
         check_offsets("kv_offsets", lengths.kv_offsets, batch, q.device)
     elif k.shape[0] != batch:
-        subject = f"q_offsets has {batch} sequences" if is_varlen else f"q has batch size {batch}"
-        raise ValueError(
-            f"{subject} and k has batch size {k.shape[0]} in layout {layout.kv_format!r}; they must be equal"
+        sizes = (
+            f"q_offsets has {batch} sequences and k has batch size"
+            if is_varlen
+            else f"q has batch size {batch} and k has"
         )
+        raise ValueError(f"{sizes} {k.shape[0]} in layout {layout.kv_format!r}; they must be equal")
     for name, lens in (("q_lens", lengths.q_lens), ("kv_lens", lengths.kv_lens)):
         if lens is not None:
             check_lengths(name, lens, batch, q.device)

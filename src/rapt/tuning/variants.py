@@ -41,10 +41,6 @@ class Variant(NamedTuple):
         return operands
 
 
-def all_impls() -> list[Impl]:
-    return [impl for family in FAMILIES for impl in family.impls]
-
-
 def _problems(family: Family) -> Iterator[tuple[Point, Any]]:
     for dtype, (dim, v_dim), call, feature in product(family.dtypes, family.dims, family.calls, family.features):
         if call in feature.calls:

@@ -13,6 +13,7 @@ from rapt.runtime.replay.trace import Launch, Trace
 
 # The bytes that a kernel reads of a slot, and how `struct` fills all eight of them.
 _NUMBERS = {"i1": (1, "q"), "u1": (1, "q"), "i32": (4, "q"), "i64": (8, "q"), "fp32": (4, "f4x")}
+_FITS_32_BITS = "-0x80000000 <= {0} < 0x80000000"
 _POINTER_BYTES = 8
 _MOST_PLAIN_SHARED_BYTES = 228 << 10  # more needs a launch attribute
 
@@ -90,7 +91,7 @@ class Slots:
     def _keep_class(self, number: Any, is_specialised: bool) -> None:
         """Triton has a kernel for 1, for multiples of 16, and for integers that pass 32 bits."""
         if isinstance(number, Symbol) and type(value := number.value) is int:
-            width = "-0x80000000 <= {0} < 0x80000000" if -(2**31) <= value < 2**31 else "2**31 < abs({0}) < 2**63"
+            width = _FITS_32_BITS if -(2**31) <= value < 2**31 else f"not {_FITS_32_BITS} and abs({{0}}) < 2**63"
             residue = "not {0} & 15" if value % 16 == 0 else "{0} & 15 and {0} != 1"
             self._trace.guard(f"{width} and {residue}" if is_specialised else width, True, number)
 

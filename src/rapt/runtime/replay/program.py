@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C import _get_deterministic_algorithms, _is_torch_function_mode_enabled
@@ -15,6 +15,9 @@ from rapt.runtime.replay.trace import Trace
 
 _VARIABLE = re.compile(r"\b[nv]\d+\b")
 DIRECT: Any = object()  # from `replay`, in place of results: the host code itself must run
+# Takes a call's numbers and gives `(replay, slots, kept)`; `replay(slots, kept, tensors, addresses)` gives the results.
+# Either gives None if a guard fails, with nothing done.
+Program = Callable[[tuple[Any, ...]], Any]
 
 _SOURCE = """
 def size(numbers):
@@ -43,16 +46,6 @@ _WORK = """
     idle.append(frame)
     return {results}
 """
-
-
-class Program(NamedTuple):
-    """`size(numbers)` gives `(replay, slots, kept)`, and `replay(slots, kept, tensors, addresses)` the results.
-
-    Either gives None if a guard fails, with nothing done.
-    """
-
-    size: Callable[[tuple[Any, ...]], Any]
-    source: str
 
 
 def direct_program(trace: Trace) -> Program:
@@ -101,7 +94,7 @@ def _write(trace: Trace, work: str, slots: list[str], names: dict[str, Any]) -> 
     )
     names |= trace.constants
     exec(compile(source, "<rapt replay>", "exec"), names)
-    return Program(names["size"], source)
+    return names["size"]
 
 
 def _live(lines: Sequence[Line], wanted: Iterable[str]) -> tuple[list[str], set[str]]:

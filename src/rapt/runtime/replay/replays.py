@@ -25,6 +25,7 @@ Keywords = dict[str, Any]
 _MOST_SIGNATURES, _MOST_FORMS, _MOST_PROGRAMS = 512, 256, 128
 # A full form traces few of its misses, or programs that take turns would push each other out at every call.
 _MISSES_AN_EVICTION = 16
+_MOST_RETRIES = 2  # after faults that may pass, such as a compiler's
 # `os.environ` takes a microsecond to find that a name is not set. The dict behind it does not.
 _ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 _RAPT_CHECK = getattr(os.environ, "encodekey", str)("RAPT_CHECK")
@@ -35,9 +36,15 @@ class _Form:
     """Its programs, the last one used first. A number becomes a symbol once it has been seen to vary."""
 
     def __init__(self, numbers: tuple[Any, ...]) -> None:
-        self.first, self.varying, self.misses = numbers, frozenset[int](), 0
+        self.first, self.varying, self.misses, self.faults = numbers, frozenset[int](), 0, 0
         self.programs: tuple[Program, ...] = ()
         self.is_traced = True
+
+    def add(self, program: Program, varying: frozenset[int]) -> None:
+        """One with more symbols takes the place of all."""
+        if varying != self.varying:
+            self.varying, self.programs = varying, ()
+        self.put_first(program)
 
     def put_first(self, program: Program) -> None:
         self.programs = (program, *(other for other in self.programs if other is not program))[:_MOST_PROGRAMS]
@@ -92,7 +99,7 @@ class Replays:
         signature, tensors, addresses = reading
         programs = form.programs
         for program in programs:
-            if (sized := program.size(numbers)) is not None:
+            if (sized := program(numbers)) is not None:
                 if (results := sized[0](sized[1], sized[2], tensors, addresses)) is not None:
                     if program is not programs[0]:
                         form.put_first(program)
@@ -102,31 +109,32 @@ class Replays:
         return None
 
     def _trace(self, form: _Form, arguments: Arguments, options: Keywords, reading: Reading, hardware: Hardware) -> Any:
-        (_, numbers), tensors = form_and_numbers(reading[0]), reading[1]
+        numbers = form_and_numbers(reading[0])[1]
         changed = {place for place, (first, now) in enumerate(zip(form.first, numbers, strict=True)) if first != now}
-        if not changed <= form.varying:
-            form.varying, form.programs = form.varying | changed, ()
-        trace, device = Trace(form.varying), tensors[0].device
+        trace, device = Trace(form.varying | changed), reading[1][0].device
         try:
             trace.run(self._function, arguments, options)
             with on_device(device):
                 kernels = compile_together(trace.launches, device)
-                if not _knows_the_launcher(hardware):
+                if hardware.index is None or not _knows_the_launcher(hardware):
                     form.is_traced = False
                     return None
-                assert hardware.index is not None
                 program = launching_program(trace, kernels, device, hardware.index)
         except NotYetTraceable:
             return None
-        except Exception as error:
-            fault = error
+        except Exception as error:  # not kept, since its traceback holds the caller's tensors
+            is_lasting, reason = isinstance(error, Untraceable), repr(error)
         else:
-            form.put_first(program)
-            return self._resize(form, numbers, reading)
+            form.add(program, trace.varying)
+            if (results := self._resize(form, numbers, reading)) is not None:
+                return results
+            is_lasting, reason = False, "it fails its own program's guards"
         # The caller's own faults are raised here, with real tensors in the traceback.
         results = self._function(arguments, options)
-        _log.log(logging.DEBUG if isinstance(fault, Untraceable) else logging.INFO, "a call is not replayed: %r", fault)
-        form.put_first(direct_program(trace))
+        _log.log(logging.DEBUG if is_lasting else logging.INFO, "a call is not replayed: %s", reason)
+        form.faults += not is_lasting
+        if is_lasting or form.faults > _MOST_RETRIES:
+            form.add(direct_program(trace), trace.varying)
         return results
 
 

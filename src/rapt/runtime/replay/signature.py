@@ -108,6 +108,8 @@ class _Writer:
             self._numbers += [f"{name}.shape", f"{name}.stride()"]
         elif kind in (int, float):
             self._numbers.append(f"({name},)")
+        elif isinstance(value, float):  # NumPy's
+            self._numbers.append(f"(float({name}),)")
         elif kind in _CONSTANTS or isinstance(value, Enum):
             self._form.append(name)
         elif kind is not NoneType:

@@ -1,6 +1,6 @@
 """One run of host code on symbols: what it allocates, prepares and launches. Nothing is done."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, NamedTuple
@@ -25,27 +25,30 @@ class Launch(NamedTuple):
 class Trace(Expressions):
     """Its variables are `n` for the call's numbers, `t` for tensors and `p` for their addresses."""
 
-    def __init__(self, varying: Collection[int]) -> None:
+    def __init__(self, varying: frozenset[int]) -> None:
         """`varying` are the positions of the numbers that become symbols. The program is tied to the others."""
         super().__init__()
         self.statements: list[str] = []  # allocations and steps
         self.launches: list[Launch] = []
         self.numbers = self.tensors = 0
         self.results: Any = None
-        self._varying, self._allocations = varying, count()
+        self.varying, self._allocations = varying, count()
 
     def run(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         """Meets tensors and numbers in the order of `signature.read`."""
         arguments, values = map_leaves(self._input, (arguments, tuple(options.values())))
         token = active.set(self)
         try:
-            self.results = function(arguments, dict(zip(options, values, strict=True)))
+            # It is off inside a tensor subclass's `__torch_function__`, and `TracedTensor` needs its own.
+            with torch._C._EnableTorchFunction():
+                self.results = function(arguments, dict(zip(options, values, strict=True)))
         finally:
             active.reset(token)
 
     def _input(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            return self._number(value) if type(value) in (int, float) else value
+            is_float = isinstance(value, float)  # NumPy's too
+            return self._number(float(value) if is_float else value) if is_float or type(value) is int else value
         shape, strides = map_leaves(self._number, (value.shape, value.stride()))
         address = Symbol(self, f"p{self.tensors}", value.data_ptr(), Stage.ADDRESSES)
         memory = Memory(f"t{self.tensors}", address, value.data_ptr() % VECTOR_BYTES, value.device, self)
@@ -59,7 +62,7 @@ class Trace(Expressions):
     def _number(self, value: Any) -> Any:
         symbol = Symbol(self, f"n{self.numbers}", value, Stage.SIZES)
         self.numbers += 1
-        return symbol if self.numbers - 1 in self._varying else symbol.pin()
+        return symbol if self.numbers - 1 in self.varying else symbol.pin()
 
     def allocate(self, device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
         name = f"r{next(self._allocations)}"
