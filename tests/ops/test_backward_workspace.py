@@ -99,7 +99,7 @@ def check_both_passes(backend, packed, options):
         explanation.backward_workspace_bytes,
         backend.device,
         lambda workspace: backward(
-            (out, lse, *given, wanted, inputs), settings | {"out": buffers, "workspace": workspace}
+            (*given, out, lse, wanted, inputs), settings | {"out": buffers, "workspace": workspace}
         ),
     )
     assert all(buffer.is_intact() for buffer in (*own, *of_parameters.values())), "backward wrote outside a gradient"

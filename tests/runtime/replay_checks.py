@@ -78,7 +78,7 @@ def train(arguments):
     """Without the autograd engine, which would hide its allocations from the mock."""
     out, _ = rapt.attention(**arguments | {name: arguments[name].requires_grad_() for name in "qkv"})
     with torch.no_grad():
-        return out.grad_fn.apply(arguments["q"], None)[:3]
+        return out.grad_fn.apply(arguments["q"], None)[1:4]
 
 
 def test_both_passes_serve_new_sizes(gpu):

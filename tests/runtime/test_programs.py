@@ -5,6 +5,7 @@ import gc
 import random
 import sys
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy
@@ -13,6 +14,7 @@ import torch
 from dry_replays import dry_h100
 from every_kernel import STEPS, launch
 from properties import case_count
+from torch import Tensor
 
 import rapt
 from rapt.integrations._flash.rotary import Rotary
@@ -207,3 +209,22 @@ def test_no_replay_drops_a_gradient(dry):
     slopes.requires_grad_()
     assert plan.run(q[:, 0], k, k).requires_grad
     assert rapt.attention(q, k.requires_grad_(), k).requires_grad
+
+
+@pytest.mark.parametrize("disturbance", ["none", "hooks", "moved", "gradient"])
+def test_a_repeated_backward_pass_follows_what_it_is_given(dry, disturbance):
+    """Each is compared with the host code. From the third on, it is found by the incoming gradient alone."""
+
+    def restrided(x):
+        return x.transpose(0, 1).contiguous().transpose(0, 1) if x.ndim == 4 else x
+
+    bias = empty(40, 40).requires_grad_()
+    for step in range(6):
+        now = disturbance if step > 3 else "none"
+        q, k = (empty(2, 40, 2, 64).requires_grad_() for _ in "qk")
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, restrided) if now == "hooks" else nullcontext():
+            out = rapt.attention(q, k, k, bias=bias, sinks=empty(2), dropout_p=0.1)
+        if now == "moved":
+            k.data = restrided(k.data)
+        out.backward(restrided(q.detach()) if now == "gradient" else q.detach())
+    assert not dry.direct and dry.replayed == 12

@@ -15,12 +15,12 @@ from unittest.mock import patch
 import torch
 from mock_cuda import Allocations
 from replays import forget_replays
-from torch.utils._pytree import tree_map_only
 
 from rapt.problem import hardware
 from rapt.runtime import releases
 from rapt.runtime.replay import parameters, program
-from rapt.runtime.replay.replays import BoundReplays, Replays
+from rapt.runtime.replay.replays import Replays, Shortcut
+from rapt.runtime.replay.symbols import map_leaves
 from rapt.tuning.absent import _Driver
 
 
@@ -84,10 +84,12 @@ class Dry:
             return (fresh.name(word[0]), *word[1:]) if isinstance(word, tuple) else word and fresh.name(word)
 
         def described(x):
+            if not isinstance(x, torch.Tensor):
+                return fresh.name(x) if type(x) is int else None if isinstance(x, Shortcut) else x
             return fresh.name(x.data_ptr()), x.shape, [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1]
 
         launches = [(key, grid, list(map(named, words))) for key, grid, words in self.launches]
-        return results, launches, tree_map_only(torch.Tensor, described, results)
+        return results, launches, map_leaves(described, results)
 
     def compare(self, replays, arguments, options, call):
         results, launches, outline = self.observe(call)
@@ -125,6 +127,19 @@ def dry_h100():
 
         return outermost
 
+    def learning(shortcut, replays, leading, rest, options):
+        shortcut.outline = (
+            replays,
+            map_leaves(lambda x: ... if isinstance(x, torch.Tensor) else x, (rest, (*options.values(),))),
+            (*options,),
+        )
+        return replays, leading + rest, options
+
+    def resuming(shortcut, leading, tensors, addresses):
+        (replays, outline, names), remaining = getattr(shortcut, "outline", (None, ((), ()), ())), iter(tensors)
+        rest, values = map_leaves(lambda x: next(remaining) if x is ... else x, outline)
+        return replays, leading + rest, dict(zip(names, values, strict=True))
+
     def counted(*given, trace=Replays._trace):
         dry.traces += 1
         return trace(*given)
@@ -140,7 +155,8 @@ def dry_h100():
         (Replays, "_trace", counted),
         (Replays, "run", checked(Replays.run, lambda *call: call)),
         (Replays, "replay", checked(Replays.replay, lambda *call: call)),
-        (BoundReplays, "replay", checked(BoundReplays.replay, lambda own, x: (own._replays, x + own._kept, {}))),
+        (Shortcut, "learn", checked(Shortcut.learn, learning)),
+        (Shortcut, "replay", checked(Shortcut.replay, resuming)),
     ]
     with ExitStack() as stack:
         for owner, name, value in replacements:

@@ -169,7 +169,7 @@ class _RingAttention(torch.autograd.Function):
             # No rank has keys, so the output is constant, and so is the LSE without sinks. A NaN there must stop here.
             incoming = (None, None if sinks is None else incoming[1])
         # With the whole row's output and LSE, a block's backward pass gives its exact share of each gradient.
-        results = [None if x is None else batch_first(x, layout) for x in (out, lse, *incoming)]
+        results = [None if x is None else batch_first(x, layout) for x in (*incoming, out, lse)]
         dq = torch.zeros_like(queries, dtype=torch.float32)
         d_sinks = torch.zeros_like(sinks) if ctx.needs_input_grad[3] else None
 

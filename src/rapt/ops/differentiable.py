@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from rapt.dispatch.registry import Registry
 from rapt.ops.differentiation import Gradient, refused
@@ -15,14 +16,14 @@ from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options
 from rapt.problem.tensors import refuse_learned_slopes, requires_grad
 from rapt.problem.tracing import has_tracer, is_traced
-from rapt.runtime.replay.replays import Arguments, Keywords, Replays
+from rapt.runtime.replay.replays import Arguments, Keywords, Replays, Shortcut, for_each_signature
 
 
 class Backward(NamedTuple):
     """The backward pass of an operation that gives an output and an LSE."""
 
     of: tuple[str, ...]  # the arguments and options that have gradients, in the order of the results
-    # The record of its arguments: out, lse, grad_out, grad_lse, a flag for each gradient, and the forward call's.
+    # The record of its arguments: grad_out, grad_lse, out, lse, a flag for each gradient, and the forward call's.
     arguments: Any
     describe: Callable[[Any, Options], Call]
     registry: Registry
@@ -30,21 +31,17 @@ class Backward(NamedTuple):
     problem: Callable[[Any, Options], Any]  # from the forward problem, for `explain` and for early errors
 
 
-class _Outline(NamedTuple):
-    """A call without its tensors, which go only through `save_for_backward`: checkpointing relies on that."""
+class _Saved(NamedTuple):
+    """A forward call without its tensors, which go only through `save_for_backward`: checkpointing relies on that."""
 
+    operation: "Differentiable"
+    wanted: tuple[bool, ...]
     values: tuple[Any, ...]  # the arguments, then the options, with None for each tensor
     places: tuple[int, ...]  # of the tensors
     options: tuple[str, ...]
-
-
-def _take_apart(arguments: Arguments, options: Keywords) -> tuple[_Outline, tuple[Tensor, ...]]:
-    values: list[Any] = [
-        tuple(value) if isinstance(value, list) else value for value in (*arguments, *options.values())
-    ]
-    places = tuple(place for place, value in enumerate(values) if isinstance(value, Tensor))
-    rest = tuple(None if place in places else value for place, value in enumerate(values))
-    return _Outline(rest, places, tuple(options)), tuple(values[place] for place in places)
+    # Those of the results and the tensors, and the backward passes of calls like this one.
+    addresses: tuple[int, ...] = ()
+    shortcut: Shortcut | None = None
 
 
 class Differentiable(Operation):
@@ -92,34 +89,51 @@ class Differentiable(Operation):
 
         with torch.no_grad():
             results = self._launch(arguments, _with_lse(options), check_backward)
-        return *inputs, (self, results, *_take_apart(arguments, keywords))
+        saved, tensors = self._take_apart(arguments, keywords, results, tuple(map(requires_grad, inputs)))
+        saved = saved._replace(addresses=tuple(x.data_ptr() for x in tensors), shortcut=for_each_signature(Shortcut))
+        while inputs[-1] is None:
+            inputs.pop()
+        return (saved, tensors, results if options.return_lse else results[:1]), *inputs
 
-    def differentiate(self, ctx: Any, wanted: tuple[bool, ...], grad_out: Any, grad_lse: Any) -> Results:
+    def _take_apart(
+        self, arguments: Arguments, options: Keywords, results: Results, wanted: tuple[bool, ...]
+    ) -> tuple[_Saved, tuple[Tensor, ...]]:
+        values: list[Any] = [tuple(x) if isinstance(x, list) else x for x in (*arguments, *options.values())]
+        places = tuple(place for place, value in enumerate(values) if isinstance(value, Tensor))
+        rest = tuple(None if place in places else value for place, value in enumerate(values))
+        return _Saved(self, wanted, rest, places, tuple(options)), (*results, *(values[place] for place in places))
+
+    def differentiate(
+        self, saved: _Saved, tensors: Arguments, incoming: Arguments, shortcut: Shortcut | None
+    ) -> Results:
         """A gradient or None for each of `Backward.of`."""
-        (_, (rest, places, names)), (out, lse, *tensors) = ctx.call, ctx.saved_tensors
-        values, count = [*rest], len(rest) - len(names)
-        for place, tensor in zip(places, tensors, strict=True):
+        values, count = [*saved.values], len(saved.values) - len(saved.options)
+        for place, tensor in zip(saved.places, tensors[2:], strict=True):
             values[place] = tensor
-        arguments = out, lse, grad_out, grad_lse, wanted, tuple.__new__(self.arguments, values[:count])
-        options = dict(zip(names, values[count:], strict=True))
+        rest = *tensors[:2], saved.wanted, self.arguments._make(values[:count])
+        options = dict(zip(saved.options, values[count:], strict=True))
         # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
-        if not (is_grad_enabled() or has_tracer()):
-            if (gradients := self.backward.replays.replay(arguments, options)) is not None:
-                return gradients
-            if not is_traced(out) and all(map(_is_plain, (out, grad_out, grad_lse))):
-                return self.backward.run(arguments, options)
-        gradients = self.backward.operator(*self.backward.schema.lower(arguments, Options(**options)))
-        return tuple(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True))
+        if not (is_grad_enabled() or is_traced(tensors[0])) and all(map(_is_plain, (tensors[0], *incoming))):
+            gradients = shortcut and shortcut.learn(self.backward.replays, incoming, rest, options)
+            return gradients or self.backward.run(incoming + rest, options)
+        gradients = self.backward.operator(*self.backward.schema.lower(incoming + rest, Options(**options)))
+        return tuple(
+            gradient if is_wanted else None for gradient, is_wanted in zip(gradients, saved.wanted, strict=True)
+        )
 
     def _save_flat(self, ctx: Any, flat: tuple[Any, ...], results: Results) -> None:
         # vmap hides this from `__call__`, and a traced program does not pass through that.
         if ctx.needs_input_grad[self.schema.names.index("alibi_slopes")]:
             refuse_learned_slopes()
-        _Recorded.forward(ctx, (self, results, *_take_apart(*self.schema.lift(flat))))
-
-    def _backward_flat(self, ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> list[Tensor | None]:
         wanted = tuple(ctx.needs_input_grad[place] for place in self._places)
-        gradients = dict(zip(self._places, self.differentiate(ctx, wanted, grad_out, grad_lse), strict=True))
+        ctx.call, tensors = self._take_apart(*self.schema.lift(flat), results, wanted)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    def _backward_flat(self, ctx: Any, *incoming: Tensor | None) -> list[Tensor | None]:
+        gradients = dict(
+            zip(self._places, self.differentiate(ctx.call, ctx.saved_tensors, incoming, None), strict=True)
+        )
         return [gradients.get(place) for place in range(len(self.schema.names))]
 
 
@@ -127,20 +141,27 @@ class _Recorded(torch.autograd.Function):
     """Ties the results of a forward pass to the tensors of `Backward.of`, without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Results:
-        operation, results, outline, tensors = inputs[-1]
-        ctx.save_for_backward(*results, *tensors)
+    def forward(ctx: Any, call: tuple[_Saved, tuple[Tensor, ...], Results], *inputs: Tensor | None) -> Results:
+        ctx.call, tensors, results = call
+        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.call = operation, outline
+        ctx.has_hooks = _top_saved_tensors_default_hooks(True) is not None
         return results
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Results:
-        return *ctx.call[0].differentiate(ctx, ctx.needs_input_grad[:-1], *incoming), None
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any = None) -> Results:
+        saved, tensors, incoming = ctx.call, ctx.saved_tensors, (grad_out, grad_lse)
+        # Tensors that no hook has packed, and that have not moved, are as the forward pass read them.
+        is_same = not (ctx.has_hooks or has_tracer()) and (*map(Tensor.data_ptr, tensors),) == saved.addresses
+        gradients = is_same and saved.shortcut.replay(incoming, tensors, saved.addresses)
+        return None, *(
+            gradients or saved.operation.differentiate(saved, tensors, incoming, saved.shortcut if is_same else None)
+        )
 
 
 # `_Recorded.apply` without its care for torch.func, whose tensors no replay takes.
-_attach: Any = super(torch.autograd.Function, _Recorded).apply
+# A `super` at this level would change how Python 3.12 compiles the others, into a form that Dynamo cannot trace.
+_attach = vars(torch._C._FunctionBase)["apply"].__get__(None, _Recorded)
 
 
 def _with_lse(options: Options) -> Options:

@@ -141,7 +141,8 @@ class Operation(Runner):
 
 
 def _lead(arguments: Arguments) -> Any:
-    return arguments[0][0] if isinstance(arguments[0], list) and arguments[0] else arguments[0]
+    first = arguments[0][0] if isinstance(arguments[0], list) and arguments[0] else arguments[0]
+    return _lead(arguments[1:]) if first is None and len(arguments) > 1 else first
 
 
 def as_asked(results: Results, options: Mapping[str, Any]) -> Any:

@@ -25,7 +25,7 @@ from rapt.problem.options import Options
 from rapt.problem.paged import check_step
 from rapt.problem.tensors import records_gradient, refuse_gradients, requires_grad
 from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
-from rapt.runtime.replay.replays import BoundReplays, Keywords
+from rapt.runtime.replay.replays import Keywords, Replays, Shortcut
 
 
 class PagedPlan:
@@ -87,12 +87,16 @@ class PagedPlan:
         # A replay knows what requires grad among a layer's tensors, but not among the plan's.
         if self._planned is not None and not (has_tracer() or requires_grad(self._shared.alibi_slopes)):
             schedule = self._watch.must_schedule()
-            if (results := self._runs.replay((*layer, schedule))) is not None and schedule:
+            if (results := self._replay(RUN, self._runs, (*layer, schedule))) is not None and schedule:
                 self._watch.note_scheduled()
         if results is None:
             route = _outside_graphs(self._first_run) if self._planned is None else self._route
             results = route(Layer(*layer))
         return results if return_lse else results[0]
+
+    def _replay(self, replays: Replays, shortcut: Shortcut, leading: tuple[Any, ...]) -> Results | None:
+        results = shortcut.replay(leading, self._watch.tensors, self._watch.addresses)
+        return shortcut.learn(replays, leading, (self._shared, self._planned), {}) if results is None else results
 
     def _route(self, layer: Layer) -> Results:
         if not records_gradient((*layer[:6], self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
@@ -129,14 +133,14 @@ class PagedPlan:
         buffer, planned = BIND.run((*autocast((q,), k_cache), k_cache, v_cache, *self._step), options)
         self._shared = shared = Shared(buffer, *self._step, options.get("alibi_slopes"))
         self._watch, self._pages = Watch(shared, planned.is_lent), planned.pages
-        self._runs, self._refreshes = BoundReplays(RUN, shared, planned), BoundReplays(REFRESH, shared, planned)
+        self._runs, self._refreshes = Shortcut(), Shortcut()
         self._number = next(_NUMBERS)
         _PLANS[self._number], self._planned = self, planned
 
     def _schedule(self, shared: Shared) -> None:
         self._watch.check_places()
         arguments = shared.buffer, self._pages
-        if shared is not self._shared or self._refreshes.replay(arguments) is None:
+        if shared is not self._shared or self._replay(REFRESH, self._refreshes, arguments) is None:
             REFRESH.run((*arguments, shared, self._planned), {})
         self._watch.note_scheduled(shared)
 

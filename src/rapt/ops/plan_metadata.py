@@ -1,5 +1,7 @@
 """What the host can know of changes to the tensors that a plan keeps by reference."""
 
+from torch import Tensor
+
 from rapt.ops.plan_steps import Shared
 from rapt.problem.hardware import is_capturing
 
@@ -12,7 +14,9 @@ class Watch:
 
     def __init__(self, shared: Shared, is_lent: bool) -> None:
         self._shared, self._device = shared, shared.buffer.device
-        self._kept = [tensor for tensor in (shared if is_lent else shared[1:]) if tensor is not None]
+        self.tensors = tuple([tensor for tensor in shared if tensor is not None])
+        self.addresses = tuple(map(Tensor.data_ptr, self.tensors))
+        self._kept = self.tensors if is_lent else self.tensors[1:]
         self._places = [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._kept]
         lengths = [tensor for tensor in (shared.kv_lens, shared.q_offsets) if tensor is not None]
         # An inference tensor has no version counter.

@@ -61,10 +61,10 @@ class _Arguments(NamedTuple):
 
 
 class _BackwardArguments(NamedTuple):
-    out: Tensor
-    lse: Tensor
     grad_out: Tensor | None
     grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
     wanted: tuple[bool, ...]
     forward: _Arguments
 
@@ -94,7 +94,7 @@ def _backward_problem(forward: SparseProblem, options: Options) -> SparseProblem
 
 
 def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
-    out, lse, grad_out, grad_lse, _, forward = arguments
+    grad_out, grad_lse, out, lse, _, forward = arguments
     inputs = forward.inputs(options)
     problem = _backward_problem(describe_sparse(inputs, forward.v_dim, options), options)
 

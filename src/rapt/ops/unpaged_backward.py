@@ -25,10 +25,10 @@ _OF = ("q", "k", "v", "bias", "sinks")
 
 
 class BackwardInputs(NamedTuple):
-    out: Tensor
-    lse: Tensor
     grad_out: Tensor | None  # with any strides; None stands for zeros
     grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
     wanted: tuple[bool, ...]  # of q, k, v, bias and sinks; the first three are computed regardless
     forward: Inputs
 
@@ -52,7 +52,7 @@ def _empty_gradient(tensor: Tensor) -> Tensor:
 
 
 def _describe(arguments: BackwardInputs, options: Options) -> Call:
-    out, lse, _, grad_lse, wanted, inputs = arguments
+    _, grad_lse, out, lse, wanted, inputs = arguments
     call = describe_unpaged(inputs, options._replace(out=None))
     _check_forward_results(call, arguments)
     layout, problem = LAYOUTS[inputs.layout], backward_problem(call.problem, options, of_bias=wanted[3])
@@ -83,7 +83,7 @@ def _check_forward_results(call: AttentionCall, arguments: BackwardInputs) -> No
 
 def _incoming(arguments: BackwardInputs, options: Options) -> Tensor:
     """A copy costs little beside the slower kernel that would otherwise read a gradient that is not aligned."""
-    out, lse, grad_out, *_ = arguments
+    grad_out, _, out, lse, *_ = arguments
     if grad_out is None:
         return zero(out.new_empty(out.shape))
     may_hide_rows = options.bias is not None or options.mask is not None

@@ -131,7 +131,7 @@ def flash_backward(
     lse = logsumexp.T if inputs.layout == VARLEN else logsumexp
     inputs = inputs._replace(dropout_seed=rng_state.view(torch.int32) if dropout_p else None)
     with torch.no_grad():
-        ATTENTION.backward.run((_heads_first(out), lse, _heads_first(grad_out), None, (False,) * 5, inputs), options)
+        ATTENTION.backward.run((_heads_first(grad_out), None, _heads_first(out), lse, (False,) * 5, inputs), options)
     return gradients
 
 

@@ -17,7 +17,7 @@ from rapt.runtime.releases import triton_is_before
 from rapt.runtime.replay.program import DIRECT, Program, direct_program, launching_program
 from rapt.runtime.replay.signature import Reading, Signature, form_and_numbers, read
 from rapt.runtime.replay.symbols import NotYetTraceable, Untraceable
-from rapt.runtime.replay.trace import Trace
+from rapt.runtime.replay.trace import Trace, active
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -138,27 +138,31 @@ class Replays:
         return results
 
 
-class BoundReplays:
-    """Those of `replays`, for calls that end in the same arguments, whose tensors keep their shapes and places."""
+class Shortcut:
+    """Finds replays by a call's leading arguments alone, for a caller who knows that the rest keep their signature."""
 
-    def __init__(self, replays: Replays, *kept: Any) -> None:
-        self._replays, self._kept = replays, kept
+    def __init__(self) -> None:
         self._sized: dict[Signature, tuple[Any, ...]] = {}
-        self._tensors: tuple[Tensor, ...] = ()
-        self._addresses: tuple[int, ...] = ()
 
-    def replay(self, arguments: Arguments) -> Any:
-        if is_watched() or (reading := read(arguments, {})) is None:
+    def replay(self, leading: Arguments, tensors: tuple[Tensor, ...], addresses: tuple[int, ...]) -> Any:
+        """`tensors` and `addresses` are those of the rest."""
+        if not self._sized or is_watched() or (reading := read(leading, {})) is None:
             return None
-        signature, tensors, addresses = reading
-        if (sized := self._sized.get(signature)) is not None:
-            return sized[0](sized[1], sized[2], tensors + self._tensors, addresses + self._addresses)
-        if (whole := read(arguments + self._kept, {})) is None or (results := self._replays.send(whole)) is None:
+        sized = self._sized.get(reading[0])
+        return sized and sized[0](sized[1], sized[2], reading[1] + tensors, reading[2] + addresses)
+
+    def learn(self, replays: Replays, leading: Arguments, rest: Arguments, options: Keywords) -> Any:
+        """As `replays.replay`."""
+        if is_watched() or (whole := read(leading + rest, options)) is None or (results := replays.send(whole)) is None:
             return None
-        if (sized := self._replays.sized.get(whole[0])) is not None:
-            self._tensors, self._addresses = whole[1][len(tensors) :], whole[2][len(tensors) :]
-            _remember(self._sized, signature, sized, _MOST_SIGNATURES)
+        if (sized := replays.sized.get(whole[0])) is not None and (reading := read(leading, {})) is not None:
+            _remember(self._sized, reading[0], sized, _MOST_SIGNATURES)
         return results
+
+
+def for_each_signature(make: Callable[[], Any]) -> Any:
+    """For host code to return: an object that its calls of one signature share."""
+    return make() if (trace := active.get()) is None else trace.define("{}()", None, make)
 
 
 def is_watched() -> bool:
