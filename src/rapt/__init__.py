@@ -9,6 +9,7 @@ from types import ModuleType
 from rapt import schedule
 from rapt.ops.alibi import alibi_slopes
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
+from rapt.ops.block_mask import BlockMask
 from rapt.ops.cache import append_kv, page_table_from_csr
 from rapt.ops.explain import Explanation, explain
 from rapt.ops.merge import merge
@@ -20,6 +21,7 @@ from rapt.problem.errors import UnsupportedError
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockMask",
     "Explanation",
     "PagedPlan",
     "UnsupportedError",

@@ -72,6 +72,8 @@ def options_of(call, index, options):
         own["alibi_slopes"] = own["alibi_slopes"][index]
     if "tree_mask" in own:
         own["tree_mask"] = own["tree_mask"][start : start + len(q)]
+    if own.keys() & {"score_mod", "mask_mod"}:
+        own["request"] = index
     if "gains" in own:
         own["gains"] = own["gains"][index]
     return own

@@ -35,12 +35,16 @@ def attend(
     sinks=None,
     tree_mask=None,
     gains=None,
+    score_mod=None,
+    mask_mod=None,
+    request=0,
 ):
     """Returns out [queries, heads, v_dim] and LSE [queries, heads], with every step rounded to `dtype`.
 
     q is [queries, heads, dim], and k and v are [keys, kv_heads, dim]. `bias` and `mask` broadcast to
     [heads, queries, keys], `alibi_slopes` and `sinks` are [heads], and `tree_mask` is [queries, at least queries].
-    `gains` is dropout's factor for each weight, [heads, queries, keys].
+    `gains` is dropout's factor for each weight, [heads, queries, keys]. The functions are called on whole tensors of
+    indices, with `request` for the batch.
     """
     (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
     q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k, v))
@@ -56,6 +60,10 @@ def attend(
         scores = scores + bias.to(dtype)
     if alibi_slopes is not None:
         scores = scores - (alibi_slopes.double()[:, None, None] * ahead.abs()).to(dtype)
+    head, row, key = (torch.arange(n, device=q.device) for n in (heads, queries, keys))
+    indices = key.new_full((), request), head[:, None, None], row[:, None] + shift, key
+    if score_mod is not None:
+        scores = score_mod(scores, *indices).to(dtype).expand_as(scores)
 
     visible = torch.ones_like(ahead, dtype=torch.bool)
     left, right = window or (None, None)
@@ -69,6 +77,8 @@ def attend(
         visible[:, keys - queries :] &= tree_mask[:, :queries]
     if mask is not None:
         visible = visible & mask
+    if mask_mod is not None:
+        visible = visible & mask_mod(*indices)
     scores = scores.masked_fill(~visible, -math.inf)
 
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(dtype)

@@ -1,11 +1,13 @@
 """Tensors for a problem, so that a pipeline can be launched without a caller: to compile it, or to check it."""
 
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rapt.dispatch.impl import Selection
+from rapt.problem.functions.tracer import lower
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem
 from rapt.problem.spec import Addressing, Gradients, Lengths, Operands, Problem
 from rapt.runtime.workspace import Workspace
@@ -66,8 +68,19 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         k_scale=0.5 if is_fp8 else None,
         v_scale=make.normal((problem.kv_heads,), torch.float32) if is_fp8 else None,
         dropout_seed=make.integers([1, 2, 3, 4]) if problem.dropout_p else None,
+        score_mod=lower("score_mod", _example_score, device) if problem.has_score_mod else None,
+        mask_mod=lower("mask_mod", _example_mask, device) if problem.has_mask_mod else None,
     )
     return operands._replace(gradients=_gradients(problem, operands, make)) if backward else operands
+
+
+def _example_score(score: Any, batch: Any, head: Any, q_index: Any, kv_index: Any) -> Any:
+    return score * 0.5 + (q_index + kv_index + head) % 4
+
+
+def _example_mask(batch: Any, head: Any, q_index: Any, kv_index: Any) -> Any:
+    """With hidden, partial and whole blocks."""
+    return (kv_index < 128) | ((kv_index >= 256) & ((q_index + kv_index) % 4 != 0))
 
 
 def _lengths(problem: Problem, make: _Maker) -> Lengths:

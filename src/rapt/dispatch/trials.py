@@ -34,6 +34,8 @@ def _small(problem: Problem) -> Problem:
         softcap=problem.softcap and 30.0,
         dropout_p=problem.dropout_p and 0.1,
         tree_width=problem.tree_width and queries,
+        has_mask_mod=problem.has_mask_mod or problem.has_block_mask,
+        has_block_mask=False,
     )
 
 

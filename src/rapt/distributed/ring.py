@@ -180,7 +180,7 @@ class _RingAttention(torch.autograd.Function):
                 inputs, options = ring.describe(block, queries, kv, sinks)
                 rows = [None if x is None else x[:, block.rows] for x in results]
                 wanted = True, True, True, False, d_sinks is not None
-                own_dq, *own_dkv, _, own_sinks = ATTENTION.backward.run((*rows, wanted, inputs), options)
+                own_dq, *own_dkv, _, own_sinks, _ = ATTENTION.backward.run((*rows, wanted, inputs), options)
                 dq[:, block.rows] += own_dq
                 if own_sinks is not None:
                     d_sinks += own_sinks

@@ -26,8 +26,8 @@ def attention(
     A row that sees no key, and any padding row, gives output 0 and LSE -inf (a real row with a sink gives the sink's
     logit). Nothing is read back from the device, so the call can be captured in a CUDA graph.
 
-    The output and the LSE are differentiable, once, in q, k, v, bias and sinks. Padding gets gradient 0. Under autocast
-    q, k and v are cast to its dtype.
+    The output and the LSE are differentiable, once, in q, k, v, bias, sinks and the tensors that score_mod captures.
+    Padding gets gradient 0. Under autocast q, k and v are cast to its dtype.
 
     Args:
         q: Queries, [batch, tokens, heads, dim] in the default layout; fp16, bf16 or fp32, with any strides.
@@ -44,6 +44,10 @@ def attention(
         bias: Added to the scores; broadcasts to [batch, heads, tokens, keys] in every layout.
         mask: Boolean, True attends; broadcasts like bias.
         alibi_slopes: [heads] or [batch, heads]; adds -slope * |i + shift - j|. See `rapt.alibi_slopes`.
+        score_mod: f(score, batch, head, q_index, kv_index) gives each score anew, after scale, cap and biases and
+            before masks. q_index is i + shift. It is elementwise PyTorch, and may index the tensors that it captures.
+        mask_mod: f(batch, head, q_index, kv_index), likewise; True attends. All masks of a call apply together.
+        block_mask: A `rapt.BlockMask`, or PyTorch's.
         sinks: [heads]: one more logit in each row's denominator, with no value.
         dropout_p: The chance, below 1, that a weight is dropped; the others are divided by 1 - dropout_p. It applies
             whenever it is not 0, follows torch.manual_seed, and leaves the LSE as it is.
@@ -83,7 +87,8 @@ def varlen_attention(
     """Attention over sequences of different lengths, packed along one token axis.
 
     No longest length is needed: the work is planned on the device. Rows that no sequence owns give output 0 and LSE
-    -inf. The options not listed here are those of `rapt.attention`, except that bias, mask and invariant are refused.
+    -inf. The options not listed here are those of `rapt.attention`, except that bias, mask, block_mask and
+    invariant are refused.
 
     Args:
         q: Queries, [tokens, heads, dim].
@@ -113,7 +118,7 @@ def packed_attention(
     """Attention over q, k and v stacked in one, two or three tensors, in any non-paged layout of TransformerEngine.
 
     The tensors are read in place, and each gets one gradient, written in place. The options not listed here are those
-    of `rapt.attention`; where the queries are packed along t, bias and mask are refused.
+    of `rapt.attention`; where the queries are packed along t, bias, mask and block_mask are refused.
 
     Args:
         tensors: (qkv,), (q, kv) or (q, k, v), as the layout has one, two or three parts.
@@ -153,8 +158,8 @@ def paged_attention(
     """Attention over a paged cache, for any mix of prefill, decode and speculative steps.
 
     The new tokens' keys must be in the cache already (see `rapt.append_kv`). To plan once for all the layers of a
-    step, use `rapt.plan_paged`. The options not listed here are those of `rapt.attention`, except that bias, mask
-    and dropout are refused. As there, causal is False unless given. Under autocast q is cast to the cache's
+    step, use `rapt.plan_paged`. The options not listed here are those of `rapt.attention`, except that bias, mask,
+    block_mask and dropout are refused. As there, causal is False unless given. Under autocast q is cast to the cache's
     dtype, or to autocast's if the cache is FP8. Inputs may require grad, but there is no gradient: a backward pass
     that reaches the call raises `rapt.UnsupportedError`.
 
@@ -168,7 +173,8 @@ def paged_attention(
         k_scale: For an FP8 cache, stored value * scale = true value. A float or a [kv_heads] tensor; 1 by default.
         v_scale: Likewise for v_cache.
         tree_mask: Boolean [tokens, n]: which of its own request's new tokens each row sees, on top of causal. Older
-            keys stay visible. A request may then have at most n new tokens, and a window or ALiBi is refused.
+            keys stay visible. A request may then have at most n new tokens, and a window, ALiBi or a function
+            is refused.
         invariant: Makes a row's bits depend only on its query, its position and the keys it sees, not on its batch
             mates, on page placement or on how the sequence was cut into chunks.
 

@@ -1,6 +1,6 @@
 """An operation whose backward pass is an operation too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +9,23 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from rapt.dispatch.registry import Registry
 from rapt.ops.differentiation import Gradient, refused
-from rapt.ops.operation import LENT, Operation
+from rapt.ops.operation import LENT, Operation, learnable
 from rapt.ops.runner import Call, Results
+from rapt.problem.functions.derivative import learned_views
 from rapt.problem.hardware import device_hardware
 from rapt.problem.memory import holds_its_values
 from rapt.problem.options import Options
 from rapt.problem.tensors import refuse_learned_slopes, requires_grad
 from rapt.problem.tracing import has_tracer, is_traced
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays, Shortcut, for_each_signature
+from rapt.runtime.replay.symbols import leaves, map_leaves
 
 
 class Backward(NamedTuple):
     """The backward pass of an operation that gives an output and an LSE."""
 
     of: tuple[str, ...]  # the arguments and options that have gradients, in the order of the results
+    # If it takes a score_mod, one more result holds the gradients of that one's tensors: see `learned_sizes`.
     # The record of its arguments: grad_out, grad_lse, out, lse, a flag for each gradient, and the forward call's.
     arguments: Any
     describe: Callable[[Any, Options], Call]
@@ -36,8 +39,7 @@ class _Saved(NamedTuple):
 
     operation: "Differentiable"
     wanted: tuple[bool, ...]
-    values: tuple[Any, ...]  # the arguments, then the options, with None for each tensor
-    places: tuple[int, ...]  # of the tensors
+    values: tuple[Any, ...]  # the arguments, then the options, with an ellipsis for each tensor
     options: tuple[str, ...]
     # Those of the results and the tensors, and the backward passes of calls like this one.
     addresses: tuple[int, ...] = ()
@@ -45,15 +47,24 @@ class _Saved(NamedTuple):
 
 
 class Differentiable(Operation):
-    def __init__(self, name: str, *declared: Any, backward: Backward, cast: Callable[[Any], Any]) -> None:
-        super().__init__(name, *declared, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat))
+    def __init__(
+        self,
+        name: str,
+        *declared: Any,
+        backward: Backward,
+        cast: Callable[[Any], Any],
+        options: Sequence[str] = Options._fields,
+    ) -> None:
+        super().__init__(
+            name, *declared, options=options, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat)
+        )
         self._of, self.backward_problem = backward.of, backward.problem
         self._places = [self.schema.names.index(name) for name in backward.of]
         self.backward = Operation(
             f"{name}_backward",
             *backward[1:-1],
-            results=len(backward.of),
-            options=[option for option in Options._fields if option not in LENT],
+            results=len(backward.of) + ("score_mod" in options),
+            options=[option for option in options if option not in LENT],
             gradient=refused("attention has no double backward: its gradients cannot be differentiated again"),
         )
         self._recordings = Replays(self._record)
@@ -81,6 +92,7 @@ class Differentiable(Operation):
         options = Options(**keywords)
         arguments = self.prepare(self.arguments(*values), options)
         inputs = [getattr(options if name in Options._fields else arguments, name) for name in self._of]
+        inputs += learnable(options.score_mod)
 
         def check_backward(call: Call) -> None:
             """One that cannot run is refused now, while the caller's line is in the traceback."""
@@ -99,42 +111,48 @@ class Differentiable(Operation):
         self, arguments: Arguments, options: Keywords, results: Results, wanted: tuple[bool, ...]
     ) -> tuple[_Saved, tuple[Tensor, ...]]:
         values: list[Any] = [tuple(x) if isinstance(x, list) else x for x in (*arguments, *options.values())]
-        places = tuple(place for place, value in enumerate(values) if isinstance(value, Tensor))
-        rest = tuple(None if place in places else value for place, value in enumerate(values))
-        return _Saved(self, wanted, rest, places, tuple(options)), (*results, *(values[place] for place in places))
+        rest = map_leaves(lambda leaf: ... if isinstance(leaf, Tensor) else leaf, tuple(values))
+        return _Saved(self, wanted, rest, tuple(options)), (
+            *results,
+            *(x for x in leaves(values) if isinstance(x, Tensor)),
+        )
 
     def differentiate(
         self, saved: _Saved, tensors: Arguments, incoming: Arguments, shortcut: Shortcut | None
     ) -> Results:
-        """A gradient or None for each of `Backward.of`."""
-        values, count = [*saved.values], len(saved.values) - len(saved.options)
-        for place, tensor in zip(saved.places, tensors[2:], strict=True):
-            values[place] = tensor
+        """A gradient or None for each of `Backward.of`, then for each of score_mod's tensors."""
+        kept, count = iter(tensors[2:]), len(saved.values) - len(saved.options)
+        values = map_leaves(lambda leaf: next(kept) if leaf is ... else leaf, saved.values)
         rest = *tensors[:2], saved.wanted, self.arguments._make(values[:count])
         options = dict(zip(saved.options, values[count:], strict=True))
         # Grad mode is on under create_graph. The operator then leaves a node that refuses to be differentiated.
         if not (is_grad_enabled() or is_traced(tensors[0])) and all(map(_is_plain, (tensors[0], *incoming))):
             gradients = shortcut and shortcut.learn(self.backward.replays, incoming, rest, options)
-            return gradients or self.backward.run(incoming + rest, options)
-        gradients = self.backward.operator(*self.backward.schema.lower(incoming + rest, Options(**options)))
-        return tuple(
-            gradient if is_wanted else None for gradient, is_wanted in zip(gradients, saved.wanted, strict=True)
-        )
+            gradients = gradients or self.backward.run(incoming + rest, options)
+        else:
+            gradients = self.backward.dispatch(incoming + rest, Options(**options))
+        count = len(self._of)
+        own = [x if is_wanted else None for x, is_wanted in zip(gradients[:count], saved.wanted, strict=False)]
+        if any(learned := saved.wanted[count:]):
+            own += learned_views(gradients[count], options["score_mod"], learned)
+        return *own, *[None] * (len(saved.wanted) - len(own))
 
     def _save_flat(self, ctx: Any, flat: tuple[Any, ...], results: Results) -> None:
         # vmap hides this from `__call__`, and a traced program does not pass through that.
         if ctx.needs_input_grad[self.schema.names.index("alibi_slopes")]:
             refuse_learned_slopes()
-        wanted = tuple(ctx.needs_input_grad[place] for place in self._places)
-        ctx.call, tensors = self._take_apart(*self.schema.lift(flat), results, wanted)
+        arguments, options = self._variants[len(flat) > len(self.schema.names), False].schema.lift(flat)
+        # Autograd sees the items of lists. Those of score_mod's tensors come first, after its code.
+        first = len(self.schema.names) + 1
+        ctx.places = *self._places, *range(first, first + len(learnable(options.get("score_mod"))))
+        wanted = tuple(ctx.needs_input_grad[place] for place in ctx.places)
+        ctx.call, tensors = self._take_apart(arguments, options, results, wanted)
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
 
     def _backward_flat(self, ctx: Any, *incoming: Tensor | None) -> list[Tensor | None]:
-        gradients = dict(
-            zip(self._places, self.differentiate(ctx.call, ctx.saved_tensors, incoming, None), strict=True)
-        )
-        return [gradients.get(place) for place in range(len(self.schema.names))]
+        gradients = dict(zip(ctx.places, self.differentiate(ctx.call, ctx.saved_tensors, incoming, None), strict=True))
+        return [gradients.get(place) for place in range(len(ctx.needs_input_grad) - 1)]
 
 
 class _Recorded(torch.autograd.Function):
@@ -153,6 +171,8 @@ class _Recorded(torch.autograd.Function):
         saved, tensors, incoming = ctx.call, ctx.saved_tensors, (grad_out, grad_lse)
         # Tensors that no hook has packed, and that have not moved, are as the forward pass read them.
         is_same = not (ctx.has_hooks or has_tracer()) and (*map(Tensor.data_ptr, tensors),) == saved.addresses
+        # A shortcut would give the gradients of score_mod's tensors in one piece.
+        is_same = is_same and len(saved.wanted) == len(saved.operation._of)
         gradients = is_same and saved.shortcut.replay(incoming, tensors, saved.addresses)
         return None, *(
             gradients or saved.operation.differentiate(saved, tensors, incoming, saved.shortcut if is_same else None)

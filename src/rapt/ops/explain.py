@@ -10,6 +10,7 @@ import torch
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
 from rapt.ops.cache import APPEND, append_kv
 from rapt.ops.differentiable import Differentiable
+from rapt.ops.functions import with_lowered
 from rapt.ops.merge import MERGE, merge, merge_inputs
 from rapt.ops.operation import Operation
 from rapt.ops.paged import PAGED
@@ -70,10 +71,12 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
     bound.apply_defaults()
     operation, gather = _CALLS[fn]
     own = dict(bound.arguments)
-    options = Options(**{name: own.pop(name) for name in Options._fields if name in own})
+    given = {name: own.pop(name) for name in Options._fields if name in own}
+    arguments = operation.arguments(*gather(**own))
+    options = Options(**with_lowered(given, arguments[0]))
     # A plan computes nothing from its tensors, so they may require grad.
     with torch.set_grad_enabled(torch.is_grad_enabled() and fn is not plan_paged):
-        return _explain(operation, operation.autocast(operation.arguments(*gather(**own))), options, target)
+        return _explain(operation, operation.autocast(arguments), options, target)
 
 
 def _explain(operation: Operation, arguments: Any, options: Options, target: str | None) -> Explanation:

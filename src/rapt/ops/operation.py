@@ -5,23 +5,31 @@ A call takes one of three routes, because PyTorch's dispatcher is slow: straight
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from rapt.dispatch.registry import Registry
 from rapt.ops.differentiation import Gradient, refused
+from rapt.ops.functions import with_lowered
 from rapt.ops.library import define
 from rapt.ops.runner import Call, Results, Runner
 from rapt.ops.schema import Schema
-from rapt.problem.options import Options, check_options
+from rapt.problem.functions.code import Function
+from rapt.problem.options import FUNCTIONS, Options, check_options
 from rapt.problem.tensors import records_gradient, refuse_gradients
 from rapt.problem.tracing import fx_node, has_tracer, is_traced, without_guards
 from rapt.runtime.replay.replays import Arguments, Keywords
 
 LENT = ("out", "workspace")
 _OPERATIONS: dict[str, "Operation"] = {}
+
+
+class Variant(NamedTuple):
+    schema: Schema
+    operator: Any
 
 
 class Operation(Runner):
@@ -53,18 +61,25 @@ class Operation(Runner):
         self.name, self.cast, self._options, self._written = name, cast, frozenset(options), tuple(written)
         gradient = gradient or refused(f"a backward pass reached {name}, which has no gradient")
         self._has_gradient = not gradient.is_refusal
-        self.schema = Schema(arguments, [option for option in options if option not in LENT], written)
-        self.operator = self._define(name, self.schema, results, written, gradient)
-        # Autograd needs an operator that writes to none of its arguments, so lent memory goes to a twin.
-        if "out" in options:
-            reason = f"a backward pass reached {name}, which has no gradient when it is given a workspace"
-            self._lending = Schema(arguments, options, LENT)
-            lent = refused(reason) if self._has_gradient else gradient
-            self._into = self._define(f"{name}_into", self._lending, results, LENT, lent)
+        # Autograd needs an operator that writes to none of its arguments, so lent memory goes to a twin. So do
+        # functions, since an operator that takes lists of tensors cannot be batched by `is_grads_batched`.
+        reason = f"a backward pass reached {name}, which has no gradient when it is given a workspace"
+        when_lent = refused(reason) if self._has_gradient else gradient
+        self._variants: dict[tuple[bool, bool], Variant] = {}
+        for has_functions, lends in product((False, True), repeat=2):
+            if ("score_mod" in options or not has_functions) and ("out" in options or not lends):
+                own = [x for x in options if (has_functions or x not in FUNCTIONS) and (lends or x not in LENT)]
+                schema = Schema(arguments, own, LENT if lends else written)
+                rest = (LENT, when_lent) if lends else (written, gradient)
+                operator = self._define(name + "_mod" * has_functions + "_into" * lends, schema, results, *rest)
+                self._variants[has_functions, lends] = Variant(schema, operator)
+        self.schema, self.operator = self._variants[False, False]
         _OPERATIONS[name] = self
 
     def __call__(self, arguments: Arguments, options: Any) -> Results:
         """`arguments` are all the record's fields: a replay has no time to name them."""
+        if "score_mod" in options or "mask_mod" in options or "block_mask" in options:
+            options = with_lowered(options, arguments[0])
         if not has_tracer():
             if self.cast is not None and _is_any_autocast_enabled():
                 arguments = self.cast(self.arguments._make(arguments))
@@ -102,7 +117,7 @@ class Operation(Runner):
         if self._written:
             refuse_gradients(arguments._asdict())
         inputs = [leaf for value in arguments for leaf in (value if isinstance(value, list) else [value])]
-        inputs += [options.bias, options.alibi_slopes, options.sinks]
+        inputs += [options.bias, options.alibi_slopes, options.sinks, *learnable(options.score_mod)]
         recorded = records_gradient(inputs, options.out, options.workspace if self._has_gradient else None)
         refuse_gradients({"out": options.out})
         return recorded
@@ -112,10 +127,14 @@ class Operation(Runner):
             return self.run(arguments, options)
         check_options(given)
         arguments = self.prepare(arguments, given)
-        if given.out is None and given.workspace is None:
-            return self.operator(*self.schema.lower(arguments, given))
-        made, *others = self._into(*self._lending.lower(arguments, given))
-        return made if given.out is None else given.out, *others
+        results = self.dispatch(arguments, given)
+        return results if given.out is None else (given.out, *results[1:])
+
+    def dispatch(self, arguments: Arguments, options: Options) -> Results:
+        schema, operator = self._variants[
+            options.has_functions, not (options.out is None and options.workspace is None)
+        ]
+        return operator(*schema.lower(arguments, options))
 
     def _define(self, name: str, schema: Schema, results: int, written: Sequence[str], gradient: Gradient) -> Any:
         def fake(arguments: Any, keywords: Keywords) -> Results:
@@ -138,6 +157,10 @@ class Operation(Runner):
         signature = f"({schema.parameters}) -> ({', '.join(['Tensor'] * results)})"
         kernels = as_kernel(self.run), as_kernel(fake)
         return define(name, signature, *kernels, *written, gradient=gradient, cast=self.cast and cast)
+
+
+def learnable(score_mod: Function | None) -> tuple[Tensor, ...]:
+    return () if score_mod is None else score_mod.tensors
 
 
 def _lead(arguments: Arguments) -> Any:

@@ -13,15 +13,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from rapt.ops.autocast import autocast
+from rapt.ops.functions import with_lowered
 from rapt.ops.library import define
-from rapt.ops.operation import as_returned
-from rapt.ops.paged import NO_GRADIENT, cast_queries
+from rapt.ops.operation import as_returned, learnable
+from rapt.ops.paged import NO_GRADIENT, cast_queries, forward_only
 from rapt.ops.plan_metadata import Watch
 from rapt.ops.plan_steps import BIND, REFRESH, RUN, Layer, Planned, Shared
 from rapt.ops.runner import Results, output_and_lse
 from rapt.ops.schema import Schema
 from rapt.problem.errors import UnsupportedError
-from rapt.problem.options import Options
+from rapt.problem.options import FUNCTIONS, Options
 from rapt.problem.paged import check_step
 from rapt.problem.tensors import records_gradient, refuse_gradients, requires_grad
 from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
@@ -43,6 +44,7 @@ class PagedPlan:
     def __init__(self, step: tuple[Any, Any, Any, Any], options: Keywords, layer: tuple[Tensor, ...] | None) -> None:
         """`step` is page_table, kv_lens, q_offsets and tree_mask."""
         self._step, self._options = step, options
+        self._functions = {name: value for name, value in options.items() if name in FUNCTIONS and value is not None}
         if layer is None:
             check_step(*step, Options(**options), device=None)
         else:
@@ -84,8 +86,10 @@ class PagedPlan:
         layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse), None
         if _is_any_autocast_enabled():
             layer = cast_queries(Layer(*layer))
+        if self._functions:
+            results = _outside_graphs(self._run_with_functions)(Layer(*layer))
         # A replay knows what requires grad among a layer's tensors, but not among the plan's.
-        if self._planned is not None and not (has_tracer() or requires_grad(self._shared.alibi_slopes)):
+        elif self._planned is not None and not (has_tracer() or requires_grad(self._shared.alibi_slopes)):
             schedule = self._watch.must_schedule()
             if (results := self._replay(RUN, self._runs, (*layer, schedule))) is not None and schedule:
                 self._watch.note_scheduled()
@@ -97,6 +101,22 @@ class PagedPlan:
     def _replay(self, replays: Replays, shortcut: Shortcut, leading: tuple[Any, ...]) -> Results | None:
         results = shortcut.replay(leading, self._watch.tensors, self._watch.addresses)
         return shortcut.learn(replays, leading, (self._shared, self._planned), {}) if results is None else results
+
+    def _run_with_functions(self, layer: Layer) -> Results:
+        """They are lowered at every run, so that what they capture may change from layer to layer."""
+        if is_recorded_or_transformed():
+            raise UnsupportedError(
+                "a plan with a score_mod or a mask_mod was run under a tracer or a torch.func transform; "
+                "call rapt.paged_attention"
+            )
+        functions = with_lowered(self._functions, layer.q)
+        inputs = *layer[:6], self._options.get("alibi_slopes"), *learnable(functions.get("score_mod"))
+        records_gradient(inputs, layer.out, None)
+
+        def run(layer: Layer) -> Results:
+            return self._run(self._shared, layer, functions)
+
+        return forward_only(lambda: self._first_run(layer, run) if self._planned is None else run(layer), inputs)
 
     def _route(self, layer: Layer) -> Results:
         if not records_gradient((*layer[:6], self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
@@ -114,11 +134,11 @@ class PagedPlan:
         is_compiled = is_dynamo_compiling() and not torch.compiler.is_exporting()
         return self._number if is_compiled else _PROCESS + self._number
 
-    def _first_run(self, layer: Layer) -> Results:
+    def _first_run(self, layer: Layer, route: Callable[[Layer], Results] | None = None) -> Results:
         """If it fails, the plan is still free to take other shapes."""
         try:
             self._bind(*layer[:3], layer.out)
-            return self._route(layer)
+            return (route or self._route)(layer)
         except BaseException:
             self._planned = None
             raise
@@ -130,6 +150,8 @@ class PagedPlan:
                 "do that beforehand, or call rapt.paged_attention"
             )
         options = self._options if out is None else self._options | {"out": out}
+        if self._functions:
+            options = with_lowered(options, q)
         buffer, planned = BIND.run((*autocast((q,), k_cache), k_cache, v_cache, *self._step), options)
         self._shared = shared = Shared(buffer, *self._step, options.get("alibi_slopes"))
         self._watch, self._pages = Watch(shared, planned.is_lent), planned.pages
@@ -144,9 +166,9 @@ class PagedPlan:
             REFRESH.run((*arguments, shared, self._planned), {})
         self._watch.note_scheduled(shared)
 
-    def _run(self, shared: Shared, layer: Layer) -> Results:
+    def _run(self, shared: Shared, layer: Layer, functions: Keywords | None = None) -> Results:
         schedule = self._watch.must_schedule() or self._watch.are_others(shared)
-        results = RUN.run((*layer, schedule, shared, self._planned), {})
+        results = RUN.run((*layer, schedule, shared, self._planned), functions or {})
         self._pages = layer.k_cache.shape[0]  # for RAPT_CHECK
         if schedule:
             self._watch.note_scheduled(shared)

@@ -14,6 +14,7 @@ from rapt.problem.audit import audit_attention
 from rapt.problem.cache import Scale
 from rapt.problem.call import VARLEN, AttentionCall, Storage, check_results, describe_storage
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.functions.describe import captured, check_captured
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.paged import layer_inputs
@@ -89,19 +90,20 @@ def _schedule(selection: Selection, call: Call, buffer: Tensor, lengths: Lengths
     execute(selection, call, buffer, SimpleNamespace(lengths=lengths) if call.problem.q_rows else None, launch=False)
 
 
-def _run(arguments: Arguments, _: Keywords) -> Results:
-    """Takes the fields of `Layer`, whether to schedule first, `Shared` and `Planned`."""
+def _run(arguments: Arguments, functions: Keywords) -> Results:
+    """Takes the fields of `Layer`, whether to schedule first, `Shared` and `Planned`; and the lowered functions."""
     *own, schedule, shared, planned = arguments
     layer, problem, device = Layer(*own), planned.problem, shared.buffer.device
     check_flag("return_lse", layer.return_lse)
     _check_layer(layer, planned, device)
     inputs = layer_inputs(*layer[:6])
     slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
-    inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes)
+    inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes, **functions)
+    check_captured(tensors := captured(Options(**functions)), device)
     out_shape = problem.q_rows, problem.heads, problem.v_dim
-    check_results(layer.out, out_shape, inputs, shared.lengths)
+    check_results(layer.out, out_shape, inputs | tensors, shared.lengths)
     selection = _selection_for(describe_storage(*layer[:3], layer.out), planned, device)
-    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths))
+    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths, tensors))
     options = Options(out=layer.out, return_lse=layer.return_lse)
     buffer = (
         check_workspace(shared.buffer, selection.workspace_bytes, call, options) if planned.is_lent else shared.buffer

@@ -12,6 +12,8 @@ from rapt.kernels.hopper.forward import config as hopper
 from rapt.kernels.hopper.mla import config as hopper_mla
 from rapt.kernels.hopper.sparse import config as hopper_sparse
 from rapt.kernels.hopper.whole_k import config as hopper_whole_k
+from rapt.kernels.passes.masks import config as masks
+from rapt.kernels.portable.architectures import COMPILES
 from rapt.kernels.portable.backward import config as portable_backward
 from rapt.kernels.portable.dsv4 import config as dsv4
 from rapt.kernels.portable.forward import config as portable
@@ -24,6 +26,7 @@ from rapt.kernels.portable.sparse import config as portable_sparse
 from rapt.kernels.portable.top_k import config as top_k
 from rapt.reference.append import append
 from rapt.reference.backward import differentiate
+from rapt.reference.cells import classify
 from rapt.reference.dsv4.compress import compress
 from rapt.reference.dsv4.lists import build_lists
 from rapt.reference.dsv4.rings import update_states, write_window
@@ -44,7 +47,7 @@ FORWARD = Registry(
     make_trial=partial(trials.forward_trial, portable.FORWARD),
 )
 BACKWARD = Registry(
-    hopper_backward.BACKWARD,
+    hopper_backward.implementation(portable_backward.find_remainders),
     portable_backward.BACKWARD,
     reference_impl("backward", differentiate),
     forward=FORWARD,
@@ -59,6 +62,7 @@ SPARSE = Registry(
 SPARSE_BACKWARD = Registry(
     portable_sparse.BACKWARD, reference_impl("sparse_backward", differentiate_sparse), forward=SPARSE
 )
+CLASSIFY = Registry(masks.CLASSIFY._replace(rules=COMPILES), reference_impl("classify", classify))
 MERGE = Registry(merge.MERGE, reference_impl("merge", lambda call, result: merge_parts(call.parts, result)))
 SCORES = Registry(indexer.SCORES, reference_impl("indexer", lambda call, results: indexer_scores(call, *results)))
 TOP_K = Registry(top_k.TOP_K, reference_impl("top_k", rank))

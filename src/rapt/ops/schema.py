@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.cache import Scale
+from rapt.problem.functions.code import Cells, Function
 from rapt.problem.options import Options, WindowBounds, window_bounds
 from rapt.problem.scalars import check_flag, finite_number, integer_or_symbol, positive_number
 from rapt.problem.tensors import check_are_tensors
@@ -66,6 +67,30 @@ _KINDS |= {
 }
 
 
+def _lower_function(name: str, function: Function | None) -> tuple[Any, ...]:
+    return (None, [], [], []) if function is None else (function.code, *map(list, function[1:]))
+
+
+def _lift_function(code: str | None, *lists: Any) -> Function | None:
+    return None if code is None else Function(code, *map(tuple, lists))
+
+
+def _lower_cells(name: str, cells: Cells | None) -> tuple[Any, ...]:
+    if cells is None:
+        return None, *_lower_function(name, None), 0, 0
+    return cells.states, *_lower_function(name, cells.exact), cells.q_len, cells.kv_len
+
+
+def _lift_cells(states: Tensor | None, *flat: Any) -> Cells | None:
+    return None if states is None else Cells(states, Function(flat[0], *map(tuple, flat[1:4])), *flat[4:])
+
+
+_FUNCTION = "str? {name}, Tensor[] {name}_tensors, SymInt[] {name}_integers, float[] {name}_floats"
+_KINDS[Function] = _Kind(_FUNCTION, _lower_function, _lift_function)
+_KINDS[Cells] = _Kind(f"Tensor? states, {_FUNCTION}, SymInt q_len, SymInt kv_len", _lower_cells, _lift_cells)
+_OPTIONS = get_type_hints(Options) | {"score_mod": Function, "mask_mod": Function, "block_mask": Cells}
+
+
 def _record_kind(record: Any) -> _Kind:
     own = Schema(record, ())
     return _Kind(own.parameters, lambda _, value: own.lower(value, Options()), lambda *flat: own.lift(flat)[0])
@@ -76,7 +101,7 @@ class Schema:
 
     def __init__(self, arguments: Any, options: Sequence[str], written: Collection[str] = ()) -> None:
         self._arguments, self._options = arguments, tuple(options)
-        hints = get_type_hints(arguments) | {name: get_type_hints(Options)[name] for name in options}
+        hints = get_type_hints(arguments) | {name: _OPTIONS[name] for name in options}
         self._kinds = tuple((name, _KINDS.get(hint) or _record_kind(hint)) for name, hint in hints.items())
         aliases = {name: f"({letter}!)" for letter, name in zip("abcdefgh", written, strict=False)}
         spelled = [kind.parameters.format(name=name, alias=aliases.get(name, "")) for name, kind in self._kinds]

@@ -10,7 +10,7 @@ from rapt.ops.differentiable import Backward, Differentiable
 from rapt.ops.operation import as_asked
 from rapt.ops.runner import Call, Results, output_and_lse, zero
 from rapt.problem.audit import audit_sparse
-from rapt.problem.options import Keywords, Options, with_options
+from rapt.problem.options import FUNCTIONS, Keywords, Options, with_options
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem, describe_sparse
 
 
@@ -119,6 +119,7 @@ SPARSE = Differentiable(
     registries.SPARSE,
     _allocate,
     cast=_cast,
+    options=[name for name in Options._fields if name not in FUNCTIONS],
     backward=Backward(
         SparseInputs._fields[:4],
         _BackwardArguments,

@@ -13,6 +13,7 @@ from rapt.ops import registries
 from rapt.ops.differentiable import Backward
 from rapt.ops.runner import Call, Results, zero
 from rapt.problem.call import AttentionCall, batch_first, check_seed
+from rapt.problem.functions.derivative import learned_sizes, learned_views
 from rapt.problem.layouts import LAYOUTS, Layout, unpack
 from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake
 from rapt.problem.options import Options
@@ -29,18 +30,25 @@ class BackwardInputs(NamedTuple):
     grad_lse: Tensor | None
     out: Tensor
     lse: Tensor
-    wanted: tuple[bool, ...]  # of q, k, v, bias and sinks; the first three are computed regardless
+    wanted: tuple[bool, ...]  # of q, k, v, bias, sinks and score_mod's tensors; the first three are computed regardless
     forward: Inputs
 
 
 def _allocate(arguments: BackwardInputs, options: Options) -> Any:
     if options.out is not None:
         return options.out
-    parameters = zip((options.bias, options.sinks), arguments.wanted[3:], strict=True)
+    parameters = zip((options.bias, options.sinks), arguments.wanted[3:5], strict=True)
     return (
         *(None if tensor is None else _empty_gradient(tensor) for tensor in arguments.forward[:3]),
         *(tensor.new_empty(tensor.shape) if tensor is not None and wanted else None for tensor, wanted in parameters),
+        _learned_sums(arguments, options),
     )
+
+
+def _learned_sums(arguments: BackwardInputs, options: Options) -> Tensor | None:
+    if not any(learned := arguments.wanted[5:]):
+        return None
+    return arguments.lse.new_empty(sum(learned_sizes(options.score_mod, learned)))
 
 
 def _empty_gradient(tensor: Tensor) -> Tensor:
@@ -55,7 +63,7 @@ def _describe(arguments: BackwardInputs, options: Options) -> Call:
     _, grad_lse, out, lse, wanted, inputs = arguments
     call = describe_unpaged(inputs, options._replace(out=None))
     _check_forward_results(call, arguments)
-    layout, problem = LAYOUTS[inputs.layout], backward_problem(call.problem, options, of_bias=wanted[3])
+    layout, problem = LAYOUTS[inputs.layout], backward_problem(call.problem, options, (wanted[3], *wanted[5:]))
     lent = () if options.out is None else unpack(layout, [*options.out][: len(layout.parts)])
     if not is_fake(out):
         problem = problem._replace(
@@ -68,6 +76,8 @@ def _describe(arguments: BackwardInputs, options: Options) -> Call:
             zero(*gradients)
             return None
         views = _gradient_views(layout, _incoming(arguments, options), grad_lse, gradients)
+        if problem.learned:
+            views = views._replace(learned=(*learned_views(zero(gradients[5]), options.score_mod, problem.learned),))
         return call.operands(out, lse, dropout_seed=inputs.dropout_seed, gradients=views)
 
     return Call(problem, call.named_inputs(), operands)
@@ -86,17 +96,21 @@ def _incoming(arguments: BackwardInputs, options: Options) -> Tensor:
     grad_out, _, out, lse, *_ = arguments
     if grad_out is None:
         return zero(out.new_empty(out.shape))
-    may_hide_rows = options.bias is not None or options.mask is not None
+    may_hide_rows = options.bias is not None or options.mask is not None or options.has_functions
     if not may_hide_rows and (is_aligned(grad_out) or grad_out.shape[-1] * grad_out.itemsize % VECTOR_BYTES):
         return grad_out
-    before_launches(Tensor.copy_, copy := out.new_empty(out.shape), grad_out)
+    copy = out.new_empty(out.shape)
     if may_hide_rows:
         heads = LAYOUTS[arguments.forward.layout].q_format.index("h")
-        before_launches(_clear_keyless_rows, copy, out, lse, options.sinks, heads)
+        before_launches(_clear_keyless_rows, copy, grad_out, out, lse, options.sinks, heads)
+    else:
+        before_launches(Tensor.copy_, copy, grad_out)
     return copy
 
 
-def _clear_keyless_rows(grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor | None, heads: int) -> None:
+def _clear_keyless_rows(
+    copy: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor | None, heads: int
+) -> None:
     """Such a row has zero weights, which would not stop NaN in its gradient from reaching every key's.
 
     Kernels skip rows with no key in their window. Skipping these too would stall their pipelined loads.
@@ -105,11 +119,11 @@ def _clear_keyless_rows(grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tenso
         keyless = lse == -math.inf
     else:
         keyless = (lse.movedim(heads, -1) <= sinks.float()).movedim(-1, heads) & ~out.any(-1)
-    grad_out.masked_fill_(keyless[..., None], 0)
+    torch.where(keyless[..., None], copy.new_zeros(()), grad_out, out=copy)
 
 
 def _gradient_views(layout: Layout, grad_out: Tensor, grad_lse: Tensor | None, gradients: Results) -> Gradients:
-    (q, k, v), (bias, sinks) = unpack(layout, gradients[: len(layout.parts)]), gradients[3:]
+    (q, k, v), (bias, sinks) = unpack(layout, gradients[: len(layout.parts)]), gradients[3:5]
     return Gradients(
         out=batch_first(grad_out, layout.q_format),
         lse=None if grad_lse is None else batch_first(grad_lse, layout.q_format),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem.functions.describe import captured, check_captured, with_functions
 from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake, is_leading_columns
 from rapt.problem.options import Options, Scoring
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
@@ -36,13 +37,14 @@ class AttentionCall(NamedTuple):
     out_shape: tuple[int, ...]
     inputs: dict[str, Any]  # fields of `Operands`, less out, lse and lengths
     lengths: Lengths
+    captured: dict[str, Tensor]  # what the functions read
 
     @property
     def device(self) -> torch.device:
         return self.inputs["q"].device
 
     def named_inputs(self) -> dict[str, Any]:
-        return self.inputs | self.lengths._asdict()
+        return self.inputs | self.lengths._asdict() | self.captured
 
     def operands(self, out: Tensor, lse: Tensor | None, **others: Any) -> Operands:
         """`out` and `lse` are in the caller's layout."""
@@ -77,7 +79,9 @@ def finish_describing(
     inputs["sinks"] = check_sinks(options.sinks, heads, q.device)
     sizes = dict(zip("bshd", (*tokens, heads, v_dim), strict=True), t=tokens[1])
     out_shape = tuple(sizes[axis] for axis in layout)
-    check_results(options.out, out_shape, inputs, lengths)
+    check_captured(tensors := captured(options), q.device)
+    check_results(options.out, out_shape, inputs | tensors, lengths)
+    inputs.update(score_mod=options.score_mod, mask_mod=options.mask_mod, block_mask=options.block_mask)
     problem = Problem(
         dtype=q.dtype,
         kv_dtype=k.dtype,
@@ -100,7 +104,9 @@ def finish_describing(
         **own,
     )
     _check_row_limits(problem, "a row of page_table" if problem.page_size else "k")
-    return AttentionCall(problem, layout, out_shape, inputs, lengths)
+    return AttentionCall(
+        with_functions(problem, inputs.get("mask"), options), layout, out_shape, inputs, lengths, tensors
+    )
 
 
 def check_results(out: Tensor | None, out_shape: tuple[int, ...], inputs: dict[str, Any], lengths: Lengths) -> None:

@@ -15,6 +15,7 @@ from rapt.problem.tracing import is_symbolic
 WindowBounds = tuple[int | None, int | None]
 Public = TypeVar("Public", bound=Callable[..., Any])
 ALIGNMENTS = ("bottom_right", "top_left")
+FUNCTIONS = frozenset(("score_mod", "mask_mod", "block_mask"))
 
 
 class Options(NamedTuple):
@@ -36,6 +37,14 @@ class Options(NamedTuple):
     out: Tensor | None = None
     workspace: Tensor | None = None
     pipeline: str | None = None
+    # Once `ops.functions` has lowered them, two `Function`s and `Cells`.
+    score_mod: Any = None
+    mask_mod: Any = None
+    block_mask: Any = None
+
+    @property
+    def has_functions(self) -> bool:
+        return not (self.score_mod is None and self.mask_mod is None and self.block_mask is None)
 
     @property
     def is_deterministic(self) -> bool:
@@ -58,6 +67,9 @@ class PlanKeywords(TypedDict, total=False):
     invariant: bool
     workspace: Tensor | None
     pipeline: str | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    block_mask: Any
 
 
 class Keywords(PlanKeywords, total=False):
@@ -97,7 +109,7 @@ def check_options(options: Options, addressing: Addressing | None = None) -> Sco
     check_pipeline_name(options.pipeline)
     dropout_p = _dropout(options.dropout_p, addressing)
     if addressing is not None and addressing is not Addressing.DENSE:
-        for name, value in (("bias", options.bias), ("mask", options.mask)):
+        for name, value in (("bias", options.bias), ("mask", options.mask), ("block_mask", options.block_mask)):
             if value is not None:
                 raise UnsupportedError(f"{name} was given to a {addressing.value} call; only padded batches take it")
     if options.invariant and addressing is not None and addressing is not Addressing.PAGED:

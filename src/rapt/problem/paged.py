@@ -35,11 +35,13 @@ def check_step(
         check_tensor("alibi_slopes", options.alibi_slopes, FLOAT_DTYPES, page_table.device)
     if tree_mask is not None:
         check_tensor("tree_mask", tree_mask, (torch.bool,), page_table.device, ("tokens", "new tokens"))
-        # A tree's token does not stand at the position that its row has in the cache, and these two go by position.
+        # A tree's token does not stand at the position that its row has in the cache, and these go by position.
         if window_bounds(options.window) != (None, None):
             raise UnsupportedError(f"tree_mask was given with window={options.window}; it takes no window")
         if options.alibi_slopes is not None:
             raise UnsupportedError("tree_mask was given with alibi_slopes; it takes no ALiBi")
+        if options.has_functions:
+            raise UnsupportedError("tree_mask was given with a score_mod or a mask_mod; it takes neither")
     return scoring
 
 

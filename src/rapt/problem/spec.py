@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.features import Feature
+from rapt.problem.functions.code import CELL, Cells, Function
 
 INT32_MAX = 2**31 - 1
 MAX_HEAD_DIM = 576
@@ -60,16 +61,26 @@ class Problem(NamedTuple):
     dropout_p: float = 0.0
     # A varlen call whose queries alone are packed: k and v have an entry of kv_rows keys for each request, no offsets.
     padded_kv: bool = False
+    has_score_mod: bool = False
+    has_mask_mod: bool = False
+    has_block_mask: bool = False
+    masks_by_request: bool = False  # which blocks are hidden may differ between requests
+    masks_by_head: bool = False
     # The rest describes a backward pass, and keeps its defaults in a forward one.
     deterministic: bool = False
     bias_grad_shape: tuple[int, int, int, int] | None = None  # if the bias needs a gradient; 1 on broadcast axes
     grads_aligned: bool = True  # of the output's gradient and of dq, dk and dv, in the sense above
+    learned: tuple[bool, ...] = ()  # which of score_mod's tensors need a gradient
 
     @property
     def features(self) -> list[Feature]:
         asked = {
             Feature.FP8_CACHE: self.kv_dtype != self.dtype,
             Feature.MASK: self.has_mask,
+            Feature.MASK_MOD: self.has_mask_mod,
+            Feature.BLOCK_MASK: self.has_block_mask,
+            Feature.SCORE_MOD: self.has_score_mod,
+            Feature.LEARNED: any(self.learned),
             Feature.ALIBI: self.has_alibi,
             Feature.BIAS: self.has_bias,
             Feature.PAGED: self.addressing is Addressing.PAGED,
@@ -81,6 +92,21 @@ class Problem(NamedTuple):
             Feature.DETERMINISTIC: self.deterministic,
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.has_mask or self.has_mask_mod or self.has_block_mask
+
+    @property
+    def skips_blocks(self) -> bool:
+        """Whether kernels walk block lists. For one line of cells, finding those would cost as much as it saves."""
+        is_found = self.has_block_mask or (self.has_masks and self.q_rows > CELL)
+        return is_found and self.addressing is Addressing.DENSE and self.kv_rows > 0
+
+    @property
+    def may_offset_rows(self) -> bool:
+        """Whether a whole row's logits may be so large that its LSE rounds coarsely."""
+        return self.has_bias or self.has_score_mod
 
     @property
     def group(self) -> int:
@@ -128,6 +154,7 @@ class Gradients(NamedTuple):
     v: Tensor
     bias: Tensor | None = None  # of `Problem.bias_grad_shape`, in the bias's dtype
     sinks: Tensor | None = None  # in the sinks' dtype
+    learned: tuple[Tensor | None, ...] = ()  # for each of score_mod's tensors; fp32, and unlike the others cleared
 
 
 class Operands(NamedTuple):
@@ -152,6 +179,10 @@ class Operands(NamedTuple):
     v_scale: Tensor | float | None = None
     dropout_seed: Tensor | None = None  # [4], int32, on the device; see `kernels.common.dropout`
     gradients: Gradients | None = None  # makes this a backward pass, which reads `out` and `lse`
+    score_mod: Function | None = None
+    mask_mod: Function | None = None
+    block_mask: Cells | None = None
+    block_lists: Tensor | None = None  # a pipeline's own, for one of its kernels; see `kernels.common.block_lists`
 
 
 def dropout_threshold(probability: float) -> int:

@@ -27,6 +27,7 @@ from rapt.problem.tensors import (
     check_offsets,
     check_tensor,
     count_requests,
+    requires_grad,
 )
 
 
@@ -130,15 +131,21 @@ def _lengths(layout: Layout, lengths: Lengths) -> Lengths:
     return lengths
 
 
-def backward_problem(forward: Problem, options: Options, of_bias: bool | None = None) -> Problem:
-    """With gradients that Rapt allocates. By default the bias gets one if it requires grad."""
+def backward_problem(forward: Problem, options: Options, wanted: tuple[bool, ...] | None = None) -> Problem:
+    """With gradients that Rapt allocates. `wanted` is of the bias, then of score_mod's tensors.
+
+    By default those get one that require grad.
+    """
+    if wanted is None:
+        wanted = tuple(map(requires_grad, (options.bias, *(options.score_mod.tensors if options.score_mod else ()))))
     bias_grad_shape = None
-    if options.bias is not None and (options.bias.requires_grad if of_bias is None else of_bias):
+    if options.bias is not None and wanted[0]:
         batch, heads, rows, keys = (1, 1, 1, 1, *options.bias.shape)[-4:]
         bias_grad_shape = (batch, heads, rows, keys)
     vector = VECTOR_BYTES // forward.dtype.itemsize
     return forward._replace(
         deterministic=options.is_deterministic,
         bias_grad_shape=bias_grad_shape,
+        learned=wanted[1:] if any(wanted[1:]) else (),
         grads_aligned=forward.dim % vector == 0 and forward.v_dim % vector == 0,
     )

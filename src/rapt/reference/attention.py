@@ -36,10 +36,12 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
     weighted = q.new_zeros((*q.shape[:-1], problem.v_dim))
 
     for block in key_blocks(problem, tile) if operands.k.numel() else ():
-        k, v = blocks.load_keys(problem, operands, tile, block)
         visible = blocks.visible(problem, operands, tile, block, token)
+        if problem.has_masks and visible.is_cpu and not visible.any():
+            continue
+        k, v = blocks.load_keys(problem, operands, tile, block)
         scores = blocks.add_biases(problem, operands, tile, block, blocks.products(problem, q, k))
-        scores.masked_fill_(~visible, -math.inf)
+        scores = blocks.logits(problem, operands, tile, block, scores).masked_fill_(~visible, -math.inf)
         # A zero weight does not hide a NaN, so the values that no row sees are cleared.
         v = v.masked_fill_(~visible.flatten(2, 3).any(2)[..., None], 0)
 

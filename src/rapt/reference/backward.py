@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem.functions.derivative import derivative
 from rapt.problem.spec import Gradients, Operands, Problem
 from rapt.reference import blocks
 from rapt.reference.dropout import dropout_factors
@@ -66,7 +67,7 @@ def _differentiate_tile(problem: Problem, operands: Operands, gradients: Gradien
     entry, token = blocks.query_rows(problem, tile)
     rows = _load_rows(problem, operands, gradients, tile, (entry, token))
     coarse = rows.live & (rows.lse.abs() >= _COARSE_LSE)
-    if coarse.any() if coarse.is_cpu else problem.has_bias:
+    if coarse.any() if coarse.is_cpu else problem.may_offset_rows:
         rows = rows._replace(remainder=_lse_remainder(problem, operands, tile, token, rows).where(coarse, 0))
     if sums.sinks is not None:
         weights = (_sink_exponents(problem, operands, rows) - rows.remainder).exp()
@@ -75,6 +76,8 @@ def _differentiate_tile(problem: Problem, operands: Operands, gradients: Gradien
     grad_q = torch.zeros_like(rows.q)
     for block in key_blocks(problem, tile) if operands.k.numel() else ():
         visible = blocks.visible(problem, operands, tile, block, token) & rows.live
+        if problem.has_masks and visible.is_cpu and not visible.any():
+            continue
         grad_q += _differentiate_block(problem, operands, sums, tile, block, rows, visible)
     grad_q = blocks.by_token(grad_q).to(problem.dtype)
     write_rows(gradients.q, entry.flatten(), token.flatten(), grad_q, tile.real.flatten())
@@ -116,6 +119,7 @@ def _lse_remainder(problem: Problem, operands: Operands, tile: Tile, token: Tens
     for block in key_blocks(problem, tile) if operands.k.numel() else ():
         k, _ = blocks.load_keys(problem, operands, tile, block)
         scores = blocks.add_biases(problem, operands, tile, block, blocks.products(problem, rows.q, k))
+        scores = blocks.logits(problem, operands, tile, block, scores)
         visible = blocks.visible(problem, operands, tile, block, token)
         total += scores.sub_(rows.lse).exp_().where(visible, 0).sum(-1, keepdim=True)
     # The LSE may be that of more keys than this call's, so only what rounding can explain is put back.
@@ -131,7 +135,8 @@ def _differentiate_block(
     k, v = (tensor.where(seen, 0) for tensor in blocks.load_keys(problem, operands, tile, block))
     scores = blocks.products(problem, rows.q, k)
     cap_slope = None if problem.softcap is None else 1 - (scores / problem.softcap).square()
-    exponents = blocks.add_biases(problem, operands, tile, block, scores).sub_(rows.lse).sub_(rows.remainder)
+    biased = blocks.add_biases(problem, operands, tile, block, scores)
+    exponents = blocks.logits(problem, operands, tile, block, biased).sub_(rows.lse).sub_(rows.remainder)
     weights = exponents.exp_().where(visible, 0)
 
     grad_out = rows.grad_out.flatten(2, 3)
@@ -140,6 +145,10 @@ def _differentiate_block(
         factors = dropout_factors(problem, operands.dropout_seed, tile, block)
         grad_weights, kept_weights = grad_weights * factors, weights * factors
     grad_scores = (weights * (grad_weights - rows.delta)).where(visible, 0)
+    if operands.score_mod is not None and operands.gradients is not None:
+        function = derivative(operands.score_mod, operands.gradients.learned)
+        own = blocks.apply(function, problem, tile, block, biased, grad_scores, visible.new_ones(()))
+        grad_scores = own.expand_as(weights).contiguous()
     if sums.bias is not None:
         _add_to_bias(sums.bias, tile, block, grad_scores.flatten(1, 2))
     if cap_slope is not None:

@@ -8,8 +8,10 @@ import contextlib
 import torch
 from torch import Tensor
 
+from rapt.problem.functions.code import Function
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.spec import Addressing, Operands, Problem
+from rapt.reference.functions import evaluate
 from rapt.reference.tiling import Tile
 
 
@@ -78,7 +80,25 @@ def visible(problem: Problem, operands: Operands, tile: Tile, block: range, toke
         allowed = operands.tree_mask[token[..., None], column.clamp(0, problem.tree_width - 1)]
         visible &= (column < 0) | (allowed & (column < problem.tree_width))
     visible = visible[:, None, None]
+    for function in (operands.mask_mod, operands.block_mask and operands.block_mask.exact):
+        if function is not None:
+            visible = visible & apply(function, problem, tile, block, key)
     return visible if operands.mask is None else visible & _dense_block(problem, operands.mask, tile, block)
+
+
+def logits(problem: Problem, operands: Operands, tile: Tile, block: range, biased: Tensor) -> Tensor:
+    """A tensor of its own, if there is a score function."""
+    if operands.score_mod is None:
+        return biased
+    return torch.empty_like(biased).copy_(apply(operands.score_mod, problem, tile, block, biased))
+
+
+def apply(function: Function, problem: Problem, tile: Tile, block: range, scores: Tensor, *rest: Tensor) -> Tensor:
+    """A mask function ignores `scores`. `rest` are a derivative's own inputs."""
+    head = indices(range(problem.heads), tile).view(problem.kv_heads, problem.group, 1, 1)
+    batch, shift = (x.view(-1, 1, 1, 1, 1) for x in (tile.requests, tile.diagonal[:, 0] - tile.rows.start))
+    inputs = scores, batch, head, indices(tile.rows, tile)[:, None], indices(block, tile), shift
+    return evaluate(function, inputs + rest, scores.device)
 
 
 def _dense_block(problem: Problem, tensor: Tensor, tile: Tile, block: range) -> Tensor:

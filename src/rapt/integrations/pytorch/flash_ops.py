@@ -126,7 +126,7 @@ def flash_backward(
     inputs = _inputs(query, key, value, Lengths(cum_seq_q, None, cum_seq_k, None))
     window = _window(window_size_left, window_size_right)
     gradients = torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
-    buffers = *map(_heads_first, gradients), None, None
+    buffers = *map(_heads_first, gradients), None, None, None
     options = {"causal": is_causal, "window": window, "scale": scale, "dropout_p": dropout_p, "out": buffers}
     lse = logsumexp.T if inputs.layout == VARLEN else logsumexp
     inputs = inputs._replace(dropout_seed=rng_state.view(torch.int32) if dropout_p else None)

@@ -83,6 +83,16 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Never overflows. Near zero, where the exponential form cancels, a series takes over."""
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    far = (1 - decay) / (1 + decay)
+    square = x * x
+    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
+    return tl.where(square < 0.0625, fma(x * square, series, x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
 def softmax_end(row_max: tl.tensor, row_sum: tl.tensor, unit: Unit | None) -> tl.tuple:
     """The factor that normalises a row's output, and its natural-log LSE: -inf where it saw no key."""
     if unit is not None:

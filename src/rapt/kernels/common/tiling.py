@@ -56,6 +56,7 @@ class DenseOrder(NamedTuple):
     workers: int
     paired_heads: int  # leading (request, KV head) pairs whose tiles go out two by two, a long with a short
     section: int  # the others go out this many at a time, longest tile first
+    is_ranked: bool = False  # a tile's number is its rank among its block lists, which makes any costs a ramp
 
 
 class WorkLists(NamedTuple):

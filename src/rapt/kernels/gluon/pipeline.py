@@ -145,9 +145,9 @@ def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl
 
 
 @gluon.jit
-def make_stats_pipeline(STAGES: gl.constexpr, ROWS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Pipeline:
-    """A pipeline like `make_tma_pipeline`'s, of two fp32 numbers a row."""
-    return _with_named_barriers(gl.allocate_shared_memory(gl.float32, [STAGES, 2 * ROWS], VECTOR), STAGES_BEFORE)
+def make_stats_pipeline(STAGES: gl.constexpr, WORDS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Pipeline:
+    """A pipeline like `make_tma_pipeline`'s, of fp32 numbers."""
+    return _with_named_barriers(gl.allocate_shared_memory(gl.float32, [STAGES, WORDS], VECTOR), STAGES_BEFORE)
 
 
 @gluon.jit

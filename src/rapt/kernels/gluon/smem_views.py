@@ -13,11 +13,13 @@ def swizzled(axes: int) -> gl.NVMMASharedLayout:
 
 
 @gluon.jit
-def statistic(pipeline: Pipeline, count: gl.tensor, WHICH: gl.constexpr) -> gl.shared_memory_descriptor:
-    VECTORS: gl.constexpr = 2 * pipeline.buffers.shape[0]
-    ROWS: gl.constexpr = pipeline.buffers.shape[1] // 2
+def statistic(
+    pipeline: Pipeline, count: gl.tensor, WHICH: gl.constexpr, ROWS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    KINDS: gl.constexpr = pipeline.buffers.shape[1] // ROWS
+    VECTORS: gl.constexpr = KINDS * pipeline.buffers.shape[0]
     vectors = reinterpret(pipeline.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
-    return vectors.index(2 * stage_of(pipeline, count) + WHICH)
+    return vectors.index(KINDS * stage_of(pipeline, count) + WHICH)
 
 
 @gluon.jit

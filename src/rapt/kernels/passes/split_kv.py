@@ -1,4 +1,4 @@
-"""What the kernel families' forward kernels share: when to plan, and the chain of planner, attention and combine.
+"""What the kernel families' forward kernels share: when to plan, and the chain of passes around them.
 
 Kernel modules import Triton, so they are imported only to launch.
 """
@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
+from rapt.kernels.passes.masks import config as masks
 from rapt.kernels.passes.work_lists import lay_out_lists
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Lengths, Operands, Problem
 from rapt.runtime.replay.symbols import untraced
-from rapt.runtime.workspace import Workspace, measure
+from rapt.runtime.workspace import REGION_ALIGNMENT, Workspace, measure
 
 # Planning and merging take about as long as a worker needs for this many keys.
 _PLANNING_KEYS = 1536
@@ -22,6 +23,11 @@ class FwdConfig(NamedTuple):
     tiling: Tiling
     tuning: Any  # the kernel's own
     order: DenseOrder | None  # None if the planner makes the work lists
+
+
+class Scratch(NamedTuple):
+    lists: WorkLists | None
+    masks: masks.MaskScratch
 
 
 def needs_plan(problem: Problem, tiling: Tiling) -> bool:
@@ -44,12 +50,20 @@ def has_pdl(hardware: Hardware) -> bool:
     return hardware.capability >= 90
 
 
-def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> WorkLists | None:
-    return lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
+def _walk(problem: Problem, config: FwdConfig) -> masks.Walk:
+    return masks.Walk(*config.tiling[:2], problem.group, is_ranked=config.order is not None and config.order.is_ranked)
+
+
+def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> Scratch:
+    lists = lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
+    return Scratch(lists, masks.lay_out(problem, workspace, _walk(problem, config)))
 
 
 def smaller_bytes(problem: Problem, config: FwdConfig) -> int:
-    return 0 if config.order is None else list_bytes_of_smaller_calls(problem, config.tiling)
+    if config.order is None:
+        return 0
+    of_masks = measure(lambda workspace: masks.lay_out(problem, workspace, _walk(problem, config)))
+    return list_bytes_of_smaller_calls(problem, config.tiling) + (of_masks and of_masks + REGION_ALIGNMENT)
 
 
 @untraced
@@ -65,20 +79,21 @@ def list_bytes_of_smaller_calls(problem: Problem, tiling: Tiling) -> int:
     return 0
 
 
-def schedule(problem: Problem, config: FwdConfig, lists: WorkLists | None, lengths: Lengths) -> None:
-    if lists is not None:
+def schedule(problem: Problem, config: FwdConfig, scratch: Scratch, lengths: Lengths) -> None:
+    if scratch.lists is not None:
         from rapt.kernels.passes import planner
 
-        planner.launch(problem, config.tiling, lists, lengths)
+        planner.launch(problem, config.tiling, scratch.lists, lengths)
 
 
 def launch(
-    attend: Callable[..., None], problem: Problem, config: FwdConfig, lists: WorkLists | None, operands: Operands
+    attend: Callable[..., None], problem: Problem, config: FwdConfig, scratch: Scratch, operands: Operands
 ) -> None:
     from rapt.kernels.common.tile_scheduler import dense_work, planned_work
     from rapt.kernels.passes import combine
 
-    tiling, tuning, order = config
+    (tiling, tuning, order), lists = config, scratch.lists
+    (operands,) = masks.launch(problem, scratch.masks, operands, _walk(problem, config))
     if lists is not None:
         attend(problem, tiling, tuning, operands, planned_work(problem, lists), tiling.workers)
         combine.launch(problem, tiling, lists, operands)

@@ -59,13 +59,13 @@ def persistent_order(problem: Problem, tiling: Tiling) -> DenseOrder:
     """Tile order for one program a worker. On a ramp, the last two rounds' worth go out singly and level the loads."""
     heads, tiles = problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
     workers = min(tiling.workers, heads * tiles)
-    if tiles == 1 or not _costs_fall_to_nothing(problem):
-        return DenseOrder(workers, 0, 1)
+    if tiles == 1 or not (problem.skips_blocks or _costs_fall_to_nothing(problem)):
+        return DenseOrder(workers, 0, 1, problem.skips_blocks)
     paired = max(heads - max(round(2 * workers / tiles), 1), 0)
     paired -= paired * tiles % 2
     if paired * tiles < 2 * workers:  # a short round of pairs would outlast the rest
         paired = 0
-    return DenseOrder(workers, paired, heads - paired)
+    return DenseOrder(workers, paired, heads - paired, problem.skips_blocks)
 
 
 def queued_order(problem: Problem, tiling: Tiling, l2_bytes: int) -> DenseOrder:

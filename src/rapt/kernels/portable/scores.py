@@ -1,4 +1,4 @@
-"""From a product of queries and keys to logits: scale, soft cap, biases, then masks. Forward and backward share it.
+"""From a product of queries and keys to logits: scale, cap, biases, score function, masks. Both passes share it.
 
 A block's keys lie along `KEY_AXIS`, and its rows along the other axis.
 """
@@ -11,11 +11,13 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import MaybeNone, Reach, Scalar, Table, View, entry, table, view
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
+from rapt.kernels.common.functions import Indices, Lowered, is_seen, lowered, modified
 from rapt.kernels.common.mask import Sequence, diagonal, in_tree, in_window
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import Rows
-from rapt.kernels.common.softmax import LOG2_E, Unit, fma, score_unit
+from rapt.kernels.common.softmax import Unit, fma, score_unit, tanh
+from rapt.problem.functions.combined import all_of
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Operands, Problem
@@ -24,7 +26,7 @@ LARGEST = tl.constexpr(FP32_MAX)
 
 
 class Scoring(NamedTuple):
-    """With `unit`, raw products go to the softmax, and of the other fields only `mask` and `dropout` act."""
+    """With `unit`, raw products go to the softmax, and of the other fields only the masks and `dropout` act."""
 
     unit: Unit | None
     scale: Scalar
@@ -33,6 +35,8 @@ class Scoring(NamedTuple):
     mask: View | None
     slopes: Table | None
     dropout: Dropout | MaybeNone
+    score_mod: Lowered | None = None
+    mask_mod: Lowered | None = None  # with the block mask
 
 
 class Pairs(NamedTuple):
@@ -45,10 +49,12 @@ class Pairs(NamedTuple):
 
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
-    plain = problem.scale > 0 and problem.softcap is None and not (problem.has_bias or problem.has_alibi)
+    plain = problem.scale > 0 and problem.softcap is None and not (problem.may_offset_rows or problem.has_alibi)
     unit = score_unit(problem.scale) if plain and problem.kv_dtype.itemsize == 2 else None
     tables = view(operands.bias), view(operands.mask), table(operands.alibi_slopes)
-    return Scoring(unit, problem.scale, problem.softcap, *tables, dropout_record(problem, operands))
+    mask_mod = all_of(None, operands.mask_mod, operands.block_mask and operands.block_mask.exact)
+    functions = lowered(operands.score_mod), lowered(mask_mod)
+    return Scoring(unit, problem.scale, problem.softcap, *tables, dropout_record(problem, operands), *functions)
 
 
 def operand_dtype(problem: Problem | SparseProblem) -> str:
@@ -74,23 +80,13 @@ def head_scale(scale: Table | tl.tensor | None, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Never overflows. Near zero, where the exponential form cancels, a series takes over."""
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    far = (1 - decay) / (1 + decay)
-    square = x * x
-    series = ((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3
-    return tl.where(square < 0.0625, fma(x * square, series, x), tl.where(x < 0, -far, far))
-
-
-@triton.jit
 def cap(products: tl.tensor, scale: tl.tensor, scoring: Scoring) -> tl.tuple:
     """Scaled and capped scores, and the cap's derivative."""
     scores, slope = products, 1.0
     if scoring.unit is None:
         scores = scores * scale
     if scoring.softcap is not None:
-        ratio = _tanh(scores * (1 / scoring.softcap))
+        ratio = tanh(scores * (1 / scoring.softcap))
         scores, slope = ratio * scoring.softcap, 1 - ratio * ratio
     return scores, slope
 
@@ -116,6 +112,36 @@ def _narrow(bias: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def indices_of(pairs: Pairs, window: Reach, KEY_AXIS: tl.constexpr) -> Indices:
+    head, token = tl.expand_dims(pairs.rows.head, KEY_AXIS), tl.expand_dims(pairs.rows.token, KEY_AXIS)
+    key = tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
+    return Indices(pairs.request, head, token, key, diagonal(0, pairs.sequence, window))
+
+
+@triton.jit
+def _stored(pairs: Pairs, ON_EDGE: tl.constexpr, KEY_AXIS: tl.constexpr) -> tl.tensor:
+    """Off the edge, every key is stored and lies in the window of every real row."""
+    stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
+    if ON_EDGE:
+        stored = stored & (tl.expand_dims(pairs.keys, 1 - KEY_AXIS) < pairs.sequence.kv_len)
+    return stored
+
+
+@triton.jit
+def add_biases(
+    scores: tl.tensor, scoring: Scoring, pairs: Pairs, window: Reach, ON_EDGE: tl.constexpr, KEY_AXIS: tl.constexpr
+) -> tl.tensor:
+    if scoring.bias is not None:
+        scores += _narrow(_load_pairs(scoring.bias, pairs, _stored(pairs, ON_EDGE, KEY_AXIS), KEY_AXIS))
+    if scoring.slopes is not None:
+        token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
+        slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head)), pairs.rows.real, 0.0).to(tl.float32)
+        distance = tl.abs(diagonal(token, pairs.sequence, window) - key).to(tl.float32)
+        scores = fma(-tl.expand_dims(slopes, KEY_AXIS), distance, scores)
+    return scores
+
+
+@triton.jit
 def bias_and_mask(
     scores: tl.tensor,
     scoring: Scoring,
@@ -125,21 +151,28 @@ def bias_and_mask(
     KEY_AXIS: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
-    """Adds biases and applies masks. Off the edge, every key is stored and lies in the window of every real row."""
-    token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
-    stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
-    if ON_EDGE:
-        stored = stored & (key < pairs.sequence.kv_len)
-    if scoring.bias is not None:
-        scores += _narrow(_load_pairs(scoring.bias, pairs, stored, KEY_AXIS))
-    if scoring.slopes is not None:
-        slopes = tl.load(entry(scoring.slopes, (pairs.request, pairs.rows.head)), pairs.rows.real, 0.0).to(tl.float32)
-        distance = tl.abs(diagonal(token, pairs.sequence, window) - key).to(tl.float32)
-        scores = fma(-tl.expand_dims(slopes, KEY_AXIS), distance, scores)
+    """All but the mask function: see `hide`."""
+    scores = add_biases(scores, scoring, pairs, window, ON_EDGE, KEY_AXIS)
+    if scoring.score_mod is not None:
+        scores = modified(scores, scoring.score_mod, indices_of(pairs, window, KEY_AXIS))
+        scores = tl.where(tl.expand_dims(pairs.rows.real, KEY_AXIS), scores, float("-inf"))
     if scoring.mask is not None:
-        scores = tl.where(_load_pairs(scoring.mask, pairs, stored, KEY_AXIS) != 0, scores, float("-inf"))
+        seen = _load_pairs(scoring.mask, pairs, _stored(pairs, ON_EDGE, KEY_AXIS), KEY_AXIS) != 0
+        scores = tl.where(seen, scores, float("-inf"))
     if ON_EDGE:
+        token, key = tl.expand_dims(pairs.rows.token, KEY_AXIS), tl.expand_dims(pairs.keys, 1 - KEY_AXIS)
         scores = tl.where(in_window(token, key, 0, pairs.sequence, window, G), scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, scoring: Scoring, pairs: Pairs, window: Reach, is_partial: tl.tensor, KEY_AXIS: tl.constexpr
+) -> tl.tensor:
+    """Applies the mask function, unless the block is known to be whole."""
+    if scoring.mask_mod is not None:
+        if is_partial:
+            scores = tl.where(is_seen(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS)), scores, float("-inf"))
     return scores
 
 
@@ -150,11 +183,13 @@ def logits(
     args: FwdParams,
     scoring: Scoring,
     pairs: Pairs,
+    is_partial: tl.tensor,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
 ) -> tl.tensor:
     """The logits of a forward kernel's [BLOCK_M, BLOCK_N] block."""
     scores = bias_and_mask(cap(products, scale, scoring)[0], scoring, pairs, args.window, ON_EDGE, 1, G)
+    scores = hide(scores, scoring, pairs, args.window, is_partial, 1)
     if ON_EDGE and args.tree is not None:
         seen = in_tree(pairs.rows.token[:, None], pairs.keys[None, :], pairs.sequence, args.tree, args.tree_width)
         scores = tl.where(seen, scores, float("-inf"))

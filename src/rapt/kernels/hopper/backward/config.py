@@ -1,5 +1,7 @@
 """The Hopper backward kernel's features, tiles, scratch and heuristics."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from rapt.dispatch.rules import tma_kernel_rules
 from rapt.kernels.common.places import key_places, query_places
 from rapt.kernels.common.tiling import reach
 from rapt.kernels.hopper.common.widths import padded_widths, whole_width
+from rapt.kernels.passes.masks import config as masks
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.features import Feature
 from rapt.problem.hardware import MIB, Hardware
@@ -20,6 +23,8 @@ from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
 BWD_BLOCK_M = 64
+# The pass that fills the third plane of `stats`, if the problem has one.
+FindRemainders = Callable[[Problem, Operands, Tensor], None]
 
 
 class HopperBwdConfig(NamedTuple):
@@ -31,10 +36,15 @@ class HopperBwdConfig(NamedTuple):
     closing: int
 
 
+def has_logits(problem: Problem) -> bool:
+    """Whether the kernel evaluates a score function, which biases and ALiBi are too."""
+    return problem.may_offset_rows or problem.has_alibi
+
+
 def backward_widths(problem: Problem) -> tuple[int, int, int]:
-    """The padded head dims. With the key in two parts, the kernel has no registers for a soft cap or dropout."""
+    """The padded head dims. With the key in two parts, the kernel has no registers for any option."""
     first, rest, value = padded_widths(problem)
-    is_plain = problem.softcap is None and not problem.dropout_p
+    is_plain = problem.softcap is None and not (problem.dropout_p or problem.has_masks or has_logits(problem))
     return (first, rest, value) if is_plain else (whole_width(problem), 0, value)
 
 
@@ -60,11 +70,22 @@ _BLOCKS = {
 # What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
-FEATURES = (Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW)
+FEATURES = (
+    *(Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW),
+    *(Feature.ALIBI, Feature.BIAS, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
+)
 RULES = (
     *tma_kernel_rules(widest=256),
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
+    Rule(lambda problem, _: problem.bias_grad_shape is None, "gives a bias no gradient"),
+    Rule(lambda problem, _: problem.bias_aligned, "needs a bias of q's dtype, with a contiguous row for each query"),
+    # A slope's sign says whether its weight was dropped.
+    Rule(lambda problem, _: not (problem.has_score_mod and problem.dropout_p), "takes no score_mod with dropout"),
+    Rule(
+        lambda problem, _: not (problem.skips_blocks and problem.deterministic),
+        "fixes the order of dQ's sums only where no block is skipped",
+    ),
 )
 
 
@@ -80,6 +101,7 @@ class Scratch(NamedTuple):
     stats: Tensor
     zeroed: Tensor  # the sums of dQ, part by part, then a counter for each of their tiles if the order is fixed
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
+    masks: masks.MaskScratch
 
 
 def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
@@ -110,7 +132,7 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
 def configure(problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
     shares = _shares(problem, hardware, keys)
-    if problem.window.right is None:
+    if problem.window.right is None and not problem.skips_blocks:
         return HopperBwdConfig(keys, stages, shares, 1)
     # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
@@ -121,30 +143,39 @@ def _tiles(problem: Problem) -> int:
     return problem.heads * query_places(problem, BWD_BLOCK_M)
 
 
+def _walk(problem: Problem, config: HopperBwdConfig) -> masks.Walk:
+    return masks.Walk(BWD_BLOCK_M, config.keys, 1, over_rows=True)
+
+
 def lay_out(problem: Problem, config: HopperBwdConfig, workspace: Workspace) -> Scratch:
-    stats = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32)
+    stats = workspace.take("stats", (2 + problem.may_offset_rows, problem.heads, problem.tokens), torch.float32)
+    of_masks = masks.lay_out(problem, workspace, _walk(problem, config))
     words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if config.shares == 1:
-        return Scratch(stats, zeroed, None)
+        return Scratch(stats, zeroed, None, of_masks)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)))
+    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), of_masks)
 
 
-def _launch(problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
+def _launch(
+    find_remainders: FindRemainders, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands
+) -> None:
     from rapt.kernels.hopper.backward import kernel, postprocess
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
 
     gradients = operands.gradients
     assert gradients is not None
-    stats, zeroed, shares = scratch
+    stats, zeroed, shares, of_masks = scratch
     sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
     d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
     counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
     backward_preprocess.launch(problem, operands, stats, clear=zeroed)
-    kernel.launch(problem, config, operands, stats, d_q, counters, shares)
+    find_remainders(problem, operands, stats)
+    (listed,) = masks.launch(problem, of_masks, operands, _walk(problem, config))
+    kernel.launch(problem, config, listed, stats, d_q, counters, shares)
     postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)
@@ -153,4 +184,5 @@ def _launch(problem: Problem, config: HopperBwdConfig, scratch: Scratch, operand
     backward_sinks.launch(problem, operands, stats)
 
 
-BACKWARD = Impl("hopper.backward", _launch, FEATURES, RULES, PREFERENCES, configure, lay_out)
+def implementation(find_remainders: FindRemainders) -> Impl:
+    return Impl("hopper.backward", partial(_launch, find_remainders), FEATURES, RULES, PREFERENCES, configure, lay_out)

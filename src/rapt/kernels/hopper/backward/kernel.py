@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rapt.kernels.common.arguments import View, constants, opaque, view, window_reach
+from rapt.kernels.common.block_lists import block_lists
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.places import key_places, query_places
@@ -61,6 +62,7 @@ class BwdTraits(NamedTuple):
     D_OUT_STAGES: gl.constexpr
     D_Q_STAGES: gl.constexpr
     WINDOWED: gl.constexpr
+    REMAINDERS: gl.constexpr  # `stats` has a third plane
 
 
 @gluon.jit(do_not_specialize=["share_rows"])
@@ -82,6 +84,7 @@ def hopper_backward(
     S: BwdTraits,
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
+    STATS: gl.constexpr = 2 if scoring.score_mod is None else 4
     staging = boxes_of(S.D_Q_STAGES, sums)
     d_q_store = init_barriers(pipeline_of(staging) if S.K_WIDTH == _NARROW else store_pipeline_of(staging))
     d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
@@ -91,7 +94,7 @@ def hopper_backward(
         init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
         init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)),
-        init_barriers(make_stats_pipeline(2, BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
+        init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
     block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED)
@@ -104,7 +107,7 @@ def hopper_backward(
                 (consumer_d64, (args, pipelines, d_scores_pipe, 1, S)),
                 (d_q_mainloop, (block, pipelines, d_scores_pipe)),
                 (produce_tiles, (block, pipelines, q, k, v, d_out)),
-                (produce_stats, (block, pipelines.stats, stats)),
+                (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
             ],
@@ -116,7 +119,7 @@ def hopper_backward(
             [
                 (consumer, (args, pipelines, S)),
                 (produce_tiles, (block, pipelines, q, k, v, d_out)),
-                (produce_stats, (block, pipelines.stats, stats)),
+                (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
             ],
@@ -154,7 +157,12 @@ def launch(
     launch_kernel(
         hopper_backward,
         (entries * lanes * places,),
-        Grid(batch_record(problem, operands.lengths), window_reach(problem), *map(opaque, counts)),
+        Grid(
+            batch_record(problem, operands.lengths),
+            window_reach(problem),
+            *map(opaque, counts),
+            block_lists(operands.block_lists),
+        ),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
         Semaphores(counters, opaque(query_places(problem, BLOCK_M.value))),
@@ -168,7 +176,16 @@ def launch(
         bounded_descriptor(gradients.out, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
-        constants(BwdTraits, config.keys, problem.dim, problem.v_dim, *widths, *config.stages, windowed),
+        constants(
+            BwdTraits,
+            config.keys,
+            problem.dim,
+            problem.v_dim,
+            *widths,
+            *config.stages,
+            windowed,
+            problem.may_offset_rows,
+        ),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),
     )

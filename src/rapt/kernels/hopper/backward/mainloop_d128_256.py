@@ -38,7 +38,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
 
         scores = own_mma_wait(1, deps=[pending_scores])
         scores = softmax.seen_scores(scores, scoring, block, sight, place, WINDOWED)
-        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)
         if IN_REGISTERS:
             p = left_side(p.to(DTYPE), d_v)
             pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO

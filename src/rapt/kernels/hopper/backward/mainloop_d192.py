@@ -20,7 +20,7 @@ from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 @gluon.jit
 def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr) -> gl.tuple:
-    """The mainloop without soft cap or dropout, which do not fit. P is then its own slope, and is kept only rounded."""
+    """The mainloop without options, which do not fit. P is then its own slope, and is kept only rounded."""
     keys, queries, d_q_store = pipelines.k, pipelines.q, pipelines.d_q
     BLOCK_N: gl.constexpr = keys[0].buffers.shape[1]
     DTYPE: gl.constexpr = keys[0].buffers.dtype
@@ -40,7 +40,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         d_out = receive(pipelines.d_out, step)
         scores = seen_scores(own_mma_wait(0, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
         offsets = load_offsets(pipelines.stats, step, True, BLOCK_N)
-        p = paired(compute_p(scores, offsets, scoring, block, sight, place)[0], DTYPE)
+        p = paired(compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)[0], DTYPE)
         operand = left_side(unpaired(p, DTYPE, SCORES), d_v)
         pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)  # dV += P^T dO
 

@@ -66,7 +66,7 @@ def mainloop(
 
         pingpong_wait(WARPGROUP)
         scores = softmax.seen_scores(own_mma_wait(1, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
-        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)
         p = left_side(p.to(DTYPE), d_v)
         pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
         pingpong_arrive(WARPGROUP)

@@ -33,7 +33,7 @@ class BwdPipelines(NamedTuple):
     v: Pipeline
     q: tuple[Pipeline, ...]
     d_out: Pipeline
-    stats: Pipeline  # a tile's base-2 LSEs and its deltas, both negated
+    stats: Pipeline  # a tile's base-2 LSEs and deltas, negated; with a score function, natural LSEs, then remainders
     d_q: tuple[Pipeline, ...]
 
 
@@ -75,7 +75,7 @@ def produce_tiles(
 
 
 @gluon.jit
-def produce_stats(block: Block, pipeline: Pipeline, stats: Stats) -> None:
+def produce_stats(block: Block, pipeline: Pipeline, stats: Stats, REMAINDERS: gl.constexpr) -> None:
     """Loads each step's LSEs and deltas. A row that is not the tile's own gets an infinite LSE, and so a P of 0."""
     lanes = gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0]))
     for step in range(block.steps):
@@ -86,8 +86,14 @@ def produce_stats(block: Block, pipeline: Pipeline, stats: Stats) -> None:
         real = token >= gl.maximum(tile * BLOCK_M, block.first_token)
         lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
         producer_acquire(pipeline, step)
-        statistic(pipeline, step, 0).store(lse * -LOG2_E)
-        statistic(pipeline, step, 1).store(-delta)
+        if pipeline.buffers.shape[1] == 2 * BLOCK_M:
+            statistic(pipeline, step, 0, BLOCK_M).store(lse * -LOG2_E)
+        else:
+            statistic(pipeline, step, 0, BLOCK_M).store(-lse)
+            plane = reveal(stats.heads) * gl.cast(reveal(stats.tokens), gl.int64)
+            remainder = gl.load(delta_at + plane, real, 0.0) if REMAINDERS else gl.where(real, 0.0, 0.0)
+            statistic(pipeline, step, 2, BLOCK_M).store(remainder * -LOG2_E)
+        statistic(pipeline, step, 1, BLOCK_M).store(-delta)
         thread_barrier()
         producer_commit(pipeline, step)
 

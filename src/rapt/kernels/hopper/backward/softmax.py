@@ -8,14 +8,15 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
-from rapt.kernels.common.mask import Sequence, end_token, first_token
-from rapt.kernels.common.softmax import fma
+from rapt.kernels.common.functions import Indices, is_seen, modified, score_gradient
+from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
+from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
 from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, is_partial, token_of
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
 
@@ -39,16 +40,16 @@ def sight_of(block: Block, window: Reach, BLOCK_N: gl.constexpr) -> Sight:
 
 @gluon.jit
 def load_offsets(stats: Pipeline, step: gl.tensor, exists: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
-    """Waits for a step's statistics. Returns its negated base-2 LSEs."""
+    """Waits for a step's statistics. Returns its negated LSEs."""
     consumer_wait(stats, step, exists)
-    return statistic(stats, step, 0).load(gl.SliceLayout(0, accumulator(BLOCK_N, BLOCK_M, gl.num_warps())))
+    return statistic(stats, step, 0, BLOCK_M).load(gl.SliceLayout(0, accumulator(BLOCK_N, BLOCK_M, gl.num_warps())))
 
 
 @gluon.jit
 def load_deltas(stats: Pipeline, step: gl.tensor, fixed: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
     """A step's negated deltas, as the initial accumulator of dP."""
     LAYOUT: gl.constexpr = accumulator(BLOCK_N, BLOCK_M, gl.num_warps())
-    deltas = statistic(stats, step, 1).load(gl.SliceLayout(0, LAYOUT))
+    deltas = statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
     # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
     zeros = (gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT)) & fixed).to(gl.float32, bitcast=True)
     return deltas[None, :] + zeros[:, None]
@@ -71,7 +72,7 @@ def compute_d_scores(
 ) -> gl.tensor:
     if scoring.dropout.seed is not None:
         d_p = gl.where(slopes > 0, d_p * scoring.dropout.gain, 0.0)
-        d_p += statistic(stats, step, 1).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
+        d_p += statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
         slopes = gl.abs(slopes)
     return slopes * d_p
 
@@ -80,13 +81,27 @@ def compute_d_scores(
 def seen_scores(
     products: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place, WINDOWED: gl.constexpr
 ) -> gl.tensor:
-    """The scores after soft cap and mask."""
+    """The scores after soft cap and masks."""
     scores = cap(products, scoring)
-    top_token = top_row(place.token, block.sequence.q_len, BLOCK_M)
-    if (place.token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
+    token = token_of(block, place)
+    top_token = top_row(token, block.sequence.q_len, BLOCK_M)
+    if (token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
         top_key = sight.top_key + hidden_zero(place.head)
         scores = _mask(scores, top_key, block.sequence, sight.window, top_token, WINDOWED)
+    if scoring.mask_mod is not None:
+        if is_partial(block, place):
+            scores = gl.where(is_seen(scoring.mask_mod, _indices(scores, block, sight, place)), scores, float("-inf"))
     return scores
+
+
+@gluon.jit
+def _indices(scores: gl.tensor, block: Block, sight: Sight, place: Place) -> Indices:
+    LAYOUT: gl.constexpr = scores.type.layout
+    top_token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M)
+    token = top_token + gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
+    # What follows from the keys alone would otherwise be kept in registers for the whole loop.
+    key = sight.top_key + hidden_zero(place.head) + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
+    return Indices(block.request, place.head, token[None, :], key[:, None], diagonal(0, block.sequence, sight.window))
 
 
 @gluon.jit
@@ -105,22 +120,44 @@ def _mask(
 
 
 @gluon.jit
+def _weights(exponents: gl.tensor) -> gl.tensor:
+    """At most 1: rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE."""
+    return gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [gl.exp2(exponents)], gl.float32, True, 1)
+
+
+@gluon.jit
 def compute_p(
-    scores: gl.tensor, offsets: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place
+    scores: gl.tensor,
+    offsets: gl.tensor,
+    scoring: Scoring,
+    block: Block,
+    sight: Sight,
+    place: Place,
+    stats: Pipeline,
+    step: gl.tensor,
 ) -> gl.tuple:
     """P as it met V, and each weight's slope against its product, negated where it was dropped."""
     LAYOUT: gl.constexpr = scores.type.layout
-    # Rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE.
-    p = gl.exp2(fma(scores, scoring.unit.exact, offsets[None, :]))
-    p = gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [p], gl.float32, True, 1)
-    slopes = p
+    if scoring.score_mod is None:
+        p = _weights(fma(scores, scoring.unit.exact, offsets[None, :]))
+        slopes = p
+    else:
+        indices, scaled = _indices(scores, block, sight, place), scores * scoring.factor
+        remainders = statistic(stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
+        logits = modified(scaled, scoring.score_mod, indices) + offsets[None, :]
+        p = _weights(fma(logits, gl.cast(LOG2_E, gl.float32), remainders[None, :]))
+        # The function may make anything of a hidden score, and of the zeros above a partial block of keys.
+        p = gl.where(scores > gl.where(indices.key >= block.key, float("-inf"), float("inf")), p, 0.0)
+        slopes = score_gradient(p, scaled, scoring.derivative, indices, False)
     if scoring.tanh_scale is not None:
         # weight * (1 - tanh²), saturated so that a masked score's is 0. Not pure, or LLVM would put it off until its
         # use, and keep both factors in registers.
         SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
-        slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, p], gl.float32, False, 1)
+        slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, slopes], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
-        token = top_row(place.token, block.sequence.q_len, BLOCK_M) + gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
+        token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + gl.arange(
+            0, BLOCK_M, gl.SliceLayout(0, LAYOUT)
+        )
         tokens = row_codes(scoring.dropout, block.request, place.head, token)
         key = sight.top_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
         keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])

@@ -1,11 +1,12 @@
-"""The backward tile scheduler: a program takes a block of keys against every Q tile in its window."""
+"""The backward tile scheduler: a program takes a block of keys against the Q tiles in its window and its list."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Opaque, Reach, reveal
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, reveal
+from rapt.kernels.common.block_lists import BlockLists, entries_of, own_positions
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
@@ -25,6 +26,7 @@ class Grid(NamedTuple):
     closing: Opaque  # the last lanes, which go out together, first blocks first
     shares: Opaque  # of one group
     group: Opaque
+    lists: BlockLists | MaybeNone
 
 
 class Block(NamedTuple):
@@ -37,9 +39,10 @@ class Block(NamedTuple):
     sequence: Sequence  # without the last tokens, if they see no key
     first_token: gl.tensor  # that sees any key
     first_place: gl.tensor  # of the request's query tiles
-    end_tile: gl.tensor
+    end_tile: gl.tensor  # or that tile's position in `entries`
     steps: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
+    entries: gl.tensor | None  # of its block list
 
 
 class Place(NamedTuple):
@@ -47,6 +50,14 @@ class Place(NamedTuple):
 
     token: gl.tensor
     head: gl.tensor
+
+
+class ListedPlace(NamedTuple):
+    """Likewise, with a block list. The entry is left as it was loaded, so that the load has a step to arrive."""
+
+    position: gl.tensor
+    head: gl.tensor
+    entry: gl.tensor
 
 
 @gluon.jit
@@ -85,6 +96,11 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
     # The first shares take a head more, if the group does not divide evenly.
     fewest, extra = group // shares, group % shares
     heads = fewest + (share < extra).to(gl.int32)
+    entries = None
+    if grid.lists is not None:
+        own, positions = own_positions(grid.lists, request, kv_head, block, (first_tile, end_tile))
+        first_tile, end_tile = positions
+        entries = entries_of(grid.lists, own)
     return Block(
         request,
         kv_head,
@@ -98,6 +114,7 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
         end_tile,
         (end_tile - first_tile) * heads,
         previous_end_tile,
+        entries,
     )
 
 
@@ -105,17 +122,44 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
 def step_at(block: Block, step: gl.tensor) -> gl.tuple:
     """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
     tiles_done = step // block.heads
-    return block.end_tile - 1 - tiles_done, block.first_head + step - tiles_done * block.heads
+    tile = block.end_tile - 1 - tiles_done
+    if block.entries is not None:
+        tile = gl.load(block.entries + tile) >> 1
+    return tile, block.first_head + step - tiles_done * block.heads
 
 
 @gluon.jit
-def opening_place(block: Block) -> Place:
-    return Place((block.end_tile - 1) * BLOCK_M, block.first_head)
+def opening_place(block: Block) -> Any:
+    if block.entries is None:
+        return Place((block.end_tile - 1) * BLOCK_M, block.first_head)
+    else:
+        return _listed_place(block, block.end_tile - 1, block.first_head)
 
 
 @gluon.jit
-def next_place(block: Block, place: Place) -> Place:
+def next_place(block: Block, place: Any) -> Any:
     """The order of `step_at`, without its division."""
     last_head = place.head == block.first_head + block.heads - 1
-    token = gl.where(last_head, place.token - BLOCK_M, place.token)
-    return Place(token, gl.where(last_head, block.first_head, place.head + 1))
+    if block.entries is None:
+        token = gl.where(last_head, place.token - BLOCK_M, place.token)
+        return Place(token, gl.where(last_head, block.first_head, place.head + 1))
+    else:
+        head = gl.where(last_head, block.first_head, place.head + 1)
+        return _listed_place(block, place.position - last_head.to(gl.int32), head)
+
+
+@gluon.jit
+def _listed_place(block: Block, position: gl.tensor, head: gl.tensor) -> ListedPlace:
+    """Position -1, after the last step, is still a word of the list."""
+    return ListedPlace(position, head, gl.load(block.entries + position))
+
+
+@gluon.jit
+def token_of(block: Block, place: Any) -> gl.tensor:
+    return place.token if block.entries is None else (place.entry >> 1) * BLOCK_M
+
+
+@gluon.jit
+def is_partial(block: Block, place: Any) -> gl.tensor:
+    """Whether the mask function must be evaluated."""
+    return True if block.entries is None else (place.entry & 1) == 1

@@ -7,15 +7,21 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import MaybeNone, Scalar
 from rapt.kernels.common.dropout import Dropout, dropout_record
+from rapt.kernels.common.functions import Lowered, lowered
 from rapt.kernels.common.softmax import Unit, score_unit
+from rapt.problem.functions.combined import after_biases, all_of
+from rapt.problem.functions.derivative import derivative
 from rapt.problem.spec import Operands, Problem
 
 
 class Scoring(NamedTuple):
-    unit: Unit | MaybeNone  # of what `cap` returns; None with a bias
-    factor: Scalar | None  # with a bias: turns what `cap` returns into a natural logit
+    unit: Unit | MaybeNone  # of what `cap` returns; None with a bias or a score function
+    factor: Scalar | None  # with those: turns what `cap` returns into a natural logit
     tanh_scale: Scalar | None  # scale / softcap, or None
     dropout: Dropout | MaybeNone
+    mask_mod: Lowered | MaybeNone = None  # all of the call's masks
+    score_mod: Lowered | MaybeNone = None  # after ALiBi, and in a backward pass after the bias
+    derivative: Lowered | MaybeNone = None  # of that, in a backward pass
 
 
 def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None = None) -> Scoring:
@@ -26,8 +32,14 @@ def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None =
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
     scoring = plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
-    # Callers hide keys with the least finite bias, which has no base-2 exponent.
-    return scoring._replace(unit=None, factor=problem.softcap or problem.scale) if problem.has_bias else scoring
+    masks = all_of(operands.mask, operands.mask_mod, operands.block_mask and operands.block_mask.exact)
+    is_backward = operands.gradients is not None
+    score_mod = after_biases(operands.bias if is_backward else None, operands.alibi_slopes, operands.score_mod)
+    slope = derivative(score_mod) if score_mod and is_backward else None
+    scoring = scoring._replace(mask_mod=lowered(masks), score_mod=lowered(score_mod), derivative=lowered(slope))
+    if problem.has_bias or score_mod:  # callers hide keys with the least finite logit, which has no base-2 exponent
+        return scoring._replace(unit=None, factor=problem.softcap or problem.scale)
+    return scoring
 
 
 @gluon.jit

@@ -25,7 +25,7 @@ from rapt.kernels.hopper.common.scoring import Scoring
 
 
 class Place(NamedTuple):
-    """Where a block of scores lies, for dropout."""
+    """Where a block of scores lies, for dropout and for functions."""
 
     tile: WorkTile
     block: gl.tensor

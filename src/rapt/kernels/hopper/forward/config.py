@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rapt.dispatch.impl import Impl, Rule, Tiles
 from rapt.dispatch.rules import tma_kernel_rules
 from rapt.kernels.common.places import has_kv_offsets
-from rapt.kernels.common.tiling import Tiling, WorkLists, mean_keys, most_tiles
+from rapt.kernels.common.tiling import Tiling, mean_keys, most_tiles
 from rapt.kernels.hopper.common.widths import key_width, value_slices
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.work_lists import persistent_order
@@ -51,6 +51,7 @@ _TMA_BARRIERS = 7
 BLOCK_M = 128
 
 FEATURES = (
+    *(Feature.ALIBI, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
     Feature.BIAS,
     Feature.DROPOUT,
     Feature.INVARIANT,
@@ -88,8 +89,12 @@ PREFERENCES = (
 
 
 def _as_tiled(problem: Problem) -> Problem:
-    """TMA brings a bias as boxes of one head's tokens, so each query head then has tiles of its own."""
-    return problem._replace(kv_heads=problem.heads) if problem.has_bias else problem
+    """TMA brings a bias as boxes of one head's tokens, and heads may have block lists of their own.
+
+    Each query head then has its own tiles.
+    """
+    is_apart = problem.has_bias or (problem.skips_blocks and problem.masks_by_head)
+    return problem._replace(kv_heads=problem.heads) if is_apart else problem
 
 
 def keys_of_a_block(problem: Problem) -> int:
@@ -134,10 +139,10 @@ def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
-def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, scratch: split_kv.Scratch, operands: Operands) -> None:
     from rapt.kernels.hopper.forward import kernel
 
-    split_kv.launch(kernel.launch, _as_tiled(problem), config, lists, operands)
+    split_kv.launch(kernel.launch, _as_tiled(problem), config, scratch, operands)
 
 
 FORWARD = Impl(

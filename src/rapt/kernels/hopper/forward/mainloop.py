@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from rapt.kernels.common.block_lists import block_at, list_of
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
@@ -26,6 +27,7 @@ from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.forward.epilogue import epilogue
+from rapt.kernels.hopper.forward.functions import hide, modify
 from rapt.kernels.hopper.forward.params import KvPipelines
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_inner_blocks, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier
@@ -53,7 +55,7 @@ def mainloop(
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
-    PLAIN: gl.constexpr = pipelines.bias is None and scoring.tanh_scale is None and scoring.dropout.seed is None
+    PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
     PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN
@@ -62,7 +64,7 @@ def mainloop(
     row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
     row_sum = softmax.zero_row_sum()
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
-    block, first_block, inner = 0, 0, (0, 0)
+    position, first_position, own_list, inner = 0, 0, 0, (0, 0)
     has_qk, has_pv = False, False  # whether this step has a block for each product
     opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a tile
     more = True
@@ -74,6 +76,7 @@ def mainloop(
         pingpong_arrive(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
+        block, is_partial = block_at(args.lists, own_list, position)
         consumer_wait(keys, count, has_qk)
         if not PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
@@ -81,7 +84,7 @@ def mainloop(
         for part in gl.static_range(len(queries)):
             q, k = buffer(queries[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
             if S.Q_STAGES == 1:
-                q = queries[part].buffers.index(hidden_zero(block))
+                q = queries[part].buffers.index(hidden_zero(position))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
         consumer_wait(values, count - 1, has_pv)
         operand = as_operand(p, DTYPE, OUT)
@@ -96,6 +99,13 @@ def mainloop(
             consumer_wait(pipelines.bias, count, has_qk)
             bias = columns_of(pipelines.bias, count, WARPGROUP, G.BLOCK_N).load(SCORES)
             scores = fma(scores, scoring.factor, bias.to(gl.float32))
+        elif scoring.factor is not None:
+            scores *= scoring.factor
+        if scoring.score_mod is not None:
+            scores = modify(scores, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+        if scoring.mask_mod is not None:
+            if has_qk & is_partial:
+                scores = hide(scores, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
         last_row_max = row_max
         on_edge = has_qk & ((block >= inner[1]) | (G.WINDOWED and block < inner[0]))
         if opening | on_edge:
@@ -109,7 +119,7 @@ def mainloop(
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
-        place = Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
+        place = _place(scheduler, started, block, WARPGROUP)
         if INTRA_WG_OVERLAP:
             block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(count)
@@ -117,8 +127,8 @@ def mainloop(
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         consumer_release(values, count - 1, has_pv)
         count += gl.cast(has_qk, gl.int32)
-        closing = block == first_block
-        block -= gl.cast(~closing, gl.int32)
+        closing = position == first_position
+        position -= gl.cast(~closing, gl.int32)
         scored = has_qk
         # All that is rare sits behind one branch.
         if opening | closing:
@@ -135,15 +145,17 @@ def mainloop(
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
                     if tile.row + WARPGROUP_M >= tile.sequence.q_len * G.GROUP:
-                        count = _stand_by(pipelines, count, block + 1 - first_block, WARPGROUP)
-                        block, closing = first_block, True
+                        count = _stand_by(pipelines, count, position + 1 - first_position, WARPGROUP)
+                        position, closing = first_position, True
             if closing:
                 # With one query buffer, the next tile's queries come only after this tile's output has left.
                 has_qk = more & (started - finished < q_pipe.buffers.shape[0])
                 if has_qk:
                     consumer_wait(q_pipe, started)
                     tile = posted_tile(scheduler, started)
-                    block, first_block, more = tile.end_block - 1, tile.first_block, tile.next != NONE
+                    position, first_position, more = tile.end_block - 1, tile.first_block, tile.next != NONE
+                    if args.lists is not None:
+                        own_list = list_of(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M)
                     inner = posted_inner_blocks(scheduler, started, WARPGROUP)
                     started += 1
             thread_barrier()
@@ -152,7 +164,7 @@ def mainloop(
             pingpong_wait(WARPGROUP)
         if scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
-                block_p = softmax.copied(block_p, block)
+                block_p = softmax.copied(block_p, position)
             else:
                 block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
@@ -165,6 +177,11 @@ def mainloop(
             )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
+
+
+@gluon.jit
+def _place(scheduler: Pipeline, started: gl.tensor, block: gl.tensor, WARPGROUP: gl.constexpr) -> Place:
+    return Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import entry
+from rapt.kernels.common.block_lists import block_at, list_of
 from rapt.kernels.common.mask import end_key, first_key
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
@@ -77,6 +78,9 @@ def produce_kv(
         if ~flushed:
             tile = posted_tile(scheduler, number - 1)
             block = tile.end_block - 1 - step
+            if args.lists is not None:
+                own_list = list_of(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M)
+                block = block_at(args.lists, own_list, block)[0]
             if args.page_table is None:
                 row = tile.sequence.kv_start + block * G.BLOCK_N
                 ahead = _Block(gl.minimum(tile.request, last_outer), tile.head // S.SHARING, row)

@@ -1,12 +1,15 @@
 """The scheduler warp walks the work list and posts each work tile in shared memory.
 
-Finding one takes about a microsecond of divisions or trips to memory, which no other warp can spare.
+Finding one takes about a microsecond of divisions or trips to memory, which no other warp can spare. With block lists,
+a posted tile's `first_block` and `end_block` are positions in its list.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.mask import Sequence, inner_blocks
+from rapt.kernels.common.arguments import Reach, reveal
+from rapt.kernels.common.block_lists import BlockLists, list_of, order_word, own_positions
+from rapt.kernels.common.mask import Sequence, inner_blocks, tile_blocks
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.tile_scheduler import NONE, DenseList, Work, WorkTile, first_cursor, work_tile_at
 from rapt.kernels.gluon.pipeline import Pipeline, pipeline_init_wait, producer_acquire, producer_commit
@@ -34,6 +37,8 @@ def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> No
     count = 0
     while cursor.index != NONE:
         tile = work_tile_at(work, cursor, window, G)
+        if args.lists is not None:
+            tile = _in_list(tile, args.lists, window, work.dense is not None, G)
         words = (
             tile.request,
             tile.head,
@@ -55,6 +60,21 @@ def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> No
         producer_commit(scheduler, count)
         cursor = tile.next
         count += 1
+
+
+@gluon.jit
+def _in_list(tile: WorkTile, lists: BlockLists, window: Reach, IS_RANKED: gl.constexpr, G: gl.constexpr) -> WorkTile:
+    number, blocks = tile.row // G.BLOCK_M, (tile.first_block, tile.end_block)
+    if IS_RANKED:
+        number = gl.load(order_word(lists, list_of(lists, tile.request, tile.head, number)))
+        blocks = tile_blocks(number, tile.sequence, window, G)
+    first, end = own_positions(lists, tile.request, tile.head, number, blocks)[1]
+    # A tile that sees nothing takes the block past the last, and so writes its zeros.
+    past = reveal(lists.blocks)
+    first, end = gl.where(first < end, first, past), gl.where(first < end, end, past + 1)
+    return WorkTile(
+        tile.request, tile.head, number * G.BLOCK_M, first, end, tile.sequence, tile.source, tile.slot, tile.next
+    )
 
 
 @gluon.jit

@@ -2,7 +2,7 @@
 
 from rapt.dispatch.impl import Impl, Rule
 from rapt.dispatch.rules import EVERY_HOPPER_KERNEL, KEYS_ALIGNED, POSITIVE_SCALE, QUERIES_ALIGNED
-from rapt.kernels.common.tiling import Tiling, WorkLists
+from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.hopper.mla.common.config import MLA_BLOCK_M, MLA_BLOCK_N, MLA_DIMS
 from rapt.kernels.passes import split_kv
 from rapt.problem.features import Feature
@@ -31,10 +31,10 @@ def _configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return split_kv.FwdConfig(tiling, None, None)
 
 
-def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, scratch: split_kv.Scratch, operands: Operands) -> None:
     from rapt.kernels.hopper.mla import kernel
 
-    split_kv.launch(kernel.launch, problem, config, lists, operands)
+    split_kv.launch(kernel.launch, problem, config, scratch, operands)
 
 
 FORWARD = Impl("hopper.latent", _launch, FEATURES, RULES, (), _configure, split_kv.lay_out, split_kv.schedule)

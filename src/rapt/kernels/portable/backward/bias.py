@@ -98,7 +98,7 @@ def _add_block(
         keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + key, tokens, K, V)
         inner_first, inner_end = inner_blocks(row, G.BLOCK_M, sequence, inputs.window, None, G)
         on_edge = (inner_first > block) | (inner_end <= block)
-        sums += differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V).logits
+        sums += differentiate(inputs, request, sequence, queries, keys, on_edge, True, 1, G, K, V).logits
     return sums
 
 

@@ -1,4 +1,4 @@
-"""The `portable` back end's backward pipeline. Each gradient has one writer, so it is always deterministic."""
+"""The `portable` back end's backward pipeline. Each gradient has one writer, but for those of a score function's."""
 
 import math
 from typing import NamedTuple
@@ -6,19 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rapt.dispatch.impl import Impl
+from rapt.dispatch.impl import Impl, Rule
 from rapt.kernels.common.tiling import BlockConfig, head_chunks
+from rapt.kernels.passes.masks import config as masks
 from rapt.kernels.portable.architectures import RULES, architecture, register_limit
 from rapt.kernels.portable.blocking import bias_blocks
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.features import Feature
-from rapt.problem.hardware import KIB, Hardware
+from rapt.problem.hardware import KIB, Hardware, device_hardware
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.workspace import Workspace
 
 FEATURES = (
     *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
+    *(Feature.BLOCK_MASK, Feature.LEARNED, Feature.MASK_MOD, Feature.SCORE_MOD),
     Feature.DETERMINISTIC,
+)
+_REPEATS = Rule(
+    lambda problem, _: not (problem.deterministic and problem.learned),
+    "sums the gradients of score_mod's tensors in no fixed order; pass deterministic=False, or learn a bias",
 )
 _SLICE_COLUMNS = 128
 _BIAS_PROGRAMS_PER_PROCESSOR = 2
@@ -34,6 +40,7 @@ class PortableBwdConfig(NamedTuple):
 class Scratch(NamedTuple):
     stats: Tensor
     bias_partials: Tensor | None
+    masks: masks.MaskScratch
 
 
 class _Candidate(NamedTuple):
@@ -52,7 +59,7 @@ def _candidates(problem: Problem, hardware: Hardware, summed_width: int) -> list
     if problem.dtype == torch.float32:  # its products compile to unrolled scalar code, which steps keep short
         return []
     width = _width(problem.dim) + _width(problem.v_dim)
-    options = problem.has_bias or problem.has_mask or problem.has_alibi or problem.softcap or problem.dropout_p
+    options = problem.may_offset_rows or problem.has_masks or problem.has_alibi or problem.softcap or problem.dropout_p
     plain = not options and problem.q_aligned and problem.kv_aligned and problem.grads_aligned
     most_warps = 4 if hardware.is_amd else 8  # 256 threads
     shapes = []
@@ -108,25 +115,38 @@ def configure(problem: Problem, hardware: Hardware) -> PortableBwdConfig:
     return PortableBwdConfig(keys, queries, bias, _bias_parts(problem, hardware, bias))
 
 
+def _walks(problem: Problem, config: PortableBwdConfig) -> tuple[masks.Walk, masks.Walk]:
+    return masks.Walk(*config.keys[:2], problem.group, over_rows=True), masks.Walk(*config.queries[:2], problem.group)
+
+
 def lay_out(problem: Problem, config: PortableBwdConfig, workspace: Workspace) -> Scratch:
-    stats = workspace.take("stats", (2 + problem.has_bias, problem.heads, problem.tokens), torch.float32)
-    if problem.bias_grad_shape is None:
-        return Scratch(stats, None)
-    return Scratch(stats, workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32))
+    stats = workspace.take("stats", (2 + problem.may_offset_rows, problem.heads, problem.tokens), torch.float32)
+    partials = None
+    if problem.bias_grad_shape is not None:
+        partials = workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32)
+    return Scratch(stats, partials, masks.lay_out(problem, workspace, *_walks(problem, config)))
+
+
+def find_remainders(problem: Problem, operands: Operands, stats: Tensor) -> None:
+    """Any back end's backward pass may use this one: see `remainders.py`."""
+    from rapt.kernels.portable.backward import remainders
+
+    remainders.launch(problem, _stepped(problem, device_hardware(operands.q.device), 1), operands, stats)
 
 
 def _launch(problem: Problem, config: PortableBwdConfig, scratch: Scratch, operands: Operands) -> None:
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
-    from rapt.kernels.portable.backward import bias, keys, queries, remainders
+    from rapt.kernels.portable.backward import bias, keys, queries
 
     backward_preprocess.launch(problem, operands, scratch.stats)
-    remainders.launch(problem, config.bias, operands, scratch.stats)
-    keys.launch(problem, config.keys, operands, scratch.stats)
-    queries.launch(problem, config.queries, operands, scratch.stats)
+    find_remainders(problem, operands, scratch.stats)
+    for_keys, for_queries = masks.launch(problem, scratch.masks, operands, *_walks(problem, config))
+    keys.launch(problem, config.keys, for_keys, scratch.stats)
+    queries.launch(problem, config.queries, for_queries, scratch.stats)
     if scratch.bias_partials is not None:
         bias.launch(problem, config.bias, operands, scratch.stats, scratch.bias_partials)
     backward_sinks.launch(problem, operands, scratch.stats)
     backward_padding.launch(problem, operands)
 
 
-BACKWARD = Impl("portable.backward", _launch, FEATURES, RULES, (), configure, lay_out)
+BACKWARD = Impl("portable.backward", _launch, FEATURES, (*RULES, _REPEATS), (), configure, lay_out)

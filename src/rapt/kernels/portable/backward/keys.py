@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import Geometry, Reach, View, locate, view
+from rapt.kernels.common.block_lists import block_at, own_positions
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token
 from rapt.kernels.common.places import key_places
@@ -31,11 +32,17 @@ def backward_dkv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geome
         first_row, end_row, inner_first, inner_end = _row_ranges(block * G.BLOCK_N, sequence, inputs.window, G)
 
         dk_sums, dv_sums = zero_sums(G.BLOCK_N, K), zero_sums(G.BLOCK_N, V)
-        for row in range(first_row, end_row, G.BLOCK_M):
+        STEP: tl.constexpr = G.BLOCK_M if inputs.lists is None else 1
+        if inputs.lists is not None:  # which count whole tiles
+            first_row, end_row = first_row // G.BLOCK_M, tl.cdiv(end_row, G.BLOCK_M)
+        own, positions = own_positions(inputs.lists, request, kv_head, block, (first_row, end_row))
+        for position in range(positions[0], positions[1], STEP):
+            listed, is_partial = block_at(inputs.lists, own, position)
+            row = listed * (G.BLOCK_M // STEP)
             rows = tile_rows(row, tl.arange(0, G.BLOCK_M), kv_head, sequence, G)
             queries = load_queries(inputs, request, sequence, rows, K, V)
             on_edge = (inner_first > row) | (inner_end < row + G.BLOCK_M)
-            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 0, G, K, V)
+            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, is_partial, 0, G, K, V)
             dv_sums = accumulate(dv_sums, derivatives.p, queries.d_out, V)  # dV += P^T dO
             dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)  # dK += dS^T Q
 

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import Geometry, Reach, View, constants, locate, reveal, view, window_reach
+from rapt.kernels.common.block_lists import BlockLists, block_lists
+from rapt.kernels.common.functions import Lowered, lowered, score_gradient
 from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.pdl import launch_options
@@ -15,7 +17,18 @@ from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.common.stats import Stats, locate_stats, stats_record
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.blocks import Block, load_block, row_products, widths
-from rapt.kernels.portable.scores import Pairs, Scoring, bias_and_mask, cap, scoring_record, survivors
+from rapt.kernels.portable.scores import (
+    Pairs,
+    Scoring,
+    add_biases,
+    bias_and_mask,
+    cap,
+    hide,
+    indices_of,
+    scoring_record,
+    survivors,
+)
+from rapt.problem.functions.derivative import derivative
 from rapt.problem.spec import Operands, Problem
 
 
@@ -28,15 +41,20 @@ class Inputs(NamedTuple):
     batch: Batch
     window: Reach
     scoring: Scoring
+    derivative: Lowered | None  # of the score function
+    lists: BlockLists | None
 
 
 def shared_arguments(
-    problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor, group: int
+    problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor, group: int, learns: bool = False
 ) -> dict[str, Any]:
-    """The arguments and launch options of every backward kernel. A block's rows interleave `group` query heads."""
+    """The arguments and launch options of every backward kernel. A block's rows interleave `group` query heads.
+
+    One kernel, which meets each pair once, `learns`: it adds to the gradients of the score function's tensors.
+    """
     assert operands.gradients is not None
     scoring = scoring_record(problem, operands)
-    if problem.has_mask:
+    if problem.has_masks:
         # Raw scores would be used only inside `differentiate`'s branches, which Triton's Hopper pipeliner fails on.
         scoring = scoring._replace(unit=None)
     inputs = Inputs(
@@ -48,6 +66,8 @@ def shared_arguments(
         batch_record(problem, operands.lengths),
         window_reach(problem),
         scoring,
+        lowered(operands.score_mod and derivative(operands.score_mod, operands.gradients.learned if learns else ())),
+        block_lists(operands.block_lists),
     )
     geometry = constants(Geometry, blocking.rows, blocking.keys, group, problem.window.left is not None, False, False)
     k_width, v_width = widths(problem, blocking)
@@ -114,7 +134,7 @@ def load_keys(
 
 class Derivatives(NamedTuple):
     p: tl.tensor  # after dropout, less its gain
-    logits: tl.tensor  # the gradient of the logits, which is the bias's
+    logits: tl.tensor  # the gradient of the biased scores, which is the bias's
     products: tl.tensor  # the gradient of q . k, less the scale
 
 
@@ -126,6 +146,7 @@ def differentiate(
     queries: Queries,
     keys: Keys,
     on_edge: tl.tensor,
+    is_partial: tl.tensor,
     KEY_AXIS: tl.constexpr,
     G: tl.constexpr,
     K: tl.constexpr,
@@ -134,14 +155,17 @@ def differentiate(
     scoring = inputs.scoring
     pairs = Pairs(request, sequence, queries.rows, keys.keys)
     products = row_products(queries.q, keys.k, K) if KEY_AXIS == 1 else row_products(keys.k, queries.q, K)  # S = Q K^T
-    scores, slope = cap(products, scoring.scale, scoring)
+    capped, slope = cap(products, scoring.scale, scoring)
     # A branch around the masks alone keeps the caller to one loop, and so to one software pipeline.
-    if on_edge:
-        scores = bias_and_mask(scores, scoring, pairs, inputs.window, True, KEY_AXIS, G)
+    if scoring.score_mod is not None:  # whose derivative shares its steps, and could not across a branch
+        scores = bias_and_mask(capped, scoring, pairs, inputs.window, True, KEY_AXIS, G)
+    elif on_edge:
+        scores = bias_and_mask(capped, scoring, pairs, inputs.window, True, KEY_AXIS, G)
     else:
-        scores = bias_and_mask(scores, scoring, pairs, inputs.window, False, KEY_AXIS, G)
+        scores = bias_and_mask(capped, scoring, pairs, inputs.window, False, KEY_AXIS, G)
+    scores = hide(scores, scoring, pairs, inputs.window, is_partial, KEY_AXIS)
     lse = tl.expand_dims(queries.lse, KEY_AXIS)
-    if scoring.bias is not None:
+    if scoring.bias is not None or scoring.score_mod is not None:
         remainders = tl.load(locate_remainders(inputs.stats, request, sequence, queries.rows), queries.rows.real, 0.0)
         exponents = (scores - lse - tl.expand_dims(remainders, KEY_AXIS)) * LOG2_E
     elif scoring.unit is None:
@@ -159,4 +183,9 @@ def differentiate(
         kept = tl.where(survives, p, 0.0)
         d_p = tl.where(survives, d_p * scoring.dropout.gain, 0.0)
     d_logits = p * (d_p - tl.expand_dims(queries.delta, KEY_AXIS))
+    if scoring.score_mod is not None:
+        biased = add_biases(capped, scoring, pairs, inputs.window, True, KEY_AXIS)
+        # Programs that share a gradient's columns compute the same scores.
+        indices, scatters = indices_of(pairs, inputs.window, KEY_AXIS), tl.program_id(1) == 0
+        d_logits = score_gradient(tl.where(p == 0, 0.0, d_logits), biased, inputs.derivative, indices, scatters)
     return Derivatives(kept, d_logits, d_logits if scoring.softcap is None else d_logits * slope)

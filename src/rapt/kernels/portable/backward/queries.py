@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import Geometry, View, locate, view
+from rapt.kernels.common.block_lists import block_at, own_positions
 from rapt.kernels.common.lengths import load_sequences
 from rapt.kernels.common.mask import inner_blocks, tile_blocks, token_span
 from rapt.kernels.common.places import query_places
@@ -33,12 +34,14 @@ def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wid
         inner_first, inner_end = inner_blocks(tile * G.BLOCK_M, G.BLOCK_M, sequence, inputs.window, None, G)
 
         sums = zero_sums(G.BLOCK_M, K)
-        for block in range(first_block, end_block):
+        own, positions = own_positions(inputs.lists, request, kv_head, tile, (first_block, end_block))
+        for position in range(positions[0], positions[1]):
+            block, is_partial = block_at(inputs.lists, own, position)
             keys = load_keys(
                 inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + block * G.BLOCK_N, tokens, K, V
             )
             on_edge = (inner_first > block) | (inner_end <= block)
-            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, 1, G, K, V)
+            derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, is_partial, 1, G, K, V)
             sums = accumulate(sums, derivatives.products, keys.k, K)  # dQ += dS K
 
         starts = locate(dq, request, sequence.q_start + rows.token, rows.head)
@@ -48,6 +51,6 @@ def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wid
 def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
     assert operands.gradients is not None
     if places := query_places(problem, blocking.rows):
-        arguments = shared_arguments(problem, blocking, operands, stats, problem.group)
+        arguments = shared_arguments(problem, blocking, operands, stats, problem.group, learns=True)
         grid = places * problem.heads, blocking.slices
         launch_kernel(backward_dq, grid, view(operands.gradients.q), places, **arguments)

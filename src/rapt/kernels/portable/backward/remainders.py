@@ -1,4 +1,4 @@
-"""What rounding took from each row's LSE, in a call with a bias.
+"""What rounding took from each row's LSE, in a call with a bias or a score function.
 
 Beside a bias of -1e9 on all n keys of a row, log(n) rounds to nothing, and each key would weigh 1, not 1/n. Only a tile
 with such a row visits its keys. The result is a third plane of `stats`.
@@ -18,7 +18,7 @@ from rapt.kernels.common.tiles import tile_at
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.portable.backward.pairs import Inputs, load_keys, load_queries, locate_remainders, shared_arguments
 from rapt.kernels.portable.blocks import Width, row_products
-from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap
+from rapt.kernels.portable.scores import Pairs, bias_and_mask, cap, hide
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
@@ -48,6 +48,7 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
             scores, _ = cap(row_products(queries.q, keys.k, K), inputs.scoring.scale, inputs.scoring)  # S = Q K^T
             pairs = Pairs(request, sequence, rows, keys.keys)
             scores = bias_and_mask(scores, inputs.scoring, pairs, inputs.window, True, 1, G)
+            scores = hide(scores, inputs.scoring, pairs, inputs.window, True, 1)
             row_sum += tl.sum(tl.exp2((scores - queries.lse[:, None]) * LOG2_E), 1)
     remainder = tl.log2(row_sum) * LN_2
     # The LSE may count a sink, or more keys than this call's, so only what rounding can explain is put back.
@@ -56,6 +57,6 @@ def backward_remainders(places: tl.tensor, inputs: Inputs, G: Geometry, K: Width
 
 
 def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
-    if problem.has_bias and (places := query_places(problem, blocking.rows)):
+    if problem.may_offset_rows and (places := query_places(problem, blocking.rows)):
         arguments = shared_arguments(problem, blocking, operands, stats, problem.group)
         launch_kernel(backward_remainders, (places * problem.heads,), places, **arguments)

@@ -8,7 +8,7 @@ import torch
 
 from rapt.dispatch.impl import Impl, Rule, Tiles
 from rapt.dispatch.rules import is_decode
-from rapt.kernels.common.tiling import Tiling, WorkLists, head_chunks
+from rapt.kernels.common.tiling import Tiling, head_chunks
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.work_lists import queued_order
 from rapt.kernels.portable.architectures import (
@@ -36,6 +36,7 @@ class Tuning(NamedTuple):
 
 FEATURES = (
     *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
+    *(Feature.BLOCK_MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
     *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.TREE),
 )
 
@@ -92,7 +93,9 @@ def footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
     # Where each warp has 16 whole rows, the large tensor cores take the weights from registers, and only changes of
     # layout need room.
     weights = min(keys, 64) if own.reads_shared and rows == 16 * warps else keys
-    pairs = rows * keys * (4 * problem.has_bias + problem.has_mask + (problem.tree_width > 0))
+    pairs = (
+        rows * keys * (4 * problem.has_bias + problem.has_mask + 4 * problem.has_score_mod + (problem.tree_width > 0))
+    )
     block = keys * (_key_bytes(problem) + 8) + pairs
     widened = keys * _key_bytes(problem) * size if problem.kv_dtype != problem.dtype and rows >= 64 else 0
     shared_bytes = buffers * block + widened + rows * (k_width + weights) * size + 2 * KIB
@@ -102,7 +105,7 @@ def footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
 def _close_footprint(problem: Problem, hardware: Hardware, tile: Tile) -> Footprint:
     """Without the margins, where they are not needed. Tiles that fill memory so may spill, so they are no defaults."""
     bound = footprint(problem, hardware, tile)
-    is_plain = not (problem.page_size or problem.has_bias or problem.has_mask) and problem.dtype.itemsize == 2
+    is_plain = not (problem.page_size or problem.may_offset_rows or problem.has_masks) and problem.dtype.itemsize == 2
     if not (is_plain and architecture(hardware).reuses_buffers and (tile.rows, tile.warps) == (128, 8)):
         return bound
     buffers = (tile.lookahead + 1) * tile.keys * _key_bytes(problem) + tile.rows * _widths(problem)[0] * 2
@@ -173,8 +176,8 @@ def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv
         pdl=split_kv.has_pdl(hardware),
         planner_registers=128 if hardware.is_nvidia and resident == 2 else None,
     )
-    # Triton shares its stages between the load of a page number and the loads that depend on it.
-    stages = 1 + tile.lookahead * (2 if problem.page_size and hardware.is_nvidia else 1)
+    # Triton shares its stages between the load of a page or block number and the loads that depend on it.
+    stages = 1 + tile.lookahead * (2 if (problem.page_size or problem.skips_blocks) and hardware.is_nvidia else 1)
     order = None if split_kv.needs_plan(problem, tiling) else queued_order(problem, tiling, hardware.l2_bytes)
     return split_kv.FwdConfig(
         tiling, Tuning(tile.warps, stages, converts_fp8(hardware), register_limit(hardware)), order
@@ -185,10 +188,10 @@ def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_tile(problem, hardware, _default_tile(problem, hardware))
 
 
-def _launch(problem: Problem, config: split_kv.FwdConfig, lists: WorkLists | None, operands: Operands) -> None:
+def _launch(problem: Problem, config: split_kv.FwdConfig, scratch: split_kv.Scratch, operands: Operands) -> None:
     from rapt.kernels.portable.forward import kernel
 
-    split_kv.launch(kernel.launch, problem, config, lists, operands)
+    split_kv.launch(kernel.launch, problem, config, scratch, operands)
 
 
 _HAS_ROOM = Rule(

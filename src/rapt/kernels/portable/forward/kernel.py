@@ -22,6 +22,7 @@ from rapt.kernels.common.arguments import (
     table,
     view,
 )
+from rapt.kernels.common.block_lists import block_at, own_positions
 from rapt.kernels.common.mask import Sequence, end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import widen
 from rapt.kernels.common.params import FwdParams, fwd_params
@@ -103,11 +104,15 @@ def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: 
         inner_first, inner_end = inner_blocks(tile.row, G.BLOCK_M, tile.sequence, args.window, args.tree, G)
         inner_first = tl.minimum(tl.maximum(inner_first, tile.first_block), tile.end_block)
         inner_end = tl.minimum(tl.maximum(inner_end, inner_first), tile.end_block)
-        for block in range(inner_first, inner_end):
-            state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, block, False, G, S)
-    for edge in range(tile.first_block, tile.end_block - (inner_end - inner_first)):
-        block = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
-        state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, block, True, G, S)
+    edges = tile.first_block, inner_first, inner_end, tile.end_block
+    own, positions = own_positions(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M, edges)
+    first, inner_first, inner_end, end = positions
+    if not S.ONE_LOOP:
+        for position in range(inner_first, inner_end):
+            state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, own, position, False, G, S)
+    for edge in range(first, end - (inner_end - inner_first)):
+        position = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
+        state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, own, position, True, G, S)
     _epilogue(state, args, cache, scoring, tile, rows, G, S)
 
 
@@ -189,12 +194,14 @@ def _mainloop_step(
     scoring: Scoring,
     tile: WorkTile,
     rows: Rows,
-    block: tl.tensor,
+    own: tl.tensor,
+    position: tl.tensor,
     ON_EDGE: tl.constexpr,
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> State:
     sequence = tile.sequence
+    block, is_partial = block_at(args.lists, own, position)
     keys = block * G.BLOCK_N + tl.arange(0, G.BLOCK_N)
     wanted = None
     if ON_EDGE:
@@ -224,7 +231,7 @@ def _mainloop_step(
         # S = Q K^T
         products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
     pairs = Pairs(tile.request, sequence, rows, keys)
-    scores = logits(products, scale, args, scoring, pairs, ON_EDGE, G)
+    scores = logits(products, scale, args, scoring, pairs, is_partial, ON_EDGE, G)
     exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), state.row_max, scoring.unit)
     p = tl.exp2(exponents)
     # `row_sum`, and so the LSE, counts dropped weights too.

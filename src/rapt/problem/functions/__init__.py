@@ -1,0 +1,1 @@
+"""Score and mask functions: from Python callables to code that every back end evaluates."""

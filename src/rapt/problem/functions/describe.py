@@ -1,0 +1,64 @@
+"""Checks a call's lowered functions and block mask, and says what follows from them for its `Problem`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt.problem.functions.code import Cells, Function
+from rapt.problem.options import Options
+from rapt.problem.spec import Problem
+from rapt.problem.tensors import check_addressable
+
+
+def captured(options: Options) -> dict[str, Tensor]:
+    """Every tensor that the functions read, by a name for messages."""
+    tensors: dict[str, Tensor] = {}
+    if (cells := options.block_mask) is not None:
+        tensors["block_mask"] = cells.states
+    functions: Any = options.score_mod, options.mask_mod, cells and cells.exact
+    for name, function in zip(("score_mod", "mask_mod", "block_mask"), functions, strict=True):
+        for place, tensor in enumerate(function.tensors if function else ()):
+            tensors[f"captured tensor {place + 1} of {name}"] = tensor
+    return tensors
+
+
+def check_captured(tensors: dict[str, Tensor], device: torch.device) -> None:
+    for name, tensor in tensors.items():
+        check_addressable(name, tensor)
+        if tensor.device != device:
+            raise ValueError(f"{name} is on device {tensor.device}; it must be on {device}, with the call's others")
+
+
+def with_functions(problem: Problem, mask: Tensor | None, options: Options) -> Problem:
+    """`mask` is expanded to four axes."""
+    mask_mod: Any = options.mask_mod
+    by_request = by_head = False
+    if (cells := options.block_mask) is not None:
+        _check_cells(cells, problem)
+        by_request, by_head = cells.states.shape[0] > 1, cells.states.shape[1] > 1
+    if mask is not None:
+        by_request |= mask.stride(0) != 0 and mask.shape[0] > 1
+        by_head |= mask.stride(1) != 0 and mask.shape[1] > 1
+    if isinstance(mask_mod, Function):
+        by_request, by_head = by_request or mask_mod.reads("batch"), by_head or mask_mod.reads("head")
+    if mask is not None or mask_mod is not None:  # the window and the shift then follow each request's lengths
+        by_request = by_request or problem.has_device_lengths
+    return problem._replace(
+        has_score_mod=options.score_mod is not None,
+        has_mask_mod=mask_mod is not None,
+        has_block_mask=cells is not None,
+        masks_by_request=by_request,
+        masks_by_head=by_head,
+    )
+
+
+def _check_cells(cells: Cells, problem: Problem) -> None:
+    batch, heads = cells.states.shape[:2]
+    is_same = cells.q_len == problem.q_rows and cells.kv_len == problem.kv_rows
+    if not (is_same and batch in (1, problem.batch) and heads in (1, problem.heads)):
+        raise ValueError(
+            f"block_mask was made for {[batch, heads, cells.q_len, cells.kv_len]}, and the call has "
+            f"{[problem.batch, problem.heads, problem.q_rows, problem.kv_rows]}: [batch, heads, queries, keys]; "
+            "the lengths must be equal, and the batch and the heads equal or 1"
+        )

@@ -1,0 +1,233 @@
+"""Runs a caller's function on stand-ins for one score and its indices, and keeps what it computes.
+
+It runs at every call, so nothing that the function captures can go stale.
+"""
+
+import numbers
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.functions.code import KINDS, Function
+from rapt.problem.functions.expression import (
+    INPUT_NODES,
+    Node,
+    apply,
+    cast,
+    common_kind,
+    compare,
+    kind_of,
+    literal,
+    load,
+    to_function,
+    where,
+)
+from rapt.problem.functions.operators import OPERATORS
+from rapt.problem.scalars import wrong_type
+
+_BINARY = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_CASTS = {"bool": "bool", "int": "i32", "short": "i32", "long": "i64"}
+_CASTS |= dict.fromkeys(("float", "double", "half", "bfloat16"), "f32")
+_FILLS = {"zeros": 0, "ones": 1, "full": None}
+_TO_TENSOR = "q_index, kv_index, batch, head or a value made from them"
+
+
+class _Traced:
+    device: torch.device | None
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.__name__, kwargs or {}
+        if name == "__getitem__":
+            return Slice(args[0], (None,) * args[0].ndim, _device_among(_as_tuple(args[1])))[args[1]]
+        if name.startswith("__"):
+            name = name.strip("_")
+            if name not in OPERATORS and name[1:] in _BINARY:  # reflected, or in place
+                name, args = name[1:], args[::-1] if name[0] == "r" else args
+        elif name == "where" and function is not torch.where:
+            args = args[1], args[0], *args[2:]
+        return _call(name, *args, **kwargs)
+
+
+class Value(_Traced):
+    """Passes for a tensor of no axes."""
+
+    shape, ndim, requires_grad = torch.Size(), 0, False
+
+    def __init__(self, node: Node, device: torch.device | None) -> None:
+        self.node, self.device = node, device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return KINDS[self.node.kind]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return partial(_call, name, self)
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return _call("where", condition, self, other)
+
+    def __bool__(self) -> NoReturn:
+        raise UnsupportedError(
+            f"it branches on {_TO_TENSOR}; use torch.where, &, | and ~ in place of if, and, or and not, "
+            "torch.minimum and torch.maximum in place of min and max, and (a < x) & (x < b) in place of a < x < b"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise UnsupportedError(
+            f"it takes a Python number from {_TO_TENSOR}; "
+            "use torch's functions, not math's, and index tensors, not lists"
+        )
+
+    __int__ = __float__ = item = __index__
+
+
+def _define_operators() -> None:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda *operands: _call(name, *operands)
+
+    def reflected(name: str) -> Callable[..., Any]:
+        return lambda own, other: _call(name, other, own)
+
+    for name in (*_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
+        setattr(Value, f"__{name}__", forward(name))
+    for name in _BINARY:
+        setattr(Value, f"__r{name}__", reflected(name))
+
+
+_define_operators()
+
+
+class Slice(_Traced):
+    """A captured tensor with some of its indices. None stands for each that is still to come."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Node | None, ...], device: torch.device | None) -> None:
+        self.tensor, self.indices, self.device = tensor, indices, device
+
+    def __getitem__(self, index: Any) -> "Slice | Value":
+        free = [axis for axis, own in enumerate(self.indices) if own is None]
+        items: list[Any] = []
+        for item in _as_tuple(index):
+            items += [slice(None)] * (len(free) + 1 - len(_as_tuple(index))) if item is ... else [item]
+        if len(items) > len(free):
+            raise ValueError(f"it gives too many indices to a tensor of shape {list(self.tensor.shape)}")
+        indices = [*self.indices]
+        for axis, item in zip(free, items, strict=False):
+            indices[axis] = self._index(axis, item)
+        known = [own for own in indices if own is not None]
+        if len(known) < len(indices):
+            return Slice(self.tensor, tuple(indices), self.device)
+        return Value(load(self.tensor, *known), self.device)
+
+    def _index(self, axis: int, item: Any) -> Node | None:
+        if isinstance(item, slice) and item.start is None and item.stop is None and item.step is None:
+            return None
+        index = _operand(item, self.device)
+        if not isinstance(index, Node | int) or common_kind(index) not in ("i32", "i64"):
+            raise UnsupportedError("it indexes a tensor with something other than an integer or a whole slice")
+        is_count = index.is_count if isinstance(index, Node) else index >= 0
+        index = cast(index, common_kind(index))
+        if is_count:
+            return index
+        from_end = apply("add", index, Node("size", index.kind, (self.tensor, axis)))
+        return where(compare("lt", index, literal(0, index.kind)), from_end, index)
+
+    def __iter__(self) -> Iterator["Slice | Value"]:
+        return iter([self[place] for place in range(self.tensor.shape[self.indices.index(None)])])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        _refuse_whole(self.tensor)
+
+
+def _refuse_whole(tensor: Tensor) -> NoReturn:
+    raise UnsupportedError(
+        f"it computes with several elements of a tensor of shape {list(tensor.shape)}; give that an index on every axis"
+    )
+
+
+for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
+    setattr(Slice, f"__{_name}__", lambda own, *_: _refuse_whole(own.tensor))
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _device_among(values: Any) -> torch.device | None:
+    return next((value.device for value in values if isinstance(value, _Traced)), None)
+
+
+def _operand(value: Any, device: torch.device | None) -> Any:
+    """A node or a Python number. Anything else is an operator's option, and stays."""
+    if isinstance(value, Value):
+        return value.node
+    if isinstance(value, Slice):
+        _refuse_whole(value.tensor)
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            _refuse_whole(value)
+        if value.ndim == 0 and value.is_cpu and device is not None and device.type != "cpu":
+            # As in PyTorch, it goes with tensors on any device.
+            return load(value.to(device)) if value.requires_grad else value.item()
+        return load(value, *[literal(0, "i32")] * value.ndim)
+    if isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, torch.SymInt | numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat | numbers.Real) else value
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Value:
+    device = _device_among((*args, *kwargs.values()))
+    if name in _CASTS or name in ("to", "type", "type_as"):
+        given = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in (*args[1:], *kwargs.values())]
+        kinds = [_CASTS[name]] if name in _CASTS else [kind_of(dtype) for dtype in given if dtype is not None]
+        own = _operand(args[0], device)
+        return Value(cast(own, kinds[0] if kinds else common_kind(own)), device)
+    if (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
+        value = kwargs.get("fill_value", args[-1]) if fill == "full" else _FILLS[fill]
+        return Value(cast(_operand(value, device), kind_of(kwargs.get("dtype") or args[0].dtype)), device)
+    if name not in OPERATORS:
+        raise UnsupportedError(f"it uses {name}, which cannot be lowered")
+    operands = [_operand(x, device) for x in args]
+    options = {key: _operand(x, device) for key, x in kwargs.items()}
+    if options.get("inplace") or (name in ("max", "min") and not (len(args) == 2 and hasattr(args[1], "dtype"))):
+        raise UnsupportedError(f"it uses {name} in place or as a reduction, which cannot be lowered")
+    return Value(OPERATORS[name](*operands, **options), device)
+
+
+def trace(name: str, function: object, device: torch.device | None, *inputs: Node) -> Node:
+    """`name` is the argument's. A mask function takes four inputs, and a score function five."""
+    if not callable(function):
+        raise wrong_type(name, function, "a function, or None")
+    try:
+        result = _operand(function(*[Value(node, device) for node in inputs]), device)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{name} is not supported: {error}").with_traceback(error.__traceback__) from None
+    is_mask = len(inputs) == 4
+    kind = common_kind(result) if isinstance(result, Node | int | float) else None
+    if kind is None or (kind == "bool") != is_mask:
+        found = type(result).__name__ if kind is None else KINDS[kind]
+        raise TypeError(f"{name} returned {found}; it must return {'a boolean' if is_mask else 'a score'}")
+    return cast(result, "bool" if is_mask else "f32")
+
+
+def lower(name: str, function: object, device: torch.device | None) -> Function:
+    """A call's `score_mod` or `mask_mod`."""
+    score, batch, head, row, key, shift, *_ = INPUT_NODES
+    indices = batch, head, apply("add", row, shift), key
+    if name == "score_mod":
+        return to_function(trace(name, function, device, score, *indices))
+    return without_gradients(to_function(trace(name, function, device, *indices)))
+
+
+def without_gradients(function: Function) -> Function:
+    return function._replace(tensors=tuple([x.detach() if x.requires_grad else x for x in function.tensors]))

@@ -1,0 +1,227 @@
+"""Calls with score and mask functions, block masks and skipped blocks, against fp64 on every back end."""
+
+import math
+from contextlib import nullcontext
+
+import bounds
+import calls
+import checks
+import conftest
+import gradients
+import mods
+import oracle
+import pytest
+import torch
+from calls import Geometry
+
+import rapt
+
+EMULATED = conftest._backend("hopper", "cpu", pytest.mark.interpreter)
+
+
+@pytest.fixture(params=[conftest.TORCH, conftest.INTERPRETER, conftest.PORTABLE, EMULATED, conftest.HOPPER])
+def backend(request):
+    is_emulated = request.param == EMULATED.values[0]
+    if is_emulated:
+        from emulator import emulated_h100
+    with emulated_h100() if is_emulated else nullcontext(), bounds.enforced():
+        yield request.param
+
+
+def sequences(backend, small, large, geometry=None):
+    geometry = geometry or calls.lean(backend)
+    return calls.random_sequences(large if backend.on_gpu else small, backend.device, geometry)
+
+
+def both_passes(backend, call, judged_as=None, **options):
+    """`judged_as` are the oracle's options, where it lacks one of the call's."""
+    done = gradients.run(backend, call, **options)
+    checks.assert_right(call, done.out, done.lse, **judged_as or options)
+    gradients.assert_right(call, done, **judged_as or options)
+
+
+def as_dense(mask_mod, batch, heads, queries, keys, device):
+    b, h, i, j = (torch.arange(n, device=device) for n in (batch, heads, queries, keys))
+    seen = mask_mod(b[:, None, None, None], h[:, None, None], i[:, None] + keys - queries, j)
+    return seen.expand(batch, heads, queries, keys)
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_documents_with_prefixes(backend, dims):
+    if backend.interpreted and dims[0] > 128:
+        pytest.skip("the interpreter covers the same code at the narrower dims")
+    geometry = Geometry(1, 1, *dims) if backend.interpreted else Geometry(6, 2, *dims, torch.bfloat16)
+    call = calls.dense(sequences(backend, [(390, 390)], [(1500, 1500)] * 2, geometry))
+    both_passes(backend, call, mask_mod=mods.prefix_documents(len(call.sequences[0].q), backend.device))
+
+
+def test_a_mask_of_each_request_and_head_with_lengths_a_window_and_sinks(backend):
+    call = calls.dense(sequences(backend, [(70, 200), (3, 0)], [(300, 900), (3, 0), (0, 9), (257, 130)]), pad=3)
+    sinks = torch.randn(call.sequences[0].q.shape[1], device=backend.device)
+    both_passes(backend, call, mask_mod=mods.by_request_and_head, window=(150, 20), sinks=sinks)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_functions_in_packed_sequences(backend, dim):
+    lengths = [(66, 70), (5, 3)], [(300, 900), (3, 0), (0, 9), (257, 130), (1, 1)]
+    call = calls.varlen(sequences(backend, *lengths, calls.lean(backend)._replace(dim=dim)))
+    both_passes(backend, call, score_mod=mods.gated, mask_mod=mods.by_request_and_head, deterministic=True)
+
+
+def test_a_score_function_comes_after_cap_and_biases_and_before_masks(backend):
+    call = calls.dense(sequences(backend, [(66, 72)], [(300, 504)] * 2))
+    (q, k, _), device = call.sequences[0], backend.device
+    options = {"softcap": 9.0, "alibi_slopes": rapt.alibi_slopes(q.shape[1]).to(device), "causal": True}
+    options |= {"bias": torch.randn(len(q), len(k), device=device).half(), "score_mod": mods.gated}
+    checks.check(backend, call, **options)
+    if backend.name != "hopper":  # which gives a bias no gradient
+        both_passes(backend, call, **options)
+    both_passes(backend, call, **options | {"bias": None})
+
+
+def test_a_bias_without_a_gradient(backend):
+    call = calls.dense(sequences(backend, [(66, 72)], [(300, 504)] * 2))
+    q, k, _ = call.sequences[0]
+    bias = torch.randn(1, q.shape[1], len(q), len(k), device=backend.device).half()
+    bias[..., 3, :] = -math.inf
+    leaves = gradients.leaves_of(call.arguments)
+    out, lse = rapt.attention(**call.arguments | leaves, bias=bias, return_lse=True, pipeline=backend.name)
+    done = gradients.backpropagate(call, out, lse, leaves)
+    gradients.assert_right(call, done, score_mod=lambda score, b, h, i, j: score + bias[0])
+
+
+def test_a_row_far_below_zero_keeps_its_gradients(backend):
+    """Beside -1e9 every score rounds away, so the row weighs its keys evenly."""
+    call = calls.dense(sequences(backend, [(66, 72)], [(300, 504)]))
+    shift = len(call.sequences[0].k) - len(call.sequences[0].q)
+    done = gradients.run(backend, call, score_mod=lambda s, b, h, i, j: torch.where(i % 8 == 0, -1e9, s))
+    assert shift % 8
+    gradients.assert_right(call, done, score_mod=lambda s, b, h, i, j: torch.where(i % 8 == 0, 0.0, s))
+
+
+def test_what_a_hidden_score_holds_never_matters(backend):
+    call = calls.dense(sequences(backend, [(70, 70)], [(300, 300)]))
+
+    def poisoned(score, b, h, i, j):
+        return score * (i - j + 1).float().sqrt().reciprocal()
+
+    def clean(score, b, h, i, j):
+        return score * (i - j + 1).clamp(min=1).float().sqrt().reciprocal()
+
+    for mask in ({"causal": True}, {"mask_mod": lambda b, h, i, j: j <= i}):
+        both_passes(backend, call, {"score_mod": clean, "causal": True}, score_mod=poisoned, **mask)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_drawn_functions(backend, seed):
+    if backend.interpreted and seed > 1:
+        pytest.skip("slow in the interpreter")
+    drawn = mods.Drawn(seed, backend.device)
+    call = calls.dense(sequences(backend, [(66, 70)], [(200, 330)] * 2))
+    both_passes(backend, call, score_mod=drawn.score_mod, mask_mod=drawn.mask_mod)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 0), (0, 0), (1, 0, 0, 0), (2, 1, 0, 1)], ids=str)
+def test_mask_tensors_of_every_shape(backend, shape):
+    call = calls.dense(sequences(backend, [(70, 260)] * 2, [(300, 700)] * 2))
+    q, k, _ = call.sequences[0]
+    whole = 2, q.shape[1], len(q), len(k)
+    mask = torch.rand([size or own for size, own in zip(shape, whole[-len(shape) :], strict=True)]) < 0.7
+    mask[..., 64:128], mask[..., 128:256] = True, False
+    mask = mask.to(backend.device)
+    both_passes(backend, call, {"mask": mask.expand(whole)}, mask=mask)
+
+
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_top_k_blocks(backend, block_size):
+    call = calls.dense(sequences(backend, [(130, 300)], [(700, 1100)] * 2))
+    (q, k, _), batch, device = call.sequences[0], len(call.sequences), backend.device
+    rows, columns = -(-len(q) // block_size), -(-len(k) // block_size)
+    indices = torch.rand(batch, q.shape[1], rows, columns, device=device).topk(2).indices
+    indices[:, :, 0, 0], indices[:, 0, 1] = 10**6, -1
+    seen = (indices[..., None] == torch.arange(len(k), device=device) // block_size).any(-2)
+    mask = seen.repeat_interleave(block_size, 2)[:, :, : len(q)]
+    blocks = rapt.BlockMask.from_indices(indices, q_len=len(q), kv_len=len(k), block_size=block_size)
+    both_passes(backend, call, {"mask": mask, "causal": True}, block_mask=blocks, causal=True)
+
+
+def test_all_masks_of_a_call_apply(backend):
+    call = calls.dense(sequences(backend, [(70, 200)], [(500, 700)] * 2))
+    (q, k, _), batch, device = call.sequences[0], len(call.sequences), backend.device
+    shape = batch, q.shape[1], len(q), len(k)
+    blocks = rapt.BlockMask.from_function(
+        mods.by_request_and_head, q_len=len(q), kv_len=len(k), batch=batch, heads=q.shape[1], device=device
+    )
+    mask, mask_mod = torch.rand(len(k), device=device) < 0.9, lambda b, h, i, j: j > i - 150
+    judged_as = {"mask": mask & as_dense(mods.by_request_and_head, *shape, device), "mask_mod": mask_mod}
+    both_passes(backend, call, judged_as, block_mask=blocks, mask=mask, mask_mod=mask_mod)
+
+
+def test_hidden_blocks_are_never_read(backend):
+    call = calls.dense(sequences(backend, [(70, 520)], [(300, 2000)]))
+    for tensor in (call.arguments["k"], call.arguments["v"]):
+        tensor[:, 256:512] = math.nan
+    both_passes(backend, call, mask_mod=lambda b, h, i, j: j // 256 != 1)
+
+
+def test_keys_that_are_split_among_workers(backend):
+    call = calls.dense(sequences(backend, [(65, 2600)], [(65, 40_000)], Geometry(1, 1)))
+    checks.check(backend, call, mask_mod=lambda b, h, i, j: (j % 2000 < 150) & (i % 9 != 0))
+
+
+def test_functions_in_paged_calls_and_plans(backend):
+    call = calls.paged(sequences(backend, [(1, 150), (37, 37), (0, 5)], [(1, 1100), (129, 700), (0, 5), (3, 150)]))
+    table = torch.randn(call.sequences[0].q.shape[1], 9, device=backend.device)
+    options = {"score_mod": mods.relative_bias(table), "mask_mod": mods.by_request_and_head, "causal": True}
+    checks.check(backend, call, **options)
+    plan = rapt.plan_paged(**call.arguments, **options, pipeline=backend.name)
+    for _ in range(2):
+        table.normal_()
+        results = plan.run(*(call.arguments[name] for name in ("q", "k_cache", "v_cache")), return_lse=True)
+        checks.assert_right(call, *results, **options)
+
+
+def test_dropout_drops_the_same_weights_in_listed_blocks(backend):
+    call = calls.dense(sequences(backend, [(200, 200)], [(700, 700)]))
+    mask_mod, found = mods.prefix_documents(len(call.sequences[0].q), backend.device), []
+    for pipeline in (backend.name, "torch"):
+        torch.manual_seed(1)
+        leaves = gradients.leaves_of(call.arguments)
+        out = rapt.attention(**call.arguments | leaves, mask_mod=mask_mod, dropout_p=0.3, pipeline=pipeline)
+        found.append((out, *torch.autograd.grad(out, [*leaves.values()], call.arguments["q"] / 2)))
+    torch.testing.assert_close(*found, rtol=1e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("dim", [64, 320])
+def test_captured_tensors_get_gradients(general_backend, dim):
+    device = general_backend.device
+    geometry = Geometry(2, 1, dim, dtype=torch.float32)
+    call = calls.dense(sequences(general_backend, [(40, 70)], [(200, 330)] * 2, geometry))
+    keys = len(call.sequences[0].k)
+    tensors = [torch.randn(shape, device=device) for shape in ((2, 9), (), (keys,), (2,))]
+
+    def score_mod(table, gain, of_keys, fixed):
+        bias = mods.relative_bias(table.tanh())
+        return lambda s, b, h, i, j: bias(s * gain, b, h, i, j) + of_keys[j] * of_keys[i].sin() + fixed[h]
+
+    own, exact = (
+        [x.to(dtype).clone().requires_grad_() for x in tensors[:3]] for dtype in (torch.float32, torch.double)
+    )
+    with bounds.enforced():
+        out = call.fn(
+            **call.arguments, score_mod=score_mod(*own, tensors[3]), causal=True, pipeline=general_backend.name
+        )
+        incoming = torch.randn_like(out)
+        out.backward(incoming)
+    for sequence, gradient in zip(call.sequences, call.split(incoming), strict=True):
+        oracle.attend(*sequence, score_mod=score_mod(*exact, tensors[3]), causal=True)[0].backward(gradient.double())
+    for found, expected in zip(own, exact, strict=True):
+        assert (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm()
+
+
+def test_an_index_past_a_captured_tensor_reads_zero(backend):
+    call = calls.dense(sequences(backend, [(66, 70)], [(200, 330)]))
+    short = torch.randn(10, device=backend.device)
+    padded = torch.cat([short.new_zeros(10), short, short, short.new_zeros(400)])
+    out, lse = checks.run(backend, call, score_mod=lambda s, b, h, i, j: s + short[j - 20] + short[j + 2**40])
+    checks.assert_right(call, out, lse, score_mod=lambda s, b, h, i, j: s + padded[j])
