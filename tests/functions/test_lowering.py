@@ -77,6 +77,17 @@ def test_operators_and_their_derivatives_mean_what_they_do_on_tensors(general_ba
     torch.testing.assert_close(own.grad.double(), exact.grad, rtol=1e-3, atol=1e-4)
 
 
+def test_a_compiled_call_follows_new_numbers_and_sizes():
+    def attention(q, reach, kept):
+        return rapt.attention(q, q, q, mask_mod=and_masks(lambda b, h, i, j: i - j < reach, lambda b, h, i, j: kept[j]))
+
+    torch.compiler.reset()
+    compiled = torch.compile(attention, backend="eager")
+    for length in range(5, 17):
+        arguments = torch.randn(1, length, 1, 8), length - 3, torch.rand(length) < 0.7
+        assert torch.equal(compiled(*arguments), attention(*arguments))
+
+
 def attend(**options):
     torch.manual_seed(0)
     return rapt.attention(*torch.randn(3, 2, LENGTH, 2, 8), **options)

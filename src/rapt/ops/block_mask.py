@@ -48,6 +48,9 @@ class BlockMask:
             heads: Likewise for query heads.
             device: By default that of the tensors that the function captures, or else the GPU if there is one.
         """
+        if torch.compiler.is_dynamo_compiling():  # see `has_callables`
+            sizes = {"q_len": q_len, "kv_len": kv_len, "batch": batch, "heads": heads}
+            return torch.compiler.disable(cls.from_function)(mask_mod, **sizes, device=device)
         q_len, kv_len = _length("q_len", q_len), _length("kv_len", kv_len)
         batch, heads = (
             1 if n is None else integer(name, n, least=1) for name, n in (("batch", batch), ("heads", heads))

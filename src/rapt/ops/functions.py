@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rapt.problem.functions.code import Cells, Function
@@ -15,10 +14,16 @@ def with_lowered(options: dict[str, Any], like: object) -> dict[str, Any]:
     device, lowered = like.device if isinstance(like, Tensor) else None, dict(options)
     for name in ("score_mod", "mask_mod"):
         if (function := options.get(name)) is not None and not isinstance(function, Function):
-            lowered[name] = _outside_graphs(lower)(name, function, device)
+            lowered[name] = lower(name, function, device)
     if (block_mask := options.get("block_mask")) is not None and not isinstance(block_mask, Cells):
         lowered["block_mask"] = _cells(block_mask)
     return lowered
+
+
+def has_callables(options: dict[str, Any]) -> bool:
+    """Dynamo cannot follow their lowering: it fails on comparing a stand-in with a tensor or a dynamic size."""
+    is_pytorchs = hasattr(options.get("block_mask"), "kv_num_blocks")
+    return is_pytorchs or callable(options.get("score_mod")) or callable(options.get("mask_mod"))
 
 
 def _cells(block_mask: Any) -> Cells:
@@ -28,8 +33,4 @@ def _cells(block_mask: Any) -> Cells:
         raise wrong_type("block_mask", block_mask, "a rapt.BlockMask, PyTorch's BlockMask, or None")
     from rapt.ops.flex_masks import flex_cells  # it declares an operation, and operations call this module
 
-    return _outside_graphs(flex_cells)(block_mask)
-
-
-def _outside_graphs(function: Any) -> Any:
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+    return flex_cells(block_mask)

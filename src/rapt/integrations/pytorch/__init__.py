@@ -1,11 +1,12 @@
-"""Rapt behind PyTorch's own attention calls. All but the two names below is private."""
+"""Rapt behind PyTorch's own attention calls. All but the three names below is private."""
 
 from torch.nn.attention import register_flash_attention_impl
 
 from rapt.integrations.pytorch.flash_ops import activate
+from rapt.integrations.pytorch.flex import flex_attention
 from rapt.integrations.pytorch.sdpa import scaled_dot_product_attention
 
-__all__ = ["register", "scaled_dot_product_attention"]
+__all__ = ["flex_attention", "register", "scaled_dot_product_attention"]
 
 
 def register() -> None:

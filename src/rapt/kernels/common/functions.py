@@ -21,7 +21,17 @@ class Captured(NamedTuple):
     strides: tuple[int, ...]
 
 
+class _Code(str):
+    """Triton unwraps a record's constants to compare it with None, and then asks each field for its type."""
+
+    @property
+    def type(self) -> tl.constexpr_type:
+        return tl.constexpr_type(self)
+
+
 class Lowered(NamedTuple):
+    """A kernel may pass it on, but not assign it or a record that holds it: that would make the code a tensor."""
+
     CODE: tl.constexpr
     tensors: tuple[Captured, ...]
     integers: tuple[int, ...]  # as 4 x + 2, on which Triton specialises nothing
@@ -47,7 +57,9 @@ def lowered(function: Function | None) -> Lowered | MaybeNone:
     if function is None:
         return None
     integers = tuple(4 * integer + 2 for integer in function.integers)
-    return Lowered(tl.constexpr(function.code), tuple(map(_captured, function.tensors)), integers, function.floats)
+    return Lowered(
+        tl.constexpr(_Code(function.code)), tuple(map(_captured, function.tensors)), integers, function.floats
+    )
 
 
 @triton.constexpr_function

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import MaybeNone, Reach, Scalar, Table, View, entry, table, view
+from rapt.kernels.common.arguments import MaybeNone, Reach, Scalar, Table, View, entry, reveal, table, view
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
 from rapt.kernels.common.functions import Indices, Lowered, is_seen, lowered, modified
 from rapt.kernels.common.mask import Sequence, diagonal, in_tree, in_window
@@ -119,6 +119,12 @@ def indices_of(pairs: Pairs, window: Reach, KEY_AXIS: tl.constexpr) -> Indices:
 
 
 @triton.jit
+def unpipelined(function: Lowered, window: Reach) -> tl.tensor:
+    """True. Outside a branch, each of a function's loads could get buffers, for which shared memory has no room."""
+    return True if len(function.tensors) == 0 else reveal(window.anchor) >= 0
+
+
+@triton.jit
 def _stored(pairs: Pairs, ON_EDGE: tl.constexpr, KEY_AXIS: tl.constexpr) -> tl.tensor:
     """Off the edge, every key is stored and lies in the window of every real row."""
     stored = tl.expand_dims(pairs.rows.real, KEY_AXIS)
@@ -154,7 +160,8 @@ def bias_and_mask(
     """All but the mask function: see `hide`."""
     scores = add_biases(scores, scoring, pairs, window, ON_EDGE, KEY_AXIS)
     if scoring.score_mod is not None:
-        scores = modified(scores, scoring.score_mod, indices_of(pairs, window, KEY_AXIS))
+        if unpipelined(scoring.score_mod, window):
+            scores = modified(scores, scoring.score_mod, indices_of(pairs, window, KEY_AXIS))
         scores = tl.where(tl.expand_dims(pairs.rows.real, KEY_AXIS), scores, float("-inf"))
     if scoring.mask is not None:
         seen = _load_pairs(scoring.mask, pairs, _stored(pairs, ON_EDGE, KEY_AXIS), KEY_AXIS) != 0
@@ -171,7 +178,7 @@ def hide(
 ) -> tl.tensor:
     """Applies the mask function, unless the block is known to be whole."""
     if scoring.mask_mod is not None:
-        if is_partial:
+        if is_partial & unpipelined(scoring.mask_mod, window):
             scores = tl.where(is_seen(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS)), scores, float("-inf"))
     return scores
 

@@ -117,7 +117,7 @@ def _divide_flooring(a: Operand, b: Operand) -> tuple[Node, Node]:
     kind = common_kind(a, b, least="i32")
     a, is_positive = cast(a, kind), not isinstance(b, Node) and b > 0
     if kind != "f32" and is_positive and isinstance(b, int) and b & (b - 1) == 0:
-        quotient = apply("shr", a, literal(len(bin(b)) - 3, kind))
+        quotient = apply("shr", a, literal(round(math.log2(b)), kind))
         remainder = apply("and", a, literal(b - 1, kind))
     else:
         quotient, remainder = _divide_truncating(a, b)

@@ -18,7 +18,6 @@ from rapt.kernels.hopper.common.scoring import Scoring
 class BwdParams(NamedTuple):
     block: Block
     window: Reach
-    scoring: Scoring
     outputs: Outputs
 
 
@@ -29,24 +28,29 @@ def _wait_for_keys(pipelines: BwdPipelines) -> None:
 
 
 @gluon.jit
-def consumer(args: BwdParams, pipelines: BwdPipelines, S: gl.constexpr) -> None:
+def consumer(args: BwdParams, scoring: Scoring, pipelines: BwdPipelines, S: gl.constexpr) -> None:
     """Both consumer warpgroups, in step."""
     sight = sight_of(args.block, args.window, S.BLOCK_N)
     destination = destination_of(args.block, sight.top_key)
     _wait_for_keys(pipelines)
     if S.K_REST > 0:
         words = park(destination)
-        sums = mainloop_d192.mainloop(args.block, sight, args.scoring, pipelines, S.WINDOWED)
+        sums = mainloop_d192.mainloop(args.block, sight, scoring, pipelines, S.WINDOWED)
         destination = parked(words)
     else:
-        sums = mainloop_d128_256.mainloop(args.block, sight, args.scoring, pipelines, S.WINDOWED)
+        sums = mainloop_d128_256.mainloop(args.block, sight, scoring, pipelines, S.WINDOWED)
     staging = [part.buffers.index(0) for part in pipelines.k], pipelines.v.buffers.index(0)
-    epilogue(args.outputs, sums, staging, args.scoring, destination, S)
+    epilogue(args.outputs, sums, staging, scoring, destination, S)
 
 
 @gluon.jit
 def consumer_d64(
-    args: BwdParams, pipelines: BwdPipelines, d_scores_pipe: Pipeline, WARPGROUP: gl.constexpr, S: gl.constexpr
+    args: BwdParams,
+    scoring: Scoring,
+    pipelines: BwdPipelines,
+    d_scores_pipe: Pipeline,
+    WARPGROUP: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
     gl.static_assert(S.BLOCK_N == 2 * mainloop_d64.WARPGROUP_N)
     whole = sight_of(args.block, args.window, S.BLOCK_N)
@@ -54,7 +58,7 @@ def consumer_d64(
         whole.window, whole.top_key + WARPGROUP * mainloop_d64.WARPGROUP_N, whole.inner_first, whole.inner_end
     )
     _wait_for_keys(pipelines)
-    sums = mainloop_d64.mainloop(args.block, sight, args.scoring, pipelines, d_scores_pipe, WARPGROUP, S.WINDOWED)
+    sums = mainloop_d64.mainloop(args.block, sight, scoring, pipelines, d_scores_pipe, WARPGROUP, S.WINDOWED)
     # Both go through V's buffer, since the third warpgroup may still be reading K.
     staging = mainloop_d64.own_keys(pipelines.v, gl.to_tensor(0), WARPGROUP)
-    epilogue(args.outputs, sums, ((staging,), staging), args.scoring, destination_of(args.block, sight.top_key), S)
+    epilogue(args.outputs, sums, ((staging,), staging), scoring, destination_of(args.block, sight.top_key), S)

@@ -98,13 +98,13 @@ def hopper_backward(
         d_q,
     )
     block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED)
-    args = BwdParams(block, grid.window, scoring, Outputs(d_k, d_v, share_rows, scale))
+    args = BwdParams(block, grid.window, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
         gl.warp_specialize(
             [
-                (consumer_d64, (args, pipelines, d_scores_pipe, 0, S)),
-                (consumer_d64, (args, pipelines, d_scores_pipe, 1, S)),
+                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 0, S)),
+                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 1, S)),
                 (d_q_mainloop, (block, pipelines, d_scores_pipe)),
                 (produce_tiles, (block, pipelines, q, k, v, d_out)),
                 (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
@@ -117,7 +117,7 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (consumer, (args, pipelines, S)),
+                (consumer, (args, scoring, pipelines, S)),
                 (produce_tiles, (block, pipelines, q, k, v, d_out)),
                 (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
-from rapt.kernels.common.functions import Indices, is_seen, modified, score_gradient
+from rapt.kernels.common.functions import Indices, modified, score_gradient
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
@@ -17,6 +17,7 @@ from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, is_partial, token_of
+from rapt.kernels.hopper.common.mask import hide
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
 
@@ -90,18 +91,17 @@ def seen_scores(
         scores = _mask(scores, top_key, block.sequence, sight.window, top_token, WINDOWED)
     if scoring.mask_mod is not None:
         if is_partial(block, place):
-            scores = gl.where(is_seen(scoring.mask_mod, _indices(scores, block, sight, place)), scores, float("-inf"))
+            scores = hide(scores, scoring.mask_mod, _indices(scores, block, sight, place, 0), 0)
     return scores
 
 
 @gluon.jit
-def _indices(scores: gl.tensor, block: Block, sight: Sight, place: Place) -> Indices:
+def _indices(scores: gl.tensor, block: Block, sight: Sight, place: Place, column: gl.tensor) -> Indices:
     LAYOUT: gl.constexpr = scores.type.layout
-    top_token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M)
-    token = top_token + gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
+    token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + column
     # What follows from the keys alone would otherwise be kept in registers for the whole loop.
     key = sight.top_key + hidden_zero(place.head) + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
-    return Indices(block.request, place.head, token[None, :], key[:, None], diagonal(0, block.sequence, sight.window))
+    return Indices(block.request, place.head, token, key[:, None], diagonal(0, block.sequence, sight.window))
 
 
 @gluon.jit
@@ -142,7 +142,8 @@ def compute_p(
         p = _weights(fma(scores, scoring.unit.exact, offsets[None, :]))
         slopes = p
     else:
-        indices, scaled = _indices(scores, block, sight, place), scores * scoring.factor
+        column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+        indices, scaled = _indices(scores, block, sight, place, column), scores * scoring.factor
         remainders = statistic(stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
         logits = modified(scaled, scoring.score_mod, indices) + offsets[None, :]
         p = _weights(fma(logits, gl.cast(LOG2_E, gl.float32), remainders[None, :]))

@@ -1,6 +1,6 @@
 """The backward tile scheduler: a program takes a block of keys against the Q tiles in its window and its list."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -42,7 +42,7 @@ class Block(NamedTuple):
     end_tile: gl.tensor  # or that tile's position in `entries`
     steps: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
-    entries: gl.tensor | None  # of its block list
+    entries: gl.tuple  # a pointer to those of its block list, if it has one; a kernel cannot return None
 
 
 class Place(NamedTuple):
@@ -96,11 +96,11 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
     # The first shares take a head more, if the group does not divide evenly.
     fewest, extra = group // shares, group % shares
     heads = fewest + (share < extra).to(gl.int32)
-    entries = None
+    entries: gl.tuple = ()
     if grid.lists is not None:
         own, positions = own_positions(grid.lists, request, kv_head, block, (first_tile, end_tile))
         first_tile, end_tile = positions
-        entries = entries_of(grid.lists, own)
+        entries = (entries_of(grid.lists, own),)
     return Block(
         request,
         kv_head,
@@ -123,24 +123,24 @@ def step_at(block: Block, step: gl.tensor) -> gl.tuple:
     """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
     tiles_done = step // block.heads
     tile = block.end_tile - 1 - tiles_done
-    if block.entries is not None:
-        tile = gl.load(block.entries + tile) >> 1
+    if len(block.entries) > 0:
+        tile = gl.load(block.entries[0] + tile) >> 1
     return tile, block.first_head + step - tiles_done * block.heads
 
 
 @gluon.jit
-def opening_place(block: Block) -> Any:
-    if block.entries is None:
+def opening_place(block: Block) -> gl.tuple:
+    if len(block.entries) == 0:
         return Place((block.end_tile - 1) * BLOCK_M, block.first_head)
     else:
         return _listed_place(block, block.end_tile - 1, block.first_head)
 
 
 @gluon.jit
-def next_place(block: Block, place: Any) -> Any:
+def next_place(block: Block, place: gl.tuple) -> gl.tuple:
     """The order of `step_at`, without its division."""
     last_head = place.head == block.first_head + block.heads - 1
-    if block.entries is None:
+    if len(block.entries) == 0:
         token = gl.where(last_head, place.token - BLOCK_M, place.token)
         return Place(token, gl.where(last_head, block.first_head, place.head + 1))
     else:
@@ -151,15 +151,15 @@ def next_place(block: Block, place: Any) -> Any:
 @gluon.jit
 def _listed_place(block: Block, position: gl.tensor, head: gl.tensor) -> ListedPlace:
     """Position -1, after the last step, is still a word of the list."""
-    return ListedPlace(position, head, gl.load(block.entries + position))
+    return ListedPlace(position, head, gl.load(block.entries[0] + position))
 
 
 @gluon.jit
-def token_of(block: Block, place: Any) -> gl.tensor:
-    return place.token if block.entries is None else (place.entry >> 1) * BLOCK_M
+def token_of(block: Block, place: gl.tuple) -> gl.tensor:
+    return place.token if len(block.entries) == 0 else (place.entry >> 1) * BLOCK_M
 
 
 @gluon.jit
-def is_partial(block: Block, place: Any) -> gl.tensor:
+def is_partial(block: Block, place: gl.tuple) -> gl.tensor:
     """Whether the mask function must be evaluated."""
-    return True if block.entries is None else (place.entry & 1) == 1
+    return True if len(block.entries) == 0 else (place.entry & 1) == 1

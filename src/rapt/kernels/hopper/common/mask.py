@@ -1,15 +1,19 @@
-"""Masking in the forward kernels, for a block that their rows do not see whole."""
+"""Masking, for a block that its rows do not see whole."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from rapt.kernels.common.functions import Indices, Lowered, is_seen
 from rapt.kernels.common.mask import Sequence, end_key, first_key, in_tree, in_window
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, consumer_wait
-from rapt.kernels.gluon.ptx import pinned_window
+from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_window
 from rapt.kernels.gluon.smem_views import strip
 from rapt.runtime.gluon_compat import thread_barrier
+
+# Enough for their loads to overlap.
+_OCTETS_AT_A_TIME = gl.constexpr(4)
 
 
 @gluon.jit
@@ -42,9 +46,41 @@ def _mask_tree(
     for octet in range(first, gl.cdiv(gl.minimum(sequence.kv_len - key, G.BLOCK_N), 8)):
         seen = in_tree(token, key + octet * 8 + column, sequence, args.tree, args.tree_width)
         hidden |= gl.where(seen, 0, 1 << octet)
-    bit = 1 << gl.arange(0, G.BLOCK_N // 8, gl.SliceLayout(0, gl.SliceLayout(2, octets.type.layout)))
+    return _hide_bits(scores, hidden)
+
+
+@gluon.jit
+def _hide_bits(scores: gl.tensor, hidden: gl.tensor) -> gl.tensor:
+    """Bit n of `hidden` [rows, 8] is for the n-th eight columns."""
+    octets = scores.reshape([scores.shape[0], scores.shape[1] // 8, 8])
+    bit = 1 << gl.arange(0, scores.shape[1] // 8, gl.SliceLayout(0, gl.SliceLayout(2, octets.type.layout)))
     octets = gl.where((hidden[:, None, :] & bit[None, :][:, :, None]) == 0, octets, float("-inf"))
-    return gl.convert_layout(octets.reshape([ROWS, G.BLOCK_N]), scores.type.layout, assert_trivial=True)
+    return gl.convert_layout(octets.reshape(scores.shape), scores.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def hide(scores: gl.tensor, mask_mod: Lowered, at: Indices, KEY_AXIS: gl.constexpr) -> gl.tensor:
+    """Applies a mask function a few columns at a time, likewise. Of the columns' index, `at` has only the first."""
+    ROWS: gl.constexpr = scores.shape[0]
+    OCTETS: gl.constexpr = scores.shape[1] // 8
+    OCTET: gl.constexpr = gl.SliceLayout(1, scores.reshape([ROWS, OCTETS, 8]).type.layout)
+    head, row, key = _in_layout(at.head, OCTET), _in_layout(at.row, OCTET), _in_layout(at.key, OCTET)
+    hidden = gl.zeros([ROWS, 8], gl.int32, OCTET)
+    for first in range(0, pinned(OCTETS), _OCTETS_AT_A_TIME):
+        keep_loop_rolled()
+        for offset in gl.static_range(_OCTETS_AT_A_TIME):
+            column = (first + offset) * 8 + gl.arange(0, 8, gl.SliceLayout(0, OCTET))[None, :]
+            if KEY_AXIS == 1:
+                seen = is_seen(mask_mod, Indices(at.batch, head, row, key + column, at.shift))
+            else:
+                seen = is_seen(mask_mod, Indices(at.batch, head, row + column, key, at.shift))
+            hidden |= gl.where(seen, 0, 1 << (first + offset))
+    return _hide_bits(scores, hidden)
+
+
+@gluon.jit
+def _in_layout(index: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return index if len(index.shape) == 0 else gl.convert_layout(index, LAYOUT)
 
 
 @gluon.jit

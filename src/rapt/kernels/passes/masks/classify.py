@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Opaque, Pointer, Reach, Table, entry, opaque, reveal, table, window_reach
+from rapt.kernels.common.arguments import Pointer, Reach, Table, entry, opaque, reveal, table, window_reach
 from rapt.kernels.common.functions import Indices, Lowered, is_seen, lowered
 from rapt.kernels.common.lengths import Axis, Batch, batch_record, load_sequences
 from rapt.kernels.common.mask import diagonal, end_key, first_key
@@ -22,7 +22,7 @@ _RUN = tl.constexpr(8)
 
 @triton.jit
 def classify_cells(
-    states: Pointer, shape: tuple[Opaque, ...], known: Table | None, mask: Lowered, batch: Batch, window: Reach
+    states: Pointer, shape: tl.tuple, known: Table | None, mask: Lowered, batch: Batch, window: Reach
 ) -> None:
     """`known` are the states of another mask, which applies too. A cell outside the window is hidden."""
     heads, rows, columns = reveal(shape[0]), reveal(shape[1]), reveal(shape[2])

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Opaque, Table, constants, entry, opaque, reveal, table
+from rapt.kernels.common.arguments import Table, constants, entry, opaque, reveal, table
 from rapt.kernels.common.block_lists import BlockLists, block_lists, entries_of, order_word, starts_of
 from rapt.kernels.passes.masks.classify import CELL, HIDDEN, WHOLE
 from rapt.kernels.passes.masks.config import Walk
@@ -33,7 +33,7 @@ def _cells(tile: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def list_blocks(lists: BlockLists, states: Table, sizes: tuple[Opaque, ...], HELD: Cut, WALKED: Cut) -> None:
+def list_blocks(lists: BlockLists, states: Table, sizes: tl.tuple, HELD: Cut, WALKED: Cut) -> None:
     """`states` has the held axis third. `sizes` are the heads of a lane, and the lengths of the two axes."""
     own, blocks = tl.program_id(0), reveal(lists.blocks)
     lane, tile = own // reveal(lists.tiles), own % reveal(lists.tiles)

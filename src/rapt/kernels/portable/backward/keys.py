@@ -46,9 +46,9 @@ def backward_dkv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geome
             dv_sums = accumulate(dv_sums, derivatives.p, queries.d_out, V)  # dV += P^T dO
             dk_sums = accumulate(dk_sums, derivatives.products, queries.q, K)  # dK += dS^T Q
 
-        scoring, stored, real = inputs.scoring, sequence.kv_start + key, key < sequence.kv_len
-        gain = 1.0 if scoring.dropout.seed is None else scoring.dropout.gain
-        store_sums(dk, locate(dk, request, stored, kv_head), real, dk_sums, scoring.scale, K)
+        stored, real = sequence.kv_start + key, key < sequence.kv_len
+        gain = 1.0 if inputs.scoring.dropout.seed is None else inputs.scoring.dropout.gain
+        store_sums(dk, locate(dk, request, stored, kv_head), real, dk_sums, inputs.scoring.scale, K)
         store_sums(dv, locate(dv, request, stored, kv_head), real, dv_sums, gain, V)
 
 

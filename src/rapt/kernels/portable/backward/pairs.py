@@ -27,6 +27,7 @@ from rapt.kernels.portable.scores import (
     indices_of,
     scoring_record,
     survivors,
+    unpipelined,
 )
 from rapt.problem.functions.derivative import derivative
 from rapt.problem.spec import Operands, Problem
@@ -152,40 +153,41 @@ def differentiate(
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> Derivatives:
-    scoring = inputs.scoring
     pairs = Pairs(request, sequence, queries.rows, keys.keys)
     products = row_products(queries.q, keys.k, K) if KEY_AXIS == 1 else row_products(keys.k, queries.q, K)  # S = Q K^T
-    capped, slope = cap(products, scoring.scale, scoring)
+    capped, slope = cap(products, inputs.scoring.scale, inputs.scoring)
     # A branch around the masks alone keeps the caller to one loop, and so to one software pipeline.
-    if scoring.score_mod is not None:  # whose derivative shares its steps, and could not across a branch
-        scores = bias_and_mask(capped, scoring, pairs, inputs.window, True, KEY_AXIS, G)
+    if inputs.scoring.score_mod is not None:  # whose derivative shares its steps, and could not across a branch
+        scores = bias_and_mask(capped, inputs.scoring, pairs, inputs.window, True, KEY_AXIS, G)
     elif on_edge:
-        scores = bias_and_mask(capped, scoring, pairs, inputs.window, True, KEY_AXIS, G)
+        scores = bias_and_mask(capped, inputs.scoring, pairs, inputs.window, True, KEY_AXIS, G)
     else:
-        scores = bias_and_mask(capped, scoring, pairs, inputs.window, False, KEY_AXIS, G)
-    scores = hide(scores, scoring, pairs, inputs.window, is_partial, KEY_AXIS)
+        scores = bias_and_mask(capped, inputs.scoring, pairs, inputs.window, False, KEY_AXIS, G)
+    scores = hide(scores, inputs.scoring, pairs, inputs.window, is_partial, KEY_AXIS)
     lse = tl.expand_dims(queries.lse, KEY_AXIS)
-    if scoring.bias is not None or scoring.score_mod is not None:
+    if inputs.scoring.bias is not None or inputs.scoring.score_mod is not None:
         remainders = tl.load(locate_remainders(inputs.stats, request, sequence, queries.rows), queries.rows.real, 0.0)
         exponents = (scores - lse - tl.expand_dims(remainders, KEY_AXIS)) * LOG2_E
-    elif scoring.unit is None:
+    elif inputs.scoring.unit is None:
         exponents = (scores - lse) * LOG2_E
     else:
-        exponents = fma(scores, tl.cast(scoring.unit.exact, tl.float32), lse * -LOG2_E)
+        exponents = fma(scores, tl.cast(inputs.scoring.unit.exact, tl.float32), lse * -LOG2_E)
     # The rounding error of a huge LSE could overflow the weight.
     p = tl.exp2(tl.minimum(exponents, 0.0))
 
     # dP = dO V^T
     d_p = row_products(queries.d_out, keys.v, V) if KEY_AXIS == 1 else row_products(keys.v, queries.d_out, V)
     kept = p
-    if scoring.dropout.seed is not None:
-        survives = survivors(scoring.dropout, pairs, KEY_AXIS)
+    if inputs.scoring.dropout.seed is not None:
+        survives = survivors(inputs.scoring.dropout, pairs, KEY_AXIS)
         kept = tl.where(survives, p, 0.0)
-        d_p = tl.where(survives, d_p * scoring.dropout.gain, 0.0)
+        d_p = tl.where(survives, d_p * inputs.scoring.dropout.gain, 0.0)
     d_logits = p * (d_p - tl.expand_dims(queries.delta, KEY_AXIS))
-    if scoring.score_mod is not None:
-        biased = add_biases(capped, scoring, pairs, inputs.window, True, KEY_AXIS)
+    if inputs.scoring.score_mod is not None:
+        biased = add_biases(capped, inputs.scoring, pairs, inputs.window, True, KEY_AXIS)
         # Programs that share a gradient's columns compute the same scores.
         indices, scatters = indices_of(pairs, inputs.window, KEY_AXIS), tl.program_id(1) == 0
-        d_logits = score_gradient(tl.where(p == 0, 0.0, d_logits), biased, inputs.derivative, indices, scatters)
-    return Derivatives(kept, d_logits, d_logits if scoring.softcap is None else d_logits * slope)
+        d_logits = tl.where(p == 0, 0.0, d_logits)
+        if unpipelined(inputs.derivative, inputs.window):
+            d_logits = score_gradient(d_logits, biased, inputs.derivative, indices, scatters)
+    return Derivatives(kept, d_logits, d_logits if inputs.scoring.softcap is None else d_logits * slope)

@@ -176,8 +176,8 @@ def configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> split_kv
         pdl=split_kv.has_pdl(hardware),
         planner_registers=128 if hardware.is_nvidia and resident == 2 else None,
     )
-    # Triton shares its stages between the load of a page or block number and the loads that depend on it.
-    stages = 1 + tile.lookahead * (2 if (problem.page_size or problem.skips_blocks) and hardware.is_nvidia else 1)
+    # Triton shares its stages between the load of a page number and the loads that depend on it.
+    stages = 1 + tile.lookahead * (2 if problem.page_size and hardware.is_nvidia else 1)
     order = None if split_kv.needs_plan(problem, tiling) else queued_order(problem, tiling, hardware.l2_bytes)
     return split_kv.FwdConfig(
         tiling, Tuning(tile.warps, stages, converts_fp8(hardware), register_limit(hardware)), order
