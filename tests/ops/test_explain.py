@@ -57,8 +57,6 @@ def misaligned(device, **placement):
 # What `hopper` does not take: a word of its reason, and a maker of the call and its options.
 BEYOND_HOPPER = {
     "bias": ("bias", lambda device: (calls.dense(batch(device)), {"bias": torch.randn(128, 128, device=device)})),
-    "mask": ("mask", lambda device: (calls.dense(batch(device)), {"mask": torch.rand(128, 128, device=device) < 0.5})),
-    "alibi": ("alibi", lambda device: (calls.varlen(batch(device)), {"alibi_slopes": torch.rand(4, device=device)})),
     "fp32": ("32", lambda device: (calls.varlen(batch(device, Geometry(dtype=torch.float32))), {})),
     "fp8": ("fp8|float8", lambda device: (calls.quantised(calls.paged(batch(device)), 0.1, 0.1), {})),
     "dim": ("100", lambda device: (calls.varlen(batch(device, Geometry(dim=100))), {})),

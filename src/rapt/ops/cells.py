@@ -37,8 +37,8 @@ CLASSIFY = Operation("classify_cells", _Inputs, _describe, registries.CLASSIFY, 
 
 
 def cells_of_function(exact: Function, shape: tuple[int, int, int, int], device: torch.device) -> Cells:
-    states = CLASSIFY((torch.empty(1, device=device), exact, *shape), {})
-    return Cells(states if isinstance(states, Tensor) else states[0], exact, *shape[2:])
+    (states,) = CLASSIFY((torch.empty(1, device=device), exact, *shape), {})
+    return Cells(states, exact, *shape[2:])
 
 
 def cells_of_states(

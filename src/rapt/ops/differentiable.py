@@ -1,6 +1,6 @@
 """An operation whose backward pass is an operation too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ class Backward(NamedTuple):
     """The backward pass of an operation that gives an output and an LSE."""
 
     of: tuple[str, ...]  # the arguments and options that have gradients, in the order of the results
-    # If it takes a score_mod, one more result holds the gradients of that one's tensors: see `learned_sizes`.
+    # One more result holds the gradients of score_mod's tensors: see `learned_sizes`.
     # The record of its arguments: grad_out, grad_lse, out, lse, a flag for each gradient, and the forward call's.
     arguments: Any
     describe: Callable[[Any, Options], Call]
@@ -47,24 +47,15 @@ class _Saved(NamedTuple):
 
 
 class Differentiable(Operation):
-    def __init__(
-        self,
-        name: str,
-        *declared: Any,
-        backward: Backward,
-        cast: Callable[[Any], Any],
-        options: Sequence[str] = Options._fields,
-    ) -> None:
-        super().__init__(
-            name, *declared, options=options, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat)
-        )
+    def __init__(self, name: str, *declared: Any, backward: Backward, cast: Callable[[Any], Any]) -> None:
+        super().__init__(name, *declared, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat))
         self._of, self.backward_problem = backward.of, backward.problem
         self._places = [self.schema.names.index(name) for name in backward.of]
         self.backward = Operation(
             f"{name}_backward",
             *backward[1:-1],
-            results=len(backward.of) + ("score_mod" in options),
-            options=[option for option in options if option not in LENT],
+            results=len(backward.of) + 1,
+            options=[option for option in Options._fields if option not in LENT],
             gradient=refused("attention has no double backward: its gradients cannot be differentiated again"),
         )
         self._recordings = Replays(self._record)

@@ -137,7 +137,8 @@ class Operation(Runner):
         schema, operator = self._variants[
             options.has_functions, not (options.out is None and options.workspace is None)
         ]
-        return operator(*schema.lower(arguments, options))
+        results = operator(*schema.lower(arguments, options))
+        return (results,) if isinstance(results, Tensor) else results
 
     def _define(self, name: str, schema: Schema, results: int, written: Sequence[str], gradient: Gradient) -> Any:
         def fake(arguments: Any, keywords: Keywords) -> Results:
@@ -147,9 +148,10 @@ class Operation(Runner):
             return self.allocate(arguments, options)
 
         def as_kernel(function: Callable[[Any, Keywords], Results]) -> Callable[..., Any]:
-            def kernel(*flat: Any) -> Results | None:
+            def kernel(*flat: Any) -> Any:
                 arguments, options = schema.lift(flat)
-                return as_returned(function(arguments, options), options.get("out")) or None
+                returned = as_returned(function(arguments, options), options.get("out"))
+                return returned[0] if results == 1 else returned or None
 
             return kernel
 

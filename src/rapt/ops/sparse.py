@@ -10,7 +10,7 @@ from rapt.ops.differentiable import Backward, Differentiable
 from rapt.ops.operation import as_asked
 from rapt.ops.runner import Call, Results, output_and_lse, zero
 from rapt.problem.audit import audit_sparse
-from rapt.problem.options import FUNCTIONS, Keywords, Options, with_options
+from rapt.problem.options import Keywords, Options, with_options
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem, describe_sparse
 
 
@@ -109,7 +109,7 @@ def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
 
 
 def _allocate_gradients(arguments: _BackwardArguments, options: Options) -> Results:
-    return tuple(None if x is None else x.new_empty(x.shape) for x in arguments.forward.inputs(options)[:4])
+    return *(None if x is None else x.new_empty(x.shape) for x in arguments.forward.inputs(options)[:4]), None
 
 
 SPARSE = Differentiable(
@@ -119,7 +119,6 @@ SPARSE = Differentiable(
     registries.SPARSE,
     _allocate,
     cast=_cast,
-    options=[name for name in Options._fields if name not in FUNCTIONS],
     backward=Backward(
         SparseInputs._fields[:4],
         _BackwardArguments,

@@ -67,8 +67,8 @@ class PlanKeywords(TypedDict, total=False):
     invariant: bool
     workspace: Tensor | None
     pipeline: str | None
-    score_mod: Callable[..., Any] | None
-    mask_mod: Callable[..., Any] | None
+    score_mod: Any
+    mask_mod: Any
     block_mask: Any
 
 

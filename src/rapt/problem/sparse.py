@@ -99,6 +99,9 @@ def check_sparse_options(options: Options) -> Scoring:
         "mask": options.mask is not None,
         "alibi_slopes": options.alibi_slopes is not None,
         "dropout_p": scoring.dropout_p > 0,
+        "score_mod": options.score_mod is not None,
+        "mask_mod": options.mask_mod is not None,
+        "block_mask": options.block_mask is not None,
         "invariant": options.invariant is not False,
     }
     for name, is_given in given.items():

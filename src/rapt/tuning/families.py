@@ -59,6 +59,7 @@ _SHARED_FEATURES = (
     Sample("dropout", (*_UNPAGED,), {"dropout_p": 0.1}),
     Sample("alibi", _ALL, {"has_alibi": True}),
     Sample("mask", _BATCHES, {"has_mask": True}),
+    Sample("functions", _ALL, {"has_score_mod": True, "has_mask_mod": True}),
 )
 COMMON_CALL = Problem(
     Addressing.DENSE, torch.bfloat16, torch.bfloat16, 2, 8, 2, 128, 128, 512, 512, 0.1, Window(None, 0)
