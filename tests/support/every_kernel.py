@@ -67,6 +67,24 @@ def padded_with_bias(device, pipeline):
     return attend(call, pipeline, **options, alibi_slopes=torch.rand(4, device=device))
 
 
+def functions(device, pipeline):
+    """Every index lies partly outside its tensor."""
+    call = calls.dense(calls.random_sequences([(135, 270), (3, 0), (70, 9)], device), pad=0)
+    kept, table = torch.rand(200, device=device) < 0.8, torch.randn(3, 40, device=device)
+    indices = torch.randint(-2, 6, (3, 1, 2, 3), device=device)
+    options = {"score_mod": lambda s, b, h, i, j: s + table[h, j - i], "mask_mod": lambda b, h, i, j: kept[j] | (i < 9)}
+    return attend(call, pipeline, **options, block_mask=rapt.BlockMask.from_indices(indices, q_len=135, kv_len=270))
+
+
+def learned(device, pipeline):
+    q, table = torch.randn(2, 70, 2, 64, device=device).half(), torch.randn(3, 40, device=device, requires_grad=True)
+    blocks = rapt.BlockMask.from_function(lambda b, h, i, j: j <= i + 3, q_len=70, kv_len=70, device=device)
+    out = rapt.attention(
+        q, q, q, score_mod=lambda s, b, h, i, j: s + table[h, j - i], block_mask=blocks, pipeline=pipeline
+    )
+    return out, *torch.autograd.grad(out, table, torch.ones_like(out))
+
+
 def varlen(device, pipeline):
     call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 2)), gap=0)
     sinks = torch.randn(2, device=device)
@@ -165,6 +183,7 @@ OF_BOTH_FAMILIES = {
     "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
     "latent": latent,
     "bias": bias,
+    "functions": functions,
     "varlen": lambda device, backend: varlen(device, f"{backend}.forward"),
     "varlen-whole-k": lambda device, backend: varlen(device, f"{backend}.whole_k"),
     "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),
@@ -178,6 +197,7 @@ OF_BOTH_FAMILIES = {
 }
 PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
+    "learned": learned,
     "fp8": lambda *where: decode(*where, fp8=True),
     "append": append,
     "deepseek": deepseek,

@@ -103,7 +103,7 @@ def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
             zero(*gradients)
             return None
         incoming = zero(out.new_empty(out.shape)) if grad_out is None else grad_out.contiguous()
-        return SparseOperands(inputs, out, lse, SparseGradients(incoming, grad_lse, *gradients))
+        return SparseOperands(inputs, out, lse, SparseGradients(incoming, grad_lse, *gradients[:4]))
 
     return Call(problem, inputs._asdict(), operands)
 
