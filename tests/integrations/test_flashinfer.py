@@ -324,7 +324,7 @@ REFUSALS = [
     ("init", UNSUPPORTED, {"custom_mask_buf": X, "use_cuda_graph": True}),
     ("init", ValueError, {"use_cuda_graph": True}),
     ("init", ValueError, {"kv_layout": "NDH"}),
-    ("plan", UNSUPPORTED, {"custom_mask": X}),
+    ("plan", ValueError, {"custom_mask": X.bool()}),
     ("plan", UNSUPPORTED, {"packed_custom_mask": X}),
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ROPE_LLAMA"}),
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ALIBI"}),

@@ -82,6 +82,18 @@ def test_the_graph_wrapper_of_its_own():
     assert not wrapper_for(DECODE, "cpu").use_tensor_cores
 
 
+def test_a_custom_mask_replaces_causality_and_is_kept_by_value(device):
+    call, wrapper = paged(PREFILL, device), wrapper_for(PREFILL, device)
+    for _ in range(2):
+        masks = [torch.rand(len(q), len(k), device=device) < 0.6 for q, k, _ in call.sequences]
+        flat = torch.cat([mask.flatten() for mask in masks])
+        wrapper.plan(*metadata(call), custom_mask=flat, causal=True)
+        flat.zero_()
+        out = wrapper.run(*layer(call))
+        for index, mask in enumerate(masks):
+            assert_right(call, out, None, only=[index], mask_mod=lambda *_, mask=mask: mask)
+
+
 def test_arguments_that_flashinfer_leaves_unused():
     call, buffer = paged(PREFILL, "cpu"), torch.zeros(1, dtype=torch.int32)
     wrapper = wrapper_for(PREFILL, "cpu", qo_indptr_buf=buffer, custom_mask_buf=buffer, mask_indptr_buf=buffer)

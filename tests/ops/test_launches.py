@@ -101,7 +101,8 @@ def test_a_form_of_the_property_tests_needs_few_kernels(form):
         with dry_run() as launches:
             for_all(launch_kernels, cases(st.just(form), longest=(70, 70), peaked=False), count=5)
         for function in {launch.function for launch in launches}:
-            assert len({launch.key for launch in launches if launch.function == function}) <= 2, function
+            most = 3 if function == "list_blocks" else 2  # one for each of the kernels that walk its lists
+            assert len({launch.key for launch in launches if launch.function == function}) <= most, function
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

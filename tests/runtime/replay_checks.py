@@ -309,7 +309,7 @@ def test_a_replay_comes_before_all_else_but_not_before_a_cast_a_mode_or_a_gradie
     with patch.object(ATTENTION, "describe", side_effect=KeyError), torch.autocast("cpu", torch.float16):
         with pytest.raises(KeyError):
             call()
-    with patch.object(ATTENTION, "operator", side_effect=KeyError), FlopCounterMode(display=False):
+    with patch.object(ATTENTION, "dispatch", side_effect=KeyError), FlopCounterMode(display=False):
         with pytest.raises(KeyError):
             call()
     arguments["q"].requires_grad_()

@@ -12,6 +12,7 @@ from functools import partial
 import calls
 import checks
 import gradients
+import mods
 import pytest
 import torch
 from calls import SERVING, Geometry
@@ -64,6 +65,13 @@ def biased():
     return calls.dense(sequences(Geometry(dim=32), [(64, 64)] * 16), pad=0).replace(bias=torch.zeros(1, 1, 64, 64))
 
 
+def functions():
+    return {
+        "score_mod": mods.relative_bias(torch.zeros(4, 9, requires_grad=True)),
+        "mask_mod": mods.by_request_and_head,
+    }
+
+
 @torch.no_grad()
 def dsv4_step():
     """The layer's own kernels, the indexer's and top-k's."""
@@ -92,6 +100,8 @@ CASES = {
     "hopper-256": ("sm90", lambda: train("hopper", calls.dense(sequences(Geometry(8, 2, 256))), deterministic=True)),
     "hopper-paged": ("sm90", lambda: forward("hopper", calls.paged(sequences()), window=(100, 0), softcap=30.0)),
     "portable-bias": ("sm80", lambda: train("portable", biased(), sinks=torch.zeros(4))),
+    "hopper-mask": ("sm90", lambda: train("hopper", calls.dense(sequences()), mask=torch.ones(2048, dtype=torch.bool))),
+    "portable-functions": ("sm80", lambda: train("portable", biased(), **functions())),
     "portable-fp8": ("gfx942", serve_fp8),
     "append": ("sm90", append),
     "merge": ("sm90", lambda: rapt.merge(torch.zeros(2, 5, 8, 64).unbind(), torch.zeros(2, 5, 8).unbind())),

@@ -76,6 +76,11 @@ def functions(device, pipeline):
     return attend(call, pipeline, **options, block_mask=rapt.BlockMask.from_indices(indices, q_len=135, kv_len=270))
 
 
+def masked(device, pipeline):
+    call = calls.dense(calls.random_sequences([(135, 270)] * 2, device))
+    return attend(call, pipeline, mask=torch.rand(135, 270, device=device).tril() > 0.2)
+
+
 def learned(device, pipeline):
     q, table = torch.randn(2, 70, 2, 64, device=device).half(), torch.randn(3, 40, device=device, requires_grad=True)
     blocks = rapt.BlockMask.from_function(lambda b, h, i, j: j <= i + 3, q_len=70, kv_len=70, device=device)
@@ -184,6 +189,7 @@ OF_BOTH_FAMILIES = {
     "latent": latent,
     "bias": bias,
     "functions": functions,
+    "masked": masked,
     "varlen": lambda device, backend: varlen(device, f"{backend}.forward"),
     "varlen-whole-k": lambda device, backend: varlen(device, f"{backend}.whole_k"),
     "padded-whole-k": lambda device, backend: padded(device, f"{backend}.whole_k"),

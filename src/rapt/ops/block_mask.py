@@ -9,9 +9,8 @@ from torch import Tensor
 from rapt.ops.cells import cells_of_function, cells_of_states
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import CELL, HIDDEN, WHOLE, Cells, Function
-from rapt.problem.functions.combined import all_of
 from rapt.problem.functions.describe import check_captured
-from rapt.problem.functions.expression import INPUT_NODES, apply, literal, to_function
+from rapt.problem.functions.expression import INPUT_NODES, apply, literal, load_broadcast, to_function
 from rapt.problem.functions.tracer import trace, without_gradients
 from rapt.problem.scalars import integer
 from rapt.problem.spec import MAX_ROWS
@@ -80,8 +79,7 @@ class BlockMask:
             raise ValueError(f"mask has shape {list(mask.shape)}; it must be [batch, heads, queries, keys], or its end")
         mask = _copy(mask[(None,) * (4 - mask.ndim)])
         batch, heads = (1 if mask.stride(axis) == 0 else mask.shape[axis] for axis in (0, 1))
-        exact = all_of(mask)
-        assert exact is not None
+        exact = to_function(load_broadcast(mask, *INPUT_NODES[1:5]))
         return cls(cells_of_function(exact, (batch, heads, mask.shape[2], mask.shape[3]), mask.device))
 
     @classmethod

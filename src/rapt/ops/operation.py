@@ -74,7 +74,7 @@ class Operation(Runner):
                 rest = (LENT, when_lent) if lends else (written, gradient)
                 operator = self._define(name + "_mod" * has_functions + "_into" * lends, schema, results, *rest)
                 self._variants[has_functions, lends] = Variant(schema, operator)
-        self.schema, self.operator = self._variants[False, False]
+        self.schema = self._variants[False, False].schema
         _OPERATIONS[name] = self
 
     def __call__(self, arguments: Arguments, options: Any) -> Results:

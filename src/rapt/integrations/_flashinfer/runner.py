@@ -1,6 +1,7 @@
 """A wrapper's state: the planned step, and the Rapt plans that its runs have needed."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class _Step(NamedTuple):
     tokens: int  # that prefill's requests own
     shapes: Shapes
     scores: Scores
+    mask_mod: Callable[..., Any] | None
 
 
 class _Key(NamedTuple):
@@ -63,7 +65,9 @@ class Runner:
         self._captured: set[_Key] = set()
         self._retired: list[object] = []  # earlier steps' memory, which graphs still read and write
 
-    def plan(self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores) -> None:
+    def plan(
+        self, csr: Csr, checked: Checked, shapes: Shapes, scores: Scores, mask_mod: Callable[..., Any] | None = None
+    ) -> None:
         self._prepare(shapes, scores)
         if self.buffers is None:
             requests = checked.requests.to(self.device)
@@ -78,13 +82,14 @@ class Runner:
             for plan in self._plans.values():
                 plan.refresh()
         self._used = set()
-        self._step = _Step(requests, checked.tokens, shapes, scores)
+        self._step = _Step(requests, checked.tokens, shapes, scores, mask_mod)
 
     def rescore(
         self, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
     ) -> None:
         """Replaces the planned step's options, as `forward` does."""
         step = self._planned_step()
+        causal = causal if step.mask_mod is None else False
         scores = check_scores(
             step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale, step.scores.invariant
         )
@@ -178,6 +183,7 @@ class Runner:
             "softcap": scores.softcap,
             "alibi_slopes": self._slopes[step.shapes.heads] if scores.alibi else None,
             "invariant": scores.invariant,
+            "mask_mod": step.mask_mod,
         }
 
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from rapt.integrations._flashinfer.custom_mask import as_mask_mod
 from rapt.integrations._flashinfer.metadata import Csr, convert, host_lengths
 from rapt.integrations._flashinfer.runner import Runner
 from rapt.integrations._flashinfer.settings import (
@@ -20,7 +21,7 @@ from rapt.integrations._flashinfer.wrapper import NO_JIT, Wrapper, refuse_extras
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.tensors import INDEX_DTYPES, check_tensor
 
-_NO_MASK = "the wrapper takes no mask (for a tree, see tree_mask in rapt.plan_paged)"
+_NO_MASK = "only a wrapper without use_cuda_graph takes a mask (for a tree, see tree_mask in rapt.plan_paged)"
 
 
 class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
@@ -91,8 +92,10 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
     ) -> None:
-        """Takes a copy of the step's metadata, which may be on the host."""
-        refuse(_NO_MASK, custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
+        """Takes a copy of the step's metadata and mask, which may be on the host."""
+        refuse("the wrapper takes only the unpacked custom_mask", packed_custom_mask=packed_custom_mask)
+        if self._runner.buffers is not None:
+            refuse(_NO_MASK, custom_mask=custom_mask)
         refuse(
             "Rapt has no multi-item scoring",
             prefix_len_ptr=prefix_len_ptr,
@@ -103,6 +106,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         sizes = num_qo_heads, num_kv_heads, head_dim_qk, head_dim_qk if head_dim_vo is None else head_dim_vo, page_size
         shapes = check_shapes(sizes, q_data_type, kv_data_type, o_data_type)
         invariant = is_invariant(fixed_split_size, disable_split_kv)
+        causal = causal if custom_mask is None else False  # the mask takes its place
         scores = check_scores(shapes.dim, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, invariant)
         check_tensor("qo_indptr", qo_indptr, INDEX_DTYPES)
         csr = Csr(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, qo_indptr)
@@ -111,7 +115,8 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             q_lens = host_lengths("seq_lens_q", seq_lens_q, len(qo_indptr) - 1)
             if not torch.equal(q_lens.long(), qo_indptr.cpu().diff().long()):
                 raise UnsupportedError("seq_lens_q differs from the steps of qo_indptr; the queries must have no gaps")
-        self._runner.plan(csr, checked, shapes, scores)
+        mask_mod = None if custom_mask is None else as_mask_mod(custom_mask, checked.requests, self._runner.device)
+        self._runner.plan(csr, checked, shapes, scores, mask_mod)
 
     def run(
         self,

@@ -94,7 +94,10 @@ def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
     return rows <= 8 * problem.tokens or rows * problem.heads * sum(key_part_widths(problem)) * 4 <= 256 * MIB
 
 
-PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
+PREFERENCES = (
+    Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),
+    Rule(lambda problem, _: not problem.has_bias, "reads a bias more slowly than the portable kernels do"),
+)
 
 
 class Scratch(NamedTuple):

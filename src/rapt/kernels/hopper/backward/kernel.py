@@ -149,7 +149,8 @@ def launch(
     assert gradients is not None
     entries = problem.kv_entries
     lanes, places = problem.kv_heads * config.shares, key_places(problem, config.keys) // entries
-    counts = entries * lanes, lanes, places, config.closing, config.shares, problem.group
+    counts = map(opaque, (entries * lanes, lanes, places, config.closing, config.shares, problem.group))
+    fields = *counts, block_lists(operands.block_lists)
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
@@ -157,12 +158,7 @@ def launch(
     launch_kernel(
         hopper_backward,
         (entries * lanes * places,),
-        Grid(
-            batch_record(problem, operands.lengths),
-            window_reach(problem),
-            *map(opaque, counts),
-            block_lists(operands.block_lists),
-        ),
+        Grid(batch_record(problem, operands.lengths), window_reach(problem), *fields),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
         Semaphores(counters, opaque(query_places(problem, BLOCK_M.value))),

@@ -79,6 +79,9 @@ def rank_tiles(lists: BlockLists) -> None:
     tl.store(order_word(lists, lane * tiles + rank), tile, tile < tiles)
 
 
+_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
+
+
 def launch(problem: Problem, walk: Walk, states: Tensor, words: Tensor) -> None:
     cuts = constants(Cut, walk.rows, walk.group), constants(Cut, walk.keys, 1)
     lengths = problem.q_rows, problem.kv_rows
@@ -87,6 +90,6 @@ def launch(problem: Problem, walk: Walk, states: Tensor, words: Tensor) -> None:
     requests, heads, tiles, _ = words.shape
     sizes = tuple(map(opaque, (problem.group if problem.masks_by_head else 1, *lengths)))
     lists = block_lists(words)
-    launch_kernel(list_blocks, (requests * heads * tiles,), lists, table(states), sizes, *cuts, num_stages=1)
+    launch_kernel(list_blocks, (requests * heads * tiles,), lists, table(states), sizes, *cuts, **_OPTIONS)
     if walk.is_ranked:
-        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, num_stages=1)
+        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, **_OPTIONS)
