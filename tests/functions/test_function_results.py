@@ -99,6 +99,17 @@ def test_a_row_far_below_zero_keeps_its_gradients(backend):
     gradients.assert_right(call, done, score_mod=lambda s, b, h, i, j: torch.where(i % 8 == 0, 0.0, s))
 
 
+def test_nan_coming_into_a_hidden_row_goes_no_further(backend):
+    call, mask_mod = calls.dense(sequences(backend, [(70, 70)], [(300, 300)])), lambda b, h, i, j: j <= i - 16
+
+    def poisoned(gradient):
+        gradient[:, :16] = math.nan
+        return gradient
+
+    done = gradients.run(backend, call, restride=poisoned, mask_mod=mask_mod)
+    gradients.assert_right(call, done._replace(out_grad=done.out_grad.nan_to_num(0)), mask_mod=mask_mod)
+
+
 def test_what_a_hidden_score_holds_never_matters(backend):
     call = calls.dense(sequences(backend, [(70, 70)], [(300, 300)]))
 
@@ -130,6 +141,8 @@ def test_mask_tensors_of_every_shape(backend, shape):
     mask[..., 64:128], mask[..., 128:256] = True, False
     mask = mask.to(backend.device)
     both_passes(backend, call, {"mask": mask.expand(whole)}, mask=mask)
+    if not backend.on_gpu:  # where it would be one more kernel of the same kind
+        both_passes(backend, call, {"mask": mask.expand(whole)}, block_mask=rapt.BlockMask.from_dense(mask))
 
 
 @pytest.mark.parametrize("block_size", [64, 128])

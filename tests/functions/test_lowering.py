@@ -132,6 +132,7 @@ def test_nothing_that_a_function_captures_goes_stale(native_backend):
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "mask_mod returned torch.int32; it must return a boolean"),
         ({"mask_mod": lambda b, h, i, j: None}, TypeError, "returned NoneType"),
         ({"mask_mod": lambda b, h, i, j: i // 0 > j}, ZeroDivisionError, "zero"),
+        ({"mask_mod": lambda b, h, i, j: TABLE.double()[0, 0, j] > 0}, rapt.UnsupportedError, "float64"),
         ({"mask_mod": torch.ones(3, 3)}, TypeError, "mask_mod .* must be a function"),
         ({"score_mod": lambda s, b, h, i, j: i > j}, TypeError, "score_mod returned torch.bool"),
         ({"score_mod": lambda s, b, h, i, j: math.exp(s)}, rapt.UnsupportedError, "not math's"),

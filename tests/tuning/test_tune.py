@@ -73,11 +73,17 @@ def test_the_tiles_on_offer_follow_from_the_form_alone(pipeline):
     """An entry is checked on an example of its form, and then used for all."""
     hardware = TARGETS["sm90"]
     for variant in variants([hardware], pipeline.name):
-        if variant.point.dtype == "bf16" and not variant.problem.invariant:
+        if variant.point.dtype == "bf16" and variant.problem.is_tunable:
             form = Form.of(variant.problem)
             assert form.is_possible and Form.of(form.example()) == form
             offered = (pipeline.tiles.choices(problem, hardware) for problem in (variant.problem, form.example()))
             assert next(offered) == next(offered), variant.name
+
+
+@pytest.mark.parametrize("feature", ["has_score_mod", "has_mask_mod", "has_block_mask"])
+def test_a_call_with_a_function_takes_no_table(use, tmp_path, feature):
+    use(table(tmp_path / "a.json"))
+    assert block(PREFILL) == PINNED[:2] != block(PREFILL._replace(**{feature: True}))
 
 
 def test_the_user_s_first_table_outranks_later_and_shipped_ones(use, tmp_path, monkeypatch):

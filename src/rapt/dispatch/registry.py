@@ -63,8 +63,8 @@ class Registry:
         return self_check.vetted(select, self.make_trial, hardware, device, is_forced=bool(forced))
 
     def configure(self, impl: Impl, problem: Any, hardware: Hardware) -> Selection:
-        """With a table's tile, if there is one. An invariant call's bits may depend on no file, so it takes none."""
-        tiles = tuned_tiles(self, hardware) if impl.tiles and not problem.invariant else {}
+        """With a table's tile, if there is one."""
+        tiles = tuned_tiles(self, hardware) if impl.tiles and problem.is_tunable else {}
         return impl.select(problem, hardware, tiles.get((impl.name, Form.of(problem))) if tiles else None)
 
     def rejected(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rapt.ops.cells import cells_of_function, cells_of_states
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.functions.code import CELL, HIDDEN, WHOLE, Cells, Function
+from rapt.problem.functions.code import ANY_LENGTH, CELL, HIDDEN, WHOLE, Cells, Function
 from rapt.problem.functions.describe import check_captured
 from rapt.problem.functions.expression import INPUT_NODES, apply, literal, load_broadcast, to_function
 from rapt.problem.functions.tracer import trace, without_gradients
@@ -71,16 +71,14 @@ class BlockMask:
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "BlockMask":
-        """From a boolean [queries, keys], [heads, queries, keys] or [batch, heads, queries, keys]; True attends.
-
-        The batch and the heads may be 1. Expand a mask that is the same for all queries: that copies nothing.
-        """
-        if not 2 <= check_tensor("mask", mask, (torch.bool,)).ndim <= 4:
-            raise ValueError(f"mask has shape {list(mask.shape)}; it must be [batch, heads, queries, keys], or its end")
+        """From a boolean tensor that broadcasts to [batch, heads, queries, keys]; True attends."""
+        if check_tensor("mask", mask, (torch.bool,)).ndim > 4:
+            raise ValueError(f"mask has shape {list(mask.shape)}; it must broadcast to [batch, heads, queries, keys]")
         mask = _copy(mask[(None,) * (4 - mask.ndim)])
         batch, heads = (1 if mask.stride(axis) == 0 else mask.shape[axis] for axis in (0, 1))
         exact = to_function(load_broadcast(mask, *INPUT_NODES[1:5]))
-        return cls(cells_of_function(exact, (batch, heads, mask.shape[2], mask.shape[3]), mask.device))
+        states = cells_of_function(exact, (batch, heads, mask.shape[2], mask.shape[3]), mask.device).states
+        return cls(Cells(states, exact, *[ANY_LENGTH if length == 1 else length for length in mask.shape[2:]]))
 
     @classmethod
     def from_indices(cls, indices: Tensor, *, q_len: int, kv_len: int, block_size: int = 128) -> "BlockMask":
@@ -107,7 +105,7 @@ class BlockMask:
     def shape(self) -> tuple[int, int, int, int]:
         """[batch or 1, heads or 1, queries, keys]"""
         states, _, q_len, kv_len = self._cells
-        return states.shape[0], states.shape[1], q_len, kv_len
+        return states.shape[0], states.shape[1], abs(q_len), abs(kv_len)
 
     @property
     def density(self) -> float:

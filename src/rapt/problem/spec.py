@@ -98,6 +98,11 @@ class Problem(NamedTuple):
         return self.has_mask or self.has_mask_mod or self.has_block_mask
 
     @property
+    def is_tunable(self) -> bool:
+        """An invariant call's bits may depend on no file, and a table's tile may have no room for a function."""
+        return not (self.invariant or self.has_score_mod or self.has_mask_mod or self.has_block_mask)
+
+    @property
     def skips_blocks(self) -> bool:
         """Whether kernels walk block lists. For one line of cells, finding those would cost as much as it saves."""
         is_found = self.has_block_mask or (self.has_masks and self.q_rows > CELL)

@@ -36,6 +36,8 @@ INTEGER_LIMIT = 2**29
 # The side of a block mask's square *cells*, and what one may be.
 CELL = 64
 HIDDEN, PARTIAL, WHOLE = 0, 1, 2
+# In place of a block mask's length, if it is the same all along that axis.
+ANY_LENGTH = -1
 
 
 class Function(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.problem.functions.code import Cells, Function
+from rapt.problem.functions.code import ANY_LENGTH, Cells, Function
 from rapt.problem.options import Options
 from rapt.problem.spec import Problem
 from rapt.problem.tensors import check_addressable
@@ -55,10 +55,10 @@ def with_functions(problem: Problem, mask: Tensor | None, options: Options) -> P
 
 def _check_cells(cells: Cells, problem: Problem) -> None:
     batch, heads = cells.states.shape[:2]
-    is_same = cells.q_len == problem.q_rows and cells.kv_len == problem.kv_rows
+    is_same = cells.q_len in (problem.q_rows, ANY_LENGTH) and cells.kv_len in (problem.kv_rows, ANY_LENGTH)
     if not (is_same and batch in (1, problem.batch) and heads in (1, problem.heads)):
         raise ValueError(
-            f"block_mask was made for {[batch, heads, cells.q_len, cells.kv_len]}, and the call has "
+            f"block_mask was made for {[batch, heads, abs(cells.q_len), abs(cells.kv_len)]}, and the call has "
             f"{[problem.batch, problem.heads, problem.q_rows, problem.kv_rows]}: [batch, heads, queries, keys]; "
             "the lengths must be equal, and the batch and the heads equal or 1"
         )

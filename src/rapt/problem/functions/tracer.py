@@ -20,6 +20,7 @@ from rapt.problem.functions.expression import (
     cast,
     common_kind,
     compare,
+    in_order,
     kind_of,
     literal,
     load,
@@ -217,7 +218,11 @@ def trace(name: str, function: object, device: torch.device | None, *inputs: Nod
     if kind is None or (kind == "bool") != is_mask:
         found = type(result).__name__ if kind is None else KINDS[kind]
         raise TypeError(f"{name} returned {found}; it must return {'a boolean' if is_mask else 'a score'}")
-    return cast(result, "bool" if is_mask else "f32")
+    node = cast(result, "bool" if is_mask else "f32")
+    # Rounding moves a score a little, but could turn a mask around, as with timestamps.
+    if is_mask and any(x.op == "load" and x.detail.dtype == torch.float64 for x in in_order([node])):
+        raise UnsupportedError(f"{name} reads a float64 tensor, but computes in float32; use integers, or .float()")
+    return node
 
 
 def lower(name: str, function: object, device: torch.device | None) -> Function:

@@ -1,4 +1,4 @@
-"""The `portable` back end's backward pipeline. Each gradient has one writer, but for those of a score function's."""
+"""The `portable` back end's backward pipeline. It is deterministic, except in a score function's tensors."""
 
 import math
 from typing import NamedTuple
