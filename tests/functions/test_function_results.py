@@ -194,6 +194,13 @@ def test_functions_in_paged_calls_and_plans(backend):
         checks.assert_right(call, *results, **options)
 
 
+def test_slopes_of_each_request_in_paged_and_packed_calls(backend):
+    batch = sequences(backend, [(1, 150), (37, 37), (20, 9)], [(1, 1100), (129, 700), (300, 130)])
+    slopes = torch.rand(len(batch), batch[0].q.shape[1], device=backend.device) / 4
+    checks.check(backend, calls.paged(batch), alibi_slopes=slopes, causal=True, invariant=True)
+    both_passes(backend, calls.varlen(batch), alibi_slopes=slopes, align="top_left")
+
+
 def test_dropout_drops_the_same_weights_in_listed_blocks(backend):
     call = calls.dense(sequences(backend, [(200, 200)], [(700, 700)]))
     mask_mod, found = mods.prefix_documents(len(call.sequences[0].q), backend.device), []
