@@ -30,7 +30,9 @@ def gauge_reading(*peaks):
     return lambda call: (call(), next(remaining))
 
 
-@pytest.mark.parametrize("name", [name for name, case in all_cases().items() if case.task in GRADIENT_TASKS])
+@pytest.mark.parametrize(
+    "name", [name for name, case in all_cases().items() if case.task in GRADIENT_TASKS and not case.shape.pattern]
+)
 def test_rapt_and_sdpa_are_right_on_a_small_copy(name, monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)
     case = all_cases()[name]

@@ -19,6 +19,12 @@ class Verdict(NamedTuple):
     fault: str | None  # why the result is wrong; None if it is right
 
 
+class Part(NamedTuple):
+    request: int
+    rows: list[int] | slice
+    first_head: int = 0
+
+
 class RowReference:
     """The fp64 output of some tokens, and Rapt's tolerance: twice plain PyTorch's error plus twice epsilon."""
 
@@ -55,8 +61,8 @@ class SampledReference(RowReference):
             rows = sample(shape.q_lens[request], CHECKED_ROWS)
             tokens += [sum(shape.q_lens[:request]) + row for row in rows]
             tensors = inputs.queries(request)[rows], *inputs.keys_and_values(request)
-            exact.append(plain_attention(inputs, request, rows, *(tensor.double() for tensor in tensors)))
-            plain.append(plain_attention(inputs, request, rows, *tensors))
+            exact.append(plain_attention(inputs, Part(request, rows), *(tensor.double() for tensor in tensors)))
+            plain.append(plain_attention(inputs, Part(request, rows), *tensors))
         super().__init__(tokens, torch.cat(exact), torch.cat(plain))
 
 
@@ -69,22 +75,29 @@ def sample(population: int, count: int, required: Sequence[int] = ()) -> list[in
     return sorted(chosen)
 
 
-def plain_attention(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Some rows of a request, whose queries are `q`, against all its keys. Each tensor is [tokens, heads, dim]."""
-    weights = plain_scores(inputs, request, rows, q, k).softmax(-1)
+def plain_attention(inputs: Inputs, part: Part, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The part whose queries are `q`, against all its request's keys. Each tensor is [tokens, heads, dim]."""
+    weights = plain_scores(inputs, part, q, k).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
 
 
-def plain_scores(inputs: Inputs, request: int, rows: list[int] | slice, q: Tensor, k: Tensor) -> Tensor:
+def plain_scores(inputs: Inputs, part: Part, q: Tensor, k: Tensor) -> Tensor:
     """The masked scores of `plain_attention`, as [kv_heads, group, rows, keys]."""
-    shape = inputs.shape
+    shape, (mask_mod, score_mod, _), (request, rows, first_head) = inputs.shape, inputs.pattern, part
+    heads = first_head + torch.arange(q.shape[1], device=q.device).view(k.shape[1], -1)
+    keys = torch.arange(len(k), device=q.device)
+    positions = torch.arange(len(k) - shape.q_lens[request], len(k), device=q.device)
+    indices = request, heads[..., None, None], positions[rows, None], keys
     scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k) * shape.dim**-0.5
     if shape.softcap is not None:
         scores = shape.softcap * torch.tanh(scores / shape.softcap)
     if inputs.bias is not None:
-        scores = scores + inputs.bias[0, 0, rows].to(q.dtype)
+        scores = scores + inputs.bias[0, :, rows][heads % shape.bias_heads].to(q.dtype)
+    if score_mod is not None:
+        scores = score_mod(scores, *indices).to(q.dtype)
+    if mask_mod is not None:
+        scores = scores.masked_fill(~mask_mod(*indices), -torch.inf)
     first, end = (bound[rows, None].to(q.device) for bound in shape.visible_keys(request))
-    keys = torch.arange(len(k), device=q.device)
     return scores.masked_fill((keys < first) | (keys >= end), -torch.inf)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rapt.bench.patterns import visible_share
 from rapt.dispatch.tables import DTYPES
 from rapt.problem.spec import Addressing
 
@@ -35,10 +36,14 @@ class Shape:
     causal: bool = False
     window_left: int | None = None
     softcap: float | None = None
-    has_bias: bool = False  # one [1, 1, queries, keys] matrix
+    has_bias: bool = False  # [1, bias_heads, queries, keys]
     v_in_k: bool = False  # latent attention: the value is a view of the key's first v_dim columns
     score_deviation: float = 1.0  # of the scaled scores; unit normal inputs give 1
     sink_gap: float | None = None  # nats by which each sequence's first key scores above the mean of the others
+    bias_heads: int = 1
+    learns_bias: bool = False
+    pattern: str | None = None  # one of `patterns.PATTERNS`
+    given_as: str | None = None  # the option through which Rapt gets the pattern
 
     @property
     def batch(self) -> int:
@@ -78,7 +83,9 @@ class Shape:
             self.causal and "causal",
             self.window_left is not None and f"window {self.window_left} to the left",
             self.softcap is not None and f"softcap {self.softcap:g}",
-            self.has_bias and "bias",
+            self.has_bias and ("learned bias" if self.learns_bias else "bias"),
+            self.bias_heads > 1 and "one for each head",
+            self.pattern is not None and f"{self.pattern} as {self.given_as}",
             self.score_deviation != 1 and f"score deviation {self.score_deviation:g}",
             self.sink_gap is not None and f"a sink key {self.sink_gap:g} nats up",
         )
@@ -95,7 +102,7 @@ class Shape:
     def flops(self) -> int:
         """Two products for each visible (query, key, head); masked pairs do not count."""
         pairs = sum(int((end - first).sum()) for first, end in map(self.visible_keys, range(self.batch)))
-        return 2 * (self.dim + self.v_dim) * self.heads * pairs
+        return 2 * (self.dim + self.v_dim) * self.heads * round(pairs * visible_share(self))
 
     def bytes_moved(self) -> int:
         """The least memory traffic: each input that matters read once, and the output written once."""
@@ -103,7 +110,7 @@ class Shape:
         kv_width = self.dim if self.v_in_k else self.dim + self.v_dim
         elements = sum(self.q_lens) * self.heads * (self.dim + self.v_dim)
         if self.has_bias:
-            elements += self.q_lens[0] * self.kv_lens[0]
+            elements += self.bias_heads * self.q_lens[0] * self.kv_lens[0]
         return elements * self.dtype.itemsize + keys * self.kv_heads * kv_width * self.kv_dtype.itemsize
 
 

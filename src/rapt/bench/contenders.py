@@ -67,24 +67,23 @@ def rapt_training(inputs: Inputs, pipeline: str | None = None, deterministic: bo
 
 
 def backward_only(build_forward: Build, inputs: Inputs) -> Contender:
-    """Runs the forward once, now. The contender repeats its backward, and returns (dq, dk, dv)."""
+    """Runs the forward once, now. The contender repeats its backward, and returns the leaves' gradients."""
     out_grad = inputs.out_grad
     with on_capture_stream(inputs.q.device):
         # A leaf also remembers the stream on which it was first used, so contenders share none.
-        leaves = inputs.with_new_leaves()
-        forward = build_forward(leaves)
+        inputs = inputs.with_new_leaves()
+        forward = build_forward(inputs)
         out = forward.unpack(forward.run())
-    run = partial(torch.autograd.grad, out, (leaves.q, leaves.k, leaves.v), out_grad.view(out.shape), retain_graph=True)
+    run = partial(torch.autograd.grad, out, tuple(inputs.leaves.values()), out_grad.view(out.shape), retain_graph=True)
     return Contender(run, pipeline=forward.pipeline)
 
 
 def forward_and_backward(build_forward: Build, inputs: Inputs) -> Contender:
-    """The contender runs both passes, and returns (dq, dk, dv)."""
-    out_grad, leaves = inputs.out_grad, inputs.with_new_leaves()
-    forward = build_forward(leaves)
+    """The contender runs both passes, and returns the leaves' gradients."""
+    out_grad, inputs = inputs.out_grad, inputs.with_new_leaves()
+    forward, leaves = build_forward(inputs), tuple(inputs.leaves.values())
     return Contender(
-        lambda: torch.autograd.grad(forward.unpack(forward.run()), (leaves.q, leaves.k, leaves.v), out_grad),
-        pipeline=forward.pipeline,
+        lambda: torch.autograd.grad(forward.unpack(forward.run()), leaves, out_grad), pipeline=forward.pipeline
     )
 
 

@@ -1,12 +1,13 @@
 """Checks that a contender's gradients are right before it is measured."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d
 
-from rapt.bench.accuracy import Verdict, plain_attention, plain_scores
+from rapt.bench.accuracy import CHECKED_ROWS, Part, RowReference, Verdict, plain_attention, plain_scores, sample
 from rapt.bench.inputs import Inputs
 
 NAMES = ("dq", "dk", "dv")
@@ -33,9 +34,12 @@ class GradientReference:
             fused = [self._differentiate(inputs, *place, torch.float64, round_output=True) for place in self._places]
             errors = list(map(max, errors, self._worst_errors(fused)))
         self.tolerances = [2 * error + 2 * torch.finfo(shape.dtype).eps for error in errors]
+        self._bias = _bias_reference(inputs) if shape.learns_bias else None
 
     def check(self, gradients: Sequence[Tensor]) -> Verdict:
-        """`gradients` is (dq, dk, dv), each [..., heads, dim]."""
+        """`gradients` is dq, dk and dv, each [..., heads, dim], and then that of a learned bias."""
+        if self._bias and (verdict := self._bias.check(gradients[3].transpose(1, 2))).fault:
+            return verdict._replace(fault=f"the bias gradient's {verdict.fault}")
         samples = [self._checked_rows(self._heads(gradients, *place)) for place in self._places]
         errors = self._worst_errors(samples)
         for name, error, tolerance in zip(NAMES, errors, self.tolerances, strict=True):
@@ -68,14 +72,15 @@ class GradientReference:
         step = max(1, SCORES_PER_STEP // (len(k) * self._group))
         for start in range(self._first_row(q), len(q), step):
             rows = slice(start, start + step)
-            out = plain_attention(inputs, request, rows, q[rows], k, v)
+            part = Part(request, rows, kv_head * self._group)
+            out = plain_attention(inputs, part, q[rows], k, v)
             outputs, given = [out], [out_grad[rows].to(dtype)]
             if round_output:  # an error in delta acts as a gradient of the LSE
                 rounding = out.detach() - out.detach().to(self._shape.dtype)
-                outputs.append(plain_scores(inputs, request, rows, q[rows], k).logsumexp(-1)[0].T)
+                outputs.append(plain_scores(inputs, part, q[rows], k).logsumexp(-1)[0].T)
                 given.append((given[0] * rounding).sum(-1))
-            for total, part in zip(totals, torch.autograd.grad(outputs, leaves, given), strict=True):
-                total += part
+            for total, gradient in zip(totals, torch.autograd.grad(outputs, leaves, given), strict=True):
+                total += gradient
         return self._checked_rows(totals)
 
     def _worst_errors(self, samples: list[list[Tensor]]) -> list[float]:
@@ -88,8 +93,25 @@ class GradientReference:
         return torch.tensor(errors).amax(0).tolist()  # unlike Python's max, this keeps a NaN
 
 
+def _bias_reference(inputs: Inputs) -> RowReference:
+    """Some rows of the bias's gradient, to which every request adds."""
+    bias, rows = inputs.bias, sample(inputs.shape.q_lens[0], CHECKED_ROWS)
+    assert bias is not None
+
+    def gradient(dtype: torch.dtype) -> Tensor:
+        leaf = bias.detach().to(dtype).requires_grad_()
+        for request in range(inputs.shape.batch):
+            tensors = (x.to(dtype) for x in (inputs.queries(request)[rows], *inputs.keys_and_values(request)))
+            out = plain_attention(replace(inputs, bias=leaf), Part(request, rows), *tensors)
+            out.backward(inputs.out_grad[request, rows].to(dtype))
+        assert leaf.grad is not None
+        return leaf.grad[0, :, rows].transpose(0, 1)
+
+    return RowReference(rows, gradient(torch.float64), gradient(bias.dtype))
+
+
 def _worst_block(found: Tensor, exact: Tensor, block_rows: int) -> float:
     # In one norm, the large rows would hide errors in the others; row by row, some true gradients are zero.
     squares = torch.stack([found.double() - exact, exact]).square().flatten(2).sum(2)
     error, size = adaptive_avg_pool1d(squares, -(-len(exact) // block_rows))
-    return float((error / size).max().sqrt())
+    return float(torch.where(error == 0, 0, error / size).max().sqrt())  # a hidden block has no gradient

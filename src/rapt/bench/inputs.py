@@ -1,7 +1,7 @@
 """Random tensors for a shape, made on the device in their final dtype."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import rapt
 from rapt.bench.cases import Shape
+from rapt.bench.patterns import Pattern, make_pattern, pattern_options
 from rapt.problem import unpaged
 from rapt.problem.call import VARLEN, AttentionCall
 from rapt.problem.options import Options
@@ -33,6 +34,8 @@ class Inputs:
     kv_lens: Tensor
     page_table: Tensor | None = None
     bias: Tensor | None = None
+    pattern: Pattern = field(default_factory=Pattern)
+    pattern_options: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def out_grad(self) -> Tensor:
@@ -44,16 +47,20 @@ class Inputs:
     def paged_q_offsets(self) -> Tensor | None:
         return None if self.shape.is_decode else self.q_offsets
 
+    @property
+    def leaves(self) -> dict[str, Any]:
+        """What a backward pass differentiates."""
+        return {"q": self.q, "k": self.k, "v": self.v} | ({"bias": self.bias} if self.shape.learns_bias else {})
+
     def with_new_leaves(self) -> "Inputs":
-        """The same memory, with q, k and v that need gradients and belong to no autograd graph yet."""
-        q, k, v = (tensor.detach().requires_grad_() for tensor in (self.q, self.k, self.v))
-        return replace(self, q=q, k=k, v=v)
+        """The same memory, with leaves that need gradients and belong to no autograd graph yet."""
+        return replace(self, **{name: tensor.detach().requires_grad_() for name, tensor in self.leaves.items()})
 
     def public_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         """Rapt's function for these inputs, with its positional and keyword arguments."""
         tensors, options = (self.q, self.k, self.v), self.shape.options
         if self.shape.addressing is Addressing.DENSE:
-            return rapt.attention, tensors, {**options, "bias": self.bias}
+            return rapt.attention, tensors, {**options, **self.pattern_options, "bias": self.bias}
         if self.shape.addressing is Addressing.VARLEN:
             return rapt.varlen_attention, (*tensors, self.q_offsets, self.kv_offsets), options
         options["q_offsets"] = self.paged_q_offsets
@@ -125,6 +132,7 @@ def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0
 
     k = normal(*kv_axes, shape.kv_heads, shape.dim, dtype=shape.kv_dtype)
     v = k[..., : shape.v_dim] if shape.v_in_k else normal(*kv_axes, shape.kv_heads, shape.v_dim, dtype=shape.kv_dtype)
+    pattern = make_pattern(shape, device)
     inputs = Inputs(
         shape,
         normal(*q_axes, shape.heads, shape.dim),
@@ -134,7 +142,9 @@ def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0
         offsets(shape.kv_lens, device),
         torch.tensor(shape.kv_lens, dtype=torch.int32, device=device),
         page_table,
-        normal(1, 1, shape.q_lens[0], shape.kv_lens[0]) if shape.has_bias else None,
+        normal(1, shape.bias_heads, shape.q_lens[0], shape.kv_lens[0]) if shape.has_bias else None,
+        pattern,
+        pattern_options(shape, pattern, device),
     )
     if shape.is_peaked and generator is not None:
         _make_peaked(inputs)

@@ -137,6 +137,35 @@ def _peaked_cases() -> Iterator[Case]:
     )
 
 
+def _mask_cases() -> Iterator[Case]:
+    long, pair = dense(1, 16 * K, 16), dense(2, 8 * K, 16)
+    listed = {
+        "blocks128": replace(long, pattern="blocks of 128", given_as="block_mask"),
+        "documents": replace(long, pattern="prefix-LM documents", given_as="block_mask"),
+    }
+    functions = {
+        "blocks64": replace(long, pattern="blocks of 64", given_as="block_mask"),
+        "documents-function": replace(long, pattern="prefix-LM documents", given_as="mask_mod"),
+        "alibi-slopes": replace(pair, causal=True, pattern="ALiBi", given_as="alibi_slopes"),
+        "alibi-function": replace(pair, causal=True, pattern="ALiBi", given_as="score_mod"),
+    }
+    biased = dense(8, 2 * K, 16, dim=64, has_bias=True, bias_heads=16)
+    tensors = {
+        "padding": replace(pair, pattern="padding", given_as="mask"),
+        "documents-tensor": replace(pair, pattern="causal documents", given_as="mask"),
+        "random-tensor": replace(pair, pattern="random pairs", given_as="mask"),
+        "bias-heads": biased,
+    }
+    sdpa = ("cudnn", "sdpa-efficient")
+    yield from (Case("masks", label, shape, ("flex",)) for label, shape in (listed | functions).items())
+    yield from (Case("masks", label, shape, sdpa) for label, shape in tensors.items())
+    yield from (Case("masks-backward", label, shape, ("flex",), task=Task.BACKWARD) for label, shape in listed.items())
+    for label, shape in tensors.items():
+        yield Case("masks-training", label, shape, sdpa, task=Task.FORWARD_AND_BACKWARD)
+    learned = replace(biased, learns_bias=True)  # cuDNN has no gradient for a bias
+    yield Case("masks-training", "bias-learned", learned, ("sdpa-efficient",), task=Task.FORWARD_AND_BACKWARD)
+
+
 def _serving_peers(shape: Shape) -> tuple[str, ...]:
     """Each of FlashInfer's paths that is meant for such a batch."""
     if shape.fp8_cache:
@@ -281,7 +310,7 @@ def _with_flash_peers(case: Case) -> Case:
 @cache
 def all_cases() -> dict[str, Case]:
     cases: list[Case] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
-    cases += [*_paged_cases(), *_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases += [*_mask_cases(), *_paged_cases(), *_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 

@@ -41,6 +41,7 @@ PEERS: dict[str, Callable[..., Contender]] = {
 
 # The arguments that a peer's users tune for the forward pass.
 _SETTINGS = {
+    "flex": pytorch_paths.flex_settings,
     "flash-attn-3": flash_attention_paths.fa3_settings,
     "flash-attn-4": flash_attention_paths.gqa_settings,
     "vllm-fa3": flash_attention_paths.vllm_fa3_settings,
@@ -59,6 +60,8 @@ def flash_peers(shape: Shape, task: Task) -> tuple[str, ...]:
     """The builds of FlashAttention and FlashMLA that have a kernel for this kind of case."""
     if shape.v_in_k:
         return ("vllm-fa3", *flashmla_paths.BUILDS)
+    if shape.pattern is not None:
+        return ("flash-attn-4",) if shape.pattern in flash_attention_paths.FA4_PATTERNS else ()
     if shape.has_bias or shape.dim > FLASH_ATTENTION_MAX_DIM:
         return ()
     if shape.addressing is Addressing.PAGED:

@@ -10,6 +10,7 @@ from rapt.bench.cases import Shape
 from rapt.bench.contenders import Contender
 from rapt.bench.inputs import Inputs
 from rapt.bench.peers.optional import import_peer
+from rapt.bench.peers.pytorch_paths import flex_block_mask
 from rapt.problem.spec import Addressing
 
 Settings = list[dict[str, Any]]
@@ -19,6 +20,12 @@ AUTOMATIC_SPLITS = 0
 VLLM_GRAPH_SPLITS, VLLM_GRAPH_TOKENS = 32, 512
 # From this many query rows over all heads, a dense call fills the GPU, and FA3's heuristic does not split it.
 FEWEST_ROWS_UNSPLIT = 256 * 128
+# The patterns that FlashAttention-4 is given, with its option and the function in `cute_patterns` if it needs one.
+FA4_PATTERNS = {
+    "blocks of 128": {},
+    "prefix-LM documents": {"mask_mod": "documents"},
+    "ALiBi": {"score_mod": "causal_alibi"},
+}
 
 
 def fa3(inputs: Inputs, **settings: Any) -> Contender:
@@ -73,12 +80,30 @@ def vllm_fa3(inputs: Inputs, **settings: Any) -> Contender:
 def fa4(inputs: Inputs, **settings: Any) -> Contender:
     """Dense and packed calls. It compiles each variant at first use."""
     library = import_peer("flash_attn.cute", "FlashAttention-4")
-    options = {**_scores(inputs.shape, unbounded=None), **settings}
+    options = {**_scores(inputs.shape, unbounded=None), **_fa4_pattern(inputs), **settings}
     if inputs.shape.addressing is Addressing.DENSE:
         attend = partial(library.flash_attn_func, **options)
     else:
         attend = partial(library.flash_attn_varlen_func, **_packing(inputs), **options)
     return Contender(partial(attend, inputs.q, inputs.k, inputs.v), unpack=itemgetter(0))
+
+
+def _fa4_pattern(inputs: Inputs) -> dict[str, Any]:
+    """Its block lists are FlexAttention's, made beforehand."""
+    options: dict[str, Any] = {}
+    if inputs.shape.pattern is None:
+        return options
+    for option, name in FA4_PATTERNS[inputs.shape.pattern].items():
+        function = getattr(import_peer("rapt.bench.peers.cute_patterns", "FlashAttention-4"), name)
+        options |= {option: function, "aux_tensors": list(inputs.pattern.tensors)}
+    if inputs.pattern.mask_mod is not None:
+        record = import_peer("flash_attn.cute.block_sparsity", "FlashAttention-4").BlockSparseTensorsTorch
+        mask = flex_block_mask(inputs)
+        by_query = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+        by_key = mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices
+        options["block_sparse_tensors"] = record(*by_query, block_size=mask.BLOCK_SIZE)
+        options["block_sparse_tensors_bwd"] = record(*by_key, block_size=mask.BLOCK_SIZE)
+    return options
 
 
 def fa3_settings(shape: Shape) -> Settings:

@@ -1,6 +1,7 @@
 """The peers that ship with PyTorch: SDPA's back ends, cuDNN among them, and FlexAttention."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from rapt.bench.cases import Shape
 from rapt.bench.contenders import Contender
 from rapt.bench.inputs import Inputs
+from rapt.bench.patterns import BLOCK_SIZES
 from rapt.problem.spec import Addressing
+
+FLEX_BLOCK_SIZE = 128
 
 
 def _swap_heads_and_tokens(tensor: Tensor) -> Tensor:
@@ -33,7 +38,8 @@ def sdpa(inputs: Inputs, backend: SDPBackend | None = None) -> Contender:
     # SDPA aligns its mask top left; a decoded token sees every key.
     causal = shape.causal and not shape.is_decode
     grouped = shape.heads != shape.kv_heads
-    call = partial(scaled_dot_product_attention, q, k, v, inputs.bias, is_causal=causal, enable_gqa=grouped)
+    mask = inputs.pattern_options.get("mask", inputs.bias)
+    call = partial(scaled_dot_product_attention, q, k, v, mask, is_causal=causal, enable_gqa=grouped)
     if backend is None:
         return Contender(call, unpack=_swap_heads_and_tokens)
 
@@ -57,23 +63,45 @@ def sdpa_loop(inputs: Inputs) -> Contender:
     return Contender(lambda: [attend(request) for request in range(inputs.shape.batch)], unpack=torch.cat)
 
 
-def flex(inputs: Inputs) -> Contender:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # slow to import
+def flex_block_mask(inputs: Inputs, block_size: int = FLEX_BLOCK_SIZE) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask  # slow to import
 
     shape = inputs.shape
-    causal, window_left, softcap = shape.causal, shape.window_left, shape.softcap
+    causal, window_left = shape.causal, shape.window_left
 
     def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         visible = key <= query if causal else key >= 0
         return visible if window_left is None else visible & (query - key <= window_left)
 
+    sizes = shape.batch, None, shape.q_lens[0], shape.kv_lens[0]
+    return create_block_mask(inputs.pattern.mask_mod or is_visible, *sizes, inputs.q.device, block_size)
+
+
+def flex_settings(shape: Shape) -> list[dict[str, Any]]:
+    """A pattern of smaller blocks may be quicker in tiles of their size."""
+    size = BLOCK_SIZES.get(shape.pattern or "", FLEX_BLOCK_SIZE)
+    return [{}] if size == FLEX_BLOCK_SIZE else [{}, {"block_size": size}]
+
+
+def flex(inputs: Inputs, block_size: int = FLEX_BLOCK_SIZE) -> Contender:
+    """Compiled, and its block mask made beforehand."""
+    from torch.nn.attention.flex_attention import flex_attention  # slow to import
+
+    shape, softcap = inputs.shape, inputs.shape.softcap
+
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score if softcap is None else softcap * torch.tanh(score / softcap)
 
-    q, k, v = _heads_first(inputs)
-    block_mask = create_block_mask(is_visible, None, None, q.shape[2], k.shape[2], device=q.device)
-    compiled = torch.compile(flex_attention, dynamic=False)
-    call = partial(compiled, q, k, v, capped, block_mask, enable_gqa=shape.heads != shape.kv_heads)
+    torch.compiler.reset()  # after eight variants, Dynamo would leave it uncompiled
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
+    call = partial(
+        compiled,
+        *_heads_first(inputs),
+        score_mod=inputs.pattern.score_mod or capped,
+        block_mask=flex_block_mask(inputs, block_size),
+        enable_gqa=shape.heads != shape.kv_heads,
+        kernel_options=None if block_size == FLEX_BLOCK_SIZE else {"BLOCK_M": block_size, "BLOCK_N": block_size},
+    )
     return Contender(call, unpack=_swap_heads_and_tokens)
 
 
