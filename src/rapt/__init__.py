@@ -1,6 +1,6 @@
 """Rapt: fast attention kernels for PyTorch, written wholly in Python.
 
-The names below are the public interface. `problem`, `kernels`, `pipelines`, `ops` and the like are private.
+The names below are the public interface. `problem`, `kernels`, `ops` and the like are private.
 """
 
 import importlib
@@ -10,7 +10,7 @@ from rapt import schedule
 from rapt.ops.alibi import alibi_slopes
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
 from rapt.ops.block_mask import BlockMask
-from rapt.ops.cache import append_kv, page_table_from_csr
+from rapt.ops.cache import append_kv, page_table_from_csr, write_kv
 from rapt.ops.explain import Explanation, explain
 from rapt.ops.merge import merge
 from rapt.ops.plan import PagedPlan
@@ -38,6 +38,7 @@ __all__ = [
     "schedule",
     "sparse_attention",
     "varlen_attention",
+    "write_kv",
 ]
 
 

@@ -18,6 +18,7 @@ import rapt
 from rapt.kernels.portable.architectures import ARCHITECTURES, has_compiler
 from rapt.kernels.portable.forward import config as portable
 from rapt.problem.hardware import TARGETS
+from rapt.problem.tensors import FP8_CACHES
 from rapt.tuning.families import FAMILIES
 from rapt.tuning.variants import Point, variants
 
@@ -44,7 +45,12 @@ SAMPLE = {
         "bf16 512 padded plain",
         "bf16 128 padded bias",
     ],
-    "sm80 portable.forward": ["bf16 128 dense plain", "bf16 128 decode plain" + PLANNED, "bf16 128 decode everything"],
+    "sm80 portable.forward": [
+        "bf16 128 dense plain",
+        "bf16 128 decode plain" + PLANNED,
+        "bf16 128 decode everything",
+        "bf16 128 decode e5m2-cache",
+    ],
     "sm86 portable.forward": [
         "bf16 128 dense plain",
         "bf16 256 prefill pages-of-48",
@@ -54,7 +60,7 @@ SAMPLE = {
         "bf16 576/512 dense plain",
         "bf16 576/512 prefill latent",
     ],
-    "sm89 portable.forward": ["bf16 128 decode fp8-cache"],
+    "sm89 portable.forward": ["bf16 128 decode fp8-cache", "bf16 128 prefill tree+window" + PLANNED],
     "sm90 portable.forward": [
         "bf16 256 dense plain",
         "bf16 128 decode plain",
@@ -227,10 +233,12 @@ def test_cache_writes_compile(target):
     find(f"{target} portable.forward bf16 128 decode plain")
     plain = calls.paged(sequences([(3, 20)]))
     new = torch.zeros(3, 2, 128, dtype=torch.bfloat16)
-    for call in (plain, calls.quantised(plain, 0.5, torch.ones(2))):
+    for call in (plain, *(calls.quantised(plain, 0.5, torch.ones(2), dtype) for dtype in FP8_CACHES)):
         with absent_gpu(target) as launches:
             rapt.append_kv(new, new, **{name: value for name, value in call.arguments.items() if name != "q"})
-        assert launches
+            own = {name: value for name, value in call.arguments.items() if name.startswith(("k_", "v_"))}
+            rapt.write_kv(new, new, slots=torch.arange(3), **own)
+        assert len(launches) == 2
         assert_fit(launches, target)
 
 

@@ -1,6 +1,7 @@
-"""FP8 e4m3 caches: stored value times scale is the true value."""
+"""FP8 caches: stored value times scale is the true value."""
 
 import calls
+import pytest
 import torch
 from checks import assert_rows_are, check, run
 
@@ -16,6 +17,14 @@ def test_a_scale_for_each_head_applies_before_the_soft_cap(general_backend):
     k_scale, v_scale = torch.tensor([[0.011, 0.3], [0.7, 0.02]], device=device).T
     call = calls.quantised(calls.paged(calls.decodes(general_backend), decode=True), k_scale, v_scale)
     check(general_backend, call, softcap=4.0, sinks=torch.randn(4, device=device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_e5m2(general_backend, dtype):
+    call = calls.paged(calls.ragged(general_backend, calls.SERVING._replace(dtype=dtype)), tail=1)
+    # The first pair fills the format's range, and the second its subnormals.
+    for k_scale, v_scale in ((1e-4, 1e-4), (2e4, 3e4)):
+        check(general_backend, calls.quantised(call, k_scale, v_scale, torch.float8_e5m2), causal=True)
 
 
 def test_scales_default_to_1(general_backend):

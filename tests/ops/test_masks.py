@@ -5,7 +5,9 @@ import math
 import calls
 import pytest
 import torch
-from checks import assert_rows_are, check, run
+from checks import assert_right, assert_rows_are, check, run
+
+import rapt
 
 
 def sliding(backend):
@@ -112,3 +114,67 @@ def test_tree_mask_need_not_be_causal(backend):
 def test_tree_mask_wider_than_64(backend):
     call = calls.paged(calls.random_sequences([(100, 170), (3, 20)], backend.device))
     check(backend, call, causal=True, tree_mask=random_trees(call, 100))
+
+
+def tree_positions(call, tree_mask):
+    """A token's depth is the number of its ancestors."""
+    positions = torch.zeros(len(tree_mask), dtype=torch.int64, device=tree_mask.device)
+    for start, (q, k, _) in zip(call.starts, call.sequences, strict=True):
+        rows = slice(start, start + len(q))
+        positions[rows] = len(k) - len(q) + tree_mask[rows, : len(q)].sum(1) - 1
+    return positions
+
+
+@pytest.mark.parametrize("left", [1, 16, 600])
+def test_a_trees_window_goes_by_position_and_reads_no_page_left_of_it(general_backend, left):
+    lengths = [(40, 40), (1, 40), (40, 40 + 32 + left), (0, 9), (5, 1300)]
+    call = calls.paged(calls.random_sequences(lengths, general_backend.device), tail=2)
+    tree_mask = random_trees(call, 40)
+    options = {"tree_mask": tree_mask, "tree_positions": tree_positions(call, tree_mask), "window": (left, 0)}
+    check(general_backend, calls.without_old_pages(call, left), **options)
+
+
+def test_a_trees_siblings_see_the_same_window():
+    values = torch.arange(7.0).view(1, 7, 1, 1)  # four old keys, a root and its two children
+    tree_mask = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)
+    step = torch.zeros(3, 1, 1), values, values, torch.tensor([[0]]), torch.tensor([7])
+    options = {"q_offsets": torch.tensor([0, 3]), "tree_mask": tree_mask, "tree_positions": torch.tensor([4, 5, 5])}
+    means = torch.tensor([2 + 3 + 4, 3 + 4 + 5, 3 + 4 + 6]) / 3
+    torch.testing.assert_close(rapt.paged_attention(*step, **options, window=(2, 0)).flatten(), means)
+    plan = rapt.plan_paged(*step, **options, window=(2, 0))
+    torch.testing.assert_close(plan.run(*step[:3]).flatten(), means)
+
+
+FLAGGED = [(70, 200), (70, 200), (1, 40), (0, 9), (5, 700), (9, 9)]
+
+
+@pytest.mark.parametrize("window", [None, (30, 3)])
+def test_causal_for_each_request(backend, window):
+    call = calls.paged(calls.random_sequences(FLAGGED, backend.device), tail=2)
+    flags = torch.tensor([1, 0, 0, 1, 1, 0], device=backend.device)
+    check(backend, call, causal=flags.bool() if window else flags.int(), window=window)
+
+
+def test_causal_for_each_request_with_a_tree_on_hopper(hopper):
+    call = calls.paged(calls.random_sequences([(7, 7), (6, 131)], hopper.device))
+    tree_mask = torch.rand(13, 7, device=hopper.device) < 0.7
+    check(hopper, call, causal=torch.tensor([False, True], device=hopper.device), tree_mask=tree_mask)
+
+
+@pytest.mark.parametrize("mask_mod", [None, lambda batch, head, query, key: (query - key) % 3 != 1])
+def test_a_plan_follows_its_causal_flags(native_backend, mask_mod):
+    call = calls.paged(calls.random_sequences(FLAGGED, native_backend.device))
+    options = {"causal": torch.ones(6, dtype=torch.bool, device=native_backend.device), "mask_mod": mask_mod}
+    plan = rapt.plan_paged(**call.arguments, **options, pipeline=native_backend.name)
+    for flipped in (0, 5):
+        options["causal"][flipped] = False
+        plan.refresh()
+        out, lse = plan.run(*(call.arguments[name] for name in ("q", "k_cache", "v_cache")), return_lse=True)
+        assert_right(call, out, lse, **options)
+
+
+def test_causal_flags_under_torch_compile():
+    call = calls.paged(calls.random_sequences(FLAGGED, "cpu"))
+    compiled = torch.compile(rapt.paged_attention, backend="aot_eager", fullgraph=True)
+    for flags in torch.rand(2, 6) < 0.5:
+        assert_right(call, compiled(**call.arguments, causal=flags), None, causal=flags)

@@ -75,6 +75,9 @@ STEPS = {
     "paged": lambda: rapt.paged_attention(**paged_call().arguments, return_lse=True),
     "paged-into": lambda: rapt.paged_attention(**paged_call().arguments, out=torch.zeros(4, 4, 16).half()),
     "append": lambda: append(paged_call().arguments, torch.randn(4, 2, 16).half()),
+    "write": lambda: rapt.write_kv(
+        *torch.randn(2, 3, 2, 16), *(torch.zeros(2, 4, 2, 16) for _ in "kv"), torch.arange(3)
+    ),
 }
 
 

@@ -93,10 +93,23 @@ def serve(pick, pipeline):
     metadata = empty(batch, size(pick, 900), dtype=torch.int32), empty(batch, dtype=torch.int32)
     q, new, q_offsets = empty(tokens, 8, 128), empty(tokens, 2, 128), empty(batch + 1, dtype=torch.int32)
     rapt.append_kv(new, new, *cache, *metadata, q_offsets=q_offsets)
+    rapt.write_kv(new, new, *cache, empty(tokens, dtype=torch.int64))
     plan = rapt.plan_paged(q, *cache, *metadata, q_offsets=q_offsets, causal=True, pipeline=pipeline)
     plan.refresh()
     parts = [plan.run(q, *cache, out=torch.empty_like(q), return_lse=True) for _ in range(3)]
     rapt.merge(*zip(*parts, strict=True))
+
+
+def verify(pick, pipeline):
+    batch, tokens = size(pick, 200), size(pick, 4000)
+    q, cache = empty(tokens, 8, 128), empty(size(pick, 500), 2, 16, 2, 128).unbind(1)
+    metadata = empty(batch, size(pick, 900), dtype=torch.int32), empty(batch, dtype=torch.int32)
+    step = {"q_offsets": empty(batch + 1, dtype=torch.int32), "causal": empty(batch, dtype=torch.bool)}
+    rapt.paged_attention(q, *cache, *metadata, **step, pipeline=pipeline)
+    step |= {"tree_mask": empty(tokens, 64, dtype=torch.bool), "tree_positions": empty(tokens, dtype=torch.int64)}
+    plan = rapt.plan_paged(q, *cache, *metadata, **step, window=(127, 0), pipeline=pipeline)
+    for _ in range(3):
+        plan.run(q, *cache)
 
 
 def sparse(pick, pipeline):
@@ -106,7 +119,7 @@ def sparse(pick, pipeline):
 
 
 @pytest.mark.parametrize("pipeline", [None, "portable"])
-@pytest.mark.parametrize("step", [dense, varlen, packed, serve, sparse])
+@pytest.mark.parametrize("step", [dense, varlen, packed, serve, verify, sparse])
 def test_a_program_serves_other_sizes_and_only_those_that_it_is_right_for(dry, step, pipeline):
     pick, count = random.Random(0), case_count(300, share=1)
     for _ in range(count):

@@ -195,14 +195,14 @@ def latent(sequences, page_size, **options):
     return call.replace(v_cache=call.arguments["k_cache"][..., :512])
 
 
-def quantised(call, k_scale, v_scale):
+def quantised(call, k_scale, v_scale, dtype=FP8):
     """A paged call with its caches in FP8, and its sequences holding the values that those caches stand for."""
 
     def per_head(scale):
         return scale.float()[:, None] if isinstance(scale, Tensor) else scale
 
     def stored(x, scale):
-        return (x.float() / per_head(scale)).clamp(-448, 448).to(FP8)
+        return (x.float() / per_head(scale)).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
     def rounded(x, scale):
         return stored(x, scale).double() * per_head(scale)

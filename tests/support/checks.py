@@ -70,8 +70,10 @@ def options_of(call, index, options):
         own[name] = whole[index if len(whole) > 1 else 0, :, : len(q), : len(k)]
     if "alibi_slopes" in own and own["alibi_slopes"].ndim == 2:
         own["alibi_slopes"] = own["alibi_slopes"][index]
-    if "tree_mask" in own:
-        own["tree_mask"] = own["tree_mask"][start : start + len(q)]
+    for name in own.keys() & {"tree_mask", "tree_positions"}:
+        own[name] = own[name][start : start + len(q)]
+    if isinstance(own.get("causal"), torch.Tensor):
+        own["causal"] = bool(own["causal"][index])
     if own.keys() & {"score_mod", "mask_mod"}:
         own["request"] = index
     if "gains" in own:

@@ -117,6 +117,12 @@ def tree(device, pipeline):
     return attend(call, pipeline, tree_mask=torch.rand(12, 7, device=device) < 0.5)
 
 
+def tree_in_a_window(device, pipeline):
+    call = calls.paged(calls.random_sequences([(7, 7), (5, 131)], device))
+    tree = {"tree_mask": torch.rand(12, 7, device=device) < 0.5, "tree_positions": torch.arange(12, device=device)}
+    return attend(call, pipeline, **tree, window=(20, None), causal=torch.tensor([True, False], device=device))
+
+
 def decode(device, pipeline, fp8=False):
     call = calls.paged(calls.random_sequences([(1, 17), (1, 0), (1, 2500)], device, SERVING), decode=True)
     return attend(calls.quantised(call, 0.02, torch.ones(2, device=device)) if fp8 else call, pipeline)
@@ -127,7 +133,10 @@ def append(device, pipeline):
     new = call.arguments["q"][:, :2].clone()
     for arguments in (call.arguments, *with_bad_metadata(call.arguments)):
         rapt.append_kv(new, new, **{name: value for name, value in arguments.items() if name != "q"})
-    return call.arguments["k_cache"], call.arguments["v_cache"]
+    caches = call.arguments["k_cache"], call.arguments["v_cache"]
+    rows = caches[0].shape[:2].numel()
+    rapt.write_kv(new[:5], new[:5], *caches, torch.tensor([0, rows - 1, -1, rows, 2**40], device=device))
+    return caches
 
 
 def merge(device, pipeline):
@@ -205,6 +214,7 @@ PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
     "learned": learned,
     "fp8": lambda *where: decode(*where, fp8=True),
+    "tree-in-a-window": tree_in_a_window,
     "append": append,
     "deepseek": deepseek,
     "top-k": long_top_k,

@@ -34,6 +34,7 @@ def attend(
     alibi_slopes=None,
     sinks=None,
     tree_mask=None,
+    tree_positions=None,
     gains=None,
     score_mod=None,
     mask_mod=None,
@@ -67,7 +68,9 @@ def attend(
 
     visible = torch.ones_like(ahead, dtype=torch.bool)
     left, right = window or (None, None)
-    if left not in (None, -1):
+    if tree_positions is not None and left not in (None, -1):
+        visible &= torch.cat([key[: keys - queries], tree_positions]) >= tree_positions[:, None] - left
+    elif left not in (None, -1):
         visible &= ahead >= -left
     if right not in (None, -1):
         visible &= ahead <= right

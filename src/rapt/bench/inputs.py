@@ -17,6 +17,7 @@ from rapt.problem.call import VARLEN, AttentionCall
 from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
 from rapt.problem.spec import Addressing, Lengths
+from rapt.problem.step import Step
 
 FP8_FILL_ELEMENTS = 1 << 27
 SINK_GAP_SPREAD = 0.1  # from row to row, as a share of the gap
@@ -71,7 +72,7 @@ class Inputs:
         tensors, options = (self.q, self.k, self.v), Options(**self.shape.options, bias=self.bias, **more_options)
         with torch.no_grad():
             if self.page_table is not None:
-                return describe_paged(*tensors, self.page_table, self.kv_lens, self.paged_q_offsets, None, options)
+                return describe_paged(*tensors, Step(self.page_table, self.kv_lens, self.paged_q_offsets), options)
             if self.shape.addressing is Addressing.DENSE:
                 return unpaged.describe_unpaged(unpaged.Inputs(*tensors, "bshd"), options)
             lengths = Lengths(q_offsets=self.q_offsets, kv_offsets=self.kv_offsets)

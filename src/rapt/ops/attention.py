@@ -8,6 +8,7 @@ from rapt.ops.operation import as_asked
 from rapt.ops.paged import PAGED
 from rapt.ops.unpaged import ATTENTION, dense_inputs, packed_inputs, varlen_inputs
 from rapt.problem.options import Keywords, with_options
+from rapt.problem.step import take_causal_flags
 
 
 @with_options
@@ -153,6 +154,7 @@ def paged_attention(
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     tree_mask: Tensor | None = None,
+    tree_positions: Tensor | None = None,
     **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for any mix of prefill, decode and speculative steps.
@@ -165,7 +167,7 @@ def paged_attention(
 
     Args:
         q: The new tokens' queries, [tokens, heads, dim].
-        k_cache: [pages, page_size, kv_heads, dim], with any strides, in q's dtype or float8_e4m3fn.
+        k_cache: [pages, page_size, kv_heads, dim], with any strides, in q's dtype, float8_e4m3fn or float8_e5m2.
         v_cache: [pages, page_size, kv_heads, v_dim]. It may be a view of k_cache's first columns.
         page_table: [batch, max_pages], int32 or int64. Entries for keys that no row sees may hold anything.
         kv_lens: [batch]: each request's keys, its new tokens included. 0 marks a padding request.
@@ -173,13 +175,15 @@ def paged_attention(
         k_scale: For an FP8 cache, stored value * scale = true value. A float or a [kv_heads] tensor; 1 by default.
         v_scale: Likewise for v_cache.
         tree_mask: Boolean [tokens, n]: which of its own request's new tokens each row sees, on top of causal. Older
-            keys stay visible. A request may then have at most n new tokens, and a window, ALiBi or a function
-            is refused.
+            keys stay visible. A request may then have at most n new tokens, and ALiBi or a function is refused.
+        tree_positions: [tokens]: each new token's position in its request, which a tree needs to go with a window.
+        causal: May also be a [batch] tensor, with a flag for each request.
         invariant: Makes a row's bits depend only on its query, its position and the keys it sees, not on its batch
             mates, on page placement or on how the sequence was cut into chunks.
 
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    inputs = q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, k_scale, v_scale
+    flags = take_causal_flags(options)
+    inputs = q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, tree_positions, flags, k_scale, v_scale
     return as_asked(PAGED(inputs, options), options)

@@ -1,17 +1,19 @@
 """Keeping a paged cache: writing new tokens, and making its table."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rapt.dispatch.registry import Registry
 from rapt.ops import registries
 from rapt.ops.autocast import autocast_dtype, cast_to
 from rapt.ops.library import define
 from rapt.ops.operation import Operation
 from rapt.ops.runner import Call, writing
-from rapt.problem.append import describe_append
-from rapt.problem.audit import audit_append, audit_csr, audit_wanted
+from rapt.problem.append import describe_append, describe_slot_write
+from rapt.problem.audit import audit_append, audit_csr, audit_slots, audit_wanted
 from rapt.problem.cache import Scale
 from rapt.problem.memory import is_leading_columns
 from rapt.problem.options import Options
@@ -52,17 +54,37 @@ def append_kv(
     Args:
         k: The new keys, [tokens, kv_heads, dim].
         v: The new values, [tokens, kv_heads, v_dim].
-        k_cache: [pages, page_size, kv_heads, dim], with any strides, in k's dtype or float8_e4m3fn.
+        k_cache: [pages, page_size, kv_heads, dim], with any strides, in k's dtype, float8_e4m3fn or float8_e5m2.
         v_cache: Likewise. If it is a view of k_cache's first columns, v must be the same view of k.
         page_table: [batch, max_pages], int32 or int64.
         kv_lens: [batch]: each request's keys, the new tokens included.
         q_offsets: [batch + 1]: where each request's tokens lie in k and v. Without it, each request has one.
-        k_scale: An FP8 cache stores k / k_scale, rounded to nearest and saturating at 448. A float or a [kv_heads]
-            tensor; 1 by default.
+        k_scale: An FP8 cache stores k / k_scale, rounded to nearest and saturated. A float or a [kv_heads] tensor; 1
+            by default.
         v_scale: Likewise for v.
         pipeline: Forces "portable" or "torch".
     """
     APPEND((k, v, k_cache, v_cache, page_table, kv_lens, q_offsets, k_scale, v_scale, None), {"pipeline": pipeline})
+
+
+def write_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    pipeline: str | None = None,
+) -> None:
+    """Writes each token to its slot in a paged cache. The other arguments are those of `append_kv`.
+
+    Args:
+        slots: [tokens], int32 or int64: page * page_size + row. A token whose slot is negative, or past the cache, is
+            dropped. A slot that several tokens name gets a mixture of them.
+    """
+    WRITE((k, v, k_cache, v_cache, slots, k_scale, v_scale, None), {"pipeline": pipeline})
 
 
 class _NewRows(NamedTuple):
@@ -78,6 +100,17 @@ class _NewRows(NamedTuple):
     cast_to: torch.dtype | None = None  # the operator casts, since a tracer cannot tell whether v is a view of k
 
 
+class _SlottedRows(NamedTuple):
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor
+    k_scale: Scale | None
+    v_scale: Scale | None
+    cast_to: torch.dtype | None = None
+
+
 def _cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]:
     """Latent values, which are the keys' first columns, stay so."""
     cast_k = cast_to(k, dtype)
@@ -89,7 +122,7 @@ def _cast_new_rows(k: Any, v: Any, dtype: torch.dtype | None) -> tuple[Any, Any]
     return cast_k, cast_to(v, dtype)
 
 
-def _autocast(rows: _NewRows) -> _NewRows:
+def _autocast(rows: _NewRows | _SlottedRows) -> _NewRows | _SlottedRows:
     dtype = rows.cast_to or autocast_dtype(rows.k, rows.k_cache)
     if is_traced(rows.k):
         return rows._replace(cast_to=dtype)
@@ -97,23 +130,22 @@ def _autocast(rows: _NewRows) -> _NewRows:
     return rows._replace(k=k, v=v)
 
 
-def _describe(rows: _NewRows, options: Options) -> Call:
-    k, v = _cast_new_rows(rows.k, rows.v, rows.cast_to)
-    call = describe_append(k, v, *rows[2:-1])
-    caches = [write.cache for write in call.writes]
-    return Call(call, rows._asdict(), writing(*caches, is_empty=call.is_empty), lambda: audit_append(call))
+def _cache_write(
+    name: str, arguments: type, describe: Callable[..., Any], audit: Callable[[Any], None], registry: Registry
+) -> Operation:
+    def describe_call(rows: _NewRows | _SlottedRows, options: Options) -> Call:
+        call = describe(*_cast_new_rows(rows.k, rows.v, rows.cast_to), *rows[2:-1])
+        caches = [write.cache for write in call.writes]
+        return Call(call, rows._asdict(), writing(*caches, is_empty=call.is_empty), lambda: audit(call))
+
+    written = "k_cache", "v_cache"
+    return Operation(
+        name, arguments, describe_call, registry, results=0, options=("pipeline",), written=written, cast=_autocast
+    )
 
 
-APPEND = Operation(
-    "append_kv",
-    _NewRows,
-    _describe,
-    registries.APPEND,
-    results=0,
-    options=("pipeline",),
-    written=("k_cache", "v_cache"),
-    cast=_autocast,
-)
+APPEND = _cache_write("append_kv", _NewRows, describe_append, audit_append, registries.APPEND)
+WRITE = _cache_write("write_kv", _SlottedRows, describe_slot_write, audit_slots, registries.WRITE)
 
 
 def page_table_from_csr(

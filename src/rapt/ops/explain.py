@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rapt.ops.attention import attention, packed_attention, paged_attention, varlen_attention
-from rapt.ops.cache import APPEND, append_kv
+from rapt.ops.cache import APPEND, WRITE, append_kv, write_kv
 from rapt.ops.differentiable import Differentiable
 from rapt.ops.functions import with_lowered
 from rapt.ops.merge import MERGE, merge, merge_inputs
@@ -22,6 +22,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware, named_hardware, real_device
 from rapt.problem.options import Options, check_pipeline_name
 from rapt.problem.scalars import wrong_type
+from rapt.problem.step import Step, take_causal_flags
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +59,7 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
 
     Args:
         fn: `rapt.attention`, `varlen_attention`, `packed_attention`, `paged_attention`, `plan_paged`,
-            `sparse_attention`, `merge` or `append_kv`.
+            `sparse_attention`, `merge`, `append_kv` or `write_kv`.
         target: An architecture, such as "sm80", "sm90", "gfx950" or "cpu", which stands for its flagship card. By
             default the tensors' device; for meta tensors, the current GPU if there is one, or else the CPU.
     """
@@ -72,6 +73,8 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
     operation, gather = _CALLS[fn]
     own = dict(bound.arguments)
     given = {name: own.pop(name) for name in Options._fields if name in own}
+    if operation is PAGED:
+        own["causal_flags"] = take_causal_flags(given)
     arguments = operation.arguments(*gather(**own))
     options = Options(**with_lowered(given, arguments[0]))
     # A plan computes nothing from its tensors, so they may require grad.
@@ -106,13 +109,13 @@ def _explain(operation: Operation, arguments: Any, options: Options, target: str
     )
 
 
-def _plan_inputs(q_offsets: Any, tree_mask: Any, **tensors: Any) -> tuple[Any, ...]:
-    layer, *metadata = sort_plan_tensors(**tensors)
+def _plan_inputs(q: Any, k_cache: Any, v_cache: Any, page_table: Any, kv_lens: Any, **rest: Any) -> tuple[Any, ...]:
+    layer, *metadata = sort_plan_tensors(q, k_cache, v_cache, page_table, kv_lens)
     if layer is None:
         raise ValueError(
             "plan_paged was given no q, k_cache or v_cache; explain needs them for their shapes (meta tensors will do)"
         )
-    return *layer, *metadata, q_offsets, tree_mask
+    return *layer, *Step(*metadata, **rest)
 
 
 # Each call's operation, and what turns its own arguments into that one's.
@@ -125,4 +128,5 @@ _CALLS: dict[Callable[..., object], tuple[Operation, Callable[..., tuple[Any, ..
     sparse_attention: (SPARSE, SPARSE.arguments),
     merge: (MERGE, merge_inputs),
     append_kv: (APPEND, APPEND.arguments),
+    write_kv: (WRITE, WRITE.arguments),
 }

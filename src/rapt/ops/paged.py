@@ -20,6 +20,7 @@ from rapt.problem.cache import Scale
 from rapt.problem.call import AttentionCall
 from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
+from rapt.problem.step import Step
 from rapt.problem.tensors import requires_grad
 
 NO_GRADIENT = refused(
@@ -36,6 +37,8 @@ class PagedInputs(NamedTuple):
     kv_lens: Tensor
     q_offsets: Tensor | None
     tree_mask: Tensor | None
+    tree_positions: Tensor | None
+    causal_flags: Tensor | None
     k_scale: Scale | None = None
     v_scale: Scale | None = None
 
@@ -55,7 +58,7 @@ def cast_queries(inputs: Any) -> Any:
 
 
 def _describe(inputs: PagedInputs, options: Options) -> Call:
-    return paged_call(describe_paged(*inputs[:7], options, inputs.k_scale, inputs.v_scale))
+    return paged_call(describe_paged(*inputs[:3], Step(*inputs[3:9]), options, inputs.k_scale, inputs.v_scale))
 
 
 PAGED = Operation(

@@ -23,7 +23,7 @@ from rapt.ops.runner import Results, output_and_lse
 from rapt.ops.schema import Schema
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import FUNCTIONS, Options
-from rapt.problem.paged import check_step
+from rapt.problem.step import Step, check_step
 from rapt.problem.tensors import records_gradient, refuse_gradients, requires_grad
 from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
 from rapt.runtime.replay.replays import Keywords, Replays, Shortcut
@@ -41,12 +41,11 @@ class PagedPlan:
     _planned: Planned | None = None
     _refresh_in_next_node = False
 
-    def __init__(self, step: tuple[Any, Any, Any, Any], options: Keywords, layer: tuple[Tensor, ...] | None) -> None:
-        """`step` is page_table, kv_lens, q_offsets and tree_mask."""
+    def __init__(self, step: Step, options: Keywords, layer: tuple[Tensor, ...] | None) -> None:
         self._step, self._options = step, options
         self._functions = {name: value for name, value in options.items() if name in FUNCTIONS and value is not None}
         if layer is None:
-            check_step(*step, Options(**options), device=None)
+            check_step(step, Options(**options), device=None)
         else:
             _outside_graphs(self._bind)(*layer)
 

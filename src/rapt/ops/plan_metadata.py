@@ -38,7 +38,7 @@ class Watch:
             else:
                 continue
             name = next(name for name, own in self._shared._asdict().items() if own is tensor)
-            subject = "workspace" if name == "buffer" else name
+            subject = {"buffer": "workspace", "causal_flags": "causal"}.get(name, name)
             raise ValueError(f"{subject} {change}; change only its contents, or call plan_paged again")
 
     def note_scheduled(self, shared: Shared | None = None) -> None:

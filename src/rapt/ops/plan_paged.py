@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rapt.ops.plan import PagedPlan
 from rapt.problem.options import PlanKeywords, with_options
+from rapt.problem.step import Step, take_causal_flags
 
 
 @overload
@@ -18,6 +19,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    tree_positions: Tensor | None = None,
     **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
@@ -30,6 +32,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    tree_positions: Tensor | None = None,
     **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
@@ -41,6 +44,7 @@ def plan_paged(
     kv_lens: Tensor,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    tree_positions: Tensor | None = None,
     **options: Unpack[PlanKeywords],
 ) -> PagedPlan: ...
 
@@ -55,6 +59,7 @@ def plan_paged(
     *,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    tree_positions: Tensor | None = None,
     **options: Unpack[PlanKeywords],
 ) -> PagedPlan:
     """Plans one step of paged attention, on the device, for all the layers that share shapes and a mask.
@@ -63,15 +68,16 @@ def plan_paged(
     layer's: only their shapes, dtypes and alignment are used, and they are not kept. Leave them out, as in
     `plan_paged(page_table, kv_lens, ...)`, and the plan takes these from its first `run`.
 
-    The plan keeps page_table, kv_lens, q_offsets, tree_mask, alibi_slopes and workspace by reference. After changing
-    their contents, call `PagedPlan.refresh`; their shapes, strides and addresses must stay. A workspace holds the
-    plan's work list, so nothing else may write to it between a refresh and the runs that follow.
+    The plan keeps its other tensors by reference. After changing their contents, call `PagedPlan.refresh`; their
+    shapes, strides and addresses must stay. A workspace holds the plan's work list, so nothing else may write to it
+    between a refresh and the runs that follow.
     """
     for name in options:
         if name not in PlanKeywords.__annotations__:
             raise TypeError(f"plan_paged got an unexpected keyword argument {name!r}")
     layer, page_table, kv_lens = sort_plan_tensors(q, k_cache, v_cache, page_table, kv_lens)
-    return PagedPlan((page_table, kv_lens, q_offsets, tree_mask), {**options}, layer)
+    step = Step(page_table, kv_lens, q_offsets, tree_mask, tree_positions, take_causal_flags(options))
+    return PagedPlan(step, {**options}, layer)
 
 
 def sort_plan_tensors(

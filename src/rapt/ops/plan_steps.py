@@ -20,6 +20,7 @@ from rapt.problem.options import Options
 from rapt.problem.paged import layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Lengths, Problem
+from rapt.problem.step import Step, step_mask
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 
 
@@ -44,6 +45,8 @@ class Shared(NamedTuple):
     kv_lens: Tensor
     q_offsets: Tensor | None
     tree_mask: Tensor | None
+    tree_positions: Tensor | None
+    causal_flags: Tensor | None
     alibi_slopes: Tensor | None
 
     @property
@@ -98,6 +101,8 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     _check_layer(layer, planned, device)
     inputs = layer_inputs(*layer[:6])
     slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
+    mask_mod = step_mask(Step(*shared[1:-1]), problem.window, functions.get("mask_mod"))
+    functions = {**functions, "mask_mod": mask_mod}
     inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes, **functions)
     check_captured(tensors := captured(Options(**functions)), device)
     out_shape = problem.q_rows, problem.heads, problem.v_dim

@@ -24,7 +24,7 @@ from rapt.kernels.portable.merge import config as merge
 from rapt.kernels.portable.plain import plain_impl
 from rapt.kernels.portable.sparse import config as portable_sparse
 from rapt.kernels.portable.top_k import config as top_k
-from rapt.reference.append import append
+from rapt.reference.append import append, write_slots
 from rapt.reference.backward import differentiate
 from rapt.reference.cells import classify
 from rapt.reference.dsv4.compress import compress
@@ -75,6 +75,7 @@ def _in_place(name: str, module: str, function: Callable[[Any], None]) -> Regist
 
 
 APPEND = _in_place("append", "cache.append", append)
+WRITE = _in_place("write", "cache.append", write_slots)
 TRANSLATE = Registry(dsv4.TRANSLATE, reference_impl("csa_translate_pack", lambda call, _: translate(call)))
 WRITE_WINDOW = _in_place("swa_write", "dsv4.rings", write_window)
 UPDATE_STATES = _in_place("update_compressor_states", "dsv4.rings", update_states)

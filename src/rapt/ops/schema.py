@@ -88,7 +88,7 @@ def _lift_cells(states: Tensor | None, *flat: Any) -> Cells | None:
 _FUNCTION = "str? {name}, Tensor[] {name}_tensors, SymInt[] {name}_integers, float[] {name}_floats"
 _KINDS[Function] = _Kind(_FUNCTION, _lower_function, _lift_function)
 _KINDS[Cells] = _Kind(f"Tensor? states, {_FUNCTION}, SymInt q_len, SymInt kv_len", _lower_cells, _lift_cells)
-_OPTIONS = get_type_hints(Options) | {"score_mod": Function, "mask_mod": Function, "block_mask": Cells}
+_OPTIONS = get_type_hints(Options) | {"causal": bool, "score_mod": Function, "mask_mod": Function, "block_mask": Cells}
 
 
 def _record_kind(record: Any) -> _Kind:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rapt.problem.append import Append
+from rapt.problem.append import Append, SlotWrite
 from rapt.problem.hardware import is_capturing
 from rapt.problem.spec import Addressing, Lengths, Problem, Window
 
@@ -52,6 +52,14 @@ def audit_append(append: Append) -> None:
         lambda i: f"kv_lens[{i}] is {kv_lens[i]}; it must count the request's {q_lens[i]} new tokens too",
     )
     _audit_pages(append.page_table, (kv_lens - q_lens).clamp(min=0), kv_lens, page_size, pages)
+
+
+def audit_slots(write: SlotWrite) -> None:
+    slots, (pages, page_size) = write.slots.to("cpu", torch.int64), write.writes[0].cache.shape[:2]
+    _refuse_first(
+        slots >= pages * page_size,
+        lambda i: f"slots[{i}] is {slots[i]}; it must be negative, or below the cache's {pages * page_size} rows",
+    )
 
 
 def audit_csr(indptr: Tensor, last_page_len: Tensor, entries: int, page_size: int, max_pages: int) -> None:

@@ -8,7 +8,7 @@ from rapt.problem.scalars import positive_number
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import (
     FLOAT_DTYPES,
-    FP8,
+    FP8_CACHES,
     INDEX_DTYPES,
     broadcast,
     check_lengths,
@@ -21,7 +21,7 @@ Scale = Tensor | float
 
 
 def check_caches(k_cache: Tensor, v_cache: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    check_tensor("k_cache", k_cache, (dtype, FP8), device, CACHE_AXES)
+    check_tensor("k_cache", k_cache, (dtype, *FP8_CACHES), device, CACHE_AXES)
     check_tensor("v_cache", v_cache, (k_cache.dtype,), device, CACHE_AXES)
     check_keys_and_values("k_cache", k_cache, "v_cache", v_cache)
     if k_cache.shape[1] == 0:
@@ -53,9 +53,9 @@ def check_one_token_each(name: str, tokens: int, batch: int) -> None:
 
 def cache_scale(name: str, value: Scale | None, cache: Tensor) -> Scale | None:
     """A float or a [kv_heads] view for an FP8 cache, and None for any other."""
-    if cache.dtype != FP8:
+    if cache.dtype not in FP8_CACHES:
         if value is not None:
-            raise ValueError(f"{name} was given with a cache of dtype {cache.dtype}; only a {FP8} cache has scales")
+            raise ValueError(f"{name} was given with a cache of dtype {cache.dtype}; only an FP8 cache has scales")
         return None
     if value is None:
         return 1.0

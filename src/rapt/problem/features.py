@@ -20,4 +20,5 @@ class Feature(Enum):
     SCORE_MOD = "score_mod"
     SOFTCAP = "soft cap"
     TREE = "tree mask"
+    TREE_WINDOW = "tree mask with a window"
     WINDOW = "window"

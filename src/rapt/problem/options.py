@@ -21,7 +21,7 @@ FUNCTIONS = frozenset(("score_mod", "mask_mod", "block_mask"))
 class Options(NamedTuple):
     """As the caller gave them, unchecked."""
 
-    causal: bool = False
+    causal: bool | Tensor = False  # a paged call moves a tensor to its `Step`
     window: WindowBounds | None = None
     align: str = "bottom_right"
     scale: float | None = None
@@ -54,7 +54,7 @@ class Options(NamedTuple):
 class PlanKeywords(TypedDict, total=False):
     """`Options` as keyword arguments, for type checkers: those that all the layers of a step share."""
 
-    causal: bool
+    causal: bool | Tensor
     window: WindowBounds | None
     align: str
     scale: float | None

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_pool, check_table
+from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_pool
 from rapt.problem.call import (
     AXES,
     VARLEN,
@@ -14,35 +13,10 @@ from rapt.problem.call import (
     check_sinks,
     finish_describing,
 )
-from rapt.problem.errors import UnsupportedError
-from rapt.problem.options import Options, Scoring, check_options, window_bounds
+from rapt.problem.options import Options
 from rapt.problem.spec import Addressing, Lengths
-from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, check_addressable, check_tensor
-
-
-def check_step(
-    page_table: Tensor,
-    kv_lens: Tensor,
-    q_offsets: Tensor | None,
-    tree_mask: Tensor | None,
-    options: Options,
-    device: torch.device | None,
-) -> Scoring:
-    """Checks what all layers of a step share, as far as that can be done without a layer's tensors."""
-    scoring = check_options(options, Addressing.PAGED)
-    check_table(page_table, kv_lens, q_offsets, device)
-    if options.alibi_slopes is not None:
-        check_tensor("alibi_slopes", options.alibi_slopes, FLOAT_DTYPES, page_table.device)
-    if tree_mask is not None:
-        check_tensor("tree_mask", tree_mask, (torch.bool,), page_table.device, ("tokens", "new tokens"))
-        # A tree's token does not stand at the position that its row has in the cache, and these go by position.
-        if window_bounds(options.window) != (None, None):
-            raise UnsupportedError(f"tree_mask was given with window={options.window}; it takes no window")
-        if options.alibi_slopes is not None:
-            raise UnsupportedError("tree_mask was given with alibi_slopes; it takes no ALiBi")
-        if options.has_functions:
-            raise UnsupportedError("tree_mask was given with a score_mod or a mask_mod; it takes neither")
-    return scoring
+from rapt.problem.step import Step, check_step, step_mask
+from rapt.problem.tensors import COMPUTE_DTYPES, check_addressable, check_tensor
 
 
 def layer_inputs(
@@ -67,10 +41,7 @@ def describe_paged(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    page_table: Tensor,
-    kv_lens: Tensor,
-    q_offsets: Tensor | None,
-    tree_mask: Tensor | None,
+    step: Step,
     options: Options,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
@@ -78,7 +49,8 @@ def describe_paged(
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
     check_caches(k_cache, v_cache, q.dtype, device := q.device)
     check_heads(q, "k_cache", k_cache)
-    scoring = check_step(page_table, kv_lens, q_offsets, tree_mask, options, device)
+    scoring = check_step(step, options, device)
+    page_table, kv_lens, q_offsets, tree_mask = step[:4]
 
     q_rows, page_size, (batch, table_width) = q.shape[0], v_cache.shape[1], page_table.shape
     if q_offsets is None:
@@ -94,7 +66,7 @@ def describe_paged(
         VARLEN,
         inputs | {"page_table": page_table, "tree_mask": tree_mask},
         Lengths(q_offsets=q_offsets, kv_lens=kv_lens),
-        options,
+        options._replace(mask_mod=step_mask(step, scoring.window, options.mask_mod)),
         scoring,
         addressing=Addressing.PAGED,
         batch=batch,

@@ -27,6 +27,7 @@ class Window(NamedTuple):
     left: int | None = None
     right: int | None = None
     top_left: bool = False  # shift is 0, not kv_len - q_len
+    of_tree: bool = False  # every row has the first row's left edge; a mask function applies each one's own
 
 
 class Problem(NamedTuple):
@@ -34,7 +35,7 @@ class Problem(NamedTuple):
 
     addressing: Addressing
     dtype: torch.dtype
-    kv_dtype: torch.dtype  # dtype, or float8_e4m3fn for a paged cache
+    kv_dtype: torch.dtype  # dtype, or one of FP8_CACHES for a paged cache
     batch: int
     heads: int
     kv_heads: int
@@ -85,6 +86,7 @@ class Problem(NamedTuple):
             Feature.BIAS: self.has_bias,
             Feature.PAGED: self.addressing is Addressing.PAGED,
             Feature.TREE: self.tree_width,
+            Feature.TREE_WINDOW: self.window.of_tree,
             Feature.WINDOW: self.window.left is not None or self.window.right is not None,
             Feature.SOFTCAP: self.softcap,
             Feature.DROPOUT: self.dropout_p,

@@ -12,6 +12,7 @@ from rapt.problem.memory import check_writable, holds_its_values
 from rapt.problem.scalars import wrong_type
 
 FP8 = torch.float8_e4m3fn
+FP8_CACHES = (FP8, torch.float8_e5m2)
 COMPUTE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)

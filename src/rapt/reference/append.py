@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rapt.problem.append import Append, CacheWrite
+from rapt.problem.append import Append, CacheWrite, SlotWrite
 from rapt.reference.rows import clamped_spans, write_rows
 
 
@@ -27,6 +27,14 @@ def append(call: Append) -> None:
     wanted &= (page >= 0) & (page < pages)
     for write in call.writes:
         write_rows(write.cache, page, position % page_size, _stored_values(write), wanted)
+
+
+def write_slots(call: SlotWrite) -> None:
+    pages, page_size = call.writes[0].cache.shape[:2]
+    slots = call.slots.long()
+    wanted = (slots >= 0) & (slots < pages * page_size)
+    for write in call.writes:
+        write_rows(write.cache, slots // page_size, slots % page_size, _stored_values(write), wanted)
 
 
 def _stored_values(write: CacheWrite) -> Tensor:

@@ -61,7 +61,8 @@ def _tile(window: Window, requests: Tensor, rows: range, queries: Spans, keys: S
     q_len, kv_len = queries.length[:, None], keys.length[:, None]
     real = row < q_len
     diagonal = row.expand_as(real) if window.top_left else row + kv_len - q_len
-    first_key = torch.zeros_like(diagonal) if window.left is None else (diagonal - window.left).clamp(min=0)
+    leftmost = diagonal - row if window.of_tree else diagonal
+    first_key = torch.zeros_like(diagonal) if window.left is None else (leftmost - window.left).clamp(min=0)
     end_key = kv_len if window.right is None else torch.minimum(diagonal + window.right + 1, kv_len)
     return Tile(requests, rows, queries, keys, real, diagonal, first_key, torch.where(real, end_key, 0))
 

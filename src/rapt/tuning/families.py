@@ -48,6 +48,7 @@ _CACHE = {"addressing": Addressing.PAGED, "page_size": 16, "kv_rows": 3072, "rag
 _PAGED: dict[str, Fields] = {"prefill": _CACHE | {"ragged_q": True}, "decode": _CACHE | {"q_rows": 2}}
 _BATCHES, _ALL = ("dense", "padded"), (*_UNPAGED, *_PAGED)
 _FP8, _CAPPED = {"kv_dtype": torch.float8_e4m3fn}, {"window": Window(100, 7), "softcap": 30.0}
+_TREE_WINDOW = Window(100, 0, of_tree=True)
 _EVERY_SCORE = _CAPPED | {"has_alibi": True, "has_bias": True, "has_mask": True}
 _LATENT: Fields = {"v_in_k": True, "heads": 128, "kv_heads": 1, "page_size": 64}
 _LEARNED = {"has_bias": True, "bias_grad_shape": (2, 8, 512, 512)}
@@ -75,9 +76,11 @@ _ATTENTION = Family(
         *_SHARED_FEATURES,
         Sample("bias", _BATCHES, {"has_bias": True}),
         Sample("tree", ("prefill",), {"tree_width": 64}),
+        Sample("tree+window", ("prefill",), {"tree_width": 64, "window": _TREE_WINDOW, "has_mask_mod": True}),
         Sample("invariant", (*_PAGED,), {"invariant": True}),
         Sample("latent", (*_PAGED,), _LATENT),
         Sample("fp8-cache", (*_PAGED,), _FP8),
+        Sample("e5m2-cache", (*_PAGED,), {"kv_dtype": torch.float8_e5m2}),
         Sample("pages-of-1", (*_PAGED,), {"page_size": 1}),
         Sample("pages-of-48", (*_PAGED,), {"page_size": 48, "softcap": 50.0}),
         Sample("pages-of-256", (*_PAGED,), {"page_size": 256, "heads": 14}),

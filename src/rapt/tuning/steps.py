@@ -150,6 +150,7 @@ def _append(inputs: Inputs, scales: dict[str, Any]) -> None:
     assert inputs.page_table is not None
     cache = inputs.k, inputs.v, inputs.page_table, inputs.kv_lens
     rapt.append_kv(k, v, *cache, q_offsets=inputs.paged_q_offsets, **scales)
+    rapt.write_kv(k, v, inputs.k, inputs.v, k.new_empty(len(k), dtype=torch.int64), **scales)
 
 
 def _sparse(model: Model, step: Step) -> None:

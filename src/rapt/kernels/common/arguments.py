@@ -81,9 +81,19 @@ class Reach(NamedTuple):
     anchor: Opaque
 
 
-def window_reach(problem: Problem) -> Reach:
+class TreeReach(NamedTuple):
+    """`Reach`, for a window whose left edge stays at that of each request's first token."""
+
+    left: Opaque
+    right: Opaque
+    anchor: Opaque
+    first_token: Opaque
+
+
+def window_reach(problem: Problem) -> Any:
     window = problem.window
-    return Reach(opaque(reach(window.left)), opaque(reach(window.right)), opaque(0 if window.top_left else 1))
+    bounds = Reach(opaque(reach(window.left)), opaque(reach(window.right)), opaque(0 if window.top_left else 1))
+    return TreeReach(*bounds, opaque(0)) if window.of_tree else bounds
 
 
 class Geometry(NamedTuple):

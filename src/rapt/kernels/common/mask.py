@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Reach, Table, entry, reveal
+from rapt.kernels.common.arguments import Reach, Table, TreeReach, entry, reveal
 
 # In a forward pass, the `kv_len` of a request that does not fit its storage. It sees no key, and its rows get NaN.
 OVERLONG = tl.constexpr(-1)
@@ -27,7 +27,9 @@ def diagonal(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
 
 
 @triton.jit
-def first_key(token: tl.tensor, sequence: Sequence, window: Reach) -> tl.tensor:
+def first_key(token: tl.tensor, sequence: Sequence, window: Reach | TreeReach) -> tl.tensor:
+    if len(window) > 3:
+        token = tl.minimum(token, reveal(window.first_token))
     return tl.maximum(diagonal(token, sequence, window) - reveal(window.left), 0)
 
 

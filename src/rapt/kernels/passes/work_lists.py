@@ -48,7 +48,7 @@ def lay_out_lists(problem: Problem, tiling: Tiling, workspace: Workspace) -> Wor
 
 def _costs_fall_to_nothing(problem: Problem) -> bool:
     """Whether a head's tiles form a causal ramp, the last costing over twice the first."""
-    left, right, top_left = problem.window
+    left, right, top_left, _ = problem.window
     if right is None or (left is not None and 2 * left < problem.q_rows):
         return False
     seen_by_first_row = right + (0 if top_left else problem.kv_rows - problem.q_rows)

@@ -1,13 +1,14 @@
 """Writes new tokens to a paged cache. A program takes some heads of one token, for both keys and values."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.problem.append import Append, CacheWrite
+from rapt.kernels.common.numbers import fp8_bits
+from rapt.problem.append import Append, CacheWrite, SlotWrite
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.runtime.launch import launch_kernel
 
@@ -24,19 +25,7 @@ class WriteView(NamedTuple):
     scales_stride: int
     DIM: tl.constexpr
     COLUMNS: tl.constexpr
-
-
-@triton.jit
-def _e4m3_bits(value: tl.tensor) -> tl.tensor:
-    """Rounds to nearest even and saturates. By hand, since Triton has no e4m3 type before sm89."""
-    magnitude = tl.minimum(tl.abs(value), 448.0)
-    bits = magnitude.to(tl.int32, bitcast=True)
-    # Drop 20 of fp32's 23 mantissa bits, and move the exponent's bias from 127 to 7.
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    # Subnormals are multiples of 2**-9, which is fp32's spacing at 2**14: the addition does the rounding.
-    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 0xF
-    code = tl.where(value != value, 0x7F, tl.where(magnitude < 0.015625, subnormal, normal))
-    return (code | ((value.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    MANTISSA: tl.constexpr  # an FP8 cache's bits of it
 
 
 @triton.jit
@@ -62,11 +51,18 @@ def _copy(
     values = tl.load(write.rows + token * source[0] + head * source[1] + column * source[2], inside, 0.0)
     if write.scales is not None:
         scales = tl.load(write.scales + head * write.scales_stride, real, 1.0).to(tl.float32)
-        values = _e4m3_bits(tl.div_rn(values.to(tl.float32), scales))
+        values = fp8_bits(tl.div_rn(values.to(tl.float32), scales), write.MANTISSA)
     elif write.scale is not None:
-        values = _e4m3_bits(tl.div_rn(values.to(tl.float32), tl.cast(write.scale, tl.float32)))
+        values = fp8_bits(tl.div_rn(values.to(tl.float32), tl.cast(write.scale, tl.float32)), write.MANTISSA)
     target = write.cache_strides
     tl.store(write.cache + page * target[0] + slot * target[1] + head * target[2] + column * target[3], values, inside)
+
+
+@triton.jit
+def _token_and_heads(KV_HEADS: tl.constexpr, HEADS: tl.constexpr) -> tl.tuple:
+    HEAD_BLOCKS: tl.constexpr = (KV_HEADS + HEADS - 1) // HEADS
+    program = tl.program_id(0).to(tl.int64)
+    return program // HEAD_BLOCKS, (program % HEAD_BLOCKS * HEADS + tl.arange(0, HEADS))[:, None]
 
 
 # All of these change from step to step, or with how the caller slices its metadata.
@@ -101,11 +97,7 @@ def append_kernel(
     KV_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    HEAD_BLOCKS: tl.constexpr = (KV_HEADS + HEADS - 1) // HEADS
-    program = tl.program_id(0).to(tl.int64)
-    token = program // HEAD_BLOCKS
-    head = (program % HEAD_BLOCKS * HEADS + tl.arange(0, HEADS))[:, None]
-
+    token, head = _token_and_heads(KV_HEADS, HEADS)
     if q_offsets is None:
         request, start, end = token, token, token + 1
     else:
@@ -123,28 +115,54 @@ def append_kernel(
                 _copy(writes[index], token, page, position % PAGE_SIZE, head, head < KV_HEADS)
 
 
+@triton.jit(do_not_specialize=["slots_stride", "pages"], do_not_specialize_on_alignment=["slots"])
+def write_kernel(
+    writes: tl.tuple,
+    slots: tl.tensor,
+    slots_stride: tl.tensor,
+    pages: tl.tensor,
+    WRITES: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    token, head = _token_and_heads(KV_HEADS, HEADS)
+    slot = tl.load(slots + token * slots_stride).to(tl.int64)
+    if (slot >= 0) & (slot // PAGE_SIZE < pages):
+        for index in tl.static_range(WRITES):
+            _copy(writes[index], token, slot // PAGE_SIZE, slot % PAGE_SIZE, head, head < KV_HEADS)
+
+
 def append(call: Append) -> None:
-    """Writes the new rows to their pages. `call` is not empty."""
-    tokens = call.writes[0].rows.shape[0]
-    pages, page_size, kv_heads, _ = call.writes[0].cache.shape
+    """Writes the new rows to their requests' pages. `call` is not empty."""
+    rows, cache, _ = call.writes[0]
     batch, table_width = call.page_table.shape
-    columns = max(next_power_of_2(write.rows.shape[-1]) for write in call.writes)
-    heads = min(next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
-    launch_kernel(
-        append_kernel,
-        (tokens * ceil_div(kv_heads, heads),),
-        tuple(map(_view, call.writes)),
-        call.page_table,
-        call.kv_lens,
-        call.q_offsets,
+    metadata = call.page_table, call.kv_lens, call.q_offsets
+    strides = (
         *call.page_table.stride(),
         call.kv_lens.stride(0),
         0 if call.q_offsets is None else call.q_offsets.stride(0),
-        batch,
-        tokens,
-        table_width * page_size,
+    )
+    _launch(append_kernel, call.writes, *metadata, *strides, batch, rows.shape[0], table_width * cache.shape[1])
+
+
+def write_slots(call: SlotWrite) -> None:
+    """Writes the new rows to their slots. `call` is not empty."""
+    _launch(write_kernel, call.writes, call.slots, call.slots.stride(0))
+
+
+def _launch(kernel: Any, writes: tuple[CacheWrite, ...], *places: Any) -> None:
+    tokens = writes[0].rows.shape[0]
+    pages, page_size, kv_heads, _ = writes[0].cache.shape
+    columns = max(next_power_of_2(write.rows.shape[-1]) for write in writes)
+    heads = min(next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
+    launch_kernel(
+        kernel,
+        (tokens * ceil_div(kv_heads, heads),),
+        tuple(map(_view, writes)),
+        *places,
         pages,
-        WRITES=len(call.writes),
+        WRITES=len(writes),
         PAGE_SIZE=page_size,
         KV_HEADS=kv_heads,
         HEADS=heads,
@@ -166,4 +184,5 @@ def _view(write: CacheWrite) -> WriteView:
         0 if scales is None else scales.stride(0),
         tl.constexpr(rows.shape[-1]),
         tl.constexpr(next_power_of_2(rows.shape[-1])),
+        tl.constexpr(2 if cache.dtype == torch.float8_e5m2 else 3),
     )

@@ -43,6 +43,7 @@ from rapt.kernels.common.tiling import Tiling, head_chunks
 from rapt.kernels.portable.forward.config import Tuning
 from rapt.kernels.portable.scores import Pairs, Scoring, head_scale, logits, operand_dtype, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
+from rapt.problem.tensors import FP8
 from rapt.runtime.launch import launch_kernel
 
 
@@ -307,7 +308,7 @@ def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
 
 def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:
     k, v = operands.k, operands.v
-    if problem.kv_dtype.itemsize == 1 and not tuning.native_fp8:
+    if problem.kv_dtype == FP8 and not tuning.native_fp8:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
     launch_kernel(
         portable_forward,
