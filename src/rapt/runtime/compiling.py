@@ -70,11 +70,11 @@ def compile_together(launches: Sequence[Launch], device: torch.device) -> list[A
         for launch in launches
     ]
     # Triton hashes its own library and builds its driver's helper, while the kernels are hashed.
-    _side_by_side([cache.triton_key, lambda: driver.active, lambda: [launch.kernel.cache_key for launch in launches]])
-    return _side_by_side(tasks)
+    side_by_side([cache.triton_key, lambda: driver.active, lambda: [launch.kernel.cache_key for launch in launches]])
+    return side_by_side(tasks)
 
 
-def _side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+def side_by_side(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     """A task that fails in a thread runs again in this one: some Pythons cannot parse two sources at once."""
     futures: list[Future[Any]] = []
     # Triton's front end changes the warning filters, and threads can restore them in the wrong order.

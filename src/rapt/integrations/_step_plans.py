@@ -1,0 +1,36 @@
+"""The plans of one forward pass of a serving engine."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+
+import rapt
+
+
+class StepPlans:
+    """Each is made by the first layer that needs it, so that a CUDA graph captures the planner with the runs.
+
+    Its scratch is then one of the graph's temporaries, and nothing need outlive the step.
+    """
+
+    def __init__(self, page_table: Tensor, kv_lens: Tensor, **step: Any) -> None:
+        """`step` are the keywords of `rapt.plan_paged` that all layers share."""
+        self._metadata, self._step = (page_table, kv_lens), step
+        self._plans: dict[Hashable, rapt.PagedPlan] = {}
+        self._served: set[int] = set()
+
+    def clear(self) -> None:
+        """For when the metadata has changed in place."""
+        self._plans.clear()
+        self._served.clear()
+
+    def plan(self, layer: object, kind: Hashable, options: dict[str, Any]) -> rapt.PagedPlan:
+        """Layers of one `kind` have the same shapes, dtypes and `options`."""
+        # A layer that comes again starts another pass, such as the capture after a warm-up.
+        if id(layer) in self._served:
+            self.clear()
+        self._served.add(id(layer))
+        if (plan := self._plans.get(kind)) is None:
+            plan = self._plans[kind] = rapt.plan_paged(*self._metadata, **self._step | options)
+        return plan
