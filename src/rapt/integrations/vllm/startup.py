@@ -1,0 +1,122 @@
+"""Runs each kind of call once as the engine starts, on requests without keys.
+
+So its kernels compile side by side before the first request, and what Rapt refuses is refused then.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt.integrations._step_plans import StepPlans
+from rapt.integrations.vllm.multimodal import token_ranges
+from rapt.runtime.compiling import side_by_side
+
+# A paged kernel does not depend on a step's sizes.
+_REQUESTS, _TOKENS, _PAGES = 2, 64, 2
+
+
+class _Examples:
+    """Tensors as vLLM makes them for a builder's layers."""
+
+    def __init__(self, builder: Any, layer_names: list[str]) -> None:
+        self.config, self.spec, self.device = builder.vllm_config, builder.kv_cache_spec, builder.device
+        self.layers = [self.config.compilation_config.static_forward_context[name] for name in layer_names]
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, dtype=dtype or self.config.model_config.dtype, device=self.device)
+
+    def ints(self, *shape: int) -> Tensor:
+        return self.zeros(*shape, dtype=torch.int32)
+
+    def step(self, tokens: int, requests: int = _REQUESTS, has_ranges: bool = False) -> Any:
+        offsets, lens = self.ints(requests + 1), self.ints(requests)
+        plans = StepPlans(
+            self.ints(requests, _PAGES), lens, q_offsets=offsets if tokens > requests else None, causal=True
+        )
+        ranges = token_ranges({0: [(0, 1)]}, offsets, lens, tokens) if has_ranges else None
+        return SimpleNamespace(num_actual_tokens=tokens, query_start_loc=offsets, ranges=ranges, plans=plans)
+
+    def varlen_sizes(self) -> Iterator[tuple[int, int]]:
+        """Tokens and requests. These kernels follow both, so every doubling of the mean length is met."""
+        limits = self.config.scheduler_config
+        for requests in {1, min(8, limits.max_num_seqs), limits.max_num_seqs}:
+            tokens = limits.max_num_batched_tokens
+            while tokens >= requests:
+                yield tokens, requests
+                tokens //= 2
+
+
+def compile_ahead(builder: Any, layer_names: list[str]) -> None:
+    examples = _Examples(builder, layer_names)
+    tasks: list[Callable[[], Any]] = []
+    kinds = {(x.impl.kind, x.impl.has_cache, x.has_sink, x.use_mm_prefix, x.head_size_v): x for x in examples.layers}
+    for layer in kinds.values():
+        if not layer.impl.has_cache:
+            tasks.append(partial(_encode, examples, layer))
+            continue
+        steps = [examples.step(_REQUESTS), examples.step(_TOKENS)]
+        if layer.use_mm_prefix and examples.config.model_config.is_mm_prefix_lm:
+            steps.append(examples.step(_TOKENS, has_ranges=True))
+        tasks += [partial(_write, examples, layer), *[partial(_attend, examples, layer, step) for step in steps]]
+    _run(tasks)
+
+
+def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
+    examples = _Examples(builder, layer_names)
+    layer, spec = examples.layers[0], examples.spec
+    cache = examples.zeros(_PAGES, spec.block_size, spec.head_size, dtype=spec.dtype)
+    cache = cache.view(torch.float8_e4m3fn) if cache.itemsize == 1 else cache
+    heads = layer.num_heads * examples.config.parallel_config.decode_context_parallel_size
+
+    def decode(tokens: int) -> None:
+        layer.impl.forward_mqa(examples.zeros(tokens, heads, spec.head_size), cache, examples.step(tokens), layer)
+
+    def prefill(causal: bool, return_lse: bool) -> None:
+        for (tokens, requests), more_keys in product(examples.varlen_sizes(), (False,) if causal else (False, True)):
+            keys = examples.config.scheduler_config.max_num_batched_tokens if more_keys else tokens
+            sizes = (tokens, layer.qk_head_dim), (keys, layer.qk_head_dim), (keys, layer.v_head_dim)
+            q, k, v = (examples.zeros(rows, layer.num_heads, dim) for rows, dim in sizes)
+            offsets = examples.ints(requests + 1)
+            layer.prefill_backend.attend(q, k, v, offsets, offsets, causal=causal, return_lse=return_lse)
+
+    tasks: list[Callable[[], Any]] = [partial(decode, _REQUESTS), partial(decode, _TOKENS)]
+    if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
+        tasks.append(lambda: [prefill(*mode) for mode in ((True, False), (True, True), (False, True))])
+    _run(tasks)
+
+
+def _run(tasks: list[Callable[[], Any]]) -> None:
+    side_by_side([torch.no_grad()(task) for task in tasks])
+
+
+def _cache(examples: _Examples, layer: Any) -> Tensor:
+    shape = _PAGES, layer.num_kv_heads, examples.spec.block_size, layer.head_size + layer.head_size_v
+    return examples.zeros(*shape, dtype=examples.spec.dtype)
+
+
+def _new_rows(examples: _Examples, layer: Any, tokens: int) -> list[Tensor]:
+    return [examples.zeros(tokens, layer.num_kv_heads, dim) for dim in (layer.head_size, layer.head_size_v)]
+
+
+def _write(examples: _Examples, layer: Any) -> None:
+    slots = examples.zeros(_TOKENS, dtype=torch.int64)
+    layer.impl.do_kv_cache_update(layer, *_new_rows(examples, layer, _TOKENS), _cache(examples, layer), slots)
+
+
+def _attend(examples: _Examples, layer: Any, step: Any) -> None:
+    tokens = step.num_actual_tokens
+    q, out = (examples.zeros(tokens, layer.num_heads, dim) for dim in (layer.head_size, layer.head_size_v))
+    cache = _cache(examples, layer) if layer.impl.has_cache else None
+    # Cross-attention's subclass would write the keys that it is given.
+    rows = (None, None) if layer.impl.has_cache else _new_rows(examples, layer, tokens)
+    layer.impl.forward(layer, q, *rows, cache, step, out)
+
+
+def _encode(examples: _Examples, layer: Any) -> None:
+    for tokens, requests in examples.varlen_sizes():
+        _attend(examples, layer, examples.step(tokens, requests))
