@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_MODULES = ("flash_attn", "flash_attn_3", "flashinfer", "pytorch", "transformers")
+_MODULES = ("diffusers", "flash_attn", "flash_attn_3", "flashinfer", "pytorch", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
