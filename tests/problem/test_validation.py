@@ -294,9 +294,8 @@ def test_no_destination_that_shares_memory_is_accepted():
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
-def test_nested_tensors_are_refused_by_name(layout):
-    nested = torch.nested.nested_tensor([torch.zeros(8, 4, 16), torch.zeros(3, 4, 16)], layout=layout)
+def test_strided_nested_tensors_are_refused_by_name():
+    nested = torch.nested.nested_tensor([torch.zeros(8, 4, 16), torch.zeros(3, 4, 16)])
     plain = torch.zeros(2, 8, 4, 16)
     for name, tensors in (("q", (nested, nested, nested)), ("k", (plain, nested, nested))):
         with pytest.raises(TypeError, match=f"{name} is a .*nested tensor.*varlen_attention"):

@@ -14,6 +14,7 @@ from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from rapt.ops.counting import offer_flop_formulas
 from rapt.problem.tensors import records_gradient, refuse_gradients, refuse_tangent
 
 
@@ -48,6 +49,7 @@ def autograd_kernel(operator: Any, gradient: Gradient, mutated: Sequence[str]) -
     function: Any = type(f"rapt_{operator._opname}", (_SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
+        offer_flop_formulas()  # a stored program calls the operator by itself
         if forward_ad._current_level >= 0:
             for name, argument in zip(names, arguments, strict=True):
                 for leaf in tree_leaves(argument):

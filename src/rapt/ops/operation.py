@@ -13,11 +13,13 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from rapt.dispatch.registry import Registry
+from rapt.ops.counting import offer_flop_formulas
 from rapt.ops.differentiation import Gradient, refused
 from rapt.ops.functions import has_callables, with_lowered
 from rapt.ops.library import define
 from rapt.ops.runner import Call, Results, Runner
 from rapt.ops.schema import Schema
+from rapt.ops.wrappers import unwrapper
 from rapt.problem.functions.code import Function
 from rapt.problem.options import FUNCTIONS, Options, check_options
 from rapt.problem.tensors import records_gradient, refuse_gradients
@@ -77,6 +79,10 @@ class Operation(Runner):
         self.schema = self._variants[False, False].schema
         _OPERATIONS[name] = self
 
+    @property
+    def variants(self) -> list[Variant]:
+        return [*self._variants.values()]
+
     def __call__(self, arguments: Arguments, options: Any) -> Results:
         """`arguments` are all the record's fields: a replay has no time to name them."""
         if "score_mod" in options or "mask_mod" in options or "block_mask" in options:
@@ -93,6 +99,8 @@ class Operation(Runner):
         for name in options:
             if name not in self._options:
                 raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(Options._fields)}")
+        if (unwrap := unwrapper(self.name, arguments, options)) is not None:
+            return unwrap(self, self.arguments._make(arguments), options)
         traced = self._needs_operator(arguments)
         if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
             return node[0]
@@ -137,6 +145,7 @@ class Operation(Runner):
         schema, operator = self._variants[
             options.has_functions, not (options.out is None and options.workspace is None)
         ]
+        offer_flop_formulas()
         results = operator(*schema.lower(arguments, options))
         return (results,) if isinstance(results, Tensor) else results
 

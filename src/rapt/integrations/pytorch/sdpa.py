@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 import rapt
 from rapt.integrations._scalars import number, python_scalar
 from rapt.ops.autocast import autocast
+from rapt.ops.wrappers import is_dtensor, is_jagged
 from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_tensor
 from rapt.problem.tracing import fx_node, is_traced
@@ -27,6 +28,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Stands in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    The tensors may be DTensors, or jagged nested tensors of [batch, heads, tokens, dim].
 
     Args:
         query: [..., queries, dim]. The leading axes of query, key and value broadcast together.
@@ -51,9 +54,11 @@ def scaled_dot_product_attention(
     dropout_p, scale = number("dropout_p", dropout_p), python_scalar("scale", scale)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
+    if is_jagged(query) or is_jagged(key):
+        return _on_jagged(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     query, key, value = autocast((query, key, value))  # before broadcasting, which a cast would make real
     for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if check_tensor(name, tensor, COMPUTE_DTYPES).ndim < 2 + enable_gqa:
+        if (tensor if is_dtensor(tensor) else check_tensor(name, tensor, COMPUTE_DTYPES)).ndim < 2 + enable_gqa:
             axes = "[..., heads, tokens, dim] with enable_gqa" if enable_gqa else "[..., tokens, dim]"
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {axes}")
 
@@ -66,7 +71,8 @@ def scaled_dot_product_attention(
             raise ValueError("attn_mask is a causal object and is_causal is True; only one of the two may be given")
         causal, align = True, corner
     elif attn_mask is not None:
-        check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
+        if not is_dtensor(attn_mask):
+            check_tensor("attn_mask", attn_mask, (torch.bool, *FLOAT_DTYPES), query.device)
         broadcast("attn_mask", attn_mask, scores_shape, "[..., queries, keys]")
         pairs = _four_axes(attn_mask, batch if math.prod(attn_mask.shape[:-3]) != 1 else ())
         mask, bias = (pairs, None) if pairs.dtype == torch.bool else (None, pairs)
@@ -90,6 +96,26 @@ def scaled_dot_product_attention(
     out = cast(Tensor, result).transpose(1, 2) if tokens_first else cast(Tensor, result)
     if len(leading) != 2:
         out = out.view(*leading, *out.shape[2:])
+    return out * 0 if dropout_p == 1 else out
+
+
+def _on_jagged(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if attn_mask is not None:
+        raise rapt.UnsupportedError("attn_mask was given with nested tensors; as in PyTorch, it must be None")
+    options: Any = {"causal": is_causal, "align": "top_left", "scale": scale, "dropout_p": dropout_p % 1}
+    out = cast(Tensor, rapt.attention(query, key, value, layout="bhsd", **options))
+    # Only now are they known to have a head axis.
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        raise ValueError(f"query has {query.shape[1]} heads and key has {key.shape[1]}; that needs enable_gqa=True")
     return out * 0 if dropout_p == 1 else out
 
 
