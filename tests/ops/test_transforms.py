@@ -68,6 +68,17 @@ def test_vmap_over_the_lengths_alone():
     )
 
 
+def test_vmap_over_what_functions_and_block_masks_capture():
+    q = 3 * torch.randn(2, 2, 70, 16)
+
+    def loss(table, mask):
+        blocks = rapt.BlockMask.from_dense(mask)
+        return attend(q, q.flip(2), score_mod=lambda s, b, h, i, j: s + table[h, j], block_mask=blocks).sin().sum()
+
+    entries = [(torch.randn(2, 70), torch.rand(70, 70) < 0.7) for _ in range(3)]
+    assert_close([vmap(grad(loss))(*stacked(entries))], stacked([(grad(loss)(*entry),) for entry in entries]))
+
+
 @differentiable
 def test_per_sample_gradients(name):
     entries, loss = [CASES[name].inputs() for _ in range(3)], loss_of(CASES[name])

@@ -107,7 +107,7 @@ def test_the_wheel_describes_itself(wheel):
     metadata = importlib.metadata.PathDistribution(record).metadata
     assert metadata["License-Expression"] == "Apache-2.0" and (record / "licenses/LICENSE").exists()
     assert metadata["Description-Content-Type"] == "text/markdown"
-    assert {"plot", "transformers"} <= set(metadata.get_all("Provides-Extra"))
+    assert {"diffusers", "plot", "transformers"} <= set(metadata.get_all("Provides-Extra"))
     requirements = [Requirement(line) for line in metadata.get_all("Requires-Dist")]
     assert "triton" not in {requirement.name for requirement in requirements}
     # What the extras allow includes what the tests run with.

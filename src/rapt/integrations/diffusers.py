@@ -14,7 +14,7 @@ from rapt.problem.tensors import COMPUTE_DTYPES, FLOAT_DTYPES, broadcast, check_
 __all__ = ["register"]
 
 _NAME = "rapt"
-_TESTED = "0.35 to 0.44"
+_TESTED = "0.44"
 # score + bias[batch, head, key], lowered once: a Python function would break a `torch.compile` graph.
 _ADD_KEY_BIAS = to_function(
     apply("add", INPUT_NODES.score, load(torch.empty(0, 0, 0), INPUT_NODES.batch, INPUT_NODES.head, INPUT_NODES.key))
