@@ -176,8 +176,12 @@ def under_autocast_checkpointing_and_compile(line, grid):
             agree(fn, line, qkv(), [HEADS])
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
-    compiled = torch.compile(lambda *x: causal(*x), fullgraph=True, backend="aot_eager")
-    agree(compiled, grid, qkv(kv_heads=1), [BATCH, HEADS], [BATCH, WHOLE], [BATCH, WHOLE])
+    if dist.get_rank() == RANKS - 1:  # compiling is slow, and these shards need no other rank
+        results = []
+        for fn in (torch.compile(rapt.attention, fullgraph=True, backend="aot_eager"), rapt.attention):
+            out = fn(*tensors, causal=True)
+            results.append([x.to_local() for x in (out, *torch.autograd.grad(out, tensors, out.detach()))])
+        torch.testing.assert_close(*results)
 
 
 @check
