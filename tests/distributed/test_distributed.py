@@ -16,6 +16,7 @@ import torch.distributed as dist
 import rapt
 from rapt.distributed.blocks import blocks
 from rapt.distributed.ranks import Ranks, exchange_device, sending_device
+from rapt.distributed.stripes import striped_blocks
 from rapt.problem.spec import Window
 
 CHECKS = list(distributed_checks.CHECKS)
@@ -94,6 +95,49 @@ def test_causal_steps_are_balanced():
     assert work == {50}
 
 
+def documents_of(block):
+    """Each one's rows and keys."""
+    sides = []
+    for offsets, lens in (block.documents[:2], block.documents[2:]):
+        assert lens is None or ((lens >= 0) & (lens <= offsets.diff())).all()
+        ends = offsets[1:] if lens is None else offsets[:-1] + lens
+        sides.append(map(slice, offsets.tolist(), ends.tolist()))
+    return zip(*sides, strict=True)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("offsets", [[0, 0, 1, 3, 3, 14, 19, 24], [2, 9, 10, 21]])
+def test_striped_blocks_cover_each_visible_pair_once(size, offsets):
+    offsets, positions, tokens = torch.tensor(offsets), torch.arange(24), 24 // size
+    labels = torch.bucketize(positions, offsets, right=True)
+    together = (labels[:, None] == labels) & (labels > 0) & (labels < len(offsets))
+    bounds = (None, 0, 1, 2, 5, 50)
+    for left, right, rank in itertools.product(bounds, bounds, range(size)):
+        expected = together & visible(positions, positions, left, right)
+        for step, own in enumerate(striped_blocks(Window(left, right), offsets, tokens, rank, size)):
+            counts = torch.zeros(tokens, tokens)
+            assert [block.diagonal for block in own] == ([False] * len(own) if step else [True])
+            for block in own:
+                for rows, keys in documents_of(block):
+                    assert max(rows.stop, keys.stop) <= tokens
+                    pairs = visible(*map(torch.arange, counts[rows, keys].shape), *block.window)
+                    assert pairs.any(1).all()
+                    counts[rows, keys] += pairs
+            assert torch.equal(counts, expected[rank::size, (rank - step) % size :: size].float())
+
+
+@pytest.mark.parametrize("offsets", [[0, 8192], [0, 4096], [0, 1001, 1004, 5555, 6000, 8190], [3000, 4003]])
+def test_causal_steps_are_balanced_for_any_documents(offsets):
+    """Each step of each rank is one call, on a 16th of the pairs that the mask shows."""
+    offsets = torch.tensor(offsets)
+    fair = (offsets.diff() * (offsets.diff() + 1) / 2).sum().item() / 16
+    for rank in range(4):
+        for (block,) in striped_blocks(Window(None, 0), offsets, 2048, rank, 4):
+            assert block.window == (None, 0)
+            lengths = [rows.stop - rows.start for rows, _ in documents_of(block)]
+            assert sum(n * (n + 1) / 2 for n in lengths) == pytest.approx(fair, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("backends", "own", "expected"),
     [("cuda:nccl", "cuda:1", "cuda:1"), ("cuda:nccl", "cpu", "cuda"), ("cuda:nccl,cpu:gloo", "cuda:1", "cpu")],
@@ -136,11 +180,13 @@ def test_each_exchange_runs_with_its_tensors_device_current(monkeypatch):
     monkeypatch.setattr(dist, "P2POp", mock.Mock())
     monkeypatch.setattr(dist, "batch_isend_irecv", noting("send and receive", [mock.Mock(wait=noting("wait"))]))
     monkeypatch.setattr(dist, distributed_checks.ALL_GATHER, noting("gather"))
+    monkeypatch.setattr(dist, "all_to_all_single", noting("all-to-all"))
     ranks, x = Ranks(None, 0, 2), torch.zeros(4).as_subclass(OnSecondGpu)
     ranks.agree(x, lambda: (None, ""))
     ranks.pass_on([x]).wait()
     ranks.gather(x)
-    assert seen == [("is capturing", 1), ("send and receive", 1), ("wait", 1), ("gather", 1)]
+    ranks.all_to_all(x, [2, 2], x, [2, 2])
+    assert seen == [(name, 1) for name in ("is capturing", "send and receive", "wait", "gather", "all-to-all")]
     assert current == [0]
 
 

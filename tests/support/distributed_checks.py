@@ -7,6 +7,7 @@ import traceback
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import calls
@@ -19,7 +20,15 @@ from calls import Geometry
 from checks import assert_right, assert_same_bits
 
 import rapt
-from rapt.distributed import gather_sequence, merge_ranks, ring_attention, shard_sequence, sharded_decode
+from rapt.distributed import (
+    agreement,
+    gather_sequence,
+    merge_ranks,
+    ring_attention,
+    shard_sequence,
+    sharded_decode,
+    ulysses_attention,
+)
 from rapt.ops.unpaged import ATTENTION
 
 CHECKS = {}
@@ -53,67 +62,132 @@ def strict_gather(gathered, own, group, gather=REAL_GATHER):
     gather(gathered, own, group=group)
 
 
-def check_ring(device, *, group=None, layout="bshd", geometry=calls.DEFAULT, keys=None, through_lse=False, **options):
-    """Holds the ring's output, LSE and gradients to the bounds of one call on the whole sequences."""
-    tokens = 2 * dist.get_world_size(group) * (70 if device.type == "cuda" else 5)
-    call = calls.dense(calls.random_sequences([(tokens, keys or tokens)] * 2, device, geometry), layout)
-    where = {"dim": layout.index("s"), "group": group}
-    whole = {name: call.arguments[name] for name in "qkv"}
-    leaves = gradients.leaves_of(options | {name: shard_sequence(x, **where) for name, x in whole.items()})
-    results = ring_attention(**options | leaves, group=group, layout=layout, return_lse=True)
-    out, lse = (gather_sequence(x.detach(), **where) for x in results)
-    assert_right(call, out, lse, **options)
+def strict_all_to_all(received, sent, *sizes, group, all_to_all=dist.all_to_all_single):
+    assert received.is_contiguous() and sent.is_contiguous()
+    EVENTS.append("all-to-all")
+    all_to_all(received, sent, *sizes, group=group)
+
+
+ZIGZAG = "zigzag", ring_attention
+STRIPED = "striped", partial(ring_attention, order="striped")
+ULYSSES = "contiguous", ulysses_attention
+
+
+def check_call(call, method, *, group=None, layout="bshd", through_lse=False, peaked=False, **options):
+    """Holds the ranks' output, LSE and gradients to the bounds of one dense or varlen call on the whole sequences."""
+    order, attend = method
+    where, offsets = {"dim": layout.index("s"), "group": group, "order": order}, call.arguments.get("q_offsets")
+    axes = ["bsh".index(axis) for axis in layout[:3]]
+
+    def shard(x):
+        return shard_sequence(x if offsets is None else x[None].movedim(axes, (0, 1, 2)), **where)
+
+    def gather(x):
+        whole = gather_sequence(x.detach(), **where)
+        return whole if offsets is None else whole.movedim((0, 1, 2), axes)[0]
+
+    leaves = gradients.leaves_of(options | {name: shard(call.arguments[name]) for name in "qkv"})
+    results = attend(**options | leaves, group=group, offsets=offsets, layout=layout, return_lse=True)
+    assert all(x.is_contiguous() for x in results)
+    out, lse = map(gather, results)
+    assert_right(call, out, lse, peaked=peaked, **options)
 
     incoming = [gradients.incoming(call, x) for x in (out, lse)[: 1 + through_lse]]
-    found = torch.autograd.grad(
-        results[: len(incoming)], [*leaves.values()], [shard_sequence(x, **where) for x in incoming]
-    )
-    grads = {name: gather_sequence(grad, **where) for name, grad in zip("qkv", found, strict=False)}
+    found = torch.autograd.grad(results[: len(incoming)], [*leaves.values()], [*map(shard, incoming)])
+    grads = dict(zip("qkv", map(gather, found[:3]), strict=True))
     if "sinks" in leaves:
         grads["sinks"] = found[3]
         dist.all_reduce(grads["sinks"], group=group)
     done = gradients.Pass(out, lse, incoming[0], incoming[1] if through_lse else None, grads)
-    gradients.assert_right(call, done, **options)
+    gradients.assert_right(call, done, peaked=peaked, cancelling=peaked, **options)
+
+
+def check_dense(device, method=ZIGZAG, *, group=None, layout="bshd", geometry=calls.DEFAULT, keys=None, **options):
+    tokens = 2 * dist.get_world_size(group) * (70 if device.type == "cuda" else 5)
+    call = calls.dense(calls.random_sequences([(tokens, keys or tokens)] * 2, device, geometry), layout)
+    check_call(call, method, group=group, layout=layout, **options)
+
+
+def check_packed(device, method, *, geometry=calls.DEFAULT, head=0, nats=0, **options):
+    """Documents that are empty, shorter than the group is large, and longer than a share. Padding holds NaN."""
+    lengths = [0, 7, 1, 0, 2, 37, 3, 11, 0] + [301, 170] * (device.type == "cuda")
+    sequences = calls.random_sequences([(n, n) for n in lengths], device, geometry)
+    if nats:
+        sequences = [calls.saturate(each, nats, key_of=lambda token: token // 2) for each in sequences]
+    # A chunk of the zigzag order is then no multiple of the group's size.
+    total = 2 * dist.get_world_size(options.get("group"))
+    total *= (head + sum(lengths)) // total + 1 | 1
+    check_call(
+        calls.varlen(sequences, head=head, tail=total - head - sum(lengths)), method, peaked=bool(nats), **options
+    )
+
+
+def every_option(device, heads=4):
+    return {"scale": 0.1, "softcap": 5.0, "sinks": torch.randn(heads, device=device) + 2, "through_lse": True}
 
 
 @check
 def causal_ring(device):
-    check_ring(device, causal=True)
+    check_dense(device, causal=True)
 
 
 @check
 def causal_ring_with_every_option(device):
-    check_ring(
-        device,
-        causal=True,
-        layout="bhsd",
-        scale=0.1,
-        softcap=5.0,
-        sinks=torch.randn(4, device=device) + 2,
-        through_lse=True,
-    )
+    check_dense(device, causal=True, layout="bhsd", **every_option(device))
 
 
 @check
 def fp32_ring(device):
-    check_ring(device, layout="sbhd", geometry=Geometry(3, 1, 16, 8, torch.float32), keys=24)
+    check_dense(device, layout="sbhd", geometry=Geometry(3, 1, 16, 8, torch.float32), keys=24)
 
 
 @check
 def unmasked_ring(device):
-    check_ring(device, sinks=torch.randn(4, device=device) + 2)
+    check_dense(device, sinks=torch.randn(4, device=device) + 2)
 
 
 @check
 def windowed_ring(device):
     reach = 14 if device.type == "cuda" else 1
-    check_ring(device, causal=True, window=(7 * reach, None), sinks=torch.randn(4, device=device) + 2)
+    check_dense(device, causal=True, window=(7 * reach, None), sinks=torch.randn(4, device=device) + 2)
 
 
 @check
 def two_sided_ring(device):
     reach = 14 if device.type == "cuda" else 1
-    check_ring(device, window=(2 * reach, 11 * reach), deterministic=True)
+    check_dense(device, window=(2 * reach, 11 * reach), deterministic=True)
+
+
+@check
+def packed_ring(device):
+    check_packed(device, ZIGZAG, causal=True)
+    check_packed(device, ZIGZAG, causal=True, nats=30, head=3)
+    check_packed(device, STRIPED, sinks=torch.randn(4, device=device) + 2)
+
+
+@check
+def packed_ring_with_every_option(device):
+    check_packed(device, ZIGZAG, window=(9, 2), layout="bhsd", **every_option(device))
+    check_packed(device, STRIPED, causal=True, window=(1, 0), layout="sbhd", **every_option(device))
+
+
+@check
+def ulysses(device):
+    check_dense(device, ULYSSES, causal=True, geometry=Geometry(8, 4))
+    check_dense(device, ULYSSES, layout="sbhd", keys=24, geometry=Geometry(8, 4))
+
+
+@check
+def packed_ulysses_with_one_kv_head(device):
+    check_packed(device, ULYSSES, causal=True, nats=30, head=3, geometry=Geometry(4, 1, dtype=torch.bfloat16))
+
+
+@check
+def packed_ulysses_with_heads_that_do_not_divide(device):
+    """Spans of heads start and end inside groups."""
+    geometry = Geometry(15, 5, 16, 8, torch.float32) if device.type == "cpu" else Geometry(9, 3)
+    options = every_option(device, geometry.heads)
+    check_packed(device, ULYSSES, window=(9, 2), layout="bhsd", geometry=geometry, **options)
 
 
 @check
@@ -123,7 +197,9 @@ def subgroups(device):
     members = [[0, 2, 3], [1]] if world == 4 else [[0], [1]]
     for ranks, group in [(ranks, dist.new_group(ranks)) for ranks in members]:
         if dist.get_rank() in ranks:
-            check_ring(device, group=group, causal=True)
+            check_dense(device, group=group, causal=True)
+            check_packed(device, ZIGZAG, group=group, causal=True)
+            check_packed(device, ULYSSES, group=group, causal=True)
             check_decode(device, group=group)
         else:
             with pytest.raises(ValueError, match="does not hold this process"):
@@ -161,6 +237,10 @@ def sums_are_in_fp32(device):
     shares = [256.0, 1.0, 1.0, 0.0] if world == 4 else [256.0, 2.0]
     ring_attention(q, q, v).backward(torch.full_like(q, shares[rank] * world))
     assert (v.grad == 258).all()
+    # Each rank has one head, and all read the only KV head.
+    v, of_heads = torch.ones_like(q, requires_grad=True), q.expand(1, 2, world, 64)
+    ulysses_attention(of_heads, q, v).backward(q.new_tensor(shares)[:, None].expand_as(of_heads))
+    assert (v.grad == 258).all()
 
 
 @check
@@ -185,6 +265,12 @@ def order_of_shards(device):
     assert gather_sequence(own[None, :0]).shape == (1, 0)
     with pytest.raises(ValueError, match=f"multiple of {2 * world}"):
         shard_sequence(positions[:-2], 0)
+    positions = positions[: 3 * world]
+    for order, expected in {"striped": positions[rank::world], "contiguous": positions.chunk(world)[rank]}.items():
+        assert torch.equal(shard_sequence(positions, 0, order=order), expected)
+        assert torch.equal(gather_sequence(expected, 0, order=order), positions)
+        with pytest.raises(ValueError, match=f"multiple of {world}"):
+            shard_sequence(positions[1:], 0, order=order)
 
 
 @check
@@ -220,6 +306,94 @@ def disagreement_raises_on_every_rank(device):
         merge_ranks(shorter, shorter[..., 0].float())
     with pytest.raises(TypeError, match="dropout_p"):
         ring_attention(x, x, x, dropout_p=0.1)
+
+
+@check
+def bad_documents_raise_on_every_rank(device):
+    odd, total = dist.get_rank() == 1, 4 * dist.get_world_size()
+    x = torch.zeros(1, 4, 4, 64, device=device, dtype=torch.float16)
+    good, sinks = calls.ints([0, 3, total], device), torch.zeros(4, device=device, requires_grad=True)
+    for attend in (ring_attention, ulysses_attention):
+        attend(x, x, x, offsets=good)  # so that only the odd rank has offsets to compare
+        for words, changes in {
+            "offsets with checksum": {"offsets": calls.ints([0, 4, total], device)},
+            "must not go backwards": {"offsets": calls.ints([0, 3, 2], device)},
+            f"offsets.2. is {total + 1}; it must be from 0 to {total}": {"offsets": good + 1},
+            "offsets.0. is -1": {"offsets": good - 1},
+            "2 offsets": {"offsets": good[1:]},
+            "no offsets": {"offsets": None},
+            "offsets is empty": {"offsets": good[:0]},
+            "offsets has dtype": {"offsets": good.float()},
+            "offsets is on device meta": {"offsets": good.to("meta")},
+            "must be 1-D": {"offsets": good[None]},
+            "must be a torch.Tensor": {"offsets": good.tolist()},
+            "with offsets it must be 1": dict.fromkeys("qkv", x.expand(2, -1, -1, -1)),
+            "with offsets they must be equal": dict.fromkeys("kv", x[:, :2]),
+            "return_lse=True": {"return_lse": True},
+            "nowhere": {"pipeline": "nowhere"},
+        }.items():
+            with pytest.raises((TypeError, ValueError), match=words):
+                attend(**{"q": x, "k": x, "v": x, "offsets": good} | (changes if odd else {}))
+        with pytest.raises(ValueError, match="of the sinks alone"):
+            attend(x.clone().requires_grad_(odd), x, x, offsets=good, sinks=sinks)
+    for words, attempt in {
+        "ulysses_attention": lambda: (ulysses_attention if odd else ring_attention)(x, x, x),
+        "1 heads, fewer than": lambda: ulysses_attention(*[x[:, :, :1]] * 3),
+        "equal and even": lambda: ring_attention(*[x[:, :3]] * 3, offsets=good[:2]),
+        "in striped order": lambda: ring_attention(x, x, x, offsets=good, order="striped" if odd else "zigzag"),
+        "pass offsets": lambda: ring_attention(x, x, x, order="striped"),
+        "order is 'contiguous'": lambda: ring_attention(x, x, x, order="contiguous"),
+        "in contiguous order": lambda: gather_sequence(x, order="contiguous" if odd else "zigzag"),
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            attempt()
+
+
+@check
+def offsets_are_read_once_and_never_stale(device):
+    x = torch.randn(1, 4, 4, 64, device=device, dtype=torch.float16) + dist.get_rank()
+    for attend in (ring_attention, ulysses_attention):
+        offsets, changed = (calls.ints([0, middle, 4 * dist.get_world_size()], device) for middle in (3, 5))
+        leaf, options = x.clone().requires_grad_(), {"causal": True, "deterministic": True}
+        with mock.patch.object(agreement, "checksum", wraps=agreement.checksum) as reads:
+            first, second = (attend(leaf, x, x, offsets=offsets, **options) for _ in range(2))
+            assert reads.call_count == 1
+            before = torch.autograd.grad(first, leaf, x)
+            offsets.copy_(changed)
+            assert_same_bits(torch.autograd.grad(second, leaf, x), before)
+            after = attend(x, x, x, offsets=offsets, **options)
+            assert reads.call_count == 2
+        assert_same_bits(after, attend(x, x, x, offsets=changed, **options))
+        offsets.data[1] = 3  # as a collective writes, unseen by the version counter
+        assert_same_bits(attend(x, x, x, offsets=offsets, **options), first.detach())
+
+
+@check
+def packed_calls_suit_hopper(device):
+    """Also counts the all-to-alls: of q, k, v and the output, and of their gradients."""
+    x = torch.zeros(1, 6, 4, 128, device=device, dtype=torch.bfloat16, requires_grad=True)
+    offsets = calls.ints([0, 5, 11], device)
+    for (_, attend), exchanges in ((ZIGZAG, 8), (STRIPED, 0), (ULYSSES, 8)):
+        EVENTS.clear()
+        with mock.patch.object(ATTENTION.backward, "run", wraps=ATTENTION.backward.run) as run:
+            attend(x, x, x, offsets=offsets, window=(9, 2), softcap=5.0).sum().backward()
+        assert EVENTS.count("all-to-all") == exchanges
+        assert run.call_args_list or device.type == "cuda"  # where a replay may come first
+        for ((*_, inputs), options), _ in run.call_args_list:
+            lengths = inputs.lengths._asdict()
+            found = rapt.explain(rapt.varlen_attention, *inputs.tensors, **lengths, **options, target="sm90")
+            assert found.pipeline.startswith("hopper.") and found.backward_pipeline == "hopper.backward"
+
+
+@check
+def empty_documents_alone(device):
+    x = torch.ones(1, 4, 4, 64, device=device, dtype=torch.float16, requires_grad=True)
+    for attend in (ring_attention, ulysses_attention):
+        assert attend(*[x[:, :0]] * 3, offsets=calls.ints([0, 0], device), causal=True).shape == (1, 0, 4, 64)
+        for offsets in ([0], [5, 5]):
+            out, lse = attend(x, x, x, offsets=calls.ints(offsets, device), causal=True, return_lse=True)
+            (dx,) = torch.autograd.grad(out, x, torch.full_like(out, math.nan))
+            assert (out == 0).all() and (lse == -math.inf).all() and (dx == 0).all()
 
 
 @check
@@ -324,7 +498,7 @@ def run_rank(rank, world, backend, device_type, names, folder):
         torch.cuda.set_device(device)
     patience = timedelta(seconds=120 if device_type == "cuda" else 60)
     dist.init_process_group(backend, f"file://{folder}/rendezvous", patience, world, rank)
-    dist.batch_isend_irecv = strict_batch
+    dist.batch_isend_irecv, dist.all_to_all_single = strict_batch, strict_all_to_all
     setattr(dist, ALL_GATHER, strict_gather)
     # A deprecation is laid at the caller, or at the decorator that PyTorch has around its collectives.
     for kind in (DeprecationWarning, FutureWarning):

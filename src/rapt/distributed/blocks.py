@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rapt.distributed.sharding import chunks_of
 from rapt.problem.options import WindowBounds
-from rapt.problem.spec import Window
+from rapt.problem.spec import Lengths, Window
 
 
 class Block(NamedTuple):
@@ -15,6 +17,13 @@ class Block(NamedTuple):
     keys: slice
     window: WindowBounds = (None, None)  # aligned top left
     diagonal: bool = False  # each of a rank's rows is in exactly one such block, which takes the sinks
+    documents: Lengths | None = None  # makes it a varlen call on the batch's only entry
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        return x[:, self.rows] if self.documents is None else x[0, self.rows]
+
+    def keys_of(self, x: Tensor) -> Tensor:
+        return x[:, self.keys] if self.documents is None else x[0, self.keys]
 
 
 _ALL = slice(None)

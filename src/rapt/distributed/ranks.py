@@ -67,6 +67,15 @@ class Ranks(NamedTuple):
                 all_gather(gathered.view(-1).view(torch.uint8), own, group=self.group)
         return gathered
 
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]) -> None:
+        """Fills `received`. Both tensors are flat, and hold a run of elements for each rank."""
+        way = sending_device(dist.get_backend_config(self.group), sent.device)
+        landing = received if way == received.device else torch.empty_like(received, device=way)
+        with on_device(sent.device):
+            dist.all_to_all_single(landing, sent.to(way), received_sizes, sent_sizes, group=self.group)
+        if landing is not received:
+            received.copy_(landing)
+
     def agree(self, like: object, check: Callable[[], tuple[Checked, str]]) -> Checked:
         """Runs `check`, and raises on every rank if it failed on any or if their summaries of the call differ.
 
@@ -90,6 +99,13 @@ class Ranks(NamedTuple):
                 f"rank {self.rank} has {summary}, but rank {other} has {summaries[other]}; all ranks must agree"
             )
         return checked
+
+    def any(self, flag: bool, own_device: torch.device) -> bool:
+        """Whether the flag is set on any rank."""
+        if self.size == 1:
+            return flag
+        device = exchange_device(dist.get_backend_config(self.group), own_device)
+        return bool(self.gather(torch.tensor([flag], device=device)).any())
 
     def _exchange(self, summary: str, device: torch.device) -> list[str]:
         own = bytearray(summary.encode()[:_SUMMARY_BYTES].ljust(_SUMMARY_BYTES))
