@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from unittest import mock
 
+import context_parallel_checks
 import distributed_checks
 import pytest
 import torch
@@ -19,7 +20,7 @@ from rapt.distributed.ranks import Ranks, exchange_device, sending_device
 from rapt.distributed.stripes import striped_blocks
 from rapt.problem.spec import Window
 
-CHECKS = list(distributed_checks.CHECKS)
+CHECKS = list(distributed_checks.CHECKS.items())
 WORLDS = [
     pytest.param((2, "gloo", "cpu"), CHECKS, id="2-gloo", marks=pytest.mark.xdist_group("two ranks")),
     pytest.param((4, "gloo", "cpu"), CHECKS, id="4-gloo", marks=pytest.mark.xdist_group("four ranks")),
@@ -33,16 +34,29 @@ WORLDS = [
 
 
 @pytest.mark.training
-@pytest.mark.parametrize(("world", "names"), WORLDS)
-def test_every_rank_passes_every_check(world, names, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("world", "checks"), WORLDS)
+def test_every_rank_passes_every_check(world, checks, tmp_path, monkeypatch):
+    run_world(world, dict(checks), tmp_path, monkeypatch)
+
+
+@pytest.mark.training
+@pytest.mark.parametrize("size", [2, 4])
+def test_models_train_as_in_one_process(size, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    run_world((size, "gloo", "cpu"), context_parallel_checks.CHECKS, tmp_path, monkeypatch)
+
+
+def run_world(world, checks, tmp_path, monkeypatch):
     size, backend, device_type = world
     if backend == "nccl" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
+    # Imports would take the ranks longer than their checks.
+    context.set_forkserver_preload(["torch._dynamo", "rapt", "transformers.models.llama.modeling_llama"])
     ranks = [
-        context.Process(target=distributed_checks.run_rank, args=(r, *world, names, tmp_path)) for r in range(size)
+        context.Process(target=distributed_checks.run_rank, args=(r, *world, checks, tmp_path)) for r in range(size)
     ]
     deadline = time.monotonic() + (140 if device_type == "cuda" else 240)
     try:
@@ -61,7 +75,7 @@ def test_every_rank_passes_every_check(world, names, tmp_path, monkeypatch):
 
     failures = sorted(tmp_path.glob("failure.*"), key=lambda path: path.stat().st_mtime_ns)
     assert not failures, failures[0].read_text()
-    expected = {f"{name}.{rank}" for name in names for rank in range(size)}
+    expected = {f"{name}.{rank}" for name in checks for rank in range(size)}
     assert expected - {path.name for path in tmp_path.iterdir()} == set()
     assert [rank.exitcode for rank in ranks] == [0] * size
 

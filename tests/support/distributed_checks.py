@@ -489,7 +489,7 @@ def decode_with_a_request_longer_than_one_ranks_table(device):
         assert result[0].isnan().all() and result[1].isfinite().all()
 
 
-def run_rank(rank, world, backend, device_type, names, folder):
+def run_rank(rank, world, backend, device_type, checks, folder):
     """Leaves a file for each check that passed, and stops at the first that fails, as the ranks may be out of step."""
     torch.set_num_threads(1)
     device = torch.device("cpu")
@@ -505,10 +505,10 @@ def run_rank(rank, world, backend, device_type, names, folder):
         warnings.filterwarnings(
             "error", category=kind, module=r"rapt\.distributed|torch\.distributed|distributed_checks"
         )
-    for name in names:
+    for name, function in checks.items():
         torch.manual_seed(0)
         try:
-            CHECKS[name](device)
+            function(device)
         except BaseException:
             (folder / f"failure.{rank}").write_text(f"rank {rank}, in {name}:\n{traceback.format_exc()}")
             sys.exit(1)
