@@ -66,7 +66,7 @@ def _attend(
     results = parts[0] if len(parts) == 1 else [torch.cat(each, 2) for each in zip(*parts, strict=True)]
     results = exchange(ranks, results, [routes[0].reversed()] * len(results))
     out, *lse = (batch_first(x, layout).contiguous() for x in results)
-    return (out, *lse) if options.return_lse else out
+    return (out, lse[0]) if options.return_lse else out
 
 
 def _attend_heads(qkv: Sequence[Tensor], offsets: Tensor | None, options: Options) -> Sequence[Tensor]:
