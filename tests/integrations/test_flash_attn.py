@@ -45,14 +45,14 @@ def test_signatures_are_the_peers():
     w = "window_size=(-1,-1),attention_chunk=0,softcap=0.0"
     u = f"{s},qv=None,{d},{w},num_splits=1,pack_gqa=None,deterministic=False,sm_margin=0,return_attn_probs=False"
     assert {name: signature(getattr(fa3, name)) for name in fa3.__all__} == {
-        "flash_attn_func": f"q,k,v,{u}",
-        "flash_attn_varlen_func": f"q,k,v,{c},seqused_q=None,seqused_k=None,{u}",
+        "flash_attn_func": f"q,k,v,{u},*,s_aux=None",
+        "flash_attn_varlen_func": f"q,k,v,{c},seqused_q=None,seqused_k=None,{u},*,s_aux=None",
         "flash_attn_qkvpacked_func": f"qkv,{s},{d},{w},deterministic=False,num_heads_q=None,sm_margin=0,"
         "return_attn_probs=False",
         "flash_attn_with_kvcache": "q,k_cache,v_cache,k=None,v=None,qv=None,rotary_cos=None,rotary_sin=None,"
         "cache_seqlens=None,cache_batch_idx=None,cache_leftpad=None,page_table=None,cu_seqlens_q=None,"
         f"cu_seqlens_k_new=None,max_seqlen_q=None,rotary_seqlens=None,{d},{s},{w},rotary_interleaved=True,"
-        "scheduler_metadata=None,num_splits=0,pack_gqa=None,sm_margin=0,return_softmax_lse=False",
+        "scheduler_metadata=None,num_splits=0,pack_gqa=None,sm_margin=0,return_softmax_lse=False,*,s_aux=None",
         "flash_attn_combine": "out_partial,lse_partial,out=None,out_dtype=None",
         "get_scheduler_metadata": "batch_size,max_seqlen_q,max_seqlen_k,num_heads_q,num_heads_kv,headdim,cache_seqlens,"
         "qkv_dtype=torch.bfloat16,headdim_v=None,cu_seqlens_q=None,cu_seqlens_k_new=None,cache_leftpad=None,"
@@ -130,7 +130,7 @@ def test_numbers_may_be_tensors_or_numpy_values(fn, held):
     q, k, v = 3 * torch.randn(3, 1, 20, 2, 8)
     tensors = (q, k, v) if fn in PADDED else (q[0], k[0], v[0], *[calls.ints([0, 20], "cpu")] * 2)
     options = {"softmax_scale": 0.25, "causal": True, "window_size": (5, -1), "softcap": 9.0, "deterministic": True}
-    options |= {"dropout_p": 0.25} if fn.__module__ == fa2.__name__ else {"attention_chunk": 8}
+    options |= {"dropout_p": 0.25} if fn.__module__ == fa2.flash_attn_interface.__name__ else {"attention_chunk": 8}
     options |= {"num_heads_q": 2} if fn is fa3.flash_attn_qkvpacked_func else {}
     outs = []
     for given in (options, {name: held(value) for name, value in options.items()}):

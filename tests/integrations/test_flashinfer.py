@@ -33,8 +33,8 @@ from rapt.integrations._flashinfer import runner
 
 def test_signatures_are_the_peers():
     start = "self,float_workspace_buffer,kv_layout='NHD',use_cuda_graph=False"
-    run = "self,q,paged_kv_cache,*args,q_scale=None,k_scale=None,v_scale=None,out=None,lse=None,return_lse=False,"
-    run += "enable_pdl=None,window_left=None,sinks=None"
+    run = "self,q,paged_kv_cache,*args,q_scale=None,k_scale=None,v_scale=None,out=None,lse=None,return_lse=False"
+    sinks, own = "enable_pdl=None,window_left=None,sinks=None", "*,batch_invariant=False,max_pages=None"
     types, skip = "q_data_type='float16',kv_data_type=None,o_data_type=None", "skip_softmax_threshold_scale_factor=None"
     rope, split = "rope_scale=None,rope_theta=None", "fixed_split_size=None,disable_split_kv=False"
     found = [
@@ -44,21 +44,23 @@ def test_signatures_are_the_peers():
     ]
     assert found == [
         f"{start},use_tensor_cores=False,paged_kv_indptr_buffer=None,paged_kv_indices_buffer=None,"
-        "paged_kv_last_page_len_buffer=None,backend='auto',jit_args=None,*,max_pages=None",
+        "paged_kv_last_page_len_buffer=None,backend='auto',jit_args=None,jit_kwargs=None," + own,
         "self,indptr,indices,last_page_len,num_qo_heads,num_kv_heads,head_dim,page_size,pos_encoding_mode='NONE',"
         f"window_left=-1,logits_soft_cap=None,{types},data_type=None,sm_scale=None,{rope},non_blocking=True,"
-        f"block_tables=None,seq_lens=None,{split},q_len_per_req=1",
-        f"{run},q_len_per_req=None,{skip},kv_cache_sf=None",
+        f"block_tables=None,seq_lens=None,{split},q_len_per_req=1,*,window_right=0,is_causal=None,"
+        "use_token_head_sf=False,v_sf_swizzled=False,has_sinks=None",
+        f"{run},{sinks},q_len_per_req=None,{skip},kv_cache_sf=None",
         f"{start},qo_indptr_buf=None,paged_kv_indptr_buf=None,paged_kv_indices_buf=None,"
         "paged_kv_last_page_len_buf=None,custom_mask_buf=None,mask_indptr_buf=None,backend='auto',jit_args=None,"
-        "jit_kwargs=None,*,max_pages=None",
+        f"jit_kwargs=None,variant_owns_mask=False,max_total_num_rows=None,{own}",
         "self,qo_indptr,paged_kv_indptr,paged_kv_indices,paged_kv_last_page_len,num_qo_heads,num_kv_heads,head_dim_qk,"
         "page_size,head_dim_vo=None,custom_mask=None,packed_custom_mask=None,causal=False,pos_encoding_mode='NONE',"
         f"use_fp16_qk_reduction=False,sm_scale=None,window_left=-1,logits_soft_cap=None,{rope},{types},"
         "non_blocking=True,prefix_len_ptr=None,token_pos_in_items_ptr=None,token_pos_in_items_len=0,"
         "max_item_len_ptr=None,seq_lens=None,seq_lens_q=None,block_tables=None,max_token_per_sequence=None,"
-        f"max_sequence_kv=None,{split}",
-        f"{run},kv_cache_sf=None,{skip}",
+        f"max_sequence_kv=None,{split},uniform_q_len=None,use_token_head_sf=False,*,v_sf_swizzled=False,has_sinks=None",
+        f"{run},lse_base='log2',lse_layout='NH',{sinks},kv_cache_sf=None,{skip},use_fp16_softmax=None,"
+        "uses_spcompress=None",
     ]
 
 

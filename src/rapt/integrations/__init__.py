@@ -3,7 +3,10 @@
 import importlib
 from types import ModuleType
 
-_MODULES = ("diffusers", "flash_attn", "flash_attn_3", "flashinfer", "pytorch", "transformers")
+_MODULES = (
+    *("diffusers", "flash_attn", "flash_attn_3", "flashinfer", "megatron", "pytorch"),
+    *("sglang", "transformers", "vllm", "vllm_flash_attn"),
+)
 
 
 def __getattr__(name: str) -> ModuleType:

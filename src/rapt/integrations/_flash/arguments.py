@@ -1,5 +1,6 @@
 """FlashAttention's arguments in Rapt's terms. They are checked here, so that an error gives the caller's name."""
 
+import math
 from numbers import Integral
 from typing import Any
 
@@ -103,3 +104,15 @@ def as_result(returned: Tensor | tuple[Tensor, Tensor]) -> Result:
 def heads_first(lse: Tensor) -> Tensor:
     """[batch, heads, tokens] or [heads, tokens], as FlashAttention lays it out."""
     return lse.transpose(-1, -2).contiguous()
+
+
+def with_positive_infinity(lse: Tensor) -> Tensor:
+    """FlashAttention-2 gives +inf for a row that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def written_to(name: str, buffer: Tensor | None, result: Tensor) -> Tensor:
+    if buffer is None:
+        return result
+    check_shape(name, check_tensor(name, buffer, (result.dtype,), result.device), result.shape, "that of the output")
+    return buffer.copy_(result)

@@ -14,7 +14,7 @@ from rapt.integrations._overruns import with_overruns
 from rapt.integrations._scalars import count
 from rapt.ops.paged import forward_only
 from rapt.problem.cache import CACHE_AXES, check_caches
-from rapt.problem.call import check_heads, check_keys_and_values, expand_slopes
+from rapt.problem.call import check_heads, check_keys_and_values, check_sinks, expand_slopes
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, check_options
 from rapt.problem.spec import Addressing
@@ -50,6 +50,13 @@ class Step(NamedTuple):
     descales: Descales = Descales()
     chunk: int = 0
 
+    @classmethod
+    def reading(
+        cls, q: Tensor, k: Tensor, v: Tensor, kv_lens: Tensor | None, table: Tensor | None, offsets: Tensor
+    ) -> "Step":
+        """Packed queries over a cache, with nothing to append."""
+        return cls(q, k, v, None, None, None, None, False, kv_lens, None, None, table, "block_table", None, offsets)
+
 
 def attend_cache(step: Step, options: dict[str, Any]) -> Result:
     """Inputs may require grad. Only a backward pass that reaches the results is refused."""
@@ -67,6 +74,7 @@ def _attend_cache(step: Step, options: dict[str, Any]) -> Result:
     descales = step.descales.checked(q, cache.batch, cache.k.shape[2])
     check_options(Options(**options), Addressing.PAGED)
     expand_slopes(options.get("alibi_slopes"), cache.batch, q.shape[-2], q.device)
+    check_sinks(options.get("sinks"), q.shape[-2], q.device)
     read_from, values_lead = (cache, False) if qv is None else _with_values_as_keys(cache, q, qv)
 
     starts = _cached_lengths(step, cache)

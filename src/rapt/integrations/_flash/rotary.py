@@ -81,17 +81,19 @@ def _positions(x: Tensor, offsets: Tensor | None, starts: Tensor, advance: bool)
     return (starts - offsets[:-1])[sequence] + torch.arange(len(x), device=x.device) if advance else starts[sequence]
 
 
-def check_rotary(cos: object, sin: object, interleaved: object, q: Tensor, capacity: int) -> Rotary | None:
-    """`capacity` is the keys that the cache holds for a sequence."""
-    pairing = flag("rotary_interleaved", interleaved)
+def check_rotary(
+    cos: object, sin: object, interleaved: object, q: Tensor, capacity: int, prefix: str = "rotary_"
+) -> Rotary | None:
+    """`capacity` is the keys that the cache holds for a sequence. The caller's names start with `prefix`."""
+    pairing = flag(f"{prefix}interleaved", interleaved)
     if cos is None and sin is None:
         return None
-    cosines = check_tensor("rotary_cos", cos, _TABLE_DTYPES, q.device, ("positions", "rotary_dim / 2"))
-    sines = check_tensor("rotary_sin", sin, _TABLE_DTYPES, q.device)
-    check_shape("rotary_sin", sines, cosines.shape, "the shape of rotary_cos")
+    cosines = check_tensor(f"{prefix}cos", cos, _TABLE_DTYPES, q.device, ("positions", "rotary_dim / 2"))
+    sines = check_tensor(f"{prefix}sin", sin, _TABLE_DTYPES, q.device)
+    check_shape(f"{prefix}sin", sines, cosines.shape, f"the shape of {prefix}cos")
     if len(cosines) == 0 or 2 * cosines.shape[1] > q.shape[-1]:
         raise ValueError(
-            f"rotary_cos has shape {list(cosines.shape)}; it must have at least one position, "
+            f"{prefix}cos has shape {list(cosines.shape)}; it must have at least one position, "
             f"and at most {q.shape[-1] // 2} columns: half the head dim"
         )
     if len(cosines) < capacity:

@@ -1,1 +1,1 @@
-"""What the drop-ins for FlashInfer's two paged wrappers share."""
+"""What the drop-ins for FlashInfer's wrappers share."""

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.integrations._flashinfer.metadata import Requests
 from rapt.problem.tensors import check_shape, check_tensor
 
 
-def as_mask_mod(custom_mask: Tensor, requests: Requests, device: torch.device) -> Callable[..., Any]:
-    assert requests.q_offsets is not None
-    q_lens, kv_lens = requests.q_offsets.cpu().diff().long(), requests.kv_lens.cpu().long()
+def as_mask_mod(custom_mask: Tensor, q_offsets: Tensor, kv_lens: Tensor, device: torch.device) -> Callable[..., Any]:
+    q_lens, kv_lens = q_offsets.cpu().diff().long(), kv_lens.cpu().long()
     sizes = q_lens * kv_lens
     flat = check_tensor("custom_mask", custom_mask, (torch.bool, torch.uint8)).flatten()
     check_shape("custom_mask", flat, (int(sizes.sum()),), "queries times keys, summed over the requests")

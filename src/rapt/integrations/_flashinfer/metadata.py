@@ -8,6 +8,7 @@ from torch import Tensor
 from rapt.ops.cache import page_table_from_csr
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.audit import audit_csr
+from rapt.problem.errors import UnsupportedError
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_lengths, check_shape, check_tensor, count_requests
 
@@ -31,10 +32,10 @@ class Requests(NamedTuple):
     def to(self, device: torch.device) -> "Requests":
         # An inference tensor has no version counter, so a plan over it would schedule anew in every run.
         with torch.inference_mode(False):
-            return Requests._make(None if x is None else _copy_to(device, x) for x in self)
+            return Requests._make(None if x is None else copy_to(device, x) for x in self)
 
 
-def _copy_into(target: Tensor, source: Tensor) -> Tensor:
+def copy_into(target: Tensor, source: Tensor) -> Tensor:
     """Does not wait for the GPU, and yet the caller may overwrite `source` as soon as this returns."""
     if source.is_cpu and not target.is_cpu:
         staged = torch.empty(source.shape, dtype=target.dtype, device=_CPU, pin_memory=target.is_cuda)
@@ -42,8 +43,8 @@ def _copy_into(target: Tensor, source: Tensor) -> Tensor:
     return target.copy_(source)
 
 
-def _copy_to(device: torch.device, source: Tensor) -> Tensor:
-    return _copy_into(torch.empty(source.shape, dtype=torch.int32, device=device), source)
+def copy_to(device: torch.device, source: Tensor) -> Tensor:
+    return copy_into(torch.empty(source.shape, dtype=torch.int32, device=device), source)
 
 
 class Checked(NamedTuple):
@@ -65,7 +66,7 @@ def convert(csr: Csr, page_size: int, block_tables: Tensor | None, seq_lens: Ten
     if block_tables is None:
         # Few widths keep the choice of pipeline cached from step to step.
         width = max(min(next_power_of_2(pages), MAX_ROWS // page_size), pages)
-        rows = _copy_to(csr.indices.device, indptr), csr.indices, _copy_to(csr.indices.device, last_page_len)
+        rows = copy_to(csr.indices.device, indptr), csr.indices, copy_to(csr.indices.device, last_page_len)
         table, kv_lens = page_table_from_csr(*rows, page_size=page_size, max_pages=width)
     else:
         table = _signed("block_tables", block_tables, ("batch", "max_pages"))
@@ -81,10 +82,7 @@ def convert(csr: Csr, page_size: int, block_tables: Tensor | None, seq_lens: Ten
 
     if csr.qo_indptr is None:
         return Checked(Requests(table, kv_lens, None), pages, batch)
-    q_offsets = check_tensor("qo_indptr", csr.qo_indptr, INDEX_DTYPES).cpu()
-    check_shape("qo_indptr", q_offsets, (batch + 1,), "[batch + 1]")
-    if q_offsets[0] < 0 or bool((q_offsets.diff() < 0).any()):
-        raise ValueError(f"qo_indptr is {q_offsets.tolist()}; it must not be negative or go backwards")
+    q_offsets = host_offsets("qo_indptr", csr.qo_indptr, batch)
     return Checked(Requests(table, kv_lens, q_offsets), pages, int(q_offsets[-1]))
 
 
@@ -99,10 +97,26 @@ def host_lengths(name: str, value: Tensor, batch: int) -> Tensor:
     return lengths
 
 
+def host_offsets(name: str, value: Tensor, batch: int | None = None) -> Tensor:
+    batch = count_requests(name, value, None) if batch is None else batch
+    offsets = check_tensor(name, value, INDEX_DTYPES).cpu()
+    check_shape(name, offsets, (batch + 1,), "[batch + 1]")
+    if offsets[0] < 0 or bool((offsets.diff() < 0).any()):
+        raise ValueError(f"{name} is {offsets.tolist()}; it must not be negative or go backwards")
+    return offsets
+
+
+def check_no_gaps(name: str, lengths: Tensor | None, offsets_name: str, offsets: Tensor) -> None:
+    if lengths is not None and not torch.equal(host_lengths(name, lengths, len(offsets) - 1), offsets.diff()):
+        raise UnsupportedError(f"{name} differs from the steps of {offsets_name}; the tokens must have no gaps")
+
+
 class GraphBuffers:
     """Metadata that stays at one address: the caller's buffers, and the table that the kernels read."""
 
-    def __init__(self, buffers: dict[str, Tensor | None], device: torch.device, max_pages: int | None) -> None:
+    def __init__(
+        self, buffers: dict[str, Tensor | None], device: torch.device, max_pages: int | None, max_tokens: int | None
+    ) -> None:
         """`buffers` has the fields of `Csr`, in order, under the constructor's names."""
         for name, buffer in buffers.items():
             if buffer is None:
@@ -115,22 +129,21 @@ class GraphBuffers:
                 check_shape(name, buffer, (self._batch + 1,), "one more than the last page lengths' buffer")
         self._device, self._max_pages = device, max_pages
         self._requests: Requests | None = None
-        self._most_tokens = 0
+        self._most_tokens = max_tokens
 
     def fill(self, csr: Csr, checked: Checked, page_size: int) -> Requests:
-        """The first call fixes the table's width and the most query tokens."""
+        """The first call fixes the table's width and, unless the constructor did, the most query tokens."""
         table, kv_lens, q_offsets = checked.requests
         if len(table) != self._batch:
             raise ValueError(f"the batch has {len(table)} requests; with use_cuda_graph it must have {self._batch}")
         if len(csr.indices) > len(self._csr.indices):
             raise ValueError(f"indices has {len(csr.indices)} entries; its buffer holds {len(self._csr.indices)}")
-        fixed, most_tokens = self._requests, self._most_tokens
-        if fixed is None:
-            fixed, most_tokens = self._allocate(checked.pages, page_size), checked.tokens
+        fixed = self._allocate(checked.pages, page_size) if self._requests is None else self._requests
+        most_tokens = checked.tokens if self._most_tokens is None else self._most_tokens
         if checked.tokens > most_tokens:
             raise ValueError(
-                f"qo_indptr ends at {checked.tokens}; with use_cuda_graph it must not pass the first plan's "
-                f"{most_tokens}"
+                f"qo_indptr ends at {checked.tokens}; with use_cuda_graph it must not pass max_total_num_rows, or "
+                f"without that the first plan's {most_tokens}"
             )
         if checked.pages > fixed.page_table.shape[1]:
             raise ValueError(
@@ -141,11 +154,11 @@ class GraphBuffers:
 
         for buffer, given in zip(self._csr, csr, strict=True):
             if buffer is not None and given is not None:
-                _copy_into(buffer[: len(given)], given)
-        _copy_into(fixed.page_table[:, : checked.pages], table[:, : checked.pages])
-        _copy_into(fixed.kv_lens, kv_lens)
+                copy_into(buffer[: len(given)], given)
+        copy_into(fixed.page_table[:, : checked.pages], table[:, : checked.pages])
+        copy_into(fixed.kv_lens, kv_lens)
         if fixed.q_offsets is not None and q_offsets is not None:
-            _copy_into(fixed.q_offsets, q_offsets)
+            copy_into(fixed.q_offsets, q_offsets)
         return fixed
 
     def _allocate(self, pages: int, page_size: int) -> Requests:

@@ -1,6 +1,5 @@
 """A wrapper's state: the planned step, and the Rapt plans that its runs have needed."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,20 +8,18 @@ from torch import Tensor
 
 import rapt
 from rapt.integrations._autocast import without_autocast
+from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
-from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, check_scores, refuse
+from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, check_device
+from rapt.integrations._refusals import refuse
 from rapt.integrations._scalars import count, number
 from rapt.problem.cache import Scale
 from rapt.problem.call import Storage, describe_storage
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import is_capturing
-from rapt.problem.options import Options, check_options
-from rapt.problem.scalars import check_choice, wrong_type
-from rapt.problem.spec import Addressing
-from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_shape, check_tensor
+from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_tensor
 from rapt.problem.tracing import is_traced
 
-_LOG2_E = math.log2(math.e)
 Scales = tuple[Scale | None, Scale | None, Scale | None]  # of q, k and v
 
 
@@ -47,17 +44,23 @@ class Runner:
     """Rapt plans at a step's first `run`, since the tensors' alignment and that call's scales bear on the plan."""
 
     def __init__(
-        self, workspace: Tensor, layout: str, graphed: bool, buffers: dict[str, Tensor | None], max_pages: int | None
+        self,
+        workspace: Tensor,
+        layout: str,
+        graphed: bool,
+        buffers: dict[str, Tensor | None],
+        max_pages: int | None,
+        max_tokens: int | None = None,
     ) -> None:
-        if not isinstance(workspace, Tensor):
-            raise wrong_type("float_workspace_buffer", workspace, "a torch.Tensor on the device to run on")
-        check_choice("kv_layout", layout, ("NHD", "HND"))
+        self.device, self._layout = check_device(workspace, layout), layout
         if max_pages is not None:
             max_pages = count("max_pages", max_pages, least=1)
+        if max_tokens is not None:
+            max_tokens = count("max_total_num_rows", max_tokens, least=1)
         if not graphed:
+            refuse("only a wrapper with use_cuda_graph=True has such a limit", max_total_num_rows=max_tokens)
             refuse("only a wrapper with use_cuda_graph=True has a table of fixed width", max_pages=max_pages)
-        self.device, self._layout = workspace.device, layout
-        self.buffers = GraphBuffers(buffers, self.device, max_pages) if graphed else None
+        self.buffers = GraphBuffers(buffers, self.device, max_pages, max_tokens) if graphed else None
         self._step: _Step | None = None
         self._slopes: dict[int, Tensor] = {}  # by head count, and kept, since a graph may read them
         self._plans: dict[_Key, rapt.PagedPlan] = {}
@@ -85,19 +88,21 @@ class Runner:
         self._step = _Step(requests, checked.tokens, shapes, scores, mask_mod)
 
     def rescore(
-        self, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
+        self,
+        causal: bool | None,
+        pos_encoding_mode: str,
+        window_left: int,
+        soft_cap: float | None,
+        sm_scale: float | None,
     ) -> None:
-        """Replaces the planned step's options, as `forward` does."""
+        """Replaces the planned step's options, as `forward` does. Decode's has no `causal`, and keeps the plan's."""
         step = self._planned_step()
-        causal = causal if step.mask_mod is None else False
-        scores = check_scores(
-            step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale, step.scores.invariant
-        )
+        causal = step.scores.causal if causal is None or step.mask_mod is not None else causal
+        scores = step.scores.replaced(step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale)
         self._prepare(step.shapes, scores)
         self._step = step._replace(scores=scores)
 
     def _prepare(self, shapes: Shapes, scores: Scores) -> None:
-        check_options(Options(causal=scores.causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
         if scores.alibi and shapes.heads not in self._slopes:
             self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
 
@@ -113,8 +118,7 @@ class Runner:
         cache: PagedCache,
         scales: Scales,
         out: Tensor | None,
-        lse: Tensor | None,
-        return_lse: bool,
+        lse: LseRequest,
         window_left: int | None,
         sinks: Tensor | None,
         tokens_each: int | None = None,
@@ -126,31 +130,18 @@ class Runner:
             tokens_each = _tokens_each(len(q), step.tokens, tokens_each)
         elif len(q) < step.tokens:
             raise ValueError(f"q has {len(q)} tokens; it must have the {step.tokens} at which qo_indptr ends")
-        if lse is not None:
-            check_shape("lse", check_tensor("lse", lse, (torch.float32,), self.device), q.shape[:2], "[tokens, heads]")
-        wants_lse = bool(return_lse) or lse is not None
-        if step.scores.alibi and (wants_lse or sinks is not None):
-            raise UnsupportedError(
-                "the LSE or sinks were asked for with pos_encoding_mode='ALIBI'; FlashInfer's bias differs from "
-                "Rapt's by a constant in each row, so only the plain output is the same"
-            )
+        lse.check(q, step.scores, sinks)
         scores, cache_scales, out_scale = _place_scales(scales, step.scores, step.shapes, self.device)
         if window_left is not None:
             scores = scores._replace(window_left=count("window_left", window_left, least=-1))
 
         layer = q.to(step.shapes.out_dtype), k_cache, v_cache
-        arguments = {"sinks": sinks, "out": out, "return_lse": wants_lse, **cache_scales}
+        arguments = {"sinks": sinks, "out": out, "return_lse": lse.is_wanted, **cache_scales}
         result = self._attend(step._replace(scores=scores), layer, tokens_each, arguments)
         out, natural = (result, None) if isinstance(result, Tensor) else result
         if out_scale != 1:
             out *= out_scale
-        if natural is None:
-            return out
-        if natural.requires_grad:  # autograd takes no out=
-            lse = natural * _LOG2_E if lse is None else lse.copy_(natural * _LOG2_E)
-        else:
-            lse = torch.mul(natural, _LOG2_E, out=natural if lse is None else lse)
-        return (out, lse) if return_lse else out
+        return lse.results(out, natural)
 
     def _attend(
         self, step: _Step, layer: tuple[Tensor, Tensor, Tensor], tokens_each: int | None, arguments: dict[str, Any]
@@ -176,15 +167,7 @@ class Runner:
             with torch.inference_mode(False):  # for a version counter, like the rest of the metadata
                 offsets = torch.arange(step.tokens + 1, dtype=torch.int32, device=self.device) * tokens_each
             requests = requests._replace(q_offsets=offsets)
-        return requests._asdict() | {
-            "causal": scores.causal,
-            "window": (scores.window_left, None),
-            "scale": scores.scale,
-            "softcap": scores.softcap,
-            "alibi_slopes": self._slopes[step.shapes.heads] if scores.alibi else None,
-            "invariant": scores.invariant,
-            "mask_mod": step.mask_mod,
-        }
+        return requests._asdict() | scores.options(self._slopes.get(step.shapes.heads), step.mask_mod)
 
 
 def _tokens_each(tokens: int, requests: int, given: int | None) -> int:

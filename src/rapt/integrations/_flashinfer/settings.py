@@ -1,13 +1,16 @@
 """The arguments of `plan` that are not metadata, and the checks of a layer's tensors against them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rapt.integrations._scalars import count, flag, number
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import Options, check_options
 from rapt.problem.scalars import check_choice, wrong_type
+from rapt.problem.spec import Addressing
 from rapt.problem.tensors import COMPUTE_DTYPES, FP8, check_shape, check_tensor
 
 DataType = str | torch.dtype
@@ -26,9 +29,7 @@ class Shapes(NamedTuple):
 
     def check_layer(self, q: Tensor, cache: PagedCache, layout: str, device: torch.device) -> tuple[Tensor, Tensor]:
         """Returns the caches as [pages, page_size, kv_heads, dim] views."""
-        _check_planned_dtype("q", q, "q_data_type", self.q_dtype)
-        check_tensor("q", q, (self.q_dtype,), device, ("tokens", "heads", "dim"))
-        check_shape("q", q, (len(q), self.heads, self.dim), "the heads and head dim that were planned")
+        self._check_queries(q, device)
         views = []
         for part, dim in zip(_keys_and_values(cache), (self.dim, self.v_dim), strict=True):
             _check_planned_dtype("paged_kv_cache", part, "kv_data_type", self.kv_dtype)
@@ -44,6 +45,29 @@ class Shapes(NamedTuple):
                 )
             views.append(view)
         return views[0], views[1]
+
+    def check_ragged(self, q: Tensor, k: Tensor, v: Tensor, layout: str, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Returns k and v as [keys, kv_heads, dim] views."""
+        self._check_queries(q, device)
+        for name, x, dim in (("k", k, self.dim), ("v", v, self.v_dim)):
+            _check_planned_dtype(name, x, "kv_data_type", self.kv_dtype)
+            check_tensor(name, x, (self.kv_dtype,), device, tuple(layout))
+            sizes = {"N": k.shape[layout.index("N")], "H": self.kv_heads, "D": dim}
+            check_shape(name, x, tuple(sizes[axis] for axis in layout), f"as planned, in layout {layout!r}")
+        return (k, v) if layout == "NHD" else (k.transpose(0, 1), v.transpose(0, 1))
+
+    def _check_queries(self, q: Tensor, device: torch.device) -> None:
+        _check_planned_dtype("q", q, "q_data_type", self.q_dtype)
+        check_tensor("q", q, (self.q_dtype,), device, ("tokens", "heads", "dim"))
+        check_shape("q", q, (len(q), self.heads, self.dim), "the heads and head dim that were planned")
+
+
+def check_device(workspace: object, layout: str) -> torch.device:
+    """Checks the arguments that every constructor starts with."""
+    if not isinstance(workspace, Tensor):
+        raise wrong_type("float_workspace_buffer", workspace, "a torch.Tensor on the device to run on")
+    check_choice("kv_layout", layout, ("NHD", "HND"))
+    return workspace.device
 
 
 def _check_planned_dtype(name: str, value: object, planned_name: str, planned: torch.dtype) -> None:
@@ -96,6 +120,26 @@ class Scores(NamedTuple):
     softcap: float | None
     alibi: bool
     invariant: bool
+    has_sinks: bool | None  # None leaves it to each run
+    window_right: int
+
+    def replaced(
+        self, dim: int, causal: bool, mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
+    ) -> "Scores":
+        """With the options of `forward`. Those that it lacks stay."""
+        kept = self.invariant, self.has_sinks, self.window_right
+        return check_scores(dim, causal, mode, window_left, soft_cap, sm_scale, *kept)
+
+    def options(self, slopes: Tensor | None, mask_mod: Callable[..., Any] | None) -> dict[str, Any]:
+        return {
+            "causal": self.causal,
+            "window": (self.window_left, self.window_right),
+            "scale": self.scale,
+            "softcap": self.softcap,
+            "alibi_slopes": slopes if self.alibi else None,
+            "invariant": self.invariant,
+            "mask_mod": mask_mod,
+        }
 
 
 def check_scores(
@@ -106,6 +150,8 @@ def check_scores(
     logits_soft_cap: float | None,
     sm_scale: float | None,
     invariant: bool,
+    has_sinks: bool | None,
+    window_right: int = -1,
 ) -> Scores:
     causal = flag("causal", causal)
     check_choice("pos_encoding_mode", pos_encoding_mode, ("NONE", "ROPE_LLAMA", "ALIBI"))
@@ -116,22 +162,20 @@ def check_scores(
     # FlashInfer's bias grows with the key's position. Only up to the diagonal, and uncapped, is that Rapt's.
     if alibi and (cap > 0 or not causal):
         raise UnsupportedError("pos_encoding_mode is 'ALIBI'; it needs causal=True and no logits_soft_cap")
-    return Scores(
+    scores = Scores(
         causal,
         count("window_left", window_left, least=-1),
         dim**-0.5 if sm_scale is None else number("sm_scale", sm_scale),
         cap if cap > 0 else None,
         alibi,
         invariant,
+        None if has_sinks is None else flag("has_sinks", has_sinks),
+        window_right,
     )
+    check_options(Options(causal=causal, scale=scores.scale, softcap=scores.softcap), Addressing.PAGED)
+    return scores
 
 
 def is_invariant(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
     fixed_split = fixed_split_size is not None and count("fixed_split_size", fixed_split_size, least=-1) > 0
     return fixed_split or bool(disable_split_kv)
-
-
-def refuse(reason: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise UnsupportedError(f"{name} was given, but {reason}; it must be None")

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import Csr, convert
 from rapt.integrations._flashinfer.runner import Runner
 from rapt.integrations._flashinfer.settings import (
@@ -13,13 +14,13 @@ from rapt.integrations._flashinfer.settings import (
     check_scores,
     check_shapes,
     is_invariant,
-    refuse,
 )
-from rapt.integrations._flashinfer.wrapper import NO_JIT, Wrapper, refuse_extras
-from rapt.integrations._scalars import count
+from rapt.integrations._flashinfer.wrapper import NO_JIT, PagedWrapper, refuse_extras, refuse_scale_factors
+from rapt.integrations._refusals import refuse
+from rapt.integrations._scalars import count, flag
 
 
-class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
+class BatchDecodeWithPagedKVCacheWrapper(PagedWrapper):
     """Decode over a paged cache: `plan` once a step, then `run` for each layer.
 
     With use_cuda_graph, `run` can be captured, and each later `plan` updates what the graph reads. `max_pages`, which
@@ -37,21 +38,28 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         paged_kv_last_page_len_buffer: Tensor | None = None,
         backend: str = "auto",
         jit_args: list[Any] | None = None,
+        jit_kwargs: dict[str, Any] | None = None,
         *,
+        batch_invariant: bool = False,
         max_pages: int | None = None,
     ) -> None:
-        refuse(NO_JIT, jit_args=jit_args)
+        refuse(NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
         buffers = {
             "paged_kv_indptr_buffer": paged_kv_indptr_buffer,
             "paged_kv_indices_buffer": paged_kv_indices_buffer,
             "paged_kv_last_page_len_buffer": paged_kv_last_page_len_buffer,
         }
         self._runner = Runner(float_workspace_buffer, kv_layout, use_cuda_graph, buffers, max_pages)
+        self._batch_invariant = flag("batch_invariant", batch_invariant)
         self._use_tensor_cores = bool(use_tensor_cores) or backend in ("trtllm-gen", "cute-dsl")
 
     @property
     def use_tensor_cores(self) -> bool:
         return self._use_tensor_cores
+
+    @property
+    def resolved_backend(self) -> str:
+        return "rapt"
 
     def plan(
         self,
@@ -78,13 +86,35 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
         q_len_per_req: int = 1,
+        *,
+        window_right: int = 0,
+        is_causal: bool | None = None,
+        use_token_head_sf: bool = False,
+        v_sf_swizzled: bool = False,
+        has_sinks: bool | None = None,
     ) -> None:
-        """Takes a copy of the step's metadata, which may be on the host. Several tokens a request are causal."""
+        """Takes a copy of the step's metadata, which may be on the host.
+
+        Several tokens a request are causal, unless is_causal is False or window_right is not 0.
+        """
+        refuse_scale_factors(use_token_head_sf, v_sf_swizzled)
         count("q_len_per_req", q_len_per_req, least=1)  # `run` takes it from q
         q_type, kv_type = (data_type if given is None else given for given in (q_data_type, kv_data_type))
         shapes = check_shapes((num_qo_heads, num_kv_heads, head_dim, head_dim, page_size), q_type, kv_type, o_data_type)
-        invariant = is_invariant(fixed_split_size, disable_split_kv)
-        scores = check_scores(shapes.dim, True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, invariant)
+        invariant = is_invariant(fixed_split_size, disable_split_kv) or self._batch_invariant
+        right = count("window_right", window_right, least=-1)
+        causal = right == 0 and (is_causal is None or flag("is_causal", is_causal))
+        scores = check_scores(
+            shapes.dim,
+            causal,
+            pos_encoding_mode,
+            window_left,
+            logits_soft_cap,
+            sm_scale,
+            invariant,
+            has_sinks,
+            right or -1,
+        )
         csr = Csr(indptr, indices, last_page_len)
         self._runner.plan(csr, convert(csr, shapes.page_size, block_tables, seq_lens), shapes, scores)
 
@@ -110,7 +140,9 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         refuse_extras(args, kv_cache_sf)
         tokens_each = None if q_len_per_req is None else count("q_len_per_req", q_len_per_req, least=1)
         scales = q_scale, k_scale, v_scale
-        return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks, tokens_each)
+        return self._runner.run(
+            q, paged_kv_cache, scales, out, LseRequest(lse, return_lse), window_left, sinks, tokens_each
+        )
 
     begin_forward = plan
     run_return_lse = partialmethod(run, return_lse=True)
@@ -130,7 +162,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         rope_theta: float | None = None,
     ) -> Tensor:
         """`run` with these options, defaults included, in place of the plan's until the next `plan`."""
-        self._runner.rescore(True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        self._runner.rescore(None, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         return cast(Tensor, self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale))
 
     def forward_return_lse(
@@ -148,7 +180,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         rope_theta: float | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`forward` that returns (output, LSE)."""
-        self._runner.rescore(True, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
+        self._runner.rescore(None, pos_encoding_mode, window_left, logits_soft_cap, sm_scale)
         return cast(
             tuple[Tensor, Tensor],
             self.run(q, paged_kv_cache, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, return_lse=True),

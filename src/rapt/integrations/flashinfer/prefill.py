@@ -1,13 +1,13 @@
-"""The paged prefill wrapper of `flashinfer.prefill`."""
+"""The prefill wrappers of `flashinfer.prefill`."""
 
 from functools import partialmethod
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from rapt.integrations._flashinfer.custom_mask import as_mask_mod
-from rapt.integrations._flashinfer.metadata import Csr, convert, host_lengths
+from rapt.integrations._flashinfer.lse import LseRequest
+from rapt.integrations._flashinfer.metadata import Csr, check_no_gaps, convert
 from rapt.integrations._flashinfer.runner import Runner
 from rapt.integrations._flashinfer.settings import (
     DataType,
@@ -15,16 +15,24 @@ from rapt.integrations._flashinfer.settings import (
     check_scores,
     check_shapes,
     is_invariant,
-    refuse,
 )
-from rapt.integrations._flashinfer.wrapper import NO_JIT, Wrapper, refuse_extras
-from rapt.problem.errors import UnsupportedError
+from rapt.integrations._flashinfer.wrapper import (
+    NO_JIT,
+    NO_MASK,
+    PagedWrapper,
+    refuse_extras,
+    refuse_multi_item_scoring,
+    refuse_scale_factors,
+)
+from rapt.integrations._refusals import refuse
+from rapt.integrations._scalars import flag
+from rapt.integrations.flashinfer.ragged import BatchPrefillWithRaggedKVCacheWrapper
 from rapt.problem.tensors import INDEX_DTYPES, check_tensor
 
-_NO_MASK = "only a wrapper without use_cuda_graph takes a mask (for a tree, see tree_mask in rapt.plan_paged)"
+__all__ = ["BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"]
 
 
-class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+class BatchPrefillWithPagedKVCacheWrapper(PagedWrapper):
     """Any mix of prefill and decode over a paged cache, used like `BatchDecodeWithPagedKVCacheWrapper`."""
 
     def __init__(
@@ -41,19 +49,23 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         backend: str = "auto",
         jit_args: list[Any] | None = None,
         jit_kwargs: dict[str, Any] | None = None,
+        variant_owns_mask: bool = False,
+        max_total_num_rows: int | None = None,
         *,
+        batch_invariant: bool = False,
         max_pages: int | None = None,
     ) -> None:
-        refuse(NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None)
+        refuse(NO_JIT, jit_args=jit_args, jit_kwargs=jit_kwargs or None, variant_owns_mask=variant_owns_mask or None)
         if use_cuda_graph:  # FlashInfer then applies whatever the buffer holds, even if `plan` was given no mask
-            refuse(_NO_MASK, custom_mask_buf=custom_mask_buf)
+            refuse(NO_MASK, custom_mask_buf=custom_mask_buf)
         buffers = {
             "paged_kv_indptr_buf": paged_kv_indptr_buf,
             "paged_kv_indices_buf": paged_kv_indices_buf,
             "paged_kv_last_page_len_buf": paged_kv_last_page_len_buf,
             "qo_indptr_buf": qo_indptr_buf,
         }
-        self._runner = Runner(float_workspace_buffer, kv_layout, use_cuda_graph, buffers, max_pages)
+        self._runner = Runner(float_workspace_buffer, kv_layout, use_cuda_graph, buffers, max_pages, max_total_num_rows)
+        self._batch_invariant = flag("batch_invariant", batch_invariant)
 
     def plan(
         self,
@@ -91,31 +103,32 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         max_sequence_kv: int | None = None,
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
+        uniform_q_len: int | None = None,
+        use_token_head_sf: bool = False,
+        *,
+        v_sf_swizzled: bool = False,
+        has_sinks: bool | None = None,
     ) -> None:
         """Takes a copy of the step's metadata and mask, which may be on the host."""
         refuse("the wrapper takes only the unpacked custom_mask", packed_custom_mask=packed_custom_mask)
         if self._runner.buffers is not None:
-            refuse(_NO_MASK, custom_mask=custom_mask)
-        refuse(
-            "Rapt has no multi-item scoring",
-            prefix_len_ptr=prefix_len_ptr,
-            token_pos_in_items_ptr=token_pos_in_items_ptr,
-            token_pos_in_items_len=token_pos_in_items_len or None,
-            max_item_len_ptr=max_item_len_ptr,
-        )
+            refuse(NO_MASK, custom_mask=custom_mask)
+        refuse_multi_item_scoring(prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len, max_item_len_ptr)
+        refuse_scale_factors(use_token_head_sf, v_sf_swizzled)
         sizes = num_qo_heads, num_kv_heads, head_dim_qk, head_dim_qk if head_dim_vo is None else head_dim_vo, page_size
         shapes = check_shapes(sizes, q_data_type, kv_data_type, o_data_type)
-        invariant = is_invariant(fixed_split_size, disable_split_kv)
+        invariant = is_invariant(fixed_split_size, disable_split_kv) or self._batch_invariant
         causal = causal if custom_mask is None else False  # the mask takes its place
-        scores = check_scores(shapes.dim, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, invariant)
+        scores = check_scores(
+            shapes.dim, causal, pos_encoding_mode, window_left, logits_soft_cap, sm_scale, invariant, has_sinks
+        )
         check_tensor("qo_indptr", qo_indptr, INDEX_DTYPES)
         csr = Csr(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, qo_indptr)
         checked = convert(csr, shapes.page_size, block_tables, seq_lens)
-        if seq_lens_q is not None:
-            q_lens = host_lengths("seq_lens_q", seq_lens_q, len(qo_indptr) - 1)
-            if not torch.equal(q_lens.long(), qo_indptr.cpu().diff().long()):
-                raise UnsupportedError("seq_lens_q differs from the steps of qo_indptr; the queries must have no gaps")
-        mask_mod = None if custom_mask is None else as_mask_mod(custom_mask, checked.requests, self._runner.device)
+        _, kv_lens, q_offsets = checked.requests
+        assert q_offsets is not None
+        check_no_gaps("seq_lens_q", seq_lens_q, "qo_indptr", q_offsets)
+        mask_mod = None if custom_mask is None else as_mask_mod(custom_mask, q_offsets, kv_lens, self.device)
         self._runner.plan(csr, checked, shapes, scores, mask_mod)
 
     def run(
@@ -129,16 +142,20 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
         enable_pdl: bool | None = None,
         window_left: int | None = None,
         sinks: Tensor | None = None,
         kv_cache_sf: PagedCache | None = None,
         skip_softmax_threshold_scale_factor: float | None = None,
+        use_fp16_softmax: bool | None = None,
+        uses_spcompress: bool | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """One layer's output, [tokens, heads, v_dim], or with return_lse (output, LSE). The cache is read in place."""
         refuse_extras(args, kv_cache_sf)
-        scales = q_scale, k_scale, v_scale
-        return self._runner.run(q, paged_kv_cache, scales, out, lse, return_lse, window_left, sinks)
+        scales, request = (q_scale, k_scale, v_scale), LseRequest(lse, return_lse, lse_base, lse_layout)
+        return self._runner.run(q, paged_kv_cache, scales, out, request, window_left, sinks)
 
     begin_forward = plan
     run_return_lse = partialmethod(run, return_lse=True)

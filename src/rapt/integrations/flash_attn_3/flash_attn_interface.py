@@ -2,7 +2,7 @@
 
 An LSE is [batch, heads, tokens], or [heads, tokens] for packed sequences, and is -inf for a row that sees no key.
 `max_seqlen_q`, `max_seqlen_k`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and, outside the cache call, `num_splits`
-are hints that Rapt has no use for.
+are hints that Rapt has no use for. `s_aux`, the sinks of each head, comes from vLLM's fork.
 """
 
 import torch
@@ -23,6 +23,7 @@ from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.integrations._flash.unpaged import attend_unpaged, split_qkv
 from rapt.integrations._scalars import flag
+from rapt.integrations.flash_attn_3 import _passes
 from rapt.problem.spec import Lengths
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
 
@@ -34,6 +35,8 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
+
+_flash_attn_forward, _flash_attn_backward = _passes._flash_attn_forward, _passes._flash_attn_backward
 
 _Returned = Tensor | tuple[Tensor, Tensor]
 
@@ -57,9 +60,12 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> _Returned:
     """Attention over [batch, tokens, heads, dim]. Returns the output, or with return_attn_probs (output, LSE)."""
     options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options["sinks"] = s_aux
     descales = Descales(q_descale, k_descale, v_descale)
     return _returned(attend_unpaged(q, k, v, qv, Lengths(), descales, chunk_size(attention_chunk), options))
 
@@ -115,9 +121,12 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> _Returned:
     """`flash_attn_func` on sequences packed as [tokens, heads, dim]. A side without cu_seqlens is a padded batch."""
     options = unpaged_options(softmax_scale, causal, window_size, softcap, deterministic, return_attn_probs)
+    options["sinks"] = s_aux
     descales = Descales(q_descale, k_descale, v_descale)
     lengths = Lengths(cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k)
     return _returned(attend_unpaged(q, k, v, qv, lengths, descales, chunk_size(attention_chunk), options))
@@ -155,13 +164,15 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor, Tensor]:
     """Rotates q and k, writes k and v to the cache from cache_seqlens on, and attends to the cache, in place.
 
     Returns the output, or with return_softmax_lse (output, LSE, two empty tensors in place of the splits' partial
     results). There is no backward pass. With num_splits=1 a sequence has the same bits in any batch.
     """
-    options = scoring(softmax_scale, causal, window_size, softcap)
+    options = scoring(softmax_scale, causal, window_size, softcap) | {"sinks": s_aux}
     options |= {"return_lse": flag("return_softmax_lse", return_softmax_lse), "invariant": invariance(num_splits)}
     step = Step(
         *(q, k_cache, v_cache, k, v),

@@ -1,19 +1,26 @@
-"""FlashAttention-2's functions, with the signatures of `flash_attn` 2.8, run by Rapt.
+"""FlashAttention-2's functions, with the signatures of `flash_attn.flash_attn_interface`, run by Rapt.
 
 An LSE is [batch, heads, tokens], or [heads, tokens] for packed sequences, and is +inf for a row that sees no key.
 `max_seqlen`, `max_seqlen_q` and `max_seqlen_k` are hints that Rapt has no use for.
 """
 
-import math
 from typing import Any
 
 from torch import Tensor
 
 import rapt
 from rapt.integrations._autocast import without_autocast
-from rapt.integrations._flash.arguments import as_result, heads_first, invariance, scoring, unpaged_options
+from rapt.integrations._flash.arguments import (
+    as_result,
+    heads_first,
+    invariance,
+    scoring,
+    unpaged_options,
+    with_positive_infinity,
+)
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.integrations._scalars import flag, number
+from rapt.integrations.flash_attn import _passes
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_offsets, check_tensor, count_requests
 
@@ -26,6 +33,11 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes._flash_attn_forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes._flash_attn_backward
+_flash_attn_varlen_forward = _wrapped_flash_attn_varlen_forward = _passes._flash_attn_varlen_forward
+_flash_attn_varlen_backward = _wrapped_flash_attn_varlen_backward = _passes._flash_attn_varlen_backward
 
 _Returned = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -246,7 +258,7 @@ def _check_offsets(q: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int
 
 
 def _their_lse(lse: Tensor) -> Tensor:
-    return heads_first(lse.masked_fill(lse == -math.inf, math.inf))
+    return heads_first(with_positive_infinity(lse))
 
 
 def _returned(returned: Tensor | tuple[Tensor, Tensor]) -> _Returned:

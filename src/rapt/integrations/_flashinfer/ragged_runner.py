@@ -1,0 +1,121 @@
+"""The ragged wrapper's state: a step's offsets and options. Each run is one call that schedules itself."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.integrations._autocast import without_autocast
+from rapt.integrations._flashinfer.lse import LseRequest
+from rapt.integrations._flashinfer.metadata import copy_into, copy_to
+from rapt.integrations._flashinfer.settings import Scores, Shapes, check_device
+from rapt.integrations._key_pages import as_key_pages
+from rapt.problem.hardware import is_capturing
+from rapt.problem.tensors import INDEX_DTYPES, check_shape, check_tensor, count_requests
+
+
+class _Step(NamedTuple):
+    q_offsets: Tensor  # on the device
+    kv_offsets: Tensor
+    tokens: int  # at which the offsets end
+    keys: int
+    longest: int  # request's keys
+    shapes: Shapes
+    scores: Scores
+    mask_mod: Callable[..., Any] | None
+
+
+class RaggedRunner:
+    def __init__(self, workspace: Tensor, layout: str, graphed: bool, buffers: dict[str, Tensor | None]) -> None:
+        self.device, self._layout = check_device(workspace, layout), layout
+        self.buffers = _check_buffers(buffers, self.device) if graphed else None
+        self._step: _Step | None = None
+        self._slopes: dict[int, Tensor] = {}  # by head count, and kept, since a graph may read them
+        self._captured: list[_Step] = []  # graphs still read their offsets and masks
+
+    def plan(
+        self, q_offsets: Tensor, kv_offsets: Tensor, shapes: Shapes, scores: Scores, mask_mod: Callable[..., Any] | None
+    ) -> None:
+        """The offsets are on the host, and checked."""
+        offsets = q_offsets, kv_offsets
+        if self.buffers is not None and len(q_offsets) != len(self.buffers[0]):
+            batch, fixed = len(q_offsets) - 1, len(self.buffers[0]) - 1
+            raise ValueError(f"the batch has {batch} requests; with use_cuda_graph it must have {fixed}")
+        self._prepare(shapes, scores)
+        if self.buffers is None or self._step is None:
+            with torch.inference_mode(False):  # so that a later plan can write them in either mode
+                own = [copy_to(self.device, x) for x in offsets]
+        else:
+            own = [copy_into(fixed, x) for fixed, x in zip(self._step[:2], offsets, strict=True)]
+        for buffer, x in zip(self.buffers or (), offsets, strict=False):
+            copy_into(buffer, x)
+        longest = max(kv_offsets.diff().tolist(), default=0)
+        self._step = _Step(own[0], own[1], int(q_offsets[-1]), int(kv_offsets[-1]), longest, shapes, scores, mask_mod)
+
+    def rescore(
+        self, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
+    ) -> None:
+        """Replaces the planned step's options, as `forward` does."""
+        step = self._planned_step()
+        causal = causal if step.mask_mod is None else False
+        scores = step.scores.replaced(step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale)
+        self._prepare(step.shapes, scores)
+        self._step = step._replace(scores=scores)
+
+    def _prepare(self, shapes: Shapes, scores: Scores) -> None:
+        if scores.alibi and shapes.heads not in self._slopes:
+            self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
+
+    def _planned_step(self) -> _Step:
+        if self._step is None:
+            raise RuntimeError("the wrapper was run before plan")
+        return self._step
+
+    @without_autocast
+    def run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scales: tuple[float, float],
+        out: Tensor | None,
+        lse: LseRequest,
+        sinks: Tensor | None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`scales` multiply the scores and the output."""
+        step = self._planned_step()
+        k, v = step.shapes.check_ragged(q, k, v, self._layout, self.device)
+        for name, x, offsets, end in (("q", q, "qo_indptr", step.tokens), ("k", k, "kv_indptr", step.keys)):
+            if len(x) < end:
+                raise ValueError(f"{name} has {len(x)} tokens; it must have the {end} at which {offsets} ends")
+        lse.check(q, step.scores, sinks)
+        if is_capturing(self.device) and not (self._captured and self._captured[-1] is step):
+            self._captured.append(step)
+
+        q, k, v = (x.to(step.shapes.out_dtype) for x in (q, k, v))
+        scores = step.scores._replace(scale=step.scores.scale * scales[0])
+        options = scores.options(self._slopes.get(step.shapes.heads), step.mask_mod)
+        options |= {"sinks": sinks, "out": out, "return_lse": lse.is_wanted}
+        if options.pop("invariant"):
+            # A graph's later steps may give all the keys to one request.
+            cache = as_key_pages(k, v, step.kv_offsets, step.longest if self.buffers is None else len(k))
+            result = rapt.paged_attention(q, *cache, q_offsets=step.q_offsets, invariant=True, **options)
+        else:
+            result = rapt.varlen_attention(q, k, v, step.q_offsets, step.kv_offsets, **options)
+        out, natural = (result, None) if isinstance(result, Tensor) else result
+        if scales[1] != 1:
+            out = out * scales[1] if out.requires_grad else out.mul_(scales[1])
+        return lse.results(out, natural)
+
+
+def _check_buffers(buffers: dict[str, Tensor | None], device: torch.device) -> list[Tensor]:
+    checked: list[Tensor] = []
+    for name, buffer in buffers.items():
+        if buffer is None:
+            raise ValueError(f"{name} is None; with use_cuda_graph=True it must be a tensor")
+        count_requests(name, buffer, device)
+        checked.append(check_tensor(name, buffer, INDEX_DTYPES))
+        check_shape(name, buffer, checked[0].shape, "[batch + 1]")
+    return checked
