@@ -34,6 +34,7 @@ def site(tmp_path, monkeypatch):
         del sys.modules[name]
     for name in ("cute", "losses"):
         vars(fa2).pop(name, None)
+        sys.modules.pop(f"{fa2.__name__}.{name}", None)
 
 
 REAL_2 = {
@@ -92,15 +93,18 @@ def test_override_shadows_only_what_rapt_has(site):
     assert importlib.metadata.version("flash_attn") == fa2.__version__
 
 
-@pytest.mark.parametrize("imported_before", [False, True])
-def test_version_4_shares_the_package(site, imported_before):
+@pytest.mark.parametrize("order", ["before", "after", "from"])
+def test_version_4_shares_the_package(site, order):
     site({"flash_attn/cute/__init__.py": "from .interface import real", "flash_attn/cute/interface.py": "real = 4"})
-    if imported_before:
+    if order == "before":
         importlib.import_module("flash_attn.cute")
     assert fa2.install()
+    if order == "from":
+        exec("from flash_attn import cute", {})
     import flash_attn.cute
 
     assert flash_attn is fa2 and flash_attn.cute.real == 4
+    assert flash_attn.cute.interface.__name__ == "flash_attn.cute.interface"
 
 
 INSTALL = """

@@ -49,17 +49,25 @@ class StandIn(DistributionFinder):
                 setattr(own, child, module)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        for top, own_top in self._modules.items():
+            if name == top or name.startswith(f"{top}."):
+                return self._find_under_their_name(name, own_top + name.removeprefix(top))
+            # `from flash_attn import cute` asks for Rapt's name of that module.
+            if name.startswith(f"{own_top}.") and PathFinder.find_spec(name, path) is None:
+                theirs = top + name.removeprefix(own_top)
+                return None if self._find_installed(theirs) is None else ModuleSpec(name, _Alias(theirs))
+        return None
+
+    def _find_installed(self, name: str) -> ModuleSpec | None:
         top, *rest = name.split(".")
-        if top not in self._modules:
-            return None
-        own_name = ".".join((self._modules[top], *rest))
-        try:
-            own = importlib.util.find_spec(own_name)
-        except ModuleNotFoundError:  # its parent
-            own = None
-        if own is None:  # an installed package may still have it
-            folders = [os.path.join(folder, *rest[:-1]) for folder in self._folders.get(top, ())]
-            return PathFinder.find_spec(name, folders)
+        return PathFinder.find_spec(name, [os.path.join(folder, *rest[:-1]) for folder in self._folders.get(top, ())])
+
+    def _find_under_their_name(self, name: str, own_name: str) -> ModuleSpec | None:
+        if (parent := name.rpartition(".")[0]) and sys.modules[parent].__name__ == parent:
+            return None  # inside an installed package's module
+        own = importlib.util.find_spec(own_name)
+        if own is None or own.name != own_name or isinstance(own.loader, _Alias):
+            return self._find_installed(name)
         spec = ModuleSpec(name, _Alias(own_name), origin=own.origin)
         spec.submodule_search_locations = own.submodule_search_locations
         return spec
@@ -76,11 +84,11 @@ class StandIn(DistributionFinder):
 class _Alias(Loader):
     """One module object has both names, so that classes and patches are shared."""
 
-    def __init__(self, own_name: str) -> None:
-        self._own_name = own_name
+    def __init__(self, real_name: str) -> None:
+        self._real_name = real_name
 
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(self._own_name)
+        sys.modules[module.__name__] = importlib.import_module(self._real_name)
 
 
 class _Distribution(importlib.metadata.Distribution):
