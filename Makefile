@@ -12,6 +12,9 @@ OTHER_TRITON := $(VENV)/triton-$(TRITON)
 WITH_OTHER_TRITON := PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(TRITON)
 # For test-newest: the environment of requirements-newest.txt.
 NEWEST := $(VENV)/newest
+# For test-engines. Each is installed over one of the two environments, without the dependencies that need a GPU.
+ENGINES := vllm-0.26 vllm-0.36
+NEWEST_ENGINES := vllm-0.36
 RUN_TESTS := -m pytest -q --dist worksteal
 PYTEST := $(BIN)/python $(RUN_TESTS)
 HOST_LANE := -n $(JOBS) -m "not (interpreter or offline or gpu)"
@@ -20,8 +23,8 @@ RUN_PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 PIP_INSTALL := $(BIN)/python $(RUN_PIP)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-triton install-newest demo lint performance-page
-.PHONY: test test-host test-interpreter test-offline test-gpu test-triton test-newest
+.PHONY: install install-triton install-newest install-engines demo lint performance-page
+.PHONY: test test-host test-interpreter test-offline test-gpu test-triton test-newest test-engines
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -32,6 +35,8 @@ install: $(INSTALLED)
 install-triton: $(OTHER_TRITON)/.installed
 
 install-newest: $(NEWEST)/.requirements
+
+install-engines: $(ENGINES:%=$(VENV)/engines/%/.installed)
 
 # Each lane is a process of its own; tests/conftest.py says why.
 test: test-host test-interpreter test-offline test-gpu
@@ -57,6 +62,16 @@ test-triton: $(INSTALLED) install-triton
 test-newest: $(NEWEST)/.installed
 	$(NEWEST)/bin/python $(RUN_TESTS) $(HOST_LANE)
 
+# Not part of `test`, since it downloads. Two at a time: each has one process.
+test-engines: $(INSTALLED) $(NEWEST)/.installed install-engines
+	printf '%s\n' $(ENGINES:%=test-engine-%) | xargs -P 2 -n 1 $(MAKE) --no-print-directory
+
+test-engine-%: PYTHON_OF = $(if $(filter $*,$(NEWEST_ENGINES)),$(NEWEST),$(VENV))/bin/python
+test-engine-%: export PYTHONPATH = $(abspath $(VENV)/engines/$*)
+test-engine-%: $(VENV)/engines/%/.installed
+	$(PYTHON_OF) -m pytest -q tests/engines -m "not offline"
+	$(if $(filter vllm-%,$*),$(PYTHON_OF) -m pytest -q tests/engines/test_vllm_offline.py -m offline)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -75,6 +90,10 @@ $(INSTALLED): requirements-dev.txt pyproject.toml | $(BIN)/pip
 
 $(OTHER_TRITON)/.installed: | $(BIN)/pip
 	$(PIP_INSTALL) --no-deps --upgrade --target $(@D) triton==$(TRITON)
+	touch $@
+
+$(VENV)/engines/%/.installed: tests/engines/%.txt | $(BIN)/pip
+	$(PIP_INSTALL) --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 
 $(NEWEST)/.requirements: requirements-newest.txt

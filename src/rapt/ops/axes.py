@@ -9,6 +9,7 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from rapt.problem.layouts import LAYOUTS
+from rapt.problem.step import Step
 
 
 class Axes(NamedTuple):
@@ -30,7 +31,7 @@ def _unpaged(inputs: Any) -> Axes:
 
 
 def _paged(inputs: Any) -> Axes:
-    metadata = {"page_table": "", "kv_lens": "", "q_offsets": "", "tree_mask": "", "k_scale": "g", "v_scale": "g"}
+    metadata = dict.fromkeys(Step._fields, "") | {"k_scale": "g", "v_scale": "g"}
     return Axes({"q": "thd", "k_cache": "..gd", "v_cache": "..gd"}, _OPTIONS | metadata, "thd", "h")
 
 
