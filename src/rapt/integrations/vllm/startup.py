@@ -76,8 +76,10 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
     def decode(tokens: int) -> None:
         layer.impl.forward_mqa(examples.zeros(tokens, heads, spec.head_size), cache, examples.step(tokens), layer)
 
-    def prefill(causal: bool, return_lse: bool) -> None:
-        for (tokens, requests), more_keys in product(examples.varlen_sizes(), (False,) if causal else (False, True)):
+    def prefill() -> None:
+        # Causal, with the LSE, and with more keys than queries.
+        modes = (True, False, False), (True, True, False), (False, True, False), (False, True, True)
+        for (tokens, requests), (causal, return_lse, more_keys) in product(examples.varlen_sizes(), modes):
             keys = examples.config.scheduler_config.max_num_batched_tokens if more_keys else tokens
             sizes = (tokens, layer.qk_head_dim), (keys, layer.qk_head_dim), (keys, layer.v_head_dim)
             q, k, v = (examples.zeros(rows, layer.num_heads, dim) for rows, dim in sizes)
@@ -86,7 +88,7 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
 
     tasks: list[Callable[[], Any]] = [partial(decode, _REQUESTS), partial(decode, _TOKENS)]
     if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
-        tasks.append(lambda: [prefill(*mode) for mode in ((True, False), (True, True), (False, True))])
+        tasks.append(prefill)
     _run(tasks)
 
 
