@@ -104,7 +104,7 @@ def test_tracers_and_transforms_keep_results_and_gradients(torch_backend, how):
         found = torch.autograd.grad(torch.export.export(layer, inputs).module()(*inputs), inputs)
     else:
         torch.compiler.reset()
-        found = torch.autograd.grad(torch.compile(layer, backend="aot_eager")(*inputs), inputs)
+        found = torch.autograd.grad(torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs), inputs)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-2)
 
 

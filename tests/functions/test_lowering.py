@@ -82,7 +82,7 @@ def test_a_compiled_call_follows_new_numbers_and_sizes():
         return rapt.attention(q, q, q, mask_mod=and_masks(lambda b, h, i, j: i - j < reach, lambda b, h, i, j: kept[j]))
 
     torch.compiler.reset()
-    compiled = torch.compile(attention, backend="eager")
+    compiled = torch.compile(attention, backend="eager", fullgraph=True)
     for length in range(5, 17):
         arguments = torch.randn(1, length, 1, 8), length - 3, torch.rand(length) < 0.7
         assert torch.equal(compiled(*arguments), attention(*arguments))

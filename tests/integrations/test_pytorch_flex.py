@@ -42,7 +42,7 @@ def test_it_works_under_torch_compile():
     blocks = original.create_block_mask(mods.prefix_documents(150, "cpu"), None, None, 150, 150, "cpu")
     torch.compiler.reset()
     found = []
-    for function in (flex_attention, torch.compile(flex_attention, backend="aot_eager")):
+    for function in (flex_attention, torch.compile(flex_attention, backend="aot_eager", fullgraph=True)):
         out = function(*tensors, mods.gated, blocks, enable_gqa=True)
         found.append((out, *torch.autograd.grad(out.square().sum(), tensors)))
     torch.testing.assert_close(*found)

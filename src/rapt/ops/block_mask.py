@@ -1,20 +1,21 @@
 """`BlockMask`: a mask whose hidden and whole blocks are found once, for every layer and both passes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from rapt.ops.cells import cells_of_function, cells_of_states
+from rapt.ops.functions import folded, is_surely, lower
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import ANY_LENGTH, CELL, HIDDEN, WHOLE, Cells, Function
 from rapt.problem.functions.describe import check_captured
-from rapt.problem.functions.expression import INPUT_NODES, apply, literal, load_broadcast, to_function
-from rapt.problem.functions.tracer import trace, without_gradients
-from rapt.problem.scalars import integer
+from rapt.problem.functions.expression import INPUT_NODES, index_number, literal, load_broadcast, to_function, to_nodes
+from rapt.problem.scalars import integer, integer_or_symbol
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_tensor
+from rapt.problem.tracing import is_symbolic
 
 
 class BlockMask:
@@ -47,27 +48,19 @@ class BlockMask:
             heads: Likewise for query heads.
             device: By default that of the tensors that the function captures, or else the GPU if there is one.
         """
-        if torch.compiler.is_dynamo_compiling():  # see `has_callables`
-            sizes = {"q_len": q_len, "kv_len": kv_len, "batch": batch, "heads": heads}
-            return torch.compiler.disable(cls.from_function)(mask_mod, **sizes, device=device)
         q_len, kv_len = _length("q_len", q_len), _length("kv_len", kv_len)
         batch, heads = (
-            1 if n is None else integer(name, n, least=1) for name, n in (("batch", batch), ("heads", heads))
+            1 if n is None else integer_or_symbol(name, n, least=1) for name, n in (("batch", batch), ("heads", heads))
         )
-        zero, nodes = literal(0, "i32"), INPUT_NODES
-        lanes = zero if batch == 1 else nodes.batch, zero if heads == 1 else nodes.head
-        indices = *lanes, nodes.row if q_len == kv_len else apply("add", nodes.row, kv_len - q_len), nodes.key
-
-        def lower(device: torch.device | None) -> Function:
-            return without_gradients(to_function(trace("mask_mod", mask_mod, device, *indices)))
-
+        shifted = not is_surely(q_len == kv_len)
         if device is None:
-            devices = [tensor.device for tensor in lower(None).tensors if tensor.ndim]
+            devices = [tensor.device for tensor in lower("mask_mod", mask_mod, None).tensors if tensor.ndim]
             device = devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
         device = torch.empty(0, device=device).device  # with its index
-        exact = lower(device)
+        function = lower("mask_mod", mask_mod, device, shifted)
+        exact = folded(_fixed, function, is_surely(batch == 1), is_surely(heads == 1), kv_len - q_len)
         check_captured({f"captured tensor {n + 1} of mask_mod": x for n, x in enumerate(exact.tensors)}, device)
-        return cls(cells_of_function(_with_copies(exact), (batch, heads, q_len, kv_len), device))
+        return cls(cells_of_function(with_copies(exact), (batch, heads, q_len, kv_len), device))
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "BlockMask":
@@ -76,7 +69,7 @@ class BlockMask:
             raise ValueError(f"mask has shape {list(mask.shape)}; it must broadcast to [batch, heads, queries, keys]")
         mask = _copy(mask[(None,) * (4 - mask.ndim)])
         batch, heads = (1 if mask.stride(axis) == 0 else mask.shape[axis] for axis in (0, 1))
-        exact = to_function(load_broadcast(mask, *INPUT_NODES[1:5]))
+        exact = folded(reading, mask)
         states = cells_of_function(exact, (batch, heads, mask.shape[2], mask.shape[3]), mask.device).states
         return cls(Cells(states, exact, *[ANY_LENGTH if length == 1 else length for length in mask.shape[2:]]))
 
@@ -124,7 +117,20 @@ def marked(indices: Tensor, blocks: int, state: int) -> Tensor:
     return states.scatter_(-1, places, state)[..., :blocks]
 
 
-def _length(name: str, value: object) -> int:
+def reading(mask: Tensor) -> Function:
+    """The function that reads a boolean tensor of four axes."""
+    return to_function(load_broadcast(mask, *INPUT_NODES[1:5]))
+
+
+def _fixed(function: Function, one_request: bool, one_head: bool, shift: int) -> Function:
+    """With the inputs that a block mask settles by itself."""
+    zeros = {name: literal(0, "i32") for name, is_one in (("batch", one_request), ("head", one_head)) if is_one}
+    return to_function(to_nodes(function, {"shift": index_number(shift), **zeros})[-1])
+
+
+def _length(name: str, value: Any) -> int:
+    if is_symbolic(value):  # a size, which the call checks
+        return cast(int, value)
     if (length := integer(name, value, least=0)) > MAX_ROWS:
         raise ValueError(f"{name} is {length}; it must be at most {MAX_ROWS}")
     return length
@@ -136,5 +142,5 @@ def _copy(tensor: Tensor) -> Tensor:
     return stored.clone().expand(tensor.shape)
 
 
-def _with_copies(function: Function) -> Function:
+def with_copies(function: Function) -> Function:
     return function._replace(tensors=tuple(map(_copy, function.tensors)))

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from rapt.ops.block_mask import marked
 from rapt.ops.cells import cells_of_states
+from rapt.ops.functions import lower
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import PARTIAL, WHOLE, Cells
-from rapt.problem.functions.expression import INPUT_NODES
-from rapt.problem.functions.tracer import trace, without_gradients
 
 
 def flex_cells(block_mask: Any) -> Cells:
@@ -20,9 +19,8 @@ def flex_cells(block_mask: Any) -> Cells:
     states = _states(block_mask.kv_num_blocks, block_mask.kv_indices, shape, PARTIAL)
     if block_mask.full_kv_num_blocks is not None:
         states = states.maximum(_states(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, shape, WHOLE))
-    partial = trace("block_mask's mask_mod", block_mask.mask_mod, states.device, *INPUT_NODES[1:5])
-    cells = cells_of_states(states, block, q_len, kv_len, partial)
-    return cells._replace(exact=without_gradients(cells.exact))
+    partial = lower("block_mask's mask_mod", block_mask.mask_mod, states.device, shifted=False)
+    return cells_of_states(states, block, q_len, kv_len, partial)
 
 
 def _states(counts: Tensor, indices: Tensor, shape: tuple[int, int], state: int) -> Tensor:

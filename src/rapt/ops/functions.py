@@ -1,12 +1,17 @@
 """Lowers the options that are functions and block masks to tensors, numbers and strings, as all else takes them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from rapt.problem.functions import tracer
 from rapt.problem.functions.code import Cells, Function
-from rapt.problem.functions.tracer import lower
 from rapt.problem.scalars import wrong_type
+
+T = TypeVar("T")
 
 
 def with_lowered(options: dict[str, Any], like: object) -> dict[str, Any]:
@@ -20,10 +25,34 @@ def with_lowered(options: dict[str, Any], like: object) -> dict[str, Any]:
     return lowered
 
 
-def has_callables(options: dict[str, Any]) -> bool:
-    """Dynamo cannot follow their lowering: it fails on comparing a stand-in with a tensor or a dynamic size."""
-    is_pytorchs = hasattr(options.get("block_mask"), "kv_num_blocks")
-    return is_pytorchs or callable(options.get("score_mod")) or callable(options.get("mask_mod"))
+def lower(name: str, function: object, device: torch.device | None, shifted: bool = True) -> Function:
+    """`tracer.lower`, in a way that Dynamo can follow."""
+    if not is_dynamo_compiling():
+        return tracer.lower(name, function, device, shifted)
+    from rapt.ops import recorder
+
+    return recorder.lower(name, function, device, shifted)
+
+
+def folded(recipe: Callable[..., T], *arguments: Any) -> T:
+    """Calls a pure function that makes a `Function` or constants. Dynamo steps over it, and so it must not compute
+    with tensors or with dynamic integers.
+    """
+    if not is_dynamo_compiling():
+        return recipe(*arguments)
+    from rapt.ops.folding import Captures
+
+    captures = Captures()
+    return cast(T, captures.fold(recipe, captures.describe(arguments)))
+
+
+def is_surely(condition: bool) -> bool:
+    """Whether it holds for all values of the dynamic sizes in it. Asking plainly would tie a graph to the answer."""
+    if not is_dynamo_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # imports SymPy
+
+    return statically_known_true(condition)
 
 
 def _cells(block_mask: Any) -> Cells:

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from rapt.dispatch.registry import Registry
 from rapt.ops.counting import offer_flop_formulas
 from rapt.ops.differentiation import Gradient, refused
-from rapt.ops.functions import has_callables, with_lowered
+from rapt.ops.functions import with_lowered
 from rapt.ops.library import define
 from rapt.ops.runner import Call, Results, Runner
 from rapt.ops.schema import Schema
@@ -86,8 +85,6 @@ class Operation(Runner):
     def __call__(self, arguments: Arguments, options: Any) -> Results:
         """`arguments` are all the record's fields: a replay has no time to name them."""
         if "score_mod" in options or "mask_mod" in options or "block_mask" in options:
-            if torch.compiler.is_dynamo_compiling() and has_callables(options):
-                return torch.compiler.disable(self.__call__)(arguments, options)
             options = with_lowered(options, arguments[0])
         if not has_tracer():
             if self.cast is not None and _is_any_autocast_enabled():

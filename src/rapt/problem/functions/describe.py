@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.problem.functions.code import ANY_LENGTH, Cells, Function
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.functions.code import ANY_LENGTH, INTEGER_LIMIT, Cells, Function
 from rapt.problem.options import Options
 from rapt.problem.spec import Problem
 from rapt.problem.tensors import check_addressable
@@ -30,10 +31,21 @@ def check_captured(tensors: dict[str, Tensor], device: torch.device) -> None:
             raise ValueError(f"{name} is on device {tensor.device}; it must be on {device}, with the call's others")
 
 
+def check_integers(*functions: Function | None) -> None:
+    """Lowering makes a large integer part of the code, unless it was a symbol then."""
+    for number in [number for function in functions if function is not None for number in function.integers]:
+        if not -INTEGER_LIMIT < number < INTEGER_LIMIT:
+            raise UnsupportedError(
+                f"a function captures a dynamic integer that is now {number}; in a graph it must stay below 2**29, "
+                "so compute it from the indices with .long(), or capture it as a tensor"
+            )
+
+
 def with_functions(problem: Problem, mask: Tensor | None, options: Options) -> Problem:
     """`mask` is expanded to four axes."""
     mask_mod: Any = options.mask_mod
     by_request = by_head = False
+    check_integers(options.score_mod, mask_mod, options.block_mask and options.block_mask.exact)
     if (cells := options.block_mask) is not None:
         _check_cells(cells, problem)
         by_request, by_head = cells.states.shape[0] > 1, cells.states.shape[1] > 1

@@ -73,6 +73,11 @@ def number(value: Number, kind: str) -> Node:
     return Node("number", kind, float(value)) if abs(value) <= FP32_MAX else literal(value * float("inf"), kind)
 
 
+def index_number(value: Any) -> Node:
+    """An integer that may be a symbol, so that nothing is asked of it here. The call checks its range."""
+    return Node("number", "i32", value)
+
+
 def cast(x: Operand, kind: str) -> Node:
     if not isinstance(x, Node):
         return number(x, kind)

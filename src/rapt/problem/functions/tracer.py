@@ -21,6 +21,7 @@ from rapt.problem.functions.expression import (
     common_kind,
     compare,
     in_order,
+    index_number,
     kind_of,
     literal,
     load,
@@ -181,7 +182,9 @@ def _operand(value: Any, device: torch.device | None) -> Any:
         return load(value, *[literal(0, "i32")] * value.ndim)
     if isinstance(value, bool | int | float):
         return value
-    if isinstance(value, torch.SymInt | numbers.Integral):
+    if isinstance(value, torch.SymInt):
+        return index_number(value)
+    if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, torch.SymFloat | numbers.Real) else value
 
@@ -225,10 +228,10 @@ def trace(name: str, function: object, device: torch.device | None, *inputs: Nod
     return node
 
 
-def lower(name: str, function: object, device: torch.device | None) -> Function:
-    """A call's `score_mod` or `mask_mod`."""
+def lower(name: str, function: object, device: torch.device | None, shifted: bool = True) -> Function:
+    """A `score_mod`, or under any other name a mask function. Unless `shifted`, its q_index is the row."""
     score, batch, head, row, key, shift, *_ = INPUT_NODES
-    indices = batch, head, apply("add", row, shift), key
+    indices = batch, head, apply("add", row, shift) if shifted else row, key
     if name == "score_mod":
         return to_function(trace(name, function, device, score, *indices))
     return without_gradients(to_function(trace(name, function, device, *indices)))
