@@ -6,7 +6,6 @@ import pytest
 import torch
 from tiny_models import (
     CPU,
-    DECODER,
     DECODERS,
     EXACT,
     SETTINGS,
@@ -427,34 +426,6 @@ def test_without_a_mask_the_keywords_decide(module_is_causal, keywords, window):
 def test_what_cannot_be_honoured_is_refused(inputs, kind, message):
     with pytest.raises(kind, match=message):
         build("llama")(tokens(2, 11), **inputs)
-
-
-@torch.no_grad()
-def test_an_image_encoder_never_takes_the_text_s_offsets():
-    transformers = pytest.importorskip("transformers")
-    rapt.integrations.transformers.register()
-    text = DECODER | {"num_hidden_layers": 1}
-    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
-    vision |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": [], "initializer_range": 0.2}
-    ids = torch.tensor([[5, 1, 1, 1, 1, 6, 7, 8]])
-    inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 1).int(), "use_cache": False}
-    inputs |= {"pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
-    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 6, 8]))
-
-    def states(implementation, **more):
-        config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=1)
-        torch.manual_seed(0)
-        model = transformers.AutoModel.from_config(config, attn_implementation=implementation)
-        return model(**inputs, **more).last_hidden_state
-
-    eager = states("eager")
-    assert error(states("rapt"), eager) < 5e-5
-    apart = states({"text_config": "rapt"}, **offsets)
-    try:
-        assert error(states("rapt", **offsets), apart) < 5e-5
-    except rapt.UnsupportedError as refusal:  # older releases hand the offsets to the image encoder too
-        assert "reached Qwen3VLVisionAttention" in str(refusal) and release() < (5, 27)
-    assert error(apart[:, :6], eager[:, :6]) < 5e-5 < error(apart[:, 6:], eager[:, 6:])
 
 
 def test_a_keyword_can_be_declared_harmless():

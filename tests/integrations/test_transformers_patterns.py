@@ -1,4 +1,4 @@
-"""A mask function is either read exactly or evaluated, whatever hints come with it."""
+"""A mask function becomes Rapt's own options, a `mask_mod` or, as a last resort, a tensor."""
 
 import pytest
 import torch
@@ -22,13 +22,13 @@ def packed(m, function, labels=LABELS):
 READ = {
     "window": lambda m: m.sliding_window_causal_mask_function(3),
     "two-sided window": lambda m: m.sliding_window_bidirectional_mask_function(2),
-    "chunks": lambda m: m.chunked_causal_mask_function(4, torch.tensor([0, 1])),
     "packed window": lambda m: packed(m, m.sliding_window_causal_mask_function(3)),
     "packed by position": lambda m: packed(m, by_position(m.sliding_window_causal_mask_function(3), POSITIONS)),
-    "packed chunks": lambda m: packed(m, by_position(m.chunked_causal_mask_function(2, LABELS[:, 0]), POSITIONS)),
     "packed encoder": lambda m: packed(m, by_position(m.bidirectional_mask_function, POSITIONS)),
 }
-EVALUATED = {
+LOWERED = {
+    "chunks": lambda m: m.chunked_causal_mask_function(4, torch.tensor([0, 1])),
+    "packed chunks": lambda m: packed(m, by_position(m.chunked_causal_mask_function(2, LABELS[:, 0]), POSITIONS)),
     "blocks, then packing": lambda m: packed(m, m.or_masks(m.causal_mask_function, m.blockwise_overlay(BLOCKS))),
     "positions without labels": lambda m: by_position(m.causal_mask_function, POSITIONS),
     "every other key": lambda m: m.and_masks(m.causal_mask_function, lambda b, h, q, kv: (q - kv) // 2 >= 1),
@@ -36,18 +36,23 @@ EVALUATED = {
     "one row's labels": lambda m: m.and_masks(lambda b, h, q, kv: LABELS[0, q] == LABELS[0, kv]),
 }
 # A graph cannot tell these from those that it reads.
-EVALUATED_UNCOMPILED = {
+LOWERED_UNCOMPILED = {
+    "the first head's": lambda m: lambda b, h, q, kv: kv <= q + h,
+    "products beyond int32": lambda m: lambda b, h, q, kv: (q * 2**29 + kv) % 7 < 4,
+    "an empty window": lambda m: m.and_masks(m.sliding_window_overlay(0)),
+    "later rows": lambda m: lambda b, h, q, kv: q >= 2,
     "labels that recur": lambda m: packed(m, m.causal_mask_function, LABELS % 2),
     "positions with gaps": lambda m: packed(m, by_position(m.sliding_window_causal_mask_function(3), 2 * POSITIONS)),
     "negative positions": lambda m: packed(m, by_position(m.bidirectional_mask_function, POSITIONS - 1)),
     "unequal labels": lambda m: m.and_masks(lambda b, h, q, kv: LABELS[b, q] != LABELS[b, kv]),
 }
-FUNCTIONS = READ | EVALUATED | EVALUATED_UNCOMPILED
+EVALUATED = {"no lowering": lambda m: lambda b, h, q, kv: torch.gcd(q, kv) != 2}
+FUNCTIONS = READ | LOWERED | LOWERED_UNCOMPILED | EVALUATED
 STEP = {"batch_size": 2, "q_length": 9, "kv_length": 9, "use_vmap": False}
 
 
 @pytest.mark.parametrize(
-    ("name", "compiling"), [(name, False) for name in FUNCTIONS] + [(name, True) for name in READ | EVALUATED]
+    ("name", "compiling"), [(name, False) for name in FUNCTIONS] + [(name, True) for name in READ | LOWERED | EVALUATED]
 )
 def test_attention_is_the_function_s(name, compiling):
     transformers = pytest.importorskip("transformers")
@@ -56,12 +61,13 @@ def test_attention_is_the_function_s(name, compiling):
     make_mask, attend = m.AttentionMaskInterface()["rapt"], transformers.AttentionInterface()["rapt"]
 
     def layer(q, k, v):
-        mask = make_mask(**STEP, mask_function=make(m))
-        return attend(module, q, k, v, mask)[0], getattr(mask.route, "mask", None) is not None
+        mask = make_mask(**STEP | {"use_vmap": "int32" in name}, mask_function=make(m))
+        uses = [getattr(mask.route, field, None) is not None for field in ("function", "mask")]
+        return attend(module, q, k, v, mask)[0], uses
 
     q, k, v = torch.randn(3, 2, 2, 9, 16)
-    out, evaluated = (compiled(layer) if compiling else layer)(4 * q, k, v)
+    out, uses = (compiled(layer) if compiling else layer)(4 * q, k, v)
     visible = m.sdpa_mask(**STEP, mask_function=make(m), allow_is_causal_skip=False)
     weights = (q @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
     assert error(out.transpose(1, 2), weights @ v) < 1e-5
-    assert evaluated == (name not in READ)
+    assert uses == [name in LOWERED | LOWERED_UNCOMPILED, name in EVALUATED]

@@ -56,6 +56,12 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@torch.compiler.assume_constant_result
+def _name_of(operator: Any) -> str:
+    """Dynamo in torch 2.13 does not know a method's name for a string."""
+    return str(operator.__name__)
+
+
 def _input_dtypes(name: str) -> tuple[torch.dtype, ...]:
     return (torch.float32,) * (name == "score_mod") + (torch.int32,) * 4
 
@@ -87,7 +93,7 @@ class _Recorder(TorchFunctionMode):
         return tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name, kwargs = _name_of(func), kwargs or {}
         if name in _QUERIES or not self._has_stand_in((*args, *kwargs.values())):
             return func(*args, **kwargs)
         if name == "where" and func is not torch.where:

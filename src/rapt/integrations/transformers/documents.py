@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.utils.import_utils import is_cuda_stream_capturing, is_tracing
 
+from rapt.integrations.transformers.functions import Labels
+
 _RECORD = "_rapt_documents"
 
 
@@ -18,14 +20,14 @@ class Documents(NamedTuple):
     starts: Tensor  # True where a token begins another document
     cached: Tensor | None = None  # [batch, 1]: how many cached tokens the document in progress has; None is all
 
-    def same(self, keys: int, shift: int | Tensor) -> Tensor:
-        """Whether a query and a key share a document, [batch, 1, queries, keys]. Key `shift` is the first query."""
+    def labels(self, keys: int, shift: int | Tensor) -> Labels:
+        """Key `shift` is the first query."""
         labels = self.starts.cumsum(1)
         places = torch.arange(keys, device=labels.device) - shift
         key_labels = torch.where(places < 0, 0, labels.index_select(1, places.clamp(0, labels.shape[1] - 1)))
         if self.cached is not None:
             key_labels = key_labels.masked_fill(places < -self.cached, -1)
-        return labels[:, None, :, None] == key_labels[:, None, None, :]
+        return Labels(labels, key_labels)
 
 
 class Record(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 from transformers.utils.import_utils import is_tracing
 
-from rapt.integrations.transformers import documents, mixing
+from rapt.integrations.transformers import coverage, documents, mixing
 from rapt.integrations.transformers.calls import CURRENT, ModelCall, current
 from rapt.integrations.transformers.step_mask import StepMask
 
@@ -29,6 +29,7 @@ def install() -> None:
     """
     for name in ("post_init", "set_attn_implementation"):
         setattr(PreTrainedModel, name, _then_hooked(getattr(PreTrainedModel, name)))
+    PreTrainedModel.__init__ = coverage.with_clear_refusals(PreTrainedModel.__init__)  # type: ignore[method-assign]
     for kind in (Cache, EncoderDecoderCache):
         for name, update in documents.CACHE_CHANGES.items():
             setattr(kind, name, _then_recorded(getattr(kind, name), update))
@@ -51,6 +52,7 @@ def _then_hooked(method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(self, *args, **kwargs)
         for model in _models_in(self):
             _update_hooks(model)
+        coverage.warn_of_own_attention(self)
         return result
 
     return wrapper

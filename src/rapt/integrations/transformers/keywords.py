@@ -1,6 +1,9 @@
 """A model hands every keyword argument of its `forward` down to attention. Those that Rapt does not take end here."""
 
+import inspect
 from collections.abc import Collection, Mapping
+
+import torch
 
 from rapt.problem.errors import UnsupportedError
 
@@ -42,6 +45,12 @@ def refuse_others(keywords: Mapping[str, object], ignored: Collection[str]) -> N
                 f"{name} was passed to attention, and Rapt does not take it here. If it has no bearing on attention, "
                 f"say so with rapt.integrations.transformers.register(ignore=[{name!r}])"
             )
+
+
+@torch.compiler.assume_constant_result
+def splits_its_tokens(layer: type[torch.nn.Module]) -> bool:
+    """As Qwen's image and audio encoders do. They attend to one piece at a time, so any offsets are the text's."""
+    return layer.__module__.startswith("transformers.") and "cu_seqlens" in inspect.signature(layer.forward).parameters
 
 
 def refuse_stray_offsets(module: object) -> None:

@@ -11,8 +11,8 @@ from transformers.utils.import_utils import is_tracing
 
 from rapt.integrations.transformers import documents, packing
 from rapt.integrations.transformers.calls import current
-from rapt.integrations.transformers.keywords import V4_PACKING, refuse_others, refuse_stray_offsets
-from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, once_for, takes_offsets
+from rapt.integrations.transformers.keywords import V4_PACKING, refuse_others, refuse_stray_offsets, splits_its_tokens
+from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, cut, once_for, takes_offsets
 from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import WindowBounds
@@ -74,7 +74,10 @@ def attend(
     elif mask is None:
         route = Dense()
         if attention_mask is None and cu_seq_lens_q is not None:
-            refuse_stray_offsets(module)
+            if splits_its_tokens(type(module)):
+                cu_seq_lens_q = cu_seq_lens_k = None
+            else:
+                refuse_stray_offsets(module)
     else:
         check_tensor("attention_mask", mask, (torch.bool, *FLOAT_DTYPES), device, _SCORE_AXES)
         broadcast("attention_mask", mask, (batch, heads, queries, keys), "[batch, heads, queries, keys]")
@@ -96,12 +99,11 @@ def attend(
         route = _packed(route, offsets, memo)
     elif offsets is not None or bias is not None or indices is not None:
         dense = mask.dense_route() if isinstance(mask, StepMask) else route
-        if isinstance(dense, Packed):
-            dense = Dense(dense.window, mask=packing.same_sequence(*dense[1:3], batch, queries, keys))
-        assert isinstance(dense, Dense)
-        if offsets is not None:
-            dense = dense.narrowed(packing.same_sequence(offsets[0], offsets[1], batch, queries, keys))
-        route = dense if indices is None else dense.narrowed(_selected(indices, query, keys))
+        extent = batch, queries, keys, device
+        whole = cut(Dense(dense.window), *dense[1:3], *extent) if isinstance(dense, Packed) else dense
+        assert isinstance(whole, Dense)
+        route = whole if offsets is None else once_for(memo, "cut", offsets, lambda: cut(whole, *offsets, *extent))
+        route = route if indices is None else route.masked(_selected(indices, query, keys))
 
     options = {
         **{"scale": scaling, "softcap": softcap, "bias": bias, "sinks": s_aux},
@@ -155,7 +157,8 @@ def _unmasked_route(
         return Dense(window)
     starts, call = found.starts.to(device), current()
     if queries != keys:
-        return Dense(window, mask=documents.Documents(starts).same(keys, keys - queries))
+        labels = documents.Documents(starts).labels(keys, keys - queries)
+        return Dense(window).narrowed(labels.as_function(), batch, queries, keys, device)
     if call is not None:
         call.separated = True
     offsets = packing.offsets_at(starts)

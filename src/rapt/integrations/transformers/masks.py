@@ -1,20 +1,22 @@
 """The mask function. It runs once a step for each kind of layer, and chooses the route that those layers take."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from rapt.integrations.transformers import documents
+from rapt.integrations.transformers import documents, functions
 from rapt.integrations.transformers.calls import current
 from rapt.integrations.transformers.documents import previous
+from rapt.integrations.transformers.functions import MaskFunction
 from rapt.integrations.transformers.keywords import V4_PACKING
 from rapt.integrations.transformers.packing import offsets_at
-from rapt.integrations.transformers.patterns import MaskFunction, Pattern, recognise
+from rapt.integrations.transformers.patterns import Pattern, recognise
 from rapt.integrations.transformers.routes import UNBOUNDED, Dense, LeftPadded, Packed, Route
 from rapt.integrations.transformers.step_mask import Origin, Step, StepMask
+from rapt.problem.functions.code import Function
 from rapt.problem.options import WindowBounds
 
 
@@ -52,27 +54,34 @@ def make_mask(
 
     step = Step(batch_size, q_length, kv_length, q_offset - kv_offset, torch.device(device))
     has_overlay = hints.get("use_vmap", True)  # False if transformers wrote the whole function
-    pattern = recognise(mask_function, has_overlay)
     is_2d = attention_mask is not None and attention_mask.ndim == 2 and attention_mask.shape[0] == batch_size
+    keys = None
+    if is_2d:
+        whole: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        keys = whole[:, kv_offset : kv_offset + kv_length].bool()
 
+    function, pattern = None, None
+    if attention_mask is None or is_2d:
+        function, pattern = _read(mask_function, step.device, has_overlay)
     route: Route | None = None
-    visible: Tensor | None = None
-    window, real, by_positions = None, None, False
-    if pattern is not None and (pattern.chunked or pattern.labels or pattern.positions):
-        if attention_mask is None and step.has_no_other_keys and kv_offset == 0 and _in_runs(pattern, step):
-            route = _packed_route(pattern, mask_function, step)
-            by_positions = len(pattern.labels) > 0 and not has_overlay
-    elif pattern is not None and attention_mask is None:
-        route = _banded_route(pattern, None, step)
-    elif pattern is not None and is_2d:
-        padded: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        route = _banded_route(pattern, padded[:, kv_offset : kv_offset + kv_length].bool(), step)
-        window = pattern.left, pattern.right
+    visible, padded, real, by_positions = None, None, None, False
+    if pattern is not None and not (pattern.labels or pattern.positions):
+        banded = _banded_route(pattern, step)
+        padded = None if banded is None or keys is None else banded.masked(keys[:, None, None])
+        route = banded if padded is None else _padded_route(padded, step)
+    elif pattern is not None and keys is None and step.has_no_other_keys and kv_offset == 0:
+        route = _packed_route(pattern, step, has_overlay)
+        by_positions = route is not None and not has_overlay
 
     def evaluate() -> Any:
         return masking_utils.sdpa_mask(**pairs, allow_is_causal_skip=False) if visible is None else visible
 
-    if route is None:
+    if route is None and pattern is not None and function is None:
+        function = functions.lowered(mask_function, step.device, has_overlay)
+    if route is None and function is not None:
+        function = functions.placed(function, q_offset, kv_offset, step.device)
+        route = Dense(mask=None if keys is None else keys[:, None, None]).narrowed(function, *step.extent)
+    elif route is None:
         visible = evaluate()  # now, since the function may read tensors that the caller goes on to change
         route = Dense(mask=visible)
     if is_2d:
@@ -80,64 +89,73 @@ def make_mask(
         real = real if real.shape[1] == q_length else None
 
     causal = "allow_is_bidirectional_skip" not in hints
-    mask = StepMask(route, evaluate, step, dtype, Origin(causal, window, real, by_positions))
+    mask = StepMask(route, evaluate, step, dtype, Origin(causal, padded, real, by_positions))
     return mask.within(call) if call is not None and own else mask
 
 
-def _in_runs(pattern: Pattern, step: Step) -> bool:
-    """Whether each label marks one run of tokens, in which positions count on by 1. This waits for the GPU.
+def _read(function: MaskFunction, device: torch.device, has_overlay: bool) -> tuple[Function | None, Pattern | None]:
+    """The two commonest are known without lowering them."""
+    if function is masking_utils.causal_mask_function:
+        return None, Pattern(right=0)
+    if function is masking_utils.bidirectional_mask_function:
+        return None, Pattern()
+    lowered = functions.lowered(function, device, has_overlay)
+    return lowered, None if lowered is None else recognise(lowered)
 
-    A model's own labels, as of ESM C's chains, may recur. A graph sees only those of transformers, and asserts it.
+
+def _packed_route(pattern: Pattern, step: Step, has_overlay: bool) -> Packed | None:
+    """None unless each label marks one run of tokens, in which positions count on by 1. This waits for the GPU.
+
+    A model's own labels, as of ESM C's chains, may recur. A graph takes only those of transformers, and asserts it.
     """
-    tables = pattern.labels + pattern.positions
-    if any(x.shape != (step.batch, step.queries) for x in tables) or (pattern.positions and not pattern.labels):
-        return False
-    if not tables:
-        return True
+    if not pattern.labels or any(x.shape != (step.batch, step.queries) for x in pattern.labels + pattern.positions):
+        return None
+    if has_overlay and is_tracing(pattern.labels[0]):
+        return None
     changes = [labels != previous(labels) for labels in pattern.labels]
     apart = torch.stack(changes).any(0) | (torch.arange(step.queries, device=step.device) == 0)
     faults = [(x != previous(x) + 1) & ~apart for x in pattern.positions]
-    if pattern.right is None:  # a bidirectional mask hides the rows of negative positions
-        faults += [x < 0 for x in pattern.positions]
+    if pattern.right != 0:
+        faults += [x < 0 for x in pattern.positions]  # a bidirectional mask hides their rows
     if is_tracing(apart):
         faults += [labels < previous(labels) for labels in pattern.labels]
         documents.refuse(torch.stack(faults), "in a graph, a packing mask's labels must rise and its positions count")
-        return True
-    for labels, changed in zip(pattern.labels, changes, strict=True):
-        faults.append((changed.sum(1) != labels.sort().values.diff().count_nonzero(1))[:, None])
-    return not torch.cat(faults, 1).any()
-
-
-def _packed_route(pattern: Pattern, mask_function: MaskFunction, step: Step) -> Packed:
-    """A sequence starts at each token that does not see the one before it."""
-    entries = torch.arange(step.batch, device=step.device)[:, None]
-    tokens = torch.arange(step.queries, device=step.device)
-    joined = mask_function(entries, entries.new_zeros(()), tokens, (tokens - 1).clamp(min=0))
-    offsets = offsets_at(~joined.expand(step.batch, -1))
+    else:
+        for labels, changed in zip(pattern.labels, changes, strict=True):
+            faults.append((changed.sum(1) != labels.sort().values.diff().count_nonzero(1))[:, None])
+        if torch.cat(faults, 1).any():
+            return None
+    offsets = offsets_at(apart)
     return Packed((pattern.left, pattern.right), offsets, offsets)
 
 
-def _banded_route(pattern: Pattern, real: Tensor | None, step: Step) -> Route | None:
-    """`real` is [batch, keys], and False for padding. None if Rapt's window cannot be aligned with the pattern's."""
+def _banded_route(pattern: Pattern, step: Step) -> Dense | None:
+    """None if Rapt's window cannot be aligned with the pattern's."""
     window = pattern.left, pattern.right
     # Rapt aligns the last query with the last key, so a static cache's unused keys are left out.
-    filled = step.keys if window == UNBOUNDED else step.shift + step.queries
-    kv_lens = None
-    if isinstance(filled, Tensor) or filled != step.keys:
-        if pattern.right != 0 or (not isinstance(filled, Tensor) and filled > step.keys):
-            return None
-        kv_lens = torch.zeros(step.batch, dtype=torch.int32, device=step.device) + filled
-    if real is None:
-        return Dense(window, kv_lens=kv_lens)
+    filled = _filled(window, step)
+    if not isinstance(filled, Tensor) and filled == step.keys:
+        return Dense(window)
+    if pattern.right != 0 or (not isinstance(filled, Tensor) and filled > step.keys):
+        return None
+    return Dense(window, kv_lens=torch.zeros(step.batch, dtype=torch.int32, device=step.device) + filled)
 
-    route = None
-    if not is_tracing(real) and real.numel():
-        end = int(filled)
-        spans = _spans(real[:, :end])
-        if spans == [(0, end)] * step.batch:
-            return Dense(window, kv_lens=kv_lens)
-        route = None if spans is None else _padded_route(window, spans, step)
-    return Dense(window, kv_lens=kv_lens, mask=real[:, None, None]) if route is None else route
+
+def _filled(window: WindowBounds, step: Step) -> int | Tensor:
+    return step.keys if window == UNBOUNDED else step.shift + step.queries
+
+
+def _padded_route(padded: Dense, step: Step) -> Route:
+    """The same without its boolean for each key, if the padding has no holes."""
+    real = cast(Tensor, padded.mask)[:, 0, 0]
+    if is_tracing(real) or not real.numel():
+        return padded
+    end = int(_filled(padded.window, step))
+    spans = _spans(real[:, :end])
+    if spans == [(0, end)] * step.batch:
+        return Dense(padded.window, kv_lens=padded.kv_lens)
+    route = None if spans is None else _over_spans(padded.window, spans, step)
+    return padded if route is None else route
 
 
 def _spans(real: Tensor) -> list[tuple[int, int]] | None:
@@ -150,7 +168,7 @@ def _spans(real: Tensor) -> list[tuple[int, int]] | None:
     return [(start, start + count) for start, _, count in figures]
 
 
-def _padded_route(window: WindowBounds, spans: list[tuple[int, int]], step: Step) -> Route | None:
+def _over_spans(window: WindowBounds, spans: list[tuple[int, int]], step: Step) -> Route | None:
     starts, lens = [start for start, _ in spans], [end - start for start, end in spans]
     shift, skipped = int(step.shift), [0] * step.batch
     if window == UNBOUNDED or all(end == shift + step.queries for _, end in spans):

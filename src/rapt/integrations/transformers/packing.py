@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.utils.import_utils import is_cuda_stream_capturing
 
+from rapt.integrations.transformers.functions import Labels
 from rapt.problem.tensors import count_requests
 
 _MOST_COMPILED_OFFSETS = 2**20
@@ -56,11 +57,9 @@ def cut_at_both(found: Tensor, given: Tensor) -> Tensor:
     return _bounded(offsets) if torch.compiler.is_compiling() else offsets
 
 
-def same_sequence(q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int) -> Tensor:
-    """As a mask, [batch, 1, queries, keys]."""
-
+def labels(q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int) -> Labels:
     def numbered(offsets: Tensor, tokens: int) -> Tensor:
         places = torch.arange(batch * tokens, dtype=offsets.dtype, device=offsets.device)
-        return torch.bucketize(places, offsets.contiguous(), right=True).view(batch, 1, tokens)
+        return torch.bucketize(places, offsets.contiguous(), right=True).view(batch, tokens)
 
-    return numbered(q_offsets, queries)[..., None] == numbered(kv_offsets, keys)[..., None, :]
+    return Labels(numbered(q_offsets, queries), numbered(kv_offsets, keys))

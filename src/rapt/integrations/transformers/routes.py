@@ -5,9 +5,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import rapt
+from rapt.integrations.transformers import packing
 from rapt.ops.autocast import autocast
+from rapt.ops.block_mask import reading
+from rapt.ops.cells import cells_of_function
+from rapt.ops.functions import folded, is_surely
+from rapt.problem.functions.code import CELL, Cells, Function
+from rapt.problem.functions.combined import all_of
 from rapt.problem.options import WindowBounds
 from rapt.problem.spec import MAX_ROWS
 
@@ -42,15 +49,36 @@ class Dense(NamedTuple):
     align: str = "bottom_right"
     kv_lens: Tensor | None = None
     mask: Tensor | None = None
+    function: Function | None = None
+    states: Tensor | None = None  # of the function's cells
 
     def run(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        if self.function is not None and self.states is not None:
+            options = options | {"block_mask": Cells(self.states, self.function, q.shape[1], k.shape[1])}
+        elif self.function is not None:
+            options = options | {"mask_mod": self.function}
         out = rapt.attention(
             q, k, v, window=self.window, align=self.align, kv_lens=self.kv_lens, mask=self.mask, **options
         )
         return cast(Tensor, out)
 
-    def narrowed(self, mask: Tensor) -> "Dense":
-        return Dense(self.window, self.align, self.kv_lens, mask if self.mask is None else self.mask & mask)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the window says it all."""
+        return self.kv_lens is None and self.mask is None and self.function is None
+
+    def masked(self, mask: Tensor) -> "Dense":
+        return self._replace(mask=mask if self.mask is None else self.mask & mask)
+
+    def narrowed(self, function: Function, batch: int, queries: int, keys: int, device: torch.device) -> "Dense":
+        """Hidden blocks are found here, or else each pass of each layer would look for them."""
+        mask, padding, states = self.mask, None, None
+        if mask is not None and is_surely(mask.shape[1] == 1):
+            mask, padding = None, folded(reading, mask)
+        function = cast(Function, folded(all_of, None, padding, self.function, function))
+        if not is_surely(queries <= CELL):  # so few skip no block, and decode is spared a launch
+            states = cells_of_function(function, (batch, 1, queries, keys), device).states
+        return Dense(self.window, self.align, self.kv_lens, mask, function, states)
 
 
 class Packed(NamedTuple):
@@ -116,11 +144,18 @@ def _one_token_axis(x: Tensor, pitch: int) -> Tensor:
     return x.as_strided(((batch - 1) * pitch + keys, heads, dim), x.stride()[1:])
 
 
+def cut(
+    route: Dense, q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int, device: torch.device
+) -> Dense:
+    """With sequences kept apart by a function."""
+    function = packing.labels(q_offsets, kv_offsets, batch, queries, keys).as_function()
+    return route.narrowed(function, batch, queries, keys, device)
+
+
 def takes_offsets(route: Route) -> bool:
     """Whether the route hides no padding, so that it can be cut into sequences as it is."""
-    return route.kv_lens is None and (isinstance(route, Packed) or (isinstance(route, Dense) and route.mask is None))
+    return route.is_plain if isinstance(route, Dense) else isinstance(route, Packed) and route.kv_lens is None
 
 
-def moved(route: Route, device: torch.device) -> Route:
-    fields: list[Any] = [field.to(device) if isinstance(field, Tensor) else field for field in route]
-    return type(route)(*fields)
+def moved(value: T, device: torch.device) -> T:
+    return cast(T, tree_map_only(Tensor, lambda x: x.to(device), value))

@@ -1,7 +1,7 @@
 """What a model gets in place of a mask."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from transformers.utils.import_utils import is_tracing
 from rapt.integrations.transformers import packing
 from rapt.integrations.transformers.calls import ModelCall
 from rapt.integrations.transformers.documents import Documents
-from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Packed, Route, moved, once, takes_offsets
-from rapt.problem.options import WindowBounds
+from rapt.integrations.transformers.routes import UNBOUNDED, Dense, Memo, Packed, Route, cut, moved, once, takes_offsets
 
 
 class Step(NamedTuple):
@@ -23,6 +22,10 @@ class Step(NamedTuple):
     device: torch.device
 
     @property
+    def extent(self) -> tuple[int, int, int, torch.device]:
+        return self.batch, self.queries, self.keys, self.device
+
+    @property
     def has_no_other_keys(self) -> bool:
         return not isinstance(self.shift, Tensor) and self.shift == 0 and self.queries == self.keys
 
@@ -31,7 +34,7 @@ class Origin(NamedTuple):
     """What a mask was made from."""
 
     causal: bool  # apart from overlays
-    window: WindowBounds | None  # if the mask is that window, less padding
+    padded: Dense | None  # if the mask is a window less padding: that, with a boolean for each key
     real: Tensor | None  # [batch, queries]: False for padding
     by_positions: bool  # transformers has cut it wherever positions do not count on
 
@@ -72,22 +75,22 @@ class StepMask:
             return self._with(route, evaluate)
         found = Documents(*[None if x is None else x.to(step.device) for x in documents])  # type: ignore[arg-type]
 
-        def pairs() -> Tensor:
-            return evaluate() & found.same(step.keys, step.shift)
+        def same() -> Tensor:
+            return found.labels(step.keys, step.shift).as_tensor()
 
         narrowed: Route | None = None
         if step.has_no_other_keys and takes_offsets(route):
             offsets = packing.offsets_at(found.starts)
             offsets = packing.cut_at_both(route.q_offsets, offsets) if isinstance(route, Packed) else offsets
             narrowed = Packed(route.window, offsets, offsets)
-        elif step.has_no_other_keys and origin.window is not None and origin.real is not None:
+        elif step.has_no_other_keys and origin.padded is not None and origin.real is not None:
             spans = None if is_tracing(origin.real) else packing.around_padding(found.starts, origin.real)
-            narrowed = None if spans is None else Packed(origin.window, spans[0], spans[0], spans[1])
+            narrowed = None if spans is None else Packed(origin.padded.window, spans[0], spans[0], spans[1])
         if narrowed is None:
-            narrowed = self.dense_route().narrowed(found.same(step.keys, step.shift))
-        mask = self._with(narrowed, pairs)
+            narrowed = self.dense_route().narrowed(found.labels(step.keys, step.shift).as_function(), *step.extent)
+        mask = self._with(narrowed, lambda: evaluate() & same())
         if self.additive is not None:
-            mask.additive = self.additive.masked_fill(~found.same(step.keys, step.shift), torch.finfo(self.dtype).min)
+            mask.additive = self.additive.masked_fill(~same(), torch.finfo(self.dtype).min)
         return mask
 
     def _with(self, route: Route, evaluate: Callable[[], Tensor]) -> "StepMask":
@@ -98,11 +101,15 @@ class StepMask:
     @property
     def hides_nothing(self) -> bool:
         route = self.route
-        plain = isinstance(route, Dense) and route.kv_lens is None and route.mask is None
-        return plain and route.window == UNBOUNDED and self.additive is None
+        return isinstance(route, Dense) and route.is_plain and route.window == UNBOUNDED and self.additive is None
 
     def dense_route(self) -> Dense:
-        return self.route if isinstance(self.route, Dense) else Dense(mask=once(self.memo, "pairs", self.evaluate))
+        """For what a varlen call cannot take."""
+        route, padded = self.route, cast(Dense, self.origin.padded)
+        if not isinstance(route, Packed):
+            return route if isinstance(route, Dense) else padded
+        whole = Dense(route.window) if route.kv_lens is None else padded
+        return once(self.memo, "dense", lambda: cut(whole, route.q_offsets, route.kv_offsets, *self.step.extent))
 
     def as_tensor(self) -> Tensor:
         if self.additive is None:
@@ -127,8 +134,7 @@ class StepMask:
         return self if device == self.device else once(self.memo, device, lambda: self._copy_on(device))
 
     def _copy_on(self, device: torch.device) -> "StepMask":
-        step, origin = tree_map_only(Tensor, lambda x: x.to(device), (self.step, self.origin))
-        route, evaluate = moved(self.route, device), self.evaluate
+        (step, origin, route), evaluate = moved((self.step, self.origin, self.route), device), self.evaluate
         mask = StepMask(route, lambda: evaluate().to(device), step._replace(device=device), self.dtype, origin)
         mask.examined = self.examined
         return mask
