@@ -27,7 +27,7 @@ def test_a_graph_follows_captured_tensors_and_numbers():
         def score_mod(score, b, h, i, j):
             return score * state["gain"] + state["table"][h, (i - j) % state["period"]] * state["scalar"]
 
-        return rapt.attention(q, q, q, score_mod=score_mod, mask_mod=lambda b, h, i, j: i - j < q.shape[1] // 2)
+        return rapt.attention(q, q, q, score_mod=score_mod, mask_mod=lambda b, h, i, j: abs(i - j) < q.shape[1] // 2)
 
     ours, counter = compiled(attend)
     for step in range(6):
@@ -44,7 +44,7 @@ def test_a_graph_follows_new_closures_and_what_shapes_the_code():
         return rapt.attention(q, q, q, score_mod=score_mod)
 
     def closure(power, offset):
-        return lambda score, b, h, i, j: score.abs() ** power / 9 + (j.long() + offset) % 7
+        return lambda score, b, h, i, j: abs(-abs(score)) ** power / 9 + (j.long() + offset) % 7
 
     ours, q = compiled(attend)[0], peaked(9)
     for score_mod in (*map(closure, (2, 3, 0.5, 1.5), (1, 2, 2**40, 3)), mods.gated):

@@ -55,5 +55,5 @@ def test_a_model_with_a_table_of_attention_classes_is_refused(kind):
 
 
 def test_the_rest_of_a_refused_model_can_run_on_rapt():
-    model, said = load("deepseek_ocr2", {"text_config": "rapt"})
+    model, said = load("deepseek_vl_hybrid", {"text_config": "rapt"})
     assert said == [] and model.config.text_config._attn_implementation == "rapt"

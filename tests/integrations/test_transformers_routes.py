@@ -48,6 +48,41 @@ def test_training_takes_the_hopper_kernels(kind, batch, use_cache, calls):
     assert [(r.pipeline in ON_HOPPER, r.backward_pipeline) for r in reports] == [(True, "hopper.backward")] * 2
 
 
+LONG = {"attention_mask": padding("xx..." + "x" * 145, "..." + "x" * 147)}
+LONG["position_ids"] = positions((80, 70), (20, 130))
+BLOCKS = torch.arange(150).expand(2, -1) // 30 % 2 - 1
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+@pytest.mark.parametrize("case", ["chunks", "documents with holes", "overlay"])
+def test_other_masks_take_the_hopper_kernels_as_block_masks(case, compiling, monkeypatch):
+    masking_utils = pytest.importorskip("transformers.masking_utils")
+    kind, changes = ("llama4_text", {"attention_chunk_size": 32}) if case == "chunks" else ("llama", {})
+    ids, real, apart = tokens(2, 150), LONG["attention_mask"], (LONG["position_ids"] == 0).cumsum(1)
+
+    def logits(model, is_judge=False):
+        inputs = LONG if case == "documents with holes" else {"attention_mask": real}
+        overlay = {"block_sequence_ids": BLOCKS} if case == "overlay" else {}
+        if is_judge and case == "documents with holes":
+            overlay = {"and_mask_function": masking_utils.packed_sequence_mask_function(apart)}
+        if overlay:
+            mask = masking_utils.create_causal_mask(model.config, torch.empty(2, 150, 0), real, None, **overlay)
+            inputs = inputs | {"attention_mask": mask}
+        return model(ids, **inputs, use_cache=False).logits * real[..., None]
+
+    ours, eager = (build(kind, CPU, name, **changes) for name in ("rapt", "eager"))
+    expected = with_gradients(eager, logits(eager, is_judge=True))
+    monkeypatch.setattr(masking_utils, "sdpa_mask", None)  # so no quadratic mask is built
+    found = with_gradients(ours, (compiled(logits) if compiling else logits)(ours))
+    assert all(error(found[name], expected[name]) < 5e-5 for name in expected)
+    if not compiling:
+        calls = record(monkeypatch)
+        logits(ours.bfloat16())
+        first, second = (call.kwargs["block_mask"].states for call in calls)
+        assert first is second and 0 in first and calls[0].kwargs["mask"] is None
+        assert calls[0].explain().pipeline in ON_HOPPER and calls[0].explain().backward_pipeline == "hopper.backward"
+
+
 @pytest.mark.parametrize("batch", BATCHES)
 def test_training_reads_the_projections_in_place(batch, calls):
     model, made = build("llama"), []

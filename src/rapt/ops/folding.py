@@ -59,6 +59,12 @@ class Captures:
         return Function(code, tuple([self.values[place] for place in tensors]), tuple(integers), tuple(floats))
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked plainly, Dynamo says so for `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Sizes, of which a dynamic one passes for 2, and strides of 1, or of 0 for axes that repeat."""
     sizes = [2 if is_symbolic(size) else guard_scalar(size) for size in tensor.shape]

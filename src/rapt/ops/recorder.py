@@ -5,15 +5,18 @@ record. The tensors are empty, so whatever gets past the mode is refused, and ne
 """
 
 from collections.abc import Iterator
+from operator import abs as builtin_abs
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch.fx.experimental.symbolic_shapes import guard_or_true, guard_scalar, has_static_value
 from torch.overrides import TorchFunctionMode
 
-from rapt.ops.folding import Captures, Symbol
+from rapt.ops.folding import Captures, Symbol, is_exporting
+from rapt.ops.functions import is_surely
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.functions import tracer
 from rapt.problem.functions.code import INTEGER_LIMIT, Function
@@ -25,6 +28,8 @@ from rapt.problem.tracing import is_symbolic
 _STATIC = ("pow", "rpow", "ipow", "softplus")
 # They ask about a tensor, and give none.
 _QUERIES = ("__get__", "__hash__", "dim", "size", "is_floating_point")
+# Carries an answer from the graph to the code that Dynamo traces. It traces on one thread at a time.
+_NOTED = SimpleNamespace(is_abs=False)
 
 
 def lower(name: str, function: object, device: torch.device | None, shifted: bool) -> Function:
@@ -51,15 +56,21 @@ def _trust_defaults(trusts: bool) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked plainly, Dynamo says so for `torch.compile` too."""
-    return torch.compiler.is_exporting()
-
-
-@torch.compiler.assume_constant_result
 def _name_of(operator: Any) -> str:
     """Dynamo in torch 2.13 does not know a method's name for a string."""
     return str(operator.__name__)
+
+
+def _note_whether_abs(context: ComptimeContext) -> None:
+    node = context.get_local("tensor").as_proxy().node
+    while node.target is builtin_abs:
+        node = node.args[0]
+    _NOTED.is_abs = node.target is torch.empty and node is not context.get_local("tensor").as_proxy().node
+
+
+@torch.compiler.assume_constant_result
+def _was_abs() -> bool:
+    return bool(_NOTED.is_abs)
 
 
 def _input_dtypes(name: str) -> tuple[torch.dtype, ...]:
@@ -88,7 +99,7 @@ class _Recorder(TorchFunctionMode):
         self.places: dict[Tensor, int] = {}
 
     def stand_in(self, dtype: torch.dtype, place: int) -> Tensor:
-        tensor = torch.empty(0, dtype=dtype, device=self.device)
+        tensor = torch.empty(0, place, dtype=dtype, device=self.device)
         self.places[tensor] = place
         return tensor
 
@@ -107,7 +118,16 @@ class _Recorder(TorchFunctionMode):
     def _has_stand_in(self, value: Any) -> bool:
         if isinstance(value, tuple | list):
             return any([self._has_stand_in(x) for x in value])
-        return isinstance(value, _Row) or (isinstance(value, Tensor) and value in self.places)
+        return isinstance(value, _Row) or (isinstance(value, Tensor) and self._knows(value))
+
+    def _knows(self, tensor: Tensor) -> bool:
+        """In torch 2.13 Python's `abs` gets past the mode. Its result's shape still tells the operand's place."""
+        if tensor not in self.places and tensor.ndim == 2 and is_surely(tensor.shape[0] == 0):
+            comptime(_note_whether_abs)
+            if _was_abs():
+                operand = self.stand_in(tensor.dtype, tensor.shape[1])
+                self.places[tensor] = self.places[self.record("abs", (operand,), {})]
+        return tensor in self.places
 
     def record(self, operator: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_static = operator.strip("_") in _STATIC
@@ -122,7 +142,7 @@ class _Recorder(TorchFunctionMode):
             return "tuple", *[self._describe(x, is_static) for x in value]
         if isinstance(value, _Row):
             return "constant", ("step", value.place)
-        if isinstance(value, Tensor) and value in self.places:
+        if isinstance(value, Tensor) and self._knows(value):
             if self.places[value] < 0:
                 raise UnsupportedError(f"{self.name} is not supported: it reads a value that it changed in place")
             return "constant", ("step", self.places[value])
@@ -135,7 +155,7 @@ class _Recorder(TorchFunctionMode):
             return torch.ones((), device=self.device) * value  # an operator's floats are constants of the graph
         if not is_symbolic(value):
             return value
-        fits = _is_exporting() or guard_or_true(abs(value) < INTEGER_LIMIT)
+        fits = is_exporting() or guard_or_true(abs(value) < INTEGER_LIMIT)
         return value if fits and not is_static else guard_scalar(value)
 
     def finish(self, result: Any, shifted: bool) -> Function:

@@ -74,11 +74,11 @@ def _is_being_built_into_another(model: PreTrainedModel) -> bool:
 
 
 def _has_own_attention(layer: nn.Module) -> bool:
-    """Not a wrapper around another attention layer, nor PyTorch's, which is only used to pool."""
+    """One with projections. Not a wrapper around another, nor PyTorch's, which mostly just pools."""
     if not type(layer).__name__.endswith("Attention") or isinstance(layer, nn.MultiheadAttention):
         return False
     inner = [*layer.modules()]
-    return not any(map(_calls_rapt, inner)) and not any(map(_has_own_attention, inner[1:]))
+    return len(inner) > 1 and not any(map(_calls_rapt, inner)) and not any(map(_has_own_attention, inner[1:]))
 
 
 def _calls_rapt(layer: nn.Module) -> bool:

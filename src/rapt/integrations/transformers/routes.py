@@ -12,6 +12,7 @@ from rapt.integrations.transformers import packing
 from rapt.ops.autocast import autocast
 from rapt.ops.block_mask import reading
 from rapt.ops.cells import cells_of_function
+from rapt.ops.folding import is_exporting
 from rapt.ops.functions import folded, is_surely
 from rapt.problem.functions.code import CELL, Cells, Function
 from rapt.problem.functions.combined import all_of
@@ -76,7 +77,8 @@ class Dense(NamedTuple):
         if mask is not None and is_surely(mask.shape[1] == 1):
             mask, padding = None, folded(reading, mask)
         function = cast(Function, folded(all_of, None, padding, self.function, function))
-        if not is_surely(queries <= CELL):  # so few skip no block, and decode is spared a launch
+        # Decode is spared a launch, and the number of cells would bound an exported axis.
+        if not (is_surely(queries <= CELL) or is_exporting()):
             states = cells_of_function(function, (batch, 1, queries, keys), device).states
         return Dense(self.window, self.align, self.kv_lens, mask, function, states)
 
