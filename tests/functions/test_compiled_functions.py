@@ -55,7 +55,8 @@ def test_a_block_mask_is_made_in_a_graph_with_dynamic_sizes():
     def attend(q, k, labels):
         sizes = {"q_len": q.shape[1], "kv_len": k.shape[1], "batch": q.shape[0]}
         blocks = rapt.BlockMask.from_function(lambda b, h, i, j: labels[b, i] == labels[b, j], **sizes)
-        return rapt.attention(q, k, k, block_mask=blocks)
+        square = rapt.BlockMask.from_function(lambda b, h, i, j: j <= i, **sizes | {"q_len": k.shape[1]}, device="cpu")
+        return rapt.attention(q, k, k, block_mask=blocks), rapt.attention(k, k, k, block_mask=square)
 
     ours, counter = compiled(attend, "eager", dynamic=True)
     for batch, queries, keys in ((3, 70, 150), (4, 130, 130), (5, 140, 200)):

@@ -41,7 +41,8 @@ class Captures:
             return "function" if isinstance(value, Function) else "tuple", *[self.describe(x) for x in value]
         if is_symbolic(value):
             return "symbol", self._keep(value)
-        return "constant", guard_scalar(value) if isinstance(value, float) else value
+        # Even `size - size` is no constant until it is asked for its value.
+        return "constant", guard_scalar(value) if isinstance(value, int | float) else value
 
     def _keep(self, value: Any) -> int:
         self.values.append(value)
