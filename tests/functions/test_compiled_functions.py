@@ -77,6 +77,15 @@ def test_a_graph_follows_pytorchs_block_masks():
         torch.testing.assert_close(ours(q, q, q, block_mask=blocks), flex_attention(q, q, q, block_mask=blocks))
 
 
+def test_a_checkpointed_call():
+    def attend(q, table):
+        return rapt.attention(q, q, q, score_mod=mods.relative_bias(table), mask_mod=lambda b, h, i, j: abs(i - j) < 3)
+
+    ours = compiled(lambda *inputs: torch.utils.checkpoint.checkpoint(attend, *inputs, use_reentrant=False))[0]
+    inputs = peaked(9).requires_grad_(), torch.randn(2, 5, requires_grad=True)
+    torch.testing.assert_close(*[torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (ours, attend)])
+
+
 def test_varlen_and_paged_calls():
     offsets, table = torch.tensor([0, 4, 9], dtype=torch.int32), torch.tensor([[1], [0]], dtype=torch.int32)
     functions = {"score_mod": mods.relative_bias(torch.randn(2, 5)), "mask_mod": mods.by_request_and_head}

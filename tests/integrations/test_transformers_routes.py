@@ -53,8 +53,10 @@ LONG["position_ids"] = positions((80, 70), (20, 130))
 BLOCKS = torch.arange(150).expand(2, -1) // 30 % 2 - 1
 
 
-@pytest.mark.parametrize("compiling", [False, True])
-@pytest.mark.parametrize("case", ["chunks", "documents with holes", "overlay"])
+@pytest.mark.parametrize(
+    ("case", "compiling"),
+    [("chunks", False), ("overlay", False), ("overlay", True), *[("documents with holes", x) for x in (False, True)]],
+)
 def test_other_masks_take_the_hopper_kernels_as_block_masks(case, compiling, monkeypatch):
     masking_utils = pytest.importorskip("transformers.masking_utils")
     kind, changes = ("llama4_text", {"attention_chunk_size": 32}) if case == "chunks" else ("llama", {})

@@ -68,7 +68,7 @@ def is_exporting() -> bool:
 
 def _layout(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Sizes, of which a dynamic one passes for 2, and strides of 1, or of 0 for axes that repeat."""
-    sizes = [2 if is_symbolic(size) else guard_scalar(size) for size in tensor.shape]
+    sizes = [2 if is_symbolic(size) else int(guard_scalar(size)) for size in tensor.shape]
     return tuple(sizes), tuple([0 if statically_known_true(stride == 0) else 1 for stride in tensor.stride()])
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.comptime import comptime
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.fx.experimental.symbolic_shapes import guard_or_true, guard_scalar, has_static_value
 from torch.overrides import TorchFunctionMode
 
@@ -38,10 +39,15 @@ def lower(name: str, function: object, device: torch.device | None, shifted: boo
     recorder = _Recorder(name, device)
     inputs = [recorder.stand_in(dtype, place) for place, dtype in enumerate(_input_dtypes(name))]
     trusted = _trust_defaults(False)
-    with recorder:
-        result = function(*inputs)
+    # Entering a mode counts as a side effect, which a checkpoint forbids, though leaving it undoes that.
+    result = _disable_side_effect_safety_checks_for_current_subtracer(_run_in, recorder, function, inputs)
     _trust_defaults(trusted)
     return recorder.finish(result, shifted)
+
+
+def _run_in(mode: TorchFunctionMode, function: Any, inputs: list[Tensor]) -> Any:
+    with mode:
+        return function(*inputs)
 
 
 @torch.compiler.assume_constant_result
@@ -61,11 +67,11 @@ def _name_of(operator: Any) -> str:
     return str(operator.__name__)
 
 
-def _note_whether_abs(context: ComptimeContext) -> None:
-    node = context.get_local("tensor").as_proxy().node
-    while node.target is builtin_abs:
-        node = node.args[0]
-    _NOTED.is_abs = node.target is torch.empty and node is not context.get_local("tensor").as_proxy().node
+def _note_whether_abs(context: Any) -> None:
+    source = node = context.get_local("tensor").as_proxy().node
+    while source.target is builtin_abs:
+        source = source.args[0]
+    _NOTED.is_abs = source is not node and source.target is torch.empty
 
 
 @torch.compiler.assume_constant_result

@@ -100,9 +100,9 @@ def attend(
     elif offsets is not None or bias is not None or indices is not None:
         dense = mask.dense_route() if isinstance(mask, StepMask) else route
         extent = batch, queries, keys, device
-        whole = cut(Dense(dense.window), *dense[1:3], *extent) if isinstance(dense, Packed) else dense
+        whole = cut(Dense(dense.window), dense[1:3], *extent) if isinstance(dense, Packed) else dense
         assert isinstance(whole, Dense)
-        route = whole if offsets is None else once_for(memo, "cut", offsets, lambda: cut(whole, *offsets, *extent))
+        route = whole if offsets is None else once_for(memo, "cut", offsets, lambda: cut(whole, offsets, *extent))
         route = route if indices is None else route.masked(_selected(indices, query, keys))
 
     options = {

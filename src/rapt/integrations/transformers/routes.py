@@ -146,11 +146,9 @@ def _one_token_axis(x: Tensor, pitch: int) -> Tensor:
     return x.as_strided(((batch - 1) * pitch + keys, heads, dim), x.stride()[1:])
 
 
-def cut(
-    route: Dense, q_offsets: Tensor, kv_offsets: Tensor, batch: int, queries: int, keys: int, device: torch.device
-) -> Dense:
-    """With sequences kept apart by a function."""
-    function = packing.labels(q_offsets, kv_offsets, batch, queries, keys).as_function()
+def cut(route: Dense, offsets: Sequence[Tensor], batch: int, queries: int, keys: int, device: torch.device) -> Dense:
+    """With the sequences of the queries' and the keys' offsets kept apart by a function."""
+    function = packing.labels(offsets[0], offsets[1], batch, queries, keys).as_function()
     return route.narrowed(function, batch, queries, keys, device)
 
 

@@ -109,7 +109,7 @@ class StepMask:
         if not isinstance(route, Packed):
             return route if isinstance(route, Dense) else padded
         whole = Dense(route.window) if route.kv_lens is None else padded
-        return once(self.memo, "dense", lambda: cut(whole, route.q_offsets, route.kv_offsets, *self.step.extent))
+        return once(self.memo, "dense", lambda: cut(whole, route[1:3], *self.step.extent))
 
     def as_tensor(self) -> Tensor:
         if self.additive is None:
