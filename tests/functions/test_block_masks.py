@@ -158,3 +158,14 @@ def test_a_million_tokens_take_less_than_a_gigabyte():
     mask = rapt.BlockMask.from_function(lambda b, h, i, j: document[i] == document[j], q_len=1 << 20, kv_len=1 << 20)
     assert mask.density == 1 / 256
     assert torch.cuda.max_memory_allocated() - before < 10**9
+
+
+def test_a_mask_from_a_function_goes_only_with_its_own_alignment():
+    q, k, sizes = torch.randn(1, 8, 1, 8), torch.randn(1, 40, 1, 8), {"q_len": 8, "kv_len": 40, "device": "cpu"}
+    top_left = rapt.BlockMask.from_function(causal, **sizes, align="top_left")
+    expected = rapt.attention(q, k, k, causal=True, align="top_left")
+    torch.testing.assert_close(rapt.attention(q, k, k, block_mask=top_left, align="top_left"), expected)
+    with pytest.raises(ValueError, match="made with align='top_left'"):
+        rapt.attention(q, k, k, block_mask=top_left)
+    with pytest.raises(ValueError, match="made with align='bottom_right'"):
+        rapt.attention(q, k, k, block_mask=rapt.BlockMask.from_function(causal, **sizes), align="top_left")

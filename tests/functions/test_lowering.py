@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
@@ -22,6 +23,10 @@ def _t5_bucket(s, i, j, t):
     distance = (j - i).abs()
     far = 4 + (torch.log(distance.float() / 4) / math.log(17 / 4) * 4).to(torch.long)
     return s + torch.where(distance < 4, distance, torch.min(far, torch.full_like(far, 7))) + (j > i).long() * 2
+
+
+def _chained(s, i, j, t):
+    return s + t(TABLE)[i % 3][j % 4, -1] * t(TABLE)[1, :, j % 5][i % 8 - 4] + t(TABLE)[..., j % 5][0, 2]
 
 
 def _unpacked(s, i, j, t):
@@ -45,10 +50,24 @@ SCORES = [
     lambda s, i, j, t: torch.maximum(s, (i - j) / 9) + s.clamp(-0.5, 0.7) + torch.clamp(i - j, max=2),
     lambda s, i, j, t: s.masked_fill(torch.logical_xor(i > 5, j < 9), 1.5) + s.where(torch.logical_not(i % 3), 1 - s),
     lambda s, i, j, t: s * (i >= j) + s.detach() * s + (s / 0).isinf() + s.isnan() + s.isfinite(),
-    lambda s, i, j, t: s + t(TABLE)[i % 3][j % 4, -1] * t(TABLE)[1, :, j % 5][i % 8 - 4] + t(TABLE)[..., j % 5][0, 2],
+    _chained,
     lambda s, i, j, t: t(torch.tensor(2.0)) * s - torch.tensor(3) / (1 + j) + (t(torch.tensor([4])) > i),
     lambda s, i, j, t: s + (i.long() * 2654435761 + j) % 7 + torch.add(i, j, alpha=2) / 30,
     _t5_bucket,
+]
+BYTES = torch.tensor([255, 0, 200, 129], dtype=torch.uint8)
+# Small values, powers at 0, exact powers, casts, wrapping integers and ties.
+SCORES += [
+    lambda s, i, j, t: s + torch.sigmoid(s - 12 - i).log() + torch.sigmoid(s * (i - j)),
+    lambda s, i, j, t: functional.softplus(s - 16).log() + torch.log1p(s * 1e-6) * 1e6 + torch.expm1(s * 1e-6) * 1e6,
+    lambda s, i, j, t: torch.log1p(s.tanh() / 5) * 5 + torch.expm1(s / 5),
+    lambda s, i, j, t: (s * (i - j) / 10).abs() ** 1.5 + (s * (i - j) / 10) ** (j % 3).float(),
+    lambda s, i, j, t: s + (j == (i % 6 + 1.0) ** (i % 3 + 0.0)) + (j * 5 < 5.0 ** (i % 4)) + (j == 3.0 ** (i % 3)),
+    lambda s, i, j, t: s + ((i / 4).to(int) == (j / 4).to(int)) + (i - j).to(bool) + (i * 37 + j * 101).byte() / 99,
+    lambda s, i, j, t: s + (~t(BYTES)[j % 4]).bool() + (t(BYTES)[i % 4] + t(BYTES)[j % 4]) / 99 + (i * j).char() / 99,
+    lambda s, i, j, t: s + ((i.long() * 2654435761 + j * 40503) % 2**32).int() % 7,
+    lambda s, i, j, t: s + (torch.where(i > j, 2_000_000_000, 7) * 3 + j) % 7 + torch.clamp(input=s, max=0.5),
+    lambda s, i, j, t: torch.maximum(s * 0, s - s.detach()) + s + (i > numpy.int64(3)),
 ]
 
 
@@ -66,7 +85,7 @@ def test_operators_and_their_derivatives_mean_what_they_do_on_tensors(general_ba
         score_mod=lambda s, b, h, i, j: function(s, i, j, lambda x: x.to(device)),
         pipeline=general_backend.name,
     )[0, :, 0, :LENGTH]
-    if function is SCORES[-4]:  # a chain of indices means something else on whole tensors
+    if function is _chained:  # a chain of indices means something else on whole tensors
         table, (i, j) = TABLE.to(device), (index[:, None], index)
         logits = exact + table[i % 3, j % 4, -1] * table[1, i % 8 - 4, j % 5] + table[0, 2, j % 5]
     else:
@@ -91,6 +110,13 @@ def test_a_compiled_call_follows_new_numbers_and_sizes():
 def attend(**options):
     torch.manual_seed(0)
     return rapt.attention(*torch.randn(3, 2, LENGTH, 2, 8), **options)
+
+
+def test_a_learned_exponent_of_a_distance_that_may_be_0():
+    exponent, index = torch.full((2,), 0.7, requires_grad=True), torch.arange(LENGTH)
+    found = attend(score_mod=lambda s, b, h, i, j: s - (i - j).abs() ** exponent[h] / 10)
+    expected = attend(bias=-((index[:, None] - index).abs() ** exponent[:, None, None]) / 10)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), exponent) for out in (found, expected)))
 
 
 def test_a_row_of_a_captured_tensor_unpacks():
@@ -133,6 +159,9 @@ def test_nothing_that_a_function_captures_goes_stale(native_backend):
         ({"mask_mod": lambda b, h, i, j: None}, TypeError, "returned NoneType"),
         ({"mask_mod": lambda b, h, i, j: i // 0 > j}, ZeroDivisionError, "zero"),
         ({"mask_mod": lambda b, h, i, j: TABLE.double()[0, 0, j] > 0}, rapt.UnsupportedError, "float64"),
+        ({"mask_mod": lambda b, h, i, j: i.double() > j}, rapt.UnsupportedError, "float64"),
+        ({"score_mod": lambda s, b, h, i, j: s + TABLE.double()[0, 0, j]}, rapt.UnsupportedError, "float64"),
+        ({"mask_mod": lambda b, h, i, j: (i / 4).type("torch.LongTensor") > j}, rapt.UnsupportedError, "torch.dtype"),
         ({"mask_mod": torch.ones(3, 3)}, TypeError, "mask_mod .* must be a function"),
         ({"score_mod": lambda s, b, h, i, j: i > j}, TypeError, "score_mod returned torch.bool"),
         ({"score_mod": lambda s, b, h, i, j: math.exp(s)}, rapt.UnsupportedError, "not math's"),

@@ -12,7 +12,8 @@ from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import ANY_LENGTH, CELL, HIDDEN, WHOLE, Cells, Function
 from rapt.problem.functions.describe import check_captured
 from rapt.problem.functions.expression import INPUT_NODES, index_number, literal, load_broadcast, to_function, to_nodes
-from rapt.problem.scalars import integer, integer_or_symbol
+from rapt.problem.options import ALIGNMENTS
+from rapt.problem.scalars import check_choice, integer, integer_or_symbol
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import INDEX_DTYPES, check_tensor
 from rapt.problem.tracing import is_symbolic
@@ -24,10 +25,10 @@ class BlockMask:
     It keeps copies of what it was made from, and so never changes. It lives on one device.
     """
 
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: Cells, align: str | None = None) -> None:
         if not isinstance(cells, Cells):
             raise TypeError("a BlockMask is made by BlockMask.from_function, from_dense or from_indices")
-        self._cells = cells
+        self._cells, self._align = cells, align  # None if any alignment gives the same mask
 
     @classmethod
     def from_function(
@@ -39,20 +40,24 @@ class BlockMask:
         batch: int | None = None,
         heads: int | None = None,
         device: torch.device | str | int | None = None,
+        align: str = "bottom_right",
     ) -> "BlockMask":
         """Takes a byte for every 64 x 64 pairs.
 
         Args:
-            mask_mod: f(batch, head, q_index, kv_index), as for `rapt.attention`. q_index is i + kv_len - q_len.
+            mask_mod: f(batch, head, q_index, kv_index), as for `rapt.attention`.
             batch: How many requests have a mask of their own. With None all share one, and the function is given 0.
             heads: Likewise for query heads.
             device: By default that of the tensors that the function captures, or else the GPU if there is one.
+            align: That of the calls which will take it. q_index is i + kv_len - q_len, or i with "top_left".
         """
         q_len, kv_len = _length("q_len", q_len), _length("kv_len", kv_len)
         batch, heads = (
             1 if n is None else integer_or_symbol(name, n, least=1) for name, n in (("batch", batch), ("heads", heads))
         )
-        shifted = not is_surely(q_len == kv_len)
+        check_choice("align", align, ALIGNMENTS)
+        is_square = is_surely(q_len == kv_len)
+        shifted = align == "bottom_right" and not is_square
         if device is None:
             devices = [tensor.device for tensor in lower("mask_mod", mask_mod, None).tensors if tensor.ndim]
             device = devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
@@ -60,7 +65,9 @@ class BlockMask:
         function = lower("mask_mod", mask_mod, device, shifted)
         exact = folded(_fixed, function, is_surely(batch == 1), is_surely(heads == 1), kv_len - q_len)
         check_captured({f"captured tensor {n + 1} of mask_mod": x for n, x in enumerate(exact.tensors)}, device)
-        return cls(cells_of_function(with_copies(exact), (batch, heads, q_len, kv_len), device))
+        return cls(
+            cells_of_function(with_copies(exact), (batch, heads, q_len, kv_len), device), None if is_square else align
+        )
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "BlockMask":

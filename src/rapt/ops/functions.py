@@ -21,7 +21,7 @@ def with_lowered(options: dict[str, Any], like: object) -> dict[str, Any]:
         if (function := options.get(name)) is not None and not isinstance(function, Function):
             lowered[name] = lower(name, function, device)
     if (block_mask := options.get("block_mask")) is not None and not isinstance(block_mask, Cells):
-        lowered["block_mask"] = _cells(block_mask)
+        lowered["block_mask"] = _cells(block_mask, options.get("align", "bottom_right"))
     return lowered
 
 
@@ -55,8 +55,13 @@ def is_surely(condition: bool) -> bool:
     return statically_known_true(condition)
 
 
-def _cells(block_mask: Any) -> Cells:
+def _cells(block_mask: Any, align: object) -> Cells:
     if isinstance(cells := getattr(block_mask, "_cells", None), Cells):
+        if block_mask._align is not None and block_mask._align != align:
+            raise ValueError(
+                f"block_mask was made with align={block_mask._align!r}, and the call counts its queries as "
+                f"align={align!r}; give that to BlockMask.from_function"
+            )
         return cells
     if not hasattr(block_mask, "kv_num_blocks"):
         raise wrong_type("block_mask", block_mask, "a rapt.BlockMask, PyTorch's BlockMask, or None")

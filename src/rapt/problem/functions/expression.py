@@ -85,7 +85,7 @@ def cast(x: Operand, kind: str) -> Node:
         return x
     if kind == "bool":
         return Node("ne", kind, None, x, literal(0, x.kind))
-    return Node("cast", kind, None, x, is_count=x.is_count and kind != "f32" and x.kind != "f32")
+    return Node("cast", kind, None, x, is_count=x.is_count and kind != "f32" and _RANKS[x.kind] < _RANKS[kind])
 
 
 def common_kind(*operands: Operand, least: str = "bool") -> str:

@@ -161,13 +161,29 @@ def _pow(base: Operand, exponent: Operand) -> Node:
         if isinstance(base, Node) or base != 2:
             raise UnsupportedError(f"an integer power needs a base of 2 or an exponent from 0 to {_MOST_FACTORS}")
         return _shift("shl", literal(1, kind), exponent)
+    if not isinstance(base, Node) and base == 2:
+        return real("exp2", exponent)
     if not isinstance(base, Node) and base > 0:
-        return real("exp2", mul(exponent, math.log2(base)))
+        return _positive_power(cast(base, kind), cast(exponent, kind))
     base, exponent = cast(base, kind), cast(exponent, kind)
-    size = real("exp2", mul(exponent, real("log2", real("abs", base))))
+    # The branch that is not taken must stay finite, or its derivative would be NaN.
+    size = _positive_power(where(cast(base, "bool"), real("abs", base), constant(1)), exponent)
     parity = _divide_flooring(exponent, 2.0)[1]
     signed = where(cast(parity, "bool"), where(compare("eq", parity, constant(1)), neg(size), math.nan), size)
-    return where(cast(exponent, "bool"), where(_is_negative(base), signed, size), constant(1))
+    of_zero = where(_is_negative(exponent), math.inf, where(compare("eq", exponent, constant(1)), base, constant(0)))
+    is_zero = bitwise("and", compare("eq", base, constant(0)), cast(exponent, "bool"))
+    return where(is_zero, of_zero, where(_is_negative(base), signed, size))
+
+
+def _positive_power(base: Node, exponent: Node) -> Node:
+    """The whole part of a small exponent is multiplied out, so that powers of integers can be compared."""
+    if base.has_score or exponent.has_score:
+        return real("exp2", mul(exponent, real("log2", base)))
+    is_small = bitwise("and", compare("le", constant(0), exponent), compare("lt", exponent, constant(_MOST_FACTORS)))
+    whole, power = cast(where(is_small, exponent, constant(0)), "i32"), constant(1)
+    for bit in (8, 4, 2, 1):
+        power = mul(mul(power, power), where(cast(apply("and", whole, literal(bit, "i32")), "bool"), base, constant(1)))
+    return mul(power, real("exp2", mul(sub(exponent, whole), real("log2", base))))
 
 
 def _is_nan(x: Node) -> Node:
@@ -182,6 +198,14 @@ def _extremum(is_max: bool, a: Operand, b: Operand) -> Node:
     return where(bitwise("or", keeps, _is_nan(a)) if kind == "f32" else keeps, a, b)
 
 
+def _shared_extremum(is_max: bool, input: Operand, other: Operand) -> Node:
+    """A tie shares the gradient."""
+    first = _extremum(is_max, input, other)
+    if first.kind != "f32":
+        return first
+    return where(compare("eq", input, other), add(mul(input, constant(0.5)), mul(other, constant(0.5))), first)
+
+
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else _extremum(True, x, min)
     return x if max is None else _extremum(False, x, max)
@@ -190,6 +214,8 @@ def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> N
 def _where(condition: Operand, input: Operand, other: Operand) -> Node:
     if common_kind(condition) != "bool":
         raise TypeError("where was given a condition that is not boolean")
+    if not (isinstance(input, Node) or isinstance(other, Node)) and common_kind(input, other) == "i32":
+        input = cast(input, "i64")  # as PyTorch does with two Python integers
     return where(cast(condition, "bool"), input, other)
 
 
@@ -198,13 +224,31 @@ def sign(x: Node) -> Node:
 
 
 def _sigmoid(x: Node) -> Node:
-    return mul(add(real("tanh", mul(x, constant(0.5))), constant(1)), constant(0.5))
+    """Not by tanh, which rounds small results to 0."""
+    small = real("exp", where(_is_negative(x), x, neg(x)))
+    return apply("div", where(_is_negative(x), small, constant(1)), add(small, constant(1)))
+
+
+def _near_zero(x: Node, coefficients: list[float], elsewhere: Node) -> Node:
+    """The series c0 x + c1 x^2 + ..., where `elsewhere` would lose its digits to a sum with 1."""
+    is_near = compare("lt", real("abs", x), constant(0.125))
+    near, series = where(is_near, x, constant(0)), constant(0)
+    for coefficient in reversed(coefficients):
+        series = mul(add(series, constant(coefficient)), near)
+    return where(is_near, series, elsewhere)
+
+
+def _log1p(x: Node) -> Node:
+    return _near_zero(x, [(-1) ** n / (n + 1) for n in range(7)], real("log", add(x, constant(1))))
+
+
+def _expm1(x: Node) -> Node:
+    return _near_zero(x, [1 / math.factorial(n + 1) for n in range(5)], sub(real("exp", x), constant(1)))
 
 
 def _softplus(x: Node, beta: float = 1.0, threshold: float = 20.0) -> Node:
     scaled = mul(x, float(beta))
-    # The branch that is not taken must stay finite, or its derivative would be NaN.
-    smooth = real("log", add(real("exp", _clamp(scaled, None, threshold)), constant(1)))
+    smooth = _log1p(real("exp", _clamp(scaled, None, threshold)))
     return where(compare("lt", threshold, scaled), x, true_divide(smooth, beta))
 
 
@@ -254,8 +298,8 @@ _BY_NAMES: dict[str, Callable[..., Node]] = {
     "rshift bitwise_right_shift": partial(_shift, "shr"),
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, cast(value, x.kind), x),
-    "maximum max": partial(_extremum, True),
-    "minimum min": partial(_extremum, False),
+    "maximum max": partial(_shared_extremum, True),
+    "minimum min": partial(_shared_extremum, False),
     "clamp clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min),
     "clamp_max": lambda x, max: _clamp(x, None, max),
@@ -264,8 +308,8 @@ _BY_NAMES: dict[str, Callable[..., Node]] = {
     "trunc fix": _trunc,
     "round": _round,
     **{op: partial(real, op) for op in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos", "tanh", "erf")},
-    "expm1": lambda x: sub(real("exp", x), constant(1)),
-    "log1p": lambda x: real("log", add(x, constant(1))),
+    "expm1": _expm1,
+    "log1p": _log1p,
     "log10": lambda x: true_divide(real("log", x), constant(math.log(10))),
     "rsqrt": lambda x: reciprocal(real("sqrt", x)),
     "tan": lambda x: true_divide(real("sin", x), real("cos", x)),

@@ -5,9 +5,10 @@ It runs at every call, so nothing that the function captures can go stale.
 
 import numbers
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NoReturn
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -32,9 +33,13 @@ from rapt.problem.functions.operators import OPERATORS
 from rapt.problem.scalars import wrong_type
 
 _BINARY = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
-_CASTS = {"bool": "bool", "int": "i32", "short": "i32", "long": "i64"}
-_CASTS |= dict.fromkeys(("float", "double", "half", "bfloat16"), "f32")
+_CASTS = {"bool": torch.bool, "byte": torch.uint8, "char": torch.int8, "short": torch.int16, "int": torch.int32}
+_CASTS |= {name: getattr(torch, name) for name in ("long", "half", "bfloat16", "float", "double")}
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_NARROW = (torch.uint8, torch.int8, torch.int16)
 _FILLS = {"zeros": 0, "ones": 1, "full": None}
+# Refused, since a difference of timestamps would lose all its digits.
+_IN_FLOAT32 = "but functions compute in float32; use integers, or capture a float32 tensor"
 _TO_TENSOR = "q_index, kv_index, batch, head or a value made from them"
 
 
@@ -60,12 +65,9 @@ class Value(_Traced):
 
     shape, ndim, requires_grad = torch.Size(), 0, False
 
-    def __init__(self, node: Node, device: torch.device | None) -> None:
-        self.node, self.device = node, device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return KINDS[self.node.kind]
+    def __init__(self, node: Node, device: torch.device | None, dtype: torch.dtype | None = None) -> None:
+        """A narrow integer keeps its `dtype`, since arithmetic wraps around in that."""
+        self.node, self.device, self.dtype = node, device, dtype if dtype in _NARROW else KINDS[node.kind]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -125,7 +127,7 @@ class Slice(_Traced):
         known = [own for own in indices if own is not None]
         if len(known) < len(indices):
             return Slice(self.tensor, tuple(indices), self.device)
-        return Value(load(self.tensor, *known), self.device)
+        return Value(load(self.tensor, *known), self.device, self.tensor.dtype)
 
     def _index(self, axis: int, item: Any) -> Node | None:
         if isinstance(item, slice) and item.start is None and item.stop is None and item.step is None:
@@ -184,28 +186,55 @@ def _operand(value: Any, device: torch.device | None) -> Any:
         return value
     if isinstance(value, torch.SymInt):
         return index_number(value)
-    if isinstance(value, numbers.Integral):
-        return int(value)
+    if isinstance(value, numpy.generic):
+        return value.item()
     return float(value) if isinstance(value, torch.SymFloat | numbers.Real) else value
 
 
+def _as_dtype(operand: Any, dtype: torch.dtype, device: torch.device | None) -> Value:
+    if dtype == torch.float64:
+        raise UnsupportedError(f"it casts to float64, {_IN_FLOAT32}")
+    node = cast(operand, kind_of(dtype))
+    if dtype in _NARROW:
+        least, most = (literal(own, "i32") for own in (torch.iinfo(dtype).min, 2 ** (8 * dtype.itemsize) - 1))
+        node = apply("add", apply("and", apply("sub", node, least), most), least)
+    return Value(node, device, dtype)
+
+
+def _target(name: str, given: tuple[Any, ...]) -> torch.dtype | None:
+    """The dtype among the arguments of `to`, `type` or `type_as`. The others name a device, or are flags."""
+    for own in given:
+        if isinstance(own, torch.dtype):
+            return own
+        if isinstance(own, type) and own in _PYTHON_TYPES:
+            return _PYTHON_TYPES[own]
+        if isinstance(own, Tensor | Value):
+            return own.dtype
+    if name != "to":
+        raise UnsupportedError(f"it gives {name} something other than a torch.dtype")
+    return None
+
+
 def _call(name: str, *args: Any, **kwargs: Any) -> Value:
-    device = _device_among((*args, *kwargs.values()))
+    if "input" in kwargs and not args:
+        args = (kwargs.pop("input"),)
+    given = (*args, *kwargs.values())
+    device = _device_among(given)
     if name in _CASTS or name in ("to", "type", "type_as"):
-        given = [x if isinstance(x, torch.dtype) else getattr(x, "dtype", None) for x in (*args[1:], *kwargs.values())]
-        kinds = [_CASTS[name]] if name in _CASTS else [kind_of(dtype) for dtype in given if dtype is not None]
-        own = _operand(args[0], device)
-        return Value(cast(own, kinds[0] if kinds else common_kind(own)), device)
+        dtype = _CASTS.get(name) or _target(name, given[1:]) or args[0].dtype
+        return _as_dtype(_operand(args[0], device), dtype, device)
     if (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
         value = kwargs.get("fill_value", args[-1]) if fill == "full" else _FILLS[fill]
-        return Value(cast(_operand(value, device), kind_of(kwargs.get("dtype") or args[0].dtype)), device)
+        return _as_dtype(_operand(value, device), kwargs.get("dtype") or args[0].dtype, device)
     if name not in OPERATORS:
         raise UnsupportedError(f"it uses {name}, which cannot be lowered")
     operands = [_operand(x, device) for x in args]
     options = {key: _operand(x, device) for key, x in kwargs.items()}
     if options.get("inplace") or (name in ("max", "min") and not (len(args) == 2 and hasattr(args[1], "dtype"))):
         raise UnsupportedError(f"it uses {name} in place or as a reduction, which cannot be lowered")
-    return Value(OPERATORS[name](*operands, **options), device)
+    node = OPERATORS[name](*operands, **options)
+    dtype = reduce(torch.promote_types, [x.dtype for x in given if isinstance(x, Tensor | Value)], torch.bool)
+    return _as_dtype(node, dtype, device) if node.kind in ("i32", "i64") and dtype in _NARROW else Value(node, device)
 
 
 def trace(name: str, function: object, device: torch.device | None, *inputs: Node) -> Node:
@@ -222,9 +251,8 @@ def trace(name: str, function: object, device: torch.device | None, *inputs: Nod
         found = type(result).__name__ if kind is None else KINDS[kind]
         raise TypeError(f"{name} returned {found}; it must return {'a boolean' if is_mask else 'a score'}")
     node = cast(result, "bool" if is_mask else "f32")
-    # Rounding moves a score a little, but could turn a mask around, as with timestamps.
-    if is_mask and any(x.op == "load" and x.detail.dtype == torch.float64 for x in in_order([node])):
-        raise UnsupportedError(f"{name} reads a float64 tensor, but computes in float32; use integers, or .float()")
+    if any(x.op == "load" and x.detail.dtype == torch.float64 for x in in_order([node])):
+        raise UnsupportedError(f"{name} reads a float64 tensor, {_IN_FLOAT32}")
     return node
 
 
