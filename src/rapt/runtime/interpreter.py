@@ -11,9 +11,8 @@ from rapt.runtime.releases import triton_is_before
 def mend() -> None:
     if not triton.knobs.runtime.interpret:
         return
-    if not triton_is_before(3, 9):
-        _spread_comparisons_as_booleans()
-    elif not triton_is_before(3, 7):
+    _spread_comparisons_as_booleans()
+    if triton_is_before(3, 9) and not triton_is_before(3, 7):
         _unwrap_tensors()
 
 
@@ -31,7 +30,7 @@ def _unwrap_tensors() -> None:
 
 
 def _spread_comparisons_as_booleans() -> None:
-    """A comparison of scalars keeps its operands' type when it meets a block, and a load refuses such a mask."""
+    """A comparison of scalars keeps its operands' type when it meets a block, and is then no use as a mask."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     splat = InterpreterBuilder.create_splat
