@@ -66,7 +66,10 @@ def entries(result):
 def shrunk(shape):
     """The same kind of call, small enough for the CPU."""
     q_lens, kv_lens = tuple(min(n, 24) for n in shape.q_lens[:3]), tuple(min(n, 40) for n in shape.kv_lens[:3])
-    window_left = None if shape.window_left is None else 7
+    shape, window_left = (
+        replace(shape, shared_keys=min(shape.shared_keys, 16)),
+        None if shape.window_left is None else 7,
+    )
     return replace(shape, q_lens=q_lens, kv_lens=kv_lens, window_left=window_left, softcap=shape.softcap and 1.0)
 
 

@@ -175,19 +175,20 @@ def test_run_takes_scales_a_window_and_buffers():
 
 
 @pytest.mark.parametrize("kind", [DECODE, PREFILL])
-def test_fp8(kind):
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_fp8(kind, dtype):
     k_scale, v_scale = (0.02, 0.03) if kind == DECODE else (torch.tensor([0.02, 0.05]), torch.tensor(0.03)[None])
-    call = calls.quantised(paged(kind, "cpu"), k_scale, v_scale)
+    call = calls.quantised(paged(kind, "cpu"), k_scale, v_scale, dtype)
     q, cache = layer(call)
-    wrapper = planned(kind, call, **{"data_type" if kind == DECODE else "kv_data_type": FP8})
+    wrapper = planned(kind, call, **{"data_type" if kind == DECODE else "kv_data_type": dtype})
     with torch.autocast("cpu", torch.bfloat16):  # changes nothing
         results = wrapper.run(q, cache, k_scale=k_scale, v_scale=v_scale, return_lse=True)
     assert results[0].dtype == q.dtype
     assert_right_in_base_2(call, results)
 
-    stored = q.to(FP8)
+    stored = q.to(dtype)
     expected = wrapper.run(stored.half() / 2, cache, k_scale=k_scale)
-    wrapper.plan(*metadata(call), q_data_type=FP8, o_data_type="float16")
+    wrapper.plan(*metadata(call), q_data_type=dtype, o_data_type="float16")
     torch.testing.assert_close(wrapper.run(stored, cache, q_scale=0.5, k_scale=k_scale), expected)
 
 
@@ -331,7 +332,7 @@ REFUSALS = [
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ROPE_LLAMA"}),
     ("plan", UNSUPPORTED, {"pos_encoding_mode": "ALIBI"}),
     ("plan", UNSUPPORTED, {"prefix_len_ptr": X}),
-    ("plan", UNSUPPORTED, {"kv_data_type": "float8_e5m2"}),
+    ("plan", UNSUPPORTED, {"kv_data_type": "float8_e4m3fnuz"}),
     ("plan", UNSUPPORTED, {"o_data_type": "bfloat16"}),
     ("plan", UNSUPPORTED, {"seq_lens_q": X.expand(5)}),
     ("plan", ValueError, {"seq_lens": X.expand(5) + 17}),

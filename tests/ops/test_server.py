@@ -1,7 +1,8 @@
-"""A simulated server: arrivals, chunked prefill, decode and page reuse, all through one captured step."""
+"""A simulated server: arrivals, forks, chunked prefill, decode and page reuse, all through one captured step."""
 
 import math
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -30,14 +31,13 @@ class Size(NamedTuple):
 
 
 LARGE = Size(10_000, 20, 32, 512, 3000, 200, 2000)
-SMALL = Size(60, 12, 4, 24, 70, 6, 14)
+SMALL = Size(96, 12, 4, 24, 70, 6, 14)
 
 
 @dataclass
 class Request:
     tokens: list[int]
     prompt: int
-    reserved: int
     cached: int = 0
     new: int = 0
     pages: list[int] = field(default_factory=list)
@@ -52,19 +52,32 @@ class Scheduler:
         self.free, self.freed, self.unreserved = list(range(1, size.pages)), [], size.pages - 1
         self.width = -(-(size.longest_prompt + size.longest_reply) // PAGE_SIZE)
         self.table = torch.zeros(size.slots, self.width, dtype=torch.int32)  # keeps earlier requests' entries
-        self.pages_handed_out = self.mixed_steps = 0
+        self.pages_handed_out = self.mixed_steps = self.forks = 0
+        self.users = Counter()  # of each page
 
     def _retire_and_admit(self):
         for slot, request in enumerate(self.slots):
             if request is not None and request.cached == len(request.tokens):
-                self.freed += request.pages
+                self.users.subtract(request.pages)
+                self.freed += [page for page in request.pages if not self.users[page]]
                 self.slots[slot] = None
             elif request is None and self.random.random() < 0.2:
                 prompt = math.ceil(self.size.longest_prompt * self.random.random() ** 2)
                 length = prompt + self.random.randint(1, self.size.longest_reply)
-                if (pages := -(-length // PAGE_SIZE)) <= self.unreserved:
-                    self.unreserved -= pages
-                    self.slots[slot] = Request(self.random.choices(range(VOCABULARY), k=length), prompt, pages)
+                self._admit(slot, Request(self.random.choices(range(VOCABULARY), k=length), prompt))
+
+    def _admit(self, slot, request):
+        """If it draws a running request for a parent, it begins with that one's full pages."""
+        if (parent := self.random.choice(self.slots)) is not None:
+            request.pages = parent.pages[: min(parent.cached, request.prompt - 1) // PAGE_SIZE]
+            request.cached = len(request.pages) * PAGE_SIZE
+            request.tokens[: request.cached] = parent.tokens[: request.cached]
+        if (pages := -(-len(request.tokens) // PAGE_SIZE) - len(request.pages)) <= self.unreserved:
+            self.unreserved -= pages
+            self.users.update(request.pages)
+            self.table[slot, : len(request.pages)] = torch.tensor(request.pages)
+            self.forks += bool(request.pages)
+            self.slots[slot] = request
 
     def next_step(self):
         """The metadata, token numbers and pages to spoil, laid end to end."""
@@ -82,6 +95,7 @@ class Scheduler:
             while len(request.pages) * PAGE_SIZE < request.cached:
                 request.pages.append(self.free.pop())
                 self.table[slot, len(request.pages) - 1] = request.pages[-1]
+                self.users[request.pages[-1]] += 1
                 self.pages_handed_out += 1
         counts = [0 if request is None else request.new for request in self.slots]
         self.mixed_steps += 1 in counts and max(counts) > 1
@@ -154,4 +168,4 @@ def test_a_long_run_stays_right_in_flat_memory(native_backend):
     assert engine.not_finite == 0, "some step read a page that was not its own"
     assert max(memory) <= memory[0], memory
     assert checked >= size.checks and scheduler.mixed_steps > size.steps // 10
-    assert scheduler.pages_handed_out > 2 * size.pages
+    assert scheduler.pages_handed_out > 2 * size.pages and scheduler.forks > size.steps // 50

@@ -44,6 +44,8 @@ class Shape:
     learns_bias: bool = False
     pattern: str | None = None  # one of `patterns.PATTERNS`
     given_as: str | None = None  # the option through which Rapt gets the pattern
+    shared_keys: int = 0  # the whole pages with which every request begins
+    with_offsets: bool = False  # Rapt gets q_offsets even for decode
 
     @property
     def batch(self) -> int:
@@ -80,6 +82,8 @@ class Shape:
             self.fp8_cache and "FP8 cache",
             self.v_in_k and "latent",
             self.addressing is Addressing.PAGED and f"pages of {self.page_size}",
+            self.shared_keys > 0 and f"the first {format_lengths([self.shared_keys])} keys shared",
+            self.with_offsets and "with q_offsets",
             self.causal and "causal",
             self.window_left is not None and f"window {self.window_left} to the left",
             self.softcap is not None and f"softcap {self.softcap:g}",
@@ -107,6 +111,7 @@ class Shape:
     def bytes_moved(self) -> int:
         """The least memory traffic: each input that matters read once, and the output written once."""
         keys = sum(int(end[-1] - first[0]) for first, end in map(self.visible_keys, range(self.batch)) if len(end))
+        keys -= (self.batch - 1) * self.shared_keys
         kv_width = self.dim if self.v_in_k else self.dim + self.v_dim
         elements = sum(self.q_lens) * self.heads * (self.dim + self.v_dim)
         if self.has_bias:

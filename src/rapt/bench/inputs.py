@@ -46,7 +46,7 @@ class Inputs:
 
     @property
     def paged_q_offsets(self) -> Tensor | None:
-        return None if self.shape.is_decode else self.q_offsets
+        return None if self.shape.is_decode and not self.shape.with_offsets else self.q_offsets
 
     @property
     def leaves(self) -> dict[str, Any]:
@@ -127,9 +127,10 @@ def make_inputs(shape: Shape, device: torch.device | str = "cuda", seed: int = 0
     if shape.addressing is Addressing.DENSE:
         q_axes, kv_axes = (shape.batch, shape.q_lens[0]), (shape.batch, shape.kv_lens[0])
     elif shape.addressing is Addressing.PAGED:
-        counts = page_counts(shape)
-        kv_axes = (sum(counts), shape.page_size)
-        page_table = _shuffled_page_table(counts, device, generator)
+        shared = shape.shared_keys // shape.page_size
+        own = [count - shared for count in page_counts(shape)]
+        kv_axes = (shared + sum(own), shape.page_size)
+        page_table = _shuffled_page_table(shared, own, device, generator)
 
     k = normal(*kv_axes, shape.kv_heads, shape.dim, dtype=shape.kv_dtype)
     v = k[..., : shape.v_dim] if shape.v_in_k else normal(*kv_axes, shape.kv_heads, shape.v_dim, dtype=shape.kv_dtype)
@@ -166,9 +167,12 @@ def _make_peaked(inputs: Inputs) -> None:
     k[first_keys, :, 0] = unit * shape.sink_gap
 
 
-def _shuffled_page_table(counts: list[int], device: torch.device, generator: torch.Generator | None) -> Tensor:
-    """Every page is used once, in random order, so that no contender gains from locality or sharing."""
+def _shuffled_page_table(
+    shared: int, own: list[int], device: torch.device, generator: torch.Generator | None
+) -> Tensor:
+    """Each request has the shared pages and then its own, in random order, so that no contender gains from locality."""
     if generator is None:
-        return torch.empty(len(counts), max(counts), dtype=torch.int32, device=device)
-    order = torch.randperm(sum(counts), dtype=torch.int32, device=device, generator=generator)
-    return torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
+        return torch.empty(len(own), shared + max(own), dtype=torch.int32, device=device)
+    order = torch.randperm(shared + sum(own), dtype=torch.int32, device=device, generator=generator)
+    tails = torch.nn.utils.rnn.pad_sequence(list(order[shared:].split(own)), batch_first=True)
+    return torch.cat([order[:shared].expand(len(own), -1), tails], 1)

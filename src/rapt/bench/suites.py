@@ -218,6 +218,25 @@ def _paged_cases() -> Iterator[Case]:
             yield Case("latent", f"{label}-{heads}heads", shape, ("fi-mla-fa2", "fi-mla-fa3"))
 
 
+def _engine_cases() -> Iterator[Case]:
+    """Steps as engines run them. Those that `paged` does not repeat in bf16 have a twin here."""
+    steps = {"prefill-4k": [(4 * K, 4 * K)], "mixed": [(2 * K, 8 * K)] + [(1, 4 * K)] * 96}
+    shapes = {f"page1-{label}": paged(requests, page_size=1) for label, requests in steps.items()}
+    shapes |= {f"fp8-{label}": paged(requests, fp8_cache=True) for label, requests in steps.items()}
+    shapes["offsets-1x8k"] = paged([(1, 8 * K)], with_offsets=True)
+    shapes["fp8-64x8k"] = paged([(1, 8 * K)] * 64, fp8_cache=True)
+    shapes["offsets-fp8-64x8k"] = replace(shapes["fp8-64x8k"], with_offsets=True)
+    for label, shape in shapes.items():
+        yield Case("engines", label, shape, _serving_peers(shape))
+    latent = paged([(1, 2 * K)] * 64, 128, 1, 576, v_dim=512, v_in_k=True, page_size=64)
+    yield Case("engines", "latent-64x2k", latent, ("fi-mla-fa2", "fi-mla-fa3"))
+    yield Case("engines", "fp8-latent-64x2k", replace(latent, fp8_cache=True))
+    shared = paged([(1, 32 * K + 512)] * 128, heads=32, shared_keys=32 * K)
+    yield Case(
+        "engines", "shared-32k", shared, (*_serving_peers(shared), "cascade"), (Measure.DEVICE, Measure.PLANNING)
+    )
+
+
 def _short_cases() -> Iterator[Case]:
     """Steps of tens of microseconds, much of which is start-up."""
     steps = {
@@ -310,7 +329,8 @@ def _with_flash_peers(case: Case) -> Case:
 @cache
 def all_cases() -> dict[str, Case]:
     cases: list[Case] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
-    cases += [*_mask_cases(), *_paged_cases(), *_short_cases(), *_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases += [*_mask_cases(), *_paged_cases(), *_engine_cases(), *_short_cases(), *_many_short_cases()]
+    cases += [*dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend
 
 from rapt.bench.cases import Shape, Task
 from rapt.bench.contenders import Build, Contender
-from rapt.bench.peers import flash_attention_paths, flashinfer_paths, flashmla_paths, pytorch_paths
+from rapt.bench.peers import cascade, flash_attention_paths, flashinfer_paths, flashmla_paths, pytorch_paths
 from rapt.problem.spec import Addressing
 
 FLASH_ATTENTION_MAX_DIM = 256
@@ -31,6 +31,7 @@ PEERS: dict[str, Callable[..., Contender]] = {
     "xqa": flashinfer_paths.xqa,
     "fi-mla-fa2": partial(flashinfer_paths.latent, backend="fa2"),
     "fi-mla-fa3": partial(flashinfer_paths.latent, backend="fa3"),
+    "cascade": cascade.cascade,
     "flash-attn-3": flash_attention_paths.fa3,
     "flash-attn-3-deterministic": partial(flash_attention_paths.fa3, deterministic=True),
     "flash-attn-4": flash_attention_paths.fa4,

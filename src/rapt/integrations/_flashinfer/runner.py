@@ -17,7 +17,7 @@ from rapt.problem.cache import Scale
 from rapt.problem.call import Storage, describe_storage
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import is_capturing
-from rapt.problem.tensors import FLOAT_DTYPES, FP8, check_tensor
+from rapt.problem.tensors import FLOAT_DTYPES, FP8_CACHES, check_tensor
 from rapt.problem.tracing import is_traced
 
 Scales = tuple[Scale | None, Scale | None, Scale | None]  # of q, k and v
@@ -185,9 +185,11 @@ def _place_scales(
     factors: list[Any] = []
     for name, scale in zip(("q_scale", "k_scale", "v_scale"), scales, strict=True):
         # Only an FP8 cache's kernels can read a scale on the device.
-        if not isinstance(scale, Tensor) or (scale.numel() == 1 and (shapes.kv_dtype != FP8 or scale.device != device)):
+        if not isinstance(scale, Tensor) or (
+            scale.numel() == 1 and (shapes.kv_dtype not in FP8_CACHES or scale.device != device)
+        ):
             factors.append(1.0 if scale is None else number(name, scale))
-        elif shapes.kv_dtype != FP8:
+        elif shapes.kv_dtype not in FP8_CACHES:
             raise UnsupportedError(
                 f"{name} has shape {list(scale.shape)}; with a cache of dtype {shapes.kv_dtype} it must be one number"
             )
@@ -196,6 +198,6 @@ def _place_scales(
         else:
             factors.append(scale.flatten())
     q, k, v = factors
-    if shapes.kv_dtype == FP8:
+    if shapes.kv_dtype in FP8_CACHES:
         return scores, {"k_scale": k if scales[0] is None else q * k, "v_scale": v}, 1.0
     return scores._replace(scale=scores.scale * q * k), {}, v

@@ -11,7 +11,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, check_options
 from rapt.problem.scalars import check_choice, wrong_type
 from rapt.problem.spec import Addressing
-from rapt.problem.tensors import COMPUTE_DTYPES, FP8, check_shape, check_tensor
+from rapt.problem.tensors import COMPUTE_DTYPES, FP8_CACHES, check_shape, check_tensor
 
 DataType = str | torch.dtype
 PagedCache = Tensor | tuple[Tensor, Tensor]
@@ -98,10 +98,10 @@ def check_shapes(
     kv = q if kv_type is None else _dtype("kv_data_type", kv_type)
     out = q if out_type is None else _dtype("o_data_type", out_type)
     # FP8 queries are widened to the output's dtype, which holds each of their values.
-    if out not in COMPUTE_DTYPES or q not in (out, FP8) or kv not in (out, FP8):
+    if out not in COMPUTE_DTYPES or not {q, kv} <= {out, *FP8_CACHES}:
         raise UnsupportedError(
             f"q_data_type, kv_data_type and o_data_type are {q}, {kv} and {out}; the last must be fp16, bf16 or fp32, "
-            f"and each of the others the same or {FP8}"
+            "and each of the others the same, float8_e4m3fn or float8_e5m2"
         )
     return Shapes(heads, kv_heads, dim, v_dim, page_size, q, kv, out)
 
