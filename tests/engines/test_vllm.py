@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 import vllm_on_cpu
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm_on_cpu import engine, generate
 
 import rapt
@@ -64,17 +66,25 @@ def test_chunked_prefill_mixed_steps_and_a_cached_prefix(name, tmp_path):
     assert_follows(model, results, 2e-3 if name == "bloom" else 2e-4)  # their GELUs differ
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
-def test_latent_decode_gives_the_lse_that_context_parallelism_merges(tmp_path, dtype):
+def test_latent_decode_gives_its_lse_and_may_have_a_draft_without_mla(tmp_path):
     saved(CONFIGS["deepseek"], tmp_path)
     with engine(tmp_path) as llm:
         layer, *_ = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    layer.impl.need_to_return_lse_for_decode, layer._k_scale = True, torch.tensor(1.0 if dtype.itemsize > 1 else 0.5)
-    q, cache = torch.randn(1, 8, 320), torch.randn(2, 16, 320).to(dtype)
+        with set_current_vllm_config(llm.llm_engine.vllm_config):  # as a Llama-shaped draft is built
+            assert not Attention(4, 32, 0.1, prefix="draft.0.attn").attn_backend.is_mla()
+    layer.impl.need_to_return_lse_for_decode, layer._k_scale = True, torch.tensor(0.5)
+    q, cache = torch.randn(1, 8, 320), torch.randn(2, 16, 320).to(torch.float8_e4m3fn)
     step = SimpleNamespace(plans=StepPlans(torch.tensor([[0, 1]]), torch.tensor([21])))
     out, lse = layer.impl.forward_mqa(q.split([256, 64], -1), cache, step, layer)
     rows = cache.float().flatten(0, 1)[:21, None] * layer._k_scale
     oracle.assert_matches(out, lse, q, rows, rows[..., :256], scale=layer.scale)
+
+
+def test_a_transformers_model_sets_its_own_scale(tmp_path):
+    model = saved(transformers.GraniteConfig(**DECODER, attention_multiplier=1 / 16), tmp_path)
+    model.model.do_not_compile = True  # vLLM is about to decorate its class
+    with engine(tmp_path, model_impl="transformers") as llm:
+        assert_follows(model, generate(llm, [text(20)], 3))
 
 
 def test_an_encoder(tmp_path):

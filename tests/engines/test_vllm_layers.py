@@ -146,6 +146,15 @@ def test_an_images_tokens_see_each_other(config, window, is_clamped):
         oracle.assert_matches(out, None, q, k, v, mask=(mask & (behind < window) if is_clamped else mask)[-len(q) :])
 
 
+def test_gemma_4_can_keep_a_layer_causal(config):
+    layer, (request,) = Layer(config), sequences([(9, 9)])
+    layer.module.use_mm_prefix = True
+    metadata = layer.metadata([(9, 9)], mm_req_doc_ranges={0: [(1, 7)]})
+    assert metadata.mm_prefix_range_tensor is not None
+    metadata.mm_prefix_range_tensor = None  # as that model does in 0.26
+    oracle.assert_matches(layer.forward(metadata, *request), None, *request, causal=True)
+
+
 def test_an_encoders_window_is_on_both_sides(config):
     requests = sequences([(30, 30), (1, 1), (9, 9)])
     assert_all_match(

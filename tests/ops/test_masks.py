@@ -134,7 +134,8 @@ def test_a_trees_window_goes_by_position_and_reads_no_page_left_of_it(general_ba
     check(general_backend, calls.without_old_pages(call, left), **options)
 
 
-def test_a_trees_siblings_see_the_same_window():
+def test_a_trees_siblings_see_the_same_window(monkeypatch):
+    monkeypatch.setenv("RAPT_CHECK", "1")
     values = torch.arange(7.0).view(1, 7, 1, 1)  # four old keys, a root and its two children
     tree_mask = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)
     step = torch.zeros(3, 1, 1), values, values, torch.tensor([[0]]), torch.tensor([7])
@@ -143,6 +144,9 @@ def test_a_trees_siblings_see_the_same_window():
     torch.testing.assert_close(rapt.paged_attention(*step, **options, window=(2, 0)).flatten(), means)
     plan = rapt.plan_paged(*step, **options, window=(2, 0))
     torch.testing.assert_close(plan.run(*step[:3]).flatten(), means)
+    options["tree_positions"] -= 4  # depths
+    with pytest.raises(ValueError, match=r"tree_positions\[0\] is 0; it must be from 4 to 6"):
+        plan.refresh()
 
 
 FLAGGED = [(70, 200), (70, 200), (1, 40), (0, 9), (5, 700), (9, 9)]

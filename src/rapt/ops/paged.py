@@ -15,7 +15,7 @@ from rapt.ops.differentiation import refused
 from rapt.ops.library import define
 from rapt.ops.operation import Operation
 from rapt.ops.runner import Call, output_and_lse
-from rapt.problem.audit import audit_attention
+from rapt.problem.audit import audit_paged
 from rapt.problem.cache import Scale
 from rapt.problem.call import AttentionCall
 from rapt.problem.options import Options
@@ -43,13 +43,12 @@ class PagedInputs(NamedTuple):
     v_scale: Scale | None = None
 
 
-def paged_call(call: AttentionCall) -> Call:
-    page_table, k_cache = call.inputs["page_table"], call.inputs["k"]
+def paged_call(call: AttentionCall, step: Step) -> Call:
     return Call(
         call.problem,
         call.named_inputs(),
         lambda out, lse: call.operands(out, lse) if out.numel() else None,
-        lambda: audit_attention(call.problem, call.lengths, page_table, k_cache.shape[0]),
+        lambda: audit_paged(call.problem, step, call.inputs["k"].shape[0]),
     )
 
 
@@ -58,7 +57,8 @@ def cast_queries(inputs: Any) -> Any:
 
 
 def _describe(inputs: PagedInputs, options: Options) -> Call:
-    return paged_call(describe_paged(*inputs[:3], Step(*inputs[3:9]), options, inputs.k_scale, inputs.v_scale))
+    step = Step(*inputs[3:9])
+    return paged_call(describe_paged(*inputs[:3], step, options, inputs.k_scale, inputs.v_scale), step)
 
 
 PAGED = Operation(

@@ -10,7 +10,7 @@ from rapt.dispatch.impl import Selection
 from rapt.ops import registries
 from rapt.ops.paged import PAGED, PagedInputs, paged_call
 from rapt.ops.runner import Call, Results, check_workspace, execute, output_and_lse, scratch_buffer
-from rapt.problem.audit import audit_attention
+from rapt.problem.audit import audit_paged
 from rapt.problem.cache import Scale
 from rapt.problem.call import VARLEN, AttentionCall, Storage, check_results, describe_storage
 from rapt.problem.errors import UnsupportedError
@@ -50,6 +50,10 @@ class Shared(NamedTuple):
     alibi_slopes: Tensor | None
 
     @property
+    def step(self) -> Step:
+        return Step(*self[1:-1])
+
+    @property
     def lengths(self) -> Lengths:
         return Lengths(q_offsets=self.q_offsets, kv_lens=self.kv_lens)
 
@@ -82,7 +86,7 @@ def _refresh(arguments: Arguments, _: Keywords) -> Results:
     buffer, pages, shared, planned = arguments
 
     def audit() -> None:
-        audit_attention(planned.problem, shared.lengths, shared.page_table, pages)
+        audit_paged(planned.problem, shared.step, pages)
 
     call = Call(planned.problem, {"buffer": buffer}, lambda: None, audit)
     _schedule(planned.selection(buffer.device), call, buffer.view(-1), shared.lengths)
@@ -101,14 +105,14 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     _check_layer(layer, planned, device)
     inputs = layer_inputs(*layer[:6])
     slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
-    mask_mod = step_mask(Step(*shared[1:-1]), problem.window, functions.get("mask_mod"))
+    mask_mod = step_mask(shared.step, problem.window, functions.get("mask_mod"))
     functions = {**functions, "mask_mod": mask_mod}
     inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes, **functions)
     check_captured(tensors := captured(Options(**functions)), device)
     out_shape = problem.q_rows, problem.heads, problem.v_dim
     check_results(layer.out, out_shape, inputs | tensors, shared.lengths)
     selection = _selection_for(describe_storage(*layer[:3], layer.out), planned, device)
-    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths, tensors))
+    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths, tensors), shared.step)
     options = Options(out=layer.out, return_lse=layer.return_lse)
     buffer = (
         check_workspace(shared.buffer, selection.workspace_bytes, call, options) if planned.is_lent else shared.buffer

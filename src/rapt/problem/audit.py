@@ -12,7 +12,8 @@ from torch import Tensor
 
 from rapt.problem.append import Append, SlotWrite
 from rapt.problem.hardware import is_capturing
-from rapt.problem.spec import Addressing, Lengths, Problem, Window
+from rapt.problem.spec import Lengths, Problem, Window
+from rapt.problem.step import Step
 
 
 def audit_wanted(device: torch.device) -> bool:
@@ -22,14 +23,14 @@ def audit_wanted(device: torch.device) -> bool:
     return not is_capturing(device)
 
 
-def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | None = None, pages: int = 0) -> None:
-    """`page_table` and `pages`, the size of the pool, are those of a paged call."""
-    if problem.addressing is not Addressing.PAGED:
-        _audit_rows("q", lengths.q_offsets, lengths.q_lens, problem.q_rows)
-        _audit_rows("kv", lengths.kv_offsets, lengths.kv_lens, problem.kv_rows)
-        return
-    assert page_table is not None and lengths.kv_lens is not None
-    q_lens, kv_lens = _audit_step(lengths.q_offsets, lengths.kv_lens, problem.q_rows, problem.kv_rows)
+def audit_attention(problem: Problem, lengths: Lengths) -> None:
+    _audit_rows("q", lengths.q_offsets, lengths.q_lens, problem.q_rows)
+    _audit_rows("kv", lengths.kv_offsets, lengths.kv_lens, problem.kv_rows)
+
+
+def audit_paged(problem: Problem, step: Step, pages: int) -> None:
+    """`pages` is the size of the pool."""
+    q_lens, kv_lens = _audit_step(step.q_offsets, step.kv_lens, problem.q_rows, problem.kv_rows)
     if problem.tree_width:
         _refuse_first(
             q_lens > problem.tree_width,
@@ -38,7 +39,21 @@ def audit_attention(problem: Problem, lengths: Lengths, page_table: Tensor | Non
                 f"it may have at most {problem.tree_width}, the columns of tree_mask"
             ),
         )
-    _audit_pages(page_table, *_keys_read(problem.window, q_lens, kv_lens), problem.page_size, pages)
+    if step.tree_positions is not None:
+        _audit_positions(step.tree_positions, 0 if step.q_offsets is None else int(step.q_offsets[0]), q_lens, kv_lens)
+    _audit_pages(step.page_table, *_keys_read(problem.window, q_lens, kv_lens), problem.page_size, pages)
+
+
+def _audit_positions(positions: Tensor, first_row: int, q_lens: Tensor, kv_lens: Tensor) -> None:
+    first, end = (bound.repeat_interleave(q_lens) for bound in (kv_lens - q_lens, kv_lens))
+    own = positions.to("cpu", torch.int64)[first_row : first_row + len(end)]
+    _refuse_first(
+        (end > 0) & ((own < first) | (own >= end)),
+        lambda i: (
+            f"tree_positions[{first_row + i}] is {own[i]}; it must be from {first[i]} to {end[i] - 1}: "
+            "the request's older keys plus the token's depth"
+        ),
+    )
 
 
 def audit_append(append: Append) -> None:

@@ -14,7 +14,7 @@ class Platform(CpuPlatform):
         asked = attn_selector_config._asdict() | {"device_capability": DeviceCapability(9, 0)}
         if reasons := selected_backend.get_class().validate_configuration(**asked):
             raise ValueError(f"Selected backend {selected_backend} is not valid: {reasons}")
-        return selected_backend.get_path()
+        return ".".join(selected_backend.get_class().full_cls_name())
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

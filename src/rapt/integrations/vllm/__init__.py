@@ -9,19 +9,12 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> type:
-    """vLLM looks `Backend` up as it builds a model. It has one name for plugins, and wants another class for MLA."""
+    """vLLM looks `Backend` up only if it was selected, so only then does the release matter."""
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from rapt.integrations.vllm.releases import check_release
 
     check_release()
-    from vllm.config import get_current_vllm_config_or_none
+    from rapt.integrations.vllm.selector import Selector
 
-    from rapt.integrations.vllm.backend import RaptBackend
-
-    config = get_current_vllm_config_or_none()
-    if config is None or config.model_config is None or not config.model_config.use_mla:
-        return RaptBackend
-    from rapt.integrations.vllm.mla import RaptMLABackend
-
-    return RaptMLABackend
+    return Selector

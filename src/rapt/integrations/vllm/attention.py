@@ -31,7 +31,7 @@ class RaptImpl(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        # vLLM and some of its models read these.
+        # vLLM and some of its models read these, and its transformers models set `scale` later.
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.logits_soft_cap, self.sinks = float(scale), logits_soft_cap or None, sinks
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
@@ -42,11 +42,11 @@ class RaptImpl(AttentionImpl):
         self.has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._fp8, self._left = _FP8.get(kv_cache_dtype), None if sliding_window is None else sliding_window - 1
         # vLLM's window is on both sides of a token that is not causal.
-        self._options: dict[str, Any] = {"scale": self.scale, "softcap": self.logits_soft_cap}
+        self._options: dict[str, Any] = {"softcap": self.logits_soft_cap}
         self._options |= {"window": (self._left, self._left), "alibi_slopes": self.alibi_slopes}
         slopes = None if alibi_slopes is None else tuple(map(float, alibi_slopes))
         shapes = num_heads, self.num_kv_heads, head_size, kv_cache_dtype
-        self.kind = *shapes, self.scale, self.logits_soft_cap, sliding_window, slopes
+        self.kind = *shapes, self.logits_soft_cap, sliding_window, slopes
         if self.dcp_world_size > 1:
             raise UnsupportedError("Rapt's back end has decode context parallelism for MLA models only")
         if envs.VLLM_BATCH_INVARIANT:
@@ -75,19 +75,31 @@ class RaptImpl(AttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise UnsupportedError("vLLM asked for a quantised output, which Rapt's back end does not give")
-        if (step := attn_metadata) is None:  # vLLM is measuring its memory
+        if attn_metadata is None:  # vLLM is measuring its memory
             return output.zero_()
+        return self.attend(layer, query, key, value, kv_cache, attn_metadata, output)
+
+    def attend(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        step: RaptMetadata,
+        output: Tensor,
+    ) -> Tensor:
         tokens = step.num_actual_tokens
         q, out = query[:tokens], output[:tokens]
+        options = self._options | {"scale": self.scale}
         if not self.has_cache:
             arguments = q, key[:tokens], value[:tokens], step.query_start_loc, step.query_start_loc
-            rapt.varlen_attention(*arguments, **self._options, sinks=self.sinks, out=out)
+            rapt.varlen_attention(*arguments, **options, sinks=self.sinks, out=out)
             return output
-        kind: Any = self.kind, out.shape[-1]
-        options = self._options
-        if step.ranges is not None and layer.use_mm_prefix:
+        kind: Any = self.kind, self.scale, out.shape[-1]
+        if step.mm_prefix_range_tensor is not None and layer.use_mm_prefix:
             kind = kind, layer.mm_prefix_clamp_sliding_window
-            options = options | step.ranges.options(self._left, layer.mm_prefix_clamp_sliding_window)
+            options |= step.mm_prefix_range_tensor.options(self._left, layer.mm_prefix_clamp_sliding_window)
         plan = step.plans.plan(layer, kind, options)
         plan.run(q, *self._split(kv_cache), sinks=self.sinks, out=out, **self._scales(layer))
         return output

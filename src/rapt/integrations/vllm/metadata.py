@@ -26,7 +26,7 @@ class RaptMetadata:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool | Tensor
-    ranges: Ranges | None
+    mm_prefix_range_tensor: Ranges | None  # Gemma 4 clears it, by this name, for layers that stay causal
     plans: StepPlans
 
 

@@ -39,7 +39,9 @@ class _Examples:
             self.ints(requests, _PAGES), lens, q_offsets=offsets if tokens > requests else None, causal=True
         )
         ranges = token_ranges({0: [(0, 1)]}, offsets, lens, tokens) if has_ranges else None
-        return SimpleNamespace(num_actual_tokens=tokens, query_start_loc=offsets, ranges=ranges, plans=plans)
+        return SimpleNamespace(
+            num_actual_tokens=tokens, query_start_loc=offsets, mm_prefix_range_tensor=ranges, plans=plans
+        )
 
     def varlen_sizes(self) -> Iterator[tuple[int, int]]:
         """Tokens and requests. These kernels follow both, so every doubling of the mean length is met."""
@@ -79,12 +81,12 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
     def prefill() -> None:
         # Causal, with the LSE, and with more keys than queries.
         modes = (True, False, False), (True, True, False), (False, True, False), (False, True, True)
+        most = examples.config.scheduler_config.max_num_batched_tokens
+        qk, v = (examples.zeros(most, layer.num_heads, dim) for dim in (layer.qk_head_dim, layer.v_head_dim))
         for (tokens, requests), (causal, return_lse, more_keys) in product(examples.varlen_sizes(), modes):
-            keys = examples.config.scheduler_config.max_num_batched_tokens if more_keys else tokens
-            sizes = (tokens, layer.qk_head_dim), (keys, layer.qk_head_dim), (keys, layer.v_head_dim)
-            q, k, v = (examples.zeros(rows, layer.num_heads, dim) for rows, dim in sizes)
-            offsets = examples.ints(requests + 1)
-            layer.prefill_backend.attend(q, k, v, offsets, offsets, causal=causal, return_lse=return_lse)
+            keys, offsets = most if more_keys else tokens, examples.ints(requests + 1)
+            tensors = qk[:tokens], qk[:keys], v[:keys], offsets, offsets
+            layer.prefill_backend.attend(*tensors, causal=causal, return_lse=return_lse)
 
     tasks: list[Callable[[], Any]] = [partial(decode, _REQUESTS), partial(decode, _TOKENS)]
     if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
@@ -114,9 +116,8 @@ def _attend(examples: _Examples, layer: Any, step: Any) -> None:
     tokens = step.num_actual_tokens
     q, out = (examples.zeros(tokens, layer.num_heads, dim) for dim in (layer.head_size, layer.head_size_v))
     cache = _cache(examples, layer) if layer.impl.has_cache else None
-    # Cross-attention's subclass would write the keys that it is given.
-    rows = (None, None) if layer.impl.has_cache else _new_rows(examples, layer, tokens)
-    layer.impl.forward(layer, q, *rows, cache, step, out)
+    # Past `forward`, which vLLM wraps for cross-attention and for shared caches.
+    layer.impl.attend(layer, q, *_new_rows(examples, layer, tokens), cache, step, out)
 
 
 def _encode(examples: _Examples, layer: Any) -> None:
