@@ -24,7 +24,9 @@ def recognise(function: Function) -> Pattern | None:
     conditions = folded(_conditions, function.code)
     if conditions is None:
         return None
-    lefts, rights, labels, positions = list[int](), list[int](), list[Tensor](), list[Tensor]()
+    lefts, rights = [], []
+    labels: list[Tensor] = []
+    positions: list[Tensor] = []
     for kind, table, number in conditions:
         size = 0 if number is None else function.integers[number]
         reach = size - 1 if kind == "after" else size
