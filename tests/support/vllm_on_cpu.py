@@ -3,6 +3,7 @@
 Its Triton kernels are interpreted, and PyTorch stands in for its few CUDA operators. That holds for the whole process.
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -86,6 +87,7 @@ topk_topp_sampler.HAS_TRITON = False  # the interpreter fails on that kernel
 mla_attention.get_mla_prefill_backend = lambda config: MLAPrefillBackendEnum(
     config.attention_config.mla_prefill_backend
 ).get_class()
+gc.collect = lambda *_: 0  # it takes half of the time
 # It would inspect each model's class in a new process.
 registry._run_in_subprocess = lambda function: function()
 

@@ -1,4 +1,4 @@
-"""Rapt as an attention implementation of Hugging Face transformers. All but `register` is private."""
+"""Rapt as an attention implementation of Hugging Face transformers. `register` and `context_parallel` are public."""
 
 from collections.abc import Collection
 from functools import partial
