@@ -10,10 +10,22 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch._dynamo
 
 # SGLang imports these at the top of modules that the tests need, and the tests call nothing in them.
 UNUSED = {
-    *("aiohttp", "blake3", "compressed_tensors", "fastapi", "gguf", "IPython", "jsonschema", "openai", "partial_json_parser", "sentencepiece"),
+    *(
+        "aiohttp",
+        "blake3",
+        "compressed_tensors",
+        "fastapi",
+        "gguf",
+        "IPython",
+        "jsonschema",
+        "openai",
+        "partial_json_parser",
+        "sentencepiece",
+    ),
     *("starlette", "torchvision", "tvm_ffi", "xgrammar", "vllm", "referencing", "uvicorn"),
 }
 # These two of its own use such packages as they load: to register image processors, and to declare the HTTP API.
@@ -65,6 +77,7 @@ def import_or_skip():
 def _prepare(package):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     os.environ |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    torch._dynamo.config.disable = True  # its small operators would each call a C++ compiler
     others = {path.stem for path in (package / "srt/models").glob("*.py")} - MODELS
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
 

@@ -21,13 +21,25 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
+_YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 2.0, "original_max_position_embeddings": 64}
 _MODELS = {
     "Llama": {"head_dim": 64},
-    "Gemma2": {"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
-    "GptOss": {"head_dim": 64, "sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2, **_ROPE},
+    "Gemma2": {
+        **{"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
+        **{"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None},
+    },
+    "Llama4": {
+        **{"head_dim": 64, "attention_chunk_size": 8, "num_hidden_layers": 4, "use_qk_norm": False},
+        **{"interleave_moe_layer_step": 8, "intermediate_size_mlp": 64, "attn_temperature_tuning": False, **_ROPE},
+    },
+    "GptOss": {
+        **{"head_dim": 64, "sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+        **{"swiglu_limit": 7.0, **_ROPE},
+    },
     "DeepseekV3": {
         **{"num_key_value_heads": 4, "q_lora_rank": None, "kv_lora_rank": 96, "first_k_dense_replace": 2},
-        **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 48, **_ROPE},
+        **{"qk_nope_head_dim": 32, "qk_rope_head_dim": 64, "v_head_dim": 48, "moe_layer_freq": 1},
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
     },
 }
 
@@ -36,8 +48,12 @@ _MODELS = {
 def _saved(name):
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        config = getattr(transformers, f"{name}Config")(**_COMMON | _MODELS[name], attn_implementation="eager")
-        model = getattr(transformers, f"{name}ForCausalLM")(config).eval().requires_grad_(False)
+        build = getattr(transformers, f"{name}ForCausalLM")
+        model = (
+            build(build.config_class(**_COMMON | _MODELS[name], attn_implementation="eager"))
+            .eval()
+            .requires_grad_(False)
+        )
     folder = tempfile.TemporaryDirectory()
     model.save_pretrained(folder.name)
     return model, folder

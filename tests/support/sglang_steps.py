@@ -63,12 +63,12 @@ class Graph:
     """A replay runs the captured part again, on the Python state of the capture: only tensors' contents are new."""
 
     def __init__(self, runner, backend, mode, requests, body, width=1, slots_each=None, spec_info=None):
-        self._backend, self._body = backend, body
+        self.mode, self._backend, self._body = ForwardMode[mode], backend, body
         self._fill = getattr(backend, "attn_backends", [backend])[0].get_cuda_graph_seq_len_fill_value()
         rows, slots, positions = (torch.zeros(requests * n, dtype=torch.int64) for n in (1, slots_each or width, width))
         lens = torch.full_like(rows, self._fill)
         fields = {"seq_lens_cpu": lens.clone(), "spec_info": spec_info}
-        self._static = forward_batch(runner, ForwardMode[mode], rows, lens, slots, positions, **fields)
+        self._static = forward_batch(runner, self.mode, rows, lens, slots, positions, **fields)
         backend.init_forward_metadata_out_graph(self._static, in_capture=True)
         self._state = dict(vars(backend))
         self._run()
@@ -81,7 +81,9 @@ class Graph:
         static, fields = self._static, {}
         for name in ("input_ids", "positions", "req_pool_indices", "seq_lens", "out_cache_loc"):
             buffer, values = getattr(static, name), getattr(step, name)
-            fields[name] = buffer.copy_(pad(values, (0, len(buffer) - len(values)), value=self._fill * (name == "seq_lens")))
+            fields[name] = buffer.copy_(
+                pad(values, (0, len(buffer) - len(values)), value=self._fill * (name == "seq_lens"))
+            )
         fields |= {"seq_lens_cpu": None if step.seq_lens_cpu is None else static.seq_lens.clone()}
         fields |= {"out_cache_loc": step.out_cache_loc, "spec_info": step.spec_info}  # these come unpadded
         view = SimpleNamespace(forward_mode=static.forward_mode, batch_size=static.batch_size, **fields)

@@ -30,7 +30,7 @@ class LayerAttention:
         self._options["window"] = left, 0 if causal else left
         self._options["invariant"] = get_exec().deterministic.enable_deterministic_inference
         self._in_window_pool = isinstance(self._pool, SWAKVPool) and self._pool.layers_mapping[layer.layer_id][1]
-        self._keys = self._in_window_pool, layer.use_irope and runner.attention_chunk_size or None, left is not None
+        self._keys = self._in_window_pool, (layer.use_irope and runner.attention_chunk_size) or None, left is not None
         shapes = layer.tp_q_head_num, layer.tp_k_head_num, layer.qk_head_dim, layer.v_head_dim, rows.dtype
         self.kind = *shapes, *self._options.values(), *self._keys
 
@@ -54,7 +54,9 @@ class LayerAttention:
             q, out = q[:rows], out[:rows]
         step.plans(*self._keys).plan(layer, self.kind, self._options).run(q, *caches, sinks=sinks, out=out, **scales)
 
-    def _run_expanded(self, step: Step, q: Tensor, k: Any, v: Any, slots: Tensor | None, sinks: Any, out: Tensor) -> None:
+    def _run_expanded(
+        self, step: Step, q: Tensor, k: Any, v: Any, slots: Tensor | None, sinks: Any, out: Tensor
+    ) -> None:
         if step.batch.has_prefix or slots is not None:
             raise UnsupportedError("Rapt's back end takes MLA's expanded keys only for a prompt without a prefix")
         offsets = step.batch.q_offsets

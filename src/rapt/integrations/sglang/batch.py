@@ -55,7 +55,9 @@ class BatchReader:
             drafts = step.spec_info.draft_token_num
             offsets = torch.arange(0, (len(lens) + 1) * drafts, drafts, dtype=torch.int32, device=lens.device)
             tree = tree_of(step.spec_info, lens) if self.has_trees else None
-            return batch._replace(kv_lens=lens + drafts, q_offsets=offsets, tree_mask=tree, width=drafts, longest=drafts)
+            return batch._replace(
+                kv_lens=lens + drafts, q_offsets=offsets, tree_mask=tree, width=drafts, longest=drafts
+            )
         offsets = pad(step.extend_seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
         has_prefix = step.extend_prefix_lens_cpu is None or any(step.extend_prefix_lens_cpu)
         return batch._replace(q_offsets=offsets, width=None, longest=len(step.out_cache_loc), has_prefix=has_prefix)

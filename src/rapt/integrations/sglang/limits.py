@@ -59,6 +59,8 @@ def _in_model(runner: Any) -> Iterator[str]:
         yield "images whose tokens all see each other"
     if runner.prefill_aware_swa:
         yield "a window that keeps the prompt"
+    if runner.is_draft_worker and get_spec().speculative_draft_window_size and not runner.sliding_window_size:
+        yield "--speculative-draft-window-size for this draft model"
     if runner.is_draft_worker and isinstance(runner.token_to_kv_pool, SWAKVPool):
         yield "a draft model with a hybrid window pool (pass --disable-hybrid-swa-memory)"
 

@@ -46,3 +46,22 @@ def unsupported_layer_option(layer: Any) -> str | None:
     if _release() == "0.5.17":
         return None
     return next((name for name in ("window_anchor_at_start", "out_dtype") if getattr(layer, name)), None)
+
+
+def model_config(args: Any) -> Any:
+    if _release() == "0.5.17":
+        return args.get_model_config()
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+
+    return model_config_of(args)
+
+
+def checks_of_names() -> list[tuple[str, str]]:
+    """The checks of a model's back end and of EAGLE's, each with the module whose `resolved_view` it calls."""
+    groups = "sglang.srt.arg_groups"
+    eagle = f"{groups}.speculative_hook._handle_eagle_family"
+    if _release() == "0.5.17":
+        module = "sglang.srt.server_args"
+        return [(f"{module}.ServerArgs._handle_model_specific_adjustments", module), (eagle, f"{groups}.overrides")]
+    module = f"{groups}.model_hook"
+    return [(f"{module}.handle_model_specific_adjustments", module), (eagle, f"{groups}.speculative_hook")]
