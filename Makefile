@@ -13,8 +13,8 @@ WITH_OTHER_TRITON := PYTHONPATH=$(abspath $(OTHER_TRITON)) TRITON_UNDER_TEST=$(T
 # For test-newest: the environment of requirements-newest.txt.
 NEWEST := $(VENV)/newest
 # For test-engines. Each is installed over one of the two environments, without the dependencies that need a GPU.
-ENGINES := vllm-0.26 vllm-0.36
-NEWEST_ENGINES := vllm-0.36
+ENGINES := vllm-0.26 vllm-0.36 sglang-0.5 sglang-1.0
+NEWEST_ENGINES := vllm-0.36 sglang-1.0
 RUN_TESTS := -m pytest -q --dist worksteal
 PYTEST := $(BIN)/python $(RUN_TESTS)
 HOST_LANE := -n $(JOBS) -m "not (interpreter or offline or gpu)"

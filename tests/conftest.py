@@ -12,6 +12,7 @@ import os
 import re
 import zlib
 from contextlib import nullcontext
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import interpreter
@@ -26,6 +27,8 @@ pytest.register_assert_rewrite("calls", "checks", "gradients", "offline", "oracl
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 MOST_COMPILING = ("test_geometry", "test_invariance")
+# The engines are not in the development environment: `make test-engines` adds one release at a time.
+collect_ignore_glob = [f"engines/test_{engine}*.py" for engine in ("vllm", "sglang") if find_spec(engine) is None]
 
 
 class Backend(NamedTuple):

@@ -62,7 +62,7 @@ def make_mask(
 
     function, pattern = None, None
     if attention_mask is None or is_2d:
-        function, pattern = _read(mask_function, step.device, has_overlay)
+        function, pattern = read_mask_function(mask_function, step.device, has_overlay)
     route: Route | None = None
     visible, padded, real, by_positions = None, None, None, False
     if pattern is not None and not (pattern.labels or pattern.positions):
@@ -93,7 +93,9 @@ def make_mask(
     return mask.within(call) if call is not None and own else mask
 
 
-def _read(function: MaskFunction, device: torch.device, has_overlay: bool) -> tuple[Function | None, Pattern | None]:
+def read_mask_function(
+    function: MaskFunction, device: torch.device, has_overlay: bool
+) -> tuple[Function | None, Pattern | None]:
     """The two commonest are known without lowering them."""
     if function is masking_utils.causal_mask_function:
         return None, Pattern(right=0)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
+from rapt.integrations.transformers.functions import MaskFunction
 from rapt.integrations.transformers.keywords import BYSTANDERS, refuse_others
-from rapt.integrations.transformers.patterns import MaskFunction, recognise
+from rapt.integrations.transformers.masks import read_mask_function
 from rapt.problem.errors import UnsupportedError
 
 CURRENT = threading.local()
@@ -61,8 +63,10 @@ def make_mask(
     """A model may make masks that no layer uses, so it is the layer that refuses one."""
     if isinstance(attention_mask, SharedMask):
         return attention_mask
-    pattern = recognise(mask_function, hints.get("use_vmap", True))
-    if pattern is None or pattern.right != 0 or pattern.chunked or pattern.labels or pattern.positions:
+    _, pattern = read_mask_function(
+        mask_function, torch.device(hints.get("device", "cpu")), hints.get("use_vmap", True)
+    )
+    if pattern is None or pattern.right != 0 or pattern.labels or pattern.positions:
         return SharedMask(current_step(), None, is_window=False)
     return SharedMask(current_step(), pattern.left, is_window=True)
 
