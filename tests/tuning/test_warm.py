@@ -141,7 +141,8 @@ def test_other_processes_fill_the_cache_that_200_calls_then_find(tmp_path, monke
     """With heads that no other test has, so that this process has none of the kernels in memory."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     assert run("warm append --heads 3 --dim 32 --target sm90 --jobs 2".split()) == 0
-    assert "[2/2] append: append_kernel" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "[3/3] append: " in printed and "append_kernel" in printed and "write_kernel" in printed
     warmed = files_in(tmp_path)
     with absent_gpu("sm90") as launches:
         live(Model(dense(1, 1, 3, 3, 32)), [Part.APPEND], "cpu", most_rows=1000)

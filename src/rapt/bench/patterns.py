@@ -87,7 +87,7 @@ def pattern_options(shape: "Shape", pattern: Pattern, device: torch.device) -> d
     if shape.given_as is None:
         return {}
     value: Any = pattern.score_mod or pattern.mask_mod
-    lengths = {"q_len": shape.q_lens[0], "kv_len": shape.kv_lens[0]}
+    lengths: dict[str, Any] = {"q_len": shape.q_lens[0], "kv_len": shape.kv_lens[0]}
     if shape.pattern in BLOCK_SIZES:
         size = BLOCK_SIZES[shape.pattern]
         value = rapt.BlockMask.from_indices(pattern.tensors[0][None, None], **lengths, block_size=size)

@@ -22,4 +22,8 @@ def cascade(inputs: Inputs) -> Contender:
         parts: Any = [plan.run(*layer, return_lse=True) for plan in plans]
         return rapt.merge(*zip(*parts, strict=True))[0]
 
-    return Contender(run, lambda: [plan.refresh() for plan in plans])
+    def replan() -> None:
+        for plan in plans:
+            plan.refresh()
+
+    return Contender(run, replan)

@@ -91,7 +91,7 @@ class RaptImpl(AttentionImpl):
     ) -> Tensor:
         tokens = step.num_actual_tokens
         q, out = query[:tokens], output[:tokens]
-        options = self._options | {"scale": self.scale}
+        options: dict[str, Any] = self._options | {"scale": self.scale}
         if not self.has_cache:
             arguments = q, key[:tokens], value[:tokens], step.query_start_loc, step.query_start_loc
             rapt.varlen_attention(*arguments, **options, sinks=self.sinks, out=out)

@@ -137,38 +137,33 @@ def append(call: Append) -> None:
     """Writes the new rows to their requests' pages. `call` is not empty."""
     rows, cache, _ = call.writes[0]
     batch, table_width = call.page_table.shape
+    grid, views, constants = _tiles(call.writes)
     metadata = call.page_table, call.kv_lens, call.q_offsets
     strides = (
         *call.page_table.stride(),
         call.kv_lens.stride(0),
         0 if call.q_offsets is None else call.q_offsets.stride(0),
     )
-    _launch(append_kernel, call.writes, *metadata, *strides, batch, rows.shape[0], table_width * cache.shape[1])
+    sizes = batch, rows.shape[0], table_width * cache.shape[1], cache.shape[0]
+    launch_kernel(append_kernel, grid, views, *metadata, *strides, *sizes, **constants)
 
 
 def write_slots(call: SlotWrite) -> None:
     """Writes the new rows to their slots. `call` is not empty."""
-    _launch(write_kernel, call.writes, call.slots, call.slots.stride(0))
+    grid, views, constants = _tiles(call.writes)
+    launch_kernel(
+        write_kernel, grid, views, call.slots, call.slots.stride(0), call.writes[0].cache.shape[0], **constants
+    )
 
 
-def _launch(kernel: Any, writes: tuple[CacheWrite, ...], *places: Any) -> None:
-    tokens = writes[0].rows.shape[0]
-    pages, page_size, kv_heads, _ = writes[0].cache.shape
+def _tiles(writes: tuple[CacheWrite, ...]) -> tuple[tuple[int], tuple[WriteView, ...], dict[str, Any]]:
+    """Either kernel's grid, first argument and keywords."""
+    _, page_size, kv_heads, _ = writes[0].cache.shape
     columns = max(next_power_of_2(write.rows.shape[-1]) for write in writes)
     heads = min(next_power_of_2(kv_heads), TILE_ELEMENTS // columns)
-    launch_kernel(
-        kernel,
-        (tokens * ceil_div(kv_heads, heads),),
-        tuple(map(_view, writes)),
-        *places,
-        pages,
-        WRITES=len(writes),
-        PAGE_SIZE=page_size,
-        KV_HEADS=kv_heads,
-        HEADS=heads,
-        num_warps=4,
-        enable_fp_fusion=False,
-    )
+    constants = {"WRITES": len(writes), "PAGE_SIZE": page_size, "KV_HEADS": kv_heads, "HEADS": heads}
+    grid = (writes[0].rows.shape[0] * ceil_div(kv_heads, heads),)
+    return grid, tuple(map(_view, writes)), constants | {"num_warps": 4, "enable_fp_fusion": False}
 
 
 def _view(write: CacheWrite) -> WriteView:
