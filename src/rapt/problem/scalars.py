@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from rapt.problem.tracing import is_symbolic, is_traced_size
 
@@ -36,10 +37,15 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
 
 
+def _is_plain(value: object, kind: type) -> bool:
+    """A replay's symbol answers by `__class__`, which Dynamo in torch 2.16 cannot read of a folded constant."""
+    return isinstance(value, kind) if is_dynamo_compiling() else value.__class__ is kind
+
+
 def integer(name: str, value: Any, *, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not (isinstance(value, _INTEGERS) or is_traced_size(value, whole=True)):
         raise wrong_type(name, value, "an integer")
-    number = value if value.__class__ is int else int(value)  # converting would tie a replay to this value
+    number = value if _is_plain(value, int) else int(value)  # converting would tie a replay to this value
     if number < least:
         raise ValueError(f"{name} is {value}; it must be at least {least}")
     if most is not None and number > most:
@@ -56,7 +62,7 @@ def finite_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not (isinstance(value, _NUMBERS) or is_traced_size(value, whole=False)):
         raise wrong_type(name, value, "a Python number")
     try:
-        number = value if value.__class__ is float else float(value)
+        number = value if _is_plain(value, float) else float(value)
     except OverflowError:
         number = math.inf
     if not abs(number) <= FP32_MAX:
