@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rapt.distributed.ranks import Group, Ranks, device_of, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, Ranks, device_of, ranks_of
 from rapt.ops.attention import paged_attention
 from rapt.ops.merge import merge
 from rapt.problem.audit import audit_wanted
@@ -14,6 +14,7 @@ from rapt.problem.call import check_sinks
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.scalars import check_flag
 from rapt.problem.tensors import COMPUTE_DTYPES, check_shape, check_tensor, refuse_gradients
+from rapt.problem.tracing import outside_graphs
 from rapt.runtime.launch import captures
 
 _Part = tuple[Tensor, Tensor]

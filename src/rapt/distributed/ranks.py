@@ -140,8 +140,3 @@ def ranks_of(group: Group) -> Ranks:
     elif not isinstance(group, dist.ProcessGroup):
         raise wrong_type("group", group, "a torch.distributed.ProcessGroup, or None for the default one")
     return Ranks(group, dist.get_rank(group), dist.get_world_size(group))
-
-
-def outside_graphs(function: Callable[..., Checked]) -> Callable[..., Checked]:
-    """`torch.compile` would otherwise trace into the exchanges, and break its graph at each."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

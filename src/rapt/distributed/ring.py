@@ -9,7 +9,7 @@ from torch import Tensor
 from rapt.distributed.agreement import check_call, compare_offsets, explain_call
 from rapt.distributed.blocks import Block, blocks
 from rapt.distributed.exchange import exchange
-from rapt.distributed.ranks import Group, Ranks, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, Ranks, ranks_of
 from rapt.distributed.stripes import striped_blocks, zigzag_to_stripes
 from rapt.ops.autocast import autocast
 from rapt.ops.unpaged import ATTENTION, dense_inputs
@@ -18,6 +18,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, WindowBounds
 from rapt.problem.scalars import FP32_MAX, check_choice
 from rapt.problem.spec import Window
+from rapt.problem.tracing import outside_graphs
 from rapt.problem.unpaged import Inputs
 
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from rapt.distributed.agreement import check_call, compare_offsets, explain_call, local_call
 from rapt.distributed.exchange import Cut, Route, exchange
-from rapt.distributed.ranks import Group, Ranks, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, Ranks, ranks_of
 from rapt.ops.autocast import autocast
 from rapt.ops.unpaged import dense_inputs
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.call import batch_first
 from rapt.problem.options import Options, WindowBounds
+from rapt.problem.tracing import outside_graphs
 from rapt.problem.unpaged import Inputs
 
 

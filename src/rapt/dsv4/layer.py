@@ -15,6 +15,7 @@ from rapt.dsv4.step import Step
 from rapt.dsv4.training import attend_whole
 from rapt.dsv4.weights import input_projections, make_compressor, query_projections
 from rapt.problem.scalars import check_choice
+from rapt.problem.tracing import outside_graphs
 
 
 class Attention(nn.Module):
@@ -66,7 +67,7 @@ class Attention(nn.Module):
             check_choice("pipeline", pipeline, BACKENDS)
         run: Callable[..., Tensor] = attend_whole if step is None else serve
         # A tracer could follow neither the books nor the kernels that write in place.
-        run = torch.compiler.disable(run) if torch.compiler.is_compiling() else run
+        run = outside_graphs(run)
         return run(self, hidden_states, pipeline) if step is None else run(self, hidden_states, step, pipeline)
 
     def extra_repr(self) -> str:

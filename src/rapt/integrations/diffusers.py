@@ -15,7 +15,7 @@ __all__ = ["register"]
 
 _NAME = "rapt"
 _TESTED = "0.44"
-# score + bias[batch, head, key], lowered once: a Python function would break a `torch.compile` graph.
+# score + bias[batch, head, key], lowered once and not in every call.
 _ADD_KEY_BIAS = to_function(
     apply("add", INPUT_NODES.score, load(torch.empty(0, 0, 0), INPUT_NODES.batch, INPUT_NODES.head, INPUT_NODES.key))
 )

@@ -25,7 +25,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import FUNCTIONS, Options
 from rapt.problem.step import Step, check_step
 from rapt.problem.tensors import records_gradient, refuse_gradients, requires_grad
-from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced
+from rapt.problem.tracing import fx_node, has_tracer, is_recorded_or_transformed, is_traced, outside_graphs
 from rapt.runtime.replay.replays import Keywords, Replays, Shortcut
 
 
@@ -47,7 +47,7 @@ class PagedPlan:
         if layer is None:
             check_step(step, Options(**options), device=None)
         else:
-            _outside_graphs(self._bind)(*layer)
+            outside_graphs(self._bind)(*layer)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PagedPlan cannot be copied or pickled, as it is tied to its tensors; call plan_paged again")
@@ -86,14 +86,14 @@ class PagedPlan:
         if _is_any_autocast_enabled():
             layer = cast_queries(Layer(*layer))
         if self._functions:
-            results = _outside_graphs(self._run_with_functions)(Layer(*layer))
+            results = outside_graphs(self._run_with_functions)(Layer(*layer))
         # A replay knows what requires grad among a layer's tensors, but not among the plan's.
         elif self._planned is not None and not (has_tracer() or requires_grad(self._shared.alibi_slopes)):
             schedule = self._watch.must_schedule()
             if (results := self._replay(RUN, self._runs, (*layer, schedule))) is not None and schedule:
                 self._watch.note_scheduled()
         if results is None:
-            route = _outside_graphs(self._first_run) if self._planned is None else self._route
+            route = outside_graphs(self._first_run) if self._planned is None else self._route
             results = route(Layer(*layer))
         return results if return_lse else results[0]
 
@@ -172,10 +172,6 @@ class PagedPlan:
         if schedule:
             self._watch.note_scheduled(shared)
         return results
-
-
-def _outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 # An operator cannot take an object, so it finds its plan by number.

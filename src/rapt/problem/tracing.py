@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
@@ -13,6 +13,8 @@ from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils._pytree import tree_leaves
 
 from rapt.problem.hardware import stand_ins
+
+T = TypeVar("T")
 
 
 def has_tracer() -> bool:
@@ -79,3 +81,8 @@ def without_guards(tensor: torch.Tensor) -> Iterator[None]:
 
     with shape_env.suppress_guards(), contextlib.suppress(GuardOnDataDependentSymNode):
         yield
+
+
+def outside_graphs(function: Callable[..., T]) -> Callable[..., T]:
+    """Under `torch.compile`, one graph break around the function in place of many inside it."""
+    return torch.compiler.disable(function) if is_compiling() else function

@@ -10,7 +10,8 @@ import rapt
 from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import copy_into, copy_to
-from rapt.integrations._flashinfer.settings import Scores, Shapes, check_device
+from rapt.integrations._flashinfer.settings import Scores, Shapes
+from rapt.integrations._flashinfer.state import RunnerState
 from rapt.integrations._key_pages import as_key_pages
 from rapt.problem.hardware import is_capturing
 from rapt.problem.tensors import INDEX_DTYPES, check_shape, check_tensor, count_requests
@@ -27,12 +28,10 @@ class _Step(NamedTuple):
     mask_mod: Callable[..., Any] | None
 
 
-class RaggedRunner:
+class RaggedRunner(RunnerState):
     def __init__(self, workspace: Tensor, layout: str, graphed: bool, buffers: dict[str, Tensor | None]) -> None:
-        self.device, self._layout = check_device(workspace, layout), layout
+        super().__init__(workspace, layout)
         self.buffers = _check_buffers(buffers, self.device) if graphed else None
-        self._step: _Step | None = None
-        self._slopes: dict[int, Tensor] = {}  # by head count, and kept, since a graph may read them
         self._captured: list[_Step] = []  # graphs still read their offsets and masks
 
     def plan(
@@ -53,25 +52,6 @@ class RaggedRunner:
             copy_into(buffer, x)
         longest = max(kv_offsets.diff().tolist(), default=0)
         self._step = _Step(own[0], own[1], int(q_offsets[-1]), int(kv_offsets[-1]), longest, shapes, scores, mask_mod)
-
-    def rescore(
-        self, causal: bool, pos_encoding_mode: str, window_left: int, soft_cap: float | None, sm_scale: float | None
-    ) -> None:
-        """Replaces the planned step's options, as `forward` does."""
-        step = self._planned_step()
-        causal = causal if step.mask_mod is None else False
-        scores = step.scores.replaced(step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale)
-        self._prepare(step.shapes, scores)
-        self._step = step._replace(scores=scores)
-
-    def _prepare(self, shapes: Shapes, scores: Scores) -> None:
-        if scores.alibi and shapes.heads not in self._slopes:
-            self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
-
-    def _planned_step(self) -> _Step:
-        if self._step is None:
-            raise RuntimeError("the wrapper was run before plan")
-        return self._step
 
     @without_autocast
     def run(

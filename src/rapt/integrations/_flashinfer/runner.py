@@ -10,7 +10,8 @@ import rapt
 from rapt.integrations._autocast import without_autocast
 from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
-from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes, check_device
+from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes
+from rapt.integrations._flashinfer.state import RunnerState
 from rapt.integrations._refusals import refuse
 from rapt.integrations._scalars import count, number
 from rapt.problem.cache import Scale
@@ -40,7 +41,7 @@ class _Key(NamedTuple):
     storage: Storage
 
 
-class Runner:
+class Runner(RunnerState):
     """Rapt plans at a step's first `run`, since the tensors' alignment and that call's scales bear on the plan."""
 
     def __init__(
@@ -52,7 +53,7 @@ class Runner:
         max_pages: int | None,
         max_tokens: int | None = None,
     ) -> None:
-        self.device, self._layout = check_device(workspace, layout), layout
+        super().__init__(workspace, layout)
         if max_pages is not None:
             max_pages = count("max_pages", max_pages, least=1)
         if max_tokens is not None:
@@ -61,8 +62,6 @@ class Runner:
             refuse("only a wrapper with use_cuda_graph=True has such a limit", max_total_num_rows=max_tokens)
             refuse("only a wrapper with use_cuda_graph=True has a table of fixed width", max_pages=max_pages)
         self.buffers = GraphBuffers(buffers, self.device, max_pages, max_tokens) if graphed else None
-        self._step: _Step | None = None
-        self._slopes: dict[int, Tensor] = {}  # by head count, and kept, since a graph may read them
         self._plans: dict[_Key, rapt.PagedPlan] = {}
         self._used: set[_Key] = set()  # since the last `plan`
         self._captured: set[_Key] = set()
@@ -87,29 +86,9 @@ class Runner:
         self._used = set()
         self._step = _Step(requests, checked.tokens, shapes, scores, mask_mod)
 
-    def rescore(
-        self,
-        causal: bool | None,
-        pos_encoding_mode: str,
-        window_left: int,
-        soft_cap: float | None,
-        sm_scale: float | None,
-    ) -> None:
-        """Replaces the planned step's options, as `forward` does. Decode's has no `causal`, and keeps the plan's."""
-        step = self._planned_step()
-        causal = step.scores.causal if causal is None or step.mask_mod is not None else causal
-        scores = step.scores.replaced(step.shapes.dim, causal, pos_encoding_mode, window_left, soft_cap, sm_scale)
-        self._prepare(step.shapes, scores)
-        self._step = step._replace(scores=scores)
-
-    def _prepare(self, shapes: Shapes, scores: Scores) -> None:
-        if scores.alibi and shapes.heads not in self._slopes:
-            self._slopes[shapes.heads] = rapt.alibi_slopes(shapes.heads, device=self.device)
-
-    def _planned_step(self) -> _Step:
-        if self._step is None:
-            raise RuntimeError("the wrapper was run before plan")
-        return self._step
+    def rescore(self, causal: bool | None, *options: Any) -> None:
+        """Decode's `forward` has no `causal`, and keeps the plan's."""
+        super().rescore(self._planned_step().scores.causal if causal is None else causal, *options)
 
     @without_autocast
     def run(

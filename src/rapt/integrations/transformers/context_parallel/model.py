@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from rapt.distributed import ring_attention, shard_sequence, ulysses_attention
-from rapt.distributed.ranks import Group, outside_graphs, ranks_of
+from rapt.distributed.ranks import Group, ranks_of
 from rapt.integrations.transformers.context_parallel import layer, limits
 from rapt.integrations.transformers.context_parallel.batch import Row, as_row, count_labels
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import check_choice
+from rapt.problem.tracing import outside_graphs
 
 _IMPLEMENTATION = "rapt_context_parallel"
 _METHODS: dict[str, tuple[str, Any]] = {
