@@ -44,10 +44,6 @@ def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
             f"takes head dims that are multiples of {_VECTOR}, up to {widest}, "
             "not {problem.dim} and {problem.v_dim}",
         ),
-        Rule(
-            lambda problem, _: problem.page_size % 16 == 0,
-            "takes page sizes that are multiples of 16, not {problem.page_size}",
-        ),
         POSITIVE_SCALE,
         KEYS_ALIGNED,
         QUERIES_ALIGNED,

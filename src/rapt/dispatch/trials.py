@@ -36,6 +36,8 @@ def _small(problem: Problem) -> Problem:
         tree_width=problem.tree_width and queries,
         has_mask_mod=problem.has_mask_mod or problem.has_block_mask,
         has_block_mask=False,
+        bias_grad_shape=None,
+        learned=(),
     )
 
 

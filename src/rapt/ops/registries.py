@@ -47,7 +47,9 @@ FORWARD = Registry(
     make_trial=partial(trials.forward_trial, portable.FORWARD),
 )
 BACKWARD = Registry(
-    hopper_backward.implementation(portable_backward.find_remainders),
+    hopper_backward.implementation(
+        hopper_backward.Passes(portable_backward.find_remainders, portable_backward.PARAMETERS)
+    ),
     portable_backward.BACKWARD,
     reference_impl("backward", differentiate),
     forward=FORWARD,

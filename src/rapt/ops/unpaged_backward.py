@@ -3,7 +3,6 @@
 Its `out` option, for callers outside autograd, is a buffer or None for each gradient. Every element is written.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +59,7 @@ def _empty_gradient(tensor: Tensor) -> Tensor:
 
 
 def _describe(arguments: BackwardInputs, options: Options) -> Call:
-    _, grad_lse, out, lse, wanted, inputs = arguments
+    grad_out, grad_lse, out, lse, wanted, inputs = arguments
     call = describe_unpaged(inputs, options._replace(out=None))
     _check_forward_results(call, arguments)
     layout, problem = LAYOUTS[inputs.layout], backward_problem(call.problem, options, (wanted[3], *wanted[5:]))
@@ -75,7 +74,7 @@ def _describe(arguments: BackwardInputs, options: Options) -> Call:
         if out.numel() == 0:
             zero(*gradients)
             return None
-        views = _gradient_views(layout, _incoming(arguments, options), grad_lse, gradients)
+        views = _gradient_views(layout, _incoming(grad_out, out), grad_lse, gradients)
         if problem.learned:
             views = views._replace(learned=(*learned_views(zero(gradients[5]), options.score_mod, problem.learned),))
         return call.operands(out, lse, dropout_seed=inputs.dropout_seed, gradients=views)
@@ -91,35 +90,14 @@ def _check_forward_results(call: AttentionCall, arguments: BackwardInputs) -> No
     check_seed(call, arguments.forward.dropout_seed)
 
 
-def _incoming(arguments: BackwardInputs, options: Options) -> Tensor:
+def _incoming(grad_out: Tensor | None, out: Tensor) -> Tensor:
     """A copy costs little beside the slower kernel that would otherwise read a gradient that is not aligned."""
-    grad_out, _, out, lse, *_ = arguments
     if grad_out is None:
         return zero(out.new_empty(out.shape))
-    may_hide_rows = options.bias is not None or options.mask is not None or options.has_functions
-    if not may_hide_rows and (is_aligned(grad_out) or grad_out.shape[-1] * grad_out.itemsize % VECTOR_BYTES):
+    if is_aligned(grad_out) or grad_out.shape[-1] * grad_out.itemsize % VECTOR_BYTES:
         return grad_out
-    copy = out.new_empty(out.shape)
-    if may_hide_rows:
-        heads = LAYOUTS[arguments.forward.layout].q_format.index("h")
-        before_launches(_clear_keyless_rows, copy, grad_out, out, lse, options.sinks, heads)
-    else:
-        before_launches(Tensor.copy_, copy, grad_out)
+    before_launches(Tensor.copy_, copy := out.new_empty(out.shape), grad_out)
     return copy
-
-
-def _clear_keyless_rows(
-    copy: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, sinks: Tensor | None, heads: int
-) -> None:
-    """Such a row has zero weights, which would not stop NaN in its gradient from reaching every key's.
-
-    Kernels skip rows with no key in their window. Skipping these too would stall their pipelined loads.
-    """
-    if sinks is None:
-        keyless = lse == -math.inf
-    else:
-        keyless = (lse.movedim(heads, -1) <= sinks.float()).movedim(-1, heads) & ~out.any(-1)
-    torch.where(keyless[..., None], copy.new_zeros(()), grad_out, out=copy)
 
 
 def _gradient_views(layout: Layout, grad_out: Tensor, grad_lse: Tensor | None, gradients: Results) -> Gradients:

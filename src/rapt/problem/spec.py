@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rapt.problem.features import Feature
 from rapt.problem.functions.code import CELL, Cells, Function
+from rapt.problem.functions.combined import all_of
 
 INT32_MAX = 2**31 - 1
 MAX_HEAD_DIM = 576
@@ -67,6 +68,7 @@ class Problem(NamedTuple):
     has_block_mask: bool = False
     masks_by_request: bool = False  # which blocks are hidden may differ between requests
     masks_by_head: bool = False
+    mask_repeats: tuple[bool, ...] = (False,) * 4  # for each axis of the mask tensor, whether it is broadcast
     # The rest describes a backward pass, and keeps its defaults in a forward one.
     deterministic: bool = False
     bias_grad_shape: tuple[int, int, int, int] | None = None  # if the bias needs a gradient; 1 on broadcast axes
@@ -76,7 +78,7 @@ class Problem(NamedTuple):
     @property
     def features(self) -> list[Feature]:
         asked = {
-            Feature.FP8_CACHE: self.kv_dtype != self.dtype,
+            Feature.FP8_CACHE: self.has_fp8_cache,
             Feature.MASK: self.has_mask,
             Feature.MASK_MOD: self.has_mask_mod,
             Feature.BLOCK_MASK: self.has_block_mask,
@@ -96,6 +98,10 @@ class Problem(NamedTuple):
         return [feature for feature, is_asked in asked.items() if is_asked]
 
     @property
+    def has_fp8_cache(self) -> bool:
+        return self.kv_dtype != self.dtype
+
+    @property
     def has_masks(self) -> bool:
         return self.has_mask or self.has_mask_mod or self.has_block_mask
 
@@ -107,8 +113,10 @@ class Problem(NamedTuple):
     @property
     def skips_blocks(self) -> bool:
         """Whether kernels walk block lists. For one line of cells, finding those would cost as much as it saves."""
-        is_found = self.has_block_mask or (self.has_masks and self.q_rows > CELL)
-        return is_found and self.addressing is Addressing.DENSE and self.kv_rows > 0
+        is_found = self.has_block_mask or (self.has_masks and self.longest_query > CELL and not self.tree_width)
+        # Which blocks share a step would depend on the other rows; and with bad offsets, a fixed order could hang.
+        is_barred = self.invariant or (self.deterministic and self.addressing is Addressing.VARLEN)
+        return is_found and not is_barred and self.kv_rows > 0 and self.batch > 0
 
     @property
     def may_offset_rows(self) -> bool:
@@ -164,6 +172,13 @@ class Gradients(NamedTuple):
     learned: tuple[Tensor | None, ...] = ()  # for each of score_mod's tensors; fp32, and unlike the others cleared
 
 
+class Listed(NamedTuple):
+    """One kernel's block lists. See `kernels.common.block_lists`."""
+
+    words: Tensor
+    packing: tuple[int, ...]
+
+
 class Operands(NamedTuple):
     """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1.
 
@@ -189,7 +204,14 @@ class Operands(NamedTuple):
     score_mod: Function | None = None
     mask_mod: Function | None = None
     block_mask: Cells | None = None
-    block_lists: Tensor | None = None  # a pipeline's own, for one of its kernels; see `kernels.common.block_lists`
+    # A pipeline's own, for one of its kernels: see `kernels.passes.masks`.
+    block_lists: Listed | None = None
+    mask_bits: Tensor | None = None
+
+    @property
+    def mask_functions(self) -> Function | None:
+        """`mask_mod` and the block mask, as one."""
+        return all_of(self.mask_mod, None if self.block_mask is None else self.block_mask.exact)
 
 
 def dropout_threshold(probability: float) -> int:

@@ -80,7 +80,7 @@ def step_mask(step: Step, window: Window, mask_mod: Function | None) -> Function
         own.append(apply("or", sees_all, compare("le", _KEY, apply("add", _ROW, _SHIFT)), least="bool"))
     if window.of_tree:
         own.append(_in_tree_window(step, window))
-    return all_of(None, mask_mod, *map(to_function, own)) if own else mask_mod
+    return all_of(mask_mod, *map(to_function, own)) if own else mask_mod
 
 
 def _in_tree_window(step: Step, window: Window) -> Node:

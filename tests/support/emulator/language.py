@@ -26,19 +26,20 @@ def _int(value):
     return int(_array(value).item())
 
 
-def _tensor(array):
-    dtype = _DTYPES[array.dtype.name]
+def _tensor(array, dtype=None):
+    dtype = dtype or _DTYPES[array.dtype.name]
     return tl.tensor(interpreter.TensorHandle(array, dtype), tl.block_type(dtype, list(array.shape)))
 
 
 class Shared(Memory):
     shape = property(lambda self: list(self.places.shape))
     numel = property(lambda self: self.places.size)
-    dtype = property(lambda self: _DTYPES[self.cells.dtype.name])
+    dtype = property(lambda self: self.fp8 or _DTYPES[self.cells.dtype.name])
+    fp8 = None  # which NumPy holds as bytes
 
     def index(self, index):
         assert 0 <= _int(index) < len(self.places), f"index {_int(index)} into shared memory of shape {self.shape}"
-        return Shared(self.cells, self.places[_int(index)])
+        return type(self)(self.cells, self.places[_int(index)])
 
     def permute(self, order):
         return Shared(self.cells, self.places.transpose(order))
@@ -49,7 +50,7 @@ class Shared(Memory):
     reinterpret = _reinterpret
 
     def load(self, layout):
-        return _tensor(self.read())
+        return _tensor(self.read(), self.fp8)
 
     def store(self, values):
         assert (values.dtype, list(_array(values).shape)) == (self.dtype, self.shape)
@@ -57,7 +58,8 @@ class Shared(Memory):
 
 
 def _allocate_shared_memory(dtype, shape, layout):
-    return Shared.allocate(interpreter._get_np_dtype(dtype), [_int(size) for size in shape])
+    kind = type("SharedFp8", (Shared,), {"fp8": dtype}) if dtype.is_fp8() else Shared
+    return kind.allocate(interpreter._get_np_dtype(dtype), [_int(size) for size in shape])
 
 
 def _warp_specialize(partitions, worker_warps, worker_registers):
@@ -97,20 +99,26 @@ def _wait(memory, phase, wanted=True):
 
 def async_load(target, pointers, mask):
     values = _array(tl.load(pointers, mask, 0.0))
-    target.write(numpy.nan)
+    target.write(0xFF if target.dtype.is_fp8() else numpy.nan)
     running.machine.current.copies.append(lambda: target.write(values))
 
 
-def _taken_copies():
+def _commit_copies():
+    running.machine.current.copies.append(None)
+
+
+def _taken_copies(outstanding=0):
+    """All but the last groups."""
     partition = running.machine.current
-    copies, partition.copies = partition.copies, []
-    return lambda: [land() for land in copies]
+    ends = [0, *(place + 1 for place, copy in enumerate(partition.copies) if copy is None)]
+    end = ends[max(len(ends) - 1 - outstanding, 0)] if outstanding else len(partition.copies)
+    copies, partition.copies = partition.copies[:end], partition.copies[end:]
+    return lambda: [land() for land in copies if land is not None]
 
 
 def _wait_for_copies(outstanding):
-    assert outstanding == 0
     running.machine.wait_for_latency()
-    _taken_copies()()
+    _taken_copies(_int(outstanding))()
 
 
 def _arrive_after_copies(memory, increment_count):
@@ -206,6 +214,7 @@ def _assert_reached(counter, count):
 # By a part of the assembly that tells it from the others.
 _ASSEMBLY = {
     "shfl.sync.idx": lambda value: value,
+    "mov.b32 $0, $1;": lambda value: value,
     "add.cc": _carry_if_above,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
@@ -226,6 +235,8 @@ def inline_asm_elementwise(assembly, constraints, operands, dtype, is_pure, pack
         if wanted:
             running.machine.named_barrier(number, int(barrier[3]), barrier[1] == "sync")
         return None
+    if bit := re.fullmatch(r"@!\$2 or\.b32 \$0, \$0, (\d+);", assembly):
+        return operands[0] | tl.where(operands[1], 0, int(bit[1]))
     (meaning,) = (meaning for part, meaning in _ASSEMBLY.items() if part in assembly)
     return meaning(*operands)
 
@@ -235,7 +246,9 @@ def nothing(*arguments, **options):
 
 
 mbarrier = SimpleNamespace(init=_init, arrive=_arrive, expect=_expect, wait=_wait, MBarrierLayout=nothing)
-async_copy = SimpleNamespace(commit_group=nothing, wait_group=_wait_for_copies, mbarrier_arrive=_arrive_after_copies)
+async_copy = SimpleNamespace(
+    commit_group=_commit_copies, wait_group=_wait_for_copies, mbarrier_arrive=_arrive_after_copies
+)
 tma = SimpleNamespace(store_wait=_wait_for_stores, tensor_descriptor=Descriptor)
 
 

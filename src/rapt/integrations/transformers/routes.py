@@ -76,7 +76,7 @@ class Dense(NamedTuple):
         mask, padding, states = self.mask, None, None
         if mask is not None and is_surely(mask.shape[1] == 1):
             mask, padding = None, folded(reading, mask)
-        function = cast(Function, folded(all_of, None, padding, self.function, function))
+        function = cast(Function, folded(all_of, padding, self.function, function))
         # Decode is spared a launch, and the number of cells would bound an exported axis.
         if not (is_surely(queries <= CELL) or is_exporting()):
             states = cells_of_function(function, (batch, 1, queries, keys), device).states

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, opaque, reveal
-from rapt.kernels.common.softmax import tanh
+from rapt.kernels.common.softmax import fma, tanh
 from rapt.problem.functions.code import Function
 
 
@@ -36,6 +36,7 @@ class Lowered(NamedTuple):
     tensors: tuple[Captured, ...]
     integers: tuple[int, ...]  # as 4 x + 2, on which Triton specialises nothing
     floats: tuple[float, ...]
+    EARLY: tl.constexpr  # the steps that `early_steps` runs
 
 
 class Indices(NamedTuple):
@@ -53,13 +54,12 @@ def _captured(tensor: Tensor) -> Captured:
     return Captured(tensor, tuple(map(opaque, tensor.shape)), (*map(opaque, strides[:-1]), *strides[-1:]))
 
 
-def lowered(function: Function | None) -> Lowered | MaybeNone:
+def lowered(function: Function | None, early: int = 0) -> Lowered | MaybeNone:
     if function is None:
         return None
     integers = tuple(4 * integer + 2 for integer in function.integers)
-    return Lowered(
-        tl.constexpr(_Code(function.code)), tuple(map(_captured, function.tensors)), integers, function.floats
-    )
+    tensors = tuple(map(_captured, function.tensors))
+    return Lowered(tl.constexpr(_Code(function.code)), tensors, integers, function.floats, tl.constexpr(early))
 
 
 @triton.constexpr_function
@@ -105,12 +105,25 @@ def _literal(step: str) -> float:
 
 @triton.jit
 def modified(scores: tl.tensor, score_mod: Lowered, indices: Indices) -> tl.tensor:
-    return tl.broadcast(evaluate(score_mod, _inputs(scores, indices, scores, False)), scores)[0]
+    return tl.broadcast(_result(score_mod, _inputs(scores, indices, scores, False), ()), scores)[0]
 
 
 @triton.jit
-def is_seen(mask_mod: Lowered, indices: Indices) -> tl.tensor:
-    return evaluate(mask_mod, _inputs(0.0, indices, 0.0, False))
+def early_steps(score_mod: Lowered, indices: Indices) -> tl.tuple:
+    """Starts a function from `by_offsets` before there are scores, so that its loads have time to arrive."""
+    return _run_steps(score_mod, _inputs(0.0, indices, 0.0, False), (), score_mod.EARLY)
+
+
+@triton.jit
+def late_steps(scores: tl.tensor, score_mod: Lowered, early: tl.tuple, offset: tl.tensor) -> tl.tensor:
+    inputs = scores, offset, offset, offset, offset, offset, offset, offset, offset  # of which it reads two
+    return tl.broadcast(_result(score_mod, inputs, early), scores)[0]
+
+
+@triton.jit
+def at_indices(function: Lowered, indices: Indices) -> tl.tensor:
+    """The result of a function that takes no score."""
+    return _result(function, _inputs(0.0, indices, 0.0, False), ())
 
 
 @triton.jit
@@ -118,7 +131,7 @@ def score_gradient(
     grad: tl.tensor, scores: tl.tensor, derivative: Lowered, indices: Indices, scatters: tl.tensor
 ) -> tl.tensor:
     """The gradient of the scores that went into a score function, from that of its result."""
-    return tl.broadcast(evaluate(derivative, _inputs(scores, indices, grad, scatters)), grad)[0]
+    return tl.broadcast(_result(derivative, _inputs(scores, indices, grad, scatters), ()), grad)[0]
 
 
 @triton.jit
@@ -128,15 +141,21 @@ def _inputs(score: tl.tensor, indices: Indices, grad: tl.tensor, scatters: tl.te
 
 
 @triton.jit
-def evaluate(function: Lowered, inputs: tl.tuple) -> tl.tensor:
+def _result(function: Lowered, inputs: tl.tuple, earlier: tl.tuple) -> tl.tensor:
+    values = _run_steps(function, inputs, earlier, _count_steps(function.CODE))
+    return values[len(values) - 1]
+
+
+@triton.jit
+def _run_steps(function: Lowered, inputs: tl.tuple, values: tl.tuple, END: tl.constexpr) -> tl.tuple:
+    """Goes on after the steps whose `values` are given."""
     CODE: tl.constexpr = function.CODE
-    values: tl.tuple = ()
-    for place in tl.static_range(_count_steps(CODE)):
+    for place in tl.static_range(len(values), END):
         operands: tl.tuple = ()
         for position in tl.static_range(_count_operands(CODE, place)):
             operands += (values[_operand(CODE, place, position)],)
         values += (_run_step(function, inputs, operands, _step(CODE, place)),)
-    return values[len(values) - 1]
+    return values
 
 
 @triton.jit
@@ -159,6 +178,8 @@ def _run_step(function: Lowered, inputs: tl.tuple, operands: tl.tuple, STEP: tl.
         _scatter(function.tensors[_detail(STEP, 0)], operands)
     elif OP == "where":
         value = tl.where(operands[0], operands[1], operands[2])
+    elif OP == "fma":
+        value = fma(operands[0], operands[1], operands[2])
     elif len(operands) == 1:
         value = _unary(operands[0], OP)
     else:
@@ -216,6 +237,10 @@ def _unary(x: tl.tensor, OP: tl.constexpr) -> tl.tensor:
         x = tanh(x)
     elif OP == "erf":
         x = tl.erf(x)
+    elif OP == "least":
+        x = tl.min(x, 1, keep_dims=True)
+    elif OP == "most":
+        x = tl.max(x, 1, keep_dims=True)
     else:
         tl.static_assert(OP == "cast" or OP == "detach")
     return x

@@ -12,7 +12,7 @@ def place_count(requests: int, stored_rows: int, has_offsets: bool, tile_rows: i
 
 
 def has_q_offsets(problem: Problem) -> bool:
-    return problem.addressing is Addressing.VARLEN
+    return problem.addressing is not Addressing.DENSE and problem.ragged_q
 
 
 def has_kv_offsets(problem: Problem) -> bool:

@@ -20,6 +20,7 @@ from rapt.kernels.gluon.ptx import instruction
 PANEL = gl.constexpr(64)
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 UNSWIZZLED = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
+ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Reach, Table
+from rapt.kernels.common.arguments import Reach, Table, TreeReach
 from rapt.kernels.common.params import FwdParams
 
 
@@ -66,9 +66,10 @@ def scheduling_fence(not_negative: gl.tensor) -> None:
 
 
 @gluon.jit
-def pinned_window(args: FwdParams) -> Reach:
+def pinned_window(args: FwdParams) -> Reach | TreeReach:
     """The window, `pinned`: arithmetic on arguments is otherwise hoisted to the kernel's entry, and spills."""
-    return Reach(*[pinned(field) for field in args.window])
+    fields = [pinned(field) for field in args.window]
+    return TreeReach(*fields) if len(fields) > 3 else Reach(*fields)
 
 
 @gluon.jit

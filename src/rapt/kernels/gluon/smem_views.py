@@ -14,12 +14,12 @@ def swizzled(axes: int) -> gl.NVMMASharedLayout:
 
 @gluon.jit
 def statistic(
-    pipeline: Pipeline, count: gl.tensor, WHICH: gl.constexpr, ROWS: gl.constexpr
+    pipeline: Pipeline, count: gl.tensor, which: gl.tensor, ROWS: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     KINDS: gl.constexpr = pipeline.buffers.shape[1] // ROWS
     VECTORS: gl.constexpr = KINDS * pipeline.buffers.shape[0]
     vectors = reinterpret(pipeline.buffers, (gl.constexpr(VECTORS), gl.constexpr(ROWS)), VECTOR)
-    return vectors.index(KINDS * stage_of(pipeline, count) + WHICH)
+    return vectors.index(KINDS * stage_of(pipeline, count) + which)
 
 
 @gluon.jit

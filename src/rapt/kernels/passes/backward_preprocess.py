@@ -39,7 +39,13 @@ class Clearing(NamedTuple):
 
 @triton.jit
 def backward_preprocess(
-    given: Given, stats: Stats, clearing: Clearing, V_DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    given: Given,
+    stats: Stats,
+    cleared: View | None,
+    clearing: Clearing,
+    V_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     # Heads vary fastest, so that programs that run together read neighbouring memory in the usual layouts.
     heads, rows = reveal(stats.heads), reveal(given.rows)
@@ -50,10 +56,12 @@ def backward_preprocess(
 
     lse = tl.load(entry(given.lse, (outer, token, head)), real, 0.0)
     products, magnitudes = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    d_out: tl.tuple = ()
     for first in tl.static_range(0, V_DIM, COLUMNS):
         columns = tl.arange(0, COLUMNS) + first
         out = _load(given.out, outer, token, head, real, columns, V_DIM)
-        products += out * _load(given.d_out, outer, token, head, real, columns, V_DIM)
+        d_out += (_load(given.d_out, outer, token, head, real, columns, V_DIM),)
+        products += out * d_out[first // COLUMNS]
         magnitudes += tl.abs(out)
     if clearing.data is not None:
         _clear(clearing)
@@ -68,6 +76,11 @@ def backward_preprocess(
     lse_at, delta_at = locate_stats(stats, outer, token, head)
     tl.store(lse_at, tl.where(keyless, float("inf"), lse), real)
     tl.store(delta_at, tl.where(empty, 0.0, delta), real)
+    if cleared is not None:
+        for part in tl.static_range(len(d_out)):
+            columns = tl.arange(0, COLUMNS)[None, :] + part * COLUMNS
+            pointers = locate(cleared, outer, token, head)[:, None] + columns
+            tl.store(pointers, tl.where(keyless[:, None], 0.0, d_out[part]), real[:, None] & (columns < V_DIM))
 
 
 @triton.jit
@@ -95,8 +108,13 @@ def _clear(clearing: Clearing) -> None:
         tl.store(clearing.data + tl.cast(chunks, tl.int64) * _CLEAR_CHUNK + lanes, 0, lanes < reveal(clearing.rest))
 
 
-def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | None = None) -> None:
-    """Writes `stats`. It also zeroes `clear`, a flat fp32 or int32 tensor, which saves its owner a launch."""
+def launch(
+    problem: Problem, operands: Operands, stats: Tensor, cleared: Tensor | None, clear: Tensor | None = None
+) -> Operands:
+    """Writes `stats` and any `cleared` dO, and returns the operands with that one.
+
+    It also zeroes `clear`, a flat fp32 or int32 tensor, which saves its owner a launch.
+    """
     gradients = operands.gradients
     assert gradients is not None
     entries, stored = operands.q.shape[:2]
@@ -112,4 +130,5 @@ def launch(problem: Problem, operands: Operands, stats: Tensor, clear: Tensor | 
         given = Given(*tensors, table(operands.sinks), opaque(entries), opaque(stored))
         record = stats_record(problem, operands, stats)
         sizes, options = (problem.v_dim, rows, columns), {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
-        launch_kernel(backward_preprocess, (programs,), given, record, clearing, *sizes, **options)
+        launch_kernel(backward_preprocess, (programs,), given, record, view(cleared), clearing, *sizes, **options)
+    return operands if cleared is None else operands._replace(gradients=gradients._replace(out=cleared))

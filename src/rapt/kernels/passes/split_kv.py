@@ -23,6 +23,7 @@ class FwdConfig(NamedTuple):
     tiling: Tiling
     tuning: Any  # the kernel's own
     order: DenseOrder | None  # None if the planner makes the work lists
+    cell_keys: int = 0  # if the kernel masks by bits, a cell at a time: the keys of an entry in its block lists
 
 
 class Scratch(NamedTuple):
@@ -51,7 +52,9 @@ def has_pdl(hardware: Hardware) -> bool:
 
 
 def _walk(problem: Problem, config: FwdConfig) -> masks.Walk:
-    return masks.Walk(*config.tiling[:2], problem.group, is_ranked=config.order is not None and config.order.is_ranked)
+    tiling, _, order, cell_keys = config
+    is_ranked = order is not None and order.is_ranked
+    return masks.Walk(tiling.rows, cell_keys or tiling.keys, problem.group, False, is_ranked, cell_keys > 0)
 
 
 def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> Scratch:
@@ -92,7 +95,7 @@ def launch(
     from rapt.kernels.common.tile_scheduler import dense_work, planned_work
     from rapt.kernels.passes import combine
 
-    (tiling, tuning, order), lists = config, scratch.lists
+    (tiling, tuning, order, _), lists = config, scratch.lists
     (operands,) = masks.launch(problem, scratch.masks, operands, _walk(problem, config))
     if lists is not None:
         attend(problem, tiling, tuning, operands, planned_work(problem, lists), tiling.workers)

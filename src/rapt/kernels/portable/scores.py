@@ -11,13 +11,12 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import MaybeNone, Reach, Scalar, Table, View, entry, reveal, table, view
 from rapt.kernels.common.dropout import Dropout, column_codes, dropout_record, kept, row_codes
-from rapt.kernels.common.functions import Indices, Lowered, is_seen, lowered, modified
+from rapt.kernels.common.functions import Indices, Lowered, at_indices, lowered, modified
 from rapt.kernels.common.mask import Sequence, diagonal, in_tree, in_window
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import Unit, fma, score_unit, tanh
-from rapt.problem.functions.combined import all_of
 from rapt.problem.scalars import FP32_MAX
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Operands, Problem
@@ -52,8 +51,7 @@ def scoring_record(problem: Problem, operands: Operands) -> Scoring:
     plain = problem.scale > 0 and problem.softcap is None and not (problem.may_offset_rows or problem.has_alibi)
     unit = score_unit(problem.scale) if plain and problem.kv_dtype.itemsize == 2 else None
     tables = view(operands.bias), view(operands.mask), table(operands.alibi_slopes)
-    mask_mod = all_of(None, operands.mask_mod, operands.block_mask and operands.block_mask.exact)
-    functions = lowered(operands.score_mod), lowered(mask_mod)
+    functions = lowered(operands.score_mod), lowered(operands.mask_functions)
     return Scoring(unit, problem.scale, problem.softcap, *tables, dropout_record(problem, operands), *functions)
 
 
@@ -65,18 +63,6 @@ def operand_dtype(problem: Problem | SparseProblem) -> str:
         return "fp16"
     # The interpreter's bf16 arithmetic is wrong.
     return "fp32" if INTERPRETING else "bf16"
-
-
-@triton.jit
-def head_scale(scale: Table | tl.tensor | None, head: tl.tensor) -> tl.tensor:
-    """An FP8 cache's scale, which may be absent, a number or a table."""
-    if scale is None:
-        value = 1.0
-    elif len(scale) == 1:
-        value = scale[0]
-    else:
-        value = tl.load(entry(scale, (head,))).to(tl.float32)
-    return value
 
 
 @triton.jit
@@ -179,7 +165,7 @@ def hide(
     """Applies the mask function, unless the block is known to be whole."""
     if scoring.mask_mod is not None:
         if is_partial & unpipelined(scoring.mask_mod, window):
-            scores = tl.where(is_seen(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS)), scores, float("-inf"))
+            scores = tl.where(at_indices(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS)), scores, float("-inf"))
     return scores
 
 

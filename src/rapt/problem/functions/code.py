@@ -17,7 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# `row + shift` is the q_index. The last two are for derivatives: the result's gradient, and whether to scatter.
+# `row + shift` is the q_index. Derivatives take the result's gradient, and whether to scatter. For the last,
+# see `columns.py`.
 INPUTS = {
     "score": "f32",
     "batch": "i32",
@@ -27,6 +28,7 @@ INPUTS = {
     "shift": "i32",
     "grad": "f32",
     "scatters": "bool",
+    "offset": "i32",
 }
 # In the order of promotion.
 KINDS = {"bool": torch.bool, "i32": torch.int32, "i64": torch.int64, "f32": torch.float32}

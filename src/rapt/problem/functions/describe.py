@@ -45,16 +45,22 @@ def with_functions(problem: Problem, mask: Tensor | None, options: Options) -> P
     """`mask` is expanded to four axes."""
     mask_mod: Any = options.mask_mod
     by_request = by_head = False
-    check_integers(options.score_mod, mask_mod, options.block_mask and options.block_mask.exact)
+    check_integers(options.score_mod, mask_mod)
     if (cells := options.block_mask) is not None:
+        check_integers(cells.exact)
         _check_cells(cells, problem)
         by_request, by_head = cells.states.shape[0] > 1, cells.states.shape[1] > 1
     if mask is not None:
-        by_request |= mask.stride(0) != 0 and mask.shape[0] > 1
-        by_head |= mask.stride(1) != 0 and mask.shape[1] > 1
+        repeats = tuple(
+            [bool(stride == 0 or size == 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
+        )
+        by_request, by_head = by_request or not repeats[0], by_head or not repeats[1]
+        problem = problem._replace(mask_repeats=repeats)
     if isinstance(mask_mod, Function):
         by_request, by_head = by_request or mask_mod.reads("batch"), by_head or mask_mod.reads("head")
-    if mask is not None or mask_mod is not None:  # the window and the shift then follow each request's lengths
+    if any(
+        x is not None for x in (mask, mask_mod, cells)
+    ):  # the window and the shift then follow each request's lengths
         by_request = by_request or problem.has_device_lengths
     return problem._replace(
         has_score_mod=options.score_mod is not None,

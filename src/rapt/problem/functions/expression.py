@@ -41,6 +41,7 @@ class Inputs(NamedTuple):
     shift: Node
     grad: Node
     scatters: Node
+    offset: Node
 
 
 INPUT_NODES = Inputs(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from rapt.dispatch.rules import tma_kernel_rules
 from rapt.kernels.common.places import key_places, query_places
 from rapt.kernels.common.tiling import reach
 from rapt.kernels.hopper.common.widths import padded_widths, whole_width
+from rapt.kernels.passes.backward_scratch import lay_out_cleared, lay_out_stats
 from rapt.kernels.passes.masks import config as masks
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.features import Feature
@@ -23,8 +24,13 @@ from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
 BWD_BLOCK_M = 64
-# The pass that fills the third plane of `stats`, if the problem has one.
-FindRemainders = Callable[[Problem, Operands, Tensor], None]
+
+
+class Passes(NamedTuple):
+    """Those of another back end that this one runs around its kernel."""
+
+    find_remainders: Callable[[Problem, Operands, Tensor], None]  # the third plane of `stats`, if the problem has one
+    parameters: Impl  # the gradients of a bias and of a score function's tensors; it takes its scratch with `stats`
 
 
 class HopperBwdConfig(NamedTuple):
@@ -34,6 +40,7 @@ class HopperBwdConfig(NamedTuple):
     stages: tuple[int, int, int]
     shares: int
     closing: int
+    parameters: Any
 
 
 def has_logits(problem: Problem) -> bool:
@@ -67,24 +74,24 @@ _BLOCKS = {
     (256, 0, 128): (64, (2, 2, 1)),
     (256, 0, 256): (64, (1, 1, 1)),
 }
+_STAGES_BESIDE_BIAS = {(128, 0, 128): (3, 2, 1), (256, 0, 128): (2, 1, 1)}
 # What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
 
 FEATURES = (
     *(Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW),
-    *(Feature.ALIBI, Feature.BIAS, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
+    *(Feature.ALIBI, Feature.BIAS, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD),
+    *(Feature.LEARNED, Feature.SCORE_MOD),
 )
 RULES = (
     *tma_kernel_rules(widest=256),
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
     Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
-    Rule(lambda problem, _: problem.bias_grad_shape is None, "gives a bias no gradient"),
     Rule(lambda problem, _: problem.bias_aligned, "needs a bias of q's dtype, with a contiguous row for each query"),
-    # A slope's sign says whether its weight was dropped.
-    Rule(lambda problem, _: not (problem.has_score_mod and problem.dropout_p), "takes no score_mod with dropout"),
+    # The last block ends with the last key, and a TMA box must start on 16 bytes.
     Rule(
-        lambda problem, _: not (problem.skips_blocks and problem.deterministic),
-        "fixes the order of dQ's sums only where no block is skipped",
+        lambda problem, _: not problem.has_bias or not (problem.ragged_kv or problem.kv_rows % 8),
+        "takes a bias only over a multiple of 8 keys, and without kv_lens",
     ),
 )
 
@@ -94,10 +101,7 @@ def _pads_moderately(problem: Problem, hardware: Hardware) -> bool:
     return rows <= 8 * problem.tokens or rows * problem.heads * sum(key_part_widths(problem)) * 4 <= 256 * MIB
 
 
-PREFERENCES = (
-    Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),
-    Rule(lambda problem, _: not problem.has_bias, "reads a bias more slowly than the portable kernels do"),
-)
+PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as the sequences are many and short"),)
 
 
 class Scratch(NamedTuple):
@@ -105,6 +109,8 @@ class Scratch(NamedTuple):
     zeroed: Tensor  # the sums of dQ, part by part, then a counter for each of their tiles if the order is fixed
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
     masks: masks.MaskScratch
+    d_out: Tensor | None
+    parameters: Any
 
 
 def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
@@ -132,60 +138,69 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
 
 
-def configure(problem: Problem, hardware: Hardware) -> HopperBwdConfig:
+def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
-    shares = _shares(problem, hardware, keys)
+    if problem.has_bias:
+        stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
+    shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)
     if problem.window.right is None and not problem.skips_blocks:
-        return HopperBwdConfig(keys, stages, shares, 1)
+        return HopperBwdConfig(keys, stages, shares, 1, parameters)
     # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    return HopperBwdConfig(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes))
+    return HopperBwdConfig(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes), parameters)
 
 
 def _tiles(problem: Problem) -> int:
     return problem.heads * query_places(problem, BWD_BLOCK_M)
 
 
-def _walk(problem: Problem, config: HopperBwdConfig) -> masks.Walk:
-    return masks.Walk(BWD_BLOCK_M, config.keys, 1, over_rows=True)
+def _walks(problem: Problem, config: HopperBwdConfig) -> list[masks.Walk]:
+    """The kernel's own; and for a fixed order of dQ's sums, that of each Q tile."""
+    own = masks.Walk(BWD_BLOCK_M, config.keys, 1, over_rows=True, reads_bits=True)
+    return [own, own._replace(over_rows=False)] if problem.deterministic else [own]
 
 
-def lay_out(problem: Problem, config: HopperBwdConfig, workspace: Workspace) -> Scratch:
-    stats = workspace.take("stats", (2 + problem.may_offset_rows, problem.heads, problem.tokens), torch.float32)
-    of_masks = masks.lay_out(problem, workspace, _walk(problem, config))
+def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspace: Workspace) -> Scratch:
+    stats = lay_out_stats(problem, workspace)
+    of_masks = masks.lay_out(problem, workspace, *_walks(problem, config))
+    others = (
+        of_masks,
+        lay_out_cleared(problem, workspace),
+        passes.parameters.lay_out(problem, config.parameters, workspace),
+    )
     words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if config.shares == 1:
-        return Scratch(stats, zeroed, None, of_masks)
+        return Scratch(stats, zeroed, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), of_masks)
+    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
 
 
-def _launch(
-    find_remainders: FindRemainders, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands
-) -> None:
+def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
     from rapt.kernels.hopper.backward import kernel, postprocess
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
 
     gradients = operands.gradients
     assert gradients is not None
-    stats, zeroed, shares, of_masks = scratch
+    stats, zeroed, shares, of_masks, cleared, parameters = scratch
     sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
     d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
     counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
-    backward_preprocess.launch(problem, operands, stats, clear=zeroed)
-    find_remainders(problem, operands, stats)
-    (listed,) = masks.launch(problem, of_masks, operands, _walk(problem, config))
-    kernel.launch(problem, config, listed, stats, d_q, counters, shares)
+    operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=zeroed)
+    passes.find_remainders(problem, operands, stats)
+    listed, *by_tile = masks.launch(problem, of_masks, operands, *_walks(problem, config))
+    kernel.launch(problem, config, listed, stats, d_q, counters, by_tile[0].block_lists if by_tile else None, shares)
     postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)
         postprocess.add_shares(shares[1], gradients.v)
+    passes.parameters.launch(problem, config.parameters, (stats, parameters), operands)
     backward_padding.launch(problem, operands)
     backward_sinks.launch(problem, operands, stats)
 
 
-def implementation(find_remainders: FindRemainders) -> Impl:
-    return Impl("hopper.backward", partial(_launch, find_remainders), FEATURES, RULES, PREFERENCES, configure, lay_out)
+def implementation(passes: Passes) -> Impl:
+    launch, configure, lay_out = (partial(step, passes) for step in (_launch, _configure, _lay_out))
+    return Impl("hopper.backward", launch, FEATURES, RULES + passes.parameters.rules, PREFERENCES, configure, lay_out)

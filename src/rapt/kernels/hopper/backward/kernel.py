@@ -32,7 +32,7 @@ from rapt.kernels.gluon.pipeline import (
     store_pipeline_of,
     widened,
 )
-from rapt.kernels.gluon.tma import bounded_descriptor
+from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor
 from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, key_parts
 from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
@@ -41,7 +41,7 @@ from rapt.kernels.hopper.backward.producer import BwdPipelines, Semaphores, prod
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Grid, own_block
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.spec import Operands, Problem
+from rapt.problem.spec import Listed, Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
 # The sums are added as rows of the widest TMA box.
@@ -79,12 +79,14 @@ def hopper_backward(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
+    bias: tma.tensor_descriptor | None,
     sums: tma.tensor_descriptor,
     rest_sums: tma.tensor_descriptor | None,
     S: BwdTraits,
 ) -> None:
     DTYPE: gl.constexpr = k.dtype
-    STATS: gl.constexpr = 2 if scoring.score_mod is None else 4
+    STATS: gl.constexpr = 4 if scoring.unit is None else 2
+    BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
     staging = boxes_of(S.D_Q_STAGES, sums)
     d_q_store = init_barriers(pipeline_of(staging) if S.K_WIDTH == _NARROW else store_pipeline_of(staging))
     d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
@@ -93,7 +95,7 @@ def hopper_backward(
         widened(init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH)), S.K_REST),
         init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
-        init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)),
+        widened(init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)), BIAS_COLUMNS),
         init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
@@ -106,7 +108,7 @@ def hopper_backward(
                 (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 0, S)),
                 (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 1, S)),
                 (d_q_mainloop, (block, pipelines, d_scores_pipe)),
-                (produce_tiles, (block, pipelines, q, k, v, d_out)),
+                (produce_tiles, (block, pipelines, q, k, v, d_out, bias)),
                 (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
@@ -118,7 +120,7 @@ def hopper_backward(
         gl.warp_specialize(
             [
                 (consumer, (args, scoring, pipelines, S)),
-                (produce_tiles, (block, pipelines, q, k, v, d_out)),
+                (produce_tiles, (block, pipelines, q, k, v, d_out, bias)),
                 (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
                 (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
@@ -142,6 +144,7 @@ def launch(
     stats: Tensor,
     sums: Sequence[Tensor],
     counters: Tensor | None,
+    turns: Listed | None,
     shares: tuple[Tensor, Tensor] | None,
 ) -> None:
     """Runs the kernel. `sums` (dQ, for each part of the key) and `counters` start at 0. Any `shares` take dK and dV."""
@@ -161,7 +164,7 @@ def launch(
         Grid(batch_record(problem, operands.lengths), window_reach(problem), *fields),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
-        Semaphores(counters, opaque(query_places(problem, BLOCK_M.value))),
+        Semaphores(counters, opaque(query_places(problem, BLOCK_M.value)), block_lists(turns)),
         view(d_k),
         view(d_v),
         gradients.k.numel() // problem.dim,
@@ -170,6 +173,7 @@ def launch(
         bounded_descriptor(operands.k, config.keys),
         bounded_descriptor(operands.v, config.keys),
         bounded_descriptor(gradients.out, BLOCK_M.value),
+        None if operands.bias is None else bias_descriptor(operands.bias, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
         constants(

@@ -33,12 +33,13 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         fixed = hidden_zero(place.head)
         q = receive(queries, step)
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
-        d_out = receive(pipelines.d_out, step)
+        d_out = receive(pipelines.d_out[0], step)
         pending_d_p = softmax.start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
+        hidden = softmax.find_hidden(scoring, block, sight, place, BLOCK_N, BLOCK_N)
 
         scores = own_mma_wait(1, deps=[pending_scores])
-        scores = softmax.seen_scores(scores, scoring, block, sight, place, WINDOWED)
-        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)
+        scores = softmax.seen_scores(scores, hidden, scoring, block, sight, place, WINDOWED)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines, step)
         if IN_REGISTERS:
             p = left_side(p.to(DTYPE), d_v)
             pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
@@ -55,12 +56,12 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
             d_v, p = own_mma_wait(1, deps=[pending_d_v, p])
             operand = left_side(d_scores, d_k)
             pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
-            consumer_release(pipelines.d_out, step)
+            consumer_release(pipelines.d_out[0], step)
         else:
             # There is room for one tile of Q only, so its last use comes first.
             pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)  # dK += dS^T Q
             d_v = own_mma_wait(1, deps=[pending_d_v])
-            consumer_release(pipelines.d_out, step)
+            consumer_release(pipelines.d_out[0], step)
             pending_d_q = product(left.permute((1, 0)), k)  # dQ = dS K
             d_k = own_mma_wait(1, deps=[pending_d_k])
             consumer_release(queries, step)

@@ -37,10 +37,10 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)
         # S^T = K Q^T
         pending_scores = warpgroup_mma(k_rest, q_rest.permute((1, 0)), product(k, q.permute((1, 0))), is_async=True)
-        d_out = receive(pipelines.d_out, step)
-        scores = seen_scores(own_mma_wait(0, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
+        d_out = receive(pipelines.d_out[0], step)
+        scores = seen_scores(own_mma_wait(0, deps=[pending_scores]), (), scoring, block, sight, place, WINDOWED)
         offsets = load_offsets(pipelines.stats, step, True, BLOCK_N)
-        p = paired(compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)[0], DTYPE)
+        p = paired(compute_p(scores, offsets, scoring, block, sight, place, pipelines, step)[0], DTYPE)
         operand = left_side(unpaired(p, DTYPE, SCORES), d_v)
         pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)  # dV += P^T dO
 
@@ -50,7 +50,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         d_v, operand = own_mma_wait(1, deps=[pending_d_v, operand])
         scheduling_fence(place.head)
         d_p = own_mma_wait(0, deps=[pending_d_p])
-        consumer_release(pipelines.d_out, step)
+        consumer_release(pipelines.d_out[0], step)
         if DTYPE == gl.float16:
             p |= fixed  # or ptxas copies them before the product, and spills
         d_scores = (as_floats(p, DTYPE, SCORES) * d_p).to(DTYPE)

@@ -61,12 +61,14 @@ def mainloop(
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
         offsets = softmax.load_offsets(pipelines.stats, step, True, WARPGROUP_N)
         deltas = softmax.load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
-        d_out = receive(pipelines.d_out, step)
+        d_out = receive(pipelines.d_out[0], step)
         pending_d_p = softmax.start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T
+        hidden = softmax.find_hidden(scoring, block, sight, place, WARPGROUP_N, 2 * WARPGROUP_N)
 
         pingpong_wait(WARPGROUP)
-        scores = softmax.seen_scores(own_mma_wait(1, deps=[pending_scores]), scoring, block, sight, place, WINDOWED)
-        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines.stats, step)
+        scores = own_mma_wait(1, deps=[pending_scores])
+        scores = softmax.seen_scores(scores, hidden, scoring, block, sight, place, WINDOWED)
+        p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines, step, WARPGROUP)
         p = left_side(p.to(DTYPE), d_v)
         pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
         pingpong_arrive(WARPGROUP)
@@ -82,7 +84,7 @@ def mainloop(
         producer_commit(d_scores_pipe, step)
         place = next_place(block, place)
         d_v, d_k, p, operand = own_mma_wait(0, deps=[pending_d_v, pending_d_k, p, operand])
-        consumer_release(pipelines.d_out, step)
+        consumer_release(pipelines.d_out[0], step)
         consumer_release(queries, step)
     return (d_k,), d_v
 

@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from rapt.kernels.common.arguments import Opaque, Pointer, reveal
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, reveal
+from rapt.kernels.common.block_lists import BlockLists
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import (
@@ -22,7 +23,7 @@ from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
 from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.gluon.tma import bounded_box, copy_box
 from rapt.kernels.hopper.backward.postprocess import top_row
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, step_at
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, step_at, turn_at
 from rapt.runtime.gluon_compat import thread_barrier, tma_add
 
 
@@ -32,8 +33,8 @@ class BwdPipelines(NamedTuple):
     k: tuple[Pipeline, ...]
     v: Pipeline
     q: tuple[Pipeline, ...]
-    d_out: Pipeline
-    stats: Pipeline  # a tile's base-2 LSEs and deltas, negated; with a score function, natural LSEs, then remainders
+    d_out: tuple[Pipeline, ...]  # and beside it any bias, [tokens, keys]
+    stats: Pipeline  # a tile's base-2 LSEs and deltas, negated; with logits, natural LSEs, then remainders
     d_q: tuple[Pipeline, ...]
 
 
@@ -42,6 +43,7 @@ class Semaphores(NamedTuple):
 
     counters: Pointer | None
     places: Opaque  # query tiles of one head
+    turns: BlockLists | MaybeNone  # if blocks are skipped, those of each query tile
 
 
 @gluon.jit
@@ -57,6 +59,7 @@ def produce_tiles(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     d_out: tma.tensor_descriptor,
+    bias: tma.tensor_descriptor | None,
 ) -> None:
     """Loads K and V, then Q and dO. It skips rows past a request's end or without keys, since 0 * NaN is NaN."""
     sequence, once = block.sequence, gl.to_tensor(0)
@@ -70,8 +73,14 @@ def produce_tiles(
         box = bounded_box(q, block.request, head, sequence.q_start + first, end - first)
         producer_acquire(pipelines.q[0], step)
         _fill(pipelines.q, step, q, box)
-        producer_acquire(pipelines.d_out, step)
-        _fill((pipelines.d_out,), step, d_out, box)
+        producer_acquire(pipelines.d_out[0], step)
+        barrier = producer_expect_tx(pipelines.d_out, step)
+        copy_box(pipelines.d_out[:1], step, barrier, d_out, 0, box)
+        if bias is not None:
+            outer = gl.minimum(block.request, bias.shape[0] - 1), gl.minimum(head, bias.shape[1] - 1)
+            at = outer[0], outer[1], top_row(tile * BLOCK_M, sequence.q_len, BLOCK_M)
+            key = top_row(block.key, sequence.kv_len, pipelines.v.buffers.shape[1])
+            copy_box(pipelines.d_out[1:], step, barrier, bias, 0, at, key)
 
 
 @gluon.jit
@@ -110,8 +119,9 @@ def reduce_add_d_q(
         tile, head = step_at(block, step)
         place = head * reveal(semaphores.places) + block.first_place + tile
         if semaphores.counters is not None:
-            if tile < block.previous_end_tile:
-                _wait_for_count(semaphores.counters + place, block.key // BLOCK_N)
+            rank, must_wait = turn_at(block, semaphores.turns, tile, BLOCK_N)
+            if must_wait:
+                _wait_for_count(semaphores.counters + place, rank)
         consumer_wait(d_q, step)
         fence_async_shared()  # here, since it would stall the writers
         for part in gl.static_range(len(parts)):
@@ -121,7 +131,7 @@ def reduce_add_d_q(
         if semaphores.counters is not None:
             instruction("cp.async.bulk.wait_group 0; fence.proxy.async;")
             thread_barrier()
-            gl.atomic_max(semaphores.counters + place, block.key // BLOCK_N + 1, sem="release", scope="gpu")
+            gl.atomic_max(semaphores.counters + place, rank + 1, sem="release", scope="gpu")
 
 
 @gluon.jit

@@ -7,17 +7,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
+from rapt.kernels.common.block_lists import HIDDEN, has_partial_half, is_whole, state_of
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
 from rapt.kernels.common.functions import Indices, modified, score_gradient
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
 from rapt.kernels.gluon.ptx import hidden_zero
-from rapt.kernels.gluon.smem_views import statistic
+from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, is_partial, token_of
-from rapt.kernels.hopper.common.mask import hide
+from rapt.kernels.hopper.backward.producer import BwdPipelines
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, token_of
+from rapt.kernels.hopper.common.mask_bits import add_bits, hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
 
@@ -72,15 +74,49 @@ def compute_d_scores(
     d_p: gl.tensor, slopes: gl.tensor, scoring: Scoring, stats: Pipeline, step: gl.tensor
 ) -> gl.tensor:
     if scoring.dropout.seed is not None:
-        d_p = gl.where(slopes > 0, d_p * scoring.dropout.gain, 0.0)
+        is_kept = slopes > 0 if scoring.score_mod is None else slopes.to(gl.int32, bitcast=True) & 1 == 1
+        d_p = gl.where(is_kept, d_p * scoring.dropout.gain, 0.0)
         d_p += statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
-        slopes = gl.abs(slopes)
+        slopes = gl.abs(slopes) if scoring.score_mod is None else _with_last_bit(slopes, 0)
     return slopes * d_p
 
 
 @gluon.jit
+def _with_last_bit(values: gl.tensor, bit: gl.tensor) -> gl.tensor:
+    return (values.to(gl.int32, bitcast=True) & ~1 | bit).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def find_hidden(
+    scoring: Scoring, block: Block, sight: Sight, place: Place, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
+) -> gl.tuple:
+    """The masks' bits for KEYS of a block's keys, and whether there are any; or nothing, without masks."""
+    found: gl.tuple = ()
+    if scoring.masks.ANY:
+        hidden = no_bits(KEYS, BLOCK_M, accumulator(KEYS, BLOCK_M, gl.num_warps()))
+        OCTET: gl.constexpr = hidden.type.layout
+        at = _indices(block, sight, place, 0, KEYS, OCTET)
+        if len(block.entries) == 0:
+            found = add_bits(hidden, scoring.masks, at, BLOCK_M, 0), gl.to_tensor(True)
+        else:
+            if has_partial_half(place.entry):
+                hidden = add_bits(hidden, scoring.masks, at, BLOCK_M, 0)
+            elif ~is_whole(place.entry):
+                half = (at.key - block.key >= BLOCK_N // 2).to(gl.int32)
+                hidden += gl.where(state_of(place.entry, half) == HIDDEN, 255, 0)
+            found = hidden, ~is_whole(place.entry)
+    return found
+
+
+@gluon.jit
 def seen_scores(
-    products: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place, WINDOWED: gl.constexpr
+    products: gl.tensor,
+    hidden: gl.tuple,
+    scoring: Scoring,
+    block: Block,
+    sight: Sight,
+    place: Place,
+    WINDOWED: gl.constexpr,
 ) -> gl.tensor:
     """The scores after soft cap and masks."""
     scores = cap(products, scoring)
@@ -89,18 +125,19 @@ def seen_scores(
     if (token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
         top_key = sight.top_key + hidden_zero(place.head)
         scores = _mask(scores, top_key, block.sequence, sight.window, top_token, WINDOWED)
-    if scoring.mask_mod is not None:
-        if is_partial(block, place):
-            scores = hide(scores, scoring.mask_mod, _indices(scores, block, sight, place, 0), 0)
+    if scoring.masks.ANY:
+        if hidden[1]:
+            scores = hide_bits(scores, hidden[0])
     return scores
 
 
 @gluon.jit
-def _indices(scores: gl.tensor, block: Block, sight: Sight, place: Place, column: gl.tensor) -> Indices:
-    LAYOUT: gl.constexpr = scores.type.layout
+def _indices(
+    block: Block, sight: Sight, place: Place, column: gl.tensor, KEYS: gl.constexpr, LAYOUT: gl.constexpr
+) -> Indices:
     token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + column
     # What follows from the keys alone would otherwise be kept in registers for the whole loop.
-    key = sight.top_key + hidden_zero(place.head) + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
+    key = sight.top_key + hidden_zero(place.head) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     return Indices(block.request, place.head, token, key[:, None], diagonal(0, block.sequence, sight.window))
 
 
@@ -133,20 +170,32 @@ def compute_p(
     block: Block,
     sight: Sight,
     place: Place,
-    stats: Pipeline,
+    pipelines: BwdPipelines,
     step: gl.tensor,
+    WARPGROUP: gl.constexpr = 0,
 ) -> gl.tuple:
-    """P as it met V, and each weight's slope against its product, negated where it was dropped."""
+    """P as it met V, and each weight's slope against its product.
+
+    A slope is negated where its weight was dropped. A score function's have either sign, so their last bit says that.
+    """
     LAYOUT: gl.constexpr = scores.type.layout
-    if scoring.score_mod is None:
+    if scoring.unit is not None:
         p = _weights(fma(scores, scoring.unit.exact, offsets[None, :]))
         slopes = p
     else:
-        column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
-        indices, scaled = _indices(scores, block, sight, place, column), scores * scoring.factor
-        remainders = statistic(stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
-        logits = modified(scaled, scoring.score_mod, indices) + offsets[None, :]
-        p = _weights(fma(logits, gl.cast(LOG2_E, gl.float32), remainders[None, :]))
+        if len(pipelines.d_out) == 1:
+            scaled = scores * scoring.factor
+        else:
+            scaled = fma(scores, scoring.factor, _load_bias(pipelines.d_out[1], step, scores, WARPGROUP))
+        logits = scaled
+        if scoring.score_mod is not None:
+            column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+            indices = _indices(block, sight, place, column, scores.shape[0], LAYOUT)
+            logits = modified(scaled, scoring.score_mod, indices)
+        remainders = statistic(pipelines.stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
+        p = _weights(fma(logits + offsets[None, :], gl.cast(LOG2_E, gl.float32), remainders[None, :]))
+        slopes = p
+    if scoring.score_mod is not None:
         # The function may make anything of a hidden score, and of the zeros above a partial block of keys.
         p = gl.where(scores > gl.where(indices.key >= block.key, float("-inf"), float("inf")), p, 0.0)
         slopes = score_gradient(p, scaled, scoring.derivative, indices, False)
@@ -162,5 +211,14 @@ def compute_p(
         tokens = row_codes(scoring.dropout, block.request, place.head, token)
         key = sight.top_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
         keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])
-        p, slopes = gl.where(keep, p, 0.0), gl.where(keep, slopes, -slopes)
+        p = gl.where(keep, p, 0.0)
+        slopes = (
+            gl.where(keep, slopes, -slopes) if scoring.score_mod is None else _with_last_bit(slopes, keep.to(gl.int32))
+        )
     return p, slopes
+
+
+@gluon.jit
+def _load_bias(bias: Pipeline, step: gl.tensor, scores: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
+    own = columns_of(bias, step, WARPGROUP, scores.shape[0])
+    return own.permute((1, 0)).load(scores.type.layout).to(gl.float32)

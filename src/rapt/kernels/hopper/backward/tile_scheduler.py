@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, reveal
-from rapt.kernels.common.block_lists import BlockLists, entries_of, own_positions
+from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, own_positions
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
@@ -86,7 +86,7 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
         sequence = without_keyless_tail(sequence, grid.window)
     first_tile, end_tile = _tiles(block * BLOCK_N, sequence, grid, BLOCK_N)
     previous_end_tile = 0
-    if ORDERED:
+    if ORDERED and grid.lists is None:
         # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
         previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), BLOCK_N)
         follows = (previous[0] == request) & (previous[1] == block - 1)
@@ -98,7 +98,7 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
     heads = fewest + (share < extra).to(gl.int32)
     entries: gl.tuple = ()
     if grid.lists is not None:
-        own, positions = own_positions(grid.lists, request, kv_head, block, (first_tile, end_tile))
+        own, positions = own_positions(grid.lists, request, sequence.kv_start, kv_head, block, (first_tile, end_tile))
         first_tile, end_tile = positions
         entries = (entries_of(grid.lists, own),)
     return Block(
@@ -124,7 +124,7 @@ def step_at(block: Block, step: gl.tensor) -> gl.tuple:
     tiles_done = step // block.heads
     tile = block.end_tile - 1 - tiles_done
     if len(block.entries) > 0:
-        tile = gl.load(block.entries[0] + tile) >> 1
+        tile = block_of(gl.load(block.entries[0] + tile))
     return tile, block.first_head + step - tiles_done * block.heads
 
 
@@ -156,10 +156,14 @@ def _listed_place(block: Block, position: gl.tensor, head: gl.tensor) -> ListedP
 
 @gluon.jit
 def token_of(block: Block, place: gl.tuple) -> gl.tensor:
-    return place.token if len(block.entries) == 0 else (place.entry >> 1) * BLOCK_M
+    return place.token if len(block.entries) == 0 else block_of(place.entry) * BLOCK_M
 
 
 @gluon.jit
-def is_partial(block: Block, place: gl.tuple) -> gl.tensor:
-    """Whether the mask function must be evaluated."""
-    return True if len(block.entries) == 0 else (place.entry & 1) == 1
+def turn_at(block: Block, turns: BlockLists | None, tile: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tuple:
+    """The block's rank in the fixed order of a Q tile's sums, and whether it has to wait for the one before."""
+    if turns is None:
+        return block.key // BLOCK_N, tile < block.previous_end_tile
+    else:
+        rank = own_positions(turns, block.request, 0, block.kv_head, tile, (block.key // BLOCK_N,))[1][0]
+        return rank, rank > 0

@@ -9,7 +9,9 @@ from rapt.kernels.common.arguments import MaybeNone, Scalar
 from rapt.kernels.common.dropout import Dropout, dropout_record
 from rapt.kernels.common.functions import Lowered, lowered
 from rapt.kernels.common.softmax import Unit, score_unit
-from rapt.problem.functions.combined import after_biases, all_of
+from rapt.kernels.hopper.common.mask_bits import Masks, masks_record
+from rapt.problem.functions.columns import by_offsets
+from rapt.problem.functions.combined import after_alibi
 from rapt.problem.functions.derivative import derivative
 from rapt.problem.spec import Operands, Problem
 
@@ -19,8 +21,8 @@ class Scoring(NamedTuple):
     factor: Scalar | None  # with those: turns what `cap` returns into a natural logit
     tanh_scale: Scalar | None  # scale / softcap, or None
     dropout: Dropout | MaybeNone
-    mask_mod: Lowered | MaybeNone = None  # all of the call's masks
-    score_mod: Lowered | MaybeNone = None  # after ALiBi, and in a backward pass after the bias
+    masks: Masks | MaybeNone = None
+    score_mod: Lowered | MaybeNone = None  # with ALiBi; in a forward pass, `by_offsets`
     derivative: Lowered | MaybeNone = None  # of that, in a backward pass
 
 
@@ -32,11 +34,12 @@ def plain_scoring(scale: float, softcap: float | None, dropout: Dropout | None =
 
 def scoring_record(problem: Problem, operands: Operands) -> Scoring:
     scoring = plain_scoring(problem.scale, problem.softcap, dropout_record(problem, operands))
-    masks = all_of(operands.mask, operands.mask_mod, operands.block_mask and operands.block_mask.exact)
-    is_backward = operands.gradients is not None
-    score_mod = after_biases(operands.bias if is_backward else None, operands.alibi_slopes, operands.score_mod)
-    slope = derivative(score_mod) if score_mod and is_backward else None
-    scoring = scoring._replace(mask_mod=lowered(masks), score_mod=lowered(score_mod), derivative=lowered(slope))
+    scoring = scoring._replace(masks=masks_record(problem, operands))
+    if score_mod := after_alibi(operands.alibi_slopes, operands.score_mod):
+        if operands.gradients is None:
+            scoring = scoring._replace(score_mod=lowered(*by_offsets(score_mod)))
+        else:
+            scoring = scoring._replace(score_mod=lowered(score_mod), derivative=lowered(derivative(score_mod)))
     if problem.has_bias or score_mod:  # callers hide keys with the least finite logit, which has no base-2 exponent
         return scoring._replace(unit=None, factor=problem.softcap or problem.scale)
     return scoring

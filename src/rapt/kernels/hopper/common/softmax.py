@@ -21,6 +21,7 @@ from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
 from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.gluon.packed_pairs import as_floats, paired
 from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
+from rapt.kernels.hopper.common.mask import key_origin
 from rapt.kernels.hopper.common.scoring import Scoring
 
 
@@ -28,7 +29,7 @@ class Place(NamedTuple):
     """Where a block of scores lies, for dropout and for functions."""
 
     tile: WorkTile
-    block: gl.tensor
+    keys: gl.tuple  # as in `mask.py`
     first_row: gl.tensor  # in the tile
 
 
@@ -191,8 +192,7 @@ def _drop(p: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.t
     tile = place.tile
     in_tile = place.first_row + gl.arange(0, p.shape[0], gl.SliceLayout(1, LAYOUT))
     rows = tile_rows(tile.row, in_tile, tile.head, tile.sequence, G)
-    keys = column_codes(
-        dropout, tile.request, place.block * G.BLOCK_N + gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
-    )
+    column = gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
+    keys = column_codes(dropout, tile.request, key_origin(place.keys, column) + column)
     tokens = row_codes(dropout, tile.request, rows.head, rows.token)
     return gl.where(kept(dropout, tokens[:, None], keys[None, :]), p, 0.0)

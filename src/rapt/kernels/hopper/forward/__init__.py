@@ -6,4 +6,6 @@
 | 1 | `producer` | Loads K, V and any bias by TMA. |
 | 1 | `tile_scheduler` | Posts the work tiles. |
 | 2 x 1 | `row_io` | Loads a consumer's Q and stores its O. |
+
+For an FP8 cache or small pages, two warps of `gather` replace the producer and one of `row_io`.
 """

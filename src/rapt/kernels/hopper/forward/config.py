@@ -10,6 +10,7 @@ from rapt.kernels.hopper.common.widths import key_width, value_slices
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.work_lists import persistent_order
 from rapt.problem.features import Feature
+from rapt.problem.functions.code import CELL
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 
@@ -46,6 +47,14 @@ SHORT_SHAPES = {
 }
 _BIAS_BUFFERS = 2
 _BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
+# An FP8 block of K and one of V take room too: keys of a block, and buffers.
+_BESIDE_FP8 = {
+    64: (128, Buffers(3, 3, 4)),
+    128: (128, Buffers(2, 2, 2)),
+    192: (64, Buffers(2, 2, 2)),
+    256: (64, Buffers(1, 2, 2)),
+    512: (32, Buffers(1, 1, 2)),
+}
 # Each buffer of keys, values or bias needs one of the named barriers that `gluon/pipeline.py` sets aside.
 _TMA_BARRIERS = 7
 BLOCK_M = 128
@@ -54,10 +63,12 @@ FEATURES = (
     *(Feature.ALIBI, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
     Feature.BIAS,
     Feature.DROPOUT,
+    Feature.FP8_CACHE,
     Feature.INVARIANT,
     Feature.PAGED,
     Feature.SOFTCAP,
     Feature.TREE,
+    Feature.TREE_WINDOW,
     Feature.WINDOW,
 )
 RULES = (
@@ -65,6 +76,10 @@ RULES = (
     Rule(
         lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
         "takes invariant=True only up to head dim 256",
+    ),
+    Rule(
+        lambda problem, _: not problem.has_fp8_cache or problem.dim % 16 == problem.v_dim % 16 == 0,
+        "takes an FP8 cache at head dims that are multiples of 16, not {problem.dim} and {problem.v_dim}",
     ),
     Rule(
         lambda problem, _: not problem.has_bias or key_width(problem) in _BUFFERS_BESIDE_BIAS,
@@ -98,17 +113,30 @@ def _as_tiled(problem: Problem) -> Problem:
 
 
 def keys_of_a_block(problem: Problem) -> int:
-    return _KEYS[key_width(problem)]
+    return _BESIDE_FP8[key_width(problem)][0] if problem.has_fp8_cache else _KEYS[key_width(problem)]
+
+
+def listed_keys(tiling: Tiling) -> int:
+    """The keys of an entry in a block list."""
+    return min(tiling.keys, CELL)
+
+
+def gathers(problem: Problem) -> bool:
+    """Whether K and V come row by row. TMA cannot widen, and one warp could not ask for smaller boxes fast enough."""
+    return problem.has_fp8_cache or problem.page_size % 16 != 0
 
 
 def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     """Other ways to share out the same memory."""
+    if problem.has_fp8_cache:
+        return [_BESIDE_FP8[key_width(problem)][1]]
     queries, keys, values = stages = (_BUFFERS_BESIDE_BIAS if problem.has_bias else _BUFFERS)[key_width(problem)]
     others = [(queries, values, keys)]
     if queries > 1 and not problem.has_bias:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and key_width(problem) == 128:
-        stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
+        # A block of pages takes longer to ask for; and gathered values are needed as early as their keys.
+        stages, others = Buffers(2, 2, 3) if gathers(problem) else Buffers(2, 3, 2), [stages, *others]
     barriers = _TMA_BARRIERS - _BIAS_BUFFERS * problem.has_bias
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
 
@@ -132,7 +160,7 @@ def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) ->
     workers = max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(BLOCK_M, keys, workers, overhead=2, stream_costs=(14, 29), pdl=True)
     order = None if split_kv.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    return split_kv.FwdConfig(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order)
+    return split_kv.FwdConfig(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order, listed_keys(tiling))
 
 
 def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:

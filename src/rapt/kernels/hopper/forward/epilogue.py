@@ -17,7 +17,7 @@ from rapt.kernels.common.results import (
 from rapt.kernels.common.tile_scheduler import NONE, Partials, WorkTile
 from rapt.kernels.gluon.ptx import pinned, pinned_table, scheduling_fence
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
-from rapt.kernels.hopper.forward.params import first_value_column
+from rapt.kernels.hopper.forward.params import first_value_column, half_dtype
 from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
 
@@ -52,7 +52,7 @@ def epilogue(
         lse_table = None if args.results.lse is None else pinned_table(args.results.lse)
         sinks = None if args.results.sinks is None else pinned_table(args.results.sinks)
         out = out * conclude(Results(args.results.out, lse_table, sinks), tile.request, tile.sequence, rows, lse)
-        staging.store(out.to(staging.dtype))
+        staging.store(out.to(half_dtype(S.IS_BF16)).to(staging.dtype, bitcast=True))
         forestall_fence()
     elif args.work.partials is not None:
         partials = _pinned_partials(args)

@@ -2,21 +2,25 @@
 
 import math
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import Geometry, constants, geometry
+from rapt.kernels.common.cache import Cache, cache_record
 from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
-from rapt.kernels.gluon.pipeline import make_pipeline, make_tma_pipeline, widened
+from rapt.kernels.gluon.pipeline import VECTOR, beside, make_pipeline, make_tma_pipeline, widened
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.kernels.hopper.common.widths import padded_widths, value_slices
+from rapt.kernels.hopper.forward.config import gathers, listed_keys
+from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, post_tiles_and_slots
 from rapt.kernels.hopper.forward.mainloop import mainloop
-from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines
+from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
 from rapt.kernels.hopper.forward.producer import produce_kv
 from rapt.kernels.hopper.forward.row_io import load_q_store_o
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, make_scheduler_pipeline, post_work_tiles
@@ -28,6 +32,7 @@ from rapt.runtime.launch import launch_kernel
 def hopper_forward(
     args: FwdParams,
     scoring: Scoring,
+    cache: Cache,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     bias_source: tma.tensor_descriptor | None,
@@ -35,9 +40,8 @@ def hopper_forward(
     S: FwdTraits,
 ) -> None:
     """Attention over a work list. The partitions initialise the pipelines while the first work tile is being found."""
-    DTYPE: gl.constexpr = k_source.dtype
-    upper = widened(make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH), S.K_REST)
-    lower = widened(make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH), S.K_REST)
+    DTYPE: gl.constexpr = args.q.data.dtype.element_ty
+    upper, lower = _make_queries(DTYPE, S), _make_queries(DTYPE, S)
     pipelines = KvPipelines(
         widened(make_tma_pipeline(DTYPE, S.K_STAGES, G.BLOCK_N, S.K_WIDTH, 0), S.K_REST),
         make_tma_pipeline(DTYPE, S.V_STAGES, G.BLOCK_N, S.V_WIDTH, S.K_STAGES),
@@ -48,35 +52,60 @@ def hopper_forward(
     scheduler = make_scheduler_pipeline()
     pdl_wait(G)
     pdl_launch_dependents(G)
-    gl.warp_specialize(
-        [
-            (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
-            (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
-            (produce_kv, (args, scheduler, k_source, v_source, bias_source, pipelines, G, S)),
-            (post_work_tiles, (args, scheduler, G)),
-            (load_q_store_o, (args, scheduler, upper, 0, G, S)),
-            (load_q_store_o, (args, scheduler, lower, 1, G, S)),
-        ],
-        [4, 1, 1, 1, 1],
-        [224, 56, 56, 56, 56],
-    )
+    if S.GATHERS:
+        slots = make_slots(G)
+        gl.warp_specialize(
+            [
+                (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
+                (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
+                (gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
+                (post_tiles_and_slots, (args, cache, scheduler, slots, G, S)),
+                (gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
+                (load_q_store_o, (args, scheduler, (upper, lower), 0, G, S)),
+            ],
+            [4, 1, 1, 1, 1],
+            [224, 56, 56, 56, 56],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
+                (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
+                (produce_kv, (args, scheduler, k_source, v_source, bias_source, pipelines, G, S)),
+                (post_work_tiles, (args, cache, scheduler, G, S)),
+                (load_q_store_o, (args, scheduler, (upper,), 0, G, S)),
+                (load_q_store_o, (args, scheduler, (lower,), 1, G, S)),
+            ],
+            [4, 1, 1, 1, 1],
+            [224, 56, 56, 56, 56],
+        )
+
+
+@gluon.jit
+def _make_queries(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
+    first = make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH)
+    factors = beside(first, gl.allocate_shared_memory(gl.float32, [S.Q_STAGES, WARPGROUP_M], VECTOR)) if S.IS_FP8 else 0
+    return Queries(widened(first, S.K_REST), factors)
 
 
 def launch(
     problem: Problem, tiling: Tiling, buffers: tuple[int, ...], operands: Operands, work: Work, workers: int
 ) -> None:
-    box_rows, widths = math.gcd(problem.page_size, tiling.keys), padded_widths(problem)
-    sharing = problem.kv_heads // operands.k.shape[2]
+    box_rows = math.gcd(problem.page_size, listed_keys(tiling) if problem.skips_blocks else tiling.keys)
+    sizes = problem.dim, problem.v_dim, *padded_widths(problem), problem.page_size
+    sharing, is_gathered, is_fp8 = problem.kv_heads // operands.k.shape[2], gathers(problem), problem.has_fp8_cache
+    if is_fp8:
+        operands = operands._replace(q=operands.q.view(torch.float16), out=operands.out.view(torch.float16))
     launch_kernel(
         hopper_forward,
         (workers, value_slices(problem)),
         fwd_params(problem, operands, work),
         scoring_record(problem, operands),
-        descriptor(operands.k, box_rows),
-        descriptor(operands.v, box_rows),
+        cache_record(operands) if is_gathered else None,
+        *(None if is_gathered else descriptor(tensor, box_rows) for tensor in (operands.k, operands.v)),
         None if operands.bias is None else bias_descriptor(operands.bias, WARPGROUP_M.value),
         geometry(problem, tiling),
-        constants(FwdTraits, problem.dim, problem.v_dim, *widths, problem.page_size, sharing, *buffers),
+        constants(FwdTraits, *sizes, sharing, *buffers, is_gathered, is_fp8, problem.dtype == torch.bfloat16),
         num_warps=4,
         **launch_options(tiling.pdl, registers=168),
     )

@@ -2,9 +2,9 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from rapt.kernels.common.block_lists import block_at, list_of
+from rapt.kernels.common.block_lists import WHOLE
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
@@ -23,13 +23,23 @@ from rapt.kernels.gluon.ptx import hidden_zero, keep_loop_rolled, scheduling_fen
 from rapt.kernels.gluon.smem_views import columns_of
 from rapt.kernels.hopper.common import softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.common.fp8 import cap_rows, row_unit
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
+from rapt.kernels.hopper.common.mask_bits import hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.forward.epilogue import epilogue
-from rapt.kernels.hopper.forward.functions import hide, modify
-from rapt.kernels.hopper.forward.params import KvPipelines
-from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_inner_blocks, posted_tile
+from rapt.kernels.hopper.forward.functions import find_hidden, finish_score_mod, start_score_mod
+from rapt.kernels.hopper.forward.gather import FENCE
+from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks
+from rapt.kernels.hopper.forward.params import KvPipelines, Queries
+from rapt.kernels.hopper.forward.tile_scheduler import (
+    WARPGROUP_M,
+    posted_inner_blocks,
+    posted_list,
+    posted_scale,
+    posted_tile,
+)
 from rapt.runtime.gluon_compat import thread_barrier
 
 
@@ -38,7 +48,7 @@ def mainloop(
     args: FwdParams,
     scoring: Scoring,
     scheduler: Pipeline,
-    queries: gl.tuple,
+    queries: Queries,
     pipelines: KvPipelines,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
@@ -50,10 +60,12 @@ def mainloop(
     little more than that for two warpgroups. A step that lacks either block computes on stale buffers and drops the
     result: the first, which warms that cache while the data is on its way, and the last.
     """
-    q_pipe, keys, values = queries[0], pipelines.k[0], pipelines.v
+    q_pipe, keys, values = queries.parts[0], pipelines.k[0], pipelines.v
     OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
+    HAS_ROW_UNITS: gl.constexpr = S.IS_FP8 and scoring.unit is not None
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
@@ -70,31 +82,53 @@ def mainloop(
     more = True
     if WARPGROUP == 0:
         # A consumer does not release a work tile: the warp that stores its output does, later.
-        init_barriers(scheduler, CONSUMERS=3)
+        init_barriers(scheduler, CONSUMERS=1 if S.GATHERS else 3)
     pipeline_init_wait()
     if WARPGROUP == 1:
         pingpong_arrive(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
-        block, is_partial = block_at(args.lists, own_list, position)
+        block, states = block_at(args, own_list, position, first_position, WARPGROUP, G)
         consumer_wait(keys, count, has_qk)
+        if S.GATHERS and FENCE == 2:
+            fence_async_shared()
+        if S.GATHERS and FENCE == 1:  # nobody else saw the copies land, and the tensor cores must
+            consumer_wait(values, count - 1, has_pv)
+            fence_async_shared()
         if not PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
         pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES)
-        for part in gl.static_range(len(queries)):
-            q, k = buffer(queries[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
+        for part in gl.static_range(len(queries.parts)):
+            q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
             if S.Q_STAGES == 1:
-                q = queries[part].buffers.index(hidden_zero(position))
+                q = queries.parts[part].buffers.index(hidden_zero(position))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        consumer_wait(values, count - 1, has_pv)
+        if FENCE != 1 or not S.GATHERS:
+            consumer_wait(values, count - 1, has_pv)
+            if S.GATHERS and FENCE == 2:
+                fence_async_shared()
         operand = as_operand(p, DTYPE, OUT)
         pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)  # O += P V
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
+        if scoring.masks.ANY:
+            hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
+            is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
+            if is_masked:
+                hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
+        if scoring.score_mod is not None:
+            early = start_score_mod(args, scoring, _place(scheduler, started, block, WARPGROUP), SCORES, G)
+        if S.IS_FP8:
+            factors = buffer(queries.factors, started - 1).load(gl.SliceLayout(1, SCORES))
+        # What the softmax needs of `scoring`.
+        rows = Scoring(
+            row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
+        )
+
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
         consumer_release(keys, count, has_qk)
-        scores = cap(scores, scoring)
+        scores = cap_rows(scores, scoring, factors) if S.IS_FP8 else cap(scores, scoring)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count, has_qk)
             bias = columns_of(pipelines.bias, count, WARPGROUP, G.BLOCK_N).load(SCORES)
@@ -102,40 +136,40 @@ def mainloop(
         elif scoring.factor is not None:
             scores *= scoring.factor
         if scoring.score_mod is not None:
-            scores = modify(scores, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
-        if scoring.mask_mod is not None:
-            if has_qk & is_partial:
-                scores = hide(scores, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+            scores = finish_score_mod(scores, scoring, early, G)
+        if scoring.masks.ANY:
+            if is_masked:
+                scores = hide_bits(scores, hidden)
         last_row_max = row_max
-        on_edge = has_qk & ((block >= inner[1]) | (G.WINDOWED and block < inner[0]))
+        on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
         if opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
-                    scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G
+                    scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
             if opening:
-                row_max = softmax.first_row_max(scores, scoring)
+                row_max = softmax.first_row_max(scores, rows)
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
         if INTRA_WG_OVERLAP:
-            block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
+            block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
             scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
         consumer_release(values, count - 1, has_pv)
         count += gl.cast(has_qk, gl.int32)
-        closing = position == first_position
-        position -= gl.cast(~closing, gl.int32)
+        closing = position < first_position + CELLS
+        position -= CELLS * gl.cast(~closing, gl.int32)
         scored = has_qk
         # All that is rare sits behind one branch.
         if opening | closing:
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = softmax.finalize(last_row_max, row_sum, scoring, DTYPE)
+                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, S)
                     staging = columns_of(q_pipe, finished, 0, S.V_WIDTH)
                     out = epilogue(out, normaliser, lse, args, tile, staging, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
@@ -145,7 +179,8 @@ def mainloop(
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
                     if tile.row + WARPGROUP_M >= tile.sequence.q_len * G.GROUP:
-                        count = _stand_by(pipelines, count, position + 1 - first_position, WARPGROUP)
+                        steps = count_blocks(first_position, position + 1, CELLS)
+                        count = _stand_by(pipelines, count, steps, WARPGROUP)
                         position, closing = first_position, True
             if closing:
                 # With one query buffer, the next tile's queries come only after this tile's output has left.
@@ -155,7 +190,7 @@ def mainloop(
                     tile = posted_tile(scheduler, started)
                     position, first_position, more = tile.end_block - 1, tile.first_block, tile.next != NONE
                     if args.lists is not None:
-                        own_list = list_of(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M)
+                        own_list = posted_list(scheduler, started)
                     inner = posted_inner_blocks(scheduler, started, WARPGROUP)
                     started += 1
             thread_barrier()
@@ -166,9 +201,9 @@ def mainloop(
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
-                block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
+                block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
-                scores, block_p, out, row_max, row_sum, scoring, place, DTYPE, G
+                scores, block_p, out, row_max, row_sum, rows, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
@@ -180,8 +215,42 @@ def mainloop(
 
 
 @gluon.jit
-def _place(scheduler: Pipeline, started: gl.tensor, block: gl.tensor, WARPGROUP: gl.constexpr) -> Place:
+def _place(scheduler: Pipeline, started: gl.tensor, block: gl.tuple, WARPGROUP: gl.constexpr) -> Place:
     return Place(posted_tile(scheduler, started - 1), block, WARPGROUP * WARPGROUP_M)
+
+
+@gluon.jit
+def _is_on_edge(position: gl.tensor, block: gl.tuple, inner: gl.tuple, args: FwdParams, G: gl.constexpr) -> gl.tensor:
+    """Whether the window must be applied. A filler before a real cell needs none."""
+    lowest, highest = position, position
+    if args.lists is not None:
+        top = block[len(block) - 1].to(gl.uint32)
+        lowest, highest = [(key // G.BLOCK_N).to(gl.int32) for key in (gl.minimum(block[0].to(gl.uint32), top), top)]
+    return (highest >= inner[1]) | (G.WINDOWED and lowest < inner[0])
+
+
+@gluon.jit
+def _finalize(
+    row_max: gl.tensor,
+    row_sum: softmax.RowSum,
+    scoring: Scoring,
+    scheduler: Pipeline,
+    queries: Queries,
+    number: gl.tensor,
+    S: gl.constexpr,
+) -> gl.tuple:
+    DTYPE: gl.constexpr = queries.parts[0].buffers.dtype
+    if S.IS_FP8 and scoring.unit is not None:
+        ROW: gl.constexpr = row_max.type.layout
+        unit = row_unit(scoring, buffer(queries.factors, number).load(ROW))
+        normaliser, lse = softmax.finalize(
+            row_max, row_sum, Scoring(unit, None, None, scoring.dropout, None, None, None), DTYPE
+        )
+    else:
+        normaliser, lse = softmax.finalize(row_max, row_sum, scoring, DTYPE)
+    if S.IS_FP8:
+        normaliser *= posted_scale(scheduler, number, 1)
+    return normaliser, lse
 
 
 @gluon.jit
@@ -207,13 +276,14 @@ def _treat_edge(
     scores: gl.tensor,
     args: FwdParams,
     tile: WorkTile,
-    block: gl.tensor,
+    block: gl.tuple,
     values: Pipeline,
     count: gl.tensor,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tensor:
     # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
-    if args.work.items is not None or G.WINDOWED:
-        clear_foreign_values(values, count, args, tile.sequence, block * G.BLOCK_N, G)
-    return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block * G.BLOCK_N, G)
+    if (args.work.items is not None or G.WINDOWED) and not S.GATHERS:
+        clear_foreign_values(values, count, args, tile.sequence, block, G)
+    return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block, G)

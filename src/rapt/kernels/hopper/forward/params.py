@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from rapt.kernels.common.arguments import MaybeNone
 from rapt.kernels.gluon.pipeline import Pipeline
 
 
@@ -22,6 +23,16 @@ class FwdTraits(NamedTuple):
     K_STAGES: gl.constexpr
     V_STAGES: gl.constexpr
     BIAS_STAGES: gl.constexpr
+    GATHERS: gl.constexpr  # K and V come by `gather`, and not by TMA
+    IS_FP8: gl.constexpr  # the cache; see `common.fp8`
+    IS_BF16: gl.constexpr  # Q and O, which with an FP8 cache pass through buffers of fp16
+
+
+class Queries(NamedTuple):
+    """A consumer's queries."""
+
+    parts: tuple[Pipeline, ...]  # `widened`
+    factors: Pipeline | MaybeNone  # beside them, with an FP8 cache
 
 
 class KvPipelines(NamedTuple):
@@ -33,3 +44,8 @@ class KvPipelines(NamedTuple):
 @gluon.jit
 def first_value_column(S: gl.constexpr) -> gl.tensor:
     return gl.program_id(1) * S.V_WIDTH if S.V_DIM > S.V_WIDTH else 0
+
+
+@gluon.constexpr_function
+def half_dtype(is_bf16: bool) -> gl.dtype:
+    return gl.bfloat16 if is_bf16 else gl.float16

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rapt.kernels.common.arguments import entry
-from rapt.kernels.common.block_lists import block_at, list_of
+from rapt.kernels.common.block_lists import block_of
 from rapt.kernels.common.mask import end_key, first_key
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
@@ -26,8 +26,10 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinne
 from rapt.kernels.gluon.smem_scalars import word_of
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.gluon.tma import copy_box
+from rapt.kernels.hopper.common.mask import key_origin
+from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, entry_at
 from rapt.kernels.hopper.forward.params import KvPipelines, first_value_column
-from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_tile
+from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_list, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 
 # The TMA boxes whose pages are looked up at a time.
@@ -37,7 +39,7 @@ _STAGED_PAGES = gl.constexpr(128)
 class _Block(NamedTuple):
     outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in `staged_pages`
     head: gl.tensor
-    row: gl.tensor
+    rows: gl.tuple  # of each cell
 
 
 @gluon.jit
@@ -59,51 +61,42 @@ def produce_kv(
     pipeline_init_wait()
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.BLOCK_N // BOX
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
     # Two sets, since V still reads the last one when K starts on the next.
     staged_pages = gl.allocate_shared_memory(gl.int32, [2, _STAGED_PAGES], VECTOR)
     last_outer = pinned(k_source.shape[0]) - 1
     number, count, lookups = 0, 0, 0
     step, steps, more = 0, 0, True
-    behind = _Block(0, 0, 0)
+    behind = _Block(0, 0, (0,) if CELLS == 1 else (0, 0))
     flushed = False
     while ~flushed:
         keep_loop_rolled()
         if (step == steps) & more:
             consumer_wait(scheduler, number)
             tile = posted_tile(scheduler, number)
-            step, steps, more = 0, tile.end_block - tile.first_block, tile.next != NONE
+            step, steps, more = 0, count_blocks(tile.first_block, tile.end_block, CELLS), tile.next != NONE
             number += 1
         flushed = step == steps
         ahead = behind
         if ~flushed:
             tile = posted_tile(scheduler, number - 1)
-            block = tile.end_block - 1 - step
-            if args.lists is not None:
-                own_list = list_of(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M)
-                block = block_at(args.lists, own_list, block)[0]
+            own_list, end = posted_list(scheduler, number - 1), tile.end_block - step * CELLS
+            keys, head = block_at(args, own_list, end - 1, tile.first_block, 0, G)[0], tile.head // S.SHARING
             if args.page_table is None:
-                row = tile.sequence.kv_start + block * G.BLOCK_N
-                ahead = _Block(gl.minimum(tile.request, last_outer), tile.head // S.SHARING, row)
+                rows = [tile.sequence.kv_start + key for key in keys]
+                ahead = _Block(gl.minimum(tile.request, last_outer), head, rows)
             else:
                 used = step % (_STAGED_PAGES // BOXES) * BOXES
                 if used == 0:
                     lookups += 1
-                    _look_up(
-                        staged_pages.index(lookups & 1),
-                        args,
-                        tile,
-                        (block + 1) * BOXES - _STAGED_PAGES,
-                        BOX,
-                        G,
-                        S.PAGE_SIZE,
-                    )
-                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, tile.head, block * G.BLOCK_N)
+                    _look_up(staged_pages.index(lookups & 1), args, tile, own_list, end, BOX, G, S.PAGE_SIZE)
+                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, head, keys)
             step += 1
             if step == steps:
                 consumer_release(scheduler, number - 1)
             _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
             if pipelines.bias is not None:
-                _fill_bias(pipelines.bias, count, bias_source, tile, block * G.BLOCK_N, G)
+                _fill_bias(pipelines.bias, count, bias_source, tile, keys, G)
         if count > 0:
             _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
         behind = ahead
@@ -115,15 +108,19 @@ def _look_up(
     table_slice: gl.shared_memory_descriptor,
     args: FwdParams,
     tile: WorkTile,
-    first_box: gl.tensor,
+    own_list: gl.tensor,
+    end: gl.tensor,
     BOX: gl.constexpr,
     G: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
-    """Stages each box's page, to save a trip to memory a box. An unneeded one gets -1, which TMA reads as zeros."""
-    key = (first_box + gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0]))) * BOX
-    window = pinned_window(args)
-    used = (key >= tile.first_block * G.BLOCK_N) & (key < end_key(tile.sequence.q_len - 1, tile.sequence, window))
+    """Stages the page of each box up to position `end`. An unneeded one gets -1, which TMA reads as zeros."""
+    SPAN: gl.constexpr = G.BLOCK_N // cells_per_block(args.lists is not None, G.BLOCK_N)
+    key = end * SPAN + (gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0])) - _STAGED_PAGES) * BOX
+    window, used = pinned_window(args), key >= tile.first_block * SPAN
+    if args.lists is not None:
+        key = block_of(entry_at(args, own_list, key // SPAN, tile.first_block)) * SPAN + key % SPAN
+    used &= key < end_key(tile.sequence.q_len - 1, tile.sequence, window)
     if G.WINDOWED:
         used = used & (key + BOX > first_key(0, tile.sequence, window))
     entries = entry(pinned_table(args.page_table), (tile.request, key.to(gl.uint32) // PAGE_SIZE))
@@ -149,7 +146,8 @@ def _fill(
     producer_acquire(pipeline[0], count)
     barrier = producer_expect_tx(pipeline, count)
     if PAGE_SIZE == 0:
-        copy_box(pipeline, count, barrier, source, 0, block, column)
+        for cell in gl.static_range(BOXES):
+            copy_box(pipeline, count, barrier, source, cell, (block.outer, block.head, block.rows[cell]), column)
     else:
         # Unrolled further, the boxes' coordinates overflow the uniform registers, and this warp falls behind.
         UNROLL: gl.constexpr = min(BOXES, 4)
@@ -157,14 +155,15 @@ def _fill(
             keep_loop_rolled()
             for offset in gl.static_range(UNROLL):
                 box = first + offset
-                row = 0 if PAGE_SIZE == BOX else ((block.row + box * BOX).to(gl.uint32) % PAGE_SIZE).to(gl.int32)
+                key = key_origin(block.rows, box * BOX) + box * BOX
+                row = 0 if PAGE_SIZE == BOX else (key.to(gl.uint32) % PAGE_SIZE).to(gl.int32)
                 at = (word_of(staged_pages, block.outer + box), block.head, row)
                 copy_box(pipeline, count, barrier, source, box, at, column)
 
 
 @gluon.jit
 def _fill_bias(
-    pipeline: Pipeline, count: gl.tensor, source: tma.tensor_descriptor, tile: WorkTile, key: gl.tensor, G: gl.constexpr
+    pipeline: Pipeline, count: gl.tensor, source: tma.tensor_descriptor, tile: WorkTile, keys: gl.tuple, G: gl.constexpr
 ) -> None:
     """Loads a block of bias. GQA groups are then not packed, so a tile's rows are tokens of one head."""
     PANELS: gl.constexpr = G.BLOCK_N // PANEL
@@ -173,5 +172,6 @@ def _fill_bias(
     barrier = producer_expect_tx((pipeline,), count)
     for consumer in gl.static_range(G.BLOCK_M // WARPGROUP_M):
         for panel in gl.static_range(PANELS):
-            at = (request, head, tile.row + consumer * WARPGROUP_M, key + panel * PANEL)
+            key = key_origin(keys, gl.to_tensor(panel * PANEL)) + panel * PANEL
+            at = (request, head, tile.row + consumer * WARPGROUP_M, key)
             tma_load(source, at, barrier, strip(pipeline, count, consumer * PANELS + panel, 0, WARPGROUP_M, 4))

@@ -1,4 +1,4 @@
-"""The warps that move the forward kernel's queries and output, one for each consumer."""
+"""The warps that move the forward kernel's queries and output: one for each consumer, or with `gather` one for both."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,8 +18,10 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import keep_loop_rolled
 from rapt.kernels.gluon.row_copy import load_strip, store_strip, strip_pointers
-from rapt.kernels.hopper.forward.params import first_value_column
-from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_tile
+from rapt.kernels.gluon.smem_views import statistic
+from rapt.kernels.hopper.common.fp8 import narrow_queries
+from rapt.kernels.hopper.forward.params import Queries, first_value_column, half_dtype
+from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_scale, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier
 
 _STRIP_ROWS = gl.constexpr(8)
@@ -27,24 +29,35 @@ _STRIP_ROWS = gl.constexpr(8)
 
 @gluon.jit
 def load_q_store_o(
-    args: FwdParams, scheduler: Pipeline, q_pipe: gl.tuple, WARPGROUP: gl.constexpr, G: gl.constexpr, S: gl.constexpr
+    args: FwdParams, scheduler: Pipeline, served: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    """Brings a consumer its queries, and takes away the output that it leaves in the same buffer."""
-    init_barriers(q_pipe[0])
+    """Brings the consumers from FIRST on their queries, and takes away the output that they leave in their place."""
+    for own in gl.static_range(len(served)):
+        init_barriers(served[own].parts[0])
     pipeline_init_wait()
-    FIRST_ROW: gl.constexpr = WARPGROUP * WARPGROUP_M
     number = 0
     loading, storing = True, True
     while storing:
         if number >= S.Q_STAGES:
             done = posted_tile(scheduler, number - S.Q_STAGES)
-            _store_output(args.results.out, done, q_pipe[0], number, FIRST_ROW, G, S)
+            for own in gl.static_range(len(served)):
+                _store_output(args.results.out, done, served[own].parts[0], number, (FIRST + own) * WARPGROUP_M, G, S)
             consumer_release(scheduler, number - S.Q_STAGES)
             storing = done.next != NONE
         if loading:
             consumer_wait(scheduler, number)
             tile = posted_tile(scheduler, number)
-            _load_queries(args.q, tile, q_pipe, number, FIRST_ROW, G, S)
+            for own in gl.static_range(len(served)):
+                _load_queries(args, tile, served[own].parts, number, (FIRST + own) * WARPGROUP_M, G, S)
+            async_copy.commit_group()
+            async_copy.wait_group(0)
+            for own in gl.static_range(len(served)):
+                if S.IS_FP8:
+                    strips = _real_strips(tile, (FIRST + own) * WARPGROUP_M, G)
+                    _narrow(served[own], number, strips, posted_scale(scheduler, number, 0), S)
+                fence_async_shared()
+                thread_barrier()
+                producer_commit(served[own].parts[0], number)
             loading = tile.next != NONE
         number += 1
 
@@ -56,7 +69,7 @@ def _real_strips(tile: WorkTile, FIRST_ROW: gl.constexpr, G: gl.constexpr) -> gl
 
 @gluon.jit
 def _load_queries(
-    q: View,
+    args: FwdParams,
     tile: WorkTile,
     q_pipe: gl.tuple,
     count: gl.tensor,
@@ -67,14 +80,17 @@ def _load_queries(
     """Loads Q. Strips past the request's end stay stale: no row affects another, and these are never stored."""
     for index in range(_real_strips(tile, FIRST_ROW, G)):
         keep_loop_rolled()
-        load_strip(
-            strip_pointers(q, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G), q_pipe, count, index, S.DIM
-        )
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    fence_async_shared()
+        source = strip_pointers(args.q, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
+        load_strip(source, q_pipe, count, index, S.DIM)
+
+
+@gluon.jit
+def _narrow(queries: Queries, count: gl.tensor, strips: gl.tensor, k_scale: gl.tensor, S: gl.constexpr) -> None:
     thread_barrier()
-    producer_commit(q_pipe[0], count)
+    for index in range(gl.cdiv(strips * _STRIP_ROWS, 16)):
+        keep_loop_rolled()
+        factors = narrow_queries(queries.parts, count, index, k_scale, half_dtype(S.IS_BF16))
+        statistic(queries.factors, count, index, 16).store(factors)
 
 
 @gluon.jit

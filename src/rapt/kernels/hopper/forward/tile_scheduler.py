@@ -1,25 +1,27 @@
 """The scheduler warp walks the work list and posts each work tile in shared memory.
 
 Finding one takes about a microsecond of divisions or trips to memory, which no other warp can spare. With block lists,
-a posted tile's `first_block` and `end_block` are positions in its list.
+a posted tile's `first_block` and `end_block` are the positions of `key_blocks.py`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import Reach, reveal
+from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.block_lists import BlockLists, list_of, order_word, own_positions
+from rapt.kernels.common.cache import Cache, head_scale
 from rapt.kernels.common.mask import Sequence, inner_blocks, tile_blocks
 from rapt.kernels.common.params import FwdParams
-from rapt.kernels.common.tile_scheduler import NONE, DenseList, Work, WorkTile, first_cursor, work_tile_at
+from rapt.kernels.common.tile_scheduler import NONE, Cursor, DenseList, Work, WorkTile, first_cursor, work_tile_at
 from rapt.kernels.gluon.pipeline import Pipeline, pipeline_init_wait, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import pinned, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
+from rapt.kernels.hopper.forward.key_blocks import cells_per_block
 
 # A work tile stays posted until its output is stored, while the queries of the next two are fetched.
 _STAGES = gl.constexpr(4)
-_WORDS = gl.constexpr(16)
-_INNER_WORD = gl.constexpr(12)
+_WORDS = gl.constexpr(32)
+_INNER_WORD, _LIST_WORD, _SCALE_WORD = gl.constexpr(12), gl.constexpr(16), gl.constexpr(17)
 WARPGROUP_M = gl.constexpr(64)
 
 
@@ -29,52 +31,75 @@ def make_scheduler_pipeline() -> Pipeline:
 
 
 @gluon.jit
-def post_work_tiles(args: FwdParams, scheduler: Pipeline, G: gl.constexpr) -> None:
+def post_work_tiles(args: FwdParams, cache: Cache, scheduler: Pipeline, G: gl.constexpr, S: gl.constexpr) -> None:
     work, window = args.work, pinned_window(args)
     if args.work.dense is not None:
         work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]))
     cursor = first_cursor(work)
     count = 0
     while cursor.index != NONE:
-        tile = work_tile_at(work, cursor, window, G)
-        if args.lists is not None:
-            tile = _in_list(tile, args.lists, window, work.dense is not None, G)
-        words = (
-            tile.request,
-            tile.head,
-            tile.row,
-            tile.first_block,
-            tile.end_block,
-            tile.source,
-            tile.slot,
-            tile.next.index,
-        )
-        words += tile.sequence
-        for row in gl.static_range(0, G.BLOCK_M, WARPGROUP_M):
-            words += inner_blocks(tile.row + row, WARPGROUP_M, tile.sequence, window, args.tree, G)
-        if count == 0:
-            pipeline_init_wait()
-        producer_acquire(scheduler, count)
-        for word in gl.static_range(len(words)):
-            write_word(scheduler, count, word, words[word])
-        producer_commit(scheduler, count)
-        cursor = tile.next
+        cursor = post_work_tile(args, cache, scheduler, work, window, cursor, count, G, S)
         count += 1
 
 
 @gluon.jit
-def _in_list(tile: WorkTile, lists: BlockLists, window: Reach, IS_RANKED: gl.constexpr, G: gl.constexpr) -> WorkTile:
+def post_work_tile(
+    args: FwdParams,
+    cache: Cache,
+    scheduler: Pipeline,
+    work: Work,
+    window: Reach,
+    cursor: Cursor,
+    count: gl.tensor,
+    G: gl.constexpr,
+    S: gl.constexpr,
+) -> Cursor:
+    """Returns the next cursor."""
+    tile = work_tile_at(work, cursor, window, G)
+    if args.lists is not None:
+        tile, own_list = _in_list(tile, args.lists, window, work.dense is not None, G)
+    words = (
+        tile.request,
+        tile.head,
+        tile.row,
+        tile.first_block,
+        tile.end_block,
+        tile.source,
+        tile.slot,
+        tile.next.index,
+    )
+    words += tile.sequence
+    for row in gl.static_range(0, G.BLOCK_M, WARPGROUP_M):
+        words += inner_blocks(tile.row + row, WARPGROUP_M, tile.sequence, window, args.tree, G)
+    if S.IS_FP8:
+        scales = [gl.to_tensor(head_scale(scale, tile.head // S.SHARING)) for scale in cache[3:]]
+    if count == 0:
+        pipeline_init_wait()
+    producer_acquire(scheduler, count)
+    for word in gl.static_range(len(words)):
+        write_word(scheduler, count, word, words[word])
+    if args.lists is not None:
+        write_word(scheduler, count, _LIST_WORD, own_list)
+    if S.IS_FP8:
+        for word in gl.static_range(2):
+            write_word(scheduler, count, _SCALE_WORD + word, scales[word].to(gl.int32, bitcast=True))
+    producer_commit(scheduler, count)
+    return tile.next
+
+
+@gluon.jit
+def _in_list(tile: WorkTile, lists: BlockLists, window: Reach, IS_RANKED: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """The tile, in positions, and its list."""
+    CELLS: gl.constexpr = cells_per_block(True, G.BLOCK_N)
+    start = tile.sequence.q_start
     number, blocks = tile.row // G.BLOCK_M, (tile.first_block, tile.end_block)
     if IS_RANKED:
-        number = gl.load(order_word(lists, list_of(lists, tile.request, tile.head, number)))
+        number = gl.load(order_word(lists, list_of(lists, tile.request, start, tile.head, number)))
         blocks = tile_blocks(number, tile.sequence, window, G)
-    first, end = own_positions(lists, tile.request, tile.head, number, blocks)[1]
-    # A tile that sees nothing takes the block past the last, and so writes its zeros.
-    past = reveal(lists.blocks)
-    first, end = gl.where(first < end, first, past), gl.where(first < end, end, past + 1)
-    return WorkTile(
-        tile.request, tile.head, number * G.BLOCK_M, first, end, tile.sequence, tile.source, tile.slot, tile.next
-    )
+    own, positions = own_positions(lists, tile.request, start, tile.head, number, [CELLS * block for block in blocks])
+    # An empty range's block still needs a position that is not negative.
+    first, end = [gl.where(positions[0] < positions[1], position, 1) for position in positions]
+    return WorkTile(tile.request, tile.head, number * G.BLOCK_M, first, end, *tile[5:]), own
 
 
 @gluon.jit
@@ -89,3 +114,13 @@ def posted_tile(scheduler: Pipeline, count: gl.tensor) -> WorkTile:
 def posted_inner_blocks(scheduler: Pipeline, count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tuple:
     WORD: gl.constexpr = _INNER_WORD + 2 * WARPGROUP
     return read_word(scheduler, count, WORD), read_word(scheduler, count, WORD + 1)
+
+
+@gluon.jit
+def posted_list(scheduler: Pipeline, count: gl.tensor) -> gl.tensor:
+    return read_word(scheduler, count, _LIST_WORD)
+
+
+@gluon.jit
+def posted_scale(scheduler: Pipeline, count: gl.tensor, OF_V: gl.constexpr) -> gl.tensor:
+    return read_word(scheduler, count, _SCALE_WORD + OF_V).to(gl.float32, bitcast=True)

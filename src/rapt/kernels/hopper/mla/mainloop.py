@@ -67,7 +67,7 @@ def qk_mainloop(args: FwdParams, scoring: Scoring, pipelines: MlaPipelines, G: g
         for block in range(item.first_block, item.end_block):
             scores = softmax.score_block(pipelines, scoring, count, tile_id, block == item.end_block - 1)
             if (block >= end_inner) | (G.WINDOWED and block < first_inner):
-                scores = mask_scores(scores, args, item.sequence, row, block * BLOCK_N, G)
+                scores = mask_scores(scores, args, item.sequence, row, (block * BLOCK_N,), G)
             row_max, row_sum = softmax.commit_p(pipelines, scoring, count, scores, row_max, row_sum)
             count += 1
 

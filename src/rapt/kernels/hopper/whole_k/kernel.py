@@ -181,11 +181,11 @@ def _mainloop(
             if on_edge:
                 # Without lengths, a sequence ends with its axis, and TMA fills in zeros past that.
                 if S.HAS_LENGTHS or G.WINDOWED:
-                    clear_foreign_values(stream.v, step, args, tile.sequence, block * G.BLOCK_N, G)
-                scores = mask_scores(scores, args, tile.sequence, tile.row, block * G.BLOCK_N, G)
+                    clear_foreign_values(stream.v, step, args, tile.sequence, (block * G.BLOCK_N,), G)
+                scores = mask_scores(scores, args, tile.sequence, tile.row, (block * G.BLOCK_N,), G)
             if step == 0:
                 row_max = softmax.first_row_max(scores, scoring)
-        place = Place(tile, block, 0)
+        place = Place(tile, (block * G.BLOCK_N,), 0)
         if scoring.dropout.seed is None:
             block_p = softmax.compute_p(scores, row_max, scoring, place, DTYPE, G)
             scheduling_fence(tile.end_block - step)

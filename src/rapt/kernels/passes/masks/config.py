@@ -1,4 +1,4 @@
-"""The scratch of a call that skips hidden blocks, and the order of its passes. Host arithmetic only."""
+"""The scratch of a call with masks, and the order of the passes that fill it. Host arithmetic only."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from rapt.dispatch.impl import Impl
+from rapt.kernels.common.places import has_kv_offsets, has_q_offsets, place_count
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import CELL
-from rapt.problem.functions.combined import all_of
-from rapt.problem.spec import Operands, Problem
+from rapt.problem.spec import Listed, Operands, Problem
 from rapt.runtime.workspace import Workspace
 
 
@@ -21,48 +21,77 @@ class Walk(NamedTuple):
     group: int  # the heads that its rows interleave
     over_rows: bool = False  # it holds a block of keys
     is_ranked: bool = False  # it wants its tiles by rising count
+    reads_bits: bool = False  # it takes a mask tensor as `packing` leaves it, with the held axis for rows
 
 
 class MaskScratch(NamedTuple):
-    states: Tensor | None  # None if the block mask's are all that is needed
-    lists: tuple[Tensor | None, ...]  # for each walk
+    function_states: Tensor | None
+    tensor_states: Tensor | None
+    bits: Tensor | None
+    lists: tuple[Listed | None, ...]  # for each walk
 
 
-def _requests(problem: Problem) -> int:
-    return problem.batch if problem.masks_by_request else 1
+def _stored_shape(problem: Problem) -> list[int]:
+    """The mask tensor's, with one entry on each axis that repeats."""
+    whole = problem.batch, problem.heads, problem.q_rows, problem.kv_rows
+    return [1 if repeats else size for size, repeats in zip(whole, problem.mask_repeats, strict=True)]
 
 
-def lay_out(problem: Problem, workspace: Workspace, *walks: Walk) -> MaskScratch:
+def _lay_out_tiles(problem: Problem, heads: int, is_packed: bool, rows: int, tile_rows: int) -> tuple[int, int, int]:
+    """Requests, heads and tiles, as far as masks may differ between them."""
+    requests = problem.batch if problem.masks_by_request and not is_packed else 1
+    tiles = place_count(problem.batch if is_packed else 1, rows, is_packed, tile_rows)
+    return requests, heads if problem.masks_by_head else 1, tiles
+
+
+def _lay_out_lists(problem: Problem, workspace: Workspace, name: str, walk: Walk) -> Listed:
+    axes = (problem.longest_query * walk.group, walk.rows), (problem.kv_rows, walk.keys)
+    held, walked = axes[::-1] if walk.over_rows else axes
+    is_packed = (has_kv_offsets if walk.over_rows else has_q_offsets)(problem)
+    shape = *_lay_out_tiles(problem, problem.kv_heads, is_packed, *held), 2 * ceil_div(*walked) + 2
+    packing = (1 if walk.over_rows else walk.group, held[1]) if is_packed else ()
+    return Listed(workspace.take(name, shape, torch.int32), packing)
+
+
+def lay_out(problem: Problem, workspace: Workspace, *walks: Walk, prefix: str = "") -> MaskScratch:
+    function_states = tensor_states = bits = None
+    batch, heads, rows, keys = _stored_shape(problem)
+    if problem.has_mask and walks[0].reads_bits:
+        held, walked = (keys, rows) if walks[0].over_rows else (rows, keys)
+        bits = workspace.take("mask_bits", (batch, heads, held, ceil_div(walked, CELL), 8), torch.uint8)
     if not problem.skips_blocks:
-        return MaskScratch(None, (None,) * len(walks))
-    states, lists = None, []
-    if problem.has_mask or problem.has_mask_mod:
-        cells = ceil_div(problem.q_rows, CELL), ceil_div(problem.kv_rows, CELL)
-        heads = problem.heads if problem.masks_by_head else 1
-        states = workspace.take("cell_states", (_requests(problem), heads, *cells), torch.uint8)
-    for place, walk in enumerate(walks):
-        counts = ceil_div(problem.q_rows * walk.group, walk.rows), ceil_div(problem.kv_rows, walk.keys)
-        tiles, blocks = counts[::-1] if walk.over_rows else counts
-        lanes = _requests(problem), problem.kv_heads if problem.masks_by_head else 1
-        lists.append(workspace.take(f"block_lists_{place}", (*lanes, tiles, 2 * blocks + 3), torch.int32))
-    return MaskScratch(states, tuple(lists))
+        return MaskScratch(None, None, bits, (None,) * len(walks))
+    if problem.has_mask:
+        cells = ceil_div(rows, CELL), ceil_div(keys, CELL)
+        tensor_states = workspace.take(f"{prefix}mask_states", (batch, heads, *cells), torch.uint8)
+    if problem.has_mask_mod:
+        lines = _lay_out_tiles(problem, problem.heads, has_q_offsets(problem), problem.q_rows, CELL)
+        function_states = workspace.take(f"{prefix}cell_states", (*lines, ceil_div(problem.kv_rows, CELL)), torch.uint8)
+    lists = (_lay_out_lists(problem, workspace, f"{prefix}block_lists_{n}", walk) for n, walk in enumerate(walks))
+    return MaskScratch(function_states, tensor_states, bits, tuple(lists))
 
 
 def launch(problem: Problem, scratch: MaskScratch, operands: Operands, *walks: Walk) -> list[Operands]:
     """Returns the operands for each walk."""
-    if problem.skips_blocks:
-        from rapt.kernels.passes.masks import classify, listing
+    from rapt.kernels.passes.masks import classify, listing, packing
 
-        states = None if operands.block_mask is None else operands.block_mask.states
-        if scratch.states is not None:
-            function = all_of(operands.mask, operands.mask_mod)
-            assert function is not None
-            classify.for_call(problem, function, operands.lengths, states, scratch.states)
-            states = scratch.states
-        for walk, words in zip(walks, scratch.lists, strict=True):
-            assert states is not None and words is not None
-            listing.launch(problem, walk, states, words)
-    return [operands._replace(block_lists=words) for words in scratch.lists]
+    function_states, tensor_states, bits, lists = scratch
+    if operands.mask is not None and (tensor_states is not None or bits is not None):
+        stored = operands.mask[tuple(slice(1 if repeats else None) for repeats in problem.mask_repeats)]
+        if bits is not None and walks[0].over_rows:
+            packing.launch(
+                stored.transpose(2, 3), None if tensor_states is None else tensor_states.transpose(2, 3), bits
+            )
+        else:
+            packing.launch(stored, tensor_states, bits)
+    if operands.mask_mod is not None and function_states is not None:
+        classify.for_call(problem, operands.mask_mod, operands.lengths, function_states)
+    given = None if operands.block_mask is None else operands.block_mask.states
+    sources = [states for states in (function_states, tensor_states, given) if states is not None]
+    for walk, listed in zip(walks, lists, strict=True):
+        if listed is not None:
+            listing.launch(problem, walk, sources, operands.lengths, listed)
+    return [operands._replace(block_lists=listed, mask_bits=bits) for listed in lists]
 
 
 def _classify(call: Any, config: None, scratch: None, states: Tensor) -> None:

@@ -6,57 +6,111 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Table, constants, entry, opaque, reveal, table
-from rapt.kernels.common.block_lists import BlockLists, block_lists, entries_of, order_word, starts_of
-from rapt.kernels.passes.masks.classify import CELL, HIDDEN, WHOLE
+from rapt.kernels.common.arguments import Reach, constants, entry, opaque, reveal, table, window_reach
+from rapt.kernels.common.block_lists import (
+    CELL,
+    HIDDEN,
+    PARTIAL,
+    WHOLE,
+    BlockLists,
+    block_lists,
+    entries_of,
+    order_word,
+    starts_of,
+    to_entry,
+)
+from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
+from rapt.kernels.common.mask import Sequence, end_key, first_key
+from rapt.kernels.common.pdl import launch_options
+from rapt.kernels.common.tiles import tile_at
 from rapt.kernels.passes.masks.config import Walk
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.spec import Problem
+from rapt.problem.spec import Lengths, Listed, Problem
 from rapt.runtime.launch import launch_kernel
 
-_CHUNK = tl.constexpr(128)
-_RANKED = tl.constexpr(32)
+_CHUNK = tl.constexpr(256)
+_RANKED = tl.constexpr(16)
 
 
-class Cut(NamedTuple):
-    """An axis's tiles: SIZE rows each, of which GROUP share a token."""
+class Cuts(NamedTuple):
+    """The constants of a `Walk`."""
 
-    SIZE: tl.constexpr
+    ROWS: tl.constexpr
+    KEYS: tl.constexpr
     GROUP: tl.constexpr
+    OVER_ROWS: tl.constexpr
+
+
+class Lane(NamedTuple):
+    request: tl.tensor
+    first_head: tl.tensor
+    heads: tl.tensor
+    sequence: Sequence
+    first_line: tl.tensor  # of the states
 
 
 @triton.jit
-def _cells(tile: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The first and the last cell that a tile touches."""
-    last = tl.minimum((tile * C.SIZE + C.SIZE - 1) // C.GROUP, length - 1)
-    return tile * C.SIZE // C.GROUP // CELL, last // CELL
-
-
-@triton.jit
-def list_blocks(lists: BlockLists, states: Table, sizes: tl.tuple, HELD: Cut, WALKED: Cut) -> None:
-    """`states` has the held axis third. `sizes` are the heads of a lane, and the lengths of the two axes."""
+def list_blocks(
+    lists: BlockLists, sources: tl.tuple, batch: Batch, window: Reach, lane_heads: tl.tensor, C: Cuts
+) -> None:
+    """`sources` are the states of each of the call's masks."""
     own, blocks = tl.program_id(0), reveal(lists.blocks)
-    lane, tile = own // reveal(lists.tiles), own % reveal(lists.tiles)
-    request, first_head = lane // reveal(lists.heads), lane % reveal(lists.heads) * reveal(sizes[0])
-    first_line, last_line = _cells(tile, reveal(sizes[1]), HELD)
+    number, tile = own // reveal(lists.tiles), own % reveal(lists.tiles)
+    request, first_head = number // reveal(lists.heads), number % reveal(lists.heads) * reveal(lane_heads)
+    if len(lists.packing) > 0:
+        if C.OVER_ROWS:
+            request, tile = tile_at(batch, batch.keys, tile, C.KEYS)
+        else:
+            request, tile = tile_at(batch, batch.queries, tile, C.ROWS, C.GROUP)
+    sequence = load_sequences(batch, request)
+    first_line = 0 if batch.queries.offsets is None else sequence.q_start // CELL + request
+    lane = Lane(request, first_head, reveal(lane_heads), sequence, first_line)
+    real_blocks = tl.cdiv(sequence.q_len * C.GROUP, C.ROWS) if C.OVER_ROWS else tl.cdiv(sequence.kv_len, C.KEYS)
     count = own * 0
     for first in range(0, blocks + 1, _CHUNK):
         block = tl.arange(0, _CHUNK) + first
-        first_cell, last_cell = _cells(tl.minimum(block, blocks - 1), reveal(sizes[2]), WALKED)
-        least, most = tl.full([_CHUNK], WHOLE, tl.int32), tl.full([_CHUNK], HIDDEN, tl.int32)
-        for head in range(first_head, first_head + reveal(sizes[0])):
-            for line in range(first_line, last_line + 1):
-                for cell in tl.static_range(WALKED.SIZE // CELL + 2):
-                    at = entry(states, (request, head, line, tl.minimum(first_cell + cell, last_cell)))
-                    state = tl.load(at).to(tl.int32)
-                    least, most = tl.minimum(least, state), tl.maximum(most, state)
-        is_listed = (most != HIDDEN) & (block < blocks)
-        listed = is_listed.to(tl.int32)
-        position = count + tl.cumsum(listed, 0) - listed
+        position = count + block * 0
+        if first < real_blocks:
+            first_half = _state(sources, lane, window, tile + block * 0, 0, block, C)
+            second_half = _state(sources, lane, window, tile + block * 0, 1, block, C)
+            listed = ((first_half != HIDDEN) | (second_half != HIDDEN)).to(tl.int32)
+            position += tl.cumsum(listed, 0) - listed
+            tl.store(entries_of(lists, own) + position, to_entry(block, first_half, second_half), listed != 0)
+            count += tl.sum(listed, 0)
         tl.store(starts_of(lists, own) + block, position, block <= blocks)
-        tl.store(entries_of(lists, own) + position, 2 * block + (least != WHOLE).to(tl.int32), is_listed)
-        count += tl.sum(listed, 0)
-    tl.store(entries_of(lists, own) + blocks, 2 * blocks)
+
+
+@triton.jit
+def _state(
+    sources: tl.tuple, lane: Lane, window: Reach, tile: tl.tensor, HALF: tl.constexpr, block: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The state of each block, for one half of a tile."""
+    ROWS: tl.constexpr = C.ROWS if C.OVER_ROWS else C.ROWS // 2
+    KEYS: tl.constexpr = C.KEYS // 2 if C.OVER_ROWS else C.KEYS
+    row, key = (block if C.OVER_ROWS else 2 * tile + HALF) * ROWS, (2 * tile + HALF if C.OVER_ROWS else block) * KEYS
+    sequence = lane.sequence
+    token, last_token = row // C.GROUP, tl.minimum((row + ROWS - 1) // C.GROUP, sequence.q_len - 1)
+    last_key = tl.minimum(key + KEYS, sequence.kv_len) - 1
+    real = (token <= last_token) & (key < end_key(last_token, sequence, window))
+    real &= last_key >= first_key(token, sequence, window)
+    least, most = tl.where(real, WHOLE, HIDDEN), tl.zeros_like(block)
+    for head in range(lane.first_head, lane.first_head + lane.heads):
+        for down in tl.static_range(_most_cells(ROWS, C.GROUP)):
+            line = lane.first_line + tl.minimum(token // CELL + down, last_token // CELL)
+            for across in tl.static_range(_most_cells(KEYS, 1)):
+                column, state = tl.minimum(key // CELL + across, last_key // CELL), least * 0 + WHOLE
+                for source in tl.static_range(len(sources)):
+                    stored = tl.load(entry(sources[source], (lane.request, head, line, column)), real, HIDDEN)
+                    state = tl.minimum(state, stored.to(tl.int32))
+                least, most = tl.minimum(least, state), tl.maximum(most, state)
+    return tl.where(least == most, least, PARTIAL)
+
+
+@triton.constexpr_function
+def _most_cells(rows: int, group: int) -> int:
+    """Upper bound on the cells that a block of rows touches, if `group` rows share a token."""
+    side = CELL.value * group
+    return -(-rows // side) + (rows % side != 0 and side % rows != 0)
 
 
 @triton.jit
@@ -67,7 +121,7 @@ def _counts(lists: BlockLists, lane: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rank_tiles(lists: BlockLists) -> None:
-    """Equal counts stay in order, so a causal window's ramp survives."""
+    """Equal counts stay in order."""
     tiles = reveal(lists.tiles)
     runs = (tiles + (_RANKED - 1)) // _RANKED
     lane, tile = tl.program_id(0) // runs, tl.program_id(0) % runs * _RANKED + tl.arange(0, _RANKED)
@@ -79,17 +133,11 @@ def rank_tiles(lists: BlockLists) -> None:
     tl.store(order_word(lists, lane * tiles + rank), tile, tile < tiles)
 
 
-_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False}
-
-
-def launch(problem: Problem, walk: Walk, states: Tensor, words: Tensor) -> None:
-    cuts = constants(Cut, walk.rows, walk.group), constants(Cut, walk.keys, 1)
-    lengths = problem.q_rows, problem.kv_rows
-    if walk.over_rows:
-        states, cuts, lengths = states.transpose(2, 3), cuts[::-1], lengths[::-1]
-    requests, heads, tiles, _ = words.shape
-    sizes = tuple(map(opaque, (problem.group if problem.masks_by_head else 1, *lengths)))
-    lists = block_lists(words)
-    launch_kernel(list_blocks, (requests * heads * tiles,), lists, table(states), sizes, *cuts, **_OPTIONS)
+def launch(problem: Problem, walk: Walk, sources: list[Tensor], lengths: Lengths, listed: Listed) -> None:
+    requests, heads, tiles, _ = listed.words.shape
+    lists, lane_heads = block_lists(listed), opaque(problem.group if problem.masks_by_head else 1)
+    arguments = tuple(map(table, sources)), batch_record(problem, lengths), window_reach(problem), lane_heads
+    options = {"num_stages": 1, **launch_options(pdl=False, registers=None)}
+    launch_kernel(list_blocks, (requests * heads * tiles,), lists, *arguments, constants(Cuts, *walk[:4]), **options)
     if walk.is_ranked:
-        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, **_OPTIONS)
+        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, **options)

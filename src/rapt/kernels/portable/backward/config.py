@@ -1,13 +1,14 @@
 """The `portable` back end's backward pipeline. It is deterministic, except in a score function's tensors."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rapt.dispatch.impl import Impl, Rule
 from rapt.kernels.common.tiling import BlockConfig, head_chunks
+from rapt.kernels.passes.backward_scratch import lay_out_cleared, lay_out_stats
 from rapt.kernels.passes.masks import config as masks
 from rapt.kernels.portable.architectures import RULES, architecture, register_limit
 from rapt.kernels.portable.blocking import bias_blocks
@@ -41,6 +42,7 @@ class Scratch(NamedTuple):
     stats: Tensor
     bias_partials: Tensor | None
     masks: masks.MaskScratch
+    d_out: Tensor | None
 
 
 class _Candidate(NamedTuple):
@@ -109,8 +111,15 @@ def _bias_parts(problem: Problem, hardware: Hardware, blocking: BlockConfig) -> 
     return parts if parts > 1 else 0
 
 
+def _bias_blocking(problem: Problem, hardware: Hardware) -> BlockConfig:
+    """It holds no rows, since its queries and its keys both change. Narrow heads leave room for more scores."""
+    stepped = _stepped(problem, hardware, 1)
+    is_narrow = problem.dtype.itemsize == 2 and max(problem.dim, problem.v_dim) <= 128
+    return stepped._replace(rows=64, stages=1, step=0) if is_narrow and architecture(hardware).reads_shared else stepped
+
+
 def configure(problem: Problem, hardware: Hardware) -> PortableBwdConfig:
-    bias = _stepped(problem, hardware, 1)  # it holds no rows, since its queries and its keys both change
+    bias = _bias_blocking(problem, hardware)
     keys, queries = _blocking(problem, hardware, holds_keys=True), _blocking(problem, hardware, holds_keys=False)
     return PortableBwdConfig(keys, queries, bias, _bias_parts(problem, hardware, bias))
 
@@ -119,12 +128,16 @@ def _walks(problem: Problem, config: PortableBwdConfig) -> tuple[masks.Walk, mas
     return masks.Walk(*config.keys[:2], problem.group, over_rows=True), masks.Walk(*config.queries[:2], problem.group)
 
 
+def _lay_out_bias(problem: Problem, config: PortableBwdConfig, workspace: Workspace) -> Tensor | None:
+    if problem.bias_grad_shape is None:
+        return None
+    return workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32)
+
+
 def lay_out(problem: Problem, config: PortableBwdConfig, workspace: Workspace) -> Scratch:
-    stats = workspace.take("stats", (2 + problem.may_offset_rows, problem.heads, problem.tokens), torch.float32)
-    partials = None
-    if problem.bias_grad_shape is not None:
-        partials = workspace.take("bias_partials", (config.bias_parts, *problem.bias_grad_shape), torch.float32)
-    return Scratch(stats, partials, masks.lay_out(problem, workspace, *_walks(problem, config)))
+    stats, partials = lay_out_stats(problem, workspace), _lay_out_bias(problem, config, workspace)
+    of_masks = masks.lay_out(problem, workspace, *_walks(problem, config))
+    return Scratch(stats, partials, of_masks, lay_out_cleared(problem, workspace))
 
 
 def find_remainders(problem: Problem, operands: Operands, stats: Tensor) -> None:
@@ -138,7 +151,7 @@ def _launch(problem: Problem, config: PortableBwdConfig, scratch: Scratch, opera
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
     from rapt.kernels.portable.backward import bias, keys, queries
 
-    backward_preprocess.launch(problem, operands, scratch.stats)
+    operands = backward_preprocess.launch(problem, operands, scratch.stats, scratch.d_out)
     find_remainders(problem, operands, scratch.stats)
     for_keys, for_queries = masks.launch(problem, scratch.masks, operands, *_walks(problem, config))
     keys.launch(problem, config.keys, for_keys, scratch.stats)
@@ -149,4 +162,30 @@ def _launch(problem: Problem, config: PortableBwdConfig, scratch: Scratch, opera
     backward_padding.launch(problem, operands)
 
 
+def _configure_parameters(problem: Problem, hardware: Hardware) -> PortableBwdConfig | None:
+    return configure(problem, hardware) if problem.learned or problem.bias_grad_shape is not None else None
+
+
+def _lay_out_parameters(problem: Problem, config: PortableBwdConfig, workspace: Workspace) -> tuple[Any, ...]:
+    of_masks = (
+        masks.lay_out(problem, workspace, _walks(problem, config)[1], prefix="learned_") if problem.learned else None
+    )
+    return _lay_out_bias(problem, config, workspace), of_masks
+
+
+def _launch_parameters(problem: Problem, config: PortableBwdConfig, scratch: Any, operands: Operands) -> None:
+    from rapt.kernels.portable.backward import bias, queries
+
+    stats, (bias_partials, of_masks) = scratch
+    if bias_partials is not None:
+        bias.launch(problem, config.bias, operands, stats, bias_partials)
+    if of_masks is not None:
+        (listed,) = masks.launch(problem, of_masks, operands, _walks(problem, config)[1])
+        queries.launch(problem, config.queries, listed, stats, with_d_q=False)
+
+
 BACKWARD = Impl("portable.backward", _launch, FEATURES, (*RULES, _REPEATS), (), configure, lay_out)
+# For another back end's pass, which gives it `stats`: the gradients of a bias and of a score function's tensors alone.
+PARAMETERS = Impl(
+    "portable.parameters", _launch_parameters, FEATURES, (_REPEATS,), (), _configure_parameters, _lay_out_parameters
+)

@@ -35,7 +35,7 @@ def backward_dkv(dk: View, dv: View, places: tl.tensor, inputs: Inputs, G: Geome
         STEP: tl.constexpr = G.BLOCK_M if inputs.lists is None else 1
         if inputs.lists is not None:  # which count whole tiles
             first_row, end_row = first_row // G.BLOCK_M, tl.cdiv(end_row, G.BLOCK_M)
-        own, positions = own_positions(inputs.lists, request, kv_head, block, (first_row, end_row))
+        own, positions = own_positions(inputs.lists, request, sequence.kv_start, kv_head, block, (first_row, end_row))
         for position in range(positions[0], positions[1], STEP):
             listed, is_partial = block_at(inputs.lists, own, position)
             row = listed * (G.BLOCK_M // STEP)

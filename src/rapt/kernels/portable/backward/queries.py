@@ -19,7 +19,7 @@ from rapt.runtime.launch import launch_kernel
 
 
 @triton.jit(do_not_specialize=["places"])
-def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
+def backward_dq(dq: View | None, places: tl.tensor, inputs: Inputs, G: Geometry, K: Width, V: Width) -> None:
     # Last tile first, since a causal window makes it the longest. A place's ROWS tokens fill GROUP tiles of rows.
     work = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, place = work // G.GROUP // places, work // G.GROUP % places
@@ -34,7 +34,7 @@ def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wid
         inner_first, inner_end = inner_blocks(tile * G.BLOCK_M, G.BLOCK_M, sequence, inputs.window, None, G)
 
         sums = zero_sums(G.BLOCK_M, K)
-        own, positions = own_positions(inputs.lists, request, kv_head, tile, (first_block, end_block))
+        own, positions = own_positions(inputs.lists, request, sequence.q_start, kv_head, tile, (first_block, end_block))
         for position in range(positions[0], positions[1]):
             block, is_partial = block_at(inputs.lists, own, position)
             keys = load_keys(
@@ -42,15 +42,18 @@ def backward_dq(dq: View, places: tl.tensor, inputs: Inputs, G: Geometry, K: Wid
             )
             on_edge = (inner_first > block) | (inner_end <= block)
             derivatives = differentiate(inputs, request, sequence, queries, keys, on_edge, is_partial, 1, G, K, V)
-            sums = accumulate(sums, derivatives.products, keys.k, K)  # dQ += dS K
+            if dq is not None:
+                sums = accumulate(sums, derivatives.products, keys.k, K)  # dQ += dS K
 
-        starts = locate(dq, request, sequence.q_start + rows.token, rows.head)
-        store_sums(dq, starts, rows.real, sums, inputs.scoring.scale, K)
+        if dq is not None:
+            starts = locate(dq, request, sequence.q_start + rows.token, rows.head)
+            store_sums(dq, starts, rows.real, sums, inputs.scoring.scale, K)
 
 
-def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor) -> None:
+def launch(problem: Problem, blocking: BlockConfig, operands: Operands, stats: Tensor, with_d_q: bool = True) -> None:
+    """It also sums the gradients of a score function's tensors."""
     assert operands.gradients is not None
     if places := query_places(problem, blocking.rows):
         arguments = shared_arguments(problem, blocking, operands, stats, problem.group, learns=True)
-        grid = places * problem.heads, blocking.slices
-        launch_kernel(backward_dq, grid, view(operands.gradients.q), places, **arguments)
+        grid = places * problem.heads, blocking.slices if with_d_q else 1
+        launch_kernel(backward_dq, grid, view(operands.gradients.q if with_d_q else None), places, **arguments)

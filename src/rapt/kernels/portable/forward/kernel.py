@@ -1,28 +1,22 @@
 """The portable forward kernel and its launcher: every option, in every addressing mode."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from rapt.kernels.common.arguments import (
     Geometry,
-    Opaque,
-    Scalar,
-    Table,
     View,
     constants,
     entry,
     geometry,
     locate,
-    opaque,
     reveal,
-    table,
-    view,
 )
 from rapt.kernels.common.block_lists import block_at, own_positions
+from rapt.kernels.common.cache import Cache, cache_record, head_scale
 from rapt.kernels.common.mask import Sequence, end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import widen
 from rapt.kernels.common.params import FwdParams, fwd_params
@@ -41,7 +35,7 @@ from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_st
 from rapt.kernels.common.tile_scheduler import NONE, Work, WorkTile, first_cursor, work_tile_at
 from rapt.kernels.common.tiling import Tiling, head_chunks
 from rapt.kernels.portable.forward.config import Tuning
-from rapt.kernels.portable.scores import Pairs, Scoring, head_scale, logits, operand_dtype, scoring_record, survivors
+from rapt.kernels.portable.scores import Pairs, Scoring, logits, operand_dtype, scoring_record, survivors
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tensors import FP8
 from rapt.runtime.launch import launch_kernel
@@ -61,14 +55,6 @@ class PortableFwdTraits(NamedTuple):
     OPERAND: tl.constexpr  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
     ONE_LOOP: tl.constexpr  # mask every block, so that short lists of blocks fill one software pipeline only
     HOLD_OFFSETS: tl.constexpr  # a block's row offsets are the same in every block, and are multiplied out once
-
-
-class Cache(NamedTuple):
-    k: View
-    v: View
-    pages: Opaque
-    k_scale: Table | tuple[Scalar] | None
-    v_scale: Table | tuple[Scalar] | None
 
 
 class State(NamedTuple):
@@ -106,7 +92,9 @@ def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: 
         inner_first = tl.minimum(tl.maximum(inner_first, tile.first_block), tile.end_block)
         inner_end = tl.minimum(tl.maximum(inner_end, inner_first), tile.end_block)
     edges = tile.first_block, inner_first, inner_end, tile.end_block
-    own, positions = own_positions(args.lists, tile.request, tile.head, tile.row // G.BLOCK_M, edges)
+    own, positions = own_positions(
+        args.lists, tile.request, tile.sequence.q_start, tile.head, tile.row // G.BLOCK_M, edges
+    )
     first, inner_first, inner_end, end = positions
     if not S.ONE_LOOP:
         for position in range(inner_first, inner_end):
@@ -300,21 +288,14 @@ def _traits(problem: Problem, tiling: Tiling, tuning: Tuning) -> PortableFwdTrai
     return constants(PortableFwdTraits, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
 
 
-def _scale(scale: Tensor | float | None) -> tuple[Any, ...] | None:
-    if isinstance(scale, Tensor):
-        return table(scale)
-    return None if scale is None else (scale,)
-
-
 def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:
-    k, v = operands.k, operands.v
     if problem.kv_dtype == FP8 and not tuning.native_fp8:
-        k, v = k.view(torch.uint8), v.view(torch.uint8)
+        operands = operands._replace(k=operands.k.view(torch.uint8), v=operands.v.view(torch.uint8))
     launch_kernel(
         portable_forward,
         (workers,),
         fwd_params(problem, operands, work),
-        Cache(view(k), view(v), opaque(k.shape[0]), _scale(operands.k_scale), _scale(operands.v_scale)),
+        cache_record(operands),
         scoring_record(problem, operands),
         geometry(problem, tiling),
         _traits(problem, tiling, tuning),

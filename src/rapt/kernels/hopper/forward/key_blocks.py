@@ -1,0 +1,47 @@
+"""How the producers and the consumers walk a work tile's blocks of keys, from the last to the first.
+
+Without block lists a *position* is a block. With them it is a position in the tile's list, whose entries are at most a
+cell wide. A wider block joins any two, so that a mask of small blocks wastes no keys. A tile's last block is filled up
+with a hidden cell past the end of the keys, which reads as zeros.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.block_lists import CELL, HIDDEN, PARTIAL, block_of, entries_of, state_of, to_entry
+from rapt.kernels.common.params import FwdParams
+
+
+@gluon.constexpr_function
+def cells_per_block(is_listed: bool, keys: int) -> int:
+    """The positions that a block takes."""
+    return max(keys // CELL.value, 1) if is_listed else 1
+
+
+@gluon.jit
+def count_blocks(first: gl.tensor, end: gl.tensor, CELLS: gl.constexpr) -> gl.tensor:
+    """A tile that sees nothing gets a block all the same, and so writes its zeros."""
+    return gl.maximum((end - first + (CELLS - 1)) // CELLS, 1)
+
+
+@gluon.jit
+def entry_at(args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.tensor) -> gl.tensor:
+    filler = to_entry(reveal(args.lists.blocks), HIDDEN, HIDDEN)
+    return gl.load(entries_of(args.lists, own) + position, position >= first, filler)
+
+
+@gluon.jit
+def block_at(
+    args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.tensor, WARPGROUP: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """Of the block that ends at a position: each cell's first key, and its state for one warpgroup."""
+    if args.lists is None:
+        return (position * G.BLOCK_N,), (gl.to_tensor(PARTIAL),)
+    else:
+        CELLS: gl.constexpr = cells_per_block(True, G.BLOCK_N)
+        entries: gl.tuple = ()
+        for cell in gl.static_range(CELLS):
+            entries += (entry_at(args, own, position - (CELLS - 1 - cell), first),)
+        keys = [block_of(entry) * (G.BLOCK_N // CELLS) for entry in entries]
+        return keys, [state_of(entry, WARPGROUP) for entry in entries]

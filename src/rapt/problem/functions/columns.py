@@ -1,0 +1,58 @@
+"""A score function, rewritten for a thread whose keys lie at constant offsets from one origin.
+
+The input `key` becomes that origin, and `offset` is added to it. A distance such as ALiBi's is then converted to a
+float once a row, and not once a score. Products are fused into their sums. Results move by a rounding error at most.
+"""
+
+from rapt.problem.functions.code import Function
+from rapt.problem.functions.expression import INPUT_NODES, Node, cast, in_order, to_function, to_nodes
+from rapt.problem.functions.operators import add, neg, real, sub
+
+_KEY, _OFFSET = INPUT_NODES.key, INPUT_NODES.offset
+
+
+def by_offsets(function: Function) -> tuple[Function, int]:
+    """Also returns how many of its first steps depend neither on the score nor on the offset."""
+    own: dict[Node, Node] = {_KEY: add(_KEY, _OFFSET)}
+    for node in (nodes := to_nodes(function)):
+        operands = [own[operand] for operand in node.operands]
+        if node.op == "cast" and node.kind == "f32" and (distance := _distance(node.operands[0])) is not None:
+            own[node] = distance
+        elif operands:
+            own[node] = _fused(Node(node.op, node.kind, node.detail, *operands))
+        else:
+            own.setdefault(node, node)
+    late = {INPUT_NODES.score, _OFFSET}
+    for node in (steps := in_order([own[nodes[-1]]])):
+        if not late.isdisjoint(node.operands):
+            late.add(node)
+    early = [node for node in steps if node not in late]
+    return to_function(steps[-1], early), len(early)
+
+
+def _key_factor(node: Node) -> int | None:
+    """The factor of the key in an integer, if it is only added and subtracted."""
+    factors = [_key_factor(operand) for operand in node.operands] if node.op in ("add", "sub", "cast") else []
+    if not factors or node.operands[0].kind not in ("i32", node.kind):
+        return 1 if node is _KEY else None if _KEY in in_order([node]) else 0
+    known = [factor for factor in factors if factor is not None]
+    return None if known != factors else known[0] - known[1] if node.op == "sub" else sum(known)
+
+
+def _distance(node: Node) -> Node | None:
+    """An integer that rises or falls with the key, or its size, as a float."""
+    if node.op == "abs":
+        signed = _distance(node.operands[0])
+        return None if signed is None else real("abs", signed)
+    factor = _key_factor(node)
+    return (add if factor == 1 else sub)(cast(node, "f32"), cast(_OFFSET, "f32")) if factor in (1, -1) else None
+
+
+def _fused(node: Node) -> Node:
+    if node.kind != "f32" or node.op not in ("add", "sub"):
+        return node
+    rest, product = node.operands[::-1] if node.op == "add" and node.operands[1].op != "mul" else node.operands
+    if product.op != "mul":
+        return node
+    a, b = product.operands
+    return Node("fma", "f32", None, neg(a) if node.op == "sub" else a, b, rest)
