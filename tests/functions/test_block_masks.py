@@ -27,6 +27,26 @@ def test_cells_are_hidden_partial_or_whole(device):
         assert repr(mask).startswith("BlockMask(shape=[1, 1, 130, 200], density=91.7%")
 
 
+def hard_to_bound(device):
+    """Sums that wrap round, equality with gaps, a choice, a cast and a table of both indices."""
+    labels, table = torch.arange(300, device=device) // 70 % 2 * 2, torch.rand(5, 5, device=device) < 0.5
+    yield lambda b, h, i, j: (i + (2**31 - 200)) + j < 0
+    yield lambda b, h, i, j: (labels[i] == labels[j] + 1) ^ ((i - j).abs() < 130)
+    yield lambda b, h, i, j: torch.where(i < j, j - i, 2 * (i - j)).long() != 500
+    yield lambda b, h, i, j: table[i // 64, j // 64] & ((i < j).int() + (j < 128) >= 1)
+    yield lambda b, h, i, j: (i - j).float() / (j - 64) > 0
+    yield from (mods.Drawn(seed, device).mask_mod for seed in range(6))
+
+
+def test_bounds_never_change_a_cell(kernel_device):
+    index, zero = torch.arange(300, dtype=torch.int32, device=kernel_device), torch.tensor(0, device=kernel_device)
+    for mask_mod in hard_to_bound(kernel_device):
+        seen = mask_mod(zero, zero, index[:, None], index).expand(300, 300)
+        expected = [[int(cell.any()) + int(cell.all()) for cell in line.split(64, 1)] for line in seen.split(64)]
+        made = rapt.BlockMask.from_function(mask_mod, q_len=300, kv_len=300, device=kernel_device)
+        assert made._cells.states.tolist() == [[expected]]
+
+
 def test_a_block_mask_never_changes_and_can_be_stored():
     q, k, v = tensors()
     kept = torch.rand(200) < 0.5

@@ -73,14 +73,15 @@ def test_a_score_function_comes_after_cap_and_biases_and_before_masks(backend):
     (q, k, _), device = call.sequences[0], backend.device
     options = {"softcap": 9.0, "alibi_slopes": rapt.alibi_slopes(q.shape[1]).to(device), "causal": True}
     options |= {"bias": torch.randn(len(q), len(k), device=device).half(), "score_mod": mods.gated}
-    checks.check(backend, call, **options)
-    if backend.name != "hopper":  # which gives a bias no gradient
-        both_passes(backend, call, **options)
-    both_passes(backend, call, **options | {"bias": None})
+    both_passes(backend, call, **options)
 
 
-def test_a_bias_without_a_gradient(backend):
-    call = calls.dense(sequences(backend, [(66, 72)], [(300, 504)] * 2))
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (256, 128), (256, 256)], ids=str)
+def test_a_bias_without_a_gradient(backend, dims):
+    if backend.interpreted and dims[0] > 128:
+        pytest.skip("the interpreter covers the same code at the narrower dims")
+    geometry = calls.lean(backend)._replace(dim=dims[0], v_dim=dims[1])
+    call = calls.dense(sequences(backend, [(66, 136)], [(300, 504)] * 2, geometry))
     q, k, _ = call.sequences[0]
     bias = torch.randn(1, q.shape[1], len(q), len(k), device=backend.device).half()
     bias[..., 3, :] = -math.inf
@@ -177,6 +178,25 @@ def test_hidden_blocks_are_never_read(backend):
     both_passes(backend, call, mask_mod=lambda b, h, i, j: j // 256 != 1)
 
 
+def test_hidden_blocks_of_packed_sequences_are_never_read(backend):
+    call = calls.varlen(sequences(backend, [(5, 3), (70, 400)], [(5, 3), (300, 2000), (0, 9), (130, 700)]), head=3)
+    for tensor in (call.arguments["k"], call.arguments["v"]):
+        tensor[6 + 128 : 6 + 384] = math.nan
+    both_passes(backend, call, mask_mod=lambda b, h, i, j: (b != 1) | (j < 100) | (j >= 390))
+
+
+def test_skipped_blocks_leave_a_fixed_order_for_the_gradients(backend):
+    call = calls.dense(sequences(backend, [(70, 400)], [(2000, 3000)] * 2))
+    options = {"mask_mod": lambda b, h, i, j: (i // 64 + j // 128 + h) % 3 != 0, "window": (900, 50)}
+    both_passes(backend, call, **options, deterministic=True)
+    if backend.on_gpu:
+        leaves = gradients.leaves_of(call.arguments)
+        out = call.fn(**call.arguments | leaves, **options, deterministic=True, pipeline=backend.name)
+        first, *others = (torch.autograd.grad(out, [*leaves.values()], out, retain_graph=True) for _ in range(5))
+        for other in others:
+            checks.assert_same_bits(other, first)
+
+
 def test_keys_that_are_split_among_workers(backend):
     call = calls.dense(sequences(backend, [(65, 2600)], [(65, 40_000)], Geometry(1, 1)))
     checks.check(backend, call, mask_mod=lambda b, h, i, j: (j % 2000 < 150) & (i % 9 != 0))
@@ -201,22 +221,24 @@ def test_slopes_of_each_request_in_paged_and_packed_calls(backend):
     both_passes(backend, calls.varlen(batch), alibi_slopes=slopes, align="top_left")
 
 
-def test_dropout_drops_the_same_weights_in_listed_blocks(backend):
+@pytest.mark.parametrize("score_mod", [None, mods.gated])
+def test_dropout_drops_the_same_weights_in_listed_blocks(backend, score_mod):
     call = calls.dense(sequences(backend, [(200, 200)], [(700, 700)]))
     mask_mod, found = mods.prefix_documents(len(call.sequences[0].q), backend.device), []
     for pipeline in (backend.name, "torch"):
         torch.manual_seed(1)
         leaves = gradients.leaves_of(call.arguments)
-        out = rapt.attention(**call.arguments | leaves, mask_mod=mask_mod, dropout_p=0.3, pipeline=pipeline)
+        options = {"mask_mod": mask_mod, "score_mod": score_mod, "dropout_p": 0.3}
+        out = rapt.attention(**call.arguments | leaves, **options, pipeline=pipeline)
         found.append((out, *torch.autograd.grad(out, [*leaves.values()], call.arguments["q"] / 2)))
     torch.testing.assert_close(*found, rtol=1e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize("dim", [64, 320])
-def test_captured_tensors_get_gradients(general_backend, dim):
-    device = general_backend.device
-    geometry = Geometry(2, 1, dim, dtype=torch.float32)
-    call = calls.dense(sequences(general_backend, [(40, 70)], [(200, 330)] * 2, geometry))
+def test_captured_tensors_get_gradients(backend, dim):
+    device, dtype = backend.device, torch.float16 if backend.name == "hopper" else torch.float32
+    geometry = Geometry(2, 1, min(dim, 128) if backend.name == "hopper" else dim, dtype=dtype)
+    call = calls.dense(sequences(backend, [(40, 70)], [(200, 330)] * 2, geometry))
     keys = len(call.sequences[0].k)
     tensors = [torch.randn(shape, device=device) for shape in ((2, 9), (), (keys,), (2,))]
 
@@ -224,19 +246,15 @@ def test_captured_tensors_get_gradients(general_backend, dim):
         bias = mods.relative_bias(table.tanh())
         return lambda s, b, h, i, j: bias(s * gain, b, h, i, j) + of_keys[j] * of_keys[i].sin() + fixed[h]
 
-    own, exact = (
-        [x.to(dtype).clone().requires_grad_() for x in tensors[:3]] for dtype in (torch.float32, torch.double)
-    )
+    own, exact = ([x.to(kind).clone().requires_grad_() for x in tensors[:3]] for kind in (torch.float32, torch.double))
     with bounds.enforced():
-        out = call.fn(
-            **call.arguments, score_mod=score_mod(*own, tensors[3]), causal=True, pipeline=general_backend.name
-        )
+        out = call.fn(**call.arguments, score_mod=score_mod(*own, tensors[3]), causal=True, pipeline=backend.name)
         incoming = torch.randn_like(out)
         out.backward(incoming)
     for sequence, gradient in zip(call.sequences, call.split(incoming), strict=True):
         oracle.attend(*sequence, score_mod=score_mod(*exact, tensors[3]), causal=True)[0].backward(gradient.double())
     for found, expected in zip(own, exact, strict=True):
-        assert (found.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm()
+        assert (found.grad - expected.grad).norm() <= max(1e-4, 8 * torch.finfo(dtype).eps) * expected.grad.norm()
 
 
 def test_an_index_past_a_captured_tensor_reads_zero(backend):

@@ -48,6 +48,15 @@ def test_a_tree_of_drafts(latent):
     checks.check(latent, call, tree_mask=torch.rand(12, 7, device=latent.device) < 0.5)
 
 
+@pytest.mark.parametrize(("dtype", "options"), [(calls.FP8, {}), (torch.float8_e5m2, {"softcap": 5.0})])
+def test_an_fp8_cache_and_queries_in_two_parts(latent, dtype, options):
+    lengths = [(1, 200), (2, 0), (3, 70)] + [(1, 9000), (150, 900)] * latent.on_gpu
+    call = calls.quantised(latent_call(latent, lengths, Geometry(16, 1, 576), tail=1), 0.02, 0.02, dtype)
+    q, cache = call.arguments["q"], call.arguments["k_cache"]
+    call = call.replace(q=q[..., :512].clone(), q_rope=q[..., 512:].clone(), v_cache=cache[..., :512])
+    checks.check(latent, call, causal=True, **options)
+
+
 def test_a_page_outside_the_pool_spoils_only_its_request(latent):
     call = latent_call(latent, [(1, 200), (1, 70)], Geometry(128, 1, 576), decode=True)
     expected, _ = checks.run(latent, call)
@@ -58,7 +67,7 @@ def test_a_page_outside_the_pool_spoils_only_its_request(latent):
 
 @pytest.mark.parametrize(
     ("own_values", "options", "pipeline"),
-    [(False, {}, "hopper.latent"), (True, {}, "portable.forward"), (False, {"invariant": True}, "portable.forward")],
+    [(False, {}, "hopper.latent"), (True, {}, "portable.forward"), (False, {"invariant": True}, "hopper.latent")],
 )
 def test_which_calls_get_it(own_values, options, pipeline):
     arguments = calls.latent(calls.random_sequences([(1, 40)], "cpu", Geometry(128, 1, 576)), 64).arguments

@@ -32,8 +32,10 @@ class Conversation:
         q, k, v = self.sequence
         sequences = calls.random_sequences(mates, self.backend.device, self.geometry)
         sequences += [calls.Sequence(q[start:end], k[:end], v[:end]) for start, end in chunks]
-        call = calls.paged(sequences, **placement)
-        return calls.quantised(call, *self.scales) if self.scales else call
+        is_latent = self.geometry.dim == 576
+        call = calls.latent(sequences, 16, **placement) if is_latent else calls.paged(sequences, **placement)
+        call = calls.quantised(call, *self.scales) if self.scales else call
+        return call.replace(v_cache=call.arguments["k_cache"][..., :512]) if is_latent else call
 
     def step(self, chunks, mates=(), **placement):
         """Runs each chunk (start, end) as a request, after its mates, over newly placed pages."""
@@ -76,5 +78,15 @@ def test_with_a_window_and_sinks(backend):
     assert_invariant(Conversation(backend, calls.DEFAULT, window=(left, 0), sinks=sinks))
 
 
-def test_with_an_fp8_cache(general_backend):
-    assert_invariant(Conversation(general_backend, calls.DEFAULT, scales=(0.02, 0.05)))
+def test_with_an_fp8_cache(backend):
+    assert_invariant(Conversation(backend, calls.DEFAULT, scales=(0.02, 0.05)))
+
+
+@pytest.mark.parametrize("scales", [None, (0.02, 0.02)])
+def test_with_a_latent_cache(hopper, scales):
+    sinks, latent = torch.linspace(-1, 6, 2, device=hopper.device), hopper._replace(name="hopper.latent")
+    conversation = Conversation(latent, calls.Geometry(2, 1, 576, 512), scales=scales, sinks=sinks)
+    if hopper.on_gpu:
+        assert_invariant(conversation)
+    else:  # where the whole of it would take a minute
+        conversation.assert_unchanged([(1023, 1024), (1050, 1051)], decode=True)

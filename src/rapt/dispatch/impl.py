@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Lengths
 from rapt.runtime.workspace import Workspace
 
 
@@ -56,8 +55,8 @@ class Impl(NamedTuple):
     preferences: tuple[Rule, ...] = ()
     configure: Callable[[Any, Hardware], Any] = _nothing
     lay_out: Callable[[Any, Any, Workspace], Any] = _nothing
-    # Fills the scratch from the lengths. A plan does this once for many launches.
-    schedule: Callable[[Any, Any, Any, Lengths], None] | None = None
+    # Fills the scratch from the operands' lengths and page table. A plan does this once for many launches.
+    schedule: Callable[[Any, Any, Any, Any], None] | None = None
     # The scratch of smaller calls, where that is more: a workspace that is sized for one call must serve them too.
     smaller_bytes: Callable[[Any, Any], int] = lambda problem, config: 0
     tiles: Tiles | None = None  # None if there is nothing to tune
@@ -101,7 +100,7 @@ class Selection(NamedTuple):
 
     def schedule(self, scratch: Any, operands: Any) -> None:
         if self.impl.schedule is not None:
-            self.impl.schedule(self.problem, self.config, scratch, operands.lengths)
+            self.impl.schedule(self.problem, self.config, scratch, operands)
 
     def launch(self, scratch: Any, operands: Any) -> None:
         self.impl.launch(self.problem, self.config, scratch, operands)

@@ -36,10 +36,10 @@ def _words(lengths: Lengths) -> Tensor:
     return torch.cat([vector.int() for vector in lengths if vector is not None])
 
 
-def _schedule(problem: Problem, config: None, planned_for: Tensor | None, lengths: Lengths) -> None:
+def _schedule(problem: Problem, config: None, planned_for: Tensor | None, operands: Operands) -> None:
     if planned_for is not None:
         with torch.inference_mode():  # the scratch may have been made in that mode
-            planned_for.copy_(_words(lengths))
+            planned_for.copy_(_words(operands.lengths))
 
 
 def _launch(problem: Problem, config: None, planned_for: Tensor | None, operands: Operands) -> None:

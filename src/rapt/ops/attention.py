@@ -150,6 +150,7 @@ def paged_attention(
     page_table: Tensor,
     kv_lens: Tensor,
     *,
+    q_rope: Tensor | None = None,
     q_offsets: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
@@ -171,6 +172,7 @@ def paged_attention(
         v_cache: [pages, page_size, kv_heads, v_dim]. It may be a view of k_cache's first columns.
         page_table: [batch, max_pages], int32 or int64. Entries for keys that no row sees may hold anything.
         kv_lens: [batch]: each request's keys, its new tokens included. 0 marks a padding request.
+        q_rope: The queries' last columns, if they lie apart from q, as MLA's 64 rotary ones do.
         q_offsets: [batch + 1]: where each request's tokens lie in q. Without it, each request has one.
         k_scale: For an FP8 cache, stored value * scale = true value. A float or a [kv_heads] tensor; 1 by default.
         v_scale: Likewise for v_cache.
@@ -185,5 +187,5 @@ def paged_attention(
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
     flags = take_causal_flags(options)
-    inputs = q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, tree_positions, flags, k_scale, v_scale
-    return as_asked(PAGED(inputs, options), options)
+    inputs = q, k_cache, v_cache, page_table, kv_lens, q_offsets, tree_mask, tree_positions, flags
+    return as_asked(PAGED((*inputs, k_scale, v_scale, q_rope), options), options)

@@ -32,7 +32,7 @@ def _unpaged(inputs: Any) -> Axes:
 
 def _paged(inputs: Any) -> Axes:
     metadata = dict.fromkeys(Step._fields, "") | {"k_scale": "g", "v_scale": "g"}
-    return Axes({"q": "thd", "k_cache": "..gd", "v_cache": "..gd"}, _OPTIONS | metadata, "thd", "h")
+    return Axes({"q": "thd", "q_rope": "thd", "k_cache": "..gd", "v_cache": "..gd"}, _OPTIONS | metadata, "thd", "h")
 
 
 def _sparse(inputs: Any) -> Axes:

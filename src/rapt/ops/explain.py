@@ -109,13 +109,15 @@ def _explain(operation: Operation, arguments: Any, options: Options, target: str
     )
 
 
-def _plan_inputs(q: Any, k_cache: Any, v_cache: Any, page_table: Any, kv_lens: Any, **rest: Any) -> tuple[Any, ...]:
+def _plan_inputs(
+    q: Any, k_cache: Any, v_cache: Any, page_table: Any, kv_lens: Any, q_rope: Any, **rest: Any
+) -> tuple[Any, ...]:
     layer, *metadata = sort_plan_tensors(q, k_cache, v_cache, page_table, kv_lens)
     if layer is None:
         raise ValueError(
             "plan_paged was given no q, k_cache or v_cache; explain needs them for their shapes (meta tensors will do)"
         )
-    return *layer, *Step(*metadata, **rest)
+    return *layer, *Step(*metadata, **rest), None, None, q_rope
 
 
 # Each call's operation, and what turns its own arguments into that one's.

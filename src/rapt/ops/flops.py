@@ -46,7 +46,7 @@ def _unpaged(inputs: Inputs) -> _Work:
 
 
 def _paged(inputs: PagedInputs) -> _Work:
-    tokens, heads, dim = inputs.q.shape
+    (tokens, heads, _), dim = inputs.q.shape, inputs.k_cache.shape[-1]
     if not _has_values(inputs.kv_lens):  # as if the table were full
         pairs = tokens * inputs.page_table.shape[1] * inputs.k_cache.shape[1]
     elif inputs.q_offsets is None:

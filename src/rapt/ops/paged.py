@@ -41,6 +41,7 @@ class PagedInputs(NamedTuple):
     causal_flags: Tensor | None
     k_scale: Scale | None = None
     v_scale: Scale | None = None
+    q_rope: Tensor | None = None
 
 
 def paged_call(call: AttentionCall, step: Step) -> Call:
@@ -48,17 +49,18 @@ def paged_call(call: AttentionCall, step: Step) -> Call:
         call.problem,
         call.named_inputs(),
         lambda out, lse: call.operands(out, lse) if out.numel() else None,
-        lambda: audit_paged(call.problem, step, call.inputs["k"].shape[0]),
+        lambda: audit_paged(call.problem._replace(q_rows=call.out_shape[0]), step, call.inputs["k"].shape[0]),
     )
 
 
 def cast_queries(inputs: Any) -> Any:
-    return inputs._replace(q=autocast((inputs.q,), inputs.k_cache)[0])
+    q, q_rope = autocast((inputs.q, inputs.q_rope), inputs.k_cache)
+    return inputs._replace(q=q, q_rope=q_rope)
 
 
 def _describe(inputs: PagedInputs, options: Options) -> Call:
     step = Step(*inputs[3:9])
-    return paged_call(describe_paged(*inputs[:3], step, options, inputs.k_scale, inputs.v_scale), step)
+    return paged_call(describe_paged(*inputs[:3], step, options, *inputs[9:]), step)
 
 
 PAGED = Operation(

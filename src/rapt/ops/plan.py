@@ -41,7 +41,7 @@ class PagedPlan:
     _planned: Planned | None = None
     _refresh_in_next_node = False
 
-    def __init__(self, step: Step, options: Keywords, layer: tuple[Tensor, ...] | None) -> None:
+    def __init__(self, step: Step, options: Keywords, layer: tuple[Any, ...] | None) -> None:
         self._step, self._options = step, options
         self._functions = {name: value for name, value in options.items() if name in FUNCTIONS and value is not None}
         if layer is None:
@@ -53,7 +53,7 @@ class PagedPlan:
         raise TypeError("a PagedPlan cannot be copied or pickled, as it is tied to its tensors; call plan_paged again")
 
     def refresh(self) -> None:
-        """Schedules again, after the lengths or offsets changed in place. It runs on the device and can be captured."""
+        """Schedules again, after the metadata changed in place. It runs on the device and can be captured."""
         if self._planned is None:
             return
         if is_traced(self._shared.buffer):
@@ -73,16 +73,17 @@ class PagedPlan:
         sinks: Tensor | None = None,
         k_scale: Tensor | float | None = None,
         v_scale: Tensor | float | None = None,
+        q_rope: Tensor | None = None,
         out: Tensor | None = None,
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """One layer's attention, with the arguments and results of `rapt.paged_attention`.
 
-        q and the caches must have the planned shapes, dtypes and device. Their strides, and the number of
-        pages, may differ from layer to layer. If the lengths changed with no `refresh`, it schedules first; where
-        the host cannot know that, as in a graph's replay, the results are NaN.
+        q and the caches must have the planned shapes, dtypes and device. Their strides and the number of pages may
+        differ, and q may have fewer rows. If the metadata changed with no `refresh`, it schedules first; where the
+        host cannot know that, as in a graph's replay, the results hold NaN.
         """
-        layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, out, return_lse), None
+        layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, q_rope, out, return_lse), None
         if _is_any_autocast_enabled():
             layer = cast_queries(Layer(*layer))
         if self._functions:
@@ -109,7 +110,7 @@ class PagedPlan:
                 "call rapt.paged_attention"
             )
         functions = with_lowered(self._functions, layer.q)
-        inputs = *layer[:6], self._options.get("alibi_slopes"), *learnable(functions.get("score_mod"))
+        inputs = *layer[:7], self._options.get("alibi_slopes"), *learnable(functions.get("score_mod"))
         records_gradient(inputs, layer.out, None)
 
         def run(layer: Layer) -> Results:
@@ -118,7 +119,7 @@ class PagedPlan:
         return forward_only(lambda: self._first_run(layer, run) if self._planned is None else run(layer), inputs)
 
     def _route(self, layer: Layer) -> Results:
-        if not records_gradient((*layer[:6], self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
+        if not records_gradient((*layer[:7], self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
             return self._run(self._shared, layer)
         number = self._number_for_tracer()
         if node := fx_node(_run_numbered, number, self._refresh_in_next_node, *layer):
@@ -136,13 +137,15 @@ class PagedPlan:
     def _first_run(self, layer: Layer, route: Callable[[Layer], Results] | None = None) -> Results:
         """If it fails, the plan is still free to take other shapes."""
         try:
-            self._bind(*layer[:3], layer.out)
+            self._bind(*layer[:3], layer.q_rope, layer.out)
             return (route or self._route)(layer)
         except BaseException:
             self._planned = None
             raise
 
-    def _bind(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None = None) -> None:
+    def _bind(
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, q_rope: Tensor | None, out: Tensor | None = None
+    ) -> None:
         if is_recorded_or_transformed():
             raise UnsupportedError(
                 "a plan was made, or given its first tensors, under a tracer or a torch.func transform; "
@@ -151,7 +154,8 @@ class PagedPlan:
         options = self._options if out is None else self._options | {"out": out}
         if self._functions:
             options = with_lowered(options, q)
-        buffer, planned = BIND.run((*autocast((q,), k_cache), k_cache, v_cache, *self._step), options)
+        q, q_rope = autocast((q, q_rope), k_cache)
+        buffer, planned = BIND.run((q, k_cache, v_cache, *self._step, None, None, q_rope), options)
         self._shared = shared = Shared(buffer, *self._step, options.get("alibi_slopes"))
         self._watch, self._pages = Watch(shared, planned.is_lent), planned.pages
         self._runs, self._refreshes = Shortcut(), Shortcut()

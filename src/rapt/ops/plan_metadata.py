@@ -7,7 +7,7 @@ from rapt.problem.hardware import is_capturing
 
 
 class Watch:
-    """The tensors must keep their place in memory. A work list follows from the contents of the lengths.
+    """The tensors must keep their place in memory. A work list follows from the contents of the table and the lengths.
 
     It is made just after the first scheduling.
     """
@@ -18,7 +18,7 @@ class Watch:
         self.addresses = tuple(map(Tensor.data_ptr, self.tensors))
         self._kept = self.tensors if is_lent else self.tensors[1:]
         self._places = [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._kept]
-        lengths = [tensor for tensor in (shared.kv_lens, shared.q_offsets) if tensor is not None]
+        lengths = [tensor for tensor in (shared.page_table, shared.kv_lens, shared.q_offsets) if tensor is not None]
         # An inference tensor has no version counter.
         self._counted = [tensor for tensor in lengths if not tensor.is_inference()]
         self._all_counted = len(self._counted) == len(lengths)
@@ -60,5 +60,5 @@ class Watch:
         return _addresses(shared) != self._scheduled_from
 
 
-def _addresses(shared: Shared) -> tuple[int, int | None]:
-    return shared.kv_lens.data_ptr(), None if shared.q_offsets is None else shared.q_offsets.data_ptr()
+def _addresses(shared: Shared) -> list[int]:
+    return [tensor.data_ptr() for tensor in shared[1:4] if tensor is not None]

@@ -17,6 +17,7 @@ def plan_paged(
     page_table: Tensor,
     kv_lens: Tensor,
     *,
+    q_rope: Tensor | None = None,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     tree_positions: Tensor | None = None,
@@ -57,6 +58,7 @@ def plan_paged(
     page_table: Tensor | None = None,
     kv_lens: Tensor | None = None,
     *,
+    q_rope: Tensor | None = None,
     q_offsets: Tensor | None = None,
     tree_mask: Tensor | None = None,
     tree_positions: Tensor | None = None,
@@ -77,7 +79,9 @@ def plan_paged(
             raise TypeError(f"plan_paged got an unexpected keyword argument {name!r}")
     layer, page_table, kv_lens = sort_plan_tensors(q, k_cache, v_cache, page_table, kv_lens)
     step = Step(page_table, kv_lens, q_offsets, tree_mask, tree_positions, take_causal_flags(options))
-    return PagedPlan(step, {**options}, layer)
+    if layer is None and q_rope is not None:
+        raise TypeError("plan_paged got q_rope without q; give both to the first run, or both here")
+    return PagedPlan(step, {**options}, layer and (*layer, q_rope))
 
 
 def sort_plan_tensors(

@@ -17,7 +17,7 @@ from rapt.problem.errors import UnsupportedError
 from rapt.problem.functions.describe import captured, check_captured
 from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
-from rapt.problem.paged import layer_inputs
+from rapt.problem.paged import check_rope, layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Lengths, Problem
 from rapt.problem.step import Step, step_mask
@@ -33,6 +33,7 @@ class Layer(NamedTuple):
     sinks: Tensor | None
     k_scale: Scale | None
     v_scale: Scale | None
+    q_rope: Tensor | None
     out: Tensor | None
     return_lse: bool
 
@@ -76,7 +77,7 @@ def _bind(arguments: Arguments, keywords: Keywords) -> tuple[Tensor, Planned]:
     selection = PAGED.registry.select_to_run(call.problem, call.lead.device, options.pipeline)
     buffer = scratch_buffer(selection, call, options)
     assert buffer is not None
-    _schedule(selection, call, buffer, Lengths(q_offsets=inputs.q_offsets, kv_lens=inputs.kv_lens))
+    _schedule(selection, call, buffer, Step(*inputs[3:9]))
     planned = Planned(call.problem, selection.impl.name, inputs.k_cache.shape[0], options.workspace is not None)
     return buffer if options.workspace is None else options.workspace, planned
 
@@ -89,12 +90,13 @@ def _refresh(arguments: Arguments, _: Keywords) -> Results:
         audit_paged(planned.problem, shared.step, pages)
 
     call = Call(planned.problem, {"buffer": buffer}, lambda: None, audit)
-    _schedule(planned.selection(buffer.device), call, buffer.view(-1), shared.lengths)
+    _schedule(planned.selection(buffer.device), call, buffer.view(-1), shared.step)
     return ()
 
 
-def _schedule(selection: Selection, call: Call, buffer: Tensor, lengths: Lengths) -> None:
-    execute(selection, call, buffer, SimpleNamespace(lengths=lengths) if call.problem.q_rows else None, launch=False)
+def _schedule(selection: Selection, call: Call, buffer: Tensor, step: Step) -> None:
+    read = SimpleNamespace(lengths=Lengths(q_offsets=step.q_offsets, kv_lens=step.kv_lens), page_table=step.page_table)
+    execute(selection, call, buffer, read if call.problem.q_rows else None, launch=False)
 
 
 def _run(arguments: Arguments, functions: Keywords) -> Results:
@@ -103,15 +105,15 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     layer, problem, device = Layer(*own), planned.problem, shared.buffer.device
     check_flag("return_lse", layer.return_lse)
     _check_layer(layer, planned, device)
-    inputs = layer_inputs(*layer[:6])
+    inputs = layer_inputs(*layer[:7])
     slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
     mask_mod = step_mask(shared.step, problem.window, functions.get("mask_mod"))
     functions = {**functions, "mask_mod": mask_mod}
     inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes, **functions)
     check_captured(tensors := captured(Options(**functions)), device)
-    out_shape = problem.q_rows, problem.heads, problem.v_dim
+    out_shape = layer.q.shape[0], problem.heads, problem.v_dim
     check_results(layer.out, out_shape, inputs | tensors, shared.lengths)
-    selection = _selection_for(describe_storage(*layer[:3], layer.out), planned, device)
+    selection = _selection_for(describe_storage(*layer[:3], layer.out, layer.q_rope), planned, device)
     call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths, tensors), shared.step)
     options = Options(out=layer.out, return_lse=layer.return_lse)
     buffer = (
@@ -126,7 +128,7 @@ def _check_layer(layer: Layer, planned: Planned, device: torch.device) -> None:
     problem = planned.problem
     pool = planned.pages, problem.page_size, problem.kv_heads
     expected: list[tuple[Any, ...]] = [
-        ((problem.q_rows, problem.heads, problem.dim), problem.dtype, 0),
+        ((problem.q_rows, problem.heads, problem.dim - problem.rope_dim), problem.dtype, 1),
         ((*pool, problem.dim), problem.kv_dtype, 1),
         ((*pool, problem.v_dim), problem.kv_dtype, 1),
     ]
@@ -139,6 +141,12 @@ def _check_layer(layer: Layer, planned: Planned, device: torch.device) -> None:
             raise ValueError(f"{name} has dtype {tensor.dtype}, but the plan was made for {dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} is on device {tensor.device}, but the plan was made for {device}")
+    if (rows := layer.q.shape[0]) > problem.q_rows:
+        raise ValueError(
+            f"q has shape {list(layer.q.shape)}, but the plan was made for at most {problem.q_rows} rows, not {rows}"
+        )
+    if (columns := check_rope(layer.q, layer.q_rope)) != problem.rope_dim:
+        raise ValueError(f"q_rope has {columns} columns, but the plan was made for {problem.rope_dim}")
     if (pages := layer.k_cache.shape[0]) != layer.v_cache.shape[0]:
         raise ValueError(f"k_cache has {pages} pages and v_cache has {layer.v_cache.shape[0]}; they must be equal")
 

@@ -133,7 +133,7 @@ def _audit_step(q_offsets: Tensor | None, kv_lens: Tensor, tokens: int, capacity
     """Returns each request's new tokens and keys."""
     keys = _audit_range("kv_lens", kv_lens, capacity, "the keys that a row of page_table holds")
     if q_offsets is None:
-        return torch.ones_like(keys), keys
+        return (torch.arange(len(keys), device="cpu") < tokens).long(), keys
     return _audit_offsets("q_offsets", q_offsets, tokens, "stored tokens"), keys
 
 

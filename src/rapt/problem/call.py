@@ -60,12 +60,14 @@ class Storage(NamedTuple):
     v_in_k: bool
 
 
-def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> Storage:
+def describe_storage(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, q_rope: Tensor | None = None) -> Storage:
     if is_fake(q):
         return Storage(True, True, False)
     out_aligned = v.shape[-1] * q.itemsize % VECTOR_BYTES == 0 if out is None else is_aligned(out)
     return Storage(
-        out_aligned and is_aligned(q), k.numel() > 0 and is_aligned(k) and is_aligned(v), is_leading_columns(v, k)
+        out_aligned and is_aligned(q) and (q_rope is None or is_aligned(q_rope)),
+        k.numel() > 0 and is_aligned(k) and is_aligned(v),
+        is_leading_columns(v, k),
     )
 
 
@@ -74,7 +76,7 @@ def finish_describing(
 ) -> AttentionCall:
     """Adds what every addressing has to `own`, which are fields of `Problem`. q, k and v are valid and batch first."""
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
-    (*tokens, heads, dim), (kv_heads, v_dim) = q.shape, v.shape[2:]
+    (*tokens, heads, _), (kv_heads, v_dim), dim = q.shape, v.shape[2:], k.shape[3]
     inputs["alibi_slopes"] = expand_slopes(options.alibi_slopes, own["batch"], heads, q.device)
     inputs["sinks"] = check_sinks(options.sinks, heads, q.device)
     sizes = dict(zip("bshd", (*tokens, heads, v_dim), strict=True), t=tokens[1])
@@ -100,7 +102,7 @@ def finish_describing(
         has_mask=options.mask is not None,
         has_alibi=options.alibi_slopes is not None,
         invariant=options.invariant,
-        **describe_storage(q, k, v, options.out)._asdict(),
+        **describe_storage(q, k, v, options.out, inputs.get("q_rope"))._asdict(),
         **own,
     )
     _check_row_limits(problem, "a row of page_table" if problem.page_size else "k")
@@ -126,12 +128,13 @@ def check_keys_and_values(k_name: str, k: Tensor, v_name: str, v: Tensor) -> Non
             raise ValueError(f"{name} has head dim {dim}; those of q, keys and values must be from 1 to {MAX_HEAD_DIM}")
 
 
-def check_heads(q: Tensor, k_name: str, k: Tensor) -> None:
+def check_heads(q: Tensor, k_name: str, k: Tensor, rope_dim: int = 0) -> None:
     """Both end in [heads, dim]."""
-    heads, dim = q.shape[-2], q.shape[-1]
+    heads, dim = q.shape[-2], q.shape[-1] + rope_dim
     kv_heads, k_dim = k.shape[-2], k.shape[-1]
     if dim != k_dim:
-        raise ValueError(f"q has head dim {dim} and {k_name} has {k_dim}; they must be equal")
+        subject = "q and q_rope together have" if rope_dim else "q has"
+        raise ValueError(f"{subject} head dim {dim} and {k_name} has {k_dim}; they must be equal")
     if heads == 0 or kv_heads == 0 or heads % kv_heads:
         raise ValueError(
             f"q has {heads} heads and {k_name} has {kv_heads}; "

@@ -17,6 +17,7 @@ class Feature(Enum):
     MASK = "mask tensor"
     MASK_MOD = "mask_mod"
     PAGED = "paged cache"
+    Q_ROPE = "q_rope"
     SCORE_MOD = "score_mod"
     SOFTCAP = "soft cap"
     TREE = "tree mask"

@@ -20,21 +20,45 @@ from rapt.problem.tensors import COMPUTE_DTYPES, check_addressable, check_tensor
 
 
 def layer_inputs(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, sinks: Tensor | None, k_scale: Scale | None, v_scale: Scale | None
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    sinks: Tensor | None,
+    k_scale: Scale | None,
+    v_scale: Scale | None,
+    q_rope: Tensor | None,
 ) -> dict[str, Any]:
     """The operands that change from layer to layer, given a q and caches of valid shapes, dtypes and devices."""
     check_addressable("q", q)
     check_addressable("k_cache", k_cache)
     check_addressable("v_cache", v_cache)
     check_pool(k_cache)
+    if q_rope is not None:
+        check_addressable("q_rope", q_rope)
     return {
         "q": q.unsqueeze(0),
+        "q_rope": None if q_rope is None else q_rope.unsqueeze(0),
         "k": k_cache,
         "v": v_cache,
         "sinks": check_sinks(sinks, q.shape[1], q.device),
         "k_scale": cache_scale("k_scale", k_scale, k_cache),
         "v_scale": cache_scale("v_scale", v_scale, v_cache),
     }
+
+
+def check_rope(q: Tensor, q_rope: Tensor | None) -> int:
+    """Returns its columns."""
+    if q_rope is None:
+        return 0
+    if check_tensor("q_rope", q_rope, (q.dtype,), q.device, AXES[VARLEN]).shape[:2] != q.shape[:2] or 0 in (
+        q.shape[2],
+        q_rope.shape[2],
+    ):
+        raise ValueError(
+            f"q_rope has shape {list(q_rope.shape)} and q has {list(q.shape)}; "
+            "they must agree in tokens and heads, and each must have a column"
+        )
+    return q_rope.shape[2]
 
 
 def describe_paged(
@@ -45,10 +69,11 @@ def describe_paged(
     options: Options,
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
+    q_rope: Tensor | None = None,
 ) -> AttentionCall:
     check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
     check_caches(k_cache, v_cache, q.dtype, device := q.device)
-    check_heads(q, "k_cache", k_cache)
+    check_heads(q, "k_cache", k_cache, rope_dim := check_rope(q, q_rope))
     scoring = check_step(step, options, device)
     page_table, kv_lens, q_offsets, tree_mask = step[:4]
 
@@ -61,7 +86,7 @@ def describe_paged(
             "a row for each token of q, and a column for each new token of the request that has most"
         )
 
-    inputs = layer_inputs(q, k_cache, v_cache, options.sinks, k_scale, v_scale)
+    inputs = layer_inputs(q, k_cache, v_cache, options.sinks, k_scale, v_scale, q_rope)
     return finish_describing(
         VARLEN,
         inputs | {"page_table": page_table, "tree_mask": tree_mask},
@@ -72,5 +97,6 @@ def describe_paged(
         batch=batch,
         kv_rows=table_width * page_size,
         page_size=page_size,
+        rope_dim=rope_dim,
         tree_width=0 if tree_mask is None else tree_mask.shape[1],
     )

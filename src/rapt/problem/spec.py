@@ -60,6 +60,7 @@ class Problem(NamedTuple):
     kv_aligned: bool = True  # of k and v, which also are not empty
     bias_aligned: bool = True  # of a bias, which also has q's dtype and is not broadcast over tokens
     v_in_k: bool = False  # v is a view of k's first v_dim columns
+    rope_dim: int = 0  # the last of `dim`'s columns, if the queries have them apart
     dropout_p: float = 0.0
     # A varlen call whose queries alone are packed: k and v have an entry of kv_rows keys for each request, no offsets.
     padded_kv: bool = False
@@ -87,6 +88,7 @@ class Problem(NamedTuple):
             Feature.ALIBI: self.has_alibi,
             Feature.BIAS: self.has_bias,
             Feature.PAGED: self.addressing is Addressing.PAGED,
+            Feature.Q_ROPE: self.rope_dim,
             Feature.TREE: self.tree_width,
             Feature.TREE_WINDOW: self.window.of_tree,
             Feature.WINDOW: self.window.left is not None or self.window.right is not None,
@@ -192,6 +194,7 @@ class Operands(NamedTuple):
     lse: Tensor | None = None  # [batch, tokens, heads], fp32
     lengths: Lengths = Lengths()
     page_table: Tensor | None = None  # [requests, width]
+    q_rope: Tensor | None = None  # like q, which then lacks these columns
     bias: Tensor | None = None  # expanded to [batch, heads, tokens, keys]; any float dtype
     mask: Tensor | None = None  # likewise, bool
     tree_mask: Tensor | None = None  # [tokens, tree_width], bool

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from emulator.machine import Mbarrier, Memory
+from rapt.kernels.common.softmax import fma
 
 running = SimpleNamespace(machine=None)
 _DTYPES = {"float16": tl.float16, "float32": tl.float32, "int32": tl.int32, "int64": tl.int64}
@@ -223,6 +224,7 @@ _ASSEMBLY = {
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
+    "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
     "ld.acquire": _assert_reached,
     "prefetch.global": lambda pointers: tl.load(pointers),
     **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),

@@ -11,6 +11,7 @@ from rapt.problem.spec import Operands, Problem
 
 class FwdParams(NamedTuple):
     q: View
+    q_rope: View | MaybeNone
     results: Results
     work: Work | MaybeNone
     window: Reach
@@ -24,6 +25,7 @@ def fwd_params(problem: Problem, operands: Operands, work: Work | None) -> FwdPa
     tables = table(operands.page_table), table(operands.tree_mask)
     return FwdParams(
         view(operands.q),
+        view(operands.q_rope),
         results(operands),
         work,
         window_reach(problem),

@@ -82,7 +82,12 @@ def load_partial(partials: Partials, slot: tl.tensor, rows: Rows, columns: tl.te
     row = partial_rows(partials, slot, rows.in_tile)
     stored = rows.real[:, None] & (columns < V_DIM)[None, :]
     out = tl.load(partials.out + row[:, None] * V_DIM + columns[None, :], stored, 0.0)
-    return out, tl.load(partials.lse + row, rows.real, float("-inf"))
+    return out, load_partial_lse(partials, slot, rows)
+
+
+@triton.jit
+def load_partial_lse(partials: Partials, slot: tl.tensor, rows: Rows) -> tl.tensor:
+    return tl.load(partials.lse + partial_rows(partials, slot, rows.in_tile), rows.real, float("-inf"))
 
 
 @triton.jit

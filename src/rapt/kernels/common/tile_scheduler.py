@@ -7,12 +7,13 @@ import triton.language as tl
 
 from rapt.kernels.common import tiling
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, opaque, reveal
-from rapt.kernels.common.mask import Sequence, tile_blocks
+from rapt.kernels.common.mask import OVERLONG, Sequence, tile_blocks
 from rapt.kernels.common.segments import segment_at
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, slots_per_worker, tiles_per_head
-from rapt.problem.spec import Problem
+from rapt.problem.spec import Operands, Problem
 
 ITEM_WORDS = tl.constexpr(tiling.ITEM_WORDS)
+MEMBER_WORDS = tl.constexpr(tiling.MEMBER_WORDS)
 # In place of a slot: the result is final. In place of a link or a cursor's index: the list ends.
 NONE = tl.constexpr(-1)
 
@@ -25,21 +26,13 @@ class Item(NamedTuple):
     tile: tl.tensor
     first_block: tl.tensor
     end_block: tl.tensor
-    slot: tl.tensor  # where its partial result goes, if the tile is split
+    slot: tl.tensor  # where its partial result goes, if the tile is split or has a shared prefix
     sequence: Sequence
     link: tl.tensor
 
 
 END_BLOCK_WORD = tl.constexpr(4)
 LINK_WORD = tl.constexpr(10)
-
-
-@triton.jit
-def load_item(items: tl.tensor, index: tl.tensor) -> Item:
-    at = items + tl.cast(index, tl.int64) * ITEM_WORDS
-    words = [tl.load(at + word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, LINK_WORD)]
-    sequence = Sequence(words[6], words[7], words[8], words[9])
-    return Item(words[0], words[1], words[2], words[3], words[4], words[5], sequence, words[LINK_WORD])
 
 
 @triton.jit
@@ -61,7 +54,7 @@ class Partials(NamedTuple):
 
     Of W workers, worker w has slot w for the tile that it starts and does not finish. It continues at most one tile,
     from slot W + w * stride on. An invariant call keeps a tile's running result there, and gives the continued
-    tile a slot for each segment after it; otherwise the stride is 1.
+    tile a slot for each segment after it; otherwise the stride is 1. A `kept_slot` starts at any row.
     """
 
     out: Pointer
@@ -76,8 +69,14 @@ def own_slots(worker: tl.tensor, workers: tl.tensor, stride: tl.tensor) -> tl.te
 
 
 @triton.jit
+def kept_slot(first_row: tl.tensor) -> tl.tensor:
+    """Also its own inverse."""
+    return NONE - 1 - first_row
+
+
+@triton.jit
 def partial_rows(partials: Partials, slot: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.cast(slot, tl.int64) * reveal(partials.rows) + row
+    return tl.where(slot < NONE, kept_slot(slot), tl.cast(slot, tl.int64) * reveal(partials.rows)) + row
 
 
 class DenseList(NamedTuple):
@@ -98,17 +97,45 @@ class Work(NamedTuple):
     items: Pointer | None
     partials: Partials | MaybeNone
     dense: DenseList | None
+    tokens: Opaque | MaybeNone  # of a paged call, which may be fewer than were planned
+    members: Pointer | MaybeNone  # with shared prefixes
+    places: Opaque | MaybeNone
 
 
-def planned_work(problem: Problem, lists: WorkLists) -> Work:
+def planned_work(problem: Problem, lists: WorkLists, operands: Operands) -> Work:
     sizes = opaque(lists.partial_lse.shape[1]), opaque(slots_per_worker(problem))
-    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None)
+    tokens = opaque(operands.q.shape[1]) if problem.page_size else None
+    members = (None, None) if lists.prefixes is None else (lists.prefixes.members, opaque(lists.prefixes.capacity))
+    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None, tokens, *members)
 
 
 def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder) -> Work:
     counts = problem.kv_heads, problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
     fields = *counts, order.paired_heads, order.section, problem.q_rows, problem.kv_rows
-    return Work(None, None, DenseList(*map(opaque, fields)))
+    return Work(None, None, DenseList(*map(opaque, fields)), None, None, None)
+
+
+@triton.jit
+def load_item(work: Work, index: tl.tensor) -> Item:
+    at = work.items + tl.cast(index, tl.int64) * ITEM_WORDS
+    words = [tl.load(at + word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, LINK_WORD)]
+    sequence = Sequence(words[6], words[7], words[8], words[9])
+    if work.tokens is not None:
+        q_len = tl.minimum(sequence.q_len, tl.maximum(reveal(work.tokens) - sequence.q_start, 0))
+        kv_len = tl.where(q_len < sequence.q_len, OVERLONG, sequence.kv_len)
+        sequence = Sequence(sequence.q_start, q_len, sequence.kv_start, kv_len)
+    return Item(words[0], words[1], words[2], words[3], words[4], words[5], sequence, words[LINK_WORD])
+
+
+@triton.jit
+def query_token(work: Work, sequence: Sequence, token: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Where a request's token is stored in q. A group that shares a prefix has those of its members."""
+    stored = sequence.q_start + token
+    if work.members is not None:
+        is_member = real & (sequence.q_start < 0)
+        member = tl.load(work.members + (stored + reveal(work.places)) * MEMBER_WORDS, is_member, 0)
+        stored = tl.where(is_member, tl.minimum(member, reveal(work.tokens) - 1), stored)
+    return stored
 
 
 class Cursor(NamedTuple):
@@ -148,7 +175,7 @@ def work_tile_at(work: Work, cursor: Cursor, window: Reach, G: tl.constexpr) -> 
 
 @triton.jit
 def _planned_tile(work: Work, cursor: Cursor, G: tl.constexpr) -> WorkTile:
-    item = load_item(work.items, cursor.index)
+    item = load_item(work, cursor.index)
     first, end, source, slot = item.first_block, item.end_block, tl.cast(NONE, tl.int32), item.slot
     following = Cursor(item.link, cursor.block)
     if G.INVARIANT:

@@ -28,6 +28,9 @@ class BlockConfig(NamedTuple):
 
 # A work item's int32 words, padded to a multiple of 16 bytes.
 ITEM_WORDS = 12
+# Of a token that shares a prefix: where it is stored, the prefix's blocks, its request and the leader; then the first
+# place and the tokens of its request, and of its group. See `passes.prefixes`.
+MEMBER_WORDS = 8
 # The rows of a tile of either whole-K pipeline.
 WHOLE_K_ROWS = 64
 # Invariant calls take keys in fixed segments: SEGMENT_KEYS long at first, then SEGMENTS_PER_OCTAVE to each doubling.
@@ -59,12 +62,23 @@ class DenseOrder(NamedTuple):
     is_ranked: bool = False  # a tile's number is its rank among its block lists, which makes any costs a ramp
 
 
+class PrefixLists(NamedTuple):
+    """See `passes.prefixes`."""
+
+    matches: Tensor
+    records: Tensor
+    members: Tensor
+    used: Tensor  # [1]; places
+    capacity: int
+
+
 class WorkLists(NamedTuple):
     """The scratch memory of a planned call. `tile_scheduler.py` describes items and partial results."""
 
     items: Tensor  # [capacity, ITEM_WORDS]
-    # [3, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
+    # [5, workers]: the item with which a worker starts a split tile, or -1; and the first and end segment of the tile
     # that it continues, which are both 0 if it continues none, and 0 and 1 if the call is not invariant.
+    # With shared prefixes, also the slots in which those two tiles' results would be kept, or -1.
     cuts: Tensor
     assigned: Tensor  # [requests]; the planner's own
     padded: Tensor  # [1]; whether any query token belongs to no request
@@ -72,6 +86,7 @@ class WorkLists(NamedTuple):
     planned_for: Tensor | None
     partial_out: Tensor
     partial_lse: Tensor
+    prefixes: PrefixLists | None
 
 
 def head_chunks(dim: int) -> tuple[int, int]:

@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import View, locate
 from rapt.kernels.common.mask import Sequence
+from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import Rows, tile_rows
-from rapt.kernels.common.tile_scheduler import WorkTile
+from rapt.kernels.common.tile_scheduler import WorkTile, query_token
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline
 from rapt.kernels.gluon.ptx import aligned_rows
 from rapt.kernels.gluon.smem_views import strip
@@ -42,6 +43,13 @@ def strip_pointers(tensor: View, tile: WorkTile, row: gl.tensor, ROWS: gl.conste
     """Pointers to the first panel of ROWS rows from the tile's `row` on; which rows are real; and the columns."""
     rows = strip_rows(tile.row, tile.head, tile.sequence, row, ROWS, G)
     return _first_panel(tensor, tile.request, tile.sequence.q_start + rows.token, rows)
+
+
+@gluon.jit
+def query_pointers(args: FwdParams, tile: WorkTile, row: gl.tensor, ROWS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """`strip_pointers` into q, for a tile that may be a group's."""
+    rows = strip_rows(tile.row, tile.head, tile.sequence, row, ROWS, G)
+    return _first_panel(args.q, tile.request, query_token(args.work, tile.sequence, rows.token, rows.real), rows)
 
 
 @gluon.jit

@@ -53,6 +53,15 @@ def strip(
 
 
 @gluon.jit
+def wide_strip(
+    parts: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, index: gl.tensor, ROWS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A `strip` in the INDEX-th panel of a `widened` pipeline."""
+    PANELS: gl.constexpr = parts[0].buffers.shape[2] // PANEL
+    return strip(parts[INDEX // PANELS], count, INDEX - INDEX // PANELS * PANELS, index, ROWS)
+
+
+@gluon.jit
 def columns_of(
     pipeline: Pipeline, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:

@@ -1,6 +1,7 @@
-"""The split-KV combine kernel, which ends a planned call. It also clears the rows that no request owns.
+"""The split-KV combine kernel, which ends a planned call.
 
-If the lengths are no longer those that were planned, it fills the results with NaN instead.
+It also merges shared prefixes, and clears the rows that no request owns. If the lengths are no longer those that were
+planned, it fills the results with NaN instead.
 """
 
 from typing import NamedTuple
@@ -13,10 +14,13 @@ from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.pdl import launch_options, pdl_wait
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
-from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, combine_pair, softmax_end
+from rapt.kernels.common.softmax import combine_pair, softmax_end
 from rapt.kernels.common.staleness import lengths_changed
 from rapt.kernels.common.tile_scheduler import NONE, Item, Partials, Work, load_item, own_slots, planned_work
 from rapt.kernels.common.tiling import Tiling, WorkLists
+from rapt.kernels.passes.part_sums import add_parts, no_parts
+from rapt.kernels.passes.prefixes.merge import Merging, merge_members, merging_record
+from rapt.kernels.passes.prefixes.planning import places_used
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
@@ -51,6 +55,7 @@ class CombineTraits(NamedTuple):
     WORKERS: tl.constexpr  # a bound
     ORDERED_ROWS: tl.constexpr
     SUM_PARTS: tl.constexpr
+    PAGE_SIZE: tl.constexpr  # with shared prefixes
 
 
 class Split(NamedTuple):
@@ -63,7 +68,13 @@ class Split(NamedTuple):
 
 @triton.jit
 def split_kv_combine(
-    work: Work, cuts: tl.tensor, results: Results, tokens: Tokens, G: Geometry, S: CombineTraits
+    work: Work,
+    cuts: tl.tensor,
+    results: Results,
+    tokens: Tokens,
+    merging: Merging | None,
+    G: Geometry,
+    S: CombineTraits,
 ) -> None:
     """Combines split tiles. A worker's programs join the latest split at or before it, so many parts get many."""
     # The plan is complete before the attention kernel lets this one start, so only partial results need the wait.
@@ -73,6 +84,7 @@ def split_kv_combine(
     end_segment = tl.load(cuts + 2 * workers + other, other < workers, 0)
     padded = 0 if tokens.any_padding is None else tl.load(tokens.any_padding)
     changed = False if tokens.planned_for is None else lengths_changed(tokens.planned_for, tokens.batch, other)
+    places = 0 if merging is None else places_used(merging.used, merging.kept)
     starts_one = split_items != NONE  # only now, so that the loads above overlap
     earlier = tl.where(starts_one & (other <= worker), other, NONE)
     later = tl.where(changed, NONE, tl.where(starts_one & (other > worker), other, workers))
@@ -82,8 +94,13 @@ def split_kv_combine(
     if tokens.any_padding is not None or tokens.planned_for is not None:
         if ((padded != 0) | stale) & (tl.program_id(1) == 0):
             _fill_tokens(results, tokens, stale, G, S)
-    if (first != NONE) & (following != NONE):
-        item = load_item(work.items, tl.load(cuts + first))
+    is_own = (first != NONE) & (following != NONE)
+    if merging is not None:
+        if (places > 0) & ~stale:
+            merge_members(work, cuts, results, merging, places, G, S)
+            is_own &= tl.load(cuts + 3 * workers + first, is_own, 0) == NONE
+    if is_own:
+        item = load_item(work, tl.load(cuts + first))
         # The tile goes on in later workers, up to the next that starts a split tile of its own.
         continues = (other > first) & (other <= following) & (end_segment != 0)
         last = tl.max(tl.where(continues, other, first))
@@ -152,26 +169,11 @@ def _sum_row(
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    item, workers, columns = split.item, tl.num_programs(0), tl.arange(0, S.COLUMNS)
-    out = tl.zeros([1, S.COLUMNS], tl.float32)
-    row_max, row_sum = tl.full([1], NO_KEY_YET, tl.float32), tl.zeros([1], tl.float32)
-    for lowest in range(split.first, split.last + 1, S.SUM_PARTS):
-        part = lowest + tl.arange(0, S.SUM_PARTS)
-        # A worker between the first and the last may have got no block.
-        exists = (part == split.first) | (tl.load(cuts + 2 * workers + part, part <= split.last, 0) != 0)
-        # The slots have a stride of 1 here, so offsets fit 32 bits, which halves this loop's code.
-        at = tl.where(part == split.first, part, workers + part) * reveal(partials.rows) + row
-        pdl_wait(G)
-        lse = tl.load(partials.lse + at, exists, float("-inf"))
-        stored = exists[:, None] & (columns < S.V_DIM)[None, :]
-        outs = tl.load(partials.out + (at[:, None] * S.V_DIM + columns[None, :]), stored, 0.0)
-        new_row_max = tl.maximum(row_max, tl.max(lse))
-        weights, row_scale = tl.exp2((lse - new_row_max) * LOG2_E), tl.exp2((row_max - new_row_max) * LOG2_E)
-        out = out * row_scale[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
-        row_max, row_sum = new_row_max, row_sum * row_scale + tl.sum(weights)
-    normaliser, joint = softmax_end(row_max, row_sum, None)
+    item, columns = split.item, tl.arange(0, S.COLUMNS)
+    total = add_parts(no_parts(S.COLUMNS), partials, cuts, split.first, split.last, row, S.SUM_PARTS, G, S)
+    normaliser, joint = softmax_end(total.row_max, total.row_sum, None)
     rows = tile_rows(item.tile * G.BLOCK_M, row + tl.arange(0, 1), item.head, item.sequence, G)
-    out = out * normaliser[:, None] * conclude(results, item.request, item.sequence, rows, joint)
+    out = total.out * normaliser[:, None] * conclude(results, item.request, item.sequence, rows, joint)
     store_output(results, item.request, item.sequence, rows, columns, out, S.V_DIM)
 
 
@@ -205,25 +207,29 @@ def _fill_tokens(results: Results, tokens: Tokens, stale: tl.tensor, G: tl.const
 def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operands) -> None:
     tokens = Tokens(
         batch_record(problem, operands.lengths),
-        opaque(problem.tokens),
-        opaque(problem.q_rows),
+        opaque(operands.q.shape[0] * operands.q.shape[1]),
+        opaque(operands.q.shape[1]),
         opaque(problem.heads),
         lists.padded if problem.ragged_q else None,
         lists.planned_for,
     )
     columns = next_power_of_2(problem.v_dim)
-    ordered_rows, sum_parts = min(max(_ORDERED_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
+    ordered_rows, summed = min(max(_ORDERED_ELEMENTS // columns, 1), 8), min(max(_SUM_ELEMENTS // columns, 1), 32)
     # Enough that none has to loop over rows: a tile that is summed has the programs of over _FOLD_PARTS workers.
     programs = ceil_div(lists.partial_lse.shape[1], min(ordered_rows, _ORDERED_PARTS.value))
+    page_size = 0 if lists.prefixes is None else problem.page_size
     launch_kernel(
         split_kv_combine,
         (tiling.workers, min(programs, ceil_div(_MOST_PROGRAMS, tiling.workers))),
-        planned_work(problem, lists),
+        planned_work(problem, lists, operands),
         lists.cuts,
         results(operands),
         tokens,
+        merging_record(problem, lists, operands),
         geometry(problem, tiling),
-        constants(CombineTraits, problem.v_dim, columns, next_power_of_2(tiling.workers), ordered_rows, sum_parts),
+        constants(
+            CombineTraits, problem.v_dim, columns, next_power_of_2(tiling.workers), ordered_rows, summed, page_size
+        ),
         num_warps=min(max(columns // 32, 1), 4),
         num_stages=1,
         **launch_options(tiling.pdl, _WIDE_REGISTERS if tiling.pdl and columns >= 512 else None),

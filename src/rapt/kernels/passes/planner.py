@@ -16,12 +16,13 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import Geometry, geometry, opaque, reveal, window_reach
 from rapt.kernels.common.lengths import batch_record
-from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.staleness import note_lengths
 from rapt.kernels.common.tile_scheduler import END_BLOCK_WORD, ITEM_WORDS, LINK_WORD, NONE
-from rapt.kernels.common.tiling import Tiling, WorkLists, most_tiles, slots_per_worker
+from rapt.kernels.common.tiling import Tiling, WorkLists, slots_per_worker
 from rapt.kernels.passes import work_lists
 from rapt.kernels.passes.planner_units import Planning, Requests, append_items, survey
+from rapt.kernels.passes.prefixes.planning import groups_record, places_used
 from rapt.problem.spec import Lengths, Problem
 from rapt.runtime.launch import launch_kernel
 
@@ -48,10 +49,12 @@ class Budget(NamedTuple):
 
 @triton.jit
 def plan_work(plan: Planning, G: Geometry) -> None:
+    if plan.groups is not None:
+        pdl_wait(G)
     pdl_launch_dependents(G)
     worker, workers = tl.program_id(0), tl.num_programs(0)
-    row = tl.arange(0, 4)
-    tl.store(plan.cuts + row * workers + worker, tl.where(row == 0, NONE, 0), row < 3)
+    row = tl.arange(0, 8)
+    tl.store(plan.cuts + row * workers + worker, tl.where((row == 1) | (row == 2), 0, NONE), row < 5)
     budget = _budget(plan, G)
     if plan.planned_for is not None:
         if worker == workers - 1:
@@ -84,13 +87,16 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     workers = tl.num_programs(0)
     streamed, shared = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
     units, tokens, longest = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int32)
-    for first in range(0, reveal(plan.batch.requests), _CHUNK):
+    count = reveal(plan.batch.requests)
+    if plan.groups is not None:
+        count *= tl.where(places_used(plan.groups.used, plan.groups.kept) > 0, 2, 1)
+    for first in range(0, count, _CHUNK):
         requests = survey(plan, first + tl.arange(0, _CHUNK), G)
         steps = requests.units.to(tl.int64) * requests.steps
         streamed += tl.where(requests.tiles == 1, steps, 0)
         shared += tl.where(requests.tiles == 1, 0, steps)
         units += requests.units
-        tokens += requests.sequence.q_len
+        tokens += tl.where(requests.share.is_group, 0, requests.sequence.q_len)
         longest = tl.maximum(longest, tl.where(requests.units > 0, requests.steps, 0))
     totals = tl.sum(tl.join(tl.join(streamed, shared), tl.join(units, tokens)), 0)
     costs, counts = tl.split(totals)
@@ -109,7 +115,7 @@ def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     # A long unit in the first round would end the assigning early, unless that round is the only one.
     one_round = (units <= workers) & (tl.max(longest) <= mean_steps + slack)
     assignable = tl.minimum(tl.where(one_round, mean_steps, mean_steps >> 1) + slack, _MOST_SORTED_STEPS)
-    requests_to_plan = tl.where(units <= reveal(plan.most_tiles), reveal(plan.batch.requests), 0)
+    requests_to_plan = tl.where(units <= reveal(plan.most_tiles), count, 0)
     return Budget(
         requests_to_plan, stream_step, step, mean, slack, assignable, streamed > 0, (streamed > 0) & (shared > 0)
     )
@@ -258,7 +264,7 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         kv_heads=opaque(problem.kv_heads),
         tokens=opaque(problem.tokens),
         tree_width=opaque(problem.tree_width) if problem.tree_width else None,
-        most_tiles=opaque(most_tiles(problem, tiling)),
+        most_tiles=opaque(work_lists.most_planned_tiles(problem, tiling)),
         assigned_capacity=opaque(work_lists.assigned_capacity(problem, tiling)),
         slot_stride=opaque(slots_per_worker(problem)),
         overhead=opaque(tiling.overhead),
@@ -269,7 +275,8 @@ def launch(problem: Problem, tiling: Tiling, work: WorkLists, lengths: Lengths) 
         assigned=work.assigned,
         padded=work.padded,
         planned_for=work.planned_for,
+        groups=groups_record(problem, work),
     )
-    # No PDL: the kernel before it may be writing the lengths, or still reading the old lists.
-    options = launch_options(pdl=False, registers=tiling.planner_registers)
+    # PDL only if it starts with a wait: the kernel before may be writing the lengths, or still reading the old lists.
+    options = launch_options(pdl=tiling.pdl and work.prefixes is not None, registers=tiling.planner_registers)
     launch_kernel(plan_work, (tiling.workers,), plan, geometry(problem, tiling), num_warps=8, num_stages=1, **options)

@@ -11,7 +11,7 @@ from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, most_tiles
 from rapt.kernels.passes.masks import config as masks
 from rapt.kernels.passes.work_lists import lay_out_lists
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Lengths, Operands, Problem
+from rapt.problem.spec import Operands, Problem
 from rapt.runtime.replay.symbols import untraced
 from rapt.runtime.workspace import REGION_ALIGNMENT, Workspace, measure
 
@@ -82,11 +82,15 @@ def list_bytes_of_smaller_calls(problem: Problem, tiling: Tiling) -> int:
     return 0
 
 
-def schedule(problem: Problem, config: FwdConfig, scratch: Scratch, lengths: Lengths) -> None:
-    if scratch.lists is not None:
+def schedule(problem: Problem, config: FwdConfig, scratch: Scratch, operands: Operands) -> None:
+    if (lists := scratch.lists) is not None:
         from rapt.kernels.passes import planner
+        from rapt.kernels.passes.prefixes import grouping
 
-        planner.launch(problem, config.tiling, scratch.lists, lengths)
+        if lists.prefixes is not None and lists.prefixes.capacity:
+            assert operands.page_table is not None
+            grouping.launch(problem, config.tiling, lists.prefixes, operands.lengths, operands.page_table)
+        planner.launch(problem, config.tiling, lists, operands.lengths)
 
 
 def launch(
@@ -98,7 +102,7 @@ def launch(
     (tiling, tuning, order, _), lists = config, scratch.lists
     (operands,) = masks.launch(problem, scratch.masks, operands, _walk(problem, config))
     if lists is not None:
-        attend(problem, tiling, tuning, operands, planned_work(problem, lists), tiling.workers)
+        attend(problem, tiling, tuning, operands, planned_work(problem, lists, operands), tiling.workers)
         combine.launch(problem, tiling, lists, operands)
     elif order is not None:
         attend(problem, tiling, tuning, operands, dense_work(problem, tiling, order), order.workers)

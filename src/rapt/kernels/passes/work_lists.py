@@ -11,6 +11,7 @@ from rapt.kernels.common.tiling import (
     slots_per_worker,
     tiles_per_head,
 )
+from rapt.kernels.passes.prefixes import config as prefixes
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Problem
 from rapt.runtime.workspace import Workspace
@@ -24,25 +25,40 @@ LEAST_SHARE = 2
 STREAM_SLACK = 8
 
 
+def most_planned_tiles(problem: Problem, tiling: Tiling) -> int:
+    return most_tiles(problem, tiling) + prefixes.most_tiles(problem, tiling)
+
+
+def _requests(problem: Problem, tiling: Tiling) -> int:
+    """With the groups that share a prefix."""
+    return problem.batch * (2 if prefixes.capacity(problem, tiling) else 1)
+
+
 def assigned_capacity(problem: Problem, tiling: Tiling) -> int:
     """Upper bound on a worker's whole tiles: two a round, and each chunk may end in a short round."""
-    return 2 * (ceil_div(most_tiles(problem, tiling), tiling.workers) + ceil_div(problem.batch, CHUNK))
+    return 2 * (
+        ceil_div(most_planned_tiles(problem, tiling), tiling.workers) + ceil_div(_requests(problem, tiling), CHUNK)
+    )
 
 
 def lay_out_lists(problem: Problem, tiling: Tiling, workspace: Workspace) -> WorkLists:
     workers = tiling.workers
     # Each worker's first item, then whole tiles, then those of split-KV; a unit that is cut counts once for each part.
-    items = workers * (1 + assigned_capacity(problem, tiling)) + 2 * (most_tiles(problem, tiling) + workers)
+    items = workers * (1 + assigned_capacity(problem, tiling)) + 2 * (most_planned_tiles(problem, tiling) + workers)
     slots = workers * (1 + slots_per_worker(problem))
-    rows = min(tiling.rows, problem.longest_query * problem.group)
+    places = prefixes.capacity(problem, tiling)
+    rows = min(tiling.rows, max(problem.longest_query, places) * problem.group)
+    if places:
+        slots += ceil_div(2 * places * problem.heads, rows)
     return WorkLists(
         workspace.take("items", (items, ITEM_WORDS), torch.int32),
-        workspace.take("cuts", (3, workers), torch.int32),
-        workspace.take("assigned", (max(problem.batch, 1),), torch.int32),
+        workspace.take("cuts", (5, workers), torch.int32),
+        workspace.take("assigned", (max(_requests(problem, tiling), 1),), torch.int32),
         workspace.take("padded", (1,), torch.int32),
         workspace.take("planned_for", (problem.batch + 1, 2), torch.int32) if problem.page_size else None,
         workspace.take("partial_out", (slots, rows, problem.v_dim), torch.float32),
         workspace.take("partial_lse", (slots, rows), torch.float32),
+        prefixes.lay_out(problem, tiling, workspace),
     )
 
 

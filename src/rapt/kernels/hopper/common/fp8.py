@@ -61,3 +61,8 @@ def row_unit(scoring: Scoring, factors: gl.tensor) -> Unit:
         bits = exact.to(gl.int32, bitcast=True)
         coarse, ratio = (bits & 0x7F800000) + 0x800000, bits & 0x7FFFFF | 0x3F000000
         return Unit(exact, coarse.to(gl.float32, bitcast=True), ratio.to(gl.float32, bitcast=True))
+
+
+@gluon.constexpr_function
+def half_dtype(is_bf16: bool) -> gl.dtype:
+    return gl.bfloat16 if is_bf16 else gl.float16

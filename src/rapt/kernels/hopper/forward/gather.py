@@ -34,7 +34,7 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned, pinned_table, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
-from rapt.kernels.gluon.smem_views import statistic, strip
+from rapt.kernels.gluon.smem_views import statistic, wide_strip
 from rapt.kernels.hopper.common.mask import key_origin
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks
 from rapt.kernels.hopper.forward.params import first_value_column
@@ -139,11 +139,11 @@ def gather_rows(
                     async_copy.wait_group(RUNS - 1)
                     for panel in gl.static_range(PANELS):
                         rows = landing.index(run * PANELS + panel).load(LAYOUT)
-                        _strip(parts, filled, panel, run).store(rows.to(gl.float16))
+                        wide_strip(parts, filled, panel, run, _RUN).store(rows.to(gl.float16))
             page, row = slot.to(gl.uint32) // S.PAGE_SIZE, slot.to(gl.uint32) % S.PAGE_SIZE
             starts = aligned_rows(locate(cache, page.to(gl.int32), row.to(gl.int32), head))
             for panel in gl.static_range(PANELS):
-                target = landing.index(run * PANELS + panel) if S.IS_FP8 else _strip(parts, count, panel, run)
+                target = landing.index(run * PANELS + panel) if S.IS_FP8 else wide_strip(parts, count, panel, run, _RUN)
                 columns = panel * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
                 if IS_V:
                     columns += first_value_column(S)
@@ -160,10 +160,3 @@ def gather_rows(
         consumer_release(slots.rows, count)
         count += 1
     async_copy.wait_group(0)
-
-
-@gluon.jit
-def _strip(parts: gl.tuple, count: gl.tensor, INDEX: gl.constexpr, run: gl.tensor) -> gl.shared_memory_descriptor:
-    """A run's rows in the INDEX-th panel of all the parts."""
-    FIRST_PANELS: gl.constexpr = parts[0].buffers.shape[2] // PANEL
-    return strip(parts[INDEX // FIRST_PANELS], count, INDEX % FIRST_PANELS, run, _RUN)

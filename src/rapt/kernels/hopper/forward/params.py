@@ -44,8 +44,3 @@ class KvPipelines(NamedTuple):
 @gluon.jit
 def first_value_column(S: gl.constexpr) -> gl.tensor:
     return gl.program_id(1) * S.V_WIDTH if S.V_DIM > S.V_WIDTH else 0
-
-
-@gluon.constexpr_function
-def half_dtype(is_bf16: bool) -> gl.dtype:
-    return gl.bfloat16 if is_bf16 else gl.float16

@@ -17,10 +17,10 @@ from rapt.kernels.gluon.pipeline import (
     producer_commit,
 )
 from rapt.kernels.gluon.ptx import keep_loop_rolled
-from rapt.kernels.gluon.row_copy import load_strip, store_strip, strip_pointers
+from rapt.kernels.gluon.row_copy import load_strip, query_pointers, store_strip, strip_pointers
 from rapt.kernels.gluon.smem_views import statistic
-from rapt.kernels.hopper.common.fp8 import narrow_queries
-from rapt.kernels.hopper.forward.params import Queries, first_value_column, half_dtype
+from rapt.kernels.hopper.common.fp8 import half_dtype, narrow_queries
+from rapt.kernels.hopper.forward.params import Queries, first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_scale, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -80,7 +80,7 @@ def _load_queries(
     """Loads Q. Strips past the request's end stay stale: no row affects another, and these are never stored."""
     for index in range(_real_strips(tile, FIRST_ROW, G)):
         keep_loop_rolled()
-        source = strip_pointers(args.q, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
+        source = query_pointers(args, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
         load_strip(source, q_pipe, count, index, S.DIM)
 
 

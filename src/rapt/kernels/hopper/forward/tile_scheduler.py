@@ -34,7 +34,7 @@ def make_scheduler_pipeline() -> Pipeline:
 def post_work_tiles(args: FwdParams, cache: Cache, scheduler: Pipeline, G: gl.constexpr, S: gl.constexpr) -> None:
     work, window = args.work, pinned_window(args)
     if args.work.dense is not None:
-        work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]))
+        work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]), None, None, None)
     cursor = first_cursor(work)
     count = 0
     while cursor.index != NONE:

@@ -9,7 +9,10 @@ from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
 
-FEATURES = (Feature.PAGED, Feature.SOFTCAP, Feature.TREE, Feature.WINDOW)
+FEATURES = (
+    *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.Q_ROPE),
+    *(Feature.SOFTCAP, Feature.TREE, Feature.WINDOW),
+)
 RULES = (
     *EVERY_HOPPER_KERNEL,
     Rule(
@@ -17,6 +20,10 @@ RULES = (
         "takes only a paged cache whose values are a view of its keys",
     ),
     MLA_DIMS,
+    Rule(
+        lambda problem, _: problem.rope_dim in (0, problem.dim - problem.v_dim),
+        "takes a q_rope only with the columns that the values lack, not {problem.rope_dim}",
+    ),
     POSITIVE_SCALE,
     KEYS_ALIGNED,
     QUERIES_ALIGNED,

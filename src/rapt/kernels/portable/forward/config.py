@@ -37,7 +37,7 @@ class Tuning(NamedTuple):
 FEATURES = (
     *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
     *(Feature.BLOCK_MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
-    *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.TREE, Feature.TREE_WINDOW),
+    *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.Q_ROPE, Feature.TREE, Feature.TREE_WINDOW),
 )
 
 _SHORTEST = 16  # no matrix product has fewer rows or keys

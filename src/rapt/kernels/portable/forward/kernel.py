@@ -32,7 +32,7 @@ from rapt.kernels.common.results import (
     tile_rows,
 )
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
-from rapt.kernels.common.tile_scheduler import NONE, Work, WorkTile, first_cursor, work_tile_at
+from rapt.kernels.common.tile_scheduler import NONE, Work, WorkTile, first_cursor, query_token, work_tile_at
 from rapt.kernels.common.tiling import Tiling, head_chunks
 from rapt.kernels.portable.forward.config import Tuning
 from rapt.kernels.portable.scores import Pairs, Scoring, logits, operand_dtype, scoring_record, survivors
@@ -45,6 +45,7 @@ class PortableFwdTraits(NamedTuple):
     """The kernel's compile-time constants. One or two power-of-two chunks cover a head dim: 576 is 512 and 64."""
 
     DIM: tl.constexpr
+    Q_DIM: tl.constexpr  # less any columns of `q_rope`
     V_DIM: tl.constexpr
     K_CHUNK: tl.constexpr
     K_REST: tl.constexpr  # 0 if the first chunk is enough
@@ -147,8 +148,19 @@ def _load_rows(
 @triton.jit
 def _load_queries(args: FwdParams, tile: WorkTile, rows: Rows, S: tl.constexpr) -> tl.tuple:
     """The queries' chunks, and a factor that their products need."""
-    starts = locate(args.q, tile.request, tile.sequence.q_start + rows.token, rows.head)
-    q = _load_rows(args.q, starts, rows.real, S.K_CHUNK, S.K_REST, S.DIM)
+    token = query_token(args.work, tile.sequence, rows.token, rows.real)
+    q = _load_rows(args.q, locate(args.q, tile.request, token, rows.head), rows.real, S.K_CHUNK, S.K_REST, S.Q_DIM)
+    if args.q_rope is not None:
+        starts, chunks, joined = (
+            locate(args.q_rope, tile.request, token, rows.head)[:, None],
+            _chunks(S.K_CHUNK, S.K_REST),
+            (),
+        )
+        for chunk in tl.static_range(len(q)):
+            columns = chunks[chunk][None, :] - S.Q_DIM
+            stored = rows.real[:, None] & (columns >= 0) & (columns < S.DIM - S.Q_DIM)
+            joined += (tl.load(starts + columns * tl.cast(args.q_rope.strides[3], tl.int64), stored, q[chunk]),)
+        q = joined
     factor = 1.0
     if q[0].dtype == tl.bfloat16 and S.OPERAND == "fp16":
         # FP8 widens to fp16 far faster than to bf16. A power of two brings each row into fp16's range.
@@ -285,7 +297,9 @@ def _traits(problem: Problem, tiling: Tiling, tuning: Tuning) -> PortableFwdTrai
     one_loop = problem.invariant or tiling.rows < 64
     hold_offsets = problem.page_size > 0 or _has_room_for_offsets(problem, tiling, tuning)
     facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop, hold_offsets
-    return constants(PortableFwdTraits, problem.dim, problem.v_dim, *k_chunks, *v_chunks, *facts)
+    return constants(
+        PortableFwdTraits, problem.dim, problem.dim - problem.rope_dim, problem.v_dim, *k_chunks, *v_chunks, *facts
+    )
 
 
 def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:

@@ -3,14 +3,19 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.gluon.pipeline import PANEL, buffer, producer_acquire, producer_commit_cp_async
+from rapt.kernels.gluon.pipeline import PANEL, buffer, producer_acquire, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows
+from rapt.kernels.gluon.smem_views import wide_strip
 from rapt.kernels.hopper.mla.common.pipelines import V_DIM
-from rapt.runtime.gluon_compat import async_load
+from rapt.runtime.gluon_compat import async_load, thread_barrier
 
 # Eight threads copy a cache line of one row.
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+_BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
+_BYTE_PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
+_HELD_PANELS = gl.constexpr(5)
+WIDENED_ROW = gl.constexpr(gl.SliceLayout(1, _BYTES.value))
 COPIED_ROW = gl.constexpr(gl.SliceLayout(1, _LINES.value))
 PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
 
@@ -18,12 +23,17 @@ PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
 @gluon.jit
 def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
     """Copies a block of rows. Those that are not real are filled with zeros: a zero weight would not stop a NaN."""
-    starts = aligned_rows(starts)
+    copy_parts(parts, count, (starts, starts + V_DIM), real)
+
+
+@gluon.jit
+def copy_parts(parts: gl.tuple, count: gl.tensor, starts: gl.tuple, real: gl.tensor) -> None:
+    """`copy_rows`, where each part has its own starts."""
     producer_acquire(parts[0], count)
     for chunk in gl.static_range(len(parts)):
         target = buffer(parts[chunk], count)
-        columns = chunk * V_DIM + gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
-        async_load(target, starts + columns[None, :], real[:, None])
+        columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
+        async_load(target, aligned_rows(starts[chunk]) + columns[None, :], real[:, None])
     producer_commit_cp_async(parts[0], count)
 
 
@@ -31,5 +41,29 @@ def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.ten
 def prefetch_queries(starts: gl.tensor) -> None:
     """Prefetches Q into L2. Its one buffer is free only when it is already needed."""
     lines = gl.arange(0, V_DIM // PANEL, gl.SliceLayout(0, _PREFETCHES)) * PANEL
-    pointers = starts[:, None] + lines[None, :]
+    _prefetch(starts[:, None] + lines[None, :])
+
+
+@gluon.jit
+def _prefetch(pointers: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor, anywhere: gl.tensor) -> None:
+    """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the rest in L2."""
+    PANELS: gl.constexpr = (V_DIM + PANEL * (len(parts) - 1)) // PANEL
+    pointers, panels = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :], ()
+    for panel in gl.static_range(_HELD_PANELS):
+        panels += (gl.load(pointers + panel * PANEL, real[:, None], 0.0),)
+    later = gl.minimum(_HELD_PANELS + gl.arange(0, 4, gl.SliceLayout(0, _BYTE_PREFETCHES)), PANELS - 1) * PANEL
+    rows = gl.convert_layout(gl.where(real, starts, anywhere), gl.SliceLayout(1, _BYTE_PREFETCHES), assert_trivial=True)
+    _prefetch(rows[:, None] + later[None, :])
+    producer_acquire(parts[0], count)
+    for panel in gl.static_range(PANELS):
+        target = wide_strip(parts, count, panel, 0, starts.shape[0])
+        target.store(panels[panel].to(gl.float16))
+        if panel + _HELD_PANELS < PANELS:
+            panels += (gl.load(pointers + (panel + _HELD_PANELS) * PANEL, real[:, None], 0.0),)
+    thread_barrier()
+    producer_commit(parts[0], count)

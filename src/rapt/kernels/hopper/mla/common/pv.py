@@ -8,7 +8,7 @@ from rapt.kernels.common.results import Rows, store_partial
 from rapt.kernels.common.tile_scheduler import Partials
 from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import aligned_rows
-from rapt.kernels.gluon.smem_views import columns_of
+from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM, MlaPipelines
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
@@ -55,9 +55,10 @@ def sum_blocks(
         count += 1
 
     consumer_wait(pipelines.factors, tile_id)
-    out = out * buffer(pipelines.factors, tile_id).load(SUMMED_ROW)[:, None]
-    thread_barrier()
-    consumer_release(pipelines.factors, tile_id)
+    out = out * statistic(pipelines.factors, tile_id, 0, BLOCK_M).load(SUMMED_ROW)[:, None]
+    if pipelines.factors.buffers.shape[1] == BLOCK_M:  # or the caller reads the others
+        thread_barrier()
+        consumer_release(pipelines.factors, tile_id)
     return out, count
 
 
