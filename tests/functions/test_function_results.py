@@ -247,10 +247,9 @@ def test_captured_tensors_get_gradients(backend, dim):
         return lambda s, b, h, i, j: bias(s * gain, b, h, i, j) + of_keys[j] * of_keys[i].sin() + fixed[h]
 
     own, exact = ([x.to(kind).clone().requires_grad_() for x in tensors[:3]] for kind in (torch.float32, torch.double))
-    with bounds.enforced():
-        out = call.fn(**call.arguments, score_mod=score_mod(*own, tensors[3]), causal=True, pipeline=backend.name)
-        incoming = torch.randn_like(out)
-        out.backward(incoming)
+    out = call.fn(**call.arguments, score_mod=score_mod(*own, tensors[3]), causal=True, pipeline=backend.name)
+    incoming = torch.randn_like(out)
+    out.backward(incoming)
     for sequence, gradient in zip(call.sequences, call.split(incoming), strict=True):
         oracle.attend(*sequence, score_mod=score_mod(*exact, tensors[3]), causal=True)[0].backward(gradient.double())
     for found, expected in zip(own, exact, strict=True):

@@ -225,6 +225,7 @@ _ASSEMBLY = {
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
     "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
+    "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
     "ld.acquire": _assert_reached,
     "prefetch.global": lambda pointers: tl.load(pointers),
     **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),

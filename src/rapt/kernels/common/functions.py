@@ -109,9 +109,9 @@ def modified(scores: tl.tensor, score_mod: Lowered, indices: Indices) -> tl.tens
 
 
 @triton.jit
-def early_steps(score_mod: Lowered, indices: Indices) -> tl.tuple:
-    """Starts a function from `by_offsets` before there are scores, so that its loads have time to arrive."""
-    return _run_steps(score_mod, _inputs(0.0, indices, 0.0, False), (), score_mod.EARLY)
+def early_steps(function: Lowered, indices: Indices) -> tl.tuple:
+    """The values of those steps of a function from `columns.py` that all its columns share."""
+    return _run_steps(function, _inputs(0.0, indices, 0.0, False), (), function.EARLY)
 
 
 @triton.jit
@@ -121,9 +121,9 @@ def late_steps(scores: tl.tensor, score_mod: Lowered, early: tl.tuple, offset: t
 
 
 @triton.jit
-def at_indices(function: Lowered, indices: Indices) -> tl.tensor:
-    """The result of a function that takes no score."""
-    return _result(function, _inputs(0.0, indices, 0.0, False), ())
+def at_indices(function: Lowered, indices: Indices, early: tl.tuple) -> tl.tensor:
+    """The result of a function that takes no score, after any `early_steps`."""
+    return _result(function, _inputs(0.0, indices, 0.0, False), early)
 
 
 @triton.jit
@@ -238,9 +238,9 @@ def _unary(x: tl.tensor, OP: tl.constexpr) -> tl.tensor:
     elif OP == "erf":
         x = tl.erf(x)
     elif OP == "least":
-        x = tl.min(x, 1, keep_dims=True)
+        x = tl.min(x, len(x.shape) - 1, keep_dims=len(x.shape) > 1)
     elif OP == "most":
-        x = tl.max(x, 1, keep_dims=True)
+        x = tl.max(x, len(x.shape) - 1, keep_dims=len(x.shape) > 1)
     else:
         tl.static_assert(OP == "cast" or OP == "detach")
     return x

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from rapt.kernels.common import tiling
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, opaque, reveal
@@ -100,19 +101,20 @@ class Work(NamedTuple):
     tokens: Opaque | MaybeNone  # of a paged call, which may be fewer than were planned
     members: Pointer | MaybeNone  # with shared prefixes
     places: Opaque | MaybeNone
+    claims: Pointer | MaybeNone  # if the tiles of `dense` go out as workers ask for them: how many have
 
 
 def planned_work(problem: Problem, lists: WorkLists, operands: Operands) -> Work:
     sizes = opaque(lists.partial_lse.shape[1]), opaque(slots_per_worker(problem))
     tokens = opaque(operands.q.shape[1]) if problem.page_size else None
     members = (None, None) if lists.prefixes is None else (lists.prefixes.members, opaque(lists.prefixes.capacity))
-    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None, tokens, *members)
+    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None, tokens, *members, None)
 
 
-def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder) -> Work:
+def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder, claims: Tensor | None = None) -> Work:
     counts = problem.kv_heads, problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
     fields = *counts, order.paired_heads, order.section, problem.q_rows, problem.kv_rows
-    return Work(None, None, DenseList(*map(opaque, fields)), None, None, None)
+    return Work(None, None, DenseList(*map(opaque, fields)), None, None, None, claims)
 
 
 @triton.jit
@@ -221,28 +223,40 @@ def _dense_tile(dense: DenseList, cursor: Cursor, window: Reach, G: tl.constexpr
     The pairs keep few heads in L2 at a time; the falling costs at the end level the workers. The cursor counts
     half rounds, and the paired heads have an even number of tiles.
     """
-    heads, tiles, paired_heads = reveal(dense.heads), reveal(dense.tiles), reveal(dense.paired_heads)
-    pairs = paired_heads * tiles >> 1
+    heads, tiles, pairs = reveal(dense.heads), reveal(dense.tiles), count_pairs(dense)
     place = _place(cursor.index >> 1)
     second = (cursor.index & 1) == 1
-    if place < pairs:
+    following = tl.where((place < pairs) & ~second, cursor.index + 1, (cursor.index | 1) + 1)
+    following = tl.where(_place(following >> 1) < heads * tiles - pairs, following, NONE)
+    return tile_at_place(dense, place, second, Cursor(following, cursor.block), window, G)
+
+
+@triton.jit
+def count_pairs(dense: DenseList) -> tl.tensor:
+    return reveal(dense.paired_heads) * reveal(dense.tiles) >> 1
+
+
+@triton.jit
+def tile_at_place(
+    dense: DenseList, place: tl.tensor, second: tl.tensor, following: Cursor, window: Reach, G: tl.constexpr
+) -> WorkTile:
+    heads, tiles, paired_heads = reveal(dense.heads), reveal(dense.tiles), reveal(dense.paired_heads)
+    if place < count_pairs(dense):
         head, tile, _ = paired_tile(place, second, tiles, paired_heads)
     else:
-        single = place - pairs
+        single = place - count_pairs(dense)
         section = reveal(dense.section)
         first_head = _quotient(single, section * tiles) * section
         width = tl.minimum(section, heads - paired_heads - first_head)
         within = single - first_head * tiles
         rank = _quotient(within, width)
         head, tile = paired_heads + first_head + within - rank * width, tiles - 1 - rank
-    following = tl.where((place < pairs) & ~second, cursor.index + 1, (cursor.index | 1) + 1)
-    following = tl.where(_place(following >> 1) < heads * tiles - pairs, following, NONE)
-    zero, none = cursor.block, tl.cast(NONE, tl.int32)
+    zero, none = following.block, tl.cast(NONE, tl.int32)
     sequence = Sequence(zero, reveal(dense.q_len), zero, reveal(dense.kv_len))
     first, end = tile_blocks(tile, sequence, window, G)
     request = _quotient(head, reveal(dense.kv_heads))
     head -= request * reveal(dense.kv_heads)
-    return WorkTile(request, head, tile * G.BLOCK_M, first, end, sequence, none, none, Cursor(following, zero))
+    return WorkTile(request, head, tile * G.BLOCK_M, first, end, sequence, none, none, following)
 
 
 @triton.jit

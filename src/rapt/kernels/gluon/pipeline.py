@@ -66,10 +66,10 @@ def _expect_arrivals(barriers: gl.shared_memory_descriptor | gl.tensor, ARRIVALS
 
 
 @gluon.jit
-def pipeline_init_wait() -> None:
-    """Syncs all twelve warps of a kernel whose partitions call `init_barriers`."""
+def pipeline_init_wait(THREADS: gl.constexpr) -> None:
+    """Syncs all the warps of a kernel whose partitions call `init_barriers`."""
     fence_async_shared()
-    instruction(_barrier_assembly("sync", _INIT, 384))
+    instruction(_barrier_assembly("sync", _INIT, THREADS))
 
 
 @gluon.jit
@@ -108,6 +108,13 @@ def make_load_pipeline(
     """A pipeline that is never released: its buffers are filled once, or by their own consumer."""
     buffers = gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED)
     return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(0))
+
+
+@gluon.jit
+def make_signal() -> Pipeline:
+    """A pipeline of one stage that holds nothing, and is never released."""
+    barrier = _barriers(1)
+    return Pipeline(barrier, barrier, gl.to_tensor(0))
 
 
 @gluon.jit
@@ -167,12 +174,13 @@ def buffer(pipeline: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> None:
+def producer_acquire(pipeline: Pipeline, count: gl.tensor, PRODUCER_WARPS: gl.constexpr = 1) -> None:
     """Waits until the consumers have released the buffer's previous contents, if it had any."""
     if isinstance(pipeline.empty, gl.shared_memory_descriptor):
         mbarrier.wait(pipeline.empty.index(stage_of(pipeline, count)), _phase(pipeline, count) ^ 1)
     else:
-        _named_barrier("bar.sync", pipeline.empty + stage_of(pipeline, count), count >= pipeline.buffers.shape[0])
+        is_used = count >= pipeline.buffers.shape[0]
+        _named_barrier("sync", pipeline.empty + stage_of(pipeline, count), is_used, PRODUCER_WARPS)
 
 
 @gluon.jit
@@ -190,7 +198,7 @@ def producer_commit(pipeline: Pipeline, count: gl.tensor) -> None:
     if isinstance(pipeline.full, gl.shared_memory_descriptor):
         mbarrier.arrive(pipeline.full.index(stage_of(pipeline, count)))
     else:
-        _named_barrier("bar.arrive", _STORE_FULL + stage_of(pipeline, count), True)
+        _named_barrier("arrive", _STORE_FULL + stage_of(pipeline, count), True)
 
 
 @gluon.jit
@@ -204,27 +212,29 @@ def consumer_wait(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True
     if isinstance(pipeline.full, gl.shared_memory_descriptor):
         mbarrier.wait(pipeline.full.index(stage_of(pipeline, count)), _phase(pipeline, count), wanted)
     else:
-        _named_barrier("bar.sync", _STORE_FULL + stage_of(pipeline, count), wanted)
+        _named_barrier("sync", _STORE_FULL + stage_of(pipeline, count), wanted)
 
 
 @gluon.jit
-def consumer_release(pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True) -> None:
+def consumer_release(
+    pipeline: Pipeline, count: gl.tensor, wanted: gl.tensor = True, PRODUCER_WARPS: gl.constexpr = 1
+) -> None:
     if isinstance(pipeline.empty, gl.shared_memory_descriptor):
         mbarrier.arrive(pipeline.empty.index(stage_of(pipeline, count)), pred=wanted)
     else:
-        _named_barrier("bar.arrive", pipeline.empty + stage_of(pipeline, count), wanted)
+        _named_barrier("arrive", pipeline.empty + stage_of(pipeline, count), wanted, PRODUCER_WARPS)
 
 
 @gluon.jit
-def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor) -> None:
-    """A named barrier of two warpgroups and one warp."""
-    ASSEMBLY: gl.constexpr = "@$2 " + OPERATION + " $1, 288; mov.u32 $0, 0;"
+def _named_barrier(OPERATION: gl.constexpr, barrier: gl.tensor, wanted: gl.tensor, WARPS: gl.constexpr = 1) -> None:
+    """A named barrier of two warpgroups and WARPS more warps."""
+    ASSEMBLY: gl.constexpr = "@$2 " + _barrier_assembly(OPERATION, "$1", 256 + 32 * WARPS) + " mov.u32 $0, 0;"
     gl.inline_asm_elementwise(ASSEMBLY, "=r,r,b", [barrier, gl.to_tensor(wanted)], gl.int32, False, 1)
 
 
 @gluon.constexpr_function
-def _barrier_assembly(operation: str, barrier: int, threads: int) -> str:
-    return f"bar.{operation} {int(barrier)}, {threads};"
+def _barrier_assembly(operation: str, barrier: int | str, threads: int) -> str:
+    return f"bar.{operation} {barrier}, {threads};"
 
 
 @gluon.jit

@@ -35,6 +35,12 @@ def pinned(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def from_here(values: gl.tensor) -> gl.tensor:
+    """The same int32 values, on which the compiler can do no work any earlier."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], gl.int32, False, 1)
+
+
+@gluon.jit
 def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
     """An opaque 0 to index a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
     return not_negative >> 31

@@ -14,11 +14,10 @@ from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.ownership import owned
 from rapt.kernels.common.pdl import launch_options, pdl_wait
 from rapt.kernels.common.results import Results, Rows, conclude, load_partial, results, store_output, tile_rows
-from rapt.kernels.common.softmax import combine_pair, softmax_end
+from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, combine_pair, softmax_end
 from rapt.kernels.common.staleness import lengths_changed
 from rapt.kernels.common.tile_scheduler import NONE, Item, Partials, Work, load_item, own_slots, planned_work
 from rapt.kernels.common.tiling import Tiling, WorkLists
-from rapt.kernels.passes.part_sums import add_parts, no_parts
 from rapt.kernels.passes.prefixes.merge import Merging, merge_members, merging_record
 from rapt.kernels.passes.prefixes.planning import places_used
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
@@ -169,11 +168,26 @@ def _sum_row(
     G: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    item, columns = split.item, tl.arange(0, S.COLUMNS)
-    total = add_parts(no_parts(S.COLUMNS), partials, cuts, split.first, split.last, row, S.SUM_PARTS, G, S)
-    normaliser, joint = softmax_end(total.row_max, total.row_sum, None)
+    item, workers, columns = split.item, tl.num_programs(0), tl.arange(0, S.COLUMNS)
+    out = tl.zeros([1, S.COLUMNS], tl.float32)
+    row_max, row_sum = tl.full([1], NO_KEY_YET, tl.float32), tl.zeros([1], tl.float32)
+    for lowest in range(split.first, split.last + 1, S.SUM_PARTS):
+        part = lowest + tl.arange(0, S.SUM_PARTS)
+        # A worker between the first and the last may have got no block.
+        exists = (part == split.first) | (tl.load(cuts + 2 * workers + part, part <= split.last, 0) != 0)
+        # The slots have a stride of 1 here, so offsets fit 32 bits, which halves this loop's code.
+        at = tl.where(part == split.first, part, workers + part) * reveal(partials.rows) + row
+        pdl_wait(G)
+        lse = tl.load(partials.lse + at, exists, float("-inf"))
+        stored = exists[:, None] & (columns < S.V_DIM)[None, :]
+        outs = tl.load(partials.out + (at[:, None] * S.V_DIM + columns[None, :]), stored, 0.0)
+        new_row_max = tl.maximum(row_max, tl.max(lse))
+        weights, row_scale = tl.exp2((lse - new_row_max) * LOG2_E), tl.exp2((row_max - new_row_max) * LOG2_E)
+        out = out * row_scale[:, None] + tl.sum(outs * weights[:, None], 0)[None, :]
+        row_max, row_sum = new_row_max, row_sum * row_scale + tl.sum(weights)
+    normaliser, joint = softmax_end(row_max, row_sum, None)
     rows = tile_rows(item.tile * G.BLOCK_M, row + tl.arange(0, 1), item.head, item.sequence, G)
-    out = total.out * normaliser[:, None] * conclude(results, item.request, item.sequence, rows, joint)
+    out = out * normaliser[:, None] * conclude(results, item.request, item.sequence, rows, joint)
     store_output(results, item.request, item.sequence, rows, columns, out, S.V_DIM)
 
 

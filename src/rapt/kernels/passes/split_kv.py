@@ -105,4 +105,6 @@ def launch(
         attend(problem, tiling, tuning, operands, planned_work(problem, lists, operands), tiling.workers)
         combine.launch(problem, tiling, lists, operands)
     elif order is not None:
-        attend(problem, tiling, tuning, operands, dense_work(problem, tiling, order), order.workers)
+        attend(
+            problem, tiling, tuning, operands, dense_work(problem, tiling, order, scratch.masks.claims), order.workers
+        )

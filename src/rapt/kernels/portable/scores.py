@@ -165,7 +165,9 @@ def hide(
     """Applies the mask function, unless the block is known to be whole."""
     if scoring.mask_mod is not None:
         if is_partial & unpipelined(scoring.mask_mod, window):
-            scores = tl.where(at_indices(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS)), scores, float("-inf"))
+            scores = tl.where(
+                at_indices(scoring.mask_mod, indices_of(pairs, window, KEY_AXIS), ()), scores, float("-inf")
+            )
     return scores
 
 

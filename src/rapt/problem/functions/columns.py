@@ -1,8 +1,4 @@
-"""A score function, rewritten for a thread whose keys lie at constant offsets from one origin.
-
-The input `key` becomes that origin, and `offset` is added to it. A distance such as ALiBi's is then converted to a
-float once a row, and not once a score. Products are fused into their sums. Results move by a rounding error at most.
-"""
+"""Functions, rearranged for a thread with a few rows and many columns: what a row shares is done first, and once."""
 
 from rapt.problem.functions.code import Function
 from rapt.problem.functions.expression import INPUT_NODES, Node, cast, in_order, to_function, to_nodes
@@ -12,7 +8,11 @@ _KEY, _OFFSET = INPUT_NODES.key, INPUT_NODES.offset
 
 
 def by_offsets(function: Function) -> tuple[Function, int]:
-    """Also returns how many of its first steps depend neither on the score nor on the offset."""
+    """A score function whose `key` is an origin, to which the constant `offset` is added; and its early steps.
+
+    A distance such as ALiBi's is then converted to a float once a row, and products are fused into their sums. Results
+    move by a rounding error at most.
+    """
     own: dict[Node, Node] = {_KEY: add(_KEY, _OFFSET)}
     for node in (nodes := to_nodes(function)):
         operands = [own[operand] for operand in node.operands]
@@ -22,12 +22,20 @@ def by_offsets(function: Function) -> tuple[Function, int]:
             own[node] = _fused(Node(node.op, node.kind, node.detail, *operands))
         else:
             own.setdefault(node, node)
-    late = {INPUT_NODES.score, _OFFSET}
-    for node in (steps := in_order([own[nodes[-1]]])):
+    return _early_first(own[nodes[-1]], {INPUT_NODES.score, _OFFSET})
+
+
+def early_first(function: Function, column: Node) -> tuple[Function, int]:
+    """The same function, and how many of its steps, now the first, do not depend on the input `column`."""
+    return _early_first(to_nodes(function)[-1], {column})
+
+
+def _early_first(result: Node, late: set[Node]) -> tuple[Function, int]:
+    for node in (steps := in_order([result])):
         if not late.isdisjoint(node.operands):
             late.add(node)
     early = [node for node in steps if node not in late]
-    return to_function(steps[-1], early), len(early)
+    return to_function(result, early), len(early)
 
 
 def _key_factor(node: Node) -> int | None:

@@ -33,7 +33,7 @@ from rapt.kernels.gluon.pipeline import (
     widened,
 )
 from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor
-from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, key_parts
+from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, is_ranked, key_parts
 from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
 from rapt.kernels.hopper.backward.mainloop_d64 import d_q_mainloop
@@ -63,6 +63,7 @@ class BwdTraits(NamedTuple):
     D_Q_STAGES: gl.constexpr
     WINDOWED: gl.constexpr
     REMAINDERS: gl.constexpr  # `stats` has a third plane
+    IS_RANKED: gl.constexpr
 
 
 @gluon.jit(do_not_specialize=["share_rows"])
@@ -99,7 +100,7 @@ def hopper_backward(
         init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
-    block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED)
+    block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED, S.IS_RANKED)
     args = BwdParams(block, grid.window, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
@@ -185,6 +186,7 @@ def launch(
             *config.stages,
             windowed,
             problem.may_offset_rows,
+            is_ranked(problem),
         ),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),

@@ -7,9 +7,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
-from rapt.kernels.common.block_lists import HIDDEN, has_partial_half, is_whole, state_of
+from rapt.kernels.common.block_lists import CELL, HIDDEN, has_partial_half, is_whole, state_of
 from rapt.kernels.common.dropout import column_codes, kept, row_codes
-from rapt.kernels.common.functions import Indices, modified, score_gradient
+from rapt.kernels.common.functions import Indices, early_steps, modified, score_gradient
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
@@ -19,7 +19,7 @@ from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, token_of
-from rapt.kernels.hopper.common.mask_bits import add_bits, hide_bits, no_bits
+from rapt.kernels.hopper.common.mask_bits import add_function, hide_bits, load_bytes, no_bits, within_octet
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
 
@@ -97,15 +97,27 @@ def find_hidden(
         OCTET: gl.constexpr = hidden.type.layout
         at = _indices(block, sight, place, 0, KEYS, OCTET)
         if len(block.entries) == 0:
-            found = add_bits(hidden, scoring.masks, at, BLOCK_M, 0), gl.to_tensor(True)
+            found = _add_bits(hidden, scoring, at), gl.to_tensor(True)
         else:
             if has_partial_half(place.entry):
-                hidden = add_bits(hidden, scoring.masks, at, BLOCK_M, 0)
+                hidden = _add_bits(hidden, scoring, at)
             elif ~is_whole(place.entry):
                 half = (at.key - block.key >= BLOCK_N // 2).to(gl.int32)
                 hidden += gl.where(state_of(place.entry, half) == HIDDEN, 255, 0)
             found = hidden, ~is_whole(place.entry)
     return found
+
+
+@gluon.jit
+def _add_bits(hidden: gl.tensor, scoring: Scoring, at: Indices) -> gl.tensor:
+    if scoring.masks.packed is not None:
+        # A request's last tile ends with its last token, and so begins before the cell that holds its own.
+        cell, token = (at.row + (BLOCK_M - 1)) // CELL, at.row + within_octet(hidden)
+        hidden = load_bytes(scoring.masks.packed, at, at.key, cell, token & 7) << (cell * CELL + 7 - token >> 3)
+    if scoring.masks.function is not None:
+        of_keys = early_steps(scoring.masks.function, at)
+        hidden = add_function(hidden, scoring.masks.function, of_keys, at, (at.row,), 0, BLOCK_M, 0)
+    return hidden
 
 
 @gluon.jit

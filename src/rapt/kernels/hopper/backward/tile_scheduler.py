@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, reveal
-from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, own_positions
+from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, list_of, order_word, own_positions
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
@@ -69,7 +69,9 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, BLOCK_N: gl.constexpr
 
 
 @gluon.jit
-def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr) -> Block:
+def own_block(
+    grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr, IS_RANKED: gl.constexpr
+) -> Block:
     """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal window the first blocks
     take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
@@ -81,6 +83,11 @@ def own_block(grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED
     place = lane // reveal(grid.request_lanes) * places + within // width
     lane %= reveal(grid.request_lanes)
     request, block = tile_at(grid.batch, grid.batch.keys, place, BLOCK_N)
+    if IS_RANKED:
+        last = reveal(grid.lists.tiles) - 1
+        block = gl.load(
+            order_word(grid.lists, list_of(grid.lists, request, 0, lane // reveal(grid.shares), last - block))
+        )
     sequence = load_sequences(grid.batch, request)
     if WINDOWED:  # only then can it change anything, and under Triton 3.9 it costs registers
         sequence = without_keyless_tail(sequence, grid.window)

@@ -1,26 +1,16 @@
-"""The window and the tree mask, for a block that its rows do not see whole.
-
-A block's `keys` are its first key; or where a block list joins two cells into a block, the first key of each.
-"""
+"""The window and the tree mask, for a block that its rows do not see whole."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from rapt.kernels.common.block_lists import CELL
 from rapt.kernels.common.mask import Sequence, end_key, first_key, in_tree, in_window
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, consumer_wait
 from rapt.kernels.gluon.ptx import pinned_window
 from rapt.kernels.gluon.smem_views import strip
-from rapt.kernels.hopper.common.mask_bits import hide_bits
+from rapt.kernels.hopper.common.mask_bits import hide_bits, key_origin
 from rapt.runtime.gluon_compat import thread_barrier
-
-
-@gluon.jit
-def key_origin(keys: gl.tuple, column: gl.tensor) -> gl.tensor:
-    """What a block's column is added to, to give its key."""
-    return keys[0] if len(keys) == 1 else gl.where(column & CELL == 0, keys[0], keys[1] - CELL)
 
 
 @gluon.jit

@@ -21,7 +21,7 @@ from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
 from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.gluon.packed_pairs import as_floats, paired
 from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
-from rapt.kernels.hopper.common.mask import key_origin
+from rapt.kernels.hopper.common.mask_bits import key_origin
 from rapt.kernels.hopper.common.scoring import Scoring
 
 
@@ -29,7 +29,7 @@ class Place(NamedTuple):
     """Where a block of scores lies, for dropout and for functions."""
 
     tile: WorkTile
-    keys: gl.tuple  # as in `mask.py`
+    keys: gl.tuple  # see `key_origin`
     first_row: gl.tensor  # in the tile
 
 

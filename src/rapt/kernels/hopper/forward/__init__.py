@@ -7,5 +7,5 @@
 | 1 | `tile_scheduler` | Posts the work tiles. |
 | 2 x 1 | `row_io` | Loads a consumer's Q and stores its O. |
 
-For an FP8 cache or small pages, two warps of `gather` replace the producer and one of `row_io`.
+For an FP8 cache or small pages, `gather` takes the producer's place, and adds a fourth warpgroup.
 """

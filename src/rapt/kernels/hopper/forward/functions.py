@@ -8,9 +8,8 @@ from rapt.kernels.common.functions import Indices, early_steps, late_steps
 from rapt.kernels.common.mask import diagonal
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import tile_rows
-from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned
-from rapt.kernels.hopper.common.mask import key_origin
-from rapt.kernels.hopper.common.mask_bits import add_bits
+from rapt.kernels.gluon.ptx import from_here
+from rapt.kernels.hopper.common.mask_bits import add_function, key_origin, load_bytes, within_octet
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M
@@ -46,18 +45,44 @@ def finish_score_mod(scores: gl.tensor, scoring: Scoring, early: gl.tuple, G: gl
 
 
 @gluon.jit
+def load_packed(
+    no_bits: gl.tensor, wanted: gl.tensor, args: FwdParams, scoring: Scoring, place: Place, G: gl.constexpr
+) -> gl.tuple:
+    """Starts to load a mask tensor's bytes for each cell of a block, if there is one."""
+    OCTET: gl.constexpr = no_bits.type.layout
+    cells: gl.tuple = ()
+    if scoring.masks.packed is not None:
+        cells = (no_bits, no_bits) if G.BLOCK_N > CELL else (no_bits,)
+        if wanted:
+            loaded: gl.tuple = ()
+            for cell in gl.static_range(len(cells)):
+                at = _indices(args, place, key_origin(place.keys, gl.to_tensor(cell * CELL)) + cell * CELL, OCTET, G)
+                loaded += (load_bytes(scoring.masks.packed, at, at.row, at.key // CELL, within_octet(no_bits)),)
+            cells = loaded
+    return cells
+
+
+@gluon.jit
+def with_packed(hidden: gl.tensor, cells: gl.tuple, keys: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    for cell in gl.static_range(len(cells)):
+        bits = from_here(cells[cell])
+        hidden |= bits << 8 * cell if G.BLOCK_N >= CELL else bits >> keys[0] % CELL // 8
+    return hidden
+
+
+@gluon.jit
 def find_hidden(
     hidden: gl.tensor, args: FwdParams, scoring: Scoring, place: Place, states: gl.tuple, G: gl.constexpr
 ) -> gl.tensor:
-    """Adds to `hidden` the bits of a block whose cells have these states."""
+    """Adds to `hidden` the bits of a block's hidden cells, and the mask function's in its partial ones."""
     COLUMNS: gl.constexpr = min(G.BLOCK_N, CELL)
     OCTET: gl.constexpr = hidden.type.layout
-    for column in range(0, pinned(G.BLOCK_N), COLUMNS):
-        keep_loop_rolled()
-        state = gl.where(column == 0, states[0], states[len(states) - 1])
-        bits = hidden * 0 + gl.where(state == HIDDEN, 255, 0)
-        if state == PARTIAL:
-            at = _indices(args, place, key_origin(place.keys, column) + column, OCTET, G)
-            bits = add_bits(bits, scoring.masks, at, COLUMNS, 1)
-        hidden |= bits << (column >> 3)
+    if scoring.masks.function is not None:
+        at = _indices(args, place, 0, OCTET, G)
+        of_rows = early_steps(scoring.masks.function, at)
+        first = gl.where(states[0] == PARTIAL, 0, COLUMNS)
+        end = gl.where(states[len(states) - 1] == PARTIAL, G.BLOCK_N, G.BLOCK_N - COLUMNS)
+        hidden = add_function(hidden, scoring.masks.function, of_rows, at, place.keys, first, end, 1)
+    for cell in gl.static_range(len(states)):
+        hidden |= gl.where(states[cell] == HIDDEN, 255 << 8 * cell, 0)
     return hidden

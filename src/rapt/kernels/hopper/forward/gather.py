@@ -1,7 +1,7 @@
 """The producers for a cache that TMA cannot bring: one of FP8, or of small pages.
 
-The scheduler warp also turns each block's keys into slots. K and V each have a warp that copies those rows by cp.async,
-a run of 32 at a time. FP8 rows land in a buffer of that warp's own, one block early, and are widened from there. A key
+One warp turns each block's keys into slots. K and V each have two that copy those rows by cp.async, a run of 32 at a
+time. FP8 rows land in a buffer of their own, one block early, and are widened by the threads that asked for them. A key
 that none of the request's rows sees, or whose page is not in the pool, is not read, and becomes zeros.
 """
 
@@ -16,7 +16,7 @@ from rapt.kernels.common.arguments import View, entry, locate, reveal
 from rapt.kernels.common.cache import Cache
 from rapt.kernels.common.mask import end_key, first_key
 from rapt.kernels.common.params import FwdParams
-from rapt.kernels.common.tile_scheduler import NONE, WorkTile, first_cursor
+from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.gluon.pipeline import (
     PANEL,
     ROW_MAJOR,
@@ -35,19 +35,20 @@ from rapt.kernels.gluon.pipeline import (
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned, pinned_table, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.gluon.smem_views import statistic, wide_strip
-from rapt.kernels.hopper.common.mask import key_origin
-from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks
+from rapt.kernels.hopper.common.mask_bits import key_origin
+from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of
 from rapt.kernels.hopper.forward.params import first_value_column
-from rapt.kernels.hopper.forward.tile_scheduler import post_work_tile, posted_list, posted_tile
+from rapt.kernels.hopper.forward.tile_scheduler import posted_list, posted_tile
 from rapt.runtime.gluon_compat import async_load, thread_barrier
 
 FENCE = gl.constexpr(int(os.environ.get("X_FENCE", 1)))
 
+EARLY = gl.constexpr(int(os.environ.get("X_EARLY", 0)))
 _STAGES = gl.constexpr(2)
 _RUN = gl.constexpr(32)
 # 16 bytes a thread, of a panel's 128 or 64.
-_WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
-_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [1, 1], [1, 0]))
+_WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
+_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
 
 
 class Slots(NamedTuple):
@@ -62,26 +63,25 @@ def make_slots(G: gl.constexpr) -> Slots:
 
 
 @gluon.jit
-def post_tiles_and_slots(
+def produce_slots(
     args: FwdParams, cache: Cache, scheduler: Pipeline, slots: Slots, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    """Posts the next work tile after the first block of the one before, so that its queries come in time."""
     CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
     init_barriers(slots.rows, CONSUMERS=2)
-    cursor = first_cursor(args.work)
-    posted, opened, count = 0, 0, 0  # work tiles, work tiles and blocks
-    position, left, more = 0, 0, True
+    pipeline_init_wait(S.THREADS)
+    opened, count = 0, 0  # work tiles and blocks
+    position, left, more, is_last = 0, 0, True, False
     while more:
         keep_loop_rolled()
-        if (posted == opened) & (cursor.index != NONE):
-            cursor = post_work_tile(args, cache, scheduler, args.work, pinned_window(args), cursor, posted, G, S)
-            posted += 1
-        if (left == 0) & (opened < posted):
+        if (left == 0) & ~is_last:
+            if opened > 0:
+                consumer_release(scheduler, opened - 1)
+            consumer_wait(scheduler, opened)
             tile = posted_tile(scheduler, opened)
             position, left = tile.end_block - 1, count_blocks(tile.first_block, tile.end_block, CELLS)
-            opened += 1
+            opened, is_last = opened + 1, tile.next == NONE
         more, tile = left > 0, posted_tile(scheduler, opened - 1)
-        keys = block_at(args, posted_list(scheduler, opened - 1), position, tile.first_block, 0, G)[0]
+        keys = keys_of(args, block_at(args, posted_list(scheduler, opened - 1), position, tile.first_block, G), G)
         rows = _look_up(args, cache, tile, keys, more, G, S.PAGE_SIZE)
         producer_acquire(slots.rows, count)
         buffer(slots.rows, count).store(rows)
@@ -120,8 +120,8 @@ def gather_rows(
     LAYOUT: gl.constexpr = _NARROW if S.IS_FP8 else _WIDE
     if S.IS_FP8:
         landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, _RUN, PANEL], ROW_MAJOR)
-    init_barriers(parts[0], PRODUCERS=1 if S.IS_FP8 else 32)
-    pipeline_init_wait()
+    init_barriers(parts[0], PRODUCERS=1 if S.IS_FP8 else 32 * S.PRODUCER_WARPS)
+    pipeline_init_wait(S.THREADS)
     count, more = 0, True
     while more:
         keep_loop_rolled()
@@ -130,7 +130,7 @@ def gather_rows(
         more = head != NONE
         filled, is_filled = (count - 1, count > 0) if S.IS_FP8 else (count, more)
         if is_filled:
-            producer_acquire(parts[0], filled)
+            producer_acquire(parts[0], filled, S.PRODUCER_WARPS)
         for run in range(pinned(gl.where(more | is_filled, RUNS, 0))):
             keep_loop_rolled()
             slot = statistic(slots.rows, count, run, _RUN).load(gl.SliceLayout(1, LAYOUT))

@@ -18,12 +18,17 @@ from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.kernels.hopper.common.widths import padded_widths, value_slices
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
-from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, post_tiles_and_slots
+from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
 from rapt.kernels.hopper.forward.producer import produce_kv
 from rapt.kernels.hopper.forward.row_io import load_q_store_o
-from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, make_scheduler_pipeline, post_work_tiles
+from rapt.kernels.hopper.forward.tile_scheduler import (
+    WARPGROUP_M,
+    make_demand,
+    make_scheduler_pipeline,
+    post_work_tiles,
+)
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
@@ -50,6 +55,7 @@ def hopper_forward(
         else None,
     )
     scheduler = make_scheduler_pipeline()
+    demand = make_demand(args)
     pdl_wait(G)
     pdl_launch_dependents(G)
     if S.GATHERS:
@@ -59,22 +65,24 @@ def hopper_forward(
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
                 (gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
-                (post_tiles_and_slots, (args, cache, scheduler, slots, G, S)),
                 (gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
-                (load_q_store_o, (args, scheduler, (upper, lower), 0, G, S)),
+                (produce_slots, (args, cache, scheduler, slots, G, S)),
+                (post_work_tiles, (args, cache, scheduler, demand, G, S)),
+                (load_q_store_o, (args, scheduler, upper, 0, G, S)),
+                (load_q_store_o, (args, scheduler, lower, 1, G, S)),
             ],
-            [4, 1, 1, 1, 1],
-            [224, 56, 56, 56, 56],
+            [4, 2, 2, 1, 1, 1, 1],
+            [216, 40, 40, 40, 40, 40, 40],
         )
     else:
         gl.warp_specialize(
             [
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
-                (produce_kv, (args, scheduler, k_source, v_source, bias_source, pipelines, G, S)),
-                (post_work_tiles, (args, cache, scheduler, G, S)),
-                (load_q_store_o, (args, scheduler, (upper,), 0, G, S)),
-                (load_q_store_o, (args, scheduler, (lower,), 1, G, S)),
+                (produce_kv, (args, scheduler, demand, k_source, v_source, bias_source, pipelines, G, S)),
+                (post_work_tiles, (args, cache, scheduler, demand, G, S)),
+                (load_q_store_o, (args, scheduler, upper, 0, G, S)),
+                (load_q_store_o, (args, scheduler, lower, 1, G, S)),
             ],
             [4, 1, 1, 1, 1],
             [224, 56, 56, 56, 56],
@@ -94,6 +102,7 @@ def launch(
     box_rows = math.gcd(problem.page_size, listed_keys(tiling) if problem.skips_blocks else tiling.keys)
     sizes = problem.dim, problem.v_dim, *padded_widths(problem), problem.page_size
     sharing, is_gathered, is_fp8 = problem.kv_heads // operands.k.shape[2], gathers(problem), problem.has_fp8_cache
+    warps, threads, registers = (2, 512, 128) if is_gathered else (1, 384, 168)
     if is_fp8:
         operands = operands._replace(q=operands.q.view(torch.float16), out=operands.out.view(torch.float16))
     launch_kernel(
@@ -105,7 +114,9 @@ def launch(
         *(None if is_gathered else descriptor(tensor, box_rows) for tensor in (operands.k, operands.v)),
         None if operands.bias is None else bias_descriptor(operands.bias, WARPGROUP_M.value),
         geometry(problem, tiling),
-        constants(FwdTraits, *sizes, sharing, *buffers, is_gathered, is_fp8, problem.dtype == torch.bfloat16),
+        constants(
+            FwdTraits, *sizes, sharing, *buffers, is_gathered, warps, threads, is_fp8, problem.dtype == torch.bfloat16
+        ),
         num_warps=4,
-        **launch_options(tiling.pdl, registers=168),
+        **launch_options(tiling.pdl, registers=registers),
     )

@@ -32,16 +32,21 @@ def entry_at(args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.ten
 
 
 @gluon.jit
-def block_at(
-    args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.tensor, WARPGROUP: gl.constexpr, G: gl.constexpr
-) -> gl.tuple:
-    """Of the block that ends at a position: each cell's first key, and its state for one warpgroup."""
-    if args.lists is None:
-        return (position * G.BLOCK_N,), (gl.to_tensor(PARTIAL),)
-    else:
-        CELLS: gl.constexpr = cells_per_block(True, G.BLOCK_N)
-        entries: gl.tuple = ()
-        for cell in gl.static_range(CELLS):
-            entries += (entry_at(args, own, position - (CELLS - 1 - cell), first),)
-        keys = [block_of(entry) * (G.BLOCK_N // CELLS) for entry in entries]
-        return keys, [state_of(entry, WARPGROUP) for entry in entries]
+def block_at(args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The block that ends at a position, as its entries. They are left as loaded, so that the loads have time."""
+    entries: gl.tuple = (position,)
+    if args.lists is not None:
+        entries = (entry_at(args, own, position, first),)
+        if cells_per_block(True, G.BLOCK_N) == 2:
+            entries = entry_at(args, own, position - 1, first), entries[0]
+    return entries
+
+
+@gluon.jit
+def keys_of(args: FwdParams, block: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    return [(entry if args.lists is None else block_of(entry)) * (G.BLOCK_N // len(block)) for entry in block]
+
+
+@gluon.jit
+def states_of(args: FwdParams, block: gl.tuple, WARPGROUP: gl.constexpr) -> gl.tuple:
+    return [gl.to_tensor(PARTIAL) if args.lists is None else state_of(entry, WARPGROUP) for entry in block]

@@ -29,9 +29,15 @@ from rapt.kernels.hopper.common.mask_bits import hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.forward.epilogue import epilogue
-from rapt.kernels.hopper.forward.functions import find_hidden, finish_score_mod, start_score_mod
-from rapt.kernels.hopper.forward.gather import FENCE
-from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks
+from rapt.kernels.hopper.forward.functions import (
+    find_hidden,
+    finish_score_mod,
+    load_packed,
+    start_score_mod,
+    with_packed,
+)
+from rapt.kernels.hopper.forward.gather import EARLY, FENCE
+from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
@@ -61,7 +67,8 @@ def mainloop(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     q_pipe, keys, values = queries.parts[0], pipelines.k[0], pipelines.v
-    OUT: gl.constexpr = accumulator_layout(S.V_WIDTH)
+    # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
+    OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH)
     SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
     CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
@@ -77,18 +84,27 @@ def mainloop(
     row_sum = softmax.zero_row_sum()
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
+    entries = block_at(args, own_list, position, position + 1, G)
     has_qk, has_pv = False, False  # whether this step has a block for each product
     opening, opened = True, True  # whether this step's scores, and the last step's, did not continue a tile
     more = True
     if WARPGROUP == 0:
         # A consumer does not release a work tile: the warp that stores its output does, later.
-        init_barriers(scheduler, CONSUMERS=1 if S.GATHERS else 3)
-    pipeline_init_wait()
+        init_barriers(scheduler, CONSUMERS=3)
+    pipeline_init_wait(S.THREADS)
     if WARPGROUP == 1:
         pingpong_arrive(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
-        block, states = block_at(args, own_list, position, first_position, WARPGROUP, G)
+        block = keys_of(args, entries, G)
+        if scoring.masks.ANY:
+            states = states_of(args, entries, WARPGROUP)
+            is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
+            hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
+            packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+            if EARLY:
+                if is_masked:
+                    hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         consumer_wait(keys, count, has_qk)
         if S.GATHERS and FENCE == 2:
             fence_async_shared()
@@ -112,9 +128,7 @@ def mainloop(
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
-        if scoring.masks.ANY:
-            hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
-            is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
+        if scoring.masks.ANY and not EARLY:
             if is_masked:
                 hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         if scoring.score_mod is not None:
@@ -127,7 +141,7 @@ def mainloop(
         )
 
         scores = warpgroup_mma_wait(1, deps=[pending_scores])
-        consumer_release(keys, count, has_qk)
+        consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
         scores = cap_rows(scores, scoring, factors) if S.IS_FP8 else cap(scores, scoring)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count, has_qk)
@@ -139,7 +153,7 @@ def mainloop(
             scores = finish_score_mod(scores, scoring, early, G)
         if scoring.masks.ANY:
             if is_masked:
-                scores = hide_bits(scores, hidden)
+                scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
         if opening | on_edge:
@@ -159,7 +173,7 @@ def mainloop(
             scheduling_fence(count)
 
         out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        consumer_release(values, count - 1, has_pv)
+        consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -180,7 +194,7 @@ def mainloop(
                     tile = posted_tile(scheduler, started - 1)
                     if tile.row + WARPGROUP_M >= tile.sequence.q_len * G.GROUP:
                         steps = count_blocks(first_position, position + 1, CELLS)
-                        count = _stand_by(pipelines, count, steps, WARPGROUP)
+                        count = _stand_by(pipelines, count, steps, WARPGROUP, S)
                         position, closing = first_position, True
             if closing:
                 # With one query buffer, the next tile's queries come only after this tile's output has left.
@@ -194,6 +208,7 @@ def mainloop(
                     inner = posted_inner_blocks(scheduler, started, WARPGROUP)
                     started += 1
             thread_barrier()
+        entries = block_at(args, own_list, position, first_position, G)
         opened, opening, has_pv = opening, closing, scored
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
@@ -254,19 +269,21 @@ def _finalize(
 
 
 @gluon.jit
-def _stand_by(pipelines: KvPipelines, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr) -> gl.tensor:
+def _stand_by(
+    pipelines: KvPipelines, count: gl.tensor, steps: gl.tensor, WARPGROUP: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
     """The mainloop's waits and ping-pong alone, for a warpgroup with no real row, as in decoding."""
     for _ in range(steps):
         keep_loop_rolled()
         consumer_wait(pipelines.k[0], count)
         pingpong_wait(WARPGROUP)
         pingpong_arrive(WARPGROUP)
-        consumer_release(pipelines.k[0], count)
+        consumer_release(pipelines.k[0], count, True, S.PRODUCER_WARPS)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count)
             consumer_release(pipelines.bias, count)
         consumer_wait(pipelines.v, count - 1)
-        consumer_release(pipelines.v, count - 1)
+        consumer_release(pipelines.v, count - 1, True, S.PRODUCER_WARPS)
         count += 1
     return count
 

@@ -24,6 +24,8 @@ class FwdTraits(NamedTuple):
     V_STAGES: gl.constexpr
     BIAS_STAGES: gl.constexpr
     GATHERS: gl.constexpr  # K and V come by `gather`, and not by TMA
+    PRODUCER_WARPS: gl.constexpr  # of K, and of V
+    THREADS: gl.constexpr
     IS_FP8: gl.constexpr  # the cache; see `common.fp8`
     IS_BF16: gl.constexpr  # Q and O, which with an FP8 cache pass through buffers of fp16
 

@@ -26,10 +26,10 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinne
 from rapt.kernels.gluon.smem_scalars import word_of
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.gluon.tma import copy_box
-from rapt.kernels.hopper.common.mask import key_origin
-from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, entry_at
+from rapt.kernels.hopper.common.mask_bits import key_origin
+from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, entry_at, keys_of
 from rapt.kernels.hopper.forward.params import KvPipelines, first_value_column
-from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_list, posted_tile
+from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, ask_for_more, posted_list, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 
 # The TMA boxes whose pages are looked up at a time.
@@ -46,6 +46,7 @@ class _Block(NamedTuple):
 def produce_kv(
     args: FwdParams,
     scheduler: Pipeline,
+    demand: Pipeline,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     bias_source: tma.tensor_descriptor | None,
@@ -58,7 +59,7 @@ def produce_kv(
     init_barriers(pipelines.v)
     if pipelines.bias is not None:
         init_barriers(pipelines.bias)
-    pipeline_init_wait()
+    pipeline_init_wait(S.THREADS)
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.BLOCK_N // BOX
     CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
@@ -81,7 +82,10 @@ def produce_kv(
         if ~flushed:
             tile = posted_tile(scheduler, number - 1)
             own_list, end = posted_list(scheduler, number - 1), tile.end_block - step * CELLS
-            keys, head = block_at(args, own_list, end - 1, tile.first_block, 0, G)[0], tile.head // S.SHARING
+            keys, head = (
+                keys_of(args, block_at(args, own_list, end - 1, tile.first_block, G), G),
+                tile.head // S.SHARING,
+            )
             if args.page_table is None:
                 rows = [tile.sequence.kv_start + key for key in keys]
                 ahead = _Block(gl.minimum(tile.request, last_outer), head, rows)
@@ -92,6 +96,8 @@ def produce_kv(
                     _look_up(staged_pages.index(lookups & 1), args, tile, own_list, end, BOX, G, S.PAGE_SIZE)
                 ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, head, keys)
             step += 1
+            if args.work.claims is not None:
+                ask_for_more(demand, steps, steps - step)
             if step == steps:
                 consumer_release(scheduler, number - 1)
             _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)

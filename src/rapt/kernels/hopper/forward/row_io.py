@@ -1,4 +1,4 @@
-"""The warps that move the forward kernel's queries and output: one for each consumer, or with `gather` one for both."""
+"""The warps that move the forward kernel's queries and output, one for each consumer."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,35 +29,29 @@ _STRIP_ROWS = gl.constexpr(8)
 
 @gluon.jit
 def load_q_store_o(
-    args: FwdParams, scheduler: Pipeline, served: gl.tuple, FIRST: gl.constexpr, G: gl.constexpr, S: gl.constexpr
+    args: FwdParams, scheduler: Pipeline, queries: Queries, WARPGROUP: gl.constexpr, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    """Brings the consumers from FIRST on their queries, and takes away the output that they leave in their place."""
-    for own in gl.static_range(len(served)):
-        init_barriers(served[own].parts[0])
-    pipeline_init_wait()
+    """Brings a consumer its queries, and takes away the output that it leaves in the same buffer."""
+    init_barriers(queries.parts[0])
+    pipeline_init_wait(S.THREADS)
+    FIRST_ROW: gl.constexpr = WARPGROUP * WARPGROUP_M
     number = 0
     loading, storing = True, True
     while storing:
         if number >= S.Q_STAGES:
             done = posted_tile(scheduler, number - S.Q_STAGES)
-            for own in gl.static_range(len(served)):
-                _store_output(args.results.out, done, served[own].parts[0], number, (FIRST + own) * WARPGROUP_M, G, S)
+            _store_output(args.results.out, done, queries.parts[0], number, FIRST_ROW, G, S)
             consumer_release(scheduler, number - S.Q_STAGES)
             storing = done.next != NONE
         if loading:
             consumer_wait(scheduler, number)
             tile = posted_tile(scheduler, number)
-            for own in gl.static_range(len(served)):
-                _load_queries(args, tile, served[own].parts, number, (FIRST + own) * WARPGROUP_M, G, S)
-            async_copy.commit_group()
-            async_copy.wait_group(0)
-            for own in gl.static_range(len(served)):
-                if S.IS_FP8:
-                    strips = _real_strips(tile, (FIRST + own) * WARPGROUP_M, G)
-                    _narrow(served[own], number, strips, posted_scale(scheduler, number, 0), S)
-                fence_async_shared()
-                thread_barrier()
-                producer_commit(served[own].parts[0], number)
+            _load_queries(args, tile, queries.parts, number, FIRST_ROW, G, S)
+            if S.IS_FP8:
+                _narrow(queries, number, _real_strips(tile, FIRST_ROW, G), posted_scale(scheduler, number, 0), S)
+            fence_async_shared()
+            thread_barrier()
+            producer_commit(queries.parts[0], number)
             loading = tile.next != NONE
         number += 1
 
@@ -82,6 +76,8 @@ def _load_queries(
         keep_loop_rolled()
         source = query_pointers(args, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
         load_strip(source, q_pipe, count, index, S.DIM)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit

@@ -20,9 +20,9 @@ from rapt.problem.spec import MAX_ROWS, Lengths, Problem
 from rapt.runtime.launch import launch_kernel
 
 # The cells that a program bounds at a time.
-_RUN = tl.constexpr(16)
+_RUN = tl.constexpr(32)
 # The rows that it evaluates at a time. What a function loads for each stays in registers.
-_STRIP = tl.constexpr(16)
+_STRIP = tl.constexpr(8)
 # Enough to fill a GPU. Packed requests have far fewer columns than their storage, so more would only start and end.
 _PROGRAMS = 4096
 
@@ -42,10 +42,9 @@ def classify_cells(
         # The last token and the last key repeat to fill their cells.
         inside, last_token, last_key = tl.arange(0, CELL), sequence.q_len - 1, sequence.kv_len - 1
         column, shift = first + tl.arange(0, _RUN)[:, None], diagonal(0, sequence, window)
-        # Tokens that seem to differ by column, or Triton would have each thread load for all of them.
-        tokens = tl.minimum(line * CELL + inside[None, :], last_token + (column >> 31))
+        tokens = tl.minimum(line * CELL + inside, last_token)
         keys = tl.minimum(column * CELL + inside[None, :], last_key)
-        state = at_indices(bounds, Indices(request, head, tokens, keys, shift))
+        state = at_indices(bounds, Indices(request, head, tokens, keys, shift), ())
         start = first_key(line * CELL, sequence, window)
         end = end_key(tl.minimum(line * CELL + CELL - 1, last_token), sequence, window)
         state = tl.where((column * CELL < end) & (column * CELL + CELL > start), state, HIDDEN)
@@ -53,9 +52,9 @@ def classify_cells(
         while unknown < columns:
             key = tl.minimum(unknown * CELL + inside, last_key)
             counts = tl.zeros([_STRIP, CELL], tl.int32)
-            for top in tl.range(line * CELL, line * CELL + CELL, _STRIP, loop_unroll_factor=1):
+            for top in range(line * CELL, line * CELL + CELL, _STRIP):
                 strip = tl.minimum(top + tl.arange(0, _STRIP), last_token)
-                counts += at_indices(mask, Indices(request, head, strip[:, None], key[None, :], shift))
+                counts += at_indices(mask, Indices(request, head, strip[:, None], key[None, :], shift), ())
             count = tl.sum(tl.sum(counts, 0), 0)
             found = tl.where(count == 0, HIDDEN, tl.where(count == CELL * CELL, WHOLE, PARTIAL))
             state = tl.where(column == unknown, found, state)

@@ -29,6 +29,7 @@ class MaskScratch(NamedTuple):
     tensor_states: Tensor | None
     bits: Tensor | None
     lists: tuple[Listed | None, ...]  # for each walk
+    claims: Tensor | None = None  # with ranks: a counter that starts at 0
 
 
 def _stored_shape(problem: Problem) -> list[int]:
@@ -58,7 +59,7 @@ def lay_out(problem: Problem, workspace: Workspace, *walks: Walk, prefix: str = 
     batch, heads, rows, keys = _stored_shape(problem)
     if problem.has_mask and walks[0].reads_bits:
         held, walked = (keys, rows) if walks[0].over_rows else (rows, keys)
-        bits = workspace.take("mask_bits", (batch, heads, held, ceil_div(walked, CELL), 8), torch.uint8)
+        bits = workspace.take("mask_bits", (batch, heads, ceil_div(walked, CELL), held, 8), torch.uint8)
     if not problem.skips_blocks:
         return MaskScratch(None, None, bits, (None,) * len(walks))
     if problem.has_mask:
@@ -68,29 +69,25 @@ def lay_out(problem: Problem, workspace: Workspace, *walks: Walk, prefix: str = 
         lines = _lay_out_tiles(problem, problem.heads, has_q_offsets(problem), problem.q_rows, CELL)
         function_states = workspace.take(f"{prefix}cell_states", (*lines, ceil_div(problem.kv_rows, CELL)), torch.uint8)
     lists = (_lay_out_lists(problem, workspace, f"{prefix}block_lists_{n}", walk) for n, walk in enumerate(walks))
-    return MaskScratch(function_states, tensor_states, bits, tuple(lists))
+    claims = workspace.take("claims", (1,), torch.int32) if walks[0].is_ranked else None
+    return MaskScratch(function_states, tensor_states, bits, tuple(lists), claims)
 
 
 def launch(problem: Problem, scratch: MaskScratch, operands: Operands, *walks: Walk) -> list[Operands]:
     """Returns the operands for each walk."""
     from rapt.kernels.passes.masks import classify, listing, packing
 
-    function_states, tensor_states, bits, lists = scratch
+    function_states, tensor_states, bits, lists, claims = scratch
     if operands.mask is not None and (tensor_states is not None or bits is not None):
         stored = operands.mask[tuple(slice(1 if repeats else None) for repeats in problem.mask_repeats)]
-        if bits is not None and walks[0].over_rows:
-            packing.launch(
-                stored.transpose(2, 3), None if tensor_states is None else tensor_states.transpose(2, 3), bits
-            )
-        else:
-            packing.launch(stored, tensor_states, bits)
+        packing.launch(stored, tensor_states, bits, bits is not None and walks[0].over_rows)
     if operands.mask_mod is not None and function_states is not None:
         classify.for_call(problem, operands.mask_mod, operands.lengths, function_states)
     given = None if operands.block_mask is None else operands.block_mask.states
     sources = [states for states in (function_states, tensor_states, given) if states is not None]
     for walk, listed in zip(walks, lists, strict=True):
         if listed is not None:
-            listing.launch(problem, walk, sources, operands.lengths, listed)
+            listing.launch(problem, walk, sources, operands.lengths, listed, claims)
     return [operands._replace(block_lists=listed, mask_bits=bits) for listed in lists]
 
 

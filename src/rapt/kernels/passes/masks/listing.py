@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Reach, constants, entry, opaque, reveal, table, window_reach
+from rapt.kernels.common.arguments import Pointer, Reach, constants, entry, opaque, reveal, table, window_reach
 from rapt.kernels.common.block_lists import (
     CELL,
     HIDDEN,
@@ -120,8 +120,9 @@ def _counts(lists: BlockLists, lane: tl.tensor, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rank_tiles(lists: BlockLists) -> None:
+def rank_tiles(lists: BlockLists, claims: Pointer) -> None:
     """Equal counts stay in order."""
+    tl.store(claims, 0)
     tiles = reveal(lists.tiles)
     runs = (tiles + (_RANKED - 1)) // _RANKED
     lane, tile = tl.program_id(0) // runs, tl.program_id(0) % runs * _RANKED + tl.arange(0, _RANKED)
@@ -133,11 +134,13 @@ def rank_tiles(lists: BlockLists) -> None:
     tl.store(order_word(lists, lane * tiles + rank), tile, tile < tiles)
 
 
-def launch(problem: Problem, walk: Walk, sources: list[Tensor], lengths: Lengths, listed: Listed) -> None:
+def launch(
+    problem: Problem, walk: Walk, sources: list[Tensor], lengths: Lengths, listed: Listed, claims: Tensor | None
+) -> None:
     requests, heads, tiles, _ = listed.words.shape
     lists, lane_heads = block_lists(listed), opaque(problem.group if problem.masks_by_head else 1)
     arguments = tuple(map(table, sources)), batch_record(problem, lengths), window_reach(problem), lane_heads
     options = {"num_stages": 1, **launch_options(pdl=False, registers=None)}
     launch_kernel(list_blocks, (requests * heads * tiles,), lists, *arguments, constants(Cuts, *walk[:4]), **options)
     if walk.is_ranked:
-        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, **options)
+        launch_kernel(rank_tiles, (requests * heads * ceil_div(tiles, _RANKED.value),), lists, claims, **options)

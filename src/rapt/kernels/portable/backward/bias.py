@@ -65,13 +65,29 @@ def backward_bias(target: Target, blocks: Blocks, inputs: Inputs, G: Geometry, K
     part, own = tl.program_id(0) % parts, _unravel(tl.program_id(0) // parts, blocks.apart)
 
     sums = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
-    for term in range(part.to(tl.int64), _count(blocks.summed), parts):
+    for term in range(
+        part.to(tl.int64), tl.where(_is_outside(inputs, blocks, own, G), 0, _count(blocks.summed)), parts
+    ):
         # On each axis, one of the two indices is 0.
         other = _unravel(tl.cast(term, tl.int64), blocks.summed)
         request, head, tile, block = [own[axis] + other[axis].to(tl.int32) for axis in (0, 1, 2, 3)]
         sums = _add_block(sums, inputs, request, head, head // reveal(blocks.group), tile, block, G, K, V)
 
     _store(target, part, own, sums, G)
+
+
+@triton.jit
+def _is_outside(inputs: Inputs, blocks: Blocks, own: tl.tuple, G: tl.constexpr) -> tl.tensor:
+    """Whether the window hides every term. A test for each would keep their loads from being pipelined."""
+    is_outside = False
+    if inputs.batch.queries.lens is None and inputs.batch.keys.lens is None:
+        sequence, key = load_sequences(inputs.batch, own[0]), own[3] * G.BLOCK_N
+        first, last = token_span(own[2] * G.BLOCK_M, G.BLOCK_M, sequence, G)
+        is_outside = (key >= end_key(last, sequence, inputs.window)) | (
+            key + G.BLOCK_N <= first_key(first, sequence, inputs.window)
+        )
+        is_outside &= (reveal(blocks.summed[2]) == 1) & (reveal(blocks.summed[3]) == 1)
+    return is_outside
 
 
 @triton.jit
@@ -90,15 +106,11 @@ def _add_block(
     sequence = load_sequences(inputs.batch, request)
     row, key = tile * G.BLOCK_M, block * G.BLOCK_N
     tokens = token_span(row, G.BLOCK_M, sequence, G)
-    first, end = first_key(tokens[0], sequence, inputs.window), end_key(tokens[1], sequence, inputs.window)
-    if (row < sequence.q_len) & (key < end) & (key + G.BLOCK_N > first):
-        queries = load_queries(
-            inputs, request, sequence, tile_rows(row, tl.arange(0, G.BLOCK_M), head, sequence, G), K, V
-        )
-        keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + key, tokens, K, V)
-        inner_first, inner_end = inner_blocks(row, G.BLOCK_M, sequence, inputs.window, None, G)
-        on_edge = (inner_first > block) | (inner_end <= block)
-        sums += differentiate(inputs, request, sequence, queries, keys, on_edge, True, 1, G, K, V).logits
+    queries = load_queries(inputs, request, sequence, tile_rows(row, tl.arange(0, G.BLOCK_M), head, sequence, G), K, V)
+    keys = load_keys(inputs, request, sequence, kv_head, tl.arange(0, G.BLOCK_N) + key, tokens, K, V)
+    inner_first, inner_end = inner_blocks(row, G.BLOCK_M, sequence, inputs.window, None, G)
+    on_edge = (inner_first > block) | (inner_end <= block)
+    sums += differentiate(inputs, request, sequence, queries, keys, on_edge, True, 1, G, K, V).logits
     return sums
 
 

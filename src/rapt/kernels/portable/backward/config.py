@@ -115,7 +115,7 @@ def _bias_blocking(problem: Problem, hardware: Hardware) -> BlockConfig:
     """It holds no rows, since its queries and its keys both change. Narrow heads leave room for more scores."""
     stepped = _stepped(problem, hardware, 1)
     is_narrow = problem.dtype.itemsize == 2 and max(problem.dim, problem.v_dim) <= 128
-    return stepped._replace(rows=64, stages=1, step=0) if is_narrow and architecture(hardware).reads_shared else stepped
+    return stepped._replace(rows=64, step=0) if is_narrow and architecture(hardware).reads_shared else stepped
 
 
 def configure(problem: Problem, hardware: Hardware) -> PortableBwdConfig:

@@ -14,7 +14,11 @@ _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 _BYTE_PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
-_HELD_PANELS = gl.constexpr(5)
+import os
+
+XH = int(os.environ.get("X_HELD", 9))
+_HELD_PANELS = gl.constexpr(XH)
+X_REGS = gl.constexpr({5: 72, 7: 88, 8: 88, 9: 96}[XH])
 WIDENED_ROW = gl.constexpr(gl.SliceLayout(1, _BYTES.value))
 COPIED_ROW = gl.constexpr(gl.SliceLayout(1, _LINES.value))
 PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
@@ -54,7 +58,7 @@ def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.te
     """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the rest in L2."""
     PANELS: gl.constexpr = (V_DIM + PANEL * (len(parts) - 1)) // PANEL
     pointers, panels = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :], ()
-    for panel in gl.static_range(_HELD_PANELS):
+    for panel in gl.static_range(min(_HELD_PANELS, PANELS)):
         panels += (gl.load(pointers + panel * PANEL, real[:, None], 0.0),)
     later = gl.minimum(_HELD_PANELS + gl.arange(0, 4, gl.SliceLayout(0, _BYTE_PREFETCHES)), PANELS - 1) * PANEL
     rows = gl.convert_layout(gl.where(real, starts, anywhere), gl.SliceLayout(1, _BYTE_PREFETCHES), assert_trivial=True)
