@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from rapt.dispatch.impl import Impl, Rule, Tiles
-from rapt.dispatch.rules import tma_kernel_rules
+from rapt.dispatch.rules import is_decode, tma_kernel_rules
 from rapt.kernels.common.places import has_kv_offsets
 from rapt.kernels.common.tiling import Tiling, mean_keys, most_tiles
 from rapt.kernels.hopper.common.widths import key_width, value_slices
 from rapt.kernels.passes import split_kv
+from rapt.kernels.passes.prefixes import config as prefixes
 from rapt.kernels.passes.work_lists import persistent_order
 from rapt.problem.features import Feature
 from rapt.problem.functions.code import CELL
@@ -91,9 +92,18 @@ RULES = (
     ),
 )
 
+
+def _may_fill_tiles(problem: Problem) -> bool:
+    """Whether enough requests could share a prefix to gain from tall tiles. Widening FP8 would cost more if none do."""
+    has_rows = problem.batch * problem.group >= BLOCK_M and not problem.has_fp8_cache
+    return has_rows and prefixes.capacity(problem, Tiling(BLOCK_M, 0, 0)) > 0
+
+
 PREFERENCES = (
     Rule(
-        lambda problem, _: problem.invariant or problem.longest_query > 1 or problem.ragged_q or problem.group > 16,
+        lambda problem, _: (
+            problem.invariant or not is_decode(problem) or problem.group > 16 or _may_fill_tiles(problem)
+        ),
         "starts up more slowly than the portable kernel, which reads as fast when each request has one token",
     ),
     Rule(
@@ -135,8 +145,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     if queries > 1 and not problem.has_bias:
         others += [(queries - 1, keys + 1, values), (queries - 1, keys, values + 1)]
     if problem.page_size and key_width(problem) == 128:
-        # A block of pages takes longer to ask for; and gathered values are needed as early as their keys.
-        stages, others = Buffers(2, 2, 3) if gathers(problem) else Buffers(2, 3, 2), [stages, *others]
+        stages, others = Buffers(2, 3, 2), [stages, *others]  # a block of pages takes longer to ask for
     barriers = _TMA_BARRIERS - _BIAS_BUFFERS * problem.has_bias
     return [Buffers(*own) for own in dict.fromkeys([stages, *others]) if sum(own[1:]) <= barriers]
 

@@ -1,16 +1,15 @@
 """The producers for a cache that TMA cannot bring: one of FP8, or of small pages.
 
-One warp turns each block's keys into slots. K and V each have two that copy those rows by cp.async, a run of 32 at a
-time. FP8 rows land in a buffer of their own, one block early, and are widened by the threads that asked for them. A key
-that none of the request's rows sees, or whose page is not in the pool, is not read, and becomes zeros.
+One warp turns each block's keys into slots. K and V each have two that copy those rows by cp.async. FP8 rows land in a
+buffer of their own, one block early, and are widened by the threads that asked for them. A key that none of the
+request's rows sees, or whose page is not in the pool, is not read, and becomes zeros.
 """
 
-import os
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from rapt.kernels.common.arguments import View, entry, locate, reveal
 from rapt.kernels.common.cache import Cache
@@ -32,20 +31,17 @@ from rapt.kernels.gluon.pipeline import (
     producer_commit,
     producer_commit_cp_async,
 )
-from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned, pinned_table, pinned_window
+from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
-from rapt.kernels.gluon.smem_views import statistic, wide_strip
+from rapt.kernels.gluon.smem_views import statistic, strip
 from rapt.kernels.hopper.common.mask_bits import key_origin
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of
 from rapt.kernels.hopper.forward.params import first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import posted_list, posted_tile
 from rapt.runtime.gluon_compat import async_load, thread_barrier
 
-FENCE = gl.constexpr(int(os.environ.get("X_FENCE", 1)))
-
-EARLY = gl.constexpr(int(os.environ.get("X_EARLY", 0)))
 _STAGES = gl.constexpr(2)
-_RUN = gl.constexpr(32)
+_PIECE_ROWS = gl.constexpr(64)
 # 16 bytes a thread, of a panel's 128 or 64.
 _WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
 _NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
@@ -115,48 +111,95 @@ def _look_up(
 def gather_rows(
     slots: Slots, cache: View, parts: gl.tuple, IS_V: gl.constexpr, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    RUNS: gl.constexpr = G.BLOCK_N // _RUN
-    PANELS: gl.constexpr = (S.V_WIDTH if IS_V else S.K_WIDTH + S.K_REST) // PANEL
-    LAYOUT: gl.constexpr = _NARROW if S.IS_FP8 else _WIDE
-    if S.IS_FP8:
-        landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, _RUN, PANEL], ROW_MAJOR)
-    init_barriers(parts[0], PRODUCERS=1 if S.IS_FP8 else 32 * S.PRODUCER_WARPS)
+    init_barriers(parts[0], PRODUCERS=32 * S.PRODUCER_WARPS)
     pipeline_init_wait(S.THREADS)
-    count, more = 0, True
-    while more:
+    count = 0
+    head = _wait_for_slots(slots, count)
+    while head != NONE:
         keep_loop_rolled()
-        consumer_wait(slots.rows, count)
-        head = read_word(slots.head, count, 0)
-        more = head != NONE
-        filled, is_filled = (count - 1, count > 0) if S.IS_FP8 else (count, more)
-        if is_filled:
-            producer_acquire(parts[0], filled, S.PRODUCER_WARPS)
-        for run in range(pinned(gl.where(more | is_filled, RUNS, 0))):
-            keep_loop_rolled()
-            slot = statistic(slots.rows, count, run, _RUN).load(gl.SliceLayout(1, LAYOUT))
-            if S.IS_FP8:
-                if is_filled:
-                    async_copy.wait_group(RUNS - 1)
-                    for panel in gl.static_range(PANELS):
-                        rows = landing.index(run * PANELS + panel).load(LAYOUT)
-                        wide_strip(parts, filled, panel, run, _RUN).store(rows.to(gl.float16))
-            page, row = slot.to(gl.uint32) // S.PAGE_SIZE, slot.to(gl.uint32) % S.PAGE_SIZE
-            starts = aligned_rows(locate(cache, page.to(gl.int32), row.to(gl.int32), head))
-            for panel in gl.static_range(PANELS):
-                target = landing.index(run * PANELS + panel) if S.IS_FP8 else wide_strip(parts, count, panel, run, _RUN)
-                columns = panel * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
-                if IS_V:
-                    columns += first_value_column(S)
-                async_load(target, starts + columns, (slot >= 0)[:, None] & (columns < (S.V_DIM if IS_V else S.DIM)))
-            async_copy.commit_group()
+        producer_acquire(parts[0], count, S.PRODUCER_WARPS)
+        slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _WIDE))
+        for part in gl.static_range(len(parts)):
+            first = first_value_column(S) if IS_V else part * S.K_WIDTH
+            _copy(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+        producer_commit_cp_async(parts[0], count)
         thread_barrier()
-        if is_filled:
-            if S.IS_FP8:
-                if FENCE == 0:
-                    fence_async_shared()
-                producer_commit(parts[0], filled)
-            else:
-                producer_commit_cp_async(parts[0], filled)
+        consumer_release(slots.rows, count)
+        count += 1
+        head = _wait_for_slots(slots, count)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def widen_rows(
+    slots: Slots, cache: View, parts: gl.tuple, IS_V: gl.constexpr, G: gl.constexpr, S: gl.constexpr
+) -> None:
+    """Takes a block in pieces of one panel, and asks for the next block's piece as soon as it has read this one's."""
+    ROWS: gl.constexpr = min(G.BLOCK_N, _PIECE_ROWS)
+    RUNS: gl.constexpr = G.BLOCK_N // ROWS
+    PANELS: gl.constexpr = (S.V_WIDTH if IS_V else S.K_WIDTH + S.K_REST) // PANEL
+    FIRST_PANELS: gl.constexpr = parts[0].buffers.shape[2] // PANEL
+    landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, ROWS, PANEL], ROW_MAJOR)
+    init_barriers(parts[0])
+    pipeline_init_wait(S.THREADS)
+    count, head = 0, 0
+    while head != NONE:
+        keep_loop_rolled()
+        head = _wait_for_slots(slots, count)
+        if count > 0:
+            producer_acquire(parts[0], count - 1, S.PRODUCER_WARPS)
+        for piece in range(pinned(RUNS * PANELS)):
+            keep_loop_rolled()
+            run, panel = piece.to(gl.uint32) // PANELS, piece.to(gl.uint32) % PANELS
+            run, panel = run.to(gl.int32), panel.to(gl.int32)
+            slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, _NARROW))
+            async_copy.wait_group(RUNS * PANELS - 1)
+            rows = landing.index(piece).load(_NARROW)
+            first = panel * PANEL + (first_value_column(S) if IS_V else 0)
+            _copy(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+            async_copy.commit_group()
+            if count > 0:
+                if (len(parts) == 1) | (panel < FIRST_PANELS):
+                    strip(parts[0], count - 1, panel, run, ROWS).store(rows.to(gl.float16))
+                else:
+                    strip(parts[len(parts) - 1], count - 1, 0, run, ROWS).store(rows.to(gl.float16))
+        thread_barrier()
+        if count > 0:
+            producer_commit(parts[0], count - 1)
         consumer_release(slots.rows, count)
         count += 1
     async_copy.wait_group(0)
+
+
+@gluon.jit
+def _wait_for_slots(slots: Slots, count: gl.tensor) -> gl.tensor:
+    consumer_wait(slots.rows, count)
+    return read_word(slots.head, count, 0)
+
+
+@gluon.jit
+def _copy(
+    target: gl.shared_memory_descriptor,
+    cache: View,
+    slot: gl.tensor,
+    head: gl.tensor,
+    first_column: gl.tensor,
+    DIM: gl.constexpr,
+    PAGE_SIZE: gl.constexpr,
+) -> None:
+    """Addresses are unsigned integers, which take one instruction a stride. Each that a warp issues slows a consumer."""
+    BYTES: gl.constexpr = target.dtype.primitive_bitwidth // 8
+    LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else _NARROW
+    columns = first_column + gl.arange(0, target.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    addresses = (locate(cache, 0, 0, head) + columns).to(gl.int64)
+    index = slot.to(gl.uint32)[:, None]
+    addresses += (index // PAGE_SIZE).to(gl.int64) * _byte_stride(cache.strides[0], BYTES)
+    addresses += (index % PAGE_SIZE).to(gl.int64) * _byte_stride(cache.strides[1], BYTES)
+    pointers = gl.max_contiguous(gl.multiple_of(addresses.to(cache.data.dtype), [16, 16]), [1, 16 // BYTES])
+    async_load(target, pointers, (slot >= 0)[:, None] & (columns < DIM))
+
+
+@gluon.jit
+def _byte_stride(stride: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
+    return stride * BYTES if stride.dtype == gl.int64 else (stride.to(gl.uint32) * BYTES).to(gl.int64)

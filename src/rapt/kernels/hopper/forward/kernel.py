@@ -1,6 +1,7 @@
 """The Hopper forward kernel and its launcher."""
 
 import math
+import os
 
 import torch
 from triton.experimental import gluon
@@ -18,7 +19,7 @@ from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.kernels.hopper.common.widths import padded_widths, value_slices
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
-from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots
+from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots, widen_rows
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
 from rapt.kernels.hopper.forward.producer import produce_kv
@@ -31,6 +32,8 @@ from rapt.kernels.hopper.forward.tile_scheduler import (
 )
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
+
+X_CODE = gl.constexpr(int(os.environ.get("X_CODE", 0)))
 
 
 @gluon.jit
@@ -45,6 +48,17 @@ def hopper_forward(
     S: FwdTraits,
 ) -> None:
     """Attention over a work list. The partitions initialise the pipelines while the first work tile is being found."""
+    if X_CODE:
+        lines = gl.arange(0, 1024, gl.BlockedLayout([1], [32], [4], [0])) * 128
+        if gl.program_id(0) < 2:
+            gl.inline_asm_elementwise(
+                "{ .reg .u64 a, b; .reg .pred p; mov.u64 a, hopper_forward; cvt.u64.u32 b, $1; add.u64 a, a, b; setp.lt.u32 p, $1, 80000; @p prefetch.global.L2 [a]; mov.u32 $0, 0; }",
+                "=r,r",
+                [lines],
+                gl.int32,
+                False,
+                1,
+            )
     DTYPE: gl.constexpr = args.q.data.dtype.element_ty
     upper, lower = _make_queries(DTYPE, S), _make_queries(DTYPE, S)
     pipelines = KvPipelines(
@@ -64,8 +78,8 @@ def hopper_forward(
             [
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
-                (gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
-                (gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
+                (widen_rows if S.IS_FP8 else gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
+                (widen_rows if S.IS_FP8 else gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
                 (produce_slots, (args, cache, scheduler, slots, G, S)),
                 (post_work_tiles, (args, cache, scheduler, demand, G, S)),
                 (load_q_store_o, (args, scheduler, upper, 0, G, S)),

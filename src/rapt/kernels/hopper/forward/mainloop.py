@@ -36,7 +36,6 @@ from rapt.kernels.hopper.forward.functions import (
     start_score_mod,
     with_packed,
 )
-from rapt.kernels.hopper.forward.gather import EARLY, FENCE
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries
 from rapt.kernels.hopper.forward.tile_scheduler import (
@@ -102,14 +101,8 @@ def mainloop(
             is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
-            if EARLY:
-                if is_masked:
-                    hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         consumer_wait(keys, count, has_qk)
-        if S.GATHERS and FENCE == 2:
-            fence_async_shared()
-        if S.GATHERS and FENCE == 1:  # nobody else saw the copies land, and the tensor cores must
-            consumer_wait(values, count - 1, has_pv)
+        if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
             fence_async_shared()
         if not PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
@@ -119,16 +112,15 @@ def mainloop(
             if S.Q_STAGES == 1:
                 q = queries.parts[part].buffers.index(hidden_zero(position))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        if FENCE != 1 or not S.GATHERS:
-            consumer_wait(values, count - 1, has_pv)
-            if S.GATHERS and FENCE == 2:
-                fence_async_shared()
+        consumer_wait(values, count - 1, has_pv)
+        if S.GATHERS:
+            fence_async_shared()
         operand = as_operand(p, DTYPE, OUT)
         pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)  # O += P V
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
-        if scoring.masks.ANY and not EARLY:
+        if scoring.masks.ANY:
             if is_masked:
                 hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         if scoring.score_mod is not None:

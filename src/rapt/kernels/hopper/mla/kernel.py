@@ -16,7 +16,6 @@ from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, make_mla_pipelines
-from rapt.kernels.hopper.mla.common.producer import X_REGS
 from rapt.kernels.hopper.mla.epilogue import INVARIANT_FACTORS
 from rapt.kernels.hopper.mla.mainloop import MlaTraits, producer, pv_mainloop, qk_mainloop
 from rapt.problem.spec import Operands, Problem
@@ -38,11 +37,7 @@ def hopper_mla(args: FwdParams, scoring: Scoring, cache: Cache, G: Geometry, S: 
             (producer, (args, cache, pipelines, G, S)),
         ],
         [4, 4, 4],
-        [
-            168 if not S.IS_FP8 or X_REGS == 72 else 160,
-            96 if S.IS_FP8 and X_REGS == 96 else 104,
-            X_REGS if S.IS_FP8 else 72,
-        ],
+        [160, 96, 96] if S.IS_FP8 else [168, 104, 72],
     )
 
 

@@ -1,5 +1,6 @@
 """Each warpgroup's mainloop over a worker's list. A work tile is 64 rows of an item's tile."""
 
+import os
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -26,12 +27,15 @@ from rapt.kernels.hopper.mla.common.producer import (
     copy_parts,
     copy_rows,
     prefetch_queries,
+    prefetch_rows,
     widen_rows,
 )
 from rapt.kernels.hopper.mla.common.pv import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
 from rapt.kernels.hopper.mla.common.softmax import SCORED_ROW, Destination
 from rapt.kernels.hopper.mla.epilogue import apply_other_factors, commit_each_factor
 from rapt.runtime.gluon_compat import thread_barrier
+
+X_PF = gl.constexpr(int(os.environ.get("X_PF", 1)))
 
 
 class MlaTraits(NamedTuple):
@@ -63,7 +67,6 @@ def _query_starts(args: FwdParams, tile: WorkTile, rows: Rows) -> gl.tuple:
 @gluon.jit
 def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.constexpr, S: gl.constexpr) -> None:
     """Loads Q and K. A key that none of the request's rows sees, or whose page is not in the pool, is not read."""
-    ROW: gl.constexpr = WIDENED_ROW if S.IS_FP8 else COPIED_ROW
     cursor, tile_id, count = first_cursor(args.work), 0, 0
     window, page_table = pinned_window(args), pinned_table(args.page_table)
     while cursor.index != NONE:
@@ -71,18 +74,17 @@ def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.const
         rows = _own_rows(tile, COPIED_ROW, G)
         copy_parts(pipelines.queries, tile_id, _query_starts(args, tile, rows), rows.real)
         first, end = first_key(0, tile.sequence, window), end_key(tile.sequence.q_len - 1, tile.sequence, window)
-        key = tile.first_block * BLOCK_N + gl.arange(0, BLOCK_N, ROW)
-        pages = page_table, tile.request, first, end
-        page = _pages(pages, key, S)
-        for _ in range(tile.first_block, tile.end_block):
-            starts = locate(cache.k, page, (key.to(gl.uint32) % S.PAGE_SIZE).to(gl.int32), tile.head)
-            real = (page >= 0) & (page < reveal(cache.pages))
-            key += BLOCK_N
-            page = _pages(pages, key, S)
+        pages = page_table, tile.request, first, gl.minimum(end, tile.end_block * BLOCK_N)
+        page, next_page = _pages(pages, tile.first_block, S), _pages(pages, tile.first_block + 1, S)
+        for block in range(tile.first_block, tile.end_block):
+            starts, real = _rows(cache, page, block, tile.head, S)
             if S.IS_FP8:
-                widen_rows(pipelines.keys, count, starts, real, cache.k.data)
+                widen_rows(pipelines.keys, count, starts, real, _rows(cache, next_page, block + 1, tile.head, S)[0])
             else:
+                if X_PF:
+                    prefetch_rows(starts, S.DIM)
                 copy_rows(pipelines.keys, count, starts, real)
+            page, next_page = next_page, _pages(pages, block + 2, S)
             count += 1
         cursor, tile_id = tile.next, tile_id + 1
         if cursor.index != NONE:
@@ -92,10 +94,24 @@ def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.const
 
 
 @gluon.jit
-def _pages(request_pages: gl.tuple, key: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def _keys(block: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return block * BLOCK_N + gl.arange(0, BLOCK_N, WIDENED_ROW if S.IS_FP8 else COPIED_ROW)
+
+
+@gluon.jit
+def _pages(request_pages: gl.tuple, block: gl.tensor, S: gl.constexpr) -> gl.tensor:
     page_table, request, first, end = request_pages
+    key = _keys(block, S)
     entries = entry(page_table, (request, key.to(gl.uint32) // S.PAGE_SIZE))
     return gl.load(entries, (key >= first) & (key < end), -1).to(gl.int32)
+
+
+@gluon.jit
+def _rows(cache: Cache, page: gl.tensor, block: gl.tensor, head: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Where a block's rows start, and which exist. The others start with the cache."""
+    real = (page >= 0) & (page < reveal(cache.pages))
+    starts = locate(cache.k, page, (_keys(block, S).to(gl.uint32) % S.PAGE_SIZE).to(gl.int32), head)
+    return gl.where(real, starts, cache.k.data), real
 
 
 @gluon.jit

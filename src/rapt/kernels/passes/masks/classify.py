@@ -1,6 +1,7 @@
 """Keeps one byte for each cell of a mask function: hidden, partial or whole.
 
-Bounds on the function settle most cells. In the others it is evaluated on every pair.
+Bounds on the function prove most cells hidden or whole, and a sample of pairs proves most others partial. In the rest
+it is evaluated on every pair.
 """
 
 import triton
@@ -22,7 +23,9 @@ from rapt.runtime.launch import launch_kernel
 # The cells that a program bounds at a time.
 _RUN = tl.constexpr(32)
 # The rows that it evaluates at a time. What a function loads for each stays in registers.
-_STRIP = tl.constexpr(8)
+_STRIP = tl.constexpr(16)
+# A grid of pairs from corner to corner.
+_SAMPLES, _SAMPLE_STEP = tl.constexpr(4), tl.constexpr(21)
 # Enough to fill a GPU. Packed requests have far fewer columns than their storage, so more would only start and end.
 _PROGRAMS = 4096
 
@@ -48,7 +51,14 @@ def classify_cells(
         start = first_key(line * CELL, sequence, window)
         end = end_key(tl.minimum(line * CELL + CELL - 1, last_token), sequence, window)
         state = tl.where((column * CELL < end) & (column * CELL + CELL > start), state, HIDDEN)
-        unknown = tl.min(tl.where(state == PARTIAL, column, columns))
+        sample = tl.arange(0, _SAMPLES * _SAMPLES)[None, :]
+        token = tl.minimum(line * CELL + sample // _SAMPLES * _SAMPLE_STEP + (column >> 31), last_token)
+        pairs = Indices(
+            request, head, token, tl.minimum(column * CELL + sample % _SAMPLES * _SAMPLE_STEP, last_key), shift
+        )
+        seen = tl.sum(at_indices(mask, pairs, ()) + tl.zeros_like(token), 1, keep_dims=True)
+        is_unknown = (state == PARTIAL) & (seen % (_SAMPLES * _SAMPLES) == 0)
+        unknown = tl.min(tl.where(is_unknown, column, columns))
         while unknown < columns:
             key = tl.minimum(unknown * CELL + inside, last_key)
             counts = tl.zeros([_STRIP, CELL], tl.int32)
@@ -58,7 +68,7 @@ def classify_cells(
             count = tl.sum(tl.sum(counts, 0), 0)
             found = tl.where(count == 0, HIDDEN, tl.where(count == CELL * CELL, WHOLE, PARTIAL))
             state = tl.where(column == unknown, found, state)
-            unknown = tl.min(tl.where((state == PARTIAL) & (column > unknown), column, columns))
+            unknown = tl.min(tl.where(is_unknown & (column > unknown), column, columns))
         tl.store(states + place.to(tl.int64) * columns + column, state.to(tl.uint8), column < columns)
 
 

@@ -14,11 +14,8 @@ _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 _BYTES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0]))
 _BYTE_PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0]))
-import os
 
-XH = int(os.environ.get("X_HELD", 9))
-_HELD_PANELS = gl.constexpr(XH)
-X_REGS = gl.constexpr({5: 72, 7: 88, 8: 88, 9: 96}[XH])
+_HELD_PANELS = gl.constexpr(8)
 WIDENED_ROW = gl.constexpr(gl.SliceLayout(1, _BYTES.value))
 COPIED_ROW = gl.constexpr(gl.SliceLayout(1, _LINES.value))
 PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
@@ -44,25 +41,27 @@ def copy_parts(parts: gl.tuple, count: gl.tensor, starts: gl.tuple, real: gl.ten
 @gluon.jit
 def prefetch_queries(starts: gl.tensor) -> None:
     """Prefetches Q into L2. Its one buffer is free only when it is already needed."""
-    lines = gl.arange(0, V_DIM // PANEL, gl.SliceLayout(0, _PREFETCHES)) * PANEL
-    _prefetch(starts[:, None] + lines[None, :])
+    prefetch_rows(starts, V_DIM)
 
 
 @gluon.jit
-def _prefetch(pointers: gl.tensor) -> None:
+def prefetch_rows(starts: gl.tensor, DIM: gl.constexpr) -> None:
+    """Prefetches the first eight cache lines of rows into L2."""
+    BYTES: gl.constexpr = starts.dtype.element_ty.primitive_bitwidth // 8
+    LAYOUT: gl.constexpr = _PREFETCHES if BYTES == 2 else _BYTE_PREFETCHES
+    lines = gl.minimum(gl.arange(0, 8, gl.SliceLayout(0, LAYOUT)) * (128 // BYTES), DIM - 1)
+    pointers = gl.convert_layout(starts, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None] + lines[None, :]
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], gl.int32, False, 1)
 
 
 @gluon.jit
-def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor, anywhere: gl.tensor) -> None:
-    """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the rest in L2."""
+def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor, following: gl.tensor) -> None:
+    """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the next in L2."""
     PANELS: gl.constexpr = (V_DIM + PANEL * (len(parts) - 1)) // PANEL
     pointers, panels = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :], ()
-    for panel in gl.static_range(min(_HELD_PANELS, PANELS)):
+    for panel in gl.static_range(_HELD_PANELS):
         panels += (gl.load(pointers + panel * PANEL, real[:, None], 0.0),)
-    later = gl.minimum(_HELD_PANELS + gl.arange(0, 4, gl.SliceLayout(0, _BYTE_PREFETCHES)), PANELS - 1) * PANEL
-    rows = gl.convert_layout(gl.where(real, starts, anywhere), gl.SliceLayout(1, _BYTE_PREFETCHES), assert_trivial=True)
-    _prefetch(rows[:, None] + later[None, :])
+    prefetch_rows(following, PANELS * PANEL)
     producer_acquire(parts[0], count)
     for panel in gl.static_range(PANELS):
         target = wide_strip(parts, count, panel, 0, starts.shape[0])
