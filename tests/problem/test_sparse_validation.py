@@ -20,7 +20,7 @@ OFFSETS = torch.arange(4)
         ({"kv": KV[:, :4]}, ValueError, "kv has 4"),
         ({"kv": KV.to("meta")}, ValueError, "kv is on device meta"),
         ({"kv": KV[:1].expand(2**30, 8)}, ValueError, "at most 1073741823"),
-        ({"extra_kv": KV[None]}, ValueError, "extra_kv has shape"),
+        ({"extra_kv": KV[None, None]}, ValueError, "extra_kv has shape"),
         ({"extra_kv": KV.T.contiguous().T}, rapt.UnsupportedError, "strides"),
         ({"indices": INDICES.float()}, TypeError, "indices has dtype"),
         ({"indices": INDICES.tolist()}, TypeError, "indices is of type list"),
@@ -48,7 +48,6 @@ OFFSETS = torch.arange(4)
                 "mask": Q.bool(),
                 "alibi_slopes": torch.zeros(2),
                 "dropout_p": 0.1,
-                "invariant": True,
             }.items()
         ),
     ],

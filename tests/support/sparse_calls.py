@@ -53,8 +53,7 @@ def random_call(lengths, device, *, heads=4, dim=64, dtype=torch.float16, rows=9
 
 
 def _pool(arguments):
-    sources = [arguments["kv"].flatten(0, -2), arguments.get("extra_kv")]
-    return torch.cat([source for source in sources if source is not None])
+    return torch.cat([arguments[name].flatten(0, -2) for name in ("kv", "extra_kv") if name in arguments])
 
 
 def _token_inputs(arguments, pool, token, rows):

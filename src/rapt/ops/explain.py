@@ -94,8 +94,9 @@ def _explain(operation: Operation, arguments: Any, options: Options, target: str
     forward = Explanation(hardware.arch, selection.impl.name, rejected, selection.workspace_bytes)
     if not isinstance(operation, Differentiable):
         return forward
-    problem, registry = operation.backward_problem(call.problem, options), operation.backward.registry
+    registry = operation.backward.registry
     try:
+        problem = operation.backward_problem(call.problem, options)
         backward = registry.select(problem, hardware, forced)
     except UnsupportedError:
         if recorded:

@@ -10,6 +10,7 @@ from rapt.ops.differentiable import Backward, Differentiable
 from rapt.ops.operation import as_asked
 from rapt.ops.runner import Call, Results, output_and_lse, zero
 from rapt.problem.audit import audit_sparse
+from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Keywords, Options, with_options
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem, describe_sparse
 
@@ -23,12 +24,13 @@ def sparse_attention(
     offsets: Tensor | None = None,
     extra_kv: Tensor | None = None,
     v_dim: int | None = None,
+    kv_format: str | None = None,
     **options: Unpack[Keywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention in which each token has its own list of rows, shared by all its heads. A row is both key and value.
 
     Time follows the listed rows, not the size of kv. Rows that no list names are never read. The output and the LSE are
-    differentiable, once, in q, kv, extra_kv and sinks.
+    differentiable, once, in q, kv, extra_kv and sinks, unless the call has a kv_format.
 
     Args:
         q: Queries, [tokens, heads, dim]; fp16, bf16 or fp32, with any strides.
@@ -36,16 +38,18 @@ def sparse_attention(
         indices: [tokens, k], or flat with offsets; int32 or int64. -1 means no row, and may stand anywhere. A row
             that is listed twice counts twice.
         offsets: [tokens + 1]: token t has indices[offsets[t]:offsets[t + 1]].
-        extra_kv: [more_rows, dim], numbered after kv's rows: keys that are not in the pool yet, for example.
+        extra_kv: More rows, numbered after kv's: keys that are not in the pool yet, for example. It may be paged.
         v_dim: The value is a row's first v_dim columns; all of them by default.
+        kv_format: "dsv32" or "dsv4": kv holds DeepSeek's FP8 rows of dim 576 or 512, as uint8
+            [pages, page_size, 656 or 584] with contiguous pages. extra_kv has that format too, or else q's dtype.
 
-    scale, softcap, sinks, return_lse, deterministic, out, workspace and pipeline are as for `rapt.attention`. The other
-    options must keep their defaults.
+    scale, softcap, sinks, return_lse, deterministic, out, workspace and pipeline are as for `rapt.attention`. With
+    invariant, a token's bits depend only on its queries and its list. The other options must keep their defaults.
 
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse. A token with no row gives 0.
     """
-    return as_asked(SPARSE((q, kv, indices, offsets, extra_kv, v_dim), options), options)
+    return as_asked(SPARSE((q, kv, indices, offsets, extra_kv, v_dim, kv_format), options), options)
 
 
 class _Arguments(NamedTuple):
@@ -55,6 +59,7 @@ class _Arguments(NamedTuple):
     offsets: Tensor | None
     extra_kv: Tensor | None
     v_dim: int | None
+    kv_format: str | None = None
 
     def inputs(self, options: Options) -> SparseInputs:
         return SparseInputs(self.q, self.kv, self.extra_kv, options.sinks, self.indices, self.offsets)
@@ -76,7 +81,7 @@ def _cast(arguments: _Arguments) -> _Arguments:
 
 def _describe(arguments: _Arguments, options: Options) -> Call:
     inputs = arguments.inputs(options)
-    problem = describe_sparse(inputs, arguments.v_dim, options)
+    problem = describe_sparse(inputs, arguments.v_dim, arguments.kv_format, options)
     return Call(
         problem,
         inputs._asdict(),
@@ -90,13 +95,19 @@ def _allocate(arguments: _Arguments, options: Options) -> Results:
 
 
 def _backward_problem(forward: SparseProblem, options: Options) -> SparseProblem:
-    return forward._replace(deterministic=options.is_deterministic)
+    if forward.kv_format is not None:
+        raise UnsupportedError(
+            f"an input requires grad, but a call with kv_format={forward.kv_format!r} has no backward pass; "
+            "run it under torch.no_grad() or torch.inference_mode(), or train on rows in q's dtype"
+        )
+    # The backward kernels never split a token.
+    return forward._replace(deterministic=options.is_deterministic or forward.invariant, invariant=False)
 
 
 def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
     grad_out, grad_lse, out, lse, _, forward = arguments
     inputs = forward.inputs(options)
-    problem = _backward_problem(describe_sparse(inputs, forward.v_dim, options), options)
+    problem = _backward_problem(describe_sparse(inputs, forward.v_dim, forward.kv_format, options), options)
 
     def operands(*gradients: Tensor) -> SparseOperands | None:
         if problem.tokens == 0:

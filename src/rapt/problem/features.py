@@ -23,3 +23,5 @@ class Feature(Enum):
     TREE = "tree mask"
     TREE_WINDOW = "tree mask with a window"
     WINDOW = "window"
+    FP8_ROWS = "rows in an FP8 kv_format"
+    MIXED_ROWS = "extra_kv in q's dtype beside a kv_format"

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from rapt.problem.call import check_sinks
+from rapt.problem.dsv4.formats import FORMATS, RowFormat, check_format, check_pool, pages_are_aligned
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.features import Feature
 from rapt.problem.memory import is_aligned, is_fake
 from rapt.problem.options import Options, Scoring, check_options, window_bounds
-from rapt.problem.scalars import integer
+from rapt.problem.scalars import check_flag, integer
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Addressing
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
 
@@ -30,10 +31,24 @@ class SparseProblem(NamedTuple):
     softcap: float | None = None
     aligned: bool = True  # q, out and both sources have contiguous rows that start at multiples of 16 bytes
     deterministic: bool = False  # of a backward pass
+    invariant: bool = False  # no token is split, so its bits depend on its own list alone
+    kv_format: str | None = None
+    plain_extra: bool = False  # kv has a format, and extra_kv has q's dtype
 
     @property
     def features(self) -> list[Feature]:
-        return [Feature.SOFTCAP] * (self.softcap is not None) + [Feature.DETERMINISTIC] * self.deterministic
+        asked = {
+            Feature.SOFTCAP: self.softcap is not None,
+            Feature.DETERMINISTIC: self.deterministic,
+            Feature.INVARIANT: self.invariant,
+            Feature.FP8_ROWS: self.kv_format is not None,
+            Feature.MIXED_ROWS: self.plain_extra,
+        }
+        return [feature for feature, is_asked in asked.items() if is_asked]
+
+    @property
+    def row_format(self) -> RowFormat | None:
+        return None if self.kv_format is None else FORMATS[self.kv_format]
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -49,8 +64,8 @@ class SparseInputs(NamedTuple):
     """The differentiable tensors come first."""
 
     q: Tensor  # [tokens, heads, dim]
-    kv: Tensor  # [rows, dim] or [pages, page_size, dim]
-    extra_kv: Tensor | None  # [more rows, dim]
+    kv: Tensor  # [rows, dim] or [pages, page_size, dim]; with a format, uint8 [pages, page_size, row bytes]
+    extra_kv: Tensor | None  # likewise, with a page size of its own
     sinks: Tensor | None
     indices: Tensor  # [tokens, k], or flat
     offsets: Tensor | None
@@ -78,8 +93,14 @@ def pool_rows(kv: Tensor) -> int:
     return kv.shape[0] * kv.shape[1] if kv.ndim == 3 else kv.shape[0]
 
 
+def has_format(kv: Tensor) -> bool:
+    return kv.dtype == torch.uint8
+
+
 def as_pages(kv: Tensor) -> Tensor:
     """A [pages, page_size, dim] view, with pages of one row wherever one stride reaches every row."""
+    if has_format(kv):  # its page size says where the scales are
+        return kv
     if kv.ndim == 2:
         return kv.unsqueeze(1)
     pages, page_size, dim = kv.shape
@@ -90,6 +111,7 @@ def as_pages(kv: Tensor) -> Tensor:
 
 def check_sparse_options(options: Options) -> Scoring:
     """Rows have no positions and no order, so the options that need those are refused."""
+    check_flag("invariant", options.invariant)
     scoring = check_options(options._replace(invariant=False), Addressing.DENSE)
     given = {
         "causal": options.causal,
@@ -102,7 +124,6 @@ def check_sparse_options(options: Options) -> Scoring:
         "score_mod": options.score_mod is not None,
         "mask_mod": options.mask_mod is not None,
         "block_mask": options.block_mask is not None,
-        "invariant": options.invariant is not False,
     }
     for name, is_given in given.items():
         if is_given:
@@ -112,7 +133,7 @@ def check_sparse_options(options: Options) -> Scoring:
     return scoring
 
 
-def describe_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -> SparseProblem:
+def describe_sparse(inputs: SparseInputs, v_dim: int | None, kv_format: str | None, options: Options) -> SparseProblem:
     scoring = check_sparse_options(options)
     q = check_tensor("q", inputs.q, COMPUTE_DTYPES, axes=("tokens", "heads", "dim"))
     tokens, heads, dim = q.shape
@@ -122,7 +143,7 @@ def describe_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -
     if v_dim > dim:
         raise ValueError(f"v_dim is {v_dim}; it must be at most {dim}, since the value is kv's first v_dim columns")
     check_sinks(inputs.sinks, heads, q.device)
-    sources = _check_sources(inputs)
+    sources = _check_sources(inputs, kv_format)
     problem = SparseProblem(
         dtype=q.dtype,
         tokens=tokens,
@@ -134,29 +155,49 @@ def describe_sparse(inputs: SparseInputs, v_dim: int | None, options: Options) -
         ragged=inputs.offsets is not None,
         scale=scoring.scale_for(dim),
         softcap=scoring.softcap,
+        invariant=options.invariant,
+        kv_format=kv_format,
+        plain_extra=has_format(sources[0]) and not has_format(sources[-1]),
     )
     _check_limits(problem)
     written = []
     if options.out is not None:
         written.append(check_out(options.out, q, (tokens, heads, v_dim), inputs._asdict()))
         refuse_gradients({"out": options.out})
-    return problem if is_fake(q) else problem._replace(aligned=all(map(is_aligned, (q, *sources, *written))))
+    return problem if is_fake(q) else problem._replace(aligned=all(map(_is_aligned, (q, *sources, *written))))
 
 
-def _check_sources(inputs: SparseInputs) -> list[Tensor]:
-    q = inputs.q
-    sources = {"kv": check_tensor("kv", inputs.kv, (q.dtype,), q.device)}
-    if inputs.kv.ndim not in (2, 3):
-        raise ValueError(f"kv has shape {list(inputs.kv.shape)}; it must be [rows, dim] or [pages, page_size, dim]")
-    if inputs.extra_kv is not None:
-        sources["extra_kv"] = check_tensor("extra_kv", inputs.extra_kv, (q.dtype,), q.device, ("rows", "dim"))
-    for name, source in sources.items():
-        if source.shape[-1] != q.shape[-1]:
-            raise ValueError(f"q has head dim {q.shape[-1]} and {name} has {source.shape[-1]}; they must be equal")
-    steps = [source.stride(-1) for source in sources.values() if source.numel() and source.shape[-1] > 1]
+def _is_aligned(tensor: Tensor) -> bool:
+    return pages_are_aligned(tensor) if has_format(tensor) else is_aligned(tensor)
+
+
+def _check_sources(inputs: SparseInputs, kv_format: str | None) -> list[Tensor]:
+    q, extra_kv = inputs.q, inputs.extra_kv
+    if kv_format is None:
+        sources = [_check_plain("kv", inputs.kv, q)]
+    else:
+        if (dim := check_format(kv_format).dim) != q.shape[-1]:
+            raise ValueError(f"q has head dim {q.shape[-1]}; with kv_format={kv_format!r} it must be {dim}")
+        sources = [check_pool("kv", inputs.kv, kv_format, q.device)]
+    if kv_format is not None and extra_kv is not None and getattr(extra_kv, "dtype", None) not in COMPUTE_DTYPES:
+        sources.append(check_pool("extra_kv", extra_kv, kv_format, q.device))
+    elif extra_kv is not None:
+        sources.append(_check_plain("extra_kv", extra_kv, q))
+    steps = [source.stride(-1) for source in sources if source.numel() and source.shape[-1] > 1]
     if len(steps) == 2 and steps[0] != steps[1]:
         raise UnsupportedError(f"kv and extra_kv have strides {steps} along dim; they must have the same, best 1")
-    return list(sources.values())
+    return sources
+
+
+def _check_plain(name: str, value: object, q: Tensor) -> Tensor:
+    if isinstance(value, Tensor) and has_format(value):
+        raise TypeError(f"{name} has dtype torch.uint8; it must be {q.dtype}, or else kv_format must name its format")
+    source = check_tensor(name, value, (q.dtype,), q.device)
+    if source.ndim not in (2, 3):
+        raise ValueError(f"{name} has shape {list(source.shape)}; it must be [rows, dim] or [pages, page_size, dim]")
+    if source.shape[-1] != q.shape[-1]:
+        raise ValueError(f"q has head dim {q.shape[-1]} and {name} has {source.shape[-1]}; they must be equal")
+    return source
 
 
 def _check_lists(inputs: SparseInputs) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_pages, pool_rows
+from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_pages, has_format, pool_rows
+from rapt.reference.dsv4.fp8_rows import read_rows
 from rapt.reference.rows import clamped_spans
 
 _BLOCK_ROWS = 128
@@ -24,21 +25,26 @@ class _Blocks(NamedTuple):
     scores: Tensor  # [blocks, heads, rows]; -inf where `real` is not set
 
 
-def _gather(inputs: SparseInputs, index: Tensor, real: Tensor) -> Tensor:
+def _gather(problem: SparseProblem, inputs: SparseInputs, index: Tensor, real: Tensor) -> Tensor:
     rows = inputs.q.new_zeros((*index.shape, inputs.q.shape[-1]))
     for source, first in ((inputs.kv, 0), (inputs.extra_kv, pool_rows(inputs.kv))):
         if source is not None and source.numel():
             pages, own = as_pages(source), index - first
             held = real & (own >= 0) & (own < pool_rows(source))
             own = own * held
-            rows = torch.where(held[..., None], pages[own // pages.shape[1], own % pages.shape[1]], rows)
+            if (form := problem.row_format) is not None and has_format(source):
+                read = read_rows(pages, form, own).to(rows.dtype)
+            else:
+                read = pages[own // pages.shape[1], own % pages.shape[1]]
+            rows = torch.where(held[..., None], read, rows)
     return rows.float()
 
 
 def _blocks(problem: SparseProblem, inputs: SparseInputs) -> Iterator[_Blocks]:
     if problem.entries == 0 or problem.rows == 0:
         return
-    device, size = inputs.q.device, min(problem.longest, _BLOCK_ROWS)
+    # PyTorch orders a product's sums by its shape, so for invariance every product has the same.
+    device, size = inputs.q.device, _BLOCK_ROWS if problem.invariant else min(problem.longest, _BLOCK_ROWS)
     start, length, _ = clamped_spans(inputs.offsets, None, problem.tokens, problem.longest, device)
     counts = (length + size - 1) // size
     ends = counts.cumsum(0)
@@ -46,7 +52,8 @@ def _blocks(problem: SparseProblem, inputs: SparseInputs) -> Iterator[_Blocks]:
     if device.type == "cpu":  # elsewhere, reading the true count would wait for the device
         most = min(most, int(ends[-1]))
     lists = inputs.indices.expand(problem.tokens, problem.longest)
-    step = max(_CHUNK_ELEMENTS // ((size + problem.heads) * problem.dim + size * problem.heads), 1)
+    fitting = _CHUNK_ELEMENTS // ((size + problem.heads) * problem.dim + size * problem.heads)
+    step = 1 if problem.invariant else max(fitting, 1)
     for first in range(0, most, step):
         block = torch.arange(first, min(first + step, most), device=device)
         token = torch.searchsorted(ends, block, right=True).clamp(max=problem.tokens - 1)
@@ -54,7 +61,7 @@ def _blocks(problem: SparseProblem, inputs: SparseInputs) -> Iterator[_Blocks]:
         listed = place < length[token, None]
         index = lists[token[:, None], (start[token, None] + place) * listed].long()
         real = listed & (index >= 0) & (index < problem.rows)
-        q, kv = inputs.q[token].float(), _gather(inputs, index, real)
+        q, kv = inputs.q[token].float(), _gather(problem, inputs, index, real)
         scores = q @ kv.mT * problem.scale
         if problem.softcap is not None:
             scores = torch.tanh(scores / problem.softcap) * problem.softcap
@@ -132,7 +139,7 @@ def differentiate_sparse(problem: SparseProblem, operands: SparseOperands) -> No
         own_rows = pool_rows(inputs.kv)
         gradients.kv.copy_(d_kv[:own_rows].view(inputs.kv.shape))
         if gradients.extra_kv is not None:
-            gradients.extra_kv.copy_(d_kv[own_rows:])
+            gradients.extra_kv.copy_(d_kv[own_rows:].view(gradients.extra_kv.shape))
         if gradients.sinks is not None:
             gradients.sinks.copy_(-(sink_weights / total * delta).sum(0))
 

@@ -10,6 +10,7 @@ from rapt.kernels.common.arguments import MaybeNone, Opaque, View, constants, en
 from rapt.kernels.common.lengths import Axis
 from rapt.kernels.common.mask import Sequence
 from rapt.kernels.common.results import Results, Rows
+from rapt.problem.dsv4.formats import LEAST_ALIGNMENT, RowFormat
 from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.sparse import SparseInputs, SparseOperands, SparseProblem, as_pages, pool_rows
 
@@ -22,16 +23,38 @@ class Lists(NamedTuple):
     tokens: Opaque
 
 
-class Alignment(NamedTuple):
-    BYTES: tl.constexpr  # of every row's start
+class PoolTraits(NamedTuple):
+    BYTES: tl.constexpr  # the alignment of every row's start
+    EXTRA_PAGE_SIZE: tl.constexpr
+    PLAIN_EXTRA: tl.constexpr  # only kv has the format
+    CONVERTS_FP8: tl.constexpr
+
+
+class FormatTraits(NamedTuple):
+    """A `RowFormat`, for the page sizes of kv and of extra_kv."""
+
+    FP8_DIM: tl.constexpr
+    GROUP: tl.constexpr
+    ROW_STRIDE: tl.constexpr
+    ROPE_OFFSET: tl.constexpr
+    SCALE_BYTES: tl.constexpr
+    SCALE_STRIDE: tl.constexpr
+    SCALES_OFFSET: tl.constexpr
+    EXTRA_SCALES_OFFSET: tl.constexpr
+
+
+def format_traits(form: RowFormat, page_size: int, extra_page_size: int = 1) -> FormatTraits:
+    fields = form.fp8_dim, form.group, form.row_stride, form.rope_offset, form.scale_bytes, form.scale_stride
+    return constants(FormatTraits, *fields, form.scales_offset(page_size), form.scales_offset(extra_page_size))
 
 
 class Pool(NamedTuple):
     kv: View  # [pages, page size, 1, dim]
-    extra: View | None  # [rows, 1, 1, dim]
+    extra: View | None  # likewise
     kv_rows: Opaque
     rows: Opaque  # of both
-    known: Alignment
+    known: PoolTraits
+    format: FormatTraits | None
 
 
 class SparseParams(NamedTuple):
@@ -42,7 +65,7 @@ class SparseParams(NamedTuple):
     heads: Opaque
 
 
-def sparse_params(problem: SparseProblem, operands: SparseOperands) -> SparseParams:
+def sparse_params(problem: SparseProblem, operands: SparseOperands, converts_fp8: bool = False) -> SparseParams:
     inputs, lse = operands.inputs, operands.lse
     spans = Axis(table(inputs.offsets), None, opaque(0), opaque(problem.longest))
     indices = inputs.indices
@@ -50,9 +73,21 @@ def sparse_params(problem: SparseProblem, operands: SparseOperands) -> SparsePar
     step = indices.stride(-1) if problem.longest > 1 else 1
     lists = Lists(View(indices, (opaque(between), step)), spans, opaque(problem.tokens))
     results = Results(view(operands.out[None]), table(None if lse is None else lse[None]), table(inputs.sinks))
-    known = constants(Alignment, VECTOR_BYTES if problem.aligned else problem.dtype.itemsize)
-    pool = Pool(_pages(inputs.kv), _pages(inputs.extra_kv), opaque(pool_rows(inputs.kv)), opaque(problem.rows), known)
+    pool = _pool(problem, inputs, converts_fp8)
     return SparseParams(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
+
+
+def _pool(problem: SparseProblem, inputs: SparseInputs, converts_fp8: bool) -> Pool:
+    form, extra_page_size = problem.row_format, 1 if inputs.extra_kv is None else as_pages(inputs.extra_kv).shape[1]
+    alignment = VECTOR_BYTES if problem.aligned else problem.dtype.itemsize if form is None else LEAST_ALIGNMENT
+    return Pool(
+        _pages(inputs.kv),
+        _pages(inputs.extra_kv),
+        opaque(pool_rows(inputs.kv)),
+        opaque(problem.rows),
+        constants(PoolTraits, alignment, extra_page_size, problem.plain_extra, converts_fp8),
+        None if form is None else format_traits(form, page_size(inputs), extra_page_size),
+    )
 
 
 def _pages(source: Tensor | None) -> View | MaybeNone:
@@ -94,15 +129,60 @@ def is_row(pool: Pool, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
-    """Pointers to the indexed rows, which are meaningless where `is_row` is not set."""
+def _page_and_row(index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
     row = index.to(tl.uint32)
     # Signed like the strides, so that each product is one instruction.
-    starts = locate(pool.kv, (row // PAGE_SIZE).to(tl.int32), (row % PAGE_SIZE).to(tl.int32), 0)
+    return (row // PAGE_SIZE).to(tl.int32), (row % PAGE_SIZE).to(tl.int32)
+
+
+@triton.jit
+def _beyond(pool: Pool, index: tl.tensor) -> tl.tensor:
+    """The number of a row within extra_kv; negative for a row of kv."""
+    return index.to(tl.int32) - reveal(pool.kv_rows)
+
+
+@triton.jit
+def _either(in_kv: tl.tensor, of_kv: tl.tensor, of_extra: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    # As integers, since AMD's compiler cannot choose between pointers to two tensors. Triton then forgets their
+    # alignment, and would load one element at a time.
+    return tl.multiple_of(tl.where(in_kv, of_kv.to(tl.int64), of_extra.to(tl.int64)).to(of_kv.dtype), BYTES)
+
+
+@triton.jit
+def extra_starts(pool: Pool, index: tl.tensor) -> tl.tensor:
+    page, row = _page_and_row(_beyond(pool, index), pool.known.EXTRA_PAGE_SIZE)
+    return locate(pool.extra, page, row, 0)
+
+
+@triton.jit
+def row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tensor:
+    """Pointers to the indexed rows, which are meaningless where `is_row` is not set."""
+    page, row = _page_and_row(index, PAGE_SIZE)
+    starts = locate(pool.kv, page, row, 0)
     if pool.extra is not None:
-        beyond = index.to(tl.int32) - reveal(pool.kv_rows)
-        # As integers, since AMD's compiler cannot choose between pointers to two tensors. Triton then forgets their
-        # alignment, and would load one element at a time.
-        chosen = tl.where(beyond < 0, starts.to(tl.int64), locate(pool.extra, beyond, 0, 0).to(tl.int64))
-        starts = tl.multiple_of(chosen.to(starts.dtype), pool.known.BYTES)
+        starts = _either(_beyond(pool, index) < 0, starts, extra_starts(pool, index), pool.known.BYTES)
     return starts
+
+
+@triton.jit
+def locate_fp8_rows(
+    source: View, index: tl.tensor, F: FormatTraits, PAGE_SIZE: tl.constexpr, SCALES_OFFSET: tl.constexpr
+) -> tl.tuple:
+    """Byte pointers to rows of one pool in a format, and to their scales."""
+    page, row = _page_and_row(index, PAGE_SIZE)
+    first, row = source.data + page.to(tl.int64) * source.strides[0], row.to(tl.int64)
+    return first + row * F.ROW_STRIDE, first + (SCALES_OFFSET + row * F.SCALE_STRIDE)
+
+
+@triton.jit
+def fp8_row_starts(pool: Pool, index: tl.tensor, PAGE_SIZE: tl.constexpr) -> tl.tuple:
+    """`row_starts` for the sources that have the format: byte pointers to the rows, and to their scales."""
+    starts, scales = locate_fp8_rows(pool.kv, index, pool.format, PAGE_SIZE, pool.format.SCALES_OFFSET)
+    if pool.extra is not None and not pool.known.PLAIN_EXTRA:
+        beyond = _beyond(pool, index)
+        more, their_scales = locate_fp8_rows(
+            pool.extra, beyond, pool.format, pool.known.EXTRA_PAGE_SIZE, pool.format.EXTRA_SCALES_OFFSET
+        )
+        starts = _either(beyond < 0, starts, more, pool.known.BYTES)
+        scales = _either(beyond < 0, scales, their_scales, pool.format.SCALE_BYTES)
+    return starts, scales

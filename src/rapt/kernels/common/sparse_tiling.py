@@ -26,6 +26,7 @@ class SparseTiling(NamedTuple):
     pdl: bool
     most_workers: int  # of any call on this GPU, so that the combine kernel is compiled once
     combiners: int  # that kernel's programs
+    converts_fp8: bool = False  # e4m3 is widened by an instruction, and not by hand
 
 
 class SplitResults(NamedTuple):
@@ -54,4 +55,5 @@ def share_out(problem: SparseProblem, blocking: BlockConfig, programs: int) -> t
     workers = max(min(programs // (head_tiles(problem, blocking) * blocking.slices), ceil_div(line, LEAST_SHARE)), 1)
     # With offsets, the lists may be far shorter than their storage.
     share = LEAST_SHARE if problem.ragged else max(ceil_div(line, workers), LEAST_SHARE)
-    return workers, workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)
+    pays = workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)
+    return workers, pays and not problem.invariant

@@ -14,7 +14,11 @@ RULES = (
     *EVERY_HOPPER_KERNEL,
     MLA_DIMS,
     POSITIVE_SCALE,
-    Rule(lambda problem, _: problem.aligned, "needs q, kv, extra_kv and out with contiguous rows aligned to 16 bytes"),
+    Rule(
+        lambda problem, _: problem.aligned,
+        "needs q, kv, extra_kv and out with contiguous rows aligned to 16 bytes",
+        varies_by_step=True,
+    ),
 )
 
 
@@ -29,4 +33,5 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(kernel.launch, problem, tiling, split, operands)
 
 
-FORWARD = Impl("hopper.sparse", _launch, (Feature.SOFTCAP,), RULES, (), _configure, sparse_split.lay_out)
+_FEATURES = (Feature.INVARIANT, Feature.SOFTCAP)
+FORWARD = Impl("hopper.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)

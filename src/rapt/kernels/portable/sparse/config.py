@@ -6,7 +6,7 @@ from rapt.dispatch.impl import Impl
 from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults
 from rapt.kernels.common.tiling import BlockConfig, head_chunks
 from rapt.kernels.passes import sparse_split
-from rapt.kernels.portable.architectures import BLACKWELL, RULES, architecture, register_limit
+from rapt.kernels.portable.architectures import BLACKWELL, RULES, architecture, converts_fp8, register_limit
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
@@ -17,6 +17,8 @@ _SHORTEST = 16  # no matrix product has fewer rows or keys
 _SLICE_COLUMNS = 128
 # Heads, keys and blocks in flight, best first.
 _FORWARD_BLOCKINGS = ((64, 64, 2), (64, 32, 2), (32, 32, 2), (16, 32, 2), (16, 32, 1), (16, 16, 1))
+# Rows in a format pass through registers, where 64 of them leave no room for the sums.
+_FP8_BLOCKINGS = _FORWARD_BLOCKINGS[1:]
 _BACKWARD_BLOCKINGS = ((32, 16, 1), (16, 16, 1))
 
 
@@ -28,6 +30,8 @@ def _shared_bytes(problem: SparseProblem, heads: int, keys: int, depth: int, bac
     """A bound on a kernel's shared memory. The compilation tests hold it to the truth."""
     # Backward holds dO beside Q, and moves a block's fp32 gradient through shared memory.
     rows = 2 * heads + (depth + 2) * keys if backward else heads + depth * keys
+    # Dequantised rows get a buffer of their own, and so do those of an extra_kv without the format.
+    rows += keys * ((problem.kv_format is not None) + problem.plain_extra)
     return rows * _width(problem) * problem.dtype.itemsize + heads * keys * 4 + 2 * KIB
 
 
@@ -39,9 +43,9 @@ def _buffers(hardware: Hardware, heads: int, depth: int) -> int:
 def _blocking(problem: SparseProblem, hardware: Hardware, backward: bool) -> BlockConfig:
     registers = register_limit(hardware)
     most_heads = max(next_power_of_2(problem.heads), _SHORTEST)
+    blockings = _BACKWARD_BLOCKINGS if backward else _FP8_BLOCKINGS if problem.kv_format else _FORWARD_BLOCKINGS
     # Products in fp32 compile to unrolled scalar code, which steps keep short.
-    blockings = () if problem.dtype == torch.float32 else _BACKWARD_BLOCKINGS if backward else _FORWARD_BLOCKINGS
-    for heads, keys, depth in blockings:
+    for heads, keys, depth in () if problem.dtype == torch.float32 else blockings:
         heads = min(heads, most_heads)
         if _shared_bytes(problem, heads, keys, _buffers(hardware, heads, depth), backward) <= hardware.shared_bytes:
             wide = (heads + backward * keys) * _width(problem) > 8192
@@ -54,9 +58,8 @@ def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
     blocking = _blocking(problem, hardware, backward=False)
     buffers = _buffers(hardware, blocking.rows, blocking.stages)
     fits_twice = blocking.step or 2 * _shared_bytes(problem, *blocking[:2], buffers, False) <= hardware.shared_bytes
-    return sparse_split.tile(
-        problem, hardware, blocking, 2 if hardware.is_gpu and blocking.warps == 4 and fits_twice else 1
-    )
+    resident = 2 if hardware.is_gpu and blocking.warps == 4 and fits_twice else 1
+    return sparse_split.tile(problem, hardware, blocking, resident)._replace(converts_fp8=converts_fp8(hardware))
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
@@ -82,7 +85,8 @@ def _launch_backward(
     backward.launch(problem, blocking, scratch, operands)
 
 
-FORWARD = Impl("portable.sparse", _launch, (Feature.SOFTCAP,), RULES, (), _configure, sparse_split.lay_out)
+_FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.MIXED_ROWS, Feature.SOFTCAP)
+FORWARD = Impl("portable.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)
 BACKWARD = Impl(
     "portable.sparse_backward",
     _launch_backward,

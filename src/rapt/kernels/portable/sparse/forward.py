@@ -88,7 +88,7 @@ def launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, op
     launch_kernel(
         sparse_forward,
         (tiling.workers * head_tiles(problem, blocking), blocking.slices),
-        sparse_params(problem, operands),
+        sparse_params(problem, operands, tiling.converts_fp8),
         shares_record(problem, tiling, split),
         sparse_scoring(problem),
         sparse_geometry(tiling, operands.inputs),
