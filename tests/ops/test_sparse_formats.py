@@ -11,7 +11,10 @@ from offline import absent_gpu
 from torch.nn.functional import pad
 
 import rapt
+from rapt.dispatch.example_inputs import make_sparse_operands
 from rapt.problem.hardware import TARGETS
+from rapt.problem.sparse import SparseProblem
+from rapt.reference.sparse import attend_sparse
 
 each_format = pytest.mark.parametrize("kv_format", DIMS)
 LENGTHS = [70, 0, 3]
@@ -117,6 +120,17 @@ def test_refusals(changes, error, message):
     for call in (rapt.sparse_attention, lambda **given: rapt.explain(rapt.sparse_attention, **given)):
         with pytest.raises(error, match=message):
             call(**VALID | changes)
+
+
+@each_format
+def test_the_self_check_s_inputs_come_in_the_format(kv_format):
+    problem = SparseProblem(torch.bfloat16, 3, 2, DIMS[kv_format], 512, 40, 9, False, 0.05)
+    outputs = []
+    for asked in (problem, problem._replace(kv_format=kv_format)):
+        operands = make_sparse_operands(asked, torch.device("cpu"))
+        attend_sparse(asked, operands)
+        outputs.append(operands.out.float())
+    assert 0 < (outputs[1] - outputs[0]).norm() < 0.1 * outputs[0].norm()
 
 
 def test_a_kernel_without_the_formats_is_passed_over():

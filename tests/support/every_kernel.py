@@ -2,6 +2,7 @@
 
 import calls
 import dsv4_models
+import fp8_pools
 import gradients
 import sparse_calls
 import torch
@@ -164,6 +165,14 @@ def sparse(device, pipeline):
     return results(call.arguments)
 
 
+def fp8_rows(device, pipeline):
+    call, _ = fp8_pools.random_call([3, 0, 70], device, "dsv4", extra=2)
+    rows, slots = call.arguments["q"][:, 0], {"slots": calls.ints([5, -1, 95], device)}
+    for arguments in (*with_bad_metadata(slots), slots):
+        rapt.dsv4.write_rows(rows, call.arguments["kv"].clone(), **arguments, kv_format="dsv4")
+    return [rapt.sparse_attention(**each) for each in (*with_bad_metadata(call.arguments), call.arguments)][-1:]
+
+
 @torch.no_grad()
 def deepseek(device, pipeline):
     layer = dsv4_models.own_layer("csa", device, torch.float16)
@@ -222,6 +231,7 @@ PORTABLE_ONLY = {
     "merge": merge,
     "assign": lambda *where: assign(*where, "parallel"),
     "assign-greedily": lambda *where: assign(*where, "greedy"),
+    "fp8-rows": fp8_rows,
 }
 STEPS = [("portable", name) for name in OF_BOTH_FAMILIES | PORTABLE_ONLY]
 STEPS += [("hopper", name) for name in OF_BOTH_FAMILIES]

@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 
 from rapt.dispatch.impl import Selection
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.dsv4.formats import FORMATS
+from rapt.problem.dsv4.records import RowWrite
 from rapt.problem.functions.tracer import lower
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem
 from rapt.problem.spec import Addressing, Gradients, Lengths, Operands, Problem
+from rapt.reference.dsv4.fp8_rows import write_fp8_rows
 from rapt.runtime.workspace import Workspace
 
 
@@ -113,6 +117,14 @@ def _gradients(problem: Problem, operands: Operands, make: _Maker) -> Gradients:
     )
 
 
+def _quantised(rows: Tensor, kv_format: str) -> Tensor:
+    """In the least page size whose pages all start at multiples of 16 bytes."""
+    pool = rows.new_zeros((ceil_div(len(rows), 2), 2, FORMATS[kv_format].row_bytes), dtype=torch.uint8)
+    if not pool.is_meta:
+        write_fp8_rows(RowWrite(rows, pool, None, kv_format))
+    return pool
+
+
 def make_sparse_operands(problem: SparseProblem, device: torch.device, backward: bool = False) -> SparseOperands:
     make, dtype, rows = _Maker(device), problem.dtype, (problem.tokens, problem.heads)
     indices, offsets = make.integers([entry * 7 % problem.rows for entry in range(problem.entries)]), None
@@ -121,7 +133,8 @@ def make_sparse_operands(problem: SparseProblem, device: torch.device, backward:
     else:
         indices = indices.view(problem.tokens, -1)
     q, kv = make.normal((*rows, problem.dim), dtype), make.normal((problem.rows, problem.dim), dtype)
-    inputs = SparseInputs(q, kv, None, make.normal((problem.heads,), torch.float32), indices, offsets)
+    pool = kv if problem.kv_format is None else _quantised(kv, problem.kv_format)
+    inputs = SparseInputs(q, pool, None, make.normal((problem.heads,), torch.float32), indices, offsets)
     operands = SparseOperands(
         inputs, make.unwritten((*rows, problem.v_dim), dtype), make.unwritten(rows, torch.float32)
     )

@@ -84,6 +84,7 @@ def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, devic
         longest=_REQUESTS * _KEYS if asked.ragged else _KEYS,
         scale=2 * asked.dim**-0.5,
         softcap=asked.softcap and 30.0,
+        plain_extra=False,  # the trial has no extra_kv
     )
 
     def attend(impl: Impl) -> dict[str, Tensor]:

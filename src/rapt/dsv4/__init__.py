@@ -6,7 +6,7 @@ The names below are public. The modules of this package are not.
 from rapt.dsv4.cache import Cache
 from rapt.dsv4.config import Config
 from rapt.dsv4.converted import convert_model
-from rapt.dsv4.kernels import csa_translate_pack, swa_write, update_compressor_states
+from rapt.dsv4.kernels import csa_translate_pack, swa_write, update_compressor_states, write_rows
 from rapt.dsv4.layer import Attention
 from rapt.dsv4.step import Step
 
@@ -19,4 +19,5 @@ __all__ = [
     "csa_translate_pack",
     "swa_write",
     "update_compressor_states",
+    "write_rows",
 ]

@@ -1,4 +1,4 @@
-"""The three public kernels. Each writes in place, reads nothing on the host and has no backward pass."""
+"""The public kernels that write in place. Each reads nothing on the host and has no backward pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +10,13 @@ from rapt.dispatch.registry import Registry
 from rapt.ops import registries
 from rapt.ops.operation import Operation
 from rapt.ops.runner import Call, writing
-from rapt.problem.dsv4.audit import audit_state_update, audit_translate, audit_window_write
-from rapt.problem.dsv4.describe import describe_state_update, describe_translate, describe_window_write
+from rapt.problem.dsv4.audit import audit_row_write, audit_state_update, audit_translate, audit_window_write
+from rapt.problem.dsv4.describe import (
+    describe_row_write,
+    describe_state_update,
+    describe_translate,
+    describe_window_write,
+)
 from rapt.problem.memory import check_writable
 from rapt.problem.options import Options
 
@@ -113,6 +118,21 @@ def update_compressor_states(
     _UPDATE_STATES(arguments, {"pipeline": pipeline})
 
 
+def write_rows(rows: Tensor, kv: Tensor, slots: Tensor, *, kv_format: str, pipeline: str | None = None) -> None:
+    """Quantises rows into a pool that `rapt.sparse_attention` and FlashMLA read.
+
+    Each group's scale is the least power of two that brings it within e4m3's range. Infinity is stored as NaN there.
+
+    Args:
+        rows: [tokens, 576 or 512]; fp16, bf16 or fp32.
+        kv: uint8 [pages, page_size, 656 or 584], with contiguous pages.
+        slots: [tokens]: page * page_size + row, each at most once. One that is negative or past the pool is skipped.
+        kv_format: "dsv32" or "dsv4".
+        pipeline: Forces "portable" or "torch".
+    """
+    _WRITE_ROWS((rows, kv, slots, kv_format), {"pipeline": pipeline})
+
+
 def _declare(
     name: str,
     describe: Callable[..., Any],
@@ -158,4 +178,7 @@ _UPDATE_STATES = _declare(
     registries.UPDATE_STATES,
     written=("kv_state", "score_state"),
     needed=("kv", "write_plan", "state_slot_mapping"),
+)
+_WRITE_ROWS = _declare(
+    "write_rows", describe_row_write, audit_row_write, registries.WRITE_ROWS, written=("kv",), needed=("rows",)
 )

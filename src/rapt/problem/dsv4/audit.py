@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rapt.problem.audit import _audit_offsets, _refuse_first
-from rapt.problem.dsv4.records import StateUpdate, Translate, WindowWrite
+from rapt.problem.dsv4.records import RowWrite, StateUpdate, Translate, WindowWrite
 
 
 def _audit_below(name: str, values: Tensor, limit: int, meaning: str, used: Tensor | bool = True) -> None:
@@ -63,3 +63,8 @@ def audit_state_update(call: StateUpdate) -> None:
     _audit_below("write_plan[{}, 1]", owner, len(call.slots), "the entries of state_slot_mapping", used)
     named = torch.isin(torch.arange(len(call.slots), device="cpu"), owner[used])
     _audit_below("state_slot_mapping[{}]", call.slots.cpu(), len(call.gates[0].kv_state), "kv_state's slots", named)
+
+
+def audit_row_write(call: RowWrite) -> None:
+    if call.slots is not None:
+        _audit_below("slots[{}]", call.slots.cpu(), call.kv.shape[0] * call.kv.shape[1], "the rows of kv")

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from rapt.problem.dsv4.records import Gates, StateUpdate, Translate, WindowWrite
+from rapt.problem.dsv4.formats import check_format, check_pool
+from rapt.problem.dsv4.records import Gates, RowWrite, StateUpdate, Translate, WindowWrite
 from rapt.problem.scalars import check_flag, integer
-from rapt.problem.spec import INT32_MAX
+from rapt.problem.spec import INT32_MAX, MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
 
 
@@ -117,3 +118,14 @@ def describe_state_update(
     check_shape("write_plan", write_plan, (write_plan.shape[0], 4), "(ragged_id, batch_id, position, window_len) rows")
     mapping = _vector("state_slot_mapping", state_slot_mapping, 0, "batch", device)
     return StateUpdate((Gates(kv, score, ape, kv_state, score_state),), write_plan.contiguous(), mapping)
+
+
+def describe_row_write(rows: Tensor, kv: Tensor, slots: Tensor, kv_format: str) -> RowWrite:
+    dim = check_format(kv_format).dim
+    tokens = check_tensor("rows", rows, COMPUTE_DTYPES, None, ("tokens", "dim")).shape[0]
+    check_shape("rows", rows, (tokens, dim), f"[tokens, dim] of kv_format={kv_format!r}")
+    pages, page_size, _ = check_pool("kv", kv, kv_format, rows.device).shape
+    if pages * page_size > MAX_ROWS:
+        raise ValueError(f"kv has {pages * page_size} rows; there may be at most {MAX_ROWS}")
+    check_shape("slots", check_tensor("slots", slots, INDEX_DTYPES, rows.device), (tokens,), "one for each row")
+    return RowWrite(rows, kv, slots, kv_format)

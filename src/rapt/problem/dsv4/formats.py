@@ -38,6 +38,11 @@ class RowFormat(NamedTuple):
     def groups(self) -> int:
         return self.fp8_dim // self.group
 
+    @property
+    def all_scales_bytes(self) -> int:
+        """Of one row, with any spare."""
+        return self.row_bytes - self.fp8_dim - 2 * ROPE_DIM
+
     def scales_offset(self, page_size: int) -> int:
         """Within a page, of its first row's scales: they follow that row's e4m3 columns, or else all the rows."""
         return self.fp8_dim if self.row_stride == self.row_bytes else page_size * self.row_stride

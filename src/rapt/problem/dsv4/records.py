@@ -36,6 +36,15 @@ class WindowWrite(NamedTuple):
     most: int
 
 
+class RowWrite(NamedTuple):
+    """Quantises rows into a pool."""
+
+    rows: Tensor  # [tokens, dim]
+    kv: Tensor  # uint8 [pages, page_size, row bytes]
+    slots: Tensor | None  # with any stride; None for the pool's first rows
+    kv_format: str
+
+
 class Gates(NamedTuple):
     """A compressor's inputs: those of this step, and the rings that keep the earlier ones."""
 
