@@ -9,6 +9,7 @@ from rapt.dsv4.converted import convert_model
 from rapt.dsv4.kernels import csa_translate_pack, swa_write, update_compressor_states, write_rows
 from rapt.dsv4.layer import Attention
 from rapt.dsv4.step import Step
+from rapt.ops.indexer import indexer_scores, top_k
 
 __all__ = [
     "Attention",
@@ -17,7 +18,9 @@ __all__ = [
     "Step",
     "convert_model",
     "csa_translate_pack",
+    "indexer_scores",
     "swa_write",
+    "top_k",
     "update_compressor_states",
     "write_rows",
 ]

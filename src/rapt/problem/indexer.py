@@ -8,7 +8,7 @@ from torch import Tensor
 from rapt.problem.memory import check_writable
 from rapt.problem.scalars import integer
 from rapt.problem.spec import MAX_ROWS
-from rapt.problem.tensors import COMPUTE_DTYPES, INDEX_DTYPES, check_shape, check_tensor
+from rapt.problem.tensors import COMPUTE_DTYPES, FP8, INDEX_DTYPES, check_shape, check_tensor
 
 
 class Indexing(NamedTuple):
@@ -25,6 +25,7 @@ class Indexing(NamedTuple):
     visible: Tensor  # [tokens]
     max_entries: int
     mean_tokens: int  # of a request, over the whole call
+    key_scales: Tensor | None = None  # fp32 [blocks, capacity], for e4m3 keys
 
     @property
     def reach(self) -> int:
@@ -64,6 +65,8 @@ class ScoresConfig(NamedTuple):
     workers: int  # the programs for a span
     warps: int
     stages: int
+    converts_fp8: bool  # e4m3 is widened by an instruction, and not by hand
+    multiplies_fp8: bool  # q and the keys are e4m3, and the tensor cores take them as they are
 
 
 class TopKConfig(NamedTuple):
@@ -92,23 +95,33 @@ def describe_indexing(
     batch_ids: Tensor,
     visible: Tensor,
     max_entries: int,
+    key_scales: Tensor | None = None,
     requests: int | None = None,
 ) -> Indexing:
-    tokens, heads, dim = check_tensor("q", q, COMPUTE_DTYPES, None, ("tokens", "heads", "dim")).shape
+    tokens, heads, dim = check_tensor("q", q, (*COMPUTE_DTYPES, FP8), None, ("tokens", "heads", "dim")).shape
     if heads == 0 or dim == 0:
         raise ValueError(f"q has shape {list(q.shape)}; it must have at least one head and one column")
     check_tensor("weights", weights, COMPUTE_DTYPES, q.device)
     check_shape("weights", weights, (tokens, heads), "[tokens, heads], as in q")
-    check_tensor("key_pool", key_pool, (q.dtype,), q.device, ("blocks", "capacity", "dim"))
+    check_tensor(
+        "key_pool", key_pool, (FP8,) if q.dtype == FP8 else (q.dtype, FP8), q.device, ("blocks", "capacity", "dim")
+    )
     check_shape("key_pool", key_pool, (*key_pool.shape[:2], dim), "[blocks, capacity, dim], with q's dim")
     if key_pool.shape[1] == 0:
         raise ValueError(f"key_pool has shape {list(key_pool.shape)}; a block must hold at least one entry")
+    if key_pool.dtype == FP8:
+        if key_scales is None:
+            raise ValueError("key_scales is None, but key_pool is FP8; it must be fp32 [blocks, capacity]")
+        check_tensor("key_scales", key_scales, (torch.float32,), q.device)
+        check_shape("key_scales", key_scales, tuple(key_pool.shape[:2]), "one for each key of key_pool")
+    elif key_scales is not None:
+        raise ValueError(f"key_scales was given, but key_pool has dtype {key_pool.dtype}; only {FP8} keys have scales")
     check_tensor("block_tables", block_tables, INDEX_DTYPES, q.device, ("batch", "max_blocks"))
     for name, vector in (("batch_ids", batch_ids), ("visible", visible)):
         check_shape(name, check_tensor(name, vector, INDEX_DTYPES, q.device), (tokens,), "one for each token of q")
     max_entries = integer("max_entries", max_entries, least=0, most=MAX_ROWS)
     mean_tokens = tokens // max(block_tables.shape[0] if requests is None else requests, 1)
-    return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens)
+    return Indexing(q, weights, key_pool, block_tables, batch_ids, visible, max_entries, mean_tokens, key_scales)
 
 
 def describe_top_k(scores: Tensor, lengths: Tensor, k: int) -> TopK:

@@ -22,17 +22,18 @@ def indexer_scores(call: Indexing, out: Tensor, out_lengths: Tensor | None = Non
     for request in call.batch_ids[lengths > 0].unique().tolist():
         tokens = (call.batch_ids == request).nonzero()[:, 0]
         longest = int(lengths[tokens].max())
-        keys = _keys(call, request, longest)
+        keys = _entries(call, call.key_pool, request, longest)
+        scales = 1.0 if call.key_scales is None else _entries(call, call.key_scales, request, longest)
         for some in tokens.split(max(1, PRODUCTS_AT_ONCE // (longest * call.q.shape[1]))):
             with torch.autocast(out.device.type, enabled=False):
                 products = (call.q[some].float() @ keys.T).relu_()
-            out[some, :longest] = products.mul_(call.weights[some, :, None]).sum(1)
+            out[some, :longest] = products.mul_(call.weights[some, :, None]).sum(1) * scales
 
 
-def _keys(call: Indexing, request: int, entries: int) -> Tensor:
-    pool = call.key_pool
+def _entries(call: Indexing, pool: Tensor, request: int, entries: int) -> Tensor:
+    """A request's first keys or scales, in fp32."""
     blocks = call.block_tables[request, : ceil_div(entries, pool.shape[1])]
     in_pool = (blocks >= 0) & (blocks < len(pool))
-    keys = pool.new_zeros((len(blocks), *pool.shape[1:]))
-    keys[in_pool] = pool[blocks[in_pool]]
-    return keys.flatten(0, 1)[:entries].float()
+    read = pool.new_zeros((len(blocks), *pool.shape[1:]), dtype=torch.float32)
+    read[in_pool] = pool[blocks[in_pool]].float()
+    return read.flatten(0, 1)[:entries]

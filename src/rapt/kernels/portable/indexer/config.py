@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from rapt.dispatch.impl import Impl
-from rapt.kernels.portable.architectures import COMPILES
+from rapt.kernels.portable.architectures import COMPILES, converts_fp8
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.indexer import Indexing, ScoresConfig
+from rapt.problem.tensors import FP8
 
 _SHORTEST = 16  # no matrix product has a shorter side
 _SPAN = 256
@@ -16,7 +17,8 @@ _SPAN = 256
 def configure(call: Indexing, hardware: Hardware) -> ScoresConfig:
     count, heads, dim = call.q.shape
     heads, dim = max(next_power_of_2(heads), _SHORTEST), max(next_power_of_2(dim), _SHORTEST)
-    row_bytes = dim * call.q.itemsize
+    multiplies_fp8 = call.q.dtype == FP8 and hardware.capability >= 89 and dim >= 2 * _SHORTEST
+    row_bytes = dim * max(call.q.itemsize, 2)
     # Hopper's tensor cores take 256 columns in one instruction. fp32 products are unrolled, so theirs stay small.
     columns = 64 if call.q.itemsize == 4 else 256 if hardware.capability == 90 else 128
     keys = 32 if call.q.itemsize == 4 else 64
@@ -41,7 +43,7 @@ def configure(call: Indexing, hardware: Hardware) -> ScoresConfig:
     workers = max(min(hardware.processors * resident, min(count, _SPAN) * ceil_div(call.reach, keys)), 1)
     # Triton shares its stages between the load of a block number and the loads that depend on it.
     stages = 1 + depth * (2 if hardware.is_nvidia else 1)
-    return ScoresConfig(heads, dim, tokens, keys, _SPAN, workers, 4, stages)
+    return ScoresConfig(heads, dim, tokens, keys, _SPAN, workers, 4, stages, converts_fp8(hardware), multiplies_fp8)
 
 
 def _launch(call: Indexing, config: ScoresConfig, scratch: None, results: tuple[Tensor, Tensor | None]) -> None:

@@ -7,14 +7,16 @@ equal share, so one long request fills the GPU and short ones cost little.
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.arguments import Opaque, Table, View, constants, entry, opaque, reveal, table
-from rapt.kernels.common.numbers import INTERPRETING
+from rapt.kernels.common.numbers import INTERPRETING, widen
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.indexer import Indexing, ScoresConfig
+from rapt.problem.tensors import FP8
 from rapt.runtime.launch import launch_kernel
 
 
@@ -28,6 +30,7 @@ class Tokens(NamedTuple):
 
 class Keys(NamedTuple):
     pool: View
+    scales: View | None
     block_tables: Table
     blocks: Opaque
 
@@ -41,6 +44,8 @@ class IndexerTraits(NamedTuple):
     TOKENS: tl.constexpr
     BLOCK_N: tl.constexpr
     SPAN: tl.constexpr  # the tokens whose work is shared out together
+    CONVERTS_FP8: tl.constexpr
+    MULTIPLIES_FP8: tl.constexpr
 
 
 @triton.jit
@@ -71,9 +76,10 @@ def _unit_blocks(
 
 
 @triton.jit
-def _load_keys(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """A *page* is one of the pool's blocks. Keys from `longest` on may hold anything: each has its own score."""
-    pool, key = keys.pool, tl.arange(0, S.BLOCK_N)[:, None]
+def _locate_keys(
+    keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, key: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Each key's *page*, which is one of the pool's blocks, its slot there, and whether the pool has that page."""
     if S.CAPACITY % S.BLOCK_N == 0:  # one page number saves half of the loop's instructions
         PER_PAGE: tl.constexpr = S.CAPACITY // S.BLOCK_N
         page = tl.load(entry(keys.block_tables, (request, block // PER_PAGE)))
@@ -82,10 +88,35 @@ def _load_keys(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.ten
         index = block * S.BLOCK_N + key
         page = tl.load(entry(keys.block_tables, (request, index // S.CAPACITY)), index < longest, -1)
         slot = index % S.CAPACITY
-    column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
-    within = slot.to(tl.int64) * pool.strides[1] + column * pool.strides[2]
-    present = (page >= 0) & (page < reveal(keys.blocks))
-    return tl.load(pool.data + page.to(tl.int64) * pool.strides[0] + within, present & (column < S.DIM), 0.0)
+    return page.to(tl.int64), slot.to(tl.int64), (page >= 0) & (page < reveal(keys.blocks))
+
+
+@triton.jit
+def _load_keys(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Keys from `longest` on may hold anything: each has its own score."""
+    page, slot, present = _locate_keys(keys, request, block, longest, tl.arange(0, S.BLOCK_N)[:, None], S)
+    pool, column = keys.pool, tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
+    within = slot * pool.strides[1] + column * pool.strides[2]
+    return tl.load(pool.data + page * pool.strides[0] + within, present & (column < S.DIM), 0.0)
+
+
+@triton.jit
+def _load_scales(keys: Keys, request: tl.tensor, block: tl.tensor, longest: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    page, slot, present = _locate_keys(keys, request, block, longest, tl.arange(0, S.BLOCK_N), S)
+    return tl.load(keys.scales.data + page * keys.scales.strides[0] + slot * keys.scales.strides[1], present, 0.0)
+
+
+@triton.jit
+def _operand(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Bytes are e4m3."""
+    if x.dtype == tl.uint8:
+        if S.CONVERTS_FP8:
+            x = x.to(tl.float8e4nv, bitcast=True)
+        if not S.MULTIPLIES_FP8:
+            x = widen(x, tl.float16)
+    if INTERPRETING:  # its bf16 products are wrong
+        x = x.to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -113,18 +144,18 @@ def _score(
     real = (pairs_token < reveal(tokens.total)) & (head < S.HEADS)
     column = tl.arange(0, S.PADDED_DIM).to(tl.int64)[None, :]
     heads = q.data + pairs_token * q.strides[0] + head * q.strides[1]
-    queries = tl.load(heads[:, None] + column * q.strides[2], real[:, None] & (column < S.DIM), 0.0)
+    queries = _operand(tl.load(heads[:, None] + column * q.strides[2], real[:, None] & (column < S.DIM), 0.0), S)
     gains = tl.load(weights.data + pairs_token * weights.strides[0] + head * weights.strides[1], real, 0.0)
     gains = gains.to(tl.float32)[None, :]
-    if INTERPRETING:  # its bf16 products are wrong
-        queries = queries.to(tl.float32)
 
     for block in range(first_block, end_block):
         index = block * S.BLOCK_N + tl.arange(0, S.BLOCK_N)
-        loaded = _load_keys(keys, request, tl.cast(block, tl.int32), longest, S)
+        loaded = _operand(_load_keys(keys, request, tl.cast(block, tl.int32), longest, S), S)
         products = tl.dot(loaded.to(queries.dtype), tl.trans(queries), input_precision="ieee")  # S^T = K Q^T
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * gains
         scores = tl.sum(tl.reshape(terms, (S.BLOCK_N, S.TOKENS, S.PADDED_HEADS)), 2)
+        if keys.scales is not None:
+            scores *= _load_scales(keys, request, tl.cast(block, tl.int32), longest, S)[:, None]
         tl.store(entry(out, (token[None, :], index[:, None])), scores, index[:, None] < lengths[None, :])
 
 
@@ -160,20 +191,25 @@ def scores_kernel(
         done += taken
 
 
+def _view(tensor: Tensor) -> View:
+    """e4m3 goes as bytes, since not every target has the type."""
+    return View(tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor, tensor.stride())
+
+
 def indexer_scores(call: Indexing, config: ScoresConfig, out: Tensor, lengths: Tensor | None) -> None:
     """Writes the [tokens, entries] scores. `call` has tokens. `lengths`, if given, is contiguous."""
     count, heads, dim = call.q.shape
     blocks, capacity, _ = call.key_pool.shape
     sizes = map(opaque, (count, call.block_tables.shape[0], call.reach))
-    shape = constants(
-        IndexerTraits, heads, dim, capacity, config.heads, config.dim, config.tokens, config.keys, config.span
-    )
+    tile = config.heads, config.dim, config.tokens, config.keys, config.span
+    shape = constants(IndexerTraits, heads, dim, capacity, *tile, config.converts_fp8, config.multiplies_fp8)
+    scales = None if call.key_scales is None else _view(call.key_scales)
     launch_kernel(
         scores_kernel,
         (config.workers * ceil_div(count, config.span),),
-        View(call.q, call.q.stride()),
-        View(call.weights, call.weights.stride()),
-        Keys(View(call.key_pool, call.key_pool.stride()), table(call.block_tables), opaque(blocks)),
+        _view(call.q),
+        _view(call.weights),
+        Keys(_view(call.key_pool), scales, table(call.block_tables), opaque(blocks)),
         Tokens(table(call.batch_ids), table(call.visible), *sizes),
         table(out),
         lengths,
