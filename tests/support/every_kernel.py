@@ -10,6 +10,7 @@ from calls import SERVING, Geometry
 
 import rapt
 from rapt.integrations.flash_attn import flash_attn_with_kvcache
+from rapt.integrations.flash_mla import flash_mla_sparse_fwd
 from rapt.ops.indexer import top_k
 
 HUGE = 2**31 - 1
@@ -173,6 +174,14 @@ def fp8_rows(device, pipeline):
     return [rapt.sparse_attention(**each) for each in (*with_bad_metadata(call.arguments), call.arguments)][-1:]
 
 
+def flash_mla(device, pipeline):
+    q, kv = (torch.ones(*shape, 64, device=device).half() for shape in ((2, 4), (9, 1)))
+    lists = {"indices": calls.ints([[[3, 8, -1]], [[0, 1, 2]]], device), "topk_length": calls.ints([3, 2], device)}
+    return [flash_mla_sparse_fwd(q, kv, **each, sm_scale=0.1, d_v=64) for each in (*with_bad_metadata(lists), lists)][
+        -1
+    ]
+
+
 @torch.no_grad()
 def deepseek(device, pipeline):
     layer = dsv4_models.own_layer("csa", device, torch.float16)
@@ -232,6 +241,7 @@ PORTABLE_ONLY = {
     "assign": lambda *where: assign(*where, "parallel"),
     "assign-greedily": lambda *where: assign(*where, "greedy"),
     "fp8-rows": fp8_rows,
+    "flash-mla": flash_mla,
 }
 STEPS = [("portable", name) for name in OF_BOTH_FAMILIES | PORTABLE_ONLY]
 STEPS += [("hopper", name) for name in OF_BOTH_FAMILIES]

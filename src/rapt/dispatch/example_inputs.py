@@ -139,7 +139,7 @@ def make_sparse_operands(problem: SparseProblem, device: torch.device, backward:
         inputs, make.unwritten((*rows, problem.v_dim), dtype), make.unwritten(rows, torch.float32)
     )
     if not backward:
-        return operands
+        return operands._replace(key_stats=make.unwritten((2, *rows), torch.float32) if problem.key_stats else None)
     d_out, d_sinks = make.normal((*rows, problem.v_dim), dtype), make.unwritten((problem.heads,), torch.float32)
     d_q, d_kv = make.unwritten(tuple(q.shape), dtype), make.unwritten(tuple(kv.shape), dtype)
     return operands._replace(gradients=SparseGradients(d_out, None, d_q, d_kv, None, d_sinks))

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 _MODULES = (
-    *("diffusers", "flash_attn", "flash_attn_3", "flashinfer", "megatron", "pytorch"),
+    *("diffusers", "flash_attn", "flash_attn_3", "flash_mla", "flashinfer", "megatron", "pytorch"),
     *("sglang", "transformers", "vllm", "vllm_flash_attn"),
 )
 

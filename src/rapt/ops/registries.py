@@ -29,6 +29,7 @@ from rapt.reference.backward import differentiate
 from rapt.reference.cells import classify
 from rapt.reference.dsv4.compress import compress
 from rapt.reference.dsv4.fp8_rows import write_fp8_rows
+from rapt.reference.dsv4.join import join_lists
 from rapt.reference.dsv4.lists import build_lists
 from rapt.reference.dsv4.rings import update_states, write_window
 from rapt.reference.dsv4.rotary import norm_rope
@@ -86,3 +87,4 @@ BUILD_LISTS = _in_place("build_lists", "dsv4.lists", build_lists)
 NORM_ROPE = _in_place("norm_rope", "dsv4.rotary", norm_rope)
 COMPRESS = _in_place("compress", "dsv4.compress", compress)
 WRITE_ROWS = _in_place("write_rows", "dsv4.fp8_rows", write_fp8_rows)
+JOIN_LISTS = Registry(dsv4.JOIN_LISTS, reference_impl("join_lists", lambda call, results: join_lists(call, *results)))

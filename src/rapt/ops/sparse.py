@@ -2,12 +2,13 @@
 
 from typing import NamedTuple, Unpack
 
+import torch
 from torch import Tensor
 
 from rapt.ops import registries
 from rapt.ops.autocast import autocast
 from rapt.ops.differentiable import Backward, Differentiable
-from rapt.ops.operation import as_asked
+from rapt.ops.operation import Operation, as_asked
 from rapt.ops.runner import Call, Results, output_and_lse, zero
 from rapt.problem.audit import audit_sparse
 from rapt.problem.errors import UnsupportedError
@@ -94,6 +95,21 @@ def _allocate(arguments: _Arguments, options: Options) -> Results:
     return output_and_lse(arguments.q, arguments.q.shape[-1] if arguments.v_dim is None else arguments.v_dim, options)
 
 
+def _describe_with_key_stats(arguments: _Arguments, options: Options) -> Call:
+    """It has no audit, since FlashMLA's lists may name rows past the pool."""
+    inputs = arguments.inputs(options)
+    problem = describe_sparse(inputs, arguments.v_dim, arguments.kv_format, options)._replace(key_stats=True)
+    return Call(
+        problem,
+        inputs._asdict(),
+        lambda out, stats: SparseOperands(inputs, out, None, key_stats=stats) if problem.tokens else None,
+    )
+
+
+def _allocate_with_key_stats(arguments: _Arguments, options: Options) -> Results:
+    return _allocate(arguments, options)[0], arguments.q.new_empty((2, *arguments.q.shape[:2]), dtype=torch.float32)
+
+
 def _backward_problem(forward: SparseProblem, options: Options) -> SparseProblem:
     if forward.kv_format is not None:
         raise UnsupportedError(
@@ -138,4 +154,13 @@ SPARSE = Differentiable(
         _allocate_gradients,
         _backward_problem,
     ),
+)
+# What FlashMLA's prefill returns. It has no gradient.
+SPARSE_WITH_KEY_STATS = Operation(
+    "sparse_attention_with_key_stats",
+    _Arguments,
+    _describe_with_key_stats,
+    registries.SPARSE,
+    _allocate_with_key_stats,
+    options=("scale", "sinks", "out", "workspace"),
 )

@@ -25,3 +25,4 @@ class Feature(Enum):
     WINDOW = "window"
     FP8_ROWS = "rows in an FP8 kv_format"
     MIXED_ROWS = "extra_kv in q's dtype beside a kv_format"
+    KEY_STATS = "call that wants each row's largest score, and its LSE without the sink"

@@ -34,6 +34,7 @@ class SparseProblem(NamedTuple):
     invariant: bool = False  # no token is split, so its bits depend on its own list alone
     kv_format: str | None = None
     plain_extra: bool = False  # kv has a format, and extra_kv has q's dtype
+    key_stats: bool = False  # `SparseOperands.key_stats` is wanted; no token is split
 
     @property
     def features(self) -> list[Feature]:
@@ -43,6 +44,7 @@ class SparseProblem(NamedTuple):
             Feature.INVARIANT: self.invariant,
             Feature.FP8_ROWS: self.kv_format is not None,
             Feature.MIXED_ROWS: self.plain_extra,
+            Feature.KEY_STATS: self.key_stats,
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
 
@@ -87,6 +89,7 @@ class SparseOperands(NamedTuple):
     out: Tensor  # [tokens, heads, v_dim]
     lse: Tensor | None  # [tokens, heads], fp32
     gradients: SparseGradients | None = None  # makes this a backward pass, which reads `out` and `lse`
+    key_stats: Tensor | None = None  # fp32 [2, tokens, heads]: the largest score, and the LSE without the sink
 
 
 def pool_rows(kv: Tensor) -> int:

@@ -84,17 +84,20 @@ def _finite(logits: Tensor) -> Tensor:
     return logits.masked_fill(logits == -math.inf, 0)
 
 
+def _raise_to_scores(peak: Tensor, problem: SparseProblem, inputs: SparseInputs) -> Tensor:
+    for blocks in _blocks(problem, inputs):
+        tops = blocks.scores.amax(-1)
+        peak.scatter_reduce_(0, blocks.token[:, None].expand_as(tops), tops, "amax")
+    return peak
+
+
 def attend_sparse(problem: SparseProblem, operands: SparseOperands) -> None:
     inputs, out = operands.inputs, operands.out
     with torch.autocast(out.device.type, enabled=False):
         sinks = out.new_full(out.shape[:-1], -math.inf, dtype=torch.float32)
         if inputs.sinks is not None:
             sinks.copy_(inputs.sinks)
-        peak = sinks.clone()
-        for blocks in _blocks(problem, inputs):
-            tops = blocks.scores.amax(-1)
-            peak.scatter_reduce_(0, blocks.token[:, None].expand_as(tops), tops, "amax")
-        peak = _finite(peak)
+        peak = _finite(_raise_to_scores(sinks.clone(), problem, inputs))
         total, sums = (sinks - peak).exp(), out.new_zeros(out.shape, dtype=torch.float32)
         for blocks in _blocks(problem, inputs):
             weights = _weights(blocks, peak)
@@ -105,6 +108,16 @@ def attend_sparse(problem: SparseProblem, operands: SparseOperands) -> None:
         out.copy_(sums.div_(total.masked_fill(total == 0, 1)[..., None]))
         if operands.lse is not None:
             operands.lse.copy_(peak + total.log())
+        if operands.key_stats is not None:
+            _find_key_stats(problem, inputs, *operands.key_stats)
+
+
+def _find_key_stats(problem: SparseProblem, inputs: SparseInputs, largest: Tensor, lse: Tensor) -> None:
+    _raise_to_scores(largest.fill_(-math.inf), problem, inputs)
+    peak, total = _finite(largest), torch.zeros_like(lse)
+    for blocks in _blocks(problem, inputs):
+        _add_rows(total, blocks.token, _weights(blocks, peak).sum(-1))
+    lse.copy_(peak + total.log())
 
 
 def differentiate_sparse(problem: SparseProblem, operands: SparseOperands) -> None:

@@ -6,7 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import MaybeNone, Opaque, View, constants, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import (
+    MaybeNone,
+    Opaque,
+    Table,
+    View,
+    constants,
+    entry,
+    locate,
+    opaque,
+    reveal,
+    table,
+    view,
+)
 from rapt.kernels.common.lengths import Axis
 from rapt.kernels.common.mask import Sequence
 from rapt.kernels.common.results import Results, Rows
@@ -63,6 +75,7 @@ class SparseParams(NamedTuple):
     lists: Lists
     pool: Pool
     heads: Opaque
+    key_stats: Table | None
 
 
 def sparse_params(problem: SparseProblem, operands: SparseOperands, converts_fp8: bool = False) -> SparseParams:
@@ -74,7 +87,7 @@ def sparse_params(problem: SparseProblem, operands: SparseOperands, converts_fp8
     lists = Lists(View(indices, (opaque(between), step)), spans, opaque(problem.tokens))
     results = Results(view(operands.out[None]), table(None if lse is None else lse[None]), table(inputs.sinks))
     pool = _pool(problem, inputs, converts_fp8)
-    return SparseParams(view(inputs.q[None]), results, lists, pool, opaque(problem.heads))
+    return SparseParams(view(inputs.q[None]), results, lists, pool, opaque(problem.heads), table(operands.key_stats))
 
 
 def _pool(problem: SparseProblem, inputs: SparseInputs, converts_fp8: bool) -> Pool:

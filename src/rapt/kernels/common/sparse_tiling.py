@@ -56,4 +56,4 @@ def share_out(problem: SparseProblem, blocking: BlockConfig, programs: int) -> t
     # With offsets, the lists may be far shorter than their storage.
     share = LEAST_SHARE if problem.ragged else max(ceil_div(line, workers), LEAST_SHARE)
     pays = workers > 1 and problem.longest + TOKEN_COST > share + max(share // 2, SPLIT_COST)
-    return workers, pays and not problem.invariant
+    return workers, pays and not (problem.invariant or problem.key_stats)

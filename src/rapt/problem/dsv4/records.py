@@ -136,3 +136,17 @@ class Listing(NamedTuple):
     most_entries: int  # in one token's slice
     selects: bool  # leaves the entries' places to each layer's indexer
     lists: Lists
+
+
+class RowList(NamedTuple):
+    """Each token's rows in one pool. A number that is not below `rows` names none."""
+
+    indices: Tensor  # [batch, tokens, k], with any strides
+    lengths: Tensor | None  # [batch], likewise: the entries that count
+    rows: int
+
+
+class ListJoin(NamedTuple):
+    """Lays each token's lists end to end, and numbers each pool's rows after those of the pool before."""
+
+    parts: tuple[RowList, ...]

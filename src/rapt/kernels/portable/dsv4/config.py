@@ -1,9 +1,11 @@
 """The tile of the kernel that translates the indexer's picks. The others in this folder need no config."""
 
+from torch import Tensor
+
 from rapt.dispatch.impl import Impl
 from rapt.kernels.portable.architectures import COMPILES
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
-from rapt.problem.dsv4.records import Translate
+from rapt.problem.dsv4.records import ListJoin, Translate
 
 # About as many programs as an H100 holds at once. With 512, calls of 48 to 128 tokens lose a tenth to 64-slot tiles.
 TRANSLATE_PROGRAMS = 2048
@@ -25,3 +27,12 @@ def _launch(call: Translate, tile: int, *_: object) -> None:
 TRANSLATE = Impl(
     "portable.csa_translate_pack", _launch, rules=COMPILES, configure=lambda call, _: translate_tile(*call.picks.shape)
 )
+
+
+def _launch_join(call: ListJoin, config: None, scratch: None, results: tuple[Tensor, Tensor]) -> None:
+    from rapt.kernels.portable.dsv4.join import join_lists
+
+    join_lists(call, *results)
+
+
+JOIN_LISTS = Impl("portable.join_lists", _launch_join, rules=COMPILES)

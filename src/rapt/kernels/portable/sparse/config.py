@@ -85,7 +85,7 @@ def _launch_backward(
     backward.launch(problem, blocking, scratch, operands)
 
 
-_FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.MIXED_ROWS, Feature.SOFTCAP)
+_FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.KEY_STATS, Feature.MIXED_ROWS, Feature.SOFTCAP)
 FORWARD = Impl("portable.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)
 BACKWARD = Impl(
     "portable.sparse_backward",

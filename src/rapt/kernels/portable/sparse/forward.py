@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import locate
+from rapt.kernels.common.arguments import entry, locate
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.results import conclude, nan_if, store_output, store_partial, store_partial_lse
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
@@ -56,6 +56,7 @@ def _attend(
     q = load_block(args.q, locate(args.q, 0, token, rows.head), rows.real, K)
     out = zero_sums(G.BLOCK_M, V)
     row_max, row_sum = tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32)
+    largest = tl.full([G.BLOCK_M], float("-inf"), tl.float32)
     # Triton repeats a load of fewer entries than threads in every thread that needs them, which nearly doubles this
     # loop's instructions. So each entry is loaded several times over, and one block ahead.
     places = tl.arange(0, G.BLOCK_N)[:, None] + tl.zeros([1, _MOST_THREADS // G.BLOCK_N], tl.int32)
@@ -64,7 +65,10 @@ def _attend(
         index = tl.max(ahead, 1)
         ahead = listed(args.lists, token, part.start, part.length, (block + 1) * G.BLOCK_N, places)
         kv, scores, _ = score_rows(args, scoring, q, index, G.PAGE_SIZE, K)
-        exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), row_max, scoring.unit)
+        block_max = tl.max(scores, 1)
+        if args.key_stats is not None:
+            largest = tl.maximum(largest, block_max)
+        exponents, row_scale, row_max = softmax_step(scores, block_max, row_max, scoring.unit)
         p = tl.exp2(exponents)
         out = accumulate([sums * row_scale[:, None] for sums in out], p, kv, V)  # O += P V
         row_sum = fma(row_sum, row_scale, tl.sum(p, 1))
@@ -72,6 +76,11 @@ def _attend(
     normaliser, lse = softmax_end(row_max, row_sum, scoring.unit)
     if args.lists.spans.offsets is not None:
         normaliser, lse = nan_if(part.is_cut, normaliser, lse)
+    if args.key_stats is not None:
+        if scoring.unit is not None:
+            largest *= scoring.scale
+        tl.store(entry(args.key_stats, (0, token, rows.head)), largest, rows.real)
+        tl.store(entry(args.key_stats, (1, token, rows.head)), lse, rows.real)
     out, columns = [sums * normaliser[:, None] for sums in out], held_columns(V)
     if part.slot == NONE:
         share = conclude(args.results, 0, all_tokens(), rows, lse)
