@@ -127,7 +127,15 @@ def test_compress_drops_rows_with_bad_metadata(device, ratio, halves, dim):
     )
     pool, gamma = Guarded((3, 2, dim), torch.float32, device), torch.rand(dim, device=device)
     config = dsv4.Config(qk_rope_head_dim=12)
-    call = Compress((Compressor(gates, gamma, pool.tensor),), plan, slots, table, turns(config, "csa", kv.device), 1e-6)
+    call = Compress(
+        (Compressor(gates, gamma, pool.tensor),),
+        plan,
+        slots,
+        table,
+        turns(config, "csa", kv.device),
+        1e-6,
+        pool.tensor.dtype,
+    )
     launch(call)
 
     assert pool.is_intact()

@@ -6,19 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from dsv4_models import KINDS, TINY, assert_near, models, state_of
+from dsv4_models import KINDS, TINY, assert_near, fixed, models, state_of
 
 from rapt import dsv4
 
 CONFIG = dsv4.Config(layer_kinds=KINDS, **TINY | {"head_dim": 16, "qk_rope_head_dim": 8, "index_head_dim": 16})
 STORED = Path(__file__).parent / "stored"
 KEPT = 133
-
-
-def fixed(seed, *shape):
-    """The same under any release of torch, which its random numbers need not be."""
-    counter = torch.arange(torch.Size(shape).numel(), dtype=torch.float64)
-    return ((counter + seed).square() * 0.618).sin().float().view(shape)
 
 
 def layers_and_text():

@@ -88,6 +88,12 @@ def models(place="cpu", **changes):
     return stock, dsv4.convert_model(copy.deepcopy(stock))
 
 
+def fixed(seed, *shape):
+    """The same under any release of torch, which its random numbers need not be."""
+    counter = torch.arange(torch.Size(shape).numel(), dtype=torch.float64)
+    return ((counter + seed).square() * 0.618).sin().float().view(shape)
+
+
 def prompts(*shape, place="cpu"):
     return torch.randint(1, AROUND_ATTENTION["vocab_size"], shape).to(place)
 
@@ -132,7 +138,7 @@ def dirty_cache(layer, **sizes):
     like = layer.kv_proj.weight
     cache = dsv4.Cache(layer.config, layers=[layer.layer_idx], dtype=like.dtype, device=like.device, **sizes)
     for tensor in state_of(cache):
-        tensor.fill_(torch.nan)
+        tensor.fill_(255 if tensor.dtype == torch.uint8 else torch.nan)
     return cache
 
 
@@ -178,3 +184,9 @@ def assert_near(got, expected, tolerance=2e-5):
     errors = (got.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)
     wrong = (~(errors <= tolerance)).nonzero()
     assert not len(wrong), f"{len(wrong)} rows are off by up to {errors.max():.2e}, first {wrong[0].tolist()}"
+
+
+def assert_mostly_near(got, expected, tolerance=2e-5):
+    """For quantised rows: a last bit may tip a value over to the next step, which shows in the tokens that see it."""
+    assert_near(got, expected, 3e-2)
+    assert ((got - expected).double().norm(dim=-1) / expected.double().norm(dim=-1)).quantile(0.25) <= tolerance

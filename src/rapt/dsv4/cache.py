@@ -14,7 +14,8 @@ from rapt.dsv4.state import LayerState, allocate, geometry, pool_rows
 from rapt.dsv4.step import Room, Step, staged
 from rapt.dsv4.stored import check_version, versioned
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.scalars import integer, wrong_type
+from rapt.problem.dsv4.formats import FORMATS, LAYER_FORMAT, ROPE_DIM
+from rapt.problem.scalars import check_choice, integer, wrong_type
 from rapt.problem.spec import MAX_ROWS
 from rapt.problem.tensors import COMPUTE_DTYPES
 from rapt.runtime.launch import captures
@@ -37,6 +38,7 @@ class Cache:
         layers: The indices of the layers that it serves; all by default.
         dtype: That of the layers' activations.
         device: That of the layers.
+        kv_format: "dsv4" keeps the rows in that FP8 format, and the indexer's keys in e4m3 with a scale each.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Cache:
         layers: Iterable[int] | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        kv_format: str | None = None,
     ) -> None:
         self._config = check_config(config)
         slots = integer("max_sequences", max_sequences, least=1)
@@ -60,7 +63,7 @@ class Cache:
         self._dtype = torch.get_default_dtype() if dtype is None else dtype
         if self._dtype not in COMPUTE_DTYPES:
             raise TypeError(f"dtype is {self._dtype!r}; it must be {' or '.join(map(str, COMPUTE_DTYPES))}")
-        self._kinds = _kinds_of(layers, config)
+        self._kinds, self._kv_format = _kinds_of(layers, config), _check_format(kv_format, config)
 
         block_tokens = math.lcm(BLOCK_TOKENS, config.csa_ratio, config.hca_ratio)
         width = ceil_div(max_length, block_tokens)
@@ -83,6 +86,8 @@ class Cache:
                 "blocks": books.blocks,
                 "max_drafts": books.max_drafts,
             },
+            dtype=self._dtype,
+            kv_format=self._kv_format,
             books=books.stored(),
             table=self._table,
             layers={layer: state.whole_tensors() for layer, state in self._states.items()},
@@ -91,10 +96,9 @@ class Cache:
     def __setstate__(self, stored: dict[str, Any]) -> None:
         check_version(stored)
         layers, table = stored["layers"], stored["table"]
-        dtype = next(iter(layers.values()))[0].dtype
-        Cache.__init__(
-            self, Config(**stored["config"]), **stored["sizes"], layers=layers, dtype=dtype, device=table.device
-        )
+        dtype = stored.get("dtype", next(iter(layers.values()))[0].dtype)
+        storage = {"dtype": dtype, "device": table.device, "kv_format": stored.get("kv_format")}
+        Cache.__init__(self, Config(**stored["config"]), **stored["sizes"], layers=layers, **storage)
         self._books.restore(stored["books"])
         self._table.copy_(table)
         for layer, state in self._states.items():
@@ -193,9 +197,9 @@ class Cache:
         self._books.blocks = blocks
 
     def _allocate(self, layer: int, blocks: int) -> LayerState:
-        kind, slots = self._kinds[layer], self._books.slots
+        kind, storage = self._kinds[layer], (self._dtype, self._kv_format, self._table.device)
         with torch.inference_mode(False):
-            return allocate(self._config, kind, self._geometries[kind], slots, blocks, self._dtype, self._table.device)
+            return allocate(self._config, kind, self._geometries[kind], self._books.slots, blocks, *storage)
 
     def _check_rows(self, slots: int, blocks: int) -> None:
         if (rows := max(pool_rows(shape, slots, blocks) for shape in self._geometries.values())) > MAX_ROWS:
@@ -209,6 +213,16 @@ class Cache:
                 f"Cache.{name} keeps books on the host, so a graph cannot capture it; "
                 "capture the layers alone, and call step(into=...) before each replay"
             )
+
+
+def _check_format(kv_format: str | None, config: Config) -> str | None:
+    if kv_format is not None:
+        check_choice("kv_format", kv_format, (LAYER_FORMAT,))
+        if (dims := (config.head_dim, config.qk_rope_head_dim)) != (needed := (FORMATS[kv_format].dim, ROPE_DIM)):
+            raise ValueError(
+                f"head_dim and qk_rope_head_dim are {dims}; with kv_format={kv_format!r} they must be {needed}"
+            )
+    return kv_format
 
 
 def _kinds_of(layers: Iterable[int] | None, config: Config) -> dict[int, str]:

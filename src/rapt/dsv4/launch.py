@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from rapt.dispatch.registry import Registry
 from rapt.ops import registries
 from rapt.ops.runner import Call, Runner
-from rapt.problem.dsv4.records import Compress, Listing, NormRope, StateUpdate, Translate, WindowWrite
+from rapt.problem.dsv4.records import Compress, Listing, NormRope, RowWrite, StateUpdate, Translate, WindowWrite
 from rapt.problem.options import Options
 
 
@@ -20,6 +20,7 @@ _REGISTRIES: dict[type, Registry] = {
     Compress: registries.COMPRESS,
     Listing: registries.BUILD_LISTS,
     NormRope: registries.NORM_ROPE,
+    RowWrite: registries.WRITE_ROWS,
     StateUpdate: registries.UPDATE_STATES,
     Translate: registries.TRANSLATE,
     WindowWrite: registries.WRITE_WINDOW,

@@ -13,7 +13,7 @@ from torch import Tensor
 from rapt.dsv4.fusion import call_norm, fuses_norm, has_global_hooks, refuse_bypassed
 from rapt.dsv4.launch import beside_attention, launch
 from rapt.dsv4.projections import are_plain, input_dtypes, project
-from rapt.dsv4.state import LayerState
+from rapt.dsv4.state import LayerState, as_pool
 from rapt.dsv4.step import Step
 from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
 from rapt.ops.indexer import select_entries
@@ -24,6 +24,7 @@ from rapt.problem.dsv4.records import (
     Gates,
     Listing,
     NormRope,
+    RowWrite,
     StateUpdate,
     Translate,
     Vectors,
@@ -52,13 +53,13 @@ class _Visit(NamedTuple):
 def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> Tensor:
     visit = _check(layer, x, step, pipeline)
     if step.tokens == 0:
-        return x.new_empty(x.shape, dtype=visit.state.rows.dtype)
+        return x.new_empty(x.shape, dtype=step._cache._dtype)
     with torch.no_grad():
         latent, kv, *others = project(x, input_projections(layer))
         _check_dtype(visit, kv)
         of_latent, of_kv = _norm(visit, "q_a_norm", latent, 0), _norm(visit, "kv_norm", kv, 1)
         visit.transform(*(each for each in (of_latent, of_kv) if each.normalise or each.rotate))
-        latent, kv = of_latent.x[:, 0], of_kv.x[:, 0]
+        latent, kv = of_latent.x[:, 0], _as_stored(visit, of_kv.x[:, 0])
         compressors = _compress(visit, others)
         out = project_output(layer, _attend(visit, latent, kv, others, pipeline))
         # Last, so that the step can be tried again if anything before this has failed.
@@ -72,7 +73,7 @@ def keep_tokens(layer: Any, x: Tensor, step: Step, kv: Tensor, gates: Sequence[T
     visit = _check(layer, x, step, None)
     if step.tokens:
         _check_dtype(visit, kv)
-        _keep(visit, kv, _compress(visit, gates))
+        _keep(visit, _as_stored(visit, kv), _compress(visit, gates))
 
 
 def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
@@ -102,8 +103,17 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
 
 
 def _check_dtype(visit: _Visit, kv: Tensor) -> None:
-    if kv.dtype != visit.state.rows.dtype:
-        raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {visit.state.rows.dtype}")
+    if kv.dtype != (dtype := visit.step._cache._dtype):
+        raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {dtype}")
+
+
+def _as_stored(visit: _Visit, kv: Tensor) -> Tensor:
+    """The step's own rows are quantised too, or a token's result would depend on where the chunks were cut."""
+    if (kv_format := visit.step._cache._kv_format) is None:
+        return kv
+    rows = visit.state.rows.new_empty((len(kv), visit.state.rows.shape[1]))
+    visit.launch(RowWrite(kv, as_pool(rows, kv_format), None, kv_format))
+    return rows
 
 
 def _norm(visit: _Visit, name: str, x: Tensor, rotate: int) -> Vectors:
@@ -122,15 +132,16 @@ def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, .
             Gates(projected[2 * index], projected[2 * index + 1], module.position_bias, kv_state, score_state),
             module.kv_norm.weight.contiguous(),
             pool,
+            scales,
         )
-        for index, (module, (kv_state, score_state, pool)) in enumerate(
+        for index, (module, (kv_state, score_state, pool, scales)) in enumerate(
             zip(compressors_of(visit.layer), visit.state.compressors, strict=True)
         )
     )
     if compressors:
         sequences, table, turns, *_, lists = visit.listing
-        eps = visit.layer.config.rms_norm_eps
-        visit.launch(Compress(compressors, lists.compress_plan, sequences.slots, table, turns, eps))
+        eps, dtype = visit.layer.config.rms_norm_eps, visit.step._cache._dtype
+        visit.launch(Compress(compressors, lists.compress_plan, sequences.slots, table, turns, eps, dtype))
     return compressors
 
 
@@ -151,8 +162,16 @@ def _attend(visit: _Visit, latent: Tensor, kv: Tensor, projected: Sequence[Tenso
         _select(visit, index_q, projected[-1])
     else:
         visit.transform(Vectors(q, fused, rotate=1))
+    kv_format = visit.step._cache._kv_format
     out = sparse_attention(
-        q, visit.state.rows, lists.indices, offsets=lists.offsets, extra_kv=kv, sinks=layer.sinks, pipeline=pipeline
+        q,
+        visit.state.kv,
+        lists.indices,
+        offsets=lists.offsets,
+        extra_kv=as_pool(kv, kv_format),
+        kv_format=kv_format,
+        sinks=layer.sinks,
+        pipeline=pipeline,
     )
     # The values were rotated, being the keys.
     visit.transform(Vectors(cast(Tensor, out), rotate=-1))
@@ -171,6 +190,7 @@ def _select(visit: _Visit, q: Tensor, weights: Tensor) -> None:
         lists.visible,
         max_entries=visit.step._room.length // shape.ratio,
         k=visit.listing.most_entries,
+        key_scales=visit.state.compressors[1].scales,
         requests=visit.step._room.sequences,
         pipeline=visit.backend,
     )

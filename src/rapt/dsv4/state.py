@@ -6,27 +6,36 @@ import torch
 from torch import Tensor
 
 from rapt.dsv4.config import Config
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.dsv4.formats import FORMATS
 from rapt.problem.dsv4.records import Geometry
+from rapt.problem.memory import VECTOR_BYTES
+from rapt.problem.tensors import FP8
 
 
 class CompressorState(NamedTuple):
     kv_state: Tensor  # fp32 [slots, size, width]
     score_state: Tensor
-    pool: Tensor  # [blocks, capacity, dim]
+    pool: Tensor  # [blocks, capacity, dim], or bytes like `LayerState.rows`
+    scales: Tensor | None = None  # fp32 [blocks, capacity], for the indexer's e4m3 keys
 
 
 class LayerState(NamedTuple):
+    """With a format, each row is a page of its own, padded to whole vectors, so rings and blocks may be any size."""
+
     rows: Tensor  # [rows, dim]: the rings, then the first compressor's pool, so that attention needs only row numbers
     ring: Tensor  # [slots, size, dim]
     compressors: tuple[CompressorState, ...]  # attention's, then the indexer's
+    kv: Tensor  # `rows`, as attention takes them
 
     def tensors(self) -> list[Tensor]:
-        return [self.ring, *(tensor for compressor in self.compressors for tensor in compressor)]
+        return [self.ring, *(tensor for compressor in self.compressors for tensor in compressor if tensor is not None)]
 
     def whole_tensors(self) -> list[Tensor]:
         """Without the views of `rows`. Stored caches depend on this order."""
         rings = [ring for compressor in self.compressors for ring in (compressor.kv_state, compressor.score_state)]
-        return [self.rows, *rings, *(compressor.pool for compressor in self.compressors[1:])]
+        keys = [tensor for indexer in self.compressors[1:] for tensor in (indexer.pool, indexer.scales)]
+        return [self.rows, *rings, *(tensor for tensor in keys if tensor is not None)]
 
 
 def geometry(config: Config, kind: str, block_tokens: int, max_drafts: int) -> Geometry:
@@ -41,18 +50,37 @@ def pool_rows(shape: Geometry, slots: int, blocks: int) -> int:
     return slots * shape.ring + blocks * shape.capacity
 
 
+def as_pool(rows: Tensor, kv_format: str | None) -> Tensor:
+    """Rows like `LayerState.rows`, as `sparse_attention` and `write_rows` take them."""
+    return rows if kv_format is None else rows[:, None, : FORMATS[kv_format].row_bytes]
+
+
 def allocate(
-    config: Config, kind: str, shape: Geometry, slots: int, blocks: int, dtype: torch.dtype, device: torch.device
+    config: Config,
+    kind: str,
+    shape: Geometry,
+    slots: int,
+    blocks: int,
+    dtype: torch.dtype,
+    kv_format: str | None,
+    device: torch.device,
 ) -> LayerState:
-    rows = torch.empty((pool_rows(shape, slots, blocks), config.head_dim), dtype=dtype, device=device)
+    width, key_dtype = config.head_dim, dtype
+    if kv_format is not None:
+        width, dtype, key_dtype = ceil_div(FORMATS[kv_format].row_bytes, VECTOR_BYTES) * VECTOR_BYTES, torch.uint8, FP8
+    rows = torch.empty((pool_rows(shape, slots, blocks), width), dtype=dtype, device=device)
     ring, entries = rows[: slots * shape.ring], rows[slots * shape.ring :]
-    pools = [] if kind == "sliding" else [entries.view(blocks, shape.capacity, config.head_dim)]
+
+    def compressor(dim: int, pool: Tensor, scales: Tensor | None = None) -> CompressorState:
+        size = slots, shape.state_ring, shape.pooled // shape.ratio * dim
+        kv_state, score_state = (rows.new_empty(size, dtype=torch.float32) for _ in range(2))
+        return CompressorState(kv_state, score_state, pool, scales)
+
+    compressors = (
+        [] if kind == "sliding" else [compressor(config.head_dim, entries.view(blocks, shape.capacity, width))]
+    )
     if kind == "csa":
-        pools.append(rows.new_empty((blocks, shape.capacity, config.index_head_dim)))
-
-    def rings(pool: Tensor) -> Tensor:
-        width = shape.pooled // shape.ratio * pool.shape[2]
-        return rows.new_empty((slots, shape.state_ring, width), dtype=torch.float32)
-
-    compressors = tuple(CompressorState(rings(pool), rings(pool), pool) for pool in pools)
-    return LayerState(rows, ring.view(slots, shape.ring, config.head_dim), compressors)
+        keys = rows.new_empty((blocks, shape.capacity, config.index_head_dim), dtype=key_dtype)
+        scales = None if kv_format is None else keys.new_empty(keys.shape[:2], dtype=torch.float32)
+        compressors.append(compressor(config.index_head_dim, keys, scales))
+    return LayerState(rows, ring.view(slots, shape.ring, width), tuple(compressors), as_pool(rows, kv_format))

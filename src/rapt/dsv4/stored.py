@@ -2,7 +2,7 @@
 
 from typing import Any
 
-VERSION = 1
+VERSION = 2  # 1 has no dtype, kv_format or numerics
 
 
 def versioned(**fields: object) -> dict[str, Any]:
@@ -10,8 +10,8 @@ def versioned(**fields: object) -> dict[str, Any]:
 
 
 def check_version(stored: dict[str, Any]) -> None:
-    if (version := stored.get("version")) != VERSION:
+    if (version := stored.get("version")) not in range(1, VERSION + 1):
         raise ValueError(
-            f"the stored cache has format version {version}, but this release of Rapt reads version {VERSION}; "
+            f"the stored cache has format version {version}, but this release of Rapt reads up to version {VERSION}; "
             "open it with the release that stored it, or a later one"
         )

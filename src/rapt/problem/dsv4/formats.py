@@ -52,6 +52,7 @@ FORMATS = {
     "dsv32": RowFormat(576, 128, row_bytes=656, row_stride=656, rope_offset=528, scale_bytes=4, scale_stride=656),
     "dsv4": RowFormat(512, 64, row_bytes=584, row_stride=576, rope_offset=448, scale_bytes=1, scale_stride=8),
 }
+LAYER_FORMAT = "dsv4"  # of a `Cache` with FP8 pools
 
 
 def check_format(kv_format: str) -> RowFormat:

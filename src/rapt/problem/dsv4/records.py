@@ -7,6 +7,7 @@ units of 2**-64 of a turn, so that a product with the position wraps around exac
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -64,7 +65,8 @@ class StateUpdate(NamedTuple):
 class Compressor(NamedTuple):
     gates: Gates  # as wide as the pool, or twice as wide if each entry also pools the group before its own
     gamma: Tensor
-    pool: Tensor  # [blocks, capacity, dim], contiguous
+    pool: Tensor  # [blocks, capacity, dim], contiguous. If uint8, each row is a padded page in LAYER_FORMAT.
+    scales: Tensor | None = None  # fp32 [blocks, capacity], contiguous, if the pool is e4m3
 
 
 class Compress(NamedTuple):
@@ -76,6 +78,7 @@ class Compress(NamedTuple):
     table: Tensor  # [slots, blocks]
     turns: Tensor
     eps: float
+    dtype: torch.dtype  # an entry is rounded to this before it is quantised
 
 
 class Vectors(NamedTuple):

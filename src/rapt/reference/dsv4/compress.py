@@ -1,8 +1,12 @@
 """Makes the compressed entries that a step completes."""
 
 import torch
+from torch import Tensor
 
-from rapt.problem.dsv4.records import Compress
+from rapt.problem.dsv4.formats import FORMATS, LAYER_FORMAT
+from rapt.problem.dsv4.records import Compress, Compressor, RowWrite
+from rapt.reference.dsv4.fp8_rows import write_fp8_rows
+from rapt.reference.dsv4.quantise import to_fp8
 from rapt.reference.dsv4.rings import read_plan
 from rapt.reference.dsv4.rotary import normalise, rotate, rotations_at
 from rapt.reference.rows import write_rows
@@ -10,8 +14,9 @@ from rapt.reference.rows import write_rows
 
 def compress(call: Compress) -> None:
     token, slot, position, wanted = read_plan(call.plan, call.slots, call.compressors[0].gates)
-    for gates, gamma, pool in call.compressors:
-        (ratio, width), (blocks, capacity, dim) = gates.bias.shape, pool.shape
+    for compressor in call.compressors:
+        gates, gamma, pool = compressor[:3]
+        (ratio, width), (blocks, capacity, _), dim = gates.bias.shape, pool.shape, len(gamma)
         pooled = ratio * (width // dim)
         source = torch.arange(pooled, device=pool.device)
         at, packed = position[:, None] - (pooled - 1 - source), token[:, None] - (pooled - 1 - source)
@@ -30,4 +35,17 @@ def compress(call: Compress) -> None:
         column = entry // capacity
         block = call.table[slot, column.clamp(max=call.table.shape[1] - 1)].long()
         placed = wanted & (column < call.table.shape[1]) & (block >= 0) & (block < blocks)
-        write_rows(pool, block, entry % capacity, rows.to(pool.dtype), placed)
+        _store(compressor, block, entry % capacity, rows.to(call.dtype), placed)
+
+
+def _store(compressor: Compressor, block: Tensor, row: Tensor, rows: Tensor, placed: Tensor) -> None:
+    pool = compressor.pool
+    if pool.dtype == torch.uint8:
+        pages = pool.flatten(0, 1)[:, None, : FORMATS[LAYER_FORMAT].row_bytes]
+        write_fp8_rows(RowWrite(rows, pages, torch.where(placed, block * pool.shape[1] + row, -1), LAYER_FORMAT))
+    elif compressor.scales is not None:
+        keys, scales = to_fp8(rows, rows.shape[1])
+        write_rows(pool.view(torch.uint8), block, row, keys.view(torch.uint8), placed)
+        write_rows(compressor.scales, block, row, scales[:, 0], placed)
+    else:
+        write_rows(pool, block, row, rows, placed)

@@ -2,25 +2,34 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.numbers import narrow
+from rapt.kernels.common.sparse_rows import FormatTraits, format_traits
+from rapt.kernels.portable.dsv4.quantise import power_of_two, store_row, to_fp8
 from rapt.kernels.portable.dsv4.rings import GatesView, at, gates_view, read_plan
 from rapt.kernels.portable.dsv4.rotary import cos_sin, normalise, rotary_pairs, rotate
 from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.dsv4.formats import FORMATS, LAYER_FORMAT
 from rapt.problem.dsv4.records import Compress, Compressor
 from rapt.runtime.launch import launch_kernel
 
 # Five tiles are in flight at once, and must fit the registers of eight warps.
 TILE_ELEMENTS = 8192
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 class CompressorView(NamedTuple):
     gates: GatesView
     gamma: Tensor
     pool: Tensor
+    scales: Tensor | None
+    format: FormatTraits | None
+    DTYPE: tl.constexpr
+    ROW_STRIDE: tl.constexpr
     POOLED: tl.constexpr
     DIM: tl.constexpr
     ROWS: tl.constexpr
@@ -72,8 +81,15 @@ def _store(
     pair, turned = rotary_pairs(view.DIM, view.COLUMNS, PAIRS)
     cos, sin = cos_sin(position, tl.load(turns + pair, turned, 0))
     x = normalise(mean, eps, view.DIM) * tl.load(view.gamma + column, column < view.DIM, 0.0).to(tl.float32)
-    x = narrow(rotate(x, cos, sin, turned), view.pool.dtype.element_ty)
-    tl.store(view.pool + row * view.DIM + column, x, column < view.DIM)
+    x, start = narrow(rotate(x, cos, sin, turned), tl.dtype(view.DTYPE)), view.pool + row * view.ROW_STRIDE
+    if view.format is not None:
+        store_row(x.to(tl.float32), start, start + view.format.SCALES_OFFSET, view.format)
+    elif view.scales is not None:
+        codes, exponent = to_fp8(x.to(tl.float32), view.COLUMNS)
+        tl.store(start + column, tl.reshape(codes, x.shape), column < view.DIM)
+        tl.store(view.scales + row, power_of_two(tl.max(exponent)))
+    else:
+        tl.store(start + column, x, column < view.DIM)
 
 
 @triton.jit(
@@ -112,8 +128,8 @@ def compress_kernel(
 
 def compress(call: Compress) -> None:
     """Writes the planned entries to the pools. `call` is not empty."""
-    gates, _, pool = call.compressors[0]
-    views = tuple(map(_view, call.compressors))
+    gates, _, pool = call.compressors[0][:3]
+    views = tuple(_view(compressor, call.dtype) for compressor in call.compressors)
     launch_kernel(
         compress_kernel,
         (call.plan.shape[0], len(views)),
@@ -137,9 +153,13 @@ def compress(call: Compress) -> None:
     )
 
 
-def _view(compressor: Compressor) -> CompressorView:
-    gates, gamma, pool = compressor
-    (ratio, width), dim = gates.bias.shape, pool.shape[2]
+def _view(compressor: Compressor, dtype: torch.dtype) -> CompressorView:
+    gates, gamma, pool, scales = compressor
+    (ratio, width), dim = gates.bias.shape, gamma.shape[0]
     pooled, columns = ratio * (width // dim), next_power_of_2(dim)
     rows = min(next_power_of_2(pooled), max(1, TILE_ELEMENTS // columns))
-    return CompressorView(gates_view(gates), gamma, pool, *map(tl.constexpr, (pooled, dim, rows, columns)))
+    form = format_traits(FORMATS[LAYER_FORMAT], 1) if pool.dtype == torch.uint8 else None
+    facts = map(tl.constexpr, (_DTYPE_NAMES[dtype], pool.shape[2], pooled, dim, rows, columns))
+    # e4m3 goes as bytes, since not every target has the type.
+    stored = pool if scales is None else pool.view(torch.uint8)
+    return CompressorView(gates_view(gates), gamma, stored, scales, form, *facts)
