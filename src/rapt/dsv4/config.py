@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from rapt.problem.dsv4.formats import FP4_GROUP, FP8_GROUP
+from rapt.problem.dsv4.records import Rounding
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import check_choice, integer, positive_number, wrong_type
 from rapt.problem.spec import MAX_HEAD_DIM
 
 KINDS = {"sliding_attention": "sliding", "compressed_sparse_attention": "csa", "heavily_compressed_attention": "hca"}
+NUMERICS = ("transformers", "deepseek")
 # These have the same name and meaning in transformers.
 SHARED_FIELDS = (
     "hidden_size",
@@ -53,6 +56,7 @@ class Config:
     yarn_original_length: int = 65536
     yarn_beta_fast: float = 32.0
     yarn_beta_slow: float = 1.0
+    numerics: str = "transformers"  # "deepseek" rounds as their inference code does, with fp32 compressors
 
     def __post_init__(self) -> None:
         if isinstance(self.layer_kinds, str) or not isinstance(self.layer_kinds, Sequence):
@@ -75,6 +79,9 @@ class Config:
         for name in ("rope_theta", "compress_rope_theta"):
             if getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be above 1")
+        check_choice("numerics", self.numerics, NUMERICS)
+        if self.numerics == "deepseek":
+            _check_groups(self)
 
     @classmethod
     def from_transformers(cls, config: Any) -> "Config":
@@ -102,6 +109,19 @@ class Config:
             **{name: getattr(config, name) for name in SHARED_FIELDS},
             **yarn,
         )
+
+
+def _check_groups(config: Config) -> None:
+    needs = "with numerics='deepseek' it must be"
+    if (dim := config.head_dim - config.qk_rope_head_dim) == 0 or dim % FP8_GROUP:
+        raise ValueError(f"head_dim - qk_rope_head_dim is {dim}; {needs} a positive multiple of {FP8_GROUP}")
+    if "csa" in config.layer_kinds and ((dim := config.index_head_dim) < FP4_GROUP or dim.bit_count() > 1):
+        raise ValueError(f"index_head_dim is {dim}; {needs} a power of two, at least {FP4_GROUP}")
+
+
+def roundings(config: Config) -> tuple[Rounding, Rounding]:
+    """Of attention's rows, and of the indexer's queries and keys."""
+    return ("fp8", "fp4") if config.numerics == "deepseek" else (None, None)
 
 
 def _check_rope(name: str, rope: dict[str, Any], config: Any, types: tuple[str, ...]) -> None:

@@ -42,6 +42,18 @@ def project(x: Tensor, linears: Sequence[Any]) -> Sequence[Tensor]:
     return [(linear(x).clone() if hooked or _shows_output(linear) else linear(x)).contiguous() for linear in linears]
 
 
+def project_in_fp32(x: Tensor, linear: Any) -> Tensor:
+    """With no rounding of the result. A module that must be called gives what its own dtype allows."""
+    weight = getattr(linear, "weight", None)
+    if has_global_hooks() or not are_plain([linear]):
+        return linear(x.float() if getattr(weight, "dtype", None) == torch.float32 else x)
+    with torch.autocast(x.device.type, enabled=False):
+        if x.is_cuda and x.dtype == linear.weight.dtype != torch.float32 and not torch.is_grad_enabled():
+            # The same products, without a copy of the weight at every step.
+            return torch.mm(x.flatten(0, -2), linear.weight.T, out_dtype=torch.float32).unflatten(0, x.shape[:-1])
+        return nn.functional.linear(x.float(), linear.weight.float())
+
+
 def _shows_output(module: nn.Module) -> bool:
     """A wrapper may hand on what a module within it returned."""
     return any(part._forward_hooks for part in module.modules())

@@ -5,17 +5,19 @@ as the step before left them.
 """
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from rapt.dsv4.config import roundings
 from rapt.dsv4.fusion import call_norm, fuses_norm, has_global_hooks, refuse_bypassed
 from rapt.dsv4.launch import beside_attention, launch
-from rapt.dsv4.projections import are_plain, input_dtypes, project
+from rapt.dsv4.projections import are_plain, input_dtypes, project, project_in_fp32
 from rapt.dsv4.state import LayerState, as_pool
 from rapt.dsv4.step import Step
-from rapt.dsv4.weights import compressors_of, input_projections, project_output, query_projections
+from rapt.dsv4.weights import compressors_of, fp32_projections, input_projections, project_output, query_projections
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
 from rapt.problem.dsv4.records import (
@@ -24,6 +26,7 @@ from rapt.problem.dsv4.records import (
     Gates,
     Listing,
     NormRope,
+    Rounding,
     RowWrite,
     StateUpdate,
     Translate,
@@ -55,9 +58,10 @@ def serve(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> Tensor:
     if step.tokens == 0:
         return x.new_empty(x.shape, dtype=step._cache._dtype)
     with torch.no_grad():
-        latent, kv, *others = project(x, input_projections(layer))
+        latent, kv, *others = _project_input(layer, x)
         _check_dtype(visit, kv)
-        of_latent, of_kv = _norm(visit, "q_a_norm", latent, 0), _norm(visit, "kv_norm", kv, 1)
+        of_latent = _norm(visit, "q_a_norm", latent, 0, None)
+        of_kv = _norm(visit, "kv_norm", kv, 1, roundings(layer.config)[0])
         visit.transform(*(each for each in (of_latent, of_kv) if each.normalise or each.rotate))
         latent, kv = of_latent.x[:, 0], _as_stored(visit, of_kv.x[:, 0])
         compressors = _compress(visit, others)
@@ -81,7 +85,7 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
         raise wrong_type("step", step, "what Cache.step returned, or None")
     cache, index = step._cache, layer.layer_idx
     if cache._config is not layer.config and cache._config != layer.config:
-        name = next(name for name, value in vars(layer.config).items() if getattr(cache._config, name) != value)
+        name = next(name for name, value in asdict(layer.config).items() if getattr(cache._config, name) != value)
         raise ValueError(f"step's cache has another {name} than the layer; they must have the same config")
     if index not in cache._states:
         raise ValueError(f"step's cache has the layers {list(cache._states)}; it must have this one, {index}")
@@ -102,6 +106,14 @@ def _check(layer: Any, x: Tensor, step: Step, pipeline: str | None) -> _Visit:
     return _Visit(layer, step, state, step._listings[layer.kind], beside_attention(pipeline))
 
 
+def _project_input(layer: Any, x: Tensor) -> Sequence[Tensor]:
+    linears = input_projections(layer)
+    if not (exact := fp32_projections(layer)):
+        return project(x, linears)
+    gates = [project_in_fp32(x, linear) for linear in exact]
+    return [*project(x, linears[:2]), *gates, *project(x, linears[2 + len(gates) :])]
+
+
 def _check_dtype(visit: _Visit, kv: Tensor) -> None:
     if kv.dtype != (dtype := visit.step._cache._dtype):
         raise TypeError(f"the layer computes in {kv.dtype}; it must be the cache's dtype, {dtype}")
@@ -116,13 +128,13 @@ def _as_stored(visit: _Visit, kv: Tensor) -> Tensor:
     return rows
 
 
-def _norm(visit: _Visit, name: str, x: Tensor, rotate: int) -> Vectors:
+def _norm(visit: _Visit, name: str, x: Tensor, rotate: int, rounding: Rounding) -> Vectors:
     """Calls the norm if it cannot be fused, and returns what is left for the kernel to do to x, [tokens, dim]."""
     norm = getattr(visit.layer, name)
     if not fuses_norm(norm, visit.layer.config.rms_norm_eps):
-        return Vectors(call_norm(name, norm, x)[:, None], rotate=rotate)
+        return Vectors(call_norm(name, norm, x)[:, None], rotate=rotate, rounding=rounding)
     gamma = check_tensor(f"{name}.weight", norm.weight, COMPUTE_DTYPES, x.device)
-    return Vectors(x[:, None], True, gamma.contiguous(), rotate)
+    return Vectors(x[:, None], True, gamma.contiguous(), rotate, rounding)
 
 
 def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, ...]:
@@ -133,6 +145,7 @@ def _compress(visit: _Visit, projected: Sequence[Tensor]) -> tuple[Compressor, .
             module.kv_norm.weight.contiguous(),
             pool,
             scales,
+            roundings(visit.layer.config)[index],
         )
         for index, (module, (kv_state, score_state, pool, scales)) in enumerate(
             zip(compressors_of(visit.layer), visit.state.compressors, strict=True)
@@ -158,7 +171,7 @@ def _attend(visit: _Visit, latent: Tensor, kv: Tensor, projected: Sequence[Tenso
         q = call_norm("q_b_norm", norm, q)
     if listing.selects:
         index_q = queries[1].view(len(kv), layer.config.index_n_heads, layer.config.index_head_dim)
-        visit.transform(Vectors(q, fused, rotate=1), Vectors(index_q, rotate=1))
+        visit.transform(Vectors(q, fused, rotate=1), Vectors(index_q, rotate=1, rounding=roundings(layer.config)[1]))
         _select(visit, index_q, projected[-1])
     else:
         visit.transform(Vectors(q, fused, rotate=1))

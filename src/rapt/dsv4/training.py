@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, rms_norm
 
+from rapt.dsv4.config import Config, roundings
 from rapt.dsv4.frequencies import turns
 from rapt.dsv4.fusion import call_norm, fuses_norm, refuse_bypassed
-from rapt.dsv4.launch import beside_attention
-from rapt.dsv4.projections import are_plain, input_dtypes
-from rapt.dsv4.weights import gate_projections, project_output
+from rapt.dsv4.launch import beside_attention, launch
+from rapt.dsv4.projections import are_plain, input_dtypes, project_in_fp32
+from rapt.dsv4.weights import compressors_of, fp32_projections, gate_projections, project_output
 from rapt.ops.indexer import select_entries
 from rapt.ops.sparse import sparse_attention
+from rapt.problem.dsv4.records import NormRope, Vectors
 from rapt.problem.tensors import check_shape, check_tensor
+from rapt.reference.dsv4.quantise import rounded
 from rapt.reference.dsv4.rotary import normalise, rotate, rotations_at
 
 # The indexer's kernel is compiled for its block size, so that may not follow the length.
@@ -38,17 +41,18 @@ def attend_whole(
     latent = _norm("q_a_norm", layer.q_a_norm, latent, dtype, eps).to(dtype)
     q = layer.q_b_proj(latent).unflatten(2, (config.num_attention_heads, config.head_dim))
     q = rotate(_norm_heads(layer, q).to(dtype), rotations[:, None])
-    rows = kv = rotate(_norm("kv_norm", layer.kv_norm, layer.kv_proj(x), dtype, eps), rotations).to(dtype)
+    kv = rotate(_norm("kv_norm", layer.kv_norm, layer.kv_proj(x), dtype, eps), rotations).to(dtype)
+    rows = kv = rounded(kv, roundings(config)[0], config.qk_rope_head_dim)
     linears = gate_projections(layer)
-    gates, indexes = [linear(x) for linear in linears[:2]], _runs_indexer(layer, length)
+    gates, indexes = _gates(layer, x, linears[:2]), _runs_indexer(layer, length)
     if indexes or keep is not None:
         with torch.no_grad():
-            gates += [linear(x) for linear in linears[2:]]
+            gates += _gates(layer, x, linears[2:])
     # Rows are numbered within their sequence at first: its tokens, then its entries.
     listed = position[:, None] - position[: config.sliding_window]
     listed = listed.expand(batch, *listed.shape)
     if layer.compressor is not None:
-        entries = _compress("compressor", layer.compressor, gates[:2], rotations, eps, layer.kind == "csa").to(dtype)
+        entries = _compress(layer, 0, gates[:2], rotations, dtype)
         picks = _pick(layer, latent, gates[2:] if indexes else (), rotations, beside_attention(pipeline))
         rows = torch.cat((rows, entries), 1)
         listed = torch.cat((listed, torch.where(picks < 0, -1, picks + length)), 2)
@@ -61,6 +65,11 @@ def attend_whole(
     if keep is not None:
         keep(kv, gates)
     return out
+
+
+def _gates(layer: Any, x: Tensor, linears: Sequence[Any]) -> list[Tensor]:
+    exact = fp32_projections(layer)
+    return [project_in_fp32(x, linear) if linear in exact else linear(x) for linear in linears]
 
 
 def _norm(name: str, norm: Any, x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
@@ -76,16 +85,20 @@ def _norm_heads(layer: Any, q: Tensor) -> Tensor:
     return call_norm("q_b_norm", norm, q.transpose(1, 2)).transpose(1, 2)
 
 
-def _compress(name: str, module: Any, gates: Sequence[Tensor], rotations: Tensor, eps: float, overlap: bool) -> Tensor:
-    """fp32 [batch, entries, dim], from the results of the module's two projections."""
+def _compress(layer: Any, index: int, gates: Sequence[Tensor], rotations: Tensor, dtype: torch.dtype) -> Tensor:
+    """[batch, entries, dim] of one of `compressors_of`, from the results of its two projections."""
+    config, module, name = layer.config, compressors_of(layer)[index], ("compressor", "compressor.indexer")[index]
     ratio = len(module.position_bias)
-    count, dtype = len(rotations) // ratio, gates[0].dtype
+    count = len(rotations) // ratio
     values, scores = (gate[:, : count * ratio].unflatten(1, (count, ratio)) for gate in gates)
     scores = scores.float() + module.position_bias.float()
-    if overlap:
+    if layer.kind == "csa":
         values, scores = _overlapped(values, 0.0), _overlapped(scores, -torch.inf)
     mean = (scores.softmax(2) * values).sum(2)
-    return rotate(_norm(f"{name}.kv_norm", module.kv_norm, mean, dtype, eps), rotations[: count * ratio : ratio])
+    norm_dtype = dtype if config.numerics == "deepseek" else gates[0].dtype
+    entries = _norm(f"{name}.kv_norm", module.kv_norm, mean, norm_dtype, config.rms_norm_eps)
+    entries = rotate(entries, rotations[: count * ratio : ratio]).to(dtype)
+    return rounded(entries, roundings(config)[index], config.qk_rope_head_dim)
 
 
 def _overlapped(groups: Tensor, absent: float) -> Tensor:
@@ -119,14 +132,14 @@ def _pick(layer: Any, latent: Tensor, gates: Sequence[Tensor], rotations: Tensor
     if gates:
         indexer = layer.compressor.indexer
         q = indexer.q_b_proj(latent).unflatten(2, (config.index_n_heads, config.index_head_dim))
-        keys = _compress("compressor.indexer", indexer, gates[:2], rotations, config.rms_norm_eps, overlap=True)
+        keys = _compress(layer, 1, gates[:2], rotations, q.dtype)
     if not gates or count <= config.index_topk or batch == 0:
         entry = torch.arange(count, dtype=torch.int32, device=device)
         return torch.where(entry < visible[:, None], entry, -1).expand(batch, length, count)
 
-    pool = pad(keys.to(q.dtype), (0, 0, 0, -count % KEYS_A_BLOCK)).view(-1, KEYS_A_BLOCK, config.index_head_dim)
+    pool = pad(keys, (0, 0, 0, -count % KEYS_A_BLOCK)).view(-1, KEYS_A_BLOCK, config.index_head_dim)
     picks = select_entries(
-        rotate(q, rotations[:, None]).flatten(0, 1),
+        _index_queries(config, q, rotations, backend),
         gates[2].flatten(0, 1),
         pool,
         torch.arange(len(pool), dtype=torch.int32, device=device).view(batch, -1),
@@ -137,3 +150,13 @@ def _pick(layer: Any, latent: Tensor, gates: Sequence[Tensor], rotations: Tensor
         pipeline=backend,
     )
     return picks.view(batch, length, config.index_topk)
+
+
+def _index_queries(config: Config, q: Tensor, rotations: Tensor, backend: str | None) -> Tensor:
+    """Rotated, with the batch and the tokens on one axis."""
+    if (rounding := roundings(config)[1]) is None:
+        return rotate(q, rotations[:, None]).flatten(0, 1)
+    # By the kernel, since each step in PyTorch would take a copy of them all in fp32.
+    vectors = Vectors(q.flatten(0, 1).clone(memory_format=torch.contiguous_format), rotate=1, rounding=rounding)
+    launch(NormRope((vectors,), rotations.repeat(len(q), 1, 1), config.rms_norm_eps), backend)
+    return vectors.x

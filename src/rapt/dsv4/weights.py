@@ -43,6 +43,11 @@ def gate_projections(layer: Any) -> list[nn.Module]:
     return [*gates, layer.compressor.indexer.scorer.weights_proj] if layer.kind == "csa" else gates
 
 
+def fp32_projections(layer: Any) -> list[nn.Module]:
+    """The first of `gate_projections`, which DeepSeek's numerics do not round."""
+    return gate_projections(layer)[: 2 * len(compressors_of(layer))] if layer.config.numerics == "deepseek" else []
+
+
 def input_projections(layer: Any) -> list[nn.Module]:
     return [layer.q_a_proj, layer.kv_proj, *gate_projections(layer)]
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from rapt.dsv4.fusion import refuse_bypassed, why_not_stock, why_not_stock_forwa
 from rapt.dsv4.serving import keep_tokens, serve
 from rapt.dsv4.step import Step
 from rapt.dsv4.training import attend_whole
-from rapt.dsv4.weights import gate_projections, input_projections
+from rapt.dsv4.weights import fp32_projections, gate_projections, input_projections
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import wrong_type
 
@@ -112,19 +112,22 @@ def _widen_input(linear: Any, args: tuple[Tensor, ...]) -> Tensor | None:
     return args[0].float() if getattr(getattr(linear, "weight", None), "dtype", None) == torch.float32 else None
 
 
-def convert(model: object) -> None:
+def convert(model: object, numerics: str) -> None:
     bodies = (
         [part for part in model.modules() if isinstance(part, model_class())] if isinstance(model, nn.Module) else []
     )
     if not bodies:
         raise wrong_type("model", model, "a transformers DeepseekV4ForCausalLM or DeepseekV4Model")
+    for part in cast(nn.Module, model).modules():
+        if isinstance(part, ConvertedAttention) and part.config.numerics != numerics:
+            raise ValueError(f"numerics is {numerics!r}, but the model was converted with {part.config.numerics!r}")
     body: Any
     bodies = [body for body in bodies if not any(isinstance(part, ConvertedAttention) for part in body.modules())]
     # All that can be refused comes first, so that a model is never left half switched.
-    for body, attentions in [(body, _attentions_for(body)) for body in bodies]:
+    for body, attentions in [(body, _attentions_for(body, numerics)) for body in bodies]:
         for layer, attention in zip(body.layers, attentions, strict=True):
             layer.self_attn = attention
-            for linear in gate_projections(attention):
+            for linear in gate_projections(attention)[len(fp32_projections(attention)) :]:
                 linear.register_forward_pre_hook(_widen_input)
             layer.input_layernorm.register_forward_hook(_narrow_output)
             layer.post_attention_layernorm.register_forward_hook(_narrow_output)
@@ -132,11 +135,11 @@ def convert(model: object) -> None:
         body.register_forward_pre_hook(prepare, with_kwargs=True)
 
 
-def _attentions_for(body: Any) -> list[ConvertedAttention]:
+def _attentions_for(body: Any, numerics: str) -> list[ConvertedAttention]:
     config = Config.from_transformers(body.config)
     # transformers generates past the positions that a config states.
     positions = max(config.max_position_embeddings, Config.max_position_embeddings)
-    config = replace(config, max_position_embeddings=positions)
+    config = replace(config, max_position_embeddings=positions, numerics=numerics)
     return [_attention_for(index, layer.self_attn, config) for index, layer in enumerate(body.layers)]
 
 

@@ -17,6 +17,10 @@ ROPE_DIM = 64
 LEAST_ALIGNMENT = 4  # of a page's start: that of an fp32 scale
 # A group's scale is the least power of two that brings its largest magnitude, or else this one, within e4m3's range.
 LEAST_MAGNITUDE = 1e-4
+# DeepSeek's own numerics: the columns that share a scale in a row's FP8 part, and in the indexer's FP4.
+FP8_GROUP, FP4_GROUP = 64, 32
+FP4_MAX = 6.0
+LEAST_FP4_MAGNITUDE = FP4_MAX * 2.0**-126
 
 
 class RowFormat(NamedTuple):

@@ -5,10 +5,14 @@ step. A row with a negative position is unused. *Turns* are int64 [rotary / 2]: 
 units of 2**-64 of a turn, so that a product with the position wraps around exactly as the angle does.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+# Of a finished vector, which keeps its dtype. "fp8" rounds the columns that are not rotated to e4m3. "fp4" multiplies
+# all of them by a Hadamard matrix and rounds them to e2m1.
+Rounding = Literal["fp8", "fp4"] | None
 
 
 class Translate(NamedTuple):
@@ -67,6 +71,7 @@ class Compressor(NamedTuple):
     gamma: Tensor
     pool: Tensor  # [blocks, capacity, dim], contiguous. If uint8, each row is a padded page in LAYER_FORMAT.
     scales: Tensor | None = None  # fp32 [blocks, capacity], contiguous, if the pool is e4m3
+    rounding: Rounding = None
 
 
 class Compress(NamedTuple):
@@ -88,6 +93,7 @@ class Vectors(NamedTuple):
     normalise: bool = False
     gamma: Tensor | None = None
     rotate: int = 0  # 1 turns the last columns by the token's angles, and -1 turns them back
+    rounding: Rounding = None
 
 
 class NormRope(NamedTuple):

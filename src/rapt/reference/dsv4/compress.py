@@ -6,7 +6,7 @@ from torch import Tensor
 from rapt.problem.dsv4.formats import FORMATS, LAYER_FORMAT
 from rapt.problem.dsv4.records import Compress, Compressor, RowWrite
 from rapt.reference.dsv4.fp8_rows import write_fp8_rows
-from rapt.reference.dsv4.quantise import to_fp8
+from rapt.reference.dsv4.quantise import rounded, to_fp8
 from rapt.reference.dsv4.rings import read_plan
 from rapt.reference.dsv4.rotary import normalise, rotate, rotations_at
 from rapt.reference.rows import write_rows
@@ -35,7 +35,8 @@ def compress(call: Compress) -> None:
         column = entry // capacity
         block = call.table[slot, column.clamp(max=call.table.shape[1] - 1)].long()
         placed = wanted & (column < call.table.shape[1]) & (block >= 0) & (block < blocks)
-        _store(compressor, block, entry % capacity, rows.to(call.dtype), placed)
+        rows = rounded(rows.to(call.dtype), compressor.rounding, 2 * len(call.turns))
+        _store(compressor, block, entry % capacity, rows, placed)
 
 
 def _store(compressor: Compressor, block: Tensor, row: Tensor, rows: Tensor, placed: Tensor) -> None:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rapt.problem.dsv4.formats import LEAST_MAGNITUDE
+from rapt.problem.dsv4.formats import FP4_GROUP, FP4_MAX, FP8_GROUP, LEAST_FP4_MAGNITUDE, LEAST_MAGNITUDE
+from rapt.problem.dsv4.records import Rounding
 from rapt.problem.tensors import FP8
 
 
@@ -20,3 +21,30 @@ def to_fp8(x: Tensor, group: int) -> tuple[Tensor, Tensor]:
     """e4m3 in the shape of x, and fp32 [..., groups]."""
     groups, scales = _scaled(x, group, torch.finfo(FP8).max, LEAST_MAGNITUDE)
     return groups.flatten(-2).to(FP8), scales[..., 0]
+
+
+def rounded(x: Tensor, rounding: Rounding, rotary: int) -> Tensor:
+    """x, whose last `rotary` columns are rotated, in its own dtype. The gradient passes "fp8" as if it were exact."""
+    if rounding is None:
+        return x
+    if rounding == "fp4":
+        return _round_to_fp4(_hadamard(x.float()).to(x.dtype)).to(x.dtype)
+    fixed = x.detach()
+    values, scales = to_fp8(fixed[..., :-rotary], FP8_GROUP)
+    restored = (values.float() * scales.repeat_interleave(FP8_GROUP, -1)).to(x.dtype)
+    return torch.cat((restored, fixed[..., -rotary:]), -1) + (x - fixed)
+
+
+def _hadamard(x: Tensor) -> Tensor:
+    """The orthonormal Walsh-Hadamard transform of the last axis."""
+    dim = x.shape[-1]
+    for _ in range(dim.bit_length() - 1):
+        even, odd = x[..., ::2], x[..., 1::2]
+        x = torch.cat((even + odd, even - odd), -1)
+    return x * dim**-0.5
+
+
+def _round_to_fp4(x: Tensor) -> Tensor:
+    groups, scales = _scaled(x, FP4_GROUP, FP4_MAX, LEAST_FP4_MAGNITUDE)
+    step = torch.where(groups.abs() < 2, 0.5, torch.where(groups.abs() < 4, 1.0, 2.0))  # between e2m1's values
+    return ((groups / step).round() * step * scales).flatten(-2)

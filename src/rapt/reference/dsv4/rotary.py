@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from rapt.problem.dsv4.records import NormRope
+from rapt.reference.dsv4.quantise import rounded
 
 
 def rotations_at(positions: Tensor, turns: Tensor) -> Tensor:
@@ -29,6 +30,7 @@ def normalise(x: Tensor, gamma: Tensor | None, eps: float) -> Tensor:
 
 
 def norm_rope(call: NormRope) -> None:
-    for x, normalised, gamma, sign in call.vectors:
+    for x, normalised, gamma, sign, rounding in call.vectors:
         result = normalise(x, gamma, call.eps) if normalised else x
-        x.copy_(rotate(result, call.rotations[:, None], sign) if sign else result)
+        result = rotate(result, call.rotations[:, None], sign) if sign else result
+        x.copy_(rounded(result.to(x.dtype), rounding, 2 * call.rotations.shape[2]))

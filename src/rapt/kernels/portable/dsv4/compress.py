@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.sparse_rows import FormatTraits, format_traits
-from rapt.kernels.portable.dsv4.quantise import power_of_two, store_row, to_fp8
+from rapt.kernels.portable.dsv4.quantise import power_of_two, rounded, store_row, to_fp8
 from rapt.kernels.portable.dsv4.rings import GatesView, at, gates_view, read_plan
 from rapt.kernels.portable.dsv4.rotary import cos_sin, normalise, rotary_pairs, rotate
 from rapt.problem.arithmetic import next_power_of_2
@@ -29,6 +29,7 @@ class CompressorView(NamedTuple):
     scales: Tensor | None
     format: FormatTraits | None
     DTYPE: tl.constexpr
+    ROUNDING: tl.constexpr
     ROW_STRIDE: tl.constexpr
     POOLED: tl.constexpr
     DIM: tl.constexpr
@@ -81,7 +82,8 @@ def _store(
     pair, turned = rotary_pairs(view.DIM, view.COLUMNS, PAIRS)
     cos, sin = cos_sin(position, tl.load(turns + pair, turned, 0))
     x = normalise(mean, eps, view.DIM) * tl.load(view.gamma + column, column < view.DIM, 0.0).to(tl.float32)
-    x, start = narrow(rotate(x, cos, sin, turned), tl.dtype(view.DTYPE)), view.pool + row * view.ROW_STRIDE
+    x = rounded(narrow(rotate(x, cos, sin, turned), tl.dtype(view.DTYPE)), view.ROUNDING, view.DIM - 2 * PAIRS)
+    start = view.pool + row * view.ROW_STRIDE
     if view.format is not None:
         store_row(x.to(tl.float32), start, start + view.format.SCALES_OFFSET, view.format)
     elif view.scales is not None:
@@ -154,12 +156,12 @@ def compress(call: Compress) -> None:
 
 
 def _view(compressor: Compressor, dtype: torch.dtype) -> CompressorView:
-    gates, gamma, pool, scales = compressor
+    gates, gamma, pool, scales, rounding = compressor
     (ratio, width), dim = gates.bias.shape, gamma.shape[0]
     pooled, columns = ratio * (width // dim), next_power_of_2(dim)
     rows = min(next_power_of_2(pooled), max(1, TILE_ELEMENTS // columns))
     form = format_traits(FORMATS[LAYER_FORMAT], 1) if pool.dtype == torch.uint8 else None
-    facts = map(tl.constexpr, (_DTYPE_NAMES[dtype], pool.shape[2], pooled, dim, rows, columns))
+    facts = map(tl.constexpr, (_DTYPE_NAMES[dtype], rounding, pool.shape[2], pooled, dim, rows, columns))
     # e4m3 goes as bytes, since not every target has the type.
     stored = pool if scales is None else pool.view(torch.uint8)
     return CompressorView(gates_view(gates), gamma, stored, scales, form, *facts)

@@ -1,13 +1,16 @@
-"""Quantises tiles of rows in groups of columns, each with a power of two for its scale. All of it is exact in fp32."""
+"""Quantises tiles of rows in groups of columns, each with a power of two for its scale."""
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.numbers import fp8_bits, narrow
+from rapt.kernels.common.numbers import fp8_bits, narrow, widen
 from rapt.kernels.common.sparse_rows import FormatTraits
 from rapt.problem.dsv4 import formats
 
 _LEAST_MAGNITUDE = tl.constexpr(formats.LEAST_MAGNITUDE)
+_LEAST_FP4_MAGNITUDE = tl.constexpr(formats.LEAST_FP4_MAGNITUDE)
+_FP8_GROUP = tl.constexpr(formats.FP8_GROUP)
+_FP4_GROUP = tl.constexpr(formats.FP4_GROUP)
 _ROPE_DIM = tl.constexpr(formats.ROPE_DIM)
 
 
@@ -47,3 +50,39 @@ def store_row(x: tl.tensor, start: tl.tensor, scales: tl.tensor, F: FormatTraits
         tl.store(scales.to(tl.pointer_type(tl.float32)) + group, power_of_two(exponent), is_used)
     else:
         tl.store(scales + group, tl.where(is_used, exponent, 0).to(tl.uint8), group < F.SCALE_STRIDE)
+
+
+@triton.jit
+def rounded(x: tl.tensor, ROUNDING: tl.constexpr, UNROTATED: tl.constexpr) -> tl.tensor:
+    """A `Rounding` of [rows, columns], in the dtype of x."""
+    if ROUNDING == "fp8":
+        codes, exponent = to_fp8(x.to(tl.float32), _FP8_GROUP)
+        restored = narrow(tl.reshape(widen(codes, tl.float32) * power_of_two(exponent), x.shape), x.dtype)
+        x = tl.where(tl.arange(0, x.shape[1])[None, :] < UNROTATED, restored, x)
+    elif ROUNDING == "fp4":
+        mixed = narrow(_hadamard(x.to(tl.float32)), x.dtype)
+        x = narrow(_round_to_fp4(mixed.to(tl.float32)), x.dtype)
+    return x
+
+
+@triton.jit
+def _hadamard(x: tl.tensor) -> tl.tensor:
+    """The orthonormal Walsh-Hadamard transform of each row."""
+    ROWS: tl.constexpr = x.shape[0]
+    DIM: tl.constexpr = x.shape[1]
+    for stage in tl.static_range(10):  # enough for any head
+        if 2**stage < DIM:
+            even, odd = tl.split(tl.reshape(x, (ROWS, DIM // 2, 2)))
+            x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (ROWS, DIM))
+    return x * DIM**-0.5
+
+
+@triton.jit
+def _round_to_fp4(x: tl.tensor) -> tl.tensor:
+    groups, largest = _groups(x, _FP4_GROUP)
+    # e2m1 ends at 1.5 * 2**2.
+    exponent = ((tl.maximum(largest, _LEAST_FP4_MAGNITUDE).to(tl.int32, bitcast=True) + 0x3FFFFF) >> 23) - 2
+    groups *= power_of_two(254 - exponent)
+    # At this magnitude fp32's spacing is that of e2m1's values: the addition does the rounding.
+    shift = tl.where(tl.abs(groups) < 2, 0.5, tl.where(tl.abs(groups) < 4, 1.0, 2.0)) * (1.5 * 2**23)
+    return tl.reshape((groups + shift - shift) * power_of_two(exponent), x.shape)

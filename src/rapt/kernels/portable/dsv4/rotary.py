@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rapt.kernels.common.numbers import narrow
+from rapt.kernels.portable.dsv4.quantise import rounded
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.dsv4.records import NormRope
 from rapt.runtime.launch import launch_kernel
@@ -21,6 +22,7 @@ class VectorsView(NamedTuple):
     gamma: Tensor | None
     NORMALISE: tl.constexpr
     ROTATE: tl.constexpr
+    ROUNDING: tl.constexpr
     HEADS: tl.constexpr
     DIM: tl.constexpr
     TILE_HEADS: tl.constexpr
@@ -72,9 +74,10 @@ def _transform(view: tl.tuple, rotations: tl.tensor, eps: tl.tensor, PAIRS: tl.c
         x *= tl.load(view.gamma + column, column < view.DIM, 0.0).to(tl.float32)
     if view.ROTATE != 0:
         x = rotate(x, cos, sin, turned)
+    x = rounded(narrow(x, view.x.dtype.element_ty), view.ROUNDING, view.DIM - 2 * PAIRS)
     # Several warps hold each element of a small tile, and all must have read it before one overwrites it.
     tl.debug_barrier()
-    tl.store(places, narrow(x, view.x.dtype.element_ty), inside)
+    tl.store(places, x, inside)
 
 
 @triton.jit
@@ -90,14 +93,14 @@ def norm_rope(call: NormRope) -> None:
     """Transforms `call.vectors` in place. `call` has tokens."""
     tokens, _, pairs = call.rotations.shape
     views, programs = [], 0
-    for x, normalised, gamma, sign in call.vectors:
-        if not normalised:
+    for x, normalised, gamma, sign, rounding in call.vectors:
+        if not (normalised or rounding):
             x = x[..., -2 * pairs :]
         _, heads, dim = x.shape
         columns = next_power_of_2(dim)
         tile_heads = min(next_power_of_2(heads), max(1, TILE_ELEMENTS // columns))
         first, programs = programs, programs + ceil_div(heads, tile_heads)
-        constants = (normalised, sign, heads, dim, tile_heads, columns, first, programs)
+        constants = (normalised, sign, rounding, heads, dim, tile_heads, columns, first, programs)
         views.append(VectorsView(x, x.stride(0), x.stride(1), gamma, *map(tl.constexpr, constants)))
     launch_kernel(
         norm_rope_kernel,
