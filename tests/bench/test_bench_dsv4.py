@@ -11,6 +11,7 @@ from offline import absent_gpu
 from test_bench import CEILINGS, CPU, entries, fake_bench, taking
 
 from rapt.bench.contenders import Contender
+from rapt.bench.dsv4.fp8_decode import Fp8Decode
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
 from rapt.bench.dsv4.sparse import Sparse
@@ -22,12 +23,14 @@ from rapt.bench.runner import Bench, run_case
 from rapt.bench.workload import Draw
 from rapt.cli.app import run
 from rapt.cli.bench import run_and_report
+from rapt.integrations import flash_mla
 from rapt.problem.hardware import TARGETS
 
 CASES = {case.name: case for case in dsv4_cases()}
 # One of each kind.
 SAMPLES = [
     "dsv4-sparse/ragged-177-48heads",
+    "dsv4-sparse/fp8-v32-128",
     "dsv4-top-k/64x1000-of-256k",
     "dsv4-scores/speculative-32x16k",
     "dsv4-translate/256x2048",
@@ -37,6 +40,7 @@ SAMPLES = [
 ]
 LIMITS = {
     Sparse: {"tokens": 2, "rows": 70, "pool_rows": 90},
+    Fp8Decode: {"tokens": 2, "heads": 16, "rows": 70, "pool_rows": 90},
     TopK: {"rows": 2, "length": 90, "k": 8, "spare_columns": 7},
     Scores: {"requests": 2, "new_tokens": 9, "entries": 128, "spare_entries": 70, "heads": 16, "dim": 32},
     Translation: {"tokens": 3, "topk": 100, "entries": 256},
@@ -49,7 +53,7 @@ LIMITS = {
 def shrunk(name, **changes):
     case = CASES[name]
     sizes = {field: min(getattr(case.shape, field), most) for field, most in LIMITS[type(case.shape)].items()}
-    if isinstance(case.shape, Sparse):
+    if type(case.shape) is Sparse:
         sizes |= {"dim": case.shape.dim // 8, "v_dim": case.shape.v_dim // 8}
     if isinstance(case.shape, LayerStep):
         sizes["sizes"] = tuple(TINY.items())
@@ -103,6 +107,14 @@ def test_a_wrong_last_row_is_caught(name):
     last = (result[-1] if isinstance(result, tuple) else result)[-1:]
     last.mul_(1.1) if last.is_floating_point() else last.sub_(1).abs_()
     assert check(result).fault
+
+
+@pytest.mark.parametrize("name", ["dsv4-sparse/fp8-flash-8", "dsv4-sparse/fp8-v32-8"])
+def test_flashmla_is_called_on_fp8_rows_as_its_interface_asks(name, monkeypatch):
+    """The drop-in stands in for it."""
+    monkeypatch.setitem(sys.modules, "flash_mla", flash_mla)
+    (result,) = run_case(shrunk(name), fake_bench(peers=["flashmla"]))
+    assert faults(result) == {} and "flashmla" in entries(result)
 
 
 def test_the_layers_check_sees_wrong_picks_but_not_close_calls():

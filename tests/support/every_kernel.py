@@ -183,9 +183,10 @@ def flash_mla(device, pipeline):
 
 
 @torch.no_grad()
-def deepseek(device, pipeline):
-    layer = dsv4_models.own_layer("csa", device, torch.float16)
-    cache = rapt.dsv4.Cache(layer.config, max_sequences=2, max_length=300, dtype=torch.float16, device=device)
+def deepseek(device, pipeline, kv_format=None, **changes):
+    layer = dsv4_models.own_layer("csa", device, torch.float16, **changes)
+    storage = {"dtype": torch.float16, "device": device, "kv_format": kv_format}
+    cache = rapt.dsv4.Cache(layer.config, max_sequences=2, max_length=300, **storage)
     first, second = cache.add(), cache.add()
     steps = ({first: 270, second: 3}, {first: 1, second: 1})
     return [layer(layer.kv_proj.weight.new_ones(sum(new.values()), 48), cache.step(new)) for new in steps]
@@ -242,6 +243,7 @@ PORTABLE_ONLY = {
     "assign-greedily": lambda *where: assign(*where, "greedy"),
     "fp8-rows": fp8_rows,
     "flash-mla": flash_mla,
+    "deepseek-fp8": lambda *where: deepseek(*where, "dsv4", head_dim=512, qk_rope_head_dim=64, numerics="deepseek"),
 }
 STEPS = [("portable", name) for name in OF_BOTH_FAMILIES | PORTABLE_ONLY]
 STEPS += [("hopper", name) for name in OF_BOTH_FAMILIES]

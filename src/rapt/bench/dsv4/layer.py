@@ -128,7 +128,7 @@ class LayerStep(Workload):
         ring, listing = inputs.state.ring, inputs.listing
         slots, shape = listing.sequences.slots, listing.geometry
         earlier = torch.arange(self._position - shape.window + 1, self._position, device=ring.device)
-        entries = [pool.flatten(0, 1)[_entry_rows(listing, self._position)] for _, _, pool in inputs.state.compressors]
+        entries = [each.pool.flatten(0, 1)[_entry_rows(listing, self._position)] for each in inputs.state.compressors]
         memory = Memory(self._position, ring[slots[:, None], earlier % shape.ring], entries)
         return Contender(decode_step(inputs.layer, inputs.x, memory))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,8 +68,11 @@ class Sparse(Workload):
 
     def bytes_moved(self) -> int:
         listed = sum(self._lengths())
-        elements = self.tokens * self.heads * (self.dim + self.v_dim) + min(listed, self.pool_rows) * self.dim
-        return elements * self.dtype.itemsize + listed * torch.int32.itemsize
+        q_and_out = self.tokens * self.heads * (self.dim + self.v_dim) * self.dtype.itemsize
+        return q_and_out + min(listed, self.pool_rows) * self._row_bytes() + listed * torch.int32.itemsize
+
+    def _row_bytes(self) -> int:
+        return self.dim * self.dtype.itemsize
 
     def make_inputs(self, draw: Draw) -> SparseInputs:
         unused = draw.arange(self.rows) >= torch.tensor(self._lengths(), device=draw.device)[:, None]
@@ -83,14 +86,21 @@ class Sparse(Workload):
         tokens = sample(self.tokens, CHECKED_TOKENS)
         q, indices = inputs.q[tokens], inputs.indices[tokens]
         exact, plain = (
-            self._attend(q.to(dtype), inputs.kv[indices].to(dtype), _bias(indices, dtype))
+            self._attend(q.to(dtype), self._listed(inputs.kv, indices).to(dtype), _bias(indices, dtype))
             for dtype in (torch.float64, self.dtype)
         )
         return RowReference(tokens, exact, plain).check
 
+    def _listed(self, kv: Tensor, indices: Tensor) -> Tensor:
+        return kv[indices]
+
     def rapt(self, inputs: SparseInputs, pipeline: str | None) -> Contender:
-        chosen = rapt.explain(rapt.sparse_attention, *inputs, v_dim=self.v_dim, pipeline=pipeline).pipeline
-        return Contender(partial(rapt.sparse_attention, *inputs, v_dim=self.v_dim, pipeline=pipeline), pipeline=chosen)
+        return self._contender(inputs, pipeline)
+
+    def _contender(self, inputs: SparseInputs, pipeline: str | None, **options: Any) -> Contender:
+        options.update(v_dim=self.v_dim, pipeline=pipeline)
+        chosen = rapt.explain(rapt.sparse_attention, *inputs, **options).pipeline
+        return Contender(partial(rapt.sparse_attention, *inputs, **options), pipeline=chosen)
 
     def peers(self) -> Peers:
         peers: Peers = {"gather": self._gather}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from rapt.bench.cases import Case
+from rapt.bench.dsv4.fp8_decode import Fp8Decode
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
 from rapt.bench.dsv4.sparse import Sparse
@@ -12,6 +13,7 @@ from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
 K = 1024
 # Heads, and a token's rows: the window's 128 and the indexer's picks.
 FLASH, PRO = (64, 128 + 512), (128, 128 + 1024)
+V32 = 128, 2 * K  # its rows have 576 columns
 
 
 def dsv4_cases() -> Iterator[Case]:
@@ -26,7 +28,12 @@ def dsv4_cases() -> Iterator[Case]:
         "decode-pro-8": Sparse(8, *PRO, 2048 * K),
         "ragged-177-48heads": Sparse(177, 48, 777, 100_003, ragged=True),
         "latent-128": Sparse(128, 128, 2 * K, 1024 * K, dim=576),
+        "prefill-v32-4k": Sparse(4 * K, *V32, 16 * K, dim=576),
     }
+    for tokens in (8, 128, 256):
+        sparse[f"fp8-flash-{tokens}"] = Fp8Decode(tokens, *FLASH, 2048 * K)
+        sparse[f"fp8-pro-{tokens}"] = Fp8Decode(tokens, *PRO, 2048 * K)
+        sparse[f"fp8-v32-{tokens}"] = Fp8Decode(tokens, *V32, 1024 * K, dim=576, kv_format="dsv32")
     yield from (shape.case("dsv4-sparse", label) for label, shape in sparse.items())
 
     top_k = {

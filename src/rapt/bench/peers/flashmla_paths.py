@@ -44,3 +44,13 @@ def sparse(q: Tensor, kv: Tensor, indices: Tensor, v_dim: int, build: str) -> Co
         options["topk_length"] = (indices >= 0).sum(1, dtype=torch.int32)
     run = partial(library.flash_mla_sparse_fwd, q, kv[:, None], indices[:, None], dim**-0.5, v_dim, **options)
     return Contender(run, unpack=lambda result: result[0][:, :heads])
+
+
+def fp8_decode(q: Tensor, kv: Tensor, indices: Tensor, v_dim: int, build: str) -> Contender:
+    """Its sparse decode kernel, with a request for each token. The first call, which is not timed, makes its plan."""
+    library, heads = import_peer(*BUILDS[build]), q.shape[1]
+    q = pad(q, (0, 0, 0, -heads % SPARSE_HEAD_MULTIPLE))
+    indices = pad(indices, (0, -indices.shape[1] % SPARSE_ROW_MULTIPLE), value=-1)
+    arguments = q[:, None], kv[:, :, None], None, None, v_dim, *library.get_mla_metadata()
+    run = partial(library.flash_mla_with_kvcache, *arguments, is_fp8_kvcache=True, indices=indices[:, None])
+    return Contender(run, unpack=lambda result: result[0][:, 0, :heads])

@@ -62,11 +62,11 @@ def format_traits(form: RowFormat, page_size: int, extra_page_size: int = 1) -> 
 
 class Pool(NamedTuple):
     kv: View  # [pages, page size, 1, dim]
-    extra: View | None  # likewise
+    extra: View | MaybeNone  # likewise
     kv_rows: Opaque
     rows: Opaque  # of both
     known: PoolTraits
-    format: FormatTraits | None
+    format: FormatTraits | MaybeNone
 
 
 class SparseParams(NamedTuple):

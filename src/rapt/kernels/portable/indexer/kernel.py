@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Opaque, Table, View, constants, entry, opaque, reveal, table
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Table, View, constants, entry, opaque, reveal, table
 from rapt.kernels.common.numbers import INTERPRETING, widen
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.indexer import Indexing, ScoresConfig
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
 
 class Keys(NamedTuple):
     pool: View
-    scales: View | None
+    scales: View | MaybeNone
     block_tables: Table
     blocks: Opaque
 
