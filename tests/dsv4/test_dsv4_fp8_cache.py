@@ -6,7 +6,7 @@ from pathlib import Path
 import fp8_pools
 import pytest
 import torch
-from dsv4_models import KINDS, TINY, Server, assert_mostly_near, dirty_cache, fixed, own_layer, state_of
+from dsv4_models import TINY, Server, assert_mostly_near, dirty_cache, fixed, own_layer, state_of
 from offline import absent_gpu
 
 import rapt
@@ -31,7 +31,7 @@ def rounded_training(monkeypatch):
     monkeypatch.setattr(training, "select_entries", lambda q, w, keys, *a, **k: select(q, w, round_keys(keys), *a, **k))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["csa", "hca"])
 @torch.no_grad()
 def test_chunks_drafts_and_growth(general_backend, kind, rounded_training):
     layer = own_layer(kind, general_backend.device, sizes=SIZES, index_topk=3, sliding_window=5)

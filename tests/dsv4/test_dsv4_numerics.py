@@ -111,6 +111,7 @@ def test_the_compressor_s_projections_are_not_rounded(general_backend):
     torch.testing.assert_close(cache._states[0].compressors[0].kv_state[0, :2], exact.float())
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("dtype", [torch.float32, BF16])
 def test_a_converted_model_trains_and_decodes(dtype):
     pytest.importorskip("transformers")

@@ -192,6 +192,10 @@ def deepseek(device, pipeline, kv_format=None, **changes):
     return [layer(layer.kv_proj.weight.new_ones(sum(new.values()), 48), cache.step(new)) for new in steps]
 
 
+def deepseek_in_fp8(device, pipeline):
+    return deepseek(device, pipeline, "dsv4", head_dim=512, qk_rope_head_dim=64, index_head_dim=64, numerics="deepseek")
+
+
 def long_top_k(device, pipeline):
     scores, lengths = torch.randn(3, 40_001, device=device), {"lengths": calls.ints([40_001, 0, 17_000], device)}
     return [top_k(scores, k=100, **arguments) for arguments in (*with_bad_metadata(lengths), lengths)]
@@ -243,7 +247,7 @@ PORTABLE_ONLY = {
     "assign-greedily": lambda *where: assign(*where, "greedy"),
     "fp8-rows": fp8_rows,
     "flash-mla": flash_mla,
-    "deepseek-fp8": lambda *where: deepseek(*where, "dsv4", head_dim=512, qk_rope_head_dim=64, numerics="deepseek"),
+    "deepseek-fp8": deepseek_in_fp8,
 }
 STEPS = [("portable", name) for name in OF_BOTH_FAMILIES | PORTABLE_ONLY]
 STEPS += [("hopper", name) for name in OF_BOTH_FAMILIES]
