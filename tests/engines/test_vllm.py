@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
+import engine_runs
 import oracle
 import pytest
 import torch
 import transformers
 import vllm_on_cpu
+import vllm_runs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm_on_cpu import engine, generate
@@ -64,6 +66,13 @@ def test_chunked_prefill_mixed_steps_and_a_cached_prefix(name, tmp_path):
         results += generate(llm, [shared + text(9)], 3)
     assert results[-1].num_cached_tokens == 32
     assert_follows(model, results, 2e-3 if name == "bloom" else 2e-4)  # their GELUs differ
+
+
+def test_gpt_oss_as_the_gpu_tests_serve_it(tmp_path):
+    model = engine_runs.save_model("GptOss", tmp_path)
+    with vllm_runs.without_experts(), engine(tmp_path, max_num_batched_tokens=96, enable_prefix_caching=True) as llm:
+        result = vllm_runs.serve(llm, model, engine_runs.waves([2, 140]), 2)
+    assert result["worst"] < 2e-3 and result["cached"] == 64
 
 
 def test_latent_decode_gives_its_lse_and_may_have_a_draft_without_mla(tmp_path):

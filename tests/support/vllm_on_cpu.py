@@ -43,6 +43,7 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.sample.ops import topk_topp_sampler
 
+PLAIN_OPERATORS = {"mode": 0, "custom_ops": ["none"]}
 IS_OLDEST = vllm.__version__.startswith("0.26")
 cache_spec = kv_cache_interface.FullAttentionSpec if IS_OLDEST else kv_cache_interface.AttentionSpec
 
@@ -106,7 +107,7 @@ def engine(path, **options):
         "kv_cache_memory_bytes": 2**23,
         "enforce_eager": True,
         "disable_log_stats": True,
-        "compilation_config": {"mode": 0, "custom_ops": ["none"]},
+        "compilation_config": PLAIN_OPERATORS,
     }
     with tempfile.TemporaryDirectory() as folder:
         # A file store, as torch's TCP store listens on every interface.
