@@ -69,7 +69,7 @@ test-engines: $(INSTALLED) $(NEWEST)/.installed install-engines
 test-engine-%: PYTHON_OF = $(if $(filter $*,$(NEWEST_ENGINES)),$(NEWEST),$(VENV))/bin/python
 test-engine-%: export PYTHONPATH = $(abspath $(VENV)/engines/$*)
 test-engine-%: $(VENV)/engines/%/.installed
-	$(PYTHON_OF) -m pytest -q tests/engines -m "not offline"
+	$(PYTHON_OF) -m pytest -q tests/engines -m "not (offline or gpu)"
 	$(if $(filter vllm-%,$*),$(PYTHON_OF) -m pytest -q tests/engines/test_vllm_offline.py -m offline)
 
 lint: $(INSTALLED)

@@ -1,14 +1,17 @@
 """Which kernels vLLM's layers launch on an H100. Nothing is interpreted here, so this file has a process of its own."""
 
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
 
+import rapt
 from rapt.integrations.vllm.attention import RaptImpl
 from rapt.integrations.vllm.metadata import RaptMetadataBuilder
+from rapt.integrations.vllm.startup import compile_latent_ahead
 from rapt.problem.hardware import TARGETS
 from rapt.runtime import compiling
 from rapt.tuning.absent import absent_gpu
@@ -79,3 +82,31 @@ def test_serving_launches_only_kernels_that_the_start_compiled(name, monkeypatch
             serve(layer, builder, pick)
     assert {launch.name for launch in launches if launch.key not in compiled} == set()
     assert any(".hopper." in launch.name for launch in launches) == ("FP8" not in name)
+
+
+@pytest.mark.parametrize(("heads", "most_tokens", "most_requests"), [(16, 2048, 64), (32, 256, 8)])
+def test_mla_prefills_only_with_kernels_that_the_start_compiled(heads, most_tokens, most_requests, monkeypatch):
+    monkeypatch.setattr(compiling, "_MOST_THREADS", 1)
+    attend, pick, workspace = partial(rapt.varlen_attention, scale=0.1), random.Random(0), 2**14
+    layer = SimpleNamespace(num_heads=heads, qk_head_dim=192, v_head_dim=128)
+    layer.impl, layer.prefill_backend = SimpleNamespace(forward_mqa=lambda *_: None), SimpleNamespace(attend=attend)
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(dtype=BF16),
+        compilation_config=SimpleNamespace(static_forward_context={"layer": layer}),
+        scheduler_config=SimpleNamespace(max_num_seqs=most_requests, max_num_batched_tokens=most_tokens),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1),
+    )
+    spec = SimpleNamespace(block_size=16, head_size=576, dtype=BF16)
+    builder = SimpleNamespace(vllm_config=config, kv_cache_spec=spec, device=torch.device("cpu"))
+    builder.chunked_prefill_workspace_size = workspace
+    with absent_gpu(TARGETS["sm90"], wanted=lambda launch: False) as launches:
+        compile_latent_ahead(builder, ["layer"])
+        compiled = {launch.key for launch in launches}
+        launches.clear()
+        for _ in range(200):
+            causal, return_lse = pick.choice([(True, False), (True, True), (False, True)])
+            tokens, offsets = pick.randint(16, most_tokens), torch.zeros(pick.choice([2, 3, 6, 9]), dtype=torch.int32)
+            keys = tokens if causal else pick.randint(1, workspace)
+            q, k, v = (torch.empty(n, heads, dim, dtype=BF16) for n, dim in [(tokens, 192), (keys, 192), (keys, 256)])
+            attend(q, k, v[..., 128:], offsets, offsets, causal=causal, return_lse=return_lse)
+    assert {launch.name for launch in launches if launch.key not in compiled} == set()

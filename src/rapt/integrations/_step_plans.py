@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import rapt
@@ -32,5 +33,15 @@ class StepPlans:
             self.clear()
         self._served.add(id(layer))
         if (plan := self._plans.get(kind)) is None:
-            plan = self._plans[kind] = rapt.plan_paged(*self._metadata, **self._step | options)
+            table, lens = self._metadata
+            keywords = self._step | {"q_offsets": _counted(self._step.get("q_offsets"))} | options
+            plan = self._plans[kind] = rapt.plan_paged(table, _counted(lens), **keywords)
         return plan
+
+
+def _counted(lengths: Any) -> Any:
+    """An inference tensor does not count its writes, so a plan over it would schedule again for every layer."""
+    if lengths is None or not lengths.is_inference():
+        return lengths
+    with torch.inference_mode(False):
+        return lengths.clone()

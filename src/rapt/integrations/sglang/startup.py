@@ -12,11 +12,11 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec, get_schedule, get_spec
 from torch import Tensor
 
+from rapt.integrations._start_up import run_together, varlen_sizes
 from rapt.integrations.sglang.attention import LayerAttention
 from rapt.integrations.sglang.batch import Batch, verifies_trees
 from rapt.integrations.sglang.limits import check_engine
 from rapt.integrations.sglang.step import Step
-from rapt.runtime.compiling import side_by_side
 
 # A paged kernel does not depend on a step's sizes.
 _REQUESTS, _WIDTH, _PAGES = 2, 32, 2
@@ -43,7 +43,7 @@ def start(runner: Any) -> dict[Any, LayerAttention]:
         tasks += [partial(attend, _REQUESTS, 1), partial(attend, _REQUESTS, _WIDTH)]
         if verifies_trees(runner):
             tasks.append(partial(attend, _REQUESTS, get_spec().speculative_num_draft_tokens, is_tree=True))
-    side_by_side(tasks)
+    run_together(tasks, runner.req_to_token_pool.req_to_token.device)
     return layers
 
 
@@ -53,12 +53,12 @@ def _sinks(module: torch.nn.Module) -> Tensor | None:
 
 
 def _prompt_sizes(runner: Any) -> list[tuple[int, int]]:
-    """Requests and tokens in each. The kernels for expanded keys follow both, so every doubling is met."""
+    """Requests, and the tokens in each, for expanded keys."""
     if get_exec().deterministic.enable_deterministic_inference:  # SGLang then never expands
         return []
     chunked, most = get_schedule().chunked_prefill_size, runner.req_to_token_pool.size
     tokens = chunked if chunked and chunked > 0 else get_schedule().max_prefill_tokens
-    return [(n, tokens // n >> i) for n in {1, min(8, most), most} for i in range((tokens // n).bit_length())]
+    return [(requests, total // requests) for total, requests in varlen_sizes(tokens, most)]
 
 
 def _attend_each(attend: Any, sizes: list[tuple[int, int]]) -> None:
@@ -67,7 +67,6 @@ def _attend_each(attend: Any, sizes: list[tuple[int, int]]) -> None:
         attend(*size)
 
 
-@torch.no_grad()
 def _attend(
     runner: Any, own: LayerAttention, sinks: Tensor | None, requests: int, width: int, is_tree: bool = False
 ) -> None:

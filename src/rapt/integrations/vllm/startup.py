@@ -5,16 +5,15 @@ So its kernels compile side by side before the first request, and what Rapt refu
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rapt.integrations._start_up import run_together, varlen_sizes
 from rapt.integrations._step_plans import StepPlans
 from rapt.integrations.vllm.multimodal import token_ranges
-from rapt.runtime.compiling import side_by_side
 
 # A paged kernel does not depend on a step's sizes.
 _REQUESTS, _TOKENS, _PAGES = 2, 64, 2
@@ -44,13 +43,8 @@ class _Examples:
         )
 
     def varlen_sizes(self) -> Iterator[tuple[int, int]]:
-        """Tokens and requests. These kernels follow both, so every doubling of the mean length is met."""
         limits = self.config.scheduler_config
-        for requests in {1, min(8, limits.max_num_seqs), limits.max_num_seqs}:
-            tokens = limits.max_num_batched_tokens
-            while tokens >= requests:
-                yield tokens, requests
-                tokens //= 2
+        return varlen_sizes(limits.max_num_batched_tokens, limits.max_num_seqs)
 
 
 def compile_ahead(builder: Any, layer_names: list[str]) -> None:
@@ -65,7 +59,7 @@ def compile_ahead(builder: Any, layer_names: list[str]) -> None:
         if layer.use_mm_prefix and examples.config.model_config.is_mm_prefix_lm:
             steps.append(examples.step(_TOKENS, has_ranges=True))
         tasks += [partial(_write, examples, layer), *[partial(_attend, examples, layer, step) for step in steps]]
-    _run(tasks)
+    run_together(tasks, examples.device)
 
 
 def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
@@ -78,24 +72,20 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
     def decode(tokens: int) -> None:
         layer.impl.forward_mqa(examples.zeros(tokens, heads, spec.head_size), cache, examples.step(tokens), layer)
 
-    def prefill() -> None:
-        # Causal, with the LSE, and with more keys than queries.
-        modes = (True, False, False), (True, True, False), (False, True, False), (False, True, True)
-        most = examples.config.scheduler_config.max_num_batched_tokens
-        qk, v = (examples.zeros(most, layer.num_heads, dim) for dim in (layer.qk_head_dim, layer.v_head_dim))
-        for (tokens, requests), (causal, return_lse, more_keys) in product(examples.varlen_sizes(), modes):
-            keys, offsets = most if more_keys else tokens, examples.ints(requests + 1)
-            tensors = qk[:tokens], qk[:keys], v[:keys], offsets, offsets
-            layer.prefill_backend.attend(*tensors, causal=causal, return_lse=return_lse)
+    def prefill(causal: bool, return_lse: bool) -> None:
+        for tokens, requests in examples.varlen_sizes():
+            offsets = examples.ints(requests + 1)
+            for keys in [tokens] if causal else [tokens, len(qk) // 8, len(qk)]:
+                tensors = qk[:tokens], qk[:keys], v[:keys], offsets, offsets
+                layer.prefill_backend.attend(*tensors, causal=causal, return_lse=return_lse)
 
     tasks: list[Callable[[], Any]] = [partial(decode, _REQUESTS), partial(decode, _TOKENS)]
     if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
-        tasks.append(prefill)
-    _run(tasks)
-
-
-def _run(tasks: list[Callable[[], Any]]) -> None:
-    side_by_side([torch.no_grad()(task) for task in tasks])
+        # A chunk of context fills vLLM's workspace, whatever the limit on a step's tokens.
+        rows = max(examples.config.scheduler_config.max_num_batched_tokens, builder.chunked_prefill_workspace_size)
+        qk, v = (examples.zeros(rows, layer.num_heads, dim) for dim in (layer.qk_head_dim, layer.v_head_dim))
+        tasks += [partial(prefill, True, False), partial(prefill, True, True), partial(prefill, False, True)]
+    run_together(tasks, examples.device)
 
 
 def _cache(examples: _Examples, layer: Any) -> Tensor:

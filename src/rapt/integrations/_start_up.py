@@ -1,0 +1,30 @@
+"""What the serving engines' back ends share as they compile ahead."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from rapt.runtime.compiling import side_by_side
+
+
+def run_together(tasks: Sequence[Callable[[], Any]], device: torch.device) -> None:
+    """In threads, on the caller's stream. A thread starts on the default one, which an engine's does not wait for."""
+    module = torch.get_device_module(device)
+    stream = module.current_stream(device)
+
+    def run(task: Callable[[], Any]) -> None:
+        with module.stream(stream), torch.no_grad():
+            task()
+
+    side_by_side([partial(run, task) for task in tasks])
+
+
+def varlen_sizes(most_tokens: int, most_requests: int) -> Iterator[tuple[int, int]]:
+    """Tokens and requests. The choice of kernel follows both, and can change twice within a doubling."""
+    for requests in {1, min(8, most_requests), most_requests}:
+        tokens = most_tokens
+        while tokens >= requests:
+            yield tokens, requests
+            tokens = tokens * 3 // 4
