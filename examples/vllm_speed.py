@@ -4,7 +4,7 @@
     python examples/vllm_speed.py --models llama-3-8b --caches auto --compile
 
 Each model, cache and back end has an engine in a process of its own. They start together, from empty compiler caches,
-and are then timed one at a time. All eight need about 60 GiB of GPU memory and a dozen cores. Times are wall-clock.
+and are then timed one at a time. All eight want an 80 GB card and a dozen cores. Times are wall-clock.
 A pair that fails, or disagrees on its log-probabilities, is not timed, and the exit status is then 1.
 """
 
@@ -44,8 +44,8 @@ MODELS = {
 ENGINE = {"max_num_seqs": 64, "max_num_batched_tokens": 8192, "block_size": 16, "enable_prefix_caching": True}
 WITHOUT_COMPILING = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 GRAPH_SIZES = [1, 4, 16, 64]
-# Root mean square, in nats. Wrong keys or a wrong scale give about 1. With an FP8 cache, FlashAttention rounds q too.
-LARGEST_ERROR = {"auto": 0.1, "fp8": 0.4}
+# Root mean square, in nats. Rounding gives a few hundredths. With an FP8 cache, FlashAttention rounds q too.
+LARGEST_ERROR = {"auto": 0.1, "fp8": 0.3}
 OFFLINE = {
     **{"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
     **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},

@@ -1,10 +1,12 @@
 """Whole engines on models with real attention shapes, each in a process of its own, against transformers in fp32."""
 
+import copy
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,7 @@ import transformers
 
 HIDDEN, VOCABULARY, CONTEXT = 512, 1024, 2048
 LENGTHS, NEW_TOKENS, TOP = (1, 2, 15, 16, 17, 63, 130, 257, 700, 1500), 20, 8
-TIMEOUT = 400
+TIMEOUT = 300  # seconds, for all of a module's engines
 _COMMON = {"hidden_size": HIDDEN, "intermediate_size": HIDDEN, "vocab_size": VOCABULARY, "num_hidden_layers": 2}
 _COMMON |= {"max_position_embeddings": CONTEXT, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _COMMON |= {"initializer_range": 1.5 * HIDDEN**-0.5}  # scores have a deviation of over 2
@@ -53,7 +55,7 @@ def save_model(name, path):
         layer.self_attn.sinks.normal_(5, 2)  # enough to take much of a row's weight
     for weight in model.parameters():
         weight.copy_(weight.bfloat16())
-    model.save_pretrained(path)
+    copy.deepcopy(model).bfloat16().save_pretrained(path)
     return model
 
 
@@ -80,7 +82,7 @@ def errors(model, replies):
 
 
 def assert_within_noise(ours, theirs):
-    """The noise is what rounding does to the engine on its own back end. Wrong attention gives errors near 1."""
+    """The noise is what rounding does to the engine on its own back end. It is about 0.03."""
     assert theirs["rms"] < 0.15
     assert ours["rms"] <= 1.5 * theirs["rms"] and ours["worst"] <= 2.5 * theirs["worst"]
 
@@ -88,13 +90,13 @@ def assert_within_noise(ours, theirs):
 @contextmanager
 def side_by_side(script, runs, folder):
     """Starts `script` for each run's keywords. Gives a function that waits for some runs, and returns their results."""
-    processes = {}
+    processes, deadline = {}, time.monotonic() + TIMEOUT
 
     def results(*names):
         found = {}
         for name in names:
             with suppress(subprocess.TimeoutExpired):
-                processes[name].wait(TIMEOUT)
+                processes[name].wait(deadline - time.monotonic())
             own = folder / name / "result.json"
             found[name] = json.loads(own.read_text()) if own.exists() else None
             print(name, found[name] or f"failed:\n{(folder / f'{name}.log').read_text()[-6000:]}")
