@@ -1,9 +1,9 @@
 """What the two engines' back ends share, which needs neither engine."""
 
 import threading
-from contextlib import contextmanager
 
 import oracle
+import pytest
 import torch
 
 from rapt.integrations._start_up import run_together
@@ -13,16 +13,10 @@ from rapt.ops.plan_metadata import Watch
 
 def test_the_start_runs_on_the_engines_stream(monkeypatch):
     current, seen = threading.local(), []
-
-    @contextmanager
-    def stream(own):
-        current.stream = own
-        yield
-
-    monkeypatch.setattr(torch.cpu, "stream", stream)
-    monkeypatch.setattr(torch.cpu, "current_stream", lambda device=None: getattr(current, "stream", "default"))
-    with stream("engine"):
-        run_together([lambda: seen.append(torch.cpu.current_stream())] * 2, torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: setattr(current, "stream", stream))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: getattr(current, "stream", "default"))
+    current.stream = "engine"
+    run_together([lambda: seen.append(torch.cuda.current_stream())] * 2, torch.device("cuda"))
     assert seen == ["engine"] * 2
 
 
@@ -39,3 +33,23 @@ def test_lengths_that_a_step_computes_are_scheduled_once(monkeypatch):
         for layer in layers:
             oracle.assert_matches(plans.plan(layer, "kind", {}).run(q, k, v), None, q, k[0, :length], v[0, :length])
     assert answers and not any(answers)
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_a_graph_captures_the_planner_and_outlives_the_plan():
+    lens, offsets, table = (torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([3], [0, 3], [[0, 1]]))
+    q, k, v = (torch.randn(*rows, 2, 128, dtype=torch.bfloat16, device="cuda") for rows in ([3], [2, 16], [2, 16]))
+
+    def step():
+        plans = StepPlans(table, lens, q_offsets=offsets, causal=True)
+        return [plans.plan(layer, "kind", {}).run(q, k, v) for layer in "ab"]
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outs = step()
+    for length in (29, 7):
+        lens.fill_(length)
+        graph.replay()
+        for out in outs:
+            oracle.assert_matches(out, None, q, *(x.flatten(0, 1)[:length] for x in (k, v)), causal=True)

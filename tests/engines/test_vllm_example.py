@@ -10,7 +10,7 @@ import vllm_on_cpu
 
 import rapt
 
-ARGUMENTS = "--models narrow --caches auto --rounds 1".split()
+ARGUMENTS = "--models narrow --caches auto --rounds 1 --baseline TRITON_ATTN --timeout 120".split()
 
 
 @pytest.fixture
@@ -29,11 +29,16 @@ def example(monkeypatch):
         "LOADS": dict.fromkeys(module.LOADS, module.Load([20], 1)),
     }.items():
         monkeypatch.setattr(module, name, value)
-    return module
+    threads = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    # A fork would wait for OpenMP's threads, which it lacks. vLLM replaces the public function.
+    torch._C.set_num_threads(1)
+    yield module
+    torch._C.set_num_threads(threads)
 
 
 def test_it_reports_each_load(example, capfd):
-    assert example.main([*ARGUMENTS, "--baseline", "TRITON_ATTN"]) == 0
+    assert example.main(ARGUMENTS) == 0
     labels = [line.split(",")[0] for line in capfd.readouterr().out.splitlines() if "," in line]
     assert labels == ["narrow", "start-up", "prefill", "decode", "mixed"]
 
@@ -41,5 +46,5 @@ def test_it_reports_each_load(example, capfd):
 def test_a_wrong_scale_is_not_timed(example, capfd, monkeypatch):
     plan = rapt.plan_paged
     monkeypatch.setattr(rapt, "plan_paged", lambda *args, **own: plan(*args, **own | {"scale": own["scale"] / 2}))
-    assert example.main([*ARGUMENTS, "--baseline", "TRITON_ATTN"]) == 1
+    assert example.main(ARGUMENTS) == 1
     assert "nothing is timed" in capfd.readouterr().out

@@ -11,11 +11,12 @@ from rapt.runtime.compiling import side_by_side
 
 def run_together(tasks: Sequence[Callable[[], Any]], device: torch.device) -> None:
     """In threads, on the caller's stream. A thread starts on the default one, which an engine's does not wait for."""
-    module = torch.get_device_module(device)
-    stream = module.current_stream(device)
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def run(task: Callable[[], Any]) -> None:
-        with module.stream(stream), torch.no_grad():
+        if stream is not None:
+            torch.cuda.set_stream(stream)  # for good: going back would give every rank a context on the first GPU
+        with torch.no_grad():
             task()
 
     side_by_side([partial(run, task) for task in tasks])
