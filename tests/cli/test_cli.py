@@ -153,6 +153,7 @@ def test_version(capsys):
         ("plan --kv-lens 1k --plot plan.doc", "picture format"),
         (f"plan --kv-lens 1k --plot {'n' * 300}.png", "too long"),
         ("plan --kv-lens @no/such/file", "cannot be read"),
+        ("plan --kv-lens 4k,1k --shared 2k", "request 1 has 1023 keys"),
         ("plan --kv-lens 4m --q-lens 4m --heads 256", "at most"),
     ],
 )
@@ -257,6 +258,14 @@ def test_a_plot_that_fails_halfway_leaves_the_old_one(tmp_path, monkeypatch, cap
     assert run(["plan", "--kv-lens", "1k", "--plot", str(path)]) == 2
     assert "out of ink" in capsys.readouterr().err
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"), [([], "128 requests read their first 32,768 keys"), (["--invariant"], "No prefix is read")]
+)
+def test_plan_shows_a_shared_prefix(flags, said, capsys):
+    assert run(["plan", "--kv-lens", "128x33k", "--shared", "32k", "--kv-heads", "8", "--target", "sm90", *flags]) == 0
+    assert said in capsys.readouterr().out
 
 
 def test_plan_of_a_batch_without_work(capsys):

@@ -81,14 +81,14 @@ def test_serving_launches_only_kernels_that_the_start_compiled(name, monkeypatch
         for _ in range(40):
             serve(layer, builder, pick)
     assert {launch.name for launch in launches if launch.key not in compiled} == set()
-    assert any(".hopper." in launch.name for launch in launches) == ("FP8" not in name)
+    assert any(".hopper." in launch.name for launch in launches)
 
 
 @pytest.mark.parametrize(("heads", "most_tokens", "most_requests"), [(16, 2048, 64), (32, 256, 8)])
 def test_mla_prefills_only_with_kernels_that_the_start_compiled(heads, most_tokens, most_requests, monkeypatch):
     monkeypatch.setattr(compiling, "_MOST_THREADS", 1)
     attend, pick, workspace = partial(rapt.varlen_attention, scale=0.1), random.Random(0), 2**14
-    layer = SimpleNamespace(num_heads=heads, qk_head_dim=192, v_head_dim=128)
+    layer = SimpleNamespace(num_heads=heads, kv_lora_rank=512, qk_nope_head_dim=128, qk_head_dim=192, v_head_dim=128)
     layer.impl, layer.prefill_backend = SimpleNamespace(forward_mqa=lambda *_: None), SimpleNamespace(attend=attend)
     config = SimpleNamespace(
         model_config=SimpleNamespace(dtype=BF16),

@@ -44,6 +44,8 @@ SAMPLE = {
         "bf16 192/128 prefill plain",
         "bf16 512 padded plain",
         "bf16 128 padded bias",
+        "bf16 128 prefill pages-of-1",
+        "bf16 128 dense functions",
     ],
     "sm80 portable.forward": [
         "bf16 128 dense plain",

@@ -7,28 +7,30 @@ import bounds
 import pytest
 import torch
 from device_lists import worker_items
+from forks import eager_sharing  # noqa: F401
 from hypothesis import strategies as st
 from properties import case_count, for_all, numbers
 
 from rapt.kernels.common.tiling import SEGMENT_KEYS, Tiling, segment_count
 from rapt.kernels.passes.host_planner import plan_on_host
+from rapt.kernels.passes.prefixes.host import groups_on_host
 from rapt.problem.spec import Addressing, Problem, Window
 
 HEADS, KV_HEADS = 6, 3
 CAUSAL = Window(right=0)
 
 
-def plan(requests, workers, device, window=CAUSAL, invariant=False, keys=128, **costs):
+def plan(requests, workers, device, window=CAUSAL, invariant=False, keys=128, shared=0, **costs):
     """The host's lists if `device` is None. Otherwise the kernel's, which must be the same."""
     q_lens, kv_lens = map(list, zip(*requests, strict=True))
     sizes = len(requests), HEADS, KV_HEADS, 64, 64, sum(q_lens), max(kv_lens)
     facts = {"page_size": 16, "ragged_q": True, "ragged_kv": True, "invariant": invariant}
     problem = Problem(Addressing.PAGED, torch.float16, torch.float16, *sizes, 0.125, window, **facts)
     tiling = Tiling(128, keys, workers, **costs)
-    lists = plan_on_host(problem, tiling, q_lens, kv_lens)
+    lists = plan_on_host(problem, tiling, q_lens, kv_lens, groups_on_host(problem, tiling, q_lens, kv_lens, shared))
     if device is not None:
         with bounds.enforced():
-            assert worker_items(problem, tiling, q_lens, kv_lens, device) == lists
+            assert worker_items(problem, tiling, q_lens, kv_lens, device, shared) == lists
     return lists
 
 
@@ -120,6 +122,14 @@ def test_the_host_s_lists_cover_any_step():
 def test_the_kernel_s_lists_are_the_host_s(kernel_device):
     workers = (132, 7, 264) if kernel_device.type == "cuda" else (3, 2, 5)
     assert_any_step_is_covered(kernel_device, workers, case_count(50 if kernel_device.type == "cuda" else 4, share=0.1))
+
+
+@pytest.mark.usefixtures("eager_sharing")
+def test_a_shared_prefix_is_listed_once(kernel_device):
+    requests = [(70, 5000), (1, 4500), (3, 4300), (0, 4200), (1, 9000), (32, 4400)]
+    lists = plan(requests, 5, kernel_device, shared=4208)
+    readers = [item.request for items in lists for item in items if item.first_block == 0]
+    assert sorted(readers) == [0] * 2 * KV_HEADS + [1] * KV_HEADS
 
 
 def test_a_window_schedules_no_block_left_of_it(kernel_device):

@@ -9,6 +9,7 @@ import pytest
 import sparse_calls
 import torch
 from calls import SERVING, Geometry
+from forks import forked
 
 import rapt
 
@@ -41,6 +42,7 @@ def both_passes(backend, call, **options):
 def planned(backend, call, **options):
     """Its results include the work lists, as the planner leaves them in a workspace of 0xFF."""
     arguments = call.arguments | options | {"causal": True, "pipeline": backend.name}
+    scales = {name: arguments.pop(name, None) for name in ("k_scale", "v_scale")}
     size = rapt.explain(rapt.plan_paged, **arguments).workspace_bytes
     workspace = torch.empty(size, dtype=torch.uint8, device=backend.device)
     plan = rapt.plan_paged(**arguments, workspace=workspace)
@@ -49,7 +51,7 @@ def planned(backend, call, **options):
         workspace.fill_(0xFF)
         plan.refresh()
         lists = workspace.clone()
-        return lists, *plan.run(*(arguments[name] for name in ("q", "k_cache", "v_cache")), return_lse=True)
+        return lists, *plan.run(*(arguments[name] for name in ("q", "k_cache", "v_cache")), **scales, return_lse=True)
 
     return step
 
@@ -71,6 +73,21 @@ def sparse(backend):
     return step
 
 
+def in_fp8(backend):
+    return planned(backend, calls.quantised(calls.paged(sequences_for(backend, uneven(), SERVING), 1), 0.02, 0.03))
+
+
+def forks(backend):
+    requests = [(1, 9000), (1, 5000)] + [(1 + n % 3, 9100 + n, n % 2, 4800) for n in range(100)]
+    requests = requests if backend.on_gpu else [(1, 40), (2, 50, 0, 32)]
+    return planned(backend, forked(requests, backend.device, SERVING))
+
+
+def documents(backend):
+    """Workers claim its tiles in whatever order they become free."""
+    return both_passes(backend, dense(backend, 14, SERVING), mask_mod=lambda b, h, i, j: (i * i >> 17) == (j * j >> 17))
+
+
 def with_short_tiles(backend):
     return backend._replace(name=f"{backend.name}.whole_k") if backend.on_gpu else backend
 
@@ -85,6 +102,9 @@ STEPS = {
     "latent": lambda b: planned(b, calls.latent(sequences_for(b, [(2, 70 * n) for n in range(90)], LATENT), 64)),
     "varlen": lambda b: both_passes(b, calls.varlen(sequences_for(b, uneven(), calls.DEFAULT)), window=(300, 20)),
     "paged": lambda b: planned(b, calls.paged(sequences_for(b, uneven(), SERVING), tail=50)),
+    "fp8": in_fp8,
+    "forks": forks,
+    "documents": documents,
     "invariant": lambda b: planned(b, calls.paged(sequences_for(b, uneven(), SERVING)), invariant=True),
     "decode": lambda b: planned(
         b, calls.paged(sequences_for(b, [(1, 9 * n) for n in range(300)], SERVING), decode=True)

@@ -58,10 +58,9 @@ def misaligned(device, **placement):
 BEYOND_HOPPER = {
     "bias": ("bias", lambda device: (calls.dense(batch(device)), {"bias": torch.randn(128, 128, device=device)})),
     "fp32": ("32", lambda device: (calls.varlen(batch(device, Geometry(dtype=torch.float32))), {})),
-    "fp8": ("fp8|float8", lambda device: (calls.quantised(calls.paged(batch(device)), 0.1, 0.1), {})),
+    "fp8": ("fp8|float8", lambda device: (calls.quantised(calls.paged(batch(device, Geometry(dim=72))), 0.1, 0.1), {})),
     "dim": ("100", lambda device: (calls.varlen(batch(device, Geometry(dim=100))), {})),
     "v_dim": ("dim", lambda device: (calls.varlen(batch(device, Geometry(v_dim=520))), {})),
-    "page_size": ("page", lambda device: (calls.paged(batch(device), 24), {})),
     "offset": ("16|align", lambda device: (misaligned(device, offset=1), {"causal": True})),
     "stride": ("16|align", lambda device: (misaligned(device, pad=1), {"causal": True})),
     "scale_0": ("scale", lambda device: (calls.paged(batch(device)), {"scale": 0.0})),

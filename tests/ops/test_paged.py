@@ -30,8 +30,8 @@ def test_pages_of_whole_multiples_of_16(backend, page_size):
 
 
 @pytest.mark.parametrize("page_size", [1, 7])
-def test_other_page_sizes(general_backend, page_size):
-    check(general_backend, calls.paged(calls.ragged(general_backend), page_size), causal=True)
+def test_other_page_sizes(backend, page_size):
+    check(backend, calls.paged(calls.ragged(backend), page_size), causal=True)
 
 
 def test_other_engines_cache_layouts_are_views(backend):
@@ -118,6 +118,30 @@ def test_batch_of_no_requests(general_backend):
 def test_table_of_no_pages(general_backend):
     call = calls.paged(calls.random_sequences([(1, 0)] * 2, general_backend.device), decode=True)
     check(general_backend, call.replace(page_table=call.arguments["page_table"][:, :0]), causal=True)
+
+
+def test_a_query_in_two_parts(general_backend):
+    call = calls.paged(calls.random_sequences([(1, 70), (20, 33)], general_backend.device, sharpness=4), tail=1)
+    q = call.arguments["q"]
+    split = call.replace(q=q[..., :40].clone(), q_rope=q[..., 40:].transpose(0, 1).contiguous().transpose(0, 1))
+    assert_right(call, *run(general_backend, split, causal=True), causal=True)
+
+
+@pytest.mark.parametrize(
+    ("q_rope", "words"),
+    [
+        ((3, 4, 8), "together have"),
+        ((2, 4, 24), "q_rope has shape"),
+        ((3, 4, 0), "q_rope has shape"),
+        ((3, 24), "q_rope"),
+    ],
+)
+def test_a_second_part_that_does_not_fit(q_rope, words):
+    call = calls.paged(calls.random_sequences([(3, 20)], "cpu"))
+    with pytest.raises(ValueError, match=words):
+        rapt.paged_attention(
+            **call.replace(q=call.arguments["q"][..., :40], q_rope=torch.zeros(q_rope).half()).arguments
+        )
 
 
 def test_plain_call():

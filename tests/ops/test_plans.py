@@ -50,6 +50,19 @@ def test_one_plan_serves_many_layers(backend):
         assert_right(call, result, lse, causal=True, sinks=sinks)
 
 
+@pytest.mark.parametrize("rows", [23, 21, 9, 0])
+def test_a_run_takes_fewer_rows_than_were_planned(backend, rows):
+    """Padding goes first, and then the end of the last request."""
+    call = calls.paged(calls.random_sequences([(1, 1300), (20, 33)], backend.device), tail=200)
+    plan = rapt.plan_paged(**call.arguments, causal=True, pipeline=backend.name)
+    q, *caches = tensors(call)
+    whole = plan.run(q, *caches, return_lse=True)
+    out = Guarded(q[:rows].shape, torch.float16, backend.device)
+    fewer = plan.run(q[:rows].clone(), *caches, out=out.tensor, return_lse=True)
+    assert out.is_intact()
+    assert_same_bits(fewer, [result[:rows] for result in whole])
+
+
 def test_run_returns_the_output_alone_by_default():
     call = calls.paged(calls.random_sequences([(1, 30)], "cpu"), decode=True)
     assert_right(call, rapt.plan_paged(*call.arguments.values()).run(*tensors(call)), None)

@@ -26,10 +26,11 @@ def read_lists(problem: Problem, tiling: Tiling, lists: WorkLists) -> list[list[
 
 
 def worker_items(
-    problem: Problem, tiling: Tiling, q_lens: list[int], kv_lens: list[int], device: torch.device | str
+    problem: Problem, tiling: Tiling, q_lens: list[int], kv_lens: list[int], device: torch.device | str, shared_keys=0
 ) -> list[list[Item]]:
     """Each worker's items for a varlen or paged batch, in the order in which it runs them."""
     from rapt.kernels.passes import planner
+    from rapt.kernels.passes.prefixes import grouping
 
     def tensor(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -42,5 +43,11 @@ def worker_items(
     size = measure(lambda workspace: lay_out_lists(problem, tiling, workspace))
     lists = lay_out_lists(problem, tiling, Workspace(torch.empty(size, dtype=torch.uint8, device=device)))
     # The interpreter cannot run the instructions that chain kernels.
-    planner.launch(problem, tiling._replace(pdl=False, planner_registers=None), lists, lengths)
+    tiling = tiling._replace(pdl=False, planner_registers=None)
+    if lists.prefixes and lists.prefixes.capacity:
+        pages = -(-problem.kv_rows // problem.page_size)
+        table = torch.arange(problem.batch * pages, dtype=torch.int32, device=device).view(-1, pages)
+        table[1:, : shared_keys // problem.page_size] = table[0, : shared_keys // problem.page_size]
+        grouping.launch(problem, tiling, lists.prefixes, lengths, table)
+    planner.launch(problem, tiling, lists, lengths)
     return read_lists(problem, tiling, lists)

@@ -17,7 +17,7 @@ PAGED = ("paged", "decode")
 DENSE = ("dense", "padded")
 STORAGES = ("varlen", "paged", "padded", "gaps", "decode", "dense")
 EVERYWHERE = ("window", "softcap", "sinks", "alibi", "int64", "misaligned", "scale<=0")
-NOT_ON_HOPPER = {"alibi", "bias", "mask", "fp8", "fp8-by-head", "misaligned", "scale<=0", "any-strides"}
+NOT_ON_HOPPER = {"bias", "misaligned", "scale<=0", "any-strides"}
 BF16 = torch.bfloat16
 
 
@@ -36,7 +36,8 @@ class Form(NamedTuple):
     @property
     def suits_hopper(self):
         _, _, dim, v_dim, dtype = self.geometry
-        shaped = dim % 8 == (v_dim or 0) % 8 == 0 and self.page_size % 16 == 0
+        step = 16 if self.has("fp8", "fp8-by-head") else 8
+        shaped = dim % step == (v_dim or 0) % step == 0
         return shaped and dtype != torch.float32 and not self.has(*NOT_ON_HOPPER)
 
 
@@ -60,6 +61,8 @@ FORMS = [
     Form("gaps", Geometry(2, 1, 16, dtype=torch.float32), "window sinks"),
     Form("paged", SERVING, "fp8 tree softcap", 7),
     Form("decode", calls.DEFAULT, "fp8-by-head alibi window misaligned", 1),
+    Form("padded", Geometry(4, 2, 128), "mask alibi window"),
+    Form("paged", Geometry(6, 2, 96), "alibi sinks", 1),
     Form("decode", Geometry(16, 1, 576, 512, BF16), "latent", 64),
     Form("paged", Geometry(72, 1, 512, 512), "latent window sinks int64", 32),
 ]

@@ -7,6 +7,7 @@ import gradients
 import sparse_calls
 import torch
 from calls import SERVING, Geometry
+from forks import eagerly, forked
 
 import rapt
 from rapt.integrations.flash_attn import flash_attn_with_kvcache
@@ -104,13 +105,37 @@ def bias(device, pipeline):
     return [call.fn(**arguments, **options) for arguments in (*with_bad_metadata(call.arguments), call.arguments)][-1:]
 
 
+def learned_bias(device, pipeline):
+    call = calls.dense(calls.random_sequences([(135, 72)] * 2, device))
+    return attend(call, pipeline, bias=torch.randn(135, 72, device=device).half())
+
+
 def paged(device, pipeline, geometry=calls.DEFAULT, **options):
     call = calls.paged(calls.random_sequences(RAGGED, device, geometry), tail=1)
     return attend(call, pipeline, causal=True, **options)
 
 
-def latent(device, pipeline):
+def gathered(device, pipeline, fp8=False):
+    call = calls.paged(calls.random_sequences(RAGGED, device, SERVING), 1, tail=1)
+    return attend(calls.quantised(call, 0.02, 0.03) if fp8 else call, pipeline, causal=True)
+
+
+def masked_pages(device, pipeline):
+    return paged(device, pipeline, mask_mod=lambda b, h, i, j: j // 300 % 2 == 0)
+
+
+def shared_prefixes(device, pipeline):
+    call = forked([(1, 1100), (2, 700, 0, 650), (1, 40), (70, 1110, 0, 1040), (1, 1101, 0, 1100)], device, SERVING)
+    with eagerly():
+        return attend(call, pipeline, causal=True)
+
+
+def latent(device, pipeline, fp8=False):
     call = calls.latent(calls.random_sequences([(1, 1), (0, 5), (3, 1300), (2, 0)], device, Geometry(70, 1, 576)), 16)
+    if fp8:
+        call = calls.quantised(call, 0.02, 0.02)
+        q, cache = call.arguments["q"], call.arguments["k_cache"]
+        call = call.replace(q=q[..., :512].clone(), q_rope=q[..., 512:].clone(), v_cache=cache[..., :512])
     return attend(call, pipeline, causal=True)
 
 
@@ -232,12 +257,18 @@ OF_BOTH_FAMILIES = {
     "invariant": lambda *where: paged(*where, invariant=True, window=(1200, 0)),
     "tree": tree,
     "decode": decode,
+    "pages-of-1": gathered,
+    "fp8-prefill": lambda *where: gathered(*where, fp8=True),
+    "fp8-latent": lambda *where: latent(*where, fp8=True),
+    "shared-prefixes": shared_prefixes,
+    "masked-pages": masked_pages,
+    "tree-in-a-window": tree_in_a_window,
+    "learned": learned,
+    "learned-bias": learned_bias,
 }
 PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
-    "learned": learned,
     "fp8": lambda *where: decode(*where, fp8=True),
-    "tree-in-a-window": tree_in_a_window,
     "append": append,
     "deepseek": deepseek,
     "top-k": long_top_k,

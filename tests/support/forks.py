@@ -1,5 +1,7 @@
 """Paged calls whose requests begin with the same pages."""
 
+from unittest.mock import patch
+
 import calls
 import pytest
 import torch
@@ -7,11 +9,15 @@ import torch
 from rapt.kernels.passes.prefixes import config
 
 
-@pytest.fixture
-def eager_sharing(monkeypatch):
+def eagerly():
     """Prefixes are shared in calls of a test's size too."""
-    monkeypatch.setattr(config, "_LEAST_SAVING", 0)
-    monkeypatch.setattr(config, "LEAST_BLOCKS", 0)
+    return patch.multiple(config, _LEAST_SAVING=0, LEAST_BLOCKS=0)
+
+
+@pytest.fixture
+def eager_sharing():
+    with eagerly():
+        yield
 
 
 def forked(requests, device, geometry, page_size=16, store=calls.paged, **options):

@@ -1,17 +1,21 @@
 """`rapt plan`: how the device planner deals a batch out to the GPU's workers."""
 
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from rapt.bench.cases import Shape
 from rapt.bench.inputs import make_inputs
+from rapt.cli.lengths import parse_length
 from rapt.cli.output import CommandError, bad_input_as_error, print_table, require_file_path, say
 from rapt.cli.plan_plot import check_plot_file, draw_loads
 from rapt.cli.shape_flags import KvLens, ShapeFlags, with_shape_flags
 from rapt.kernels.common.tiling import most_tiles
 from rapt.kernels.passes.host_planner import Item, plan_on_host
+from rapt.kernels.passes.prefixes.host import groups_on_host
 from rapt.ops import registries
 from rapt.problem.spec import Addressing
 
@@ -24,6 +28,7 @@ MAX_TILES = 1 << 22
 def plan(
     flags: ShapeFlags,
     kv_lens: KvLens,
+    shared: Annotated[str | None, typer.Option(help="Keys with which every request begins, such as 32k.")] = None,
     plot: Annotated[bool, typer.Option("--plot", help="Draw each worker's load into FILE.")] = False,
     # An argument, because an option cannot both stand alone and take a value.
     file: Annotated[Path | None, typer.Argument(help=f"Where --plot draws. Default: {DEFAULT_PLOT}.")] = None,
@@ -39,6 +44,8 @@ def plan(
         check_plot_file(plot_path)
     with bad_input_as_error():
         shape, hardware = flags.shape(Addressing.PAGED, kv_lens), flags.hardware()
+        if shared is not None:
+            shape = _with_shared_keys(shape, parse_length("--shared", shared))
         call = make_inputs(shape, "meta").attention_call(invariant=flags.invariant)
         selection = registries.FORWARD.select(call.problem, hardware, flags.pipeline)
     tiling = getattr(selection.config, "tiling", None)
@@ -46,15 +53,28 @@ def plan(
         raise CommandError(f"{selection.impl.name} has no workers to plan for; choose a GPU target and pipeline")
     if (tiles := most_tiles(selection.problem, tiling)) > MAX_TILES:
         raise CommandError(f"this batch has about {tiles:,} tiles; rapt plan shows at most {MAX_TILES:,}")
-    workers = plan_on_host(selection.problem, tiling, shape.q_lens, shape.kv_lens)
+    step = selection.problem, tiling, shape.q_lens, shape.kv_lens
+    groups = groups_on_host(*step, shape.shared_keys)
+    workers = plan_on_host(*step, groups)
 
     subject = f"{selection.impl.name} on {hardware.arch}"
     say(shape.describe())
     say(f"{subject}: {len(workers)} workers, tiles of {tiling.rows} rows, blocks of {tiling.keys} keys\n")
     _print_loads(workers)
+    for group in groups:
+        say(f"{len(group.members):,} requests read their first {group.blocks * tiling.keys:,} keys together.")
+    if shared is not None and not groups:
+        say("No prefix is read together: it would not pay here, or the options rule it out.")
     if plot:
         draw_loads(workers, f"{shape.describe()}\n{subject}", plot_path)
         say(f"Wrote {plot_path}")
+
+
+def _with_shared_keys(shape: Shape, keys: int) -> Shape:
+    for request, (q_len, kv_len) in enumerate(zip(shape.q_lens, shape.kv_lens, strict=True)):
+        if keys > kv_len - q_len:
+            raise ValueError(f"--shared is {keys}, but request {request} has {kv_len - q_len} keys before its new ones")
+    return replace(shape, shared_keys=keys - keys % shape.page_size)
 
 
 def _print_loads(workers: list[list[Item]]) -> None:

@@ -75,6 +75,9 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         score_mod=lower("score_mod", _example_score, device) if problem.has_score_mod else None,
         mask_mod=lower("mask_mod", _example_mask, device) if problem.has_mask_mod else None,
     )
+    if problem.rope_dim:
+        q, q_rope = operands.q.split([problem.dim - problem.rope_dim, problem.rope_dim], -1)
+        operands = operands._replace(q=q, q_rope=q_rope)
     return operands._replace(gradients=_gradients(problem, operands, make)) if backward else operands
 
 

@@ -22,6 +22,15 @@ def run_together(tasks: Sequence[Callable[[], Any]], device: torch.device) -> No
     side_by_side([partial(run, task) for task in tasks])
 
 
+def paged_sizes(page_size: int) -> Iterator[tuple[int, int, int]]:
+    """Requests, the tokens of each, and the table's width, which is enough for prefixes to be looked for.
+
+    A paged kernel depends on no size, but a large decode batch has a kernel of its own.
+    """
+    for requests, tokens in ((2, 1), (128, 1), (2, 32)):
+        yield requests, tokens, (1 << 22) // requests // page_size
+
+
 def varlen_sizes(most_tokens: int, most_requests: int) -> Iterator[tuple[int, int]]:
     """Tokens and requests. The choice of kernel follows both, and can change twice within a doubling."""
     for requests in {1, min(8, most_requests), most_requests}:

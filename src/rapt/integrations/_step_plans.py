@@ -35,13 +35,14 @@ class StepPlans:
         if (plan := self._plans.get(kind)) is None:
             table, lens = self._metadata
             keywords = self._step | {"q_offsets": _counted(self._step.get("q_offsets"))} | options
-            plan = self._plans[kind] = rapt.plan_paged(table, _counted(lens), **keywords)
+            plan = self._plans[kind] = rapt.plan_paged(_counted(table), _counted(lens), **keywords)
         return plan
 
 
-def _counted(lengths: Any) -> Any:
+def _counted(tensor: Any) -> Any:
     """An inference tensor does not count its writes, so a plan over it would schedule again for every layer."""
-    if lengths is None or not lengths.is_inference():
-        return lengths
+    if tensor is None or not tensor.is_inference():
+        return tensor
     with torch.inference_mode(False):
-        return lengths.clone()
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())

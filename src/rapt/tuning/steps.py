@@ -85,8 +85,10 @@ def steps(model: Model, parts: Collection[Part]) -> Iterator[Step]:
         large = _LARGE_BYTES // (64 * shape.kv_heads * min(shape.dim, shape.v_dim)) + 1
         tokens = {Part.PREFILL: (17,), Part.DECODE: (1,), Part.APPEND: (1, 17)}[part]
         scales = (False, True) if shape.fp8_cache else (False,)
-        for queries, keys, causal, head_scales in product(tokens, (64, max(large, 64)), (True, False), scales):
-            yield Step(part, 64, queries, keys, causal, sinks=dtype, head_scales=head_scales)
+        # Prefixes are looked for only among many keys, and a large decode batch has a kernel of its own.
+        sizes = (2, 64), (2, max(32 * large, 64)), (128, 64), (128, max(large // 2, 1024))
+        for queries, (batch, keys), causal, head_scales in product(tokens, sizes, (True, False), scales):
+            yield Step(part, batch, queries, keys, causal, sinks=dtype, head_scales=head_scales)
 
 
 def _unpaged_sizes(shape: Shape) -> Iterator[tuple[int, int, int]]:

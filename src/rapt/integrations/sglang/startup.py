@@ -3,7 +3,6 @@
 So its kernels compile side by side before the first request, and what Rapt refuses is refused then.
 """
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -12,14 +11,11 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.runtime_context import get_exec, get_schedule, get_spec
 from torch import Tensor
 
-from rapt.integrations._start_up import run_together, varlen_sizes
+from rapt.integrations._start_up import paged_sizes, run_together, varlen_sizes
 from rapt.integrations.sglang.attention import LayerAttention
 from rapt.integrations.sglang.batch import Batch, verifies_trees
 from rapt.integrations.sglang.limits import check_engine
 from rapt.integrations.sglang.step import Step
-
-# A paged kernel does not depend on a step's sizes.
-_REQUESTS, _WIDTH, _PAGES = 2, 32, 2
 
 
 def start(runner: Any) -> dict[Any, LayerAttention]:
@@ -30,8 +26,6 @@ def start(runner: Any) -> dict[Any, LayerAttention]:
         if isinstance(layer, RadixAttention)
     }
     check_engine(runner, [*sinks])
-    if runner.page_size % 16 and not runner.use_mla_backend:
-        logging.getLogger("rapt").warning("Rapt's fastest kernels need a --page-size that is a multiple of 16")
     layers = {layer: LayerAttention(runner, layer) for layer in sinks}
 
     tasks = []
@@ -40,9 +34,11 @@ def start(runner: Any) -> dict[Any, LayerAttention]:
         if own.is_expanded:
             tasks.append(partial(_attend_each, attend, _prompt_sizes(runner)))
             continue
-        tasks += [partial(attend, _REQUESTS, 1), partial(attend, _REQUESTS, _WIDTH)]
+        sizes = [*paged_sizes(runner.page_size)]
+        tasks += [partial(attend, *size) for size in sizes]
         if verifies_trees(runner):
-            tasks.append(partial(attend, _REQUESTS, get_spec().speculative_num_draft_tokens, is_tree=True))
+            requests, _, pages = sizes[0]
+            tasks.append(partial(attend, requests, get_spec().speculative_num_draft_tokens, pages, is_tree=True))
     run_together(tasks, runner.req_to_token_pool.req_to_token.device)
     return layers
 
@@ -68,10 +64,16 @@ def _attend_each(attend: Any, sizes: list[tuple[int, int]]) -> None:
 
 
 def _attend(
-    runner: Any, own: LayerAttention, sinks: Tensor | None, requests: int, width: int, is_tree: bool = False
+    runner: Any,
+    own: LayerAttention,
+    sinks: Tensor | None,
+    requests: int,
+    width: int,
+    pages: int = 1,
+    is_tree: bool = False,
 ) -> None:
     zeros, layer, tokens = runner.req_to_token_pool.req_to_token.new_zeros, own.layer, requests * width
-    table, slots = zeros(requests, _PAGES), zeros(tokens, dtype=torch.int64) - 1
+    table, slots = zeros(requests, pages), zeros(tokens, dtype=torch.int64) - 1
     offsets = zeros(requests + 1) if width > 1 or is_tree or own.is_expanded else None
     tree = zeros(tokens, width, dtype=torch.bool) if is_tree else None
     batch = Batch(table, zeros(requests), offsets, tree, table, slots, width, width, has_prefix=False)

@@ -26,7 +26,7 @@ class Capabilities:
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(16)]  # as the Hopper kernels need
+        return [MultipleOf(16)]  # those that TMA can load, which is faster than gathering
 
 
 class RaptBackend(Capabilities, CacheShape, AttentionBackend):

@@ -78,11 +78,14 @@ class RaptMLAImpl(MLACommonImpl):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        q, rows = torch.cat(q, -1) if isinstance(q, tuple) else q, kv_c_and_k_pe_cache.unsqueeze(2)
+        rows, q_rope = kv_c_and_k_pe_cache.unsqueeze(2), None
+        if isinstance(q, tuple):
+            q, q_rope = q[0], q[1] if q[1].shape[-1] else None
         plan = attn_metadata.plans.plan(layer, (q.shape[1:], rows.dtype, self.scale), {"scale": self.scale})
         scale = None if rows.dtype == q.dtype else layer._k_scale
         with_lse = self.need_to_return_lse_for_decode
-        result = plan.run(q, rows, rows[..., : self.kv_lora_rank], k_scale=scale, v_scale=scale, return_lse=with_lse)
+        caches = rows, rows[..., : self.kv_lora_rank]
+        result = plan.run(q, *caches, k_scale=scale, v_scale=scale, q_rope=q_rope, return_lse=with_lse)
         return result if with_lse else (result, None)
 
 

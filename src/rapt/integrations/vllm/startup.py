@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt.integrations._start_up import run_together, varlen_sizes
+from rapt.integrations._start_up import paged_sizes, run_together, varlen_sizes
 from rapt.integrations._step_plans import StepPlans
 from rapt.integrations.vllm.multimodal import token_ranges
 
-# A paged kernel does not depend on a step's sizes.
-_REQUESTS, _TOKENS, _PAGES = 2, 64, 2
+_TOKENS, _PAGES = 64, 2
 
 
 class _Examples:
@@ -32,15 +31,19 @@ class _Examples:
     def ints(self, *shape: int) -> Tensor:
         return self.zeros(*shape, dtype=torch.int32)
 
-    def step(self, tokens: int, requests: int = _REQUESTS, has_ranges: bool = False) -> Any:
+    def step(self, tokens: int, requests: int, pages: int = _PAGES, has_ranges: bool = False) -> Any:
         offsets, lens = self.ints(requests + 1), self.ints(requests)
         plans = StepPlans(
-            self.ints(requests, _PAGES), lens, q_offsets=offsets if tokens > requests else None, causal=True
+            self.ints(requests, pages), lens, q_offsets=offsets if tokens > requests else None, causal=True
         )
         ranges = token_ranges({0: [(0, 1)]}, offsets, lens, tokens) if has_ranges else None
         return SimpleNamespace(
             num_actual_tokens=tokens, query_start_loc=offsets, mm_prefix_range_tensor=ranges, plans=plans
         )
+
+    def paged_steps(self) -> list[Any]:
+        sizes = paged_sizes(self.spec.block_size)
+        return [self.step(requests * tokens, requests, pages) for requests, tokens, pages in sizes]
 
     def varlen_sizes(self) -> Iterator[tuple[int, int]]:
         limits = self.config.scheduler_config
@@ -55,9 +58,9 @@ def compile_ahead(builder: Any, layer_names: list[str]) -> None:
         if not layer.impl.has_cache:
             tasks.append(partial(_encode, examples, layer))
             continue
-        steps = [examples.step(_REQUESTS), examples.step(_TOKENS)]
+        steps = examples.paged_steps()
         if layer.use_mm_prefix and examples.config.model_config.is_mm_prefix_lm:
-            steps.append(examples.step(_TOKENS, has_ranges=True))
+            steps.append(examples.step(_TOKENS, 2, has_ranges=True))
         tasks += [partial(_write, examples, layer), *[partial(_attend, examples, layer, step) for step in steps]]
     run_together(tasks, examples.device)
 
@@ -69,8 +72,13 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
     cache = cache.view(torch.float8_e4m3fn) if cache.itemsize == 1 else cache
     heads = layer.num_heads * examples.config.parallel_config.decode_context_parallel_size
 
-    def decode(tokens: int) -> None:
-        layer.impl.forward_mqa(examples.zeros(tokens, heads, spec.head_size), cache, examples.step(tokens), layer)
+    def decode(step: Any) -> None:
+        # As vLLM's product leaves them: the latent part by head, and the rotary part within whole queries.
+        latent = examples.zeros(heads, step.num_actual_tokens, layer.kv_lora_rank).transpose(0, 1)
+        rotary = examples.zeros(step.num_actual_tokens, heads, layer.qk_head_dim)[..., layer.qk_nope_head_dim :]
+        # Context parallelism gathers them as one tensor.
+        q = (latent, rotary) if heads == layer.num_heads else torch.cat((latent, rotary), -1)
+        layer.impl.forward_mqa(q, cache, step, layer)
 
     def prefill(causal: bool, return_lse: bool) -> None:
         for tokens, requests in examples.varlen_sizes():
@@ -79,7 +87,7 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
                 tensors = qk[:tokens], qk[:keys], v[:keys], offsets, offsets
                 layer.prefill_backend.attend(*tensors, causal=causal, return_lse=return_lse)
 
-    tasks: list[Callable[[], Any]] = [partial(decode, _REQUESTS), partial(decode, _TOKENS)]
+    tasks: list[Callable[[], Any]] = [partial(decode, step) for step in examples.paged_steps()]
     if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
         # A chunk of context fills vLLM's workspace, whatever the limit on a step's tokens.
         rows = max(examples.config.scheduler_config.max_num_batched_tokens, builder.chunked_prefill_workspace_size)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from rapt.kernels.common.tiling import OCTAVE_BITS, SEGMENT_KEYS, Tiling, reach
+from rapt.kernels.passes.prefixes.host import Group
 from rapt.kernels.passes.work_lists import CHUNK, LEAST_SHARE, STREAM_SLACK
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Problem
@@ -29,9 +30,12 @@ class Item(NamedTuple):
 
 
 class _Request:
-    """A request as equal units of work."""
+    """A request as equal units of work. A group's blocks are its prefix, and a member's start after it."""
 
-    def __init__(self, problem: Problem, tiling: Tiling, number: int, q_len: int, kv_len: int) -> None:
+    def __init__(
+        self, problem: Problem, tiling: Tiling, number: int, q_len: int, kv_len: int | None, prefix: int = 0
+    ) -> None:
+        self.prefix = prefix
         self.problem, self.tiling, self.number, self.q_len, self.kv_len = problem, tiling, number, q_len, kv_len
         self.tiles = ceil_div(q_len * problem.group, tiling.rows)
         self.is_stream = self.tiles == 1
@@ -45,12 +49,14 @@ class _Request:
         self.units, self.steps = ceil_div(self.tiles * problem.kv_heads, 2), pair + 2 * tiling.overhead
 
     def _blocks(self, tile: int) -> range:
+        if self.kv_len is None:
+            return range(self.prefix)
         window, group, rows, keys = self.problem.window, self.problem.group, self.tiling.rows, self.tiling.keys
         shift = 0 if window.top_left else self.kv_len - self.q_len
         first, last = tile * rows // group, min(((tile + 1) * rows - 1) // group, self.q_len - 1)
         first_block = max(first + shift - reach(window.left), 0) // keys
         end_key = min(last + shift + reach(window.right) + 1, self.kv_len)
-        return range(first_block, max(ceil_div(end_key, keys), first_block + 1))
+        return range(self.prefix or first_block, max(ceil_div(end_key, keys), first_block + 1))
 
     def _members(self, unit: int) -> list[tuple[int, int]]:
         """The head and tile of each of a unit's tiles. An odd count of tiles is paired across two heads."""
@@ -103,10 +109,18 @@ class _Budget(NamedTuple):
         return self.stream_step if request.is_stream else _STEP
 
 
-def plan_on_host(problem: Problem, tiling: Tiling, q_lens: Sequence[int], kv_lens: Sequence[int]) -> list[list[Item]]:
+def plan_on_host(
+    problem: Problem, tiling: Tiling, q_lens: Sequence[int], kv_lens: Sequence[int], groups: Sequence[Group] = ()
+) -> list[list[Item]]:
     """Each worker's items, in the order in which it runs them. The lengths must fit the problem's storage."""
     lengths = enumerate(zip(q_lens, kv_lens, strict=True))
-    requests = [_Request(problem, tiling, number, q_len, kv_len) for number, (q_len, kv_len) in lengths]
+    prefix = {member: group.blocks for group in groups for member in group.members}
+    requests = [_Request(problem, tiling, number, *own, prefix.get(number, 0)) for number, own in lengths]
+    if groups:
+        requests += [_Request(problem, tiling, 0, 0, 0)] * len(q_lens)
+    for leader, members, blocks in groups:
+        tokens = sum(q_lens[member] for member in members)
+        requests[len(q_lens) + members[0]] = _Request(problem, tiling, leader, tokens, None, blocks)
     budget = _budget(requests, tiling)
     lists: list[list[Item]] = [[] for _ in range(tiling.workers)]
     room = [budget.mean] * tiling.workers

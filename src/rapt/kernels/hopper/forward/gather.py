@@ -188,7 +188,7 @@ def _copy(
     DIM: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
 ) -> None:
-    """Addresses are unsigned integers, which take one instruction a stride. Each that a warp issues slows a consumer."""
+    """Addresses are unsigned integers, which take one instruction a stride. Each one slows a consumer."""
     BYTES: gl.constexpr = target.dtype.primitive_bitwidth // 8
     LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else _NARROW
     columns = first_column + gl.arange(0, target.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]

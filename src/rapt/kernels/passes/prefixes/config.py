@@ -40,6 +40,11 @@ def capacity(problem: Problem, tiling: Tiling) -> int:
     return min(places, _MOST_KEPT // (2 * problem.heads * problem.v_dim))
 
 
+def least_blocks(problem: Problem, tiling: Tiling) -> int:
+    """Of one head, over all members."""
+    return LEAST_BLOCKS * tiling.workers // problem.kv_heads
+
+
 def most_tiles(problem: Problem, tiling: Tiling) -> int:
     """Upper bound on the groups' tiles."""
     places = capacity(problem, tiling)

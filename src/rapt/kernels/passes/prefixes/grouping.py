@@ -161,7 +161,7 @@ def _words(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 def launch(problem: Problem, tiling: Tiling, lists: PrefixLists, lengths: Lengths, page_table: Tensor) -> None:
-    sizes = lists.capacity, config.LEAST_BLOCKS * tiling.workers // problem.kv_heads
+    sizes = lists.capacity, config.least_blocks(problem, tiling)
     search = Search(batch_record(problem, lengths), table(page_table), *lists[:4], *map(opaque, sizes))
     grid, constants = (problem.batch,), geometry(problem, tiling)
     # No PDL for the first: the kernel before it may be writing the lengths, or still reading the old lists.
