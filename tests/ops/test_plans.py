@@ -52,7 +52,7 @@ def test_one_plan_serves_many_layers(backend):
 
 @pytest.mark.parametrize("rows", [23, 21, 9, 0])
 def test_a_run_takes_fewer_rows_than_were_planned(backend, rows):
-    """Padding goes first, and then the end of the last request."""
+    """A request that q does not hold whole is overlong."""
     call = calls.paged(calls.random_sequences([(1, 1300), (20, 33)], backend.device), tail=200)
     plan = rapt.plan_paged(**call.arguments, causal=True, pipeline=backend.name)
     q, *caches = tensors(call)
@@ -60,7 +60,9 @@ def test_a_run_takes_fewer_rows_than_were_planned(backend, rows):
     out = Guarded(q[:rows].shape, torch.float16, backend.device)
     fewer = plan.run(q[:rows].clone(), *caches, out=out.tensor, return_lse=True)
     assert out.is_intact()
-    assert_same_bits(fewer, [result[:rows] for result in whole])
+    held = rows if rows >= 21 else min(rows, 1)
+    assert_same_bits([result[:held] for result in fewer], [result[:held] for result in whole])
+    assert all(result[held:].isnan().all() for result in fewer)
 
 
 def test_run_returns_the_output_alone_by_default():

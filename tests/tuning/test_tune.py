@@ -202,7 +202,7 @@ def test_tune_keeps_the_fastest_tile_that_is_right(interpreted, use, tmp_path, m
     launch, launched = Selection.launch, []
 
     def faulty(selection, scratch, operands):
-        tiling, tuning, _ = selection.config
+        tiling, tuning, *_ = selection.config
         launched.append((tiling.keys, tuning.stages, tuning.warps))
         if launched[-1] == (32, 4, 8):
             raise RuntimeError("out of resources")
