@@ -61,7 +61,7 @@ FORMS = [
     Form("gaps", Geometry(2, 1, 16, dtype=torch.float32), "window sinks"),
     Form("paged", SERVING, "fp8 tree softcap", 7),
     Form("decode", calls.DEFAULT, "fp8-by-head alibi window misaligned", 1),
-    Form("padded", Geometry(4, 2, 128), "mask alibi window"),
+    Form("padded", Geometry(4, 2, 128), "alibi window"),
     Form("paged", Geometry(6, 2, 96), "alibi sinks", 1),
     Form("decode", Geometry(16, 1, 576, 512, BF16), "latent", 64),
     Form("paged", Geometry(72, 1, 512, 512), "latent window sinks int64", 32),

@@ -103,9 +103,9 @@ class Dry:
         assert outline == expected_outline
         for (key, grid, words), (right_key, right_grid, right_words) in zip(launches, expected, strict=True):
             assert (key, grid) == (right_key, right_grid)
-            assert [
-                None if right is None else word for word, right in zip(words, right_words, strict=True)
-            ] == right_words
+            pairs = enumerate(zip(words, right_words, strict=True))
+            wrong = {place: (word, right) for place, (word, right) in pairs if right is not None and word != right}
+            assert not wrong, (wrong, key)
         return results
 
 

@@ -128,7 +128,7 @@ def test_the_self_check_s_kernels_are_listed_where_it_will_run(monkeypatch):
     monkeypatch.setattr(self_check, "fault_in", lambda trial: trial.portable() and trial.own() and None)
     with absent_gpu("sm90", wanted=lambda launch: False) as launches:
         hardware.stand_ins[-1] = TARGETS["sm90"]._replace(index=0)
-        live(model, parts, "meta", count=1)
+        live(model, parts, "meta", count=20)
     assert proven < {launch.key for launch in launches} == listed
 
 

@@ -31,7 +31,7 @@ _ORDERED_PARTS = tl.constexpr(4)
 # The size of an ordered part and of a sum's step. They keep registers few, so that an SM holds several programs.
 _ORDERED_ELEMENTS = 1024
 _SUM_ELEMENTS = 8192
-# For the same reason. Narrower rows take fewer by themselves, and under a limit ptxas would use it all.
+# Likewise. Narrow rows take fewer by themselves, less so with prefixes, and under a limit ptxas would use it all.
 _WIDE_REGISTERS = 96
 _PADDING_HEADS = tl.constexpr(8)
 _PADDING_TOKENS = tl.constexpr(64)
@@ -246,5 +246,7 @@ def launch(problem: Problem, tiling: Tiling, lists: WorkLists, operands: Operand
         ),
         num_warps=min(max(columns // 32, 1), 4),
         num_stages=1,
-        **launch_options(tiling.pdl, _WIDE_REGISTERS if tiling.pdl and columns >= 512 else None),
+        **launch_options(
+            tiling.pdl, _WIDE_REGISTERS if tiling.pdl and columns >= (128 if page_size else 512) else None
+        ),
     )

@@ -175,7 +175,7 @@ class TracedTensor(Tensor, Named):
         items[at : at + 1] = rest
         axes, shape, strides, skipped = zip(self.shape, self._strides, strict=True), [], [], 0
         for item in items:
-            size, stride = (1, 0) if item is None else next(axes)
+            size, stride = (1, None) if item is None else next(axes)
             if isinstance(item, int) and 0 <= item < size:
                 skipped += item * stride
                 continue
@@ -184,6 +184,9 @@ class TracedTensor(Tensor, Named):
                 size, skipped = end - start, skipped + (0 if item.start is None else start * stride)
             shape.append(size)
             strides.append(stride)
+        for axis in reversed(range(len(shape))):
+            if strides[axis] is None:  # as PyTorch does it
+                strides[axis] = shape[axis + 1] * strides[axis + 1] if axis + 1 < len(shape) else 1
         return self._view(shape, strides, skipped)
 
 

@@ -50,7 +50,9 @@ def epilogue(
         if tile.source != NONE:
             earlier = _pinned_partials(args)
             earlier_share, share, lse = combine_weights(load_partial_lse(earlier, tile.source, rows), lse)
-            out = add_earlier(out, (earlier_share, share), earlier, tile.source, rows, 0, 8192 // S.V_WIDTH, S.V_DIM)
+            out = add_earlier(
+                out, (earlier_share, share), earlier, tile.source, rows, 0, min(8192 // S.V_WIDTH, 32), S.V_DIM
+            )
             thread_barrier()  # all have read the LSE that is overwritten below
     if tile.slot == NONE:
         lse_table = None if args.results.lse is None else pinned_table(args.results.lse)
