@@ -143,7 +143,7 @@ def test_version(capsys):
         ("explain --kv-lens 1k,2k", "use varlen"),
         ("explain --kv-lens 1000m --heads 65536 --bias", "too large"),
         ("explain --fp8-cache", "for paged calls"),
-        ("explain --invariant", "invariant"),
+        ("explain --invariant --dropout 0.1", "invariant"),
         ("explain --target sm80 --pipeline hopper", "hopper.forward"),
         ("explain --target sm89 --dim 576 --dtype fp32", " | portable.forward: "),
         ("demo --model ./no/such/folder", "no such folder"),

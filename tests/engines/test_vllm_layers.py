@@ -177,8 +177,7 @@ def test_the_invariant_mode_gives_a_token_the_same_bits_in_any_step(config, monk
     layer, requests = Layer(config), sequences()
     together, (q, k, v) = layer.step(requests), requests[-1]
     assert torch.equal(together[-1][-1:], layer.step([(q[-1:], k, v)])[0])
-    with pytest.raises(rapt.UnsupportedError, match="encoders"):
-        Layer(config, EncoderOnlyAttention)
+    assert Layer(config, EncoderOnlyAttention).module.impl._options["invariant"]
 
 
 def test_a_graph_for_mixed_steps_may_be_captured_on_decodes(config, monkeypatch):

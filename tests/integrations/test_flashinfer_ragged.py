@@ -113,9 +113,8 @@ def test_each_plan_is_copied_and_replaces_the_last(for_graphs, invariant, monkey
         if for_graphs
         else (wrapper_for(RAGGED, "cpu", batch_invariant=invariant), [])
     )
-    name, read = "paged_attention" if invariant else "varlen_attention", []
-    attend = getattr(rapt, name)
-    monkeypatch.setattr(rapt, name, lambda *a, **k: read.append(k.get("q_offsets", a[3])) or attend(*a, **k))
+    read, attend = [], rapt.varlen_attention
+    monkeypatch.setattr(rapt, "varlen_attention", lambda *a, **k: read.append(a[3]) or attend(*a, **k))
     for lengths in (MIXED, MIXED[::-1]):
         call = ragged(lengths=lengths, tail=1)
         wrapper.plan(*metadata(call), causal=True)

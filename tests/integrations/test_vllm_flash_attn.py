@@ -107,18 +107,12 @@ def test_the_ranks_of_decode_context_parallelism_merge_to_the_whole(store, causa
 
 @both_stores
 def test_one_split_asks_for_invariance(store, monkeypatch):
-    asked, paged_attention = [], rapt.paged_attention
-    monkeypatch.setattr(rapt, "paged_attention", lambda *a, **k: asked.append(k) or paged_attention(*a, **k))
     call = store(calls.random_sequences(MIXED, "cpu"))
+    asked, own = [], call.fn
+    monkeypatch.setattr(rapt, own.__name__, lambda *a, **k: asked.append(k) or own(*a, **k))
     out, lse = attend(call, num_splits=1, **THEIRS)
     assert [each["invariant"] for each in asked] == [True]
     assert_right(call, out, lse.T, **OURS)
-
-
-def test_an_invariant_sequence_beyond_max_seqlen_k_is_not_cut_silently():
-    call = calls.varlen(calls.random_sequences(MIXED, "cpu"))
-    out, _ = attend(call, num_splits=1, max_seqlen_k=69)
-    assert [bool(rows.isnan().any()) for rows in call.split(out)] == [False, False, False, True, False]
 
 
 @pytest.mark.parametrize(

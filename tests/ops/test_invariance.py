@@ -1,6 +1,9 @@
 """`invariant=True`: a row's bits depend on its query, its position and its visible keys, and on nothing else."""
 
+import random
+
 import calls
+import gradients
 import numpy
 import pytest
 import torch
@@ -90,3 +93,36 @@ def test_with_a_latent_cache(hopper, scales):
         assert_invariant(conversation)
     else:  # where the whole of it would take a minute
         conversation.assert_unchanged([(1023, 1024), (1050, 1051)], decode=True)
+
+
+@pytest.mark.parametrize("layer", ["plain", "capped"])
+def test_training_and_serving_agree(backend, layer):
+    """Peaked scores, in seeded batches of up to 128K keys."""
+    pick, device, options = random.Random(layer), backend.device, {"causal": True, "invariant": True}
+    geometry = calls.SERVING if layer == "plain" else calls.DEFAULT
+    if layer == "capped":
+        options |= {
+            "window": (1500 if backend.on_gpu else 30, 0),
+            "softcap": 20.0,
+            "sinks": torch.randn(4, device=device),
+        }
+
+    def results(call, last):
+        return [call.split(result)[-1][-last:] for result in run(backend, call, **options)]
+
+    for keys in (131072, 40_001, *(pick.randint(2, 9000) for _ in range(6))) if backend.on_gpu else (1030,):
+        tokens = keys if backend.on_gpu else 9
+        mates = [(length := pick.randint(0, 3000 if backend.on_gpu else 9), length) for _ in range(pick.randint(1, 3))]
+        *mates, own = calls.random_sequences([*mates, (tokens, keys)], device, geometry, sharpness=4)
+        chunk = pick.randint(1, min(tokens, 2000))
+        trained = results(calls.varlen([*mates, own]), chunk)
+        chunked, decoded = (own._replace(q=own.q[-last:]) for last in (chunk, 1))
+        assert_right(calls.paged([decoded]), *(result[-1:] for result in trained), **options)
+        for call in (calls.dense([own]), calls.dense([mates[0], chunked], pad=3), calls.paged([*mates, chunked], 1)):
+            assert_same_bits(results(call, chunk), trained, f"{call.fn.__name__} and a packed batch, at {keys} keys")
+        assert_same_bits(results(calls.paged([decoded], decode=True), 1), [result[-1:] for result in trained])
+
+
+def test_gradients(native_backend):
+    call = calls.varlen(calls.random_sequences([(40, 1100), (3, 3)], native_backend.device, calls.SERVING, sharpness=4))
+    gradients.check(native_backend, call, causal=True, invariant=True)

@@ -197,8 +197,7 @@ def test_a_message_says_what_came_and_what_is_needed():
 @pytest.mark.parametrize(
     ("fn", "options"),
     [
-        (rapt.attention, {"invariant": True}),
-        (rapt.varlen_attention, {"invariant": True}),
+        (rapt.attention, {"invariant": True, "dropout_p": 0.1}),
         (rapt.paged_attention, {"dropout_p": 0.1}),
         (rapt.paged_attention, {"tree_mask": bools(2, 4), "window": (8, 0)}),
         (rapt.paged_attention, {"tree_mask": bools(2, 4), "tree_positions": ints(2), "window": (8, 2)}),

@@ -71,9 +71,11 @@ FORMS = [
 @st.composite
 def any_form(draw, storages=STORAGES, *, most_heads=8):
     storage = draw(st.sampled_from(storages))
-    own = ("fp8", "fp8-by-head", "tree", "invariant", "latent") if storage in PAGED else ("dropout", "deterministic")
-    candidates = (*EVERYWHERE, "any-strides", *own, *(("bias", "mask") if storage in DENSE else ()))
+    own = ("fp8", "fp8-by-head", "tree", "latent") if storage in PAGED else ("dropout", "deterministic")
+    candidates = (*EVERYWHERE, "any-strides", "invariant", *own, *(("bias", "mask") if storage in DENSE else ()))
     features = [feature for feature in candidates if draw(st.sampled_from([False, False, True]))]
+    if {"dropout", "invariant"} <= {*features}:
+        features.remove("dropout")
     if "tree" in features:
         features = [feature for feature in features if feature not in ("window", "alibi")]
     groups = [

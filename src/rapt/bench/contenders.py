@@ -58,10 +58,10 @@ def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:
 Build = Callable[[Inputs], Contender]
 
 
-def rapt_training(inputs: Inputs, pipeline: str | None = None, deterministic: bool = False) -> Contender:
+def rapt_training(inputs: Inputs, pipeline: str | None = None, **modes: bool) -> Contender:
     """The forward call of a training step, under the name of its backward pipeline."""
     function, arguments, options = inputs.public_call()
-    options.update(pipeline=pipeline, deterministic=deterministic)
+    options.update(pipeline=pipeline, **modes)
     chosen = rapt.explain(function, *arguments, **options).backward_pipeline
     return Contender(partial(function, *arguments, **options), pipeline=chosen)
 

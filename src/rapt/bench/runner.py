@@ -130,12 +130,13 @@ def _forward_candidates(case: Case, shape: Shape, bench: Bench) -> Iterator[_Can
             for deterministic in case.deterministic:
                 build = partial(rapt_training, pipeline=forced, deterministic=deterministic)
                 yield _Candidate(name + DETERMINISTIC_SUFFIX if deterministic else name, False, build)
-            continue
-        yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
+        else:
+            yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
         if case.without_lookahead and forced and forced.endswith(".whole_k"):
             yield _Candidate(name + NO_LOOKAHEAD_SUFFIX, False, partial(rapt_without_lookahead, pipeline=forced))
         if case.with_invariant and bench.with_invariant:
-            yield _Candidate(name + INVARIANT_SUFFIX, False, partial(rapt_forward, pipeline=forced, invariant=True))
+            call = rapt_training if case.task in GRADIENT_TASKS else rapt_forward
+            yield _Candidate(name + INVARIANT_SUFFIX, False, partial(call, pipeline=forced, invariant=True))
     for peer in filter(bench.has_peer, case.peers):
         yield from (_Candidate(name, True, build) for name, build in peer_configs(peer, shape, case.task).items())
 

@@ -118,6 +118,8 @@ def _training_cases() -> Iterator[Case]:
     yield from _full_and_causal(
         "deterministic-both", shapes, DETERMINISTIC_PEERS, task=Task.BACKWARD, deterministic=(True,)
     )
+    shapes = {label: HEADLINE[label] for label in ("4k", "16k")}
+    yield from _full_and_causal("invariant", shapes, ("cudnn",), task=Task.FORWARD_AND_BACKWARD, with_invariant=True)
     for length in (16, 40, 80, 160):
         shape, task = dense(1, length * K, 16, causal=True), Task.FORWARD_AND_BACKWARD
         yield Case("memory", f"{length}k", shape, ("cudnn",), (Measure.MEMORY,), task, deterministic=(False, True))

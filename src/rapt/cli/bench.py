@@ -37,7 +37,7 @@ def bench(
     pipeline: Annotated[list[str] | None, typer.Option(help=PIPELINE_HELP, show_default=False)] = None,
     peer: Annotated[list[str] | None, typer.Option(help=PEER_HELP, show_default=False)] = None,
     peers: Annotated[bool, typer.Option(help="Time the peers too.")] = True,
-    invariant: Annotated[bool, typer.Option(help="Time invariant=True too, on paged cases.")] = True,
+    invariant: Annotated[bool, typer.Option(help="Time invariant=True too, where a case has it.")] = True,
     list_only: Annotated[bool, typer.Option("--list", help="List the cases and run nothing.")] = False,
     json_path: Annotated[Path | None, typer.Option("--json", help=JSON_HELP)] = None,
     compare: Annotated[Path | None, typer.Option(help=COMPARE_HELP)] = None,

@@ -47,7 +47,7 @@ class ShapeFlags:
     bias: Annotated[bool, Option("--bias", help="Add a bias matrix to a dense call.")] = False
     dropout: Annotated[float | None, Option(help="Drop this share of a dense or varlen call's weights.")] = None
     deterministic: Annotated[bool, Option("--deterministic", help="Ask for the same gradient bits every run.")] = False
-    invariant: Annotated[bool, Option("--invariant", help="Ask a paged call for batch-invariant bits.")] = False
+    invariant: Annotated[bool, Option("--invariant", help="Ask for batch-invariant bits.")] = False
     pipeline: Annotated[str | None, Option(help="Force a pipeline or back end.")] = None
     target: Annotated[str | None, Option(help=TARGET_HELP)] = None
 

@@ -25,10 +25,9 @@ _PAGED = (Part.PREFILL, Part.DECODE)
 _PARTS_WITH = {
     "fp8_cache": (*_PAGED, Part.APPEND),
     "page_size": (*_PAGED, Part.APPEND),
-    "invariant": _PAGED,
     "dropout": UNPAGED,
     "deterministic": (*UNPAGED, Part.SPARSE),
-    "window": (*UNPAGED, *_PAGED),
+    **dict.fromkeys(("window", "invariant"), (*UNPAGED, *_PAGED)),
     **dict.fromkeys(("softcap", "sinks", "lse", "pipeline"), (*UNPAGED, *_PAGED, Part.SPARSE)),
 }
 

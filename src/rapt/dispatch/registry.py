@@ -45,7 +45,7 @@ class Registry:
                 against = _against(impl, problem, hardware, forced, obstacles)
                 if all(rule.varies_by_step for rule in against):
                     reasons = _explained(against, problem, hardware)
-                    raise UnsupportedError(f"invariant=True ties this cache to {impl.name}, which {reasons}")
+                    raise UnsupportedError(f"invariant=True ties this call to {impl.name}, which {reasons}")
         rejected = self.rejected(problem, hardware, forced, None, obstacles)
         reasons = "".join(f"\n  {impl.name}: {rejected[impl.name]}" for impl in candidates)
         subject = "no pipeline can" if forced is None else f"pipeline={forced!r} cannot"

@@ -34,12 +34,12 @@ class StepPlans:
         self._served.add(id(layer))
         if (plan := self._plans.get(kind)) is None:
             table, lens = self._metadata
-            keywords = self._step | {"q_offsets": _counted(self._step.get("q_offsets"))} | options
-            plan = self._plans[kind] = rapt.plan_paged(_counted(table), _counted(lens), **keywords)
+            keywords = self._step | {"q_offsets": counted(self._step.get("q_offsets"))} | options
+            plan = self._plans[kind] = rapt.plan_paged(counted(table), counted(lens), **keywords)
         return plan
 
 
-def _counted(tensor: Any) -> Any:
+def counted(tensor: Any) -> Any:
     """An inference tensor does not count its writes, so a plan over it would schedule again for every layer."""
     if tensor is None or not tensor.is_inference():
         return tensor

@@ -21,7 +21,6 @@ from rapt.integrations._flash.arguments import (
 from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
 from rapt.integrations._flash.unpaged import attend_unpaged
-from rapt.integrations._key_pages import as_key_pages
 from rapt.integrations._refusals import refuse
 from rapt.integrations._scalars import count, flag, number
 from rapt.problem.errors import UnsupportedError
@@ -110,15 +109,13 @@ def flash_attn_varlen_func(
         options["out"] = out
 
     descales = Descales(q_descale, k_descale, v_descale)
-    invariant = invariance(num_splits)
-    if invariant and cu_seqlens_k is not None:
-        k, v, block_table, seqused_k = as_key_pages(k, v, cu_seqlens_k, count("max_seqlen_k", max_seqlen_k, least=0))
-    if block_table is None and not invariant:
+    options["invariant"] = invariance(num_splits)
+    if block_table is None:
         lengths = Lengths(cu_seqlens_q, None, cu_seqlens_k, seqused_k)
         found, lse = attend_unpaged(q, k, v, q_v, lengths, descales, 0, options)
     else:
         step = Step.reading(q, k, v, seqused_k, block_table, cu_seqlens_q)._replace(qv=q_v, descales=descales)
-        found, lse = attend_cache(step, options | {"invariant": invariant})
+        found, lse = attend_cache(step, options)
     if out is None or q.dtype == FP8:
         out = written_to("out", out, found)
     if lse is None:

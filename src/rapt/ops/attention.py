@@ -55,7 +55,8 @@ def attention(
         return_lse: Also return each row's log-sum-exp: fp32, natural log, of shape out.shape[:-1].
         deterministic: Gives the same gradient bits on every run, as the forward pass always does. None follows
             torch.use_deterministic_algorithms at the time of the backward pass.
-        invariant: For paged calls only; must be False here.
+        invariant: Gives a row's output and LSE the same bits in any batch, in any layout and in paged calls. They
+            depend only on its query, its position and the keys that it sees. It takes no dropout.
         out: Where to write the output. It may have any strides, but may share no memory with an input. Like
             workspace, it is refused where a gradient is recorded.
         workspace: Scratch to use instead of allocating: contiguous uint8, 16-byte aligned, with any contents, of at
@@ -88,8 +89,8 @@ def varlen_attention(
     """Attention over sequences of different lengths, packed along one token axis.
 
     No longest length is needed: the work is planned on the device. Rows that no sequence owns give output 0 and LSE
-    -inf. The options not listed here are those of `rapt.attention`, except that bias, mask, block_mask and
-    invariant are refused.
+    -inf. The options not listed here are those of `rapt.attention`, except that bias, mask and block_mask
+    are refused.
 
     Args:
         q: Queries, [tokens, heads, dim].

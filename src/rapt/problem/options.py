@@ -112,8 +112,8 @@ def check_options(options: Options, addressing: Addressing | None = None) -> Sco
         for name, value in (("bias", options.bias), ("mask", options.mask), ("block_mask", options.block_mask)):
             if value is not None:
                 raise UnsupportedError(f"{name} was given to a {addressing.value} call; only padded batches take it")
-    if options.invariant and addressing is not None and addressing is not Addressing.PAGED:
-        raise UnsupportedError(f"invariant=True was given to a {addressing.value} call; only paged calls take it")
+    if options.invariant and dropout_p:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, which drops by place in the batch; invariant=True needs 0")
     return Scoring(
         _window(options),
         None if options.scale is None else _moderate("scale", finite_number("scale", options.scale)),

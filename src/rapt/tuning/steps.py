@@ -119,7 +119,7 @@ def take(model: Model, step: Step) -> None:
         return
     options: dict[str, Any] = {"invariant": model.invariant}
     if step.part in UNPAGED:
-        options = {"dropout_p": model.dropout_p if step.training or not model.backward else 0.0}
+        options["dropout_p"] = model.dropout_p if step.training or not model.backward else 0.0
         options["deterministic"] = model.deterministic
     _check_ahead(ATTENTION, inputs.attention_call(**options).problem, model, step)
     if step.training:

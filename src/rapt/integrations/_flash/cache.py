@@ -60,7 +60,7 @@ class Cache(NamedTuple):
         if self.leftpad is not None:
             kv_lens = with_overruns((ends - self.leftpad).clamp(min=0), ends > self.capacity)
         chunk = chunk if self.batch and q.numel() else 0
-        if options["invariant"] or not self._reads_without_table(chunk):  # only paged calls can be invariant
+        if options["invariant"] or not self._reads_without_table(chunk):  # every step then takes one kernel
             return self._paged_reader(q, q_offsets, kv_lens, chunk, options)
 
         k, v, kv_offsets = self.k, self.v, None

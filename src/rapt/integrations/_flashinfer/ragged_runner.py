@@ -12,7 +12,6 @@ from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import copy_into, copy_to
 from rapt.integrations._flashinfer.settings import Scores, Shapes
 from rapt.integrations._flashinfer.state import RunnerState
-from rapt.integrations._key_pages import as_key_pages
 from rapt.problem.hardware import is_capturing
 from rapt.problem.tensors import INDEX_DTYPES, check_shape, check_tensor, count_requests
 
@@ -22,7 +21,6 @@ class _Step(NamedTuple):
     kv_offsets: Tensor
     tokens: int  # at which the offsets end
     keys: int
-    longest: int  # request's keys
     shapes: Shapes
     scores: Scores
     mask_mod: Callable[..., Any] | None
@@ -50,8 +48,7 @@ class RaggedRunner(RunnerState):
             own = [copy_into(fixed, x) for fixed, x in zip(self._step[:2], offsets, strict=True)]
         for buffer, x in zip(self.buffers or (), offsets, strict=False):
             copy_into(buffer, x)
-        longest = max(kv_offsets.diff().tolist(), default=0)
-        self._step = _Step(own[0], own[1], int(q_offsets[-1]), int(kv_offsets[-1]), longest, shapes, scores, mask_mod)
+        self._step = _Step(own[0], own[1], int(q_offsets[-1]), int(kv_offsets[-1]), shapes, scores, mask_mod)
 
     @without_autocast
     def run(
@@ -78,12 +75,7 @@ class RaggedRunner(RunnerState):
         scores = step.scores._replace(scale=step.scores.scale * scales[0])
         options = scores.options(self._slopes.get(step.shapes.heads), step.mask_mod)
         options |= {"sinks": sinks, "out": out, "return_lse": lse.is_wanted}
-        if options.pop("invariant"):
-            # A graph's later steps may give all the keys to one request.
-            cache = as_key_pages(k, v, step.kv_offsets, step.longest if self.buffers is None else len(k))
-            result = rapt.paged_attention(q, *cache, q_offsets=step.q_offsets, invariant=True, **options)
-        else:
-            result = rapt.varlen_attention(q, k, v, step.q_offsets, step.kv_offsets, **options)
+        result = rapt.varlen_attention(q, k, v, step.q_offsets, step.kv_offsets, **options)
         out, natural = (result, None) if isinstance(result, Tensor) else result
         if scales[1] != 1:
             out = out * scales[1] if out.requires_grad else out.mul_(scales[1])

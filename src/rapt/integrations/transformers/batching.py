@@ -5,14 +5,14 @@ request after another. Layers of one kind form groups that share these lists, so
 """
 
 import weakref
-from collections.abc import Collection
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 import rapt
-from rapt.integrations.transformers.keywords import refuse_others
+from rapt.integrations._step_plans import counted
+from rapt.integrations.transformers.keywords import Settings, refuse_others
 from rapt.integrations.transformers.paged_cache import layer_cache, write_and_gather
 from rapt.integrations.transformers.routes import Memo, once
 from rapt.integrations.transformers.step_mask import StepMask
@@ -37,7 +37,7 @@ _GROUPS: weakref.WeakKeyDictionary[Any, dict[int, _Group]] = weakref.WeakKeyDict
 
 
 def attend(
-    ignored: Collection[str],
+    settings: Settings,
     /,
     module: nn.Module,
     query: Tensor,
@@ -68,7 +68,7 @@ def attend(
             'attn_implementation="paged|rapt" got no paged cache; it is for generate_batch and continuous batching. '
             'For anything else, call model.set_attn_implementation("rapt")'
         )
-    refuse_others(others, ignored)
+    refuse_others(others, settings.ignored)
     # Some releases let the model make a mask from the step's positions, which knows nothing of the cache.
     if not (attention_mask is None or isinstance(attention_mask, StepMask)) or dropout or is_causal is False:
         raise UnsupportedError("continuous batching is causal, and takes neither an attention_mask nor dropout")
@@ -83,6 +83,7 @@ def attend(
     span = sliding_window if part is None or part.ring is None else part.ring
     left = None if span is None else integer("sliding_window", span, least=1) - 1
     options: dict[str, Any] = {"window": (left, 0), "scale": scaling, "softcap": softcap}
+    options["invariant"] = settings.invariant
 
     def over_copies(k: Tensor, v: Tensor, kv_offsets: Tensor) -> tuple[Tensor, None]:
         out = rapt.varlen_attention(q, k, v, cu_seq_lens_q, kv_offsets, sinks=s_aux, **options)
@@ -120,19 +121,11 @@ def attend(
         alike = left, scaling, softcap, q.shape
 
         def plan() -> rapt.PagedPlan:
-            table, kv_lens, options["q_offsets"] = once(memo, "pages", lambda: _counted(*pages(), options["q_offsets"]))
+            table, kv_lens, options["q_offsets"] = map(counted, (*once(memo, "pages", pages), options["q_offsets"]))
             return rapt.plan_paged(q, k_cache, v_cache, table, kv_lens, **options)
 
         out = once(memo, alike, plan).run(q, k_cache, v_cache, sinks=s_aux)
     return cast(Tensor, out)[None], None
-
-
-def _counted(table: Tensor, kv_lens: Tensor, q_offsets: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """With version counters on the lengths. Over inference tensors, a plan would schedule again in every layer."""
-    if not (kv_lens.is_inference() or (q_offsets is not None and q_offsets.is_inference())):
-        return table, kv_lens, q_offsets
-    with torch.inference_mode(False):
-        return table, kv_lens.clone(), None if q_offsets is None else q_offsets.clone()
 
 
 def _memo_of_step(cache: Any, group: int, is_first: bool, write: Tensor) -> Memo:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +28,13 @@ V4_PACKING = (
     "DeepSeek-V4 compresses neighbouring tokens together, so packed documents would mix; "
     "give each document a row of its own"
 )
+
+
+class Settings(NamedTuple):
+    """Those of `register`."""
+
+    ignored: Collection[str]
+    invariant: bool
 
 
 def refuse_others(keywords: Mapping[str, object], ignored: Collection[str]) -> None:

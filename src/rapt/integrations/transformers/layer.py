@@ -1,7 +1,6 @@
 """The attention function of `attn_implementation="rapt"`."""
 
 import math
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,7 +10,13 @@ from transformers.utils.import_utils import is_tracing
 
 from rapt.integrations.transformers import documents, packing
 from rapt.integrations.transformers.calls import current
-from rapt.integrations.transformers.keywords import V4_PACKING, refuse_others, refuse_stray_offsets, splits_its_tokens
+from rapt.integrations.transformers.keywords import (
+    V4_PACKING,
+    Settings,
+    refuse_others,
+    refuse_stray_offsets,
+    splits_its_tokens,
+)
 from rapt.integrations.transformers.routes import Dense, Memo, Packed, Route, cut, once_for, takes_offsets
 from rapt.integrations.transformers.step_mask import StepMask
 from rapt.problem.errors import UnsupportedError
@@ -23,7 +28,7 @@ _SCORE_AXES = ("batch", "heads", "queries", "keys")
 
 
 def attend(
-    ignored: Collection[str],
+    settings: Settings,
     /,
     module: nn.Module,
     query: Tensor,
@@ -50,7 +55,7 @@ def attend(
     `is_causal` and `sliding_window` restate the mask for kernels that take none. Where there is a mask, it decides.
     Where there is none, a layer that is not causal sees every key, as in eager attention.
     """
-    refuse_others(others, ignored)
+    refuse_others(others, settings.ignored)
     batch, heads, queries, _ = query.shape
     keys, device = key.shape[2], query.device
     mask, bias = attention_mask, position_bias
@@ -107,7 +112,7 @@ def attend(
 
     options = {
         **{"scale": scaling, "softcap": softcap, "bias": bias, "sinks": s_aux},
-        **{"dropout_p": dropout, "deterministic": deterministic or None},
+        **{"dropout_p": dropout, "deterministic": deterministic or None, "invariant": settings.invariant},
     }
     return route.run(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options), None
 

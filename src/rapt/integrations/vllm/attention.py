@@ -49,10 +49,7 @@ class RaptImpl(AttentionImpl):
         self.kind = *shapes, self.logits_soft_cap, sliding_window, slopes
         if self.dcp_world_size > 1:
             raise UnsupportedError("Rapt's back end has decode context parallelism for MLA models only")
-        if envs.VLLM_BATCH_INVARIANT:
-            if not self.has_cache:
-                raise UnsupportedError("VLLM_BATCH_INVARIANT is set, and Rapt's back end is not invariant in encoders")
-            self._options["invariant"] = True
+        self._options["invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor

@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
 
 
 def needs_plan(problem: Problem, tiling: Tiling) -> bool:
-    return problem.has_device_lengths or splitting_pays(problem, tiling)
+    return problem.has_device_lengths or problem.invariant or splitting_pays(problem, tiling)
 
 
 def keys_of_a_tile(problem: Problem, tiling: Tiling) -> int:

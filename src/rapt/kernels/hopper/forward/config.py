@@ -75,8 +75,8 @@ FEATURES = (
 RULES = (
     *tma_kernel_rules(widest=512),
     Rule(
-        lambda problem, _: not problem.invariant or max(problem.dim, problem.v_dim) <= 256,
-        "takes invariant=True only up to head dim 256",
+        lambda problem, _: not problem.invariant or (max(problem.dim, problem.v_dim) <= 256 and not problem.has_bias),
+        "takes invariant=True only up to head dim 256, and without a bias",
     ),
     Rule(
         lambda problem, _: not problem.has_fp8_cache or problem.dim % 16 == problem.v_dim % 16 == 0,
@@ -153,7 +153,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
     """For few keys and more tiles than SMs. A cache's steps share one kernel, and a bias has its own buffers."""
     short = SHORT_SHAPES.get(key_width(problem))
-    if short is None or problem.has_bias:
+    if short is None or problem.has_bias or problem.invariant:
         return None
     is_served = short.packed if has_kv_offsets(problem) else not problem.has_device_lengths
     if not is_served or mean_keys(problem) > short.most_mean_keys:
