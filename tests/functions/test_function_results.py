@@ -262,3 +262,39 @@ def test_an_index_past_a_captured_tensor_reads_zero(backend):
     padded = torch.cat([short.new_zeros(10), short, short, short.new_zeros(400)])
     out, lse = checks.run(backend, call, score_mod=lambda s, b, h, i, j: s + short[j - 20] + short[j + 2**40])
     checks.assert_right(call, out, lse, score_mod=lambda s, b, h, i, j: s + padded[j])
+
+
+def test_listed_tiles_with_values_in_two_slices(backend):
+    lengths = [(1300 if backend.on_gpu else 130, 70)] * (4 if backend.on_gpu else 1)
+    call = calls.dense(calls.random_sequences(lengths, backend.device, Geometry(6, 6, 264)))
+    checks.check(backend, call, mask_mod=lambda b, h, i, j: j % 3 != 0)
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_fixed_order_where_a_window_and_a_mask_each_hide_half_a_block(backend, dim):
+    call = calls.dense(calls.random_sequences([(256, 256)], backend.device, Geometry(1, 1, dim)))
+    mask = torch.arange(256, device=backend.device) // 64 != 1
+    gradients.check(backend, call, mask=mask, window=(64, 0), deterministic=True)
+
+
+def test_equal_products_cancel_exactly(backend):
+    call = calls.dense(calls.random_sequences([(136, 136)], backend.device, Geometry(1, 1)))
+    place = torch.arange(136, device=backend.device) * 1.7 + 0.3
+
+    def score_mod(score, b, h, i, j):
+        return score - 0.1 * torch.sqrt(place[i] * place[i] - place[j] * place[j])
+
+    checks.check(backend, call, score_mod=score_mod, causal=True)
+
+
+@pytest.mark.parametrize("pipeline", ["hopper.forward", "portable.forward"])
+@pytest.mark.parametrize("mask_mod", [lambda b, h, i, j: j % 3 != 0, lambda b, h, i, j: i - j < 128 * h])
+def test_scratch_for_packed_tokens_is_bounded_and_covers_smaller_calls(pipeline, mask_mod):
+    def size(tokens, requests):
+        q, k = (torch.empty(tokens, heads, 128, dtype=torch.bfloat16, device="meta") for heads in (32, 8))
+        offsets = torch.empty(requests + 1, dtype=torch.int32, device="meta")
+        call = rapt.varlen_attention, q, k, k, offsets, offsets
+        return rapt.explain(*call, mask_mod=mask_mod, pipeline=pipeline, target="sm90").workspace_bytes
+
+    sizes = [size(tokens, 1 + tokens // 1024) for tokens in (48, 64, 96, *(int(1.2**n) for n in range(40, 77)))]
+    assert sizes == sorted(sizes) and sizes[-1] < 400 << 20

@@ -21,8 +21,20 @@ def hasten():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     _use_whole_arrays(core, interpreter)
+    _fuse_as_a_gpu_does(interpreter)
     _remember_types(core, interpreter)
     _patch_once_a_launch(core, interpreter)
+
+
+def _fuse_as_a_gpu_does(interpreter):
+    """The one change to results: its own `fma` rounds twice."""
+
+    def fma(builder, x, y, z):
+        return interpreter.TensorHandle(
+            (x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    interpreter.InterpreterBuilder.create_fma = fma
 
 
 def _use_whole_arrays(core, interpreter):

@@ -14,6 +14,8 @@ INT32_MAX = 2**31 - 1
 MAX_HEAD_DIM = 576
 # Kernels add a length to a window's reach in int32, and number a sequence's (token, query head of a group) rows.
 MAX_ROWS = 2**30 - 1
+# With offsets, block lists must have room for any request to own all keys. This bounds them to about 150 MiB.
+MOST_LISTED_PAIRS = 2**37
 
 
 class Addressing(Enum):
@@ -118,7 +120,13 @@ class Problem(NamedTuple):
         is_found = self.has_block_mask or (self.has_masks and self.longest_query > CELL and not self.tree_width)
         # Which blocks share a step would depend on the other rows; and with bad offsets, a fixed order could hang.
         is_barred = self.invariant or (self.deterministic and self.addressing is Addressing.VARLEN)
+        is_barred = is_barred or (self.addressing is not Addressing.DENSE and self.listed_pairs > MOST_LISTED_PAIRS)
         return is_found and not is_barred and self.kv_rows > 0 and self.batch > 0
+
+    @property
+    def listed_pairs(self) -> int:
+        """Those that the block lists of packed queries would cover, with a tile to spare for each request."""
+        return (self.q_rows + 128 * self.batch) * (self.heads if self.masks_by_head else self.group) * self.kv_rows
 
     @property
     def may_offset_rows(self) -> bool:

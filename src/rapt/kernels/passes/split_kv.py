@@ -63,9 +63,10 @@ def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> Scratc
 
 
 def smaller_bytes(problem: Problem, config: FwdConfig) -> int:
-    if config.order is None:
+    if config.order is None and not (problem.has_device_lengths and problem.has_masks):
         return 0
-    of_masks = measure(lambda workspace: masks.lay_out(problem, workspace, _walk(problem, config)))
+    walk = _walk(problem, config)
+    of_masks = max(measure(lambda workspace: masks.lay_out(problem, workspace, walk)), masks.most_bytes(problem, walk))
     return list_bytes_of_smaller_calls(problem, config.tiling) + (of_masks and of_masks + REGION_ALIGNMENT)
 
 

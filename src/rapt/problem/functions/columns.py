@@ -57,10 +57,11 @@ def _distance(node: Node) -> Node | None:
 
 
 def _fused(node: Node) -> Node:
+    """Only a product that is added to the score. Elsewhere two equal ones may cancel, and must leave exactly 0."""
     if node.kind != "f32" or node.op not in ("add", "sub"):
         return node
-    rest, product = node.operands[::-1] if node.op == "add" and node.operands[1].op != "mul" else node.operands
-    if product.op != "mul":
+    rest, product = node.operands[::-1] if node.op == "add" and node.operands[1].has_score else node.operands
+    if product.op != "mul" or product.has_score or not rest.has_score:
         return node
     a, b = product.operands
     return Node("fma", "f32", None, neg(a) if node.op == "sub" else a, b, rest)

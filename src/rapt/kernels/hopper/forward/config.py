@@ -176,6 +176,12 @@ def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
+def _smaller_bytes(problem: Problem, config: split_kv.FwdConfig) -> int:
+    """Whether heads with masks of their own are tiled apart depends on a call's size."""
+    layouts = (problem, problem._replace(kv_heads=problem.heads)) if problem.masks_by_head else (_as_tiled(problem),)
+    return max(split_kv.smaller_bytes(own, config) for own in layouts)
+
+
 def _launch(problem: Problem, config: split_kv.FwdConfig, scratch: split_kv.Scratch, operands: Operands) -> None:
     from rapt.kernels.hopper.forward import kernel
 
@@ -191,6 +197,6 @@ FORWARD = Impl(
     configure,
     lambda problem, *rest: split_kv.lay_out(_as_tiled(problem), *rest),
     lambda problem, *rest: split_kv.schedule(_as_tiled(problem), *rest),
-    lambda problem, config: split_kv.smaller_bytes(_as_tiled(problem), config),
+    _smaller_bytes,
     Tiles(_choices, configure_buffers),
 )

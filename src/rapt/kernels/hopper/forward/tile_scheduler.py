@@ -107,7 +107,8 @@ def post_work_tiles(
                 if count_blocks(tile.first_block, tile.end_block, cells_per_block(True, G.BLOCK_N)) > _SHORT_STEPS:
                     consumer_wait(demand, long_tiles)
                     long_tiles += 1
-                cursor = Cursor(gl.num_programs(0) + gl.atomic_add(args.work.claims, 1, sem="relaxed"), cursor.block)
+                claimed = gl.atomic_add(args.work.claims + gl.program_id(1), 1, sem="relaxed")
+                cursor = Cursor(gl.num_programs(0) + claimed, cursor.block)
 
 
 @gluon.jit

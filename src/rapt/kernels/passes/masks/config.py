@@ -9,8 +9,10 @@ from rapt.dispatch.impl import Impl
 from rapt.kernels.common.places import has_kv_offsets, has_q_offsets, place_count
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import CELL
-from rapt.problem.spec import Listed, Operands, Problem
-from rapt.runtime.workspace import Workspace
+from rapt.problem.spec import MOST_LISTED_PAIRS, Addressing, Listed, Operands, Problem
+from rapt.runtime.workspace import REGION_ALIGNMENT, Workspace
+
+MOST_SLICES = 2
 
 
 class Walk(NamedTuple):
@@ -29,7 +31,7 @@ class MaskScratch(NamedTuple):
     tensor_states: Tensor | None
     bits: Tensor | None
     lists: tuple[Listed | None, ...]  # for each walk
-    claims: Tensor | None = None  # with ranks: a counter that starts at 0
+    claims: Tensor | None = None  # with ranks: for each slice of the values, a counter that starts at 0
 
 
 def _stored_shape(problem: Problem) -> list[int]:
@@ -69,8 +71,16 @@ def lay_out(problem: Problem, workspace: Workspace, *walks: Walk, prefix: str = 
         lines = _lay_out_tiles(problem, problem.heads, has_q_offsets(problem), problem.q_rows, CELL)
         function_states = workspace.take(f"{prefix}cell_states", (*lines, ceil_div(problem.kv_rows, CELL)), torch.uint8)
     lists = (_lay_out_lists(problem, workspace, f"{prefix}block_lists_{n}", walk) for n, walk in enumerate(walks))
-    claims = workspace.take("claims", (1,), torch.int32) if walks[0].is_ranked else None
+    claims = workspace.take("claims", (MOST_SLICES,), torch.int32) if walks[0].is_ranked else None
     return MaskScratch(function_states, tensor_states, bits, tuple(lists), claims)
+
+
+def most_bytes(problem: Problem, walk: Walk) -> int:
+    """A bound for calls with offsets that are no larger than this one, which may itself be too large for lists."""
+    if problem.addressing is Addressing.DENSE or not problem.has_masks or problem.listed_pairs <= MOST_LISTED_PAIRS:
+        return 0
+    blocks = MOST_LISTED_PAIRS // (walk.rows * walk.keys)
+    return 8 * blocks + MOST_LISTED_PAIRS // CELL**2 + 2 * problem.listed_pairs // problem.kv_rows + REGION_ALIGNMENT
 
 
 def launch(problem: Problem, scratch: MaskScratch, operands: Operands, *walks: Walk) -> list[Operands]:

@@ -23,13 +23,14 @@ from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.tiles import tile_at
-from rapt.kernels.passes.masks.config import Walk
+from rapt.kernels.passes.masks.config import MOST_SLICES, Walk
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Lengths, Listed, Problem
 from rapt.runtime.launch import launch_kernel
 
 _CHUNK = tl.constexpr(256)
 _RANKED = tl.constexpr(16)
+_SLICES = tl.constexpr(MOST_SLICES)
 
 
 class Cuts(NamedTuple):
@@ -91,14 +92,16 @@ def _state(
     sequence = lane.sequence
     token, last_token = row // C.GROUP, tl.minimum((row + ROWS - 1) // C.GROUP, sequence.q_len - 1)
     last_key = tl.minimum(key + KEYS, sequence.kv_len) - 1
-    real = (token <= last_token) & (key < end_key(last_token, sequence, window))
-    real &= last_key >= first_key(token, sequence, window)
+    start, end = first_key(token, sequence, window), end_key(last_token, sequence, window)
+    real = (token <= last_token) & (key < end) & (last_key >= start)
     least, most = tl.where(real, WHOLE, HIDDEN), tl.zeros_like(block)
     for head in range(lane.first_head, lane.first_head + lane.heads):
         for down in tl.static_range(_most_cells(ROWS, C.GROUP)):
             line = lane.first_line + tl.minimum(token // CELL + down, last_token // CELL)
             for across in tl.static_range(_most_cells(KEYS, 1)):
-                column, state = tl.minimum(key // CELL + across, last_key // CELL), least * 0 + WHOLE
+                column = tl.minimum(key // CELL + across, last_key // CELL)
+                # Cell by cell, so that lists along either axis name the same pairs: a fixed order waits for them all.
+                state = tl.where((column * CELL < end) & (column * CELL + CELL > start), WHOLE, HIDDEN)
                 for source in tl.static_range(len(sources)):
                     stored = tl.load(entry(sources[source], (lane.request, head, line, column)), real, HIDDEN)
                     state = tl.minimum(state, stored.to(tl.int32))
@@ -122,7 +125,7 @@ def _counts(lists: BlockLists, lane: tl.tensor, tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def rank_tiles(lists: BlockLists, claims: Pointer) -> None:
     """Equal counts stay in order."""
-    tl.store(claims, 0)
+    tl.store(claims + tl.arange(0, _SLICES), 0)
     tiles = reveal(lists.tiles)
     runs = (tiles + (_RANKED - 1)) // _RANKED
     lane, tile = tl.program_id(0) // runs, tl.program_id(0) % runs * _RANKED + tl.arange(0, _RANKED)
