@@ -46,6 +46,7 @@ SAMPLE = {
         "bf16 128 padded bias",
         "bf16 128 prefill pages-of-1",
         "bf16 128 dense functions",
+        "bf16 128 varlen max-logits",
     ],
     "sm80 portable.forward": [
         "bf16 128 dense plain",

@@ -120,6 +120,12 @@ def gathered(device, pipeline, fp8=False):
     return attend(calls.quantised(call, 0.02, 0.03) if fp8 else call, pipeline, causal=True)
 
 
+def max_logits(device, pipeline):
+    call = calls.varlen(calls.random_sequences(RAGGED, device, SERVING), gap=0)
+    options = {"causal": True, "invariant": True, "return_max_logits": True, "pipeline": pipeline}
+    return [call.fn(**arguments, **options) for arguments in (*with_bad_metadata(call.arguments), call.arguments)][-1]
+
+
 def masked_pages(device, pipeline):
     return paged(device, pipeline, mask_mod=lambda b, h, i, j: j // 300 % 2 == 0)
 
@@ -262,6 +268,7 @@ OF_BOTH_FAMILIES = {
     "fp8-latent": lambda *where: latent(*where, fp8=True),
     "shared-prefixes": shared_prefixes,
     "masked-pages": masked_pages,
+    "max-logits": lambda device, backend: max_logits(device, f"{backend}.forward"),
     "tree-in-a-window": tree_in_a_window,
     "learned": learned,
     "learned-bias": learned_bias,

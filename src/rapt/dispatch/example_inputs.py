@@ -71,6 +71,7 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         sinks=make.normal((heads,), torch.float32) if problem.softcap else None,
         k_scale=0.5 if is_fp8 else None,
         v_scale=make.normal((problem.kv_heads,), torch.float32) if is_fp8 else None,
+        max_logits=make.normal(rows, torch.float32) - torch.inf if problem.has_max_logits else None,
         dropout_seed=make.integers([1, 2, 3, 4]) if problem.dropout_p else None,
         score_mod=lower("score_mod", _example_score, device) if problem.has_score_mod else None,
         mask_mod=lower("mask_mod", _example_mask, device) if problem.has_mask_mod else None,

@@ -45,7 +45,8 @@ def _attend(impl: Impl, problem: Problem, hardware: Hardware, device: torch.devi
     operands = make_operands(problem, device)
     run(impl.select(problem, hardware), operands)
     assert operands.lse is not None
-    return {"output": operands.out, "LSE": operands.lse}
+    maxima = {} if operands.max_logits is None else {"largest logit": operands.max_logits}
+    return {"output": operands.out, "LSE": operands.lse, **maxima}
 
 
 def _differentiate(

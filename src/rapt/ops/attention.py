@@ -1,9 +1,10 @@
 """Attention over a padded batch, packed sequences or a paged cache."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 
+from rapt.ops.max_logits import attend_with_max_logits
 from rapt.ops.operation import as_asked
 from rapt.ops.paged import PAGED
 from rapt.ops.unpaged import ATTENTION, dense_inputs, packed_inputs, varlen_inputs
@@ -20,8 +21,9 @@ def attention(
     layout: str = "bshd",
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    return_max_logits: bool = False,
     **options: Unpack[Keywords],
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Attention over a batch of sequences of one stored length.
 
     A row that sees no key, and any padding row, gives output 0 and LSE -inf (a real row with a sink gives the sink's
@@ -53,6 +55,8 @@ def attention(
         dropout_p: The chance, below 1, that a weight is dropped; the others are divided by 1 - dropout_p. It applies
             whenever it is not 0, follows torch.manual_seed, and leaves the LSE as it is.
         return_lse: Also return each row's log-sum-exp: fp32, natural log, of shape out.shape[:-1].
+        return_max_logits: Also return, last, each head's largest visible score: fp32 [heads], -inf if there is none.
+            It counts no sink, and has no gradient.
         deterministic: Gives the same gradient bits on every run, as the forward pass always does. None follows
             torch.use_deterministic_algorithms at the time of the backward pass.
         invariant: Gives a row's output and LSE the same bits in any batch, in any layout and in paged calls. They
@@ -71,7 +75,7 @@ def attention(
         TypeError, ValueError: An argument is bad. Nothing has been launched.
         UnsupportedError: Rapt cannot run this combination, or alibi_slopes requires grad.
     """
-    return as_asked(ATTENTION(dense_inputs(q, k, v, layout, q_lens, kv_lens), options), options)
+    return _attend(dense_inputs(q, k, v, layout, q_lens, kv_lens), options, return_max_logits)
 
 
 @with_options
@@ -84,8 +88,9 @@ def varlen_attention(
     *,
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    return_max_logits: bool = False,
     **options: Unpack[Keywords],
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Attention over sequences of different lengths, packed along one token axis.
 
     No longest length is needed: the work is planned on the device. Rows that no sequence owns give output 0 and LSE
@@ -104,7 +109,7 @@ def varlen_attention(
     Returns:
         The output, [tokens, heads, v_dim], or (output, LSE) with return_lse.
     """
-    return as_asked(ATTENTION(varlen_inputs(q, k, v, q_offsets, kv_offsets, q_lens, kv_lens), options), options)
+    return _attend(varlen_inputs(q, k, v, q_offsets, kv_offsets, q_lens, kv_lens), options, return_max_logits)
 
 
 @with_options
@@ -115,8 +120,9 @@ def packed_attention(
     kv_offsets: Tensor | None = None,
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
+    return_max_logits: bool = False,
     **options: Unpack[Keywords],
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Attention over q, k and v stacked in one, two or three tensors, in any non-paged layout of TransformerEngine.
 
     The tensors are read in place, and each gets one gradient, written in place. The options not listed here are those
@@ -140,7 +146,13 @@ def packed_attention(
         The output in the queries' format (bshd, sbhd or thd), or (output, LSE) with return_lse.
     """
     inputs = packed_inputs(tensors, layout, q_offsets, kv_offsets, q_lens, kv_lens)
-    return as_asked(ATTENTION(inputs, options), options)
+    return _attend(inputs, options, return_max_logits)
+
+
+def _attend(inputs: tuple[Any, ...], options: Keywords, return_max_logits: bool) -> Any:
+    if return_max_logits is False:
+        return as_asked(ATTENTION(inputs, options), options)
+    return attend_with_max_logits(inputs, options, return_max_logits)
 
 
 @with_options

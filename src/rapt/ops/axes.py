@@ -47,6 +47,7 @@ def _merge(parts: Any) -> Axes:
 
 AXES: dict[str, Callable[[Any], Axes]] = {
     "attention": _unpaged,
+    "attention_with_max_logits": _unpaged,
     "paged_attention": _paged,
     "sparse_attention": _sparse,
     "merge": _merge,

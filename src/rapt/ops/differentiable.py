@@ -47,8 +47,13 @@ class _Saved(NamedTuple):
 
 
 class Differentiable(Operation):
-    def __init__(self, name: str, *declared: Any, backward: Backward, cast: Callable[[Any], Any]) -> None:
-        super().__init__(name, *declared, cast=cast, gradient=Gradient(self._save_flat, self._backward_flat))
+    """Any results after the output and the LSE have no gradient."""
+
+    def __init__(
+        self, name: str, *declared: Any, backward: Backward, cast: Callable[[Any], Any], results: int = 2
+    ) -> None:
+        gradient = Gradient(self._save_flat, self._backward_flat)
+        super().__init__(name, *declared, results=results, cast=cast, gradient=gradient)
         self._of, self.backward_problem = backward.of, backward.problem
         self._places = [self.schema.names.index(name) for name in backward.of]
         self.backward = Operation(
@@ -96,7 +101,7 @@ class Differentiable(Operation):
         saved = saved._replace(addresses=tuple(x.data_ptr() for x in tensors), shortcut=for_each_signature(Shortcut))
         while inputs[-1] is None:
             inputs.pop()
-        return (saved, tensors, results if options.return_lse else results[:1]), *inputs
+        return (saved, tensors, results if options.return_lse or results[2:] else results[:1]), *inputs
 
     def _take_apart(
         self, arguments: Arguments, options: Keywords, results: Results, wanted: tuple[bool, ...]
@@ -104,7 +109,7 @@ class Differentiable(Operation):
         values: list[Any] = [tuple(x) if isinstance(x, list) else x for x in (*arguments, *options.values())]
         rest = map_leaves(lambda leaf: ... if isinstance(leaf, Tensor) else leaf, tuple(values))
         return _Saved(self, wanted, rest, tuple(options)), (
-            *results,
+            *results[:2],
             *(x for x in leaves(values) if isinstance(x, Tensor)),
         )
 
@@ -142,7 +147,8 @@ class Differentiable(Operation):
         ctx.set_materialize_grads(False)
 
     def _backward_flat(self, ctx: Any, *incoming: Tensor | None) -> list[Tensor | None]:
-        gradients = dict(zip(ctx.places, self.differentiate(ctx.call, ctx.saved_tensors, incoming, None), strict=True))
+        found = self.differentiate(ctx.call, ctx.saved_tensors, incoming[:2], None)
+        gradients = dict(zip(ctx.places, found, strict=True))
         return [gradients.get(place) for place in range(len(ctx.needs_input_grad) - 1)]
 
 
@@ -158,7 +164,7 @@ class _Recorded(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Any, grad_lse: Any = None) -> Results:
+    def backward(ctx: Any, grad_out: Any, grad_lse: Any = None, *_: Any) -> Results:
         saved, tensors, incoming = ctx.call, ctx.saved_tensors, (grad_out, grad_lse)
         # Tensors that no hook has packed, and that have not moved, are as the forward pass read them.
         is_same = not (ctx.has_hooks or has_tracer()) and (*map(Tensor.data_ptr, tensors),) == saved.addresses

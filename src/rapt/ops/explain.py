@@ -11,6 +11,7 @@ from rapt.ops.attention import attention, packed_attention, paged_attention, var
 from rapt.ops.cache import APPEND, WRITE, append_kv, write_kv
 from rapt.ops.differentiable import Differentiable
 from rapt.ops.functions import with_lowered
+from rapt.ops.max_logits import WITH_MAX_LOGITS
 from rapt.ops.merge import MERGE, merge, merge_inputs
 from rapt.ops.operation import Operation
 from rapt.ops.paged import PAGED
@@ -21,7 +22,7 @@ from rapt.ops.unpaged import ATTENTION, dense_inputs, packed_inputs, varlen_inpu
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.hardware import device_hardware, named_hardware, real_device
 from rapt.problem.options import Options, check_pipeline_name
-from rapt.problem.scalars import wrong_type
+from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.step import Step, take_causal_flags
 
 
@@ -73,6 +74,9 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
     operation, gather = _CALLS[fn]
     own = dict(bound.arguments)
     given = {name: own.pop(name) for name in Options._fields if name in own}
+    if (asked := own.pop("return_max_logits", False)) is not False:
+        check_flag("return_max_logits", asked)
+        operation = WITH_MAX_LOGITS
     if operation is PAGED:
         own["causal_flags"] = take_causal_flags(given)
     arguments = operation.arguments(*gather(**own))

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
+from rapt.ops.max_logits import WITH_MAX_LOGITS
 from rapt.ops.operation import Operation
 from rapt.ops.paged import PAGED, PagedInputs
 from rapt.ops.schema import Schema
@@ -93,6 +94,8 @@ def _register(operation: Operation, formula: Callable[..., int], work: Callable[
 _COUNTED = [
     *_register(ATTENTION, _forward, _unpaged),
     *_register(ATTENTION.backward, _backward, _unpaged),
+    *_register(WITH_MAX_LOGITS, _forward, _unpaged),
+    *_register(WITH_MAX_LOGITS.backward, _backward, _unpaged),
     *_register(SPARSE, _forward, _sparse),
     *_register(SPARSE.backward, _backward, _sparse),
     *_register(PAGED, _forward, _paged),

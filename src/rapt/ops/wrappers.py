@@ -23,7 +23,7 @@ def unwrapper(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -
             from rapt.ops.dtensors import call_on_shards
 
             return call_on_shards
-    if name == "attention" and any([is_jagged(value) for value in arguments[:3]]):
+    if name.startswith("attention") and any([is_jagged(value) for value in arguments[:3]]):
         from rapt.ops.jagged import call_on_values
 
         return call_on_values

@@ -16,6 +16,7 @@ class Feature(Enum):
     LEARNED = "score_mod whose captured tensors require grad"
     MASK = "mask tensor"
     MASK_MOD = "mask_mod"
+    MAX_LOGITS = "call with return_max_logits=True"
     PAGED = "paged cache"
     Q_ROPE = "q_rope"
     SCORE_MOD = "score_mod"

@@ -57,6 +57,7 @@ class Problem(NamedTuple):
     has_alibi: bool = False
     tree_width: int = 0  # columns of tree_mask; 0 without one
     invariant: bool = False
+    has_max_logits: bool = False
     # Unit stride along dim; the start and every other stride of an axis longer than 1 are multiples of 16 bytes.
     q_aligned: bool = True  # of q and of out
     kv_aligned: bool = True  # of k and v, which also are not empty
@@ -97,6 +98,7 @@ class Problem(NamedTuple):
             Feature.SOFTCAP: self.softcap,
             Feature.DROPOUT: self.dropout_p,
             Feature.INVARIANT: self.invariant,
+            Feature.MAX_LOGITS: self.has_max_logits,
             Feature.DETERMINISTIC: self.deterministic,
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
@@ -212,6 +214,7 @@ class Operands(NamedTuple):
     v_scale: Tensor | float | None = None
     dropout_seed: Tensor | None = None  # [4], int32, on the device; see `kernels.common.dropout`
     gradients: Gradients | None = None  # makes this a backward pass, which reads `out` and `lse`
+    max_logits: Tensor | None = None  # of each row, like `lse`; it starts at -inf, and is only ever raised
     score_mod: Function | None = None
     mask_mod: Function | None = None
     block_mask: Cells | None = None

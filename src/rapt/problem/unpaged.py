@@ -145,6 +145,7 @@ def backward_problem(forward: Problem, options: Options, wanted: tuple[bool, ...
     vector = VECTOR_BYTES // forward.dtype.itemsize
     return forward._replace(
         invariant=False,  # it is a promise of the output and the LSE
+        has_max_logits=False,
         deterministic=options.is_deterministic,
         bias_grad_shape=bias_grad_shape,
         learned=wanted[1:] if any(wanted[1:]) else (),

@@ -40,6 +40,7 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
     if operands.sinks is not None:
         peak[:] = blocks.split_heads(problem, operands.sinks[None, :, None, None])
     total = torch.ones_like(peak)
+    largest = torch.full_like(peak, -math.inf)
     weighted = q.new_zeros((*q.shape[:-1], problem.v_dim))
 
     for block in key_blocks(problem, tile) if operands.k.numel() else ():
@@ -52,7 +53,8 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         # A zero weight does not hide a NaN, so the values that no row sees are cleared.
         v = v.masked_fill_(~visible.flatten(2, 3).any(2)[..., None], 0)
 
-        new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        largest = torch.maximum(largest, scores.amax(-1, keepdim=True))
+        new_peak = torch.maximum(peak, largest)
         finite_peak = new_peak.masked_fill(new_peak == -math.inf, 0)
         weights, decay = scores.sub_(finite_peak).exp_(), (peak - finite_peak).exp_()
         total = total * decay + weights.sum(-1, keepdim=True)
@@ -70,3 +72,5 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
     write_rows(operands.out, *where, blocks.by_token(out), tile.real.flatten())
     if operands.lse is not None:
         write_rows(operands.lse, *where, blocks.by_token(peak + total.log()).squeeze(-1), tile.real.flatten())
+    if operands.max_logits is not None:
+        write_rows(operands.max_logits, *where, blocks.by_token(largest).squeeze(-1), tile.real.flatten())

@@ -78,6 +78,7 @@ _ATTENTION = Family(
         Sample("tree", ("prefill",), {"tree_width": 64}),
         Sample("tree+window", ("prefill",), {"tree_width": 64, "window": _TREE_WINDOW, "has_mask_mod": True}),
         Sample("invariant", _ALL, {"invariant": True}),
+        Sample("max-logits", (*_UNPAGED,), {"has_max_logits": True}),
         Sample("latent", (*_PAGED,), _LATENT),
         Sample("fp8-cache", (*_PAGED,), _FP8),
         Sample("e5m2-cache", (*_PAGED,), {"kv_dtype": torch.float8_e5m2}),

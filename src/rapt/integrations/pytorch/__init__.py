@@ -7,6 +7,7 @@ from torch.nn.attention import register_flash_attention_impl
 from rapt.integrations.pytorch.flash_ops import activate
 from rapt.integrations.pytorch.flex import flex_attention
 from rapt.integrations.pytorch.sdpa import scaled_dot_product_attention
+from rapt.ops.max_logits import WITH_MAX_LOGITS
 from rapt.ops.sparse import SPARSE
 from rapt.ops.unpaged import ATTENTION
 
@@ -23,5 +24,5 @@ def attention_ops() -> list[Any]:
 
     The list suits `torch.utils.checkpoint.create_selective_checkpoint_contexts`, or `op in ...` within a policy.
     """
-    operators = [operator for operation in (ATTENTION, SPARSE) for _, operator in operation.variants]
+    operators = [operator for operation in (ATTENTION, WITH_MAX_LOGITS, SPARSE) for _, operator in operation.variants]
     return [operator for operator in operators if not operator._schema.is_mutable]

@@ -19,6 +19,7 @@ class FwdParams(NamedTuple):
     tree: Table | None
     tree_width: Opaque
     lists: BlockLists | MaybeNone
+    max_logits: Table | MaybeNone
 
 
 def fwd_params(problem: Problem, operands: Operands, work: Work | None) -> FwdParams:
@@ -32,4 +33,5 @@ def fwd_params(problem: Problem, operands: Operands, work: Work | None) -> FwdPa
         *tables,
         opaque(problem.tree_width),
         block_lists(operands.block_lists),
+        table(operands.max_logits),
     )

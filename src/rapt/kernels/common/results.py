@@ -104,6 +104,12 @@ def conclude(results: Results, request: tl.tensor, sequence: Sequence, rows: Row
 
 
 @triton.jit
+def raise_max_logits(stored: Table, request: tl.tensor, sequence: Sequence, rows: Rows, logits: tl.tensor) -> None:
+    """An atomic, since a row's keys may be split among workers."""
+    tl.atomic_max(entry(stored, (request, sequence.q_start + rows.token, rows.head)), logits, rows.real, "relaxed")
+
+
+@triton.jit
 def store_output(
     results: Results,
     request: tl.tensor,

@@ -70,6 +70,12 @@ def _thread_sums(p: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def thread_maxima(scores: gl.tensor) -> gl.tensor:
+    maxima = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 8, 4, 2]), 1), 2)
+    return gl.convert_layout(maxima, _BY_THREAD, assert_trivial=True)
+
+
+@gluon.jit
 def zero_row_sum() -> RowSum:
     return RowSum(gl.zeros([64, 4], gl.float32, _BY_THREAD), gl.zeros([64, 4], gl.float32, _BY_THREAD))
 

@@ -66,6 +66,7 @@ FEATURES = (
     Feature.DROPOUT,
     Feature.FP8_CACHE,
     Feature.INVARIANT,
+    Feature.MAX_LOGITS,
     Feature.PAGED,
     Feature.SOFTCAP,
     Feature.TREE,

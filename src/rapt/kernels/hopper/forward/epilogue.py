@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from rapt.kernels.common.arguments import entry
 from rapt.kernels.common.numbers import narrow
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import (
@@ -14,11 +15,12 @@ from rapt.kernels.common.results import (
     store_partial_lse,
     tile_rows,
 )
-from rapt.kernels.common.softmax import combine_weights
+from rapt.kernels.common.softmax import LN_2, combine_weights
 from rapt.kernels.common.tile_scheduler import NONE, Partials, WorkTile
 from rapt.kernels.gluon.ptx import pinned, pinned_table
 from rapt.kernels.hopper.common.accumulator import add_earlier
 from rapt.kernels.hopper.common.fp8 import half_dtype
+from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.kernels.hopper.forward.params import first_value_column
 from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
@@ -66,6 +68,20 @@ def epilogue(
         store_partial(partials, tile.slot, rows, columns, out, S.V_DIM)
         store_partial_lse(partials, tile.slot, rows, lse)
     return out
+
+
+@gluon.jit
+def store_max_logits(
+    maxima: gl.tensor, args: FwdParams, scoring: Scoring, tile: WorkTile, WARPGROUP: gl.constexpr, G: gl.constexpr
+) -> None:
+    """From each thread's largest scores. The softmax's own maximum lags, and would not do."""
+    logits = gl.max(maxima, 1)
+    if scoring.unit is not None:
+        logits *= scoring.unit.exact * LN_2
+    in_tile = WARPGROUP * logits.shape[0] + gl.arange(0, logits.shape[0], logits.type.layout)
+    rows = tile_rows(tile.row, in_tile, tile.head, tile.sequence, G)
+    stored = entry(pinned_table(args.max_logits), (tile.request, tile.sequence.q_start + rows.token, rows.head))
+    gl.atomic_max(stored, logits, rows.real, "relaxed")
 
 
 @gluon.jit

@@ -28,7 +28,7 @@ from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.mask_bits import hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
-from rapt.kernels.hopper.forward.epilogue import epilogue
+from rapt.kernels.hopper.forward.epilogue import epilogue, store_max_logits
 from rapt.kernels.hopper.forward.functions import (
     find_hidden,
     finish_score_mod,
@@ -81,6 +81,7 @@ def mainloop(
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
     row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
     row_sum = softmax.zero_row_sum()
+    maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
     entries = block_at(args, own_list, position, position + 1, G)
@@ -155,6 +156,8 @@ def mainloop(
                 )
             if opening:
                 row_max = softmax.first_row_max(scores, rows)
+        if args.max_logits is not None:
+            maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
         thread_barrier()
         if pipelines.bias is not None:
@@ -189,6 +192,9 @@ def mainloop(
                         count = _stand_by(pipelines, count, steps, WARPGROUP, S)
                         position, closing = first_position, True
             if closing:
+                if args.max_logits is not None:
+                    if scored:
+                        store_max_logits(maxima, args, scoring, posted_tile(scheduler, started - 1), WARPGROUP, G)
                 # With one query buffer, the next tile's queries come only after this tile's output has left.
                 has_qk = more & (started - finished < q_pipe.buffers.shape[0])
                 if has_qk:

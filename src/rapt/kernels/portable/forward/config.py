@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
 
 FEATURES = (
     *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
-    *(Feature.BLOCK_MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
+    *(Feature.BLOCK_MASK, Feature.MASK_MOD, Feature.MAX_LOGITS, Feature.SCORE_MOD),
     *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.Q_ROPE, Feature.TREE, Feature.TREE_WINDOW),
 )
 

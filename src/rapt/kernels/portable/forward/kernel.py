@@ -26,6 +26,7 @@ from rapt.kernels.common.results import (
     combine_after,
     conclude,
     nan_if_overlong,
+    raise_max_logits,
     store_output,
     store_partial,
     store_partial_lse,
@@ -256,6 +257,9 @@ def _epilogue(
     S: tl.constexpr,
 ) -> None:
     normaliser, lse = softmax_end(state.row_max, state.row_sum, scoring.unit)
+    if args.max_logits is not None:
+        logits = softmax_end(state.row_max, (state.row_sum != 0).to(tl.float32), scoring.unit)[1]
+        raise_max_logits(args.max_logits, tile.request, tile.sequence, rows, logits)
     if args.work.items is not None:
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     normaliser = normaliser * head_scale(cache.v_scale, tile.head)
