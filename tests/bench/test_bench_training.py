@@ -42,7 +42,9 @@ def test_rapt_and_sdpa_are_right_on_a_small_copy(name, monkeypatch):
     for result in results:
         assert [(entry.status, entry.reason) for entry in result.entries] == [(Status.OK, None)] * len(result.entries)
         ours = [entry for entry in result.entries if not entry.is_peer]
-        assert [entry.name.endswith("deterministic") for entry in ours] == list(case.deterministic)
+        assert [entry.name.endswith("deterministic") for entry in ours] == [*case.deterministic] + [
+            False
+        ] * case.with_invariant
         assert all(entry.pipeline.startswith("torch.") and result.ratio(entry) == 1 for entry in ours)
 
 

@@ -102,7 +102,8 @@ def apply(function: Function, problem: Problem, tile: Tile, block: range, scores
 
 
 def _dense_block(problem: Problem, tensor: Tensor, tile: Tile, block: range) -> Tensor:
-    return split_heads(problem, tensor[tile.requests, :, tile.rows.start : tile.rows.stop, block.start : block.stop])
+    part = split_heads(problem, tensor[tile.requests, :, tile.rows.start : tile.rows.stop, block.start : block.stop])
+    return torch.nn.functional.pad(part, (0, len(block) - part.shape[-1])) if problem.invariant else part
 
 
 def _batch_entry(tile: Tile, padded: bool) -> Tensor:

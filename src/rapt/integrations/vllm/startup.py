@@ -14,6 +14,7 @@ from torch import Tensor
 from rapt.integrations._start_up import paged_sizes, run_together, varlen_sizes
 from rapt.integrations._step_plans import StepPlans
 from rapt.integrations.vllm.multimodal import token_ranges
+from rapt.problem.functions.code import CELL
 
 _TOKENS, _PAGES = 64, 2
 
@@ -60,7 +61,8 @@ def compile_ahead(builder: Any, layer_names: list[str]) -> None:
             continue
         steps = examples.paged_steps()
         if layer.use_mm_prefix and examples.config.model_config.is_mm_prefix_lm:
-            steps.append(examples.step(_TOKENS, 2, has_ranges=True))
+            # Only the longer skips hidden blocks.
+            steps += [examples.step(tokens, 2, has_ranges=True) for tokens in (CELL, 2 * CELL)]
         tasks += [partial(_write, examples, layer), *[partial(_attend, examples, layer, step) for step in steps]]
     run_together(tasks, examples.device)
 
