@@ -24,6 +24,8 @@ from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
 BWD_BLOCK_M = 64
+# The count of programs that have started, padded to 16 bytes.
+STARTED_WORDS = 4
 
 
 class Passes(NamedTuple):
@@ -106,7 +108,7 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 
 class Scratch(NamedTuple):
     stats: Tensor
-    zeroed: Tensor  # the sums of dQ, part by part, then a counter for each of their tiles if the order is fixed
+    zeroed: Tensor  # the sums of dQ, part by part, then for a fixed order a count of programs, and one for each tile
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
     masks: masks.MaskScratch
     d_out: Tensor | None
@@ -174,6 +176,7 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         passes.parameters.lay_out(problem, config.parameters, workspace),
     )
     words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
+    words += STARTED_WORDS * problem.deterministic
     zeroed = workspace.take("d_q", (words,), torch.float32)
     if config.shares == 1:
         return Scratch(stats, zeroed, None, *others)

@@ -33,7 +33,7 @@ from rapt.kernels.gluon.pipeline import (
     widened,
 )
 from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor
-from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, is_ranked, key_parts
+from rapt.kernels.hopper.backward.config import STARTED_WORDS, HopperBwdConfig, backward_widths, is_ranked, key_parts
 from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
 from rapt.kernels.hopper.backward.mainloop_d64 import d_q_mainloop
@@ -100,7 +100,7 @@ def hopper_backward(
         init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
     )
-    block = own_block(grid, S.BLOCK_N, semaphores.counters is not None, S.WINDOWED, S.IS_RANKED)
+    block = own_block(grid, semaphores.started, S.BLOCK_N, S.WINDOWED, S.IS_RANKED)
     args = BwdParams(block, grid.window, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
@@ -165,7 +165,11 @@ def launch(
         Grid(batch_record(problem, operands.lengths), window_reach(problem), *fields),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
-        Semaphores(counters, opaque(query_places(problem, BLOCK_M.value)), block_lists(turns)),
+        Semaphores(
+            *((None, None) if counters is None else (counters, counters[STARTED_WORDS:])),
+            opaque(query_places(problem, BLOCK_M.value)),
+            block_lists(turns),
+        ),
         view(d_k),
         view(d_v),
         gradients.k.numel() // problem.dim,

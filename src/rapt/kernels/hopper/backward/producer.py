@@ -41,6 +41,7 @@ class BwdPipelines(NamedTuple):
 class Semaphores(NamedTuple):
     """Deterministic dQ: `counters` [heads, places] holds the key blocks added so far, and each waits for its turn."""
 
+    started: Pointer | None  # programs
     counters: Pointer | None
     places: Opaque  # query tiles of one head
     turns: BlockLists | MaybeNone  # if blocks are skipped, those of each query tile
@@ -136,7 +137,7 @@ def reduce_add_d_q(
 
 @gluon.jit
 def _wait_for_count(counter: gl.tensor, count: gl.tensor) -> None:
-    """Spins on a semaphore. The program that this waits for has a lower index, so it has started: no deadlock."""
+    """Spins on a semaphore. The program that this waits for has a lower number, so it has started: no deadlock."""
     SPIN: gl.constexpr = (
         "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; } "
         "fence.proxy.async;"

@@ -70,15 +70,19 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, BLOCK_N: gl.constexpr
 
 @gluon.jit
 def own_block(
-    grid: Grid, BLOCK_N: gl.constexpr, ORDERED: gl.constexpr, WINDOWED: gl.constexpr, IS_RANKED: gl.constexpr
+    grid: Grid, started: gl.tensor | None, BLOCK_N: gl.constexpr, WINDOWED: gl.constexpr, IS_RANKED: gl.constexpr
 ) -> Block:
     """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal window the first blocks
     take longest, so the closing lanes start those together, and leave short ones to level the end.
+
+    In a fixed order, programs wait for those of lower numbers. So they count off in `started`: CUDA does not promise to
+    start them by index.
     """
+    number = gl.program_id(0) if started is None else gl.atomic_add(started, 1, sem="relaxed")
     places, single = reveal(grid.places), reveal(grid.lanes) - reveal(grid.closing)
-    first_lane = gl.minimum(gl.program_id(0) // places, single)
+    first_lane = gl.minimum(number // places, single)
     width = gl.where(first_lane < single, 1, reveal(grid.closing))
-    within = gl.program_id(0) - first_lane * places
+    within = number - first_lane * places
     lane = first_lane + within % width
     place = lane // reveal(grid.request_lanes) * places + within // width
     lane %= reveal(grid.request_lanes)
@@ -93,7 +97,7 @@ def own_block(
         sequence = without_keyless_tail(sequence, grid.window)
     first_tile, end_tile = _tiles(block * BLOCK_N, sequence, grid, BLOCK_N)
     previous_end_tile = 0
-    if ORDERED and grid.lists is None:
+    if started is not None and grid.lists is None:
         # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
         previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), BLOCK_N)
         follows = (previous[0] == request) & (previous[1] == block - 1)
