@@ -19,9 +19,9 @@ def attend(problem: Problem, operands: Operands) -> None:
         operands = operands._replace(q=torch.cat([operands.q, operands.q_rope], -1))
     if (rows := operands.q.shape[1]) < problem.q_rows:  # than a plan was made with
         problem = problem._replace(q_rows=rows, batch=problem.batch if problem.ragged_q else rows)
-        operands = operands._replace(
-            lengths=operands.lengths._replace(kv_lens=operands.lengths.kv_lens[: problem.batch])
-        )
+        kv_lens = operands.lengths.kv_lens
+        assert kv_lens is not None
+        operands = operands._replace(lengths=operands.lengths._replace(kv_lens=kv_lens[: problem.batch]))
     operands.out.zero_()
     if operands.lse is not None:
         operands.lse.fill_(-math.inf)

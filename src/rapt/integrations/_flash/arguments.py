@@ -97,8 +97,8 @@ def check_qv(qv: object, q: Tensor, v: Tensor) -> Tensor:
     return tensor
 
 
-def as_result(returned: Tensor | tuple[Tensor, Tensor]) -> Result:
-    return (returned, None) if isinstance(returned, Tensor) else returned
+def as_result(returned: Tensor | tuple[Tensor, ...]) -> Result:
+    return (returned, None) if isinstance(returned, Tensor) else (returned[0], returned[1])
 
 
 def heads_first(lse: Tensor) -> Tensor:

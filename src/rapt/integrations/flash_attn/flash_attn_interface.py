@@ -261,6 +261,6 @@ def _their_lse(lse: Tensor) -> Tensor:
     return heads_first(with_positive_infinity(lse))
 
 
-def _returned(returned: Tensor | tuple[Tensor, Tensor]) -> _Returned:
+def _returned(returned: Tensor | tuple[Tensor, ...]) -> _Returned:
     out, lse = as_result(returned)
     return out if lse is None else (out, _their_lse(lse), out.new_empty(0))

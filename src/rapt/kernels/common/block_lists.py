@@ -38,7 +38,7 @@ def block_lists(listed: Listed | None) -> BlockLists | MaybeNone:
         return None
     words, packing = listed
     requests, heads, tiles, width = words.shape
-    sizes = map(opaque, (requests, heads, tiles, width // 2 - 1))
+    sizes = opaque(requests), opaque(heads), opaque(tiles), opaque(width // 2 - 1)
     return BlockLists(words, *sizes, tuple(map(opaque, packing)))
 
 

@@ -107,8 +107,11 @@ class Work(NamedTuple):
 def planned_work(problem: Problem, lists: WorkLists, operands: Operands) -> Work:
     sizes = opaque(lists.partial_lse.shape[1]), opaque(slots_per_worker(problem))
     tokens = opaque(operands.q.shape[1]) if problem.page_size else None
-    members = (None, None) if lists.prefixes is None else (lists.prefixes.members, opaque(lists.prefixes.capacity))
-    return Work(lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None, tokens, *members, None)
+    shared = lists.prefixes
+    members, places = (None, None) if shared is None else (shared.members, opaque(shared.capacity))
+    return Work(
+        lists.items, Partials(lists.partial_out, lists.partial_lse, *sizes), None, tokens, members, places, None
+    )
 
 
 def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder, claims: Tensor | None = None) -> Work:

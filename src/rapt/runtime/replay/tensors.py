@@ -174,19 +174,22 @@ class TracedTensor(Tensor, Named):
         at = next((place for place, item in enumerate(items) if item is ...), len(items))
         items[at : at + 1] = rest
         axes, shape, strides, skipped = zip(self.shape, self._strides, strict=True), [], [], 0
+        added = []
         for item in items:
-            size, stride = (1, None) if item is None else next(axes)
+            size, stride = (1, 1) if item is None else next(axes)
             if isinstance(item, int) and 0 <= item < size:
                 skipped += item * stride
                 continue
-            if item is not None:
+            if item is None:
+                added.append(len(shape))
+            else:
                 start, end = _bounds(item, size)
                 size, skipped = end - start, skipped + (0 if item.start is None else start * stride)
             shape.append(size)
             strides.append(stride)
-        for axis in reversed(range(len(shape))):
-            if strides[axis] is None:  # as PyTorch does it
-                strides[axis] = shape[axis + 1] * strides[axis + 1] if axis + 1 < len(shape) else 1
+        for axis in reversed(added):
+            if axis + 1 < len(shape):  # as PyTorch does it
+                strides[axis] = shape[axis + 1] * strides[axis + 1]
         return self._view(shape, strides, skipped)
 
 

@@ -210,5 +210,5 @@ def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: 
 
 
 def implementation(passes: Passes) -> Impl:
-    launch, configure, lay_out = (partial(step, passes) for step in (_launch, _configure, _lay_out))
+    launch, configure, lay_out = partial(_launch, passes), partial(_configure, passes), partial(_lay_out, passes)
     return Impl("hopper.backward", launch, FEATURES, RULES + passes.parameters.rules, PREFERENCES, configure, lay_out)

@@ -88,7 +88,7 @@ def _with_last_bit(values: gl.tensor, bit: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_hidden(
-    scoring: Scoring, block: Block, sight: Sight, place: Place, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
+    scoring: Scoring, block: Block, sight: Sight, place: gl.tuple, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
 ) -> gl.tuple:
     """The masks' bits for KEYS of a block's keys, and whether there are any; or nothing, without masks."""
     found: gl.tuple = ()

@@ -151,7 +151,7 @@ def widen_rows(
             producer_acquire(parts[0], count - 1, S.PRODUCER_WARPS)
         for piece in range(pinned(RUNS * PANELS)):
             keep_loop_rolled()
-            run, panel = piece.to(gl.uint32) // PANELS, piece.to(gl.uint32) % PANELS
+            run, panel = gl.cast(piece, gl.uint32) // PANELS, gl.cast(piece, gl.uint32) % PANELS
             run, panel = run.to(gl.int32), panel.to(gl.int32)
             slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, _NARROW))
             async_copy.wait_group(RUNS * PANELS - 1)

@@ -52,7 +52,7 @@ def make_scheduler_pipeline() -> Pipeline:
 
 
 @gluon.jit
-def make_demand(args: FwdParams) -> Pipeline:
+def make_demand(args: FwdParams) -> Pipeline | int:
     """Its only content is the producer's signal."""
     return 0 if args.work.claims is None else make_signal()
 

@@ -152,11 +152,8 @@ def _load_queries(args: FwdParams, tile: WorkTile, rows: Rows, S: tl.constexpr) 
     token = query_token(args.work, tile.sequence, rows.token, rows.real)
     q = _load_rows(args.q, locate(args.q, tile.request, token, rows.head), rows.real, S.K_CHUNK, S.K_REST, S.Q_DIM)
     if args.q_rope is not None:
-        starts, chunks, joined = (
-            locate(args.q_rope, tile.request, token, rows.head)[:, None],
-            _chunks(S.K_CHUNK, S.K_REST),
-            (),
-        )
+        starts, chunks = locate(args.q_rope, tile.request, token, rows.head)[:, None], _chunks(S.K_CHUNK, S.K_REST)
+        joined: tl.tuple = ()
         for chunk in tl.static_range(len(q)):
             columns = chunks[chunk][None, :] - S.Q_DIM
             stored = rows.real[:, None] & (columns >= 0) & (columns < S.DIM - S.Q_DIM)

@@ -58,7 +58,8 @@ def prefetch_rows(starts: gl.tensor, DIM: gl.constexpr) -> None:
 def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor, following: gl.tensor) -> None:
     """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the next in L2."""
     PANELS: gl.constexpr = (V_DIM + PANEL * (len(parts) - 1)) // PANEL
-    pointers, panels = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :], ()
+    pointers = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :]
+    panels: gl.tuple = ()
     for panel in gl.static_range(_HELD_PANELS):
         panels += (gl.load(pointers + panel * PANEL, real[:, None], 0.0),)
     prefetch_rows(following, PANELS * PANEL)
