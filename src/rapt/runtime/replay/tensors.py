@@ -173,8 +173,8 @@ class TracedTensor(Tensor, Named):
         rest = [slice(None)] * (self.ndim - sum(item is not None and item is not ... for item in items))
         at = next((place for place, item in enumerate(items) if item is ...), len(items))
         items[at : at + 1] = rest
-        axes, shape, strides, skipped = zip(self.shape, self._strides, strict=True), [], [], 0
-        added = []
+        axes, strides, added, skipped = zip(self.shape, self._strides, strict=True), [], [], 0
+        shape: list[int] = []
         for item in items:
             size, stride = (1, 1) if item is None else next(axes)
             if isinstance(item, int) and 0 <= item < size:

@@ -158,6 +158,7 @@ def launch(
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
+    of_tiles = None if counters is None else counters[STARTED_WORDS:]
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     launch_kernel(
         hopper_backward,
@@ -165,11 +166,7 @@ def launch(
         Grid(batch_record(problem, operands.lengths), window_reach(problem), *fields),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
-        Semaphores(
-            *((None, None) if counters is None else (counters, counters[STARTED_WORDS:])),
-            opaque(query_places(problem, BLOCK_M.value)),
-            block_lists(turns),
-        ),
+        Semaphores(counters, of_tiles, opaque(query_places(problem, BLOCK_M.value)), block_lists(turns)),
         view(d_k),
         view(d_v),
         gradients.k.numel() // problem.dim,
