@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 from checks import assert_right, assert_same_bits, run
+from conftest import Backend
 
 
 @pytest.fixture(autouse=True)
@@ -126,3 +127,11 @@ def test_training_and_serving_agree(backend, layer):
 def test_gradients(native_backend):
     call = calls.varlen(calls.random_sequences([(40, 1100), (3, 3)], native_backend.device, calls.SERVING, sharpness=4))
     gradients.check(native_backend, call, causal=True, invariant=True)
+
+
+@pytest.mark.interpreter
+def test_training_and_serving_agree_on_the_emulated_hopper():
+    from emulator import emulated_h100
+
+    with emulated_h100():
+        test_training_and_serving_agree(Backend("hopper", torch.device("cpu")), "capped")

@@ -47,7 +47,7 @@ def epilogue(
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
-    rows = tile_rows(tile.row, WARPGROUP * ROWS + gl.arange(0, ROWS, ROW), tile.head, tile.sequence, G)
+    rows = tile_rows(tile.row, gl.arange(0, ROWS, ROW) + WARPGROUP * ROWS, tile.head, tile.sequence, G)
     if G.INVARIANT:
         if tile.source != NONE:
             earlier = _pinned_partials(args)
