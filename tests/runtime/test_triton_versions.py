@@ -163,7 +163,8 @@ def test_triton_adds_no_stall_to_the_main_loops(case):
     backward = code["hopper_backward"]
     consumers = backward["ttgir"].partition("ttg.warp_specialize")[2].partition("partition0")[0]
     written = len(re.findall(r"\b(gpu|ttg)\.barrier\b", consumers))
-    assert written and len(re.findall(r"bar\.sync\s+0, 256", backward["ptx"])) == written
+    past_the_start = re.split(r"setmaxnreg\.inc\S+\s+240", backward["ptx"], maxsplit=2)[2]
+    assert written and len(re.findall(r"bar\.sync\s+0, 256", past_the_start)) == written
 
 
 @pytest.mark.interpreter

@@ -1,7 +1,6 @@
 """The Hopper forward kernel and its launcher."""
 
 import math
-import os
 
 import torch
 from triton.experimental import gluon
@@ -33,8 +32,6 @@ from rapt.kernels.hopper.forward.tile_scheduler import (
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
-X_CODE = gl.constexpr(int(os.environ.get("X_CODE", 0)))
-
 
 @gluon.jit
 def hopper_forward(
@@ -48,17 +45,6 @@ def hopper_forward(
     S: FwdTraits,
 ) -> None:
     """Attention over a work list. The partitions initialise the pipelines while the first work tile is being found."""
-    if X_CODE:
-        lines = gl.arange(0, 1024, gl.BlockedLayout([1], [32], [4], [0])) * 128
-        if gl.program_id(0) < 2:
-            gl.inline_asm_elementwise(
-                "{ .reg .u64 a, b; .reg .pred p; mov.u64 a, hopper_forward; cvt.u64.u32 b, $1; add.u64 a, a, b; setp.lt.u32 p, $1, 80000; @p prefetch.global.L2 [a]; mov.u32 $0, 0; }",
-                "=r,r",
-                [lines],
-                gl.int32,
-                False,
-                1,
-            )
     DTYPE: gl.constexpr = args.q.data.dtype.element_ty
     upper, lower = _make_queries(DTYPE, S), _make_queries(DTYPE, S)
     pipelines = KvPipelines(

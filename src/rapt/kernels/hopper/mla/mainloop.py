@@ -1,6 +1,5 @@
 """Each warpgroup's mainloop over a worker's list. A work tile is 64 rows of an item's tile."""
 
-import os
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -27,15 +26,12 @@ from rapt.kernels.hopper.mla.common.producer import (
     copy_parts,
     copy_rows,
     prefetch_queries,
-    prefetch_rows,
     widen_rows,
 )
 from rapt.kernels.hopper.mla.common.pv import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
 from rapt.kernels.hopper.mla.common.softmax import SCORED_ROW, Destination
 from rapt.kernels.hopper.mla.epilogue import apply_other_factors, commit_each_factor
 from rapt.runtime.gluon_compat import thread_barrier
-
-X_PF = gl.constexpr(int(os.environ.get("X_PF", 1)))
 
 
 class MlaTraits(NamedTuple):
@@ -81,8 +77,6 @@ def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.const
             if S.IS_FP8:
                 widen_rows(pipelines.keys, count, starts, real, _rows(cache, next_page, block + 1, tile.head, S)[0])
             else:
-                if X_PF:
-                    prefetch_rows(starts, S.DIM)
                 copy_rows(pipelines.keys, count, starts, real)
             page, next_page = next_page, _pages(pages, block + 2, S)
             count += 1
