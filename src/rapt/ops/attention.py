@@ -4,12 +4,15 @@ from typing import Any, Unpack
 
 from torch import Tensor
 
+from rapt.ops.eight_bit import add_diversions
 from rapt.ops.max_logits import attend_with_max_logits
 from rapt.ops.operation import as_asked
 from rapt.ops.paged import PAGED
 from rapt.ops.unpaged import ATTENTION, dense_inputs, packed_inputs, varlen_inputs
-from rapt.problem.options import Keywords, with_options
+from rapt.problem.options import PagedKeywords, UnpagedKeywords, with_options
 from rapt.problem.step import take_causal_flags
+
+add_diversions()
 
 
 @with_options
@@ -22,7 +25,7 @@ def attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     return_max_logits: bool = False,
-    **options: Unpack[Keywords],
+    **options: Unpack[UnpagedKeywords],
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention over a batch of sequences of one stored length.
 
@@ -61,6 +64,10 @@ def attention(
             torch.use_deterministic_algorithms at the time of the backward pass.
         invariant: Gives a row's output and LSE the same bits in any batch, in any layout and in paged calls. They
             depend only on its query, its position and the keys that it sees. It takes no dropout.
+        quantize: For 16-bit inputs, without gradients. "qk" takes the scores from 8-bit q and k, and "qkv" makes both
+            products 8-bit. It takes head dims up to 256, and no dropout, invariant or return_max_logits.
+        q_scale, k_scale, v_scale: For q, k and v in float8_e4m3fn, stored value * scale = true value. A float,
+            [kv_heads] or [batch, kv_heads]; 1 by default. The output is then bf16, or of out's dtype.
         out: Where to write the output. It may have any strides, but may share no memory with an input. Like
             workspace, it is refused where a gradient is recorded.
         workspace: Scratch to use instead of allocating: contiguous uint8, 16-byte aligned, with any contents, of at
@@ -89,7 +96,7 @@ def varlen_attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     return_max_logits: bool = False,
-    **options: Unpack[Keywords],
+    **options: Unpack[UnpagedKeywords],
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention over sequences of different lengths, packed along one token axis.
 
@@ -121,7 +128,7 @@ def packed_attention(
     q_lens: Tensor | None = None,
     kv_lens: Tensor | None = None,
     return_max_logits: bool = False,
-    **options: Unpack[Keywords],
+    **options: Unpack[UnpagedKeywords],
 ) -> Tensor | tuple[Tensor, ...]:
     """Attention over q, k and v stacked in one, two or three tensors, in any non-paged layout of TransformerEngine.
 
@@ -149,7 +156,7 @@ def packed_attention(
     return _attend(inputs, options, return_max_logits)
 
 
-def _attend(inputs: tuple[Any, ...], options: Keywords, return_max_logits: bool) -> Any:
+def _attend(inputs: tuple[Any, ...], options: UnpagedKeywords, return_max_logits: bool) -> Any:
     if return_max_logits is False:
         return as_asked(ATTENTION(inputs, options), options)
     return attend_with_max_logits(inputs, options, return_max_logits)
@@ -169,7 +176,7 @@ def paged_attention(
     v_scale: Tensor | float | None = None,
     tree_mask: Tensor | None = None,
     tree_positions: Tensor | None = None,
-    **options: Unpack[Keywords],
+    **options: Unpack[PagedKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for any mix of prefill, decode and speculative steps.
 
@@ -189,6 +196,7 @@ def paged_attention(
         q_offsets: [batch + 1]: where each request's tokens lie in q. Without it, each request has one.
         k_scale: For an FP8 cache, stored value * scale = true value. A float or a [kv_heads] tensor; 1 by default.
         v_scale: Likewise for v_cache.
+        q_scale: Likewise for q in float8_e4m3fn, which needs such caches. Any scale may then be [batch, kv_heads].
         tree_mask: Boolean [tokens, n]: which of its own request's new tokens each row sees, on top of causal. Older
             keys stay visible. A request may then have at most n new tokens, and ALiBi or a function is refused.
         tree_positions: [tokens]: each new token's position in its request, which a tree needs to go with a window.

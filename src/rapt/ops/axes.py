@@ -20,6 +20,7 @@ class Axes(NamedTuple):
 
 
 _OPTIONS = {"bias": "BH..", "mask": "BH..", "block_mask": "BH..", "alibi_slopes": "Bh", "sinks": "h"}
+_OPTIONS |= dict.fromkeys(("q_scale", "k_scale", "v_scale"), "Bg")
 
 
 def _unpaged(inputs: Any) -> Axes:
@@ -31,7 +32,7 @@ def _unpaged(inputs: Any) -> Axes:
 
 
 def _paged(inputs: Any) -> Axes:
-    metadata = dict.fromkeys(Step._fields, "") | {"k_scale": "g", "v_scale": "g"}
+    metadata = dict.fromkeys(Step._fields, "")
     return Axes({"q": "thd", "q_rope": "thd", "k_cache": "..gd", "v_cache": "..gd"}, _OPTIONS | metadata, "thd", "h")
 
 

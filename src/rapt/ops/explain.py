@@ -74,12 +74,15 @@ def explain(fn: Callable[..., object], *args: Any, target: str | None = None, **
     operation, gather = _CALLS[fn]
     own = dict(bound.arguments)
     given = {name: own.pop(name) for name in Options._fields if name in own}
+    given |= {name: own.pop(name, None) for name in (operation.diversion.keywords if operation.diversion else ())}
     if (asked := own.pop("return_max_logits", False)) is not False:
         check_flag("return_max_logits", asked)
         operation = WITH_MAX_LOGITS
     if operation is PAGED:
         own["causal_flags"] = take_causal_flags(given)
     arguments = operation.arguments(*gather(**own))
+    if operation.diversion and (other := operation.diversion.reroute(arguments, given)):
+        operation, arguments, given = other[0], other[0].arguments(*other[1]), dict(other[2])
     options = Options(**with_lowered(given, arguments[0]))
     # A plan computes nothing from its tensors, so they may require grad.
     with torch.set_grad_enabled(torch.is_grad_enabled() and fn is not plan_paged):

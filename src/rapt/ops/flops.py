@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
 
+from rapt.ops.eight_bit import EIGHT_BIT, FP8_PAGED
 from rapt.ops.max_logits import WITH_MAX_LOGITS
 from rapt.ops.operation import Operation
 from rapt.ops.paged import PAGED, PagedInputs
@@ -96,6 +97,8 @@ _COUNTED = [
     *_register(ATTENTION.backward, _backward, _unpaged),
     *_register(WITH_MAX_LOGITS, _forward, _unpaged),
     *_register(WITH_MAX_LOGITS.backward, _backward, _unpaged),
+    *_register(EIGHT_BIT, _forward, lambda inputs: _unpaged(inputs.plain)),
+    *_register(FP8_PAGED, _forward, _paged),
     *_register(SPARSE, _forward, _sparse),
     *_register(SPARSE.backward, _backward, _sparse),
     *_register(PAGED, _forward, _paged),

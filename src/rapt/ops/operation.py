@@ -34,6 +34,14 @@ class Variant(NamedTuple):
     operator: Any
 
 
+class Diversion(NamedTuple):
+    """Gives some of an operation's calls to another. It is asked only when no replay is found."""
+
+    keywords: tuple[str, ...]  # those that it takes beside the operation's options
+    # The operation, arguments and options to run instead, or None.
+    reroute: Callable[[Arguments, Keywords], tuple["Operation", Arguments, Keywords] | None]
+
+
 class Operation(Runner):
     """
     Args:
@@ -61,6 +69,7 @@ class Operation(Runner):
     ) -> None:
         super().__init__(arguments, describe, registry, allocate, prepare)
         self.name, self.cast, self._options, self._written = name, cast, frozenset(options), tuple(written)
+        self.diversion: Diversion | None = None
         gradient = gradient or refused(f"a backward pass reached {name}, which has no gradient")
         self._has_gradient = not gradient.is_refusal
         # Autograd needs an operator that writes to none of its arguments, so lent memory goes to a twin. So do
@@ -94,10 +103,12 @@ class Operation(Runner):
             if (results := (self._replay_recorded if learns else self.replays.replay)(arguments, options)) is not None:
                 return results
         for name in options:
-            if name not in self._options:
+            if name not in self._options and not (self.diversion and name in self.diversion.keywords):
                 raise TypeError(f"unexpected keyword argument {name!r}; the options are {', '.join(Options._fields)}")
         if (unwrap := unwrapper(self.name, arguments, options)) is not None:
             return unwrap(self, self.arguments._make(arguments), options)
+        if self.diversion is not None and (other := self.diversion.reroute(arguments, options)) is not None:
+            return other[0](other[1], other[2])
         traced = self._needs_operator(arguments)
         if traced and (node := fx_node(_call_by_name, self.name, tuple(arguments), options)):
             return node[0]

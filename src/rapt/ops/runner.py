@@ -11,7 +11,7 @@ from rapt.dispatch.registry import Registry
 from rapt.problem.audit import audit_wanted
 from rapt.problem.memory import address, check_writable
 from rapt.problem.options import Options, check_pipeline_name
-from rapt.problem.tensors import check_tensor
+from rapt.problem.tensors import check_tensor, result_dtype
 from rapt.runtime.launch import on_device, overwritten
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 from rapt.runtime.workspace import BASE_ALIGNMENT, Workspace
@@ -124,4 +124,6 @@ def zero(*tensors: Any) -> Tensor:
 def output_and_lse(q: Tensor, v_dim: int, options: Options) -> Results:
     """The results of an attention call whose queries are laid out like its output."""
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if options.return_lse else None
-    return q.new_empty((*q.shape[:-1], v_dim)) if options.out is None else overwritten(options.out), lse
+    if options.out is not None:
+        return overwritten(options.out), lse
+    return q.new_empty((*q.shape[:-1], v_dim), dtype=result_dtype(q)), lse

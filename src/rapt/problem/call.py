@@ -9,7 +9,7 @@ from rapt.problem.functions.describe import captured, check_captured, with_funct
 from rapt.problem.memory import VECTOR_BYTES, is_aligned, is_fake, is_leading_columns
 from rapt.problem.options import Options, Scoring
 from rapt.problem.spec import MAX_HEAD_DIM, MAX_ROWS, Lengths, Operands, Problem
-from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients
+from rapt.problem.tensors import FLOAT_DTYPES, check_out, check_shape, check_tensor, refuse_gradients, result_dtype
 
 VARLEN = "thd"
 AXES = {
@@ -85,7 +85,7 @@ def finish_describing(
     check_results(options.out, out_shape, inputs | tensors, lengths)
     inputs.update(score_mod=options.score_mod, mask_mod=options.mask_mod, block_mask=options.block_mask)
     problem = Problem(
-        dtype=q.dtype,
+        dtype=result_dtype(q),
         kv_dtype=k.dtype,
         heads=heads,
         kv_heads=kv_heads,

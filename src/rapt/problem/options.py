@@ -78,12 +78,32 @@ class Keywords(PlanKeywords, total=False):
     out: Tensor | None
 
 
+class EightBit(NamedTuple):
+    """Options that give a call to an operation of its own: see `ops.eight_bit`."""
+
+    quantize: str | None = None
+    q_scale: Tensor | float | None = None
+    k_scale: Tensor | float | None = None
+    v_scale: Tensor | float | None = None
+
+
+class PagedKeywords(Keywords, total=False):
+    q_scale: Tensor | float | None
+
+
+class UnpagedKeywords(PagedKeywords, total=False):
+    quantize: str | None
+    k_scale: Tensor | float | None
+    v_scale: Tensor | float | None
+
+
 def with_options(function: Public) -> Public:
     """Spells out a public call's `**options`, with their defaults, for `help` and `inspect`."""
     signature = inspect.signature(function)
     *own, rest = signature.parameters.values()
     taken = get_args(rest.annotation)[0].__annotations__
-    options = (option for option in inspect.signature(Options).parameters.values() if option.name in taken)
+    known = (option for record in (Options, EightBit) for option in inspect.signature(record).parameters.values())
+    options = (option for option in known if option.name in taken)
     parameters = [*own, *(option.replace(kind=option.KEYWORD_ONLY) for option in options)]
     cast(Any, function).__signature__ = signature.replace(parameters=parameters)
     function.__annotations__ |= {parameter.name: parameter.annotation for parameter in parameters[len(own) :]}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rapt.problem.cache import Scale, cache_scale, check_caches, check_one_token_each, check_pool
@@ -70,8 +71,9 @@ def describe_paged(
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
     q_rope: Tensor | None = None,
+    dtypes: tuple[torch.dtype, ...] = COMPUTE_DTYPES,
 ) -> AttentionCall:
-    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[VARLEN])
+    check_tensor("q", q, dtypes, None, AXES[VARLEN])
     check_caches(k_cache, v_cache, q.dtype, device := q.device)
     check_heads(q, "k_cache", k_cache, rope_dim := check_rope(q, q_rope))
     scoring = check_step(step, options, device)

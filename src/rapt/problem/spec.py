@@ -58,6 +58,8 @@ class Problem(NamedTuple):
     tree_width: int = 0  # columns of tree_mask; 0 without one
     invariant: bool = False
     has_max_logits: bool = False
+    quantize: str | None = None  # "qk" or "qkv"
+    fp8_queries: bool = False  # q, k and v are e4m3; `dtype` is then bf16, whatever the output's
     # Unit stride along dim; the start and every other stride of an axis longer than 1 are multiples of 16 bytes.
     q_aligned: bool = True  # of q and of out
     kv_aligned: bool = True  # of k and v, which also are not empty
@@ -99,6 +101,8 @@ class Problem(NamedTuple):
             Feature.DROPOUT: self.dropout_p,
             Feature.INVARIANT: self.invariant,
             Feature.MAX_LOGITS: self.has_max_logits,
+            Feature.QUANTIZE: self.quantize,
+            Feature.FP8_QUERIES: self.fp8_queries,
             Feature.DETERMINISTIC: self.deterministic,
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
@@ -108,13 +112,23 @@ class Problem(NamedTuple):
         return self.kv_dtype != self.dtype
 
     @property
+    def is_eight_bit(self) -> bool:
+        return self.quantize is not None or self.fp8_queries
+
+    @property
+    def has_key_mask(self) -> bool:
+        """Whether the mask tensor is the same for all queries and heads, as one that marks padding is."""
+        return self.has_mask and self.mask_repeats[1] and self.mask_repeats[2]
+
+    @property
     def has_masks(self) -> bool:
         return self.has_mask or self.has_mask_mod or self.has_block_mask
 
     @property
     def is_tunable(self) -> bool:
         """An invariant call's bits may depend on no file, and a table's tile may have no room for a function."""
-        return not (self.invariant or self.has_score_mod or self.has_mask_mod or self.has_block_mask)
+        has_function = self.has_score_mod or self.has_mask_mod or self.has_block_mask
+        return not (self.invariant or has_function or self.is_eight_bit)
 
     @property
     def skips_blocks(self) -> bool:
@@ -191,6 +205,18 @@ class Listed(NamedTuple):
     packing: tuple[int, ...]
 
 
+class Quantized(NamedTuple):
+    """The scratch of a call with `quantize`. See `kernels.passes.quantize`."""
+
+    q: Tensor  # int8 [batch, tokens, heads, width]
+    q_terms: Tensor  # [batch, tokens, heads, 2]: a row's scale, and its product with the keys' mean
+    k: Tensor  # int8 [kv_heads, blocks, block keys, width]
+    k_scales: Tensor  # [kv_heads, blocks, 4]
+    v: Tensor | None = None  # e4m3 as uint8 [kv_heads, blocks, v_width, block keys]
+    v_scales: Tensor | None = None  # [kv_heads, blocks]
+    v_means: Tensor | None = None  # [requests, kv_heads, v_width]
+
+
 class Operands(NamedTuple):
     """An attention call's tensors, as views in one axis order. Packed tokens get a batch axis of 1.
 
@@ -210,7 +236,7 @@ class Operands(NamedTuple):
     tree_mask: Tensor | None = None  # [tokens, tree_width], bool
     alibi_slopes: Tensor | None = None  # expanded to [requests, heads]; any float dtype
     sinks: Tensor | None = None  # [heads]; any float dtype
-    k_scale: Tensor | float | None = None  # a tensor is expanded to [kv_heads]
+    k_scale: Tensor | float | None = None  # a tensor is [kv_heads], or with FP8 queries [requests, kv_heads]
     v_scale: Tensor | float | None = None
     dropout_seed: Tensor | None = None  # [4], int32, on the device; see `kernels.common.dropout`
     gradients: Gradients | None = None  # makes this a backward pass, which reads `out` and `lse`
@@ -221,6 +247,8 @@ class Operands(NamedTuple):
     # A pipeline's own, for one of its kernels: see `kernels.passes.masks`.
     block_lists: Listed | None = None
     mask_bits: Tensor | None = None
+    q_scale: Tensor | float | None = None
+    quantized: Quantized | None = None  # a pipeline's own
 
     @property
     def mask_functions(self) -> Function | None:

@@ -18,6 +18,10 @@ FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
+def result_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype
+
+
 def refuse_tangent(name: str, value: object) -> None:
     """The kernels would drop it in silence."""
     if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
@@ -100,8 +104,8 @@ def broadcast(name: str, tensor: Tensor, shape: tuple[int, ...], meaning: str) -
 
 
 def check_out(out: object, like: Tensor, shape: tuple[int, ...], inputs: Mapping[str, object]) -> Tensor:
-    """The caller's output, which takes its dtype and device from `like`."""
-    tensor = check_tensor("out", out, (like.dtype,), like.device)
+    """The caller's output, which takes its device from `like`, and its dtype too unless that is FP8."""
+    tensor = check_tensor("out", out, COMPUTE_DTYPES if like.dtype == FP8 else (like.dtype,), like.device)
     check_shape("out", tensor, shape, "the shape of the result")
     check_writable("out", tensor, inputs)
     return tensor

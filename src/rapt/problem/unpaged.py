@@ -53,14 +53,16 @@ class Inputs(NamedTuple):
         return Lengths(self.q_offsets, self.q_lens, self.kv_offsets, self.kv_lens)
 
 
-def describe_unpaged(inputs: Inputs, options: Options) -> AttentionCall:
+def describe_unpaged(
+    inputs: Inputs, options: Options, dtypes: tuple[torch.dtype, ...] = COMPUTE_DTYPES
+) -> AttentionCall:
     check_choice("layout", inputs.layout, LAYOUTS)
     layout = LAYOUTS[inputs.layout]
     q, k, v = unpack(layout, inputs.tensors)
     lengths = _lengths(layout, inputs.lengths)
     addressing = Addressing.VARLEN if layout.q_format == VARLEN else Addressing.DENSE
     scoring = check_options(options, addressing)
-    check_tensor("q", q, COMPUTE_DTYPES, None, AXES[layout.q_format])
+    check_tensor("q", q, dtypes, None, AXES[layout.q_format])
     check_tensor("k", k, (q.dtype,), q.device, AXES[layout.kv_format])
     check_tensor("v", v, (q.dtype,), q.device, AXES[layout.kv_format])
     check_keys_and_values("k", k, "v", v)

@@ -10,6 +10,7 @@ import torch
 from rapt.problem.spec import Operands, Problem
 from rapt.reference import blocks
 from rapt.reference.dropout import dropout_factors
+from rapt.reference.eight_bit import Quantizer, round_weights
 from rapt.reference.rows import write_rows
 from rapt.reference.tiling import Tile, key_blocks, tiles
 
@@ -33,7 +34,10 @@ def attend(problem: Problem, operands: Operands) -> None:
 
 def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
     entry, token = blocks.query_rows(problem, tile)
-    q = blocks.by_head(problem, operands.q[entry, token])
+    q = blocks.descaled(blocks.by_head(problem, operands.q[entry, token]), operands.q_scale, tile)
+    quantizer = Quantizer(problem, operands, tile) if problem.quantize and operands.k.numel() else None
+    if quantizer is not None:
+        q = quantizer.queries(q)
 
     # The state starts as the sink alone; without one its logit is -inf, and the first block scales its weight to 0.
     peak = q.new_full((*q.shape[:-1], 1), -math.inf)
@@ -48,6 +52,8 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         if problem.has_masks and visible.is_cpu and not visible.any():
             continue
         k, v = blocks.load_keys(problem, operands, tile, block)
+        if quantizer is not None:
+            k, v = quantizer.keys(k, block), quantizer.values(v, block) if problem.quantize == "qkv" else v
         scores = blocks.add_biases(problem, operands, tile, block, blocks.products(problem, q, k))
         scores = blocks.logits(problem, operands, tile, block, scores).masked_fill_(~visible, -math.inf)
         # A zero weight does not hide a NaN, so the values that no row sees are cleared.
@@ -60,7 +66,12 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         total = total * decay + weights.sum(-1, keepdim=True)
         if operands.dropout_seed is not None:
             weights *= dropout_factors(problem, operands.dropout_seed, tile, block)
-        weighted = weighted * decay + (weights.flatten(2, 3) @ v).view_as(weighted)
+        weighted = weighted * decay
+        if quantizer is not None and problem.quantize == "qkv":
+            weighted += weights.sum(-1, keepdim=True) * quantizer.v_mean[:, :, None]
+        if problem.quantize == "qkv" or problem.fp8_queries:
+            weights = round_weights(weights)
+        weighted += (weights.flatten(2, 3) @ v).view_as(weighted)
         peak = new_peak
 
     overlong = tile.queries.is_cut | tile.keys.is_cut
@@ -68,7 +79,7 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         overlong |= tile.queries.length > problem.tree_width
     total = total.masked_fill(overlong.view(-1, 1, 1, 1, 1), math.nan)
     where = entry.flatten(), token.flatten()
-    out = (weighted / total.masked_fill(total == 0, 1)).to(problem.dtype)
+    out = (weighted / total.masked_fill(total == 0, 1)).to(operands.out.dtype)
     write_rows(operands.out, *where, blocks.by_token(out), tile.real.flatten())
     if operands.lse is not None:
         write_rows(operands.lse, *where, blocks.by_token(peak + total.log()).squeeze(-1), tile.real.flatten())

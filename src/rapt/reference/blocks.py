@@ -27,13 +27,14 @@ def query_rows(problem: Problem, tile: Tile) -> tuple[Tensor, Tensor]:
     return _batch_entry(tile, problem.addressing is Addressing.DENSE).expand_as(token), token
 
 
-def key_rows(problem: Problem, tile: Tile, block: range) -> tuple[Tensor, Tensor]:
+def key_rows(problem: Problem, tile: Tile, block: range | Tensor) -> tuple[Tensor, Tensor]:
     """Likewise for a block's keys, before any page table."""
-    row = (tile.keys.start[:, None] + indices(block, tile)).clamp(max=problem.kv_rows - 1)
+    key = indices(block, tile) if isinstance(block, range) else block
+    row = (tile.keys.start[:, None] + key).clamp(max=problem.kv_rows - 1)
     return _batch_entry(tile, problem.kv_entries > 1).expand_as(row), row
 
 
-def load_keys(problem: Problem, operands: Operands, tile: Tile, block: range) -> tuple[Tensor, Tensor]:
+def load_keys(problem: Problem, operands: Operands, tile: Tile, block: range | Tensor) -> tuple[Tensor, Tensor]:
     """Copies of K and V, [requests, kv_heads, keys, dim] in fp32. Keys that a request lacks hold anything."""
     entry, row = key_rows(problem, tile, block)
     if operands.page_table is None:
@@ -41,14 +42,16 @@ def load_keys(problem: Problem, operands: Operands, tile: Tile, block: range) ->
     else:
         page = operands.page_table[tile.requests[:, None], row // problem.page_size]
         where = page.long().clamp(0, operands.k.shape[0] - 1), row % problem.page_size
-    return _true_values(operands.k[where], operands.k_scale), _true_values(operands.v[where], operands.v_scale)
+    k, v = (stored[where].float().transpose(1, 2) for stored in (operands.k, operands.v))
+    return descaled(k, operands.k_scale, tile), descaled(v, operands.v_scale, tile)
 
 
-def _true_values(stored: Tensor, scale: Tensor | float | None) -> Tensor:
-    values = stored.float()
-    if scale is not None:
-        values *= scale.float()[:, None] if isinstance(scale, Tensor) else scale
-    return values.transpose(1, 2)
+def descaled(values: Tensor, scale: Tensor | float | None, tile: Tile) -> Tensor:
+    """The true values of FP8 ones, [requests, kv_heads, ...]."""
+    if isinstance(scale, Tensor):
+        scale = scale[tile.requests] if scale.ndim == 2 else scale[None]
+        scale = scale.float()[(..., *[None] * (values.ndim - 2))]
+    return values if scale is None else values * scale
 
 
 def products(problem: Problem, q: Tensor, k: Tensor) -> Tensor:
@@ -103,7 +106,8 @@ def apply(function: Function, problem: Problem, tile: Tile, block: range, scores
 
 def _dense_block(problem: Problem, tensor: Tensor, tile: Tile, block: range) -> Tensor:
     part = split_heads(problem, tensor[tile.requests, :, tile.rows.start : tile.rows.stop, block.start : block.stop])
-    return torch.nn.functional.pad(part, (0, len(block) - part.shape[-1])) if problem.invariant else part
+    is_whole = problem.invariant or problem.is_eight_bit
+    return torch.nn.functional.pad(part, (0, len(block) - part.shape[-1])) if is_whole else part
 
 
 def _batch_entry(tile: Tile, padded: bool) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rapt.problem import eight_bit
 from rapt.problem.spec import Addressing, Lengths, Problem, Window
 from rapt.reference.rows import Spans, clamped_spans
 
@@ -38,15 +39,25 @@ def tiles(problem: Problem, lengths: Lengths, device: torch.device) -> Iterator[
 
 
 def key_blocks(problem: Problem, tile: Tile) -> Iterator[range]:
-    """Blocks that cover every key the tile sees. An invariant call's are whole, and may pass the last stored key."""
+    """Blocks that cover every key the tile sees. An invariant or 8-bit call's may pass the last stored key."""
     first, end = 0, problem.kv_rows
     if tile.real.is_cpu:
         sees_keys = tile.first_key < tile.end_key
         first = int(tile.first_key.where(sees_keys, end).min())
         end = int(tile.end_key.where(sees_keys, 0).max())
+    if problem.is_eight_bit:
+        first, end = first - first % eight_bit.BLOCK_KEYS, end + -end % eight_bit.BLOCK_KEYS if first < end else 0
     if problem.invariant:
         return (range(key, key + BLOCK_KEYS) for key in range(first - first % BLOCK_KEYS, end, BLOCK_KEYS))
     return (range(key, min(key + BLOCK_KEYS, end)) for key in range(first, end, BLOCK_KEYS))
+
+
+def seen_keys(window: Window, tile: Tile) -> tuple[Tensor, Tensor]:
+    """[requests, 1] each: the first and the end of the keys that lie in the window of any of a request's rows."""
+    q_len, kv_len = tile.queries.length[:, None], tile.keys.length[:, None]
+    shift = torch.zeros_like(q_len) if window.top_left else kv_len - q_len
+    first = torch.zeros_like(shift) if window.left is None else (shift - window.left).clamp(min=0)
+    return first, kv_len if window.right is None else torch.minimum(shift + q_len + window.right, kv_len)
 
 
 def _query_spans(problem: Problem, lengths: Lengths, device: torch.device) -> Spans:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, most_tiles, reach
 from rapt.kernels.passes.masks import config as masks
+from rapt.kernels.passes.quantize import config as quantize
 from rapt.kernels.passes.work_lists import lay_out_lists
 from rapt.problem.hardware import Hardware
-from rapt.problem.spec import Operands, Problem
+from rapt.problem.spec import Operands, Problem, Quantized
 from rapt.runtime.replay.symbols import untraced
 from rapt.runtime.workspace import REGION_ALIGNMENT, Workspace, measure
 
@@ -29,6 +30,7 @@ class FwdConfig(NamedTuple):
 class Scratch(NamedTuple):
     lists: WorkLists | None
     masks: masks.MaskScratch
+    quantized: Quantized | None
 
 
 def needs_plan(problem: Problem, tiling: Tiling) -> bool:
@@ -59,10 +61,17 @@ def _walk(problem: Problem, config: FwdConfig) -> masks.Walk:
 
 def lay_out(problem: Problem, config: FwdConfig, workspace: Workspace) -> Scratch:
     lists = lay_out_lists(problem, config.tiling, workspace) if config.order is None else None
-    return Scratch(lists, masks.lay_out(problem, workspace, _walk(problem, config)))
+    return Scratch(
+        lists, masks.lay_out(problem, workspace, _walk(problem, config)), quantize.lay_out(problem, workspace)
+    )
 
 
 def smaller_bytes(problem: Problem, config: FwdConfig) -> int:
+    own = _smaller_list_bytes(problem, config)
+    return own + REGION_ALIGNMENT + measure(partial(quantize.lay_out, problem)) if own and problem.quantize else own
+
+
+def _smaller_list_bytes(problem: Problem, config: FwdConfig) -> int:
     if config.order is None and not (problem.has_device_lengths and problem.has_masks):
         return 0
     walk = _walk(problem, config)
@@ -102,6 +111,7 @@ def launch(
 
     (tiling, tuning, order, _), lists = config, scratch.lists
     (operands,) = masks.launch(problem, scratch.masks, operands, _walk(problem, config))
+    operands = operands._replace(quantized=scratch.quantized)
     if lists is not None:
         attend(problem, tiling, tuning, operands, planned_work(problem, lists, operands), tiling.workers)
         combine.launch(problem, tiling, lists, operands)

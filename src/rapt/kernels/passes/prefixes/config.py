@@ -26,6 +26,7 @@ def can_share(problem: Problem, tiling: Tiling) -> bool:
     """By a call's form alone: a tile holds two requests, and their scores over a prefix follow no position."""
     by_position = problem.window.left is not None or problem.window.top_left or problem.has_alibi
     is_plain = not (by_position or problem.has_score_mod or problem.has_mask_mod or problem.invariant)
+    is_plain = is_plain and not problem.fp8_queries  # whose scales are each request's own
     return problem.page_size > 0 and is_plain and 2 * problem.group <= tiling.rows
 
 

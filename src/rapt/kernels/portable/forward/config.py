@@ -20,6 +20,7 @@ from rapt.kernels.portable.architectures import (
     register_limit,
 )
 from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.eight_bit import BLOCK_KEYS, LEAST_DEPTH
 from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.spec import Operands, Problem
@@ -38,6 +39,7 @@ FEATURES = (
     *(Feature.ALIBI, Feature.BIAS, Feature.DROPOUT, Feature.MASK, Feature.SOFTCAP, Feature.WINDOW),
     *(Feature.BLOCK_MASK, Feature.MASK_MOD, Feature.MAX_LOGITS, Feature.SCORE_MOD),
     *(Feature.FP8_CACHE, Feature.INVARIANT, Feature.PAGED, Feature.Q_ROPE, Feature.TREE, Feature.TREE_WINDOW),
+    *(Feature.FP8_QUERIES, Feature.QUANTIZE),
 )
 
 _SHORTEST = 16  # no matrix product has fewer rows or keys
@@ -142,7 +144,14 @@ def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
             # Without lookahead, K and V take turns in one buffer.
             lookahead = lookahead if _least_bytes(problem, hardware) <= hardware.shared_bytes else 0
             break
-    return tile_of(problem, rows, keys, lookahead)
+    tile = tile_of(problem, rows, keys, lookahead)
+    return _eight_bit_tile(problem, tile) if problem.is_eight_bit else tile
+
+
+def _eight_bit_tile(problem: Problem, tile: Tile) -> Tile:
+    """Its keys lie in one quantised block. With FP8 values, a block's output needs registers beside the running one."""
+    is_crowded = problem.quantize != "qk" and tile.rows * _widths(problem)[1] > 64 * 128
+    return tile._replace(keys=min(max(tile.keys, LEAST_DEPTH), BLOCK_KEYS), warps=8 if is_crowded else tile.warps)
 
 
 def tiles_around(problem: Problem, hardware: Hardware, default: Tile, heights: Iterable[int]) -> list[Tile]:
@@ -160,6 +169,8 @@ def tiles_around(problem: Problem, hardware: Hardware, default: Tile, heights: I
 
 def _choices(problem: Problem, hardware: Hardware) -> list[Tile]:
     default = _default_tile(problem, hardware)
+    if problem.is_eight_bit:
+        return [default]
     others = () if is_decode(problem) else (default.rows // 2, default.rows * 2)
     heights = [rows for rows in (default.rows, *others) if _SHORTEST <= rows <= 128]
     return tiles_around(problem, hardware, default, heights)

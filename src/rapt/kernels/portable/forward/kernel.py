@@ -35,8 +35,23 @@ from rapt.kernels.common.results import (
 from rapt.kernels.common.softmax import NO_KEY_YET, fma, softmax_end, softmax_step
 from rapt.kernels.common.tile_scheduler import NONE, Work, WorkTile, first_cursor, query_token, work_tile_at
 from rapt.kernels.common.tiling import Tiling, head_chunks
+from rapt.kernels.passes.quantize import kernel as quantize
+from rapt.kernels.passes.quantize.layout import QuantizedParams, quantized_params
 from rapt.kernels.portable.forward.config import Tuning
+from rapt.kernels.portable.forward.eight_bit import (
+    Descales,
+    descale,
+    descales,
+    fp8_operand,
+    fp8_softmax_step,
+    fp8_weights,
+    load_quantized_queries,
+    load_quantized_values,
+    quantized_products,
+    value_mean,
+)
 from rapt.kernels.portable.scores import Pairs, Scoring, logits, operand_dtype, scoring_record, survivors
+from rapt.problem.eight_bit import LEAST_DEPTH, quantized_width
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tensors import FP8
 from rapt.runtime.launch import launch_kernel
@@ -57,6 +72,11 @@ class PortableFwdTraits(NamedTuple):
     OPERAND: tl.constexpr  # the dtype that products are taken in, by name: Triton's compile hooks need plain values
     ONE_LOOP: tl.constexpr  # mask every block, so that short lists of blocks fill one software pipeline only
     HOLD_OFFSETS: tl.constexpr  # a block's row offsets are the same in every block, and are multiplied out once
+    QUANTIZE: tl.constexpr  # "qk", "qkv" or ""
+    FP8_QUERIES: tl.constexpr
+    NATIVE_FP8: tl.constexpr
+    WIDTH: tl.constexpr  # of the quantised q and k
+    V_WIDTH: tl.constexpr
 
 
 class State(NamedTuple):
@@ -66,25 +86,45 @@ class State(NamedTuple):
 
 
 @triton.jit
-def portable_forward(args: FwdParams, cache: Cache, scoring: Scoring, G: Geometry, S: PortableFwdTraits) -> None:
+def portable_forward(
+    args: FwdParams,
+    cache: Cache,
+    scoring: Scoring,
+    eight: QuantizedParams | Descales | None,
+    G: Geometry,
+    S: PortableFwdTraits,
+) -> None:
     pdl_wait(G)
     pdl_launch_dependents(G)
     cursor = first_cursor(args.work)
     if args.work.items is None:
-        _attend(args, cache, scoring, work_tile_at(args.work, cursor, args.window, G), G, S)
+        _attend(args, cache, scoring, eight, work_tile_at(args.work, cursor, args.window, G), G, S)
     else:
         while cursor.index != NONE:
             tile = work_tile_at(args.work, cursor, args.window, G)
-            _attend(args, cache, scoring, tile, G, S)
+            _attend(args, cache, scoring, eight, tile, G, S)
             cursor = tile.next
 
 
 @triton.jit
-def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: tl.constexpr, S: tl.constexpr) -> None:
+def _attend(
+    args: FwdParams,
+    cache: Cache,
+    scoring: Scoring,
+    eight: QuantizedParams | Descales | None,
+    tile: WorkTile,
+    G: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
     if args.page_table is not None:
         tile = _without_keys_if(reveal(cache.pages) == 0, tile)
     rows = tile_rows(tile.row, tl.arange(0, G.BLOCK_M), tile.head, tile.sequence, G)
-    q, scale = _load_queries(args, tile, rows, S)
+    if S.QUANTIZE != "":
+        q, scale = load_quantized_queries(eight, tile, rows, S), 1.0
+    else:
+        q, scale = _load_queries(args, tile, rows, S)
+    if S.FP8_QUERIES:
+        scale = descale(eight.q, tile) * descale(eight.k, tile)
     scale = scale * (scoring.scale * head_scale(cache.k_scale, tile.head))
     out = [tl.zeros([G.BLOCK_M, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
     state = State(out, tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32))
@@ -100,11 +140,11 @@ def _attend(args: FwdParams, cache: Cache, scoring: Scoring, tile: WorkTile, G: 
     first, inner_first, inner_end, end = positions
     if not S.ONE_LOOP:
         for position in range(inner_first, inner_end):
-            state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, own, position, False, G, S)
+            state = _mainloop_step(state, q, scale, args, cache, scoring, eight, tile, rows, own, position, False, G, S)
     for edge in range(first, end - (inner_end - inner_first)):
         position = edge if S.ONE_LOOP else tl.where(edge < inner_first, edge, edge + (inner_end - inner_first))
-        state = _mainloop_step(state, q, scale, args, cache, scoring, tile, rows, own, position, True, G, S)
-    _epilogue(state, args, cache, scoring, tile, rows, G, S)
+        state = _mainloop_step(state, q, scale, args, cache, scoring, eight, tile, rows, own, position, True, G, S)
+    _epilogue(state, args, cache, scoring, eight, tile, rows, G, S)
 
 
 @triton.jit
@@ -169,7 +209,12 @@ def _load_queries(args: FwdParams, tile: WorkTile, rows: Rows, S: tl.constexpr) 
         exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 1)[:, None]
         factor = (exponent << 23).to(tl.float32, bitcast=True)
         q = [chunk * ((254 - exponent) << 23).to(tl.float32, bitcast=True) for chunk in q]
-    return [chunk.to(tl.dtype(S.OPERAND)) for chunk in q], factor
+    return [_operand(chunk, S) for chunk in q], factor
+
+
+@triton.jit
+def _operand(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return fp8_operand(x) if S.FP8_QUERIES else widen(x, tl.dtype(S.OPERAND))
 
 
 @triton.jit
@@ -191,6 +236,7 @@ def _mainloop_step(
     args: FwdParams,
     cache: Cache,
     scoring: Scoring,
+    eight: QuantizedParams | Descales | None,
     tile: WorkTile,
     rows: Rows,
     own: tl.tensor,
@@ -217,20 +263,49 @@ def _mainloop_step(
         page = tl.load(entry(args.page_table, (tile.request, keys.to(tl.uint32) // S.PAGE_SIZE)), wanted)
         outer = tl.minimum(page.to(tl.uint32), (reveal(cache.pages) - 1).to(tl.uint32))
         first_row, row = 0, keys.to(tl.uint32) % S.PAGE_SIZE
-    starts = _locate_keys(cache.k, outer, first_row, row, tile.head, S)
-    k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
-    if S.V_IS_K:
+    if S.QUANTIZE == "":
+        starts = _locate_keys(cache.k, outer, first_row, row, tile.head, S)
+        k = _load_rows(cache.k, starts, wanted, S.K_CHUNK, S.K_REST, S.DIM)
+    v_scale = 1.0
+    if S.QUANTIZE == "qkv":
+        v, v_scale = load_quantized_values(eight, tile, block, _chunks(S.V_CHUNK, S.V_REST), G, S)
+    elif S.V_IS_K:
         v = (k[0],)
     else:
         starts = _locate_keys(cache.v, outer, first_row, row, tile.head, S)
         v = _load_rows(cache.v, starts, wanted, S.V_CHUNK, S.V_REST, S.V_DIM)
 
-    products = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
-    for chunk in tl.static_range(len(k)):
-        # S = Q K^T
-        products = tl.dot(q[chunk], widen(k[chunk], tl.dtype(S.OPERAND)).T, products, input_precision="ieee")
+    if S.QUANTIZE != "":
+        products = quantized_products(q, eight, tile, block, G, S)
+    else:
+        products = tl.zeros([G.BLOCK_M, G.BLOCK_N], tl.float32)
+        for chunk in tl.static_range(len(k)):
+            products = tl.dot(q[chunk], _operand(k[chunk], S).T, products, input_precision="ieee")  # S = Q K^T
     pairs = Pairs(tile.request, sequence, rows, keys)
     scores = logits(products, scale, args, scoring, pairs, is_partial, ON_EDGE, G)
+    if S.QUANTIZE == "qkv" or S.FP8_QUERIES:
+        state = _accumulate_fp8(state, scores, v, v_scale, scoring, S)
+    else:
+        state = _accumulate(state, scores, v, scoring, pairs, S)
+    return state
+
+
+@triton.jit
+def _accumulate_fp8(
+    state: State, scores: tl.tensor, v: tl.tuple, v_scale: tl.tensor, scoring: Scoring, S: tl.constexpr
+) -> State:
+    """Each block's product starts from 0, since FP8 tensor cores keep too few bits of a long sum."""
+    p, gain, row_scale, row_max = fp8_softmax_step(scores, state.row_max, scoring.unit)
+    left = fp8_weights(p, S)
+    out: tl.tuple = ()
+    for chunk in tl.static_range(len(v)):
+        block_out = tl.dot(left, fp8_operand(v[chunk]))  # O += P V
+        out += (fma(block_out, (gain * v_scale)[:, None], state.out[chunk] * row_scale[:, None]),)
+    return State(out, row_max, fma(state.row_sum, row_scale, tl.sum(p, 1) * gain))
+
+
+@triton.jit
+def _accumulate(state: State, scores: tl.tensor, v: tl.tuple, scoring: Scoring, pairs: Pairs, S: tl.constexpr) -> State:
     exponents, row_scale, row_max = softmax_step(scores, tl.max(scores, 1), state.row_max, scoring.unit)
     p = tl.exp2(exponents)
     # `row_sum`, and so the LSE, counts dropped weights too.
@@ -248,6 +323,7 @@ def _epilogue(
     args: FwdParams,
     cache: Cache,
     scoring: Scoring,
+    eight: QuantizedParams | Descales | None,
     tile: WorkTile,
     rows: Rows,
     G: tl.constexpr,
@@ -260,10 +336,17 @@ def _epilogue(
     if args.work.items is not None:
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     normaliser = normaliser * head_scale(cache.v_scale, tile.head)
+    if S.FP8_QUERIES:
+        normaliser = normaliser * descale(eight.v, tile)
     if scoring.dropout.seed is not None:
         normaliser = normaliser * scoring.dropout.gain
     out = [sums * normaliser[:, None] for sums in state.out]
     columns = _chunks(S.V_CHUNK, S.V_REST)
+    if S.QUANTIZE == "qkv":
+        whole: tl.tuple = ()
+        for chunk in tl.static_range(len(out)):
+            whole += (out[chunk] + value_mean(eight, tile, columns[chunk], state.row_sum, S),)
+        out = whole
     partials = args.work.partials
     if G.INVARIANT:
         if tile.source != NONE:
@@ -294,24 +377,37 @@ def _has_room_for_offsets(problem: Problem, tiling: Tiling, tuning: Tuning) -> b
 
 def _traits(problem: Problem, tiling: Tiling, tuning: Tuning) -> PortableFwdTraits:
     k_chunks, v_chunks = head_chunks(problem.dim), head_chunks(problem.v_dim)
-    v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0]
+    if problem.fp8_queries:
+        k_chunks = max(k_chunks[0], LEAST_DEPTH), k_chunks[1] and max(k_chunks[1], LEAST_DEPTH)
+    v_is_k = problem.v_in_k and problem.v_dim == k_chunks[0] and not problem.quantize
     one_loop = problem.invariant or tiling.rows < 64
     hold_offsets = problem.page_size > 0 or _has_room_for_offsets(problem, tiling, tuning)
     facts = v_is_k, problem.page_size, operand_dtype(problem), one_loop, hold_offsets
-    return constants(
-        PortableFwdTraits, problem.dim, problem.dim - problem.rope_dim, problem.v_dim, *k_chunks, *v_chunks, *facts
-    )
+    dims = problem.dim, problem.dim - problem.rope_dim, problem.v_dim
+    widths = quantized_width(problem.dim), quantized_width(problem.v_dim)
+    eight_bit = problem.quantize or "", problem.fp8_queries, tuning.native_fp8, *widths
+    return constants(PortableFwdTraits, *dims, *k_chunks, *v_chunks, *facts, *eight_bit)
 
 
 def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, work: Work, workers: int) -> None:
     if problem.kv_dtype == FP8 and not tuning.native_fp8:
-        operands = operands._replace(k=operands.k.view(torch.uint8), v=operands.v.view(torch.uint8))
+        stored = ((name, getattr(operands, name)) for name in ("q", "q_rope", "k", "v"))
+        as_bytes = {name: x.view(torch.uint8) for name, x in stored if x is not None and x.dtype == FP8}
+        operands = operands._replace(**as_bytes)
+    eight: QuantizedParams | Descales | None = None
+    if problem.fp8_queries:
+        eight, operands = descales(operands), operands._replace(k_scale=None, v_scale=None)
+    elif (scratch := operands.quantized) is not None:
+        if scratch.v is not None and tuning.native_fp8:
+            scratch = scratch._replace(v=scratch.v.view(FP8))
+        quantize.launch(problem, operands, eight := quantized_params(problem, scratch))
     launch_kernel(
         portable_forward,
         (workers,),
         fwd_params(problem, operands, work),
         cache_record(operands),
         scoring_record(problem, operands),
+        eight,
         geometry(problem, tiling),
         _traits(problem, tiling, tuning),
         num_warps=tuning.warps,

@@ -64,7 +64,7 @@ PREFERENCES = (
 
 FORWARD = portable.FORWARD._replace(
     name="portable.whole_k",
-    features=set(portable.FEATURES) - {Feature.FP8_CACHE, Feature.INVARIANT},
+    features=set(portable.FEATURES) - {Feature.FP8_CACHE, Feature.FP8_QUERIES, Feature.INVARIANT, Feature.QUANTIZE},
     rules=RULES,
     preferences=PREFERENCES,
     configure=lambda problem, hardware: portable.configure_tile(problem, hardware, _default_tile(problem, hardware)),

@@ -1,0 +1,48 @@
+"""The quantising pass's scratch. Host arithmetic only."""
+
+import torch
+
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.eight_bit import BLOCK_KEYS, quantized_width
+from rapt.problem.spec import Addressing, Problem, Quantized
+from rapt.runtime.workspace import Workspace
+
+
+def _block_step(rows: int, is_packed: bool) -> int:
+    return 1 if is_packed else max(ceil_div(rows, BLOCK_KEYS), 1)
+
+
+def _blocks(problem: Problem, rows: int, is_packed: bool) -> tuple[int, int]:
+    step = _block_step(rows, is_packed)
+    return problem.batch * step + (rows // BLOCK_KEYS if is_packed else 0), step
+
+
+def key_blocks(problem: Problem) -> tuple[int, int]:
+    """Upper bound on the blocks of one KV head, and the step of `first_block`."""
+    return _blocks(problem, problem.kv_rows, problem.addressing is Addressing.VARLEN and not problem.padded_kv)
+
+
+def query_blocks(problem: Problem) -> tuple[int, int]:
+    """Queries are shared among programs as keys are, but stored in their own order."""
+    return _blocks(problem, problem.q_rows, problem.addressing is Addressing.VARLEN)
+
+
+def lay_out(problem: Problem, workspace: Workspace) -> Quantized | None:
+    if problem.quantize is None:
+        return None
+    width, v_width = quantized_width(problem.dim), quantized_width(problem.v_dim)
+    rows = problem.batch if problem.addressing is Addressing.DENSE else 1, problem.q_rows, problem.heads
+    blocks = problem.kv_heads, key_blocks(problem)[0]
+    scores = Quantized(
+        workspace.take("quantized_q", (*rows, width), torch.int8),
+        workspace.take("q_terms", (*rows, 2), torch.float32),
+        workspace.take("quantized_k", (*blocks, BLOCK_KEYS, width), torch.int8),
+        workspace.take("k_scales", (*blocks, 4), torch.float32),
+    )
+    if problem.quantize == "qk":
+        return scores
+    return scores._replace(
+        v=workspace.take("quantized_v", (*blocks, v_width, BLOCK_KEYS), torch.uint8),
+        v_scales=workspace.take("v_scales", blocks, torch.float32),
+        v_means=workspace.take("v_means", (problem.batch, problem.kv_heads, v_width), torch.float32),
+    )

@@ -1,0 +1,61 @@
+"""Where the quantising pass puts a request's blocks, for that pass and for the kernels that read them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, View, opaque, reveal, view
+from rapt.kernels.common.numbers import fp8_bits
+from rapt.kernels.passes.quantize.config import key_blocks
+from rapt.problem import eight_bit
+from rapt.problem.spec import Problem, Quantized
+
+BLOCK_KEYS = tl.constexpr(eight_bit.BLOCK_KEYS)
+
+
+class Blocks(NamedTuple):
+    count: Opaque  # of one head
+    step: Opaque
+
+
+class QuantizedParams(NamedTuple):
+    q: View
+    q_terms: View
+    k: Pointer
+    k_scales: Pointer
+    v: Pointer | MaybeNone
+    v_scales: Pointer | MaybeNone
+    v_means: Pointer | MaybeNone
+    blocks: Blocks
+    kv_heads: Opaque
+
+
+def quantized_params(problem: Problem, scratch: Quantized) -> QuantizedParams:
+    blocks = Blocks(*map(opaque, key_blocks(problem)))
+    return QuantizedParams(view(scratch.q), view(scratch.q_terms), *scratch[2:], blocks, opaque(problem.kv_heads))
+
+
+@triton.jit
+def first_block(blocks: Blocks, request: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Packed requests get one block more than their stored rows span. Padded ones all start at row 0."""
+    return start // BLOCK_KEYS + request * reveal(blocks.step)
+
+
+@triton.jit
+def stored_block(
+    stored: QuantizedParams, request: tl.tensor, head: tl.tensor, start: tl.tensor, block: tl.tensor
+) -> tl.tensor:
+    """The index of a request's block among those of all KV heads."""
+    return head.to(tl.int64) * reveal(stored.blocks.count) + first_block(stored.blocks, request, start) + block
+
+
+@triton.jit
+def locate_v_mean(stored: QuantizedParams, request: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return stored.v_means + (request.to(tl.int64) * reveal(stored.kv_heads) + head) * WIDTH
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """As bytes, on targets without the type."""
+    return x.to(tl.float8e4nv) if NATIVE else fp8_bits(x, 3)

@@ -1,0 +1,74 @@
+"""Checks of the calls whose products are 8-bit: those with `quantize`, and those with FP8 queries."""
+
+import torch
+from torch import Tensor
+
+from rapt.problem.arithmetic import next_power_of_2
+from rapt.problem.cache import Scale
+from rapt.problem.call import AttentionCall
+from rapt.problem.errors import UnsupportedError
+from rapt.problem.options import EightBit
+from rapt.problem.scalars import check_choice, positive_number
+from rapt.problem.spec import Problem
+from rapt.problem.tensors import FLOAT_DTYPES, FP8, broadcast, check_tensor
+
+MODES = ("qk", "qkv")
+MAX_QUANTIZED_DIM = 256
+# The format of `quantize`, which `kernels.passes.quantize` describes.
+BLOCK_KEYS = 128
+SAMPLED_KEYS = 64
+ROTATED_COLUMNS = 64
+LEAST_MAGNITUDE = 1e-30
+# No 8-bit matrix product sums fewer terms.
+LEAST_DEPTH = 32
+
+
+def quantized_width(dim: int) -> int:
+    return max(next_power_of_2(dim), LEAST_DEPTH)
+
+
+def check_mode(quantize: object) -> None:
+    if quantize is not None:
+        check_choice("quantize", quantize, MODES)
+
+
+def with_eight_bits(call: AttentionCall, asked: EightBit) -> AttentionCall:
+    check_mode(asked.quantize)
+    problem, dtype = call.problem, call.inputs["q"].dtype
+    scales = {name: getattr(asked, name) for name in ("q_scale", "k_scale", "v_scale")}
+    if dtype != FP8:
+        for name, value in scales.items():
+            if value is not None:
+                raise ValueError(f"{name} was given with q of dtype {dtype}; it needs q, k and v in {FP8}")
+    if asked.quantize is not None:
+        _check_quantizable(problem, dtype)
+        _refuse_options(problem, "quantize")
+        return call._replace(problem=problem._replace(quantize=asked.quantize))
+    if problem.kv_dtype != FP8:
+        raise TypeError(f"k_cache has dtype {problem.kv_dtype}; with FP8 queries it must be {FP8}")
+    _refuse_options(problem, "FP8 queries")
+    scales = {name: _descale(name, value, problem, call.device) for name, value in scales.items()}
+    return call._replace(problem=problem._replace(fp8_queries=True), inputs=call.inputs | scales)
+
+
+def _check_quantizable(problem: Problem, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"q has dtype {dtype}; with quantize it must be torch.float16 or torch.bfloat16")
+    if max(problem.dim, problem.v_dim) > MAX_QUANTIZED_DIM:
+        raise UnsupportedError(
+            f"the head dims are {problem.dim} and {problem.v_dim}; quantize takes up to {MAX_QUANTIZED_DIM}"
+        )
+
+
+def _refuse_options(problem: Problem, subject: str) -> None:
+    if problem.dropout_p:
+        raise UnsupportedError(f"dropout_p is {problem.dropout_p}; with {subject} it must be 0")
+    if problem.invariant:
+        raise UnsupportedError(f"invariant=True was given with {subject}; a row's 8-bit rounding depends on its call")
+
+
+def _descale(name: str, value: Scale | None, problem: Problem, device: torch.device) -> Scale:
+    if not isinstance(value, Tensor):
+        return 1.0 if value is None else positive_number(name, value)
+    shape = problem.batch, problem.kv_heads
+    return broadcast(name, check_tensor(name, value, FLOAT_DTYPES, device), shape, "[kv_heads] or [batch, kv_heads]")
