@@ -137,6 +137,24 @@ def test_models_match_on_the_hopper_kernels(make):
         assert (ours - theirs).float().norm() < 0.05 * theirs.float().norm()
 
 
+@pytest.mark.parametrize(("make", "mode"), [(wan, "qk"), (qwen_image, "qkv"), (ltx, "qkv")])
+def test_eight_bit_back_ends(make, mode, monkeypatch):
+    # A model's choice also becomes the default.
+    monkeypatch.setattr(
+        attention_dispatch._AttentionBackendRegistry, "_active_backend", diffusers.AttentionBackendName.NATIVE
+    )
+    model, inputs = prepared(make, dtype=torch.bfloat16)
+    with torch.no_grad(), mock.patch.object(rapt, "attention", wraps=rapt.attention) as ours:
+        expected = model(**inputs).sample
+        model.set_attention_backend(f"rapt_{mode}")
+        ours.reset_mock()
+        got = model(**inputs).sample
+    assert [call.kwargs["quantize"] for call in ours.call_args_list] == [mode] * MODELS[make]
+    assert (got - expected).float().norm() < 0.03 * expected.float().norm()
+    with pytest.raises(rapt.UnsupportedError, match="no backward pass"):
+        model(**inputs)
+
+
 @every_model
 @pytest.mark.parametrize(("side", "text"), [(64, 256), (181, 77)])
 def test_every_call_takes_hopper_pipelines(make, side, text):

@@ -137,6 +137,7 @@ def compile_and_check(variant, with_planner=False):
     compiled = [launch for launch in launches if launch.kernel]
     assert_fit(compiled, target)
     main = [launch for launch in compiled if re.search(r"tt\.dot|group_dot|gen5_mma", launch.kernel.asm["ttgir"])]
+    main = [launch for launch in main if launch.function != "quantize"]  # its product is a rotation
     assert main and all(launch.module.startswith(f"rapt.kernels.{variant.impl.backend}.") for launch in main)
     if variant.impl.backend == "hopper":
         for launch in main:
@@ -151,6 +152,20 @@ def check_named(name):
 @pytest.mark.parametrize("name", names_of(SAMPLE))
 def test_hard_variants_compile_and_fit(name):
     check_named(name)
+
+
+@pytest.mark.parametrize(
+    ("target", "point", "products"),
+    [
+        ("sm90", "128 dense quantize-qkv", {"s8", "e4m3"}),
+        ("sm89", "64 dense fp8-queries", {"e4m3"}),
+        ("sm80", "64 dense quantize-qkv", {"s8", "f16"}),
+    ],
+)
+def test_eight_bit_modes_use_eight_bit_tensor_cores(target, point, products):
+    (launch,) = compile_and_check(find(f"{target} portable.forward bf16 {point}"))
+    assert set(re.findall(r"mma\S*\.(s8|e4m3|b?f16)\.\1", launch.kernel.asm["ptx"])) == products
+    assert launch.spilled_bytes == 0
 
 
 @pytest.mark.parametrize("target", [architecture.targets[0] for architecture in ARCHITECTURES])

@@ -93,6 +93,19 @@ def learned(device, pipeline):
     return out, *torch.autograd.grad(out, table, torch.ones_like(out))
 
 
+def eight_bit(device, pipeline):
+    sequences, results = calls.random_sequences([(35, 170), (3, 0), (0, 9)], device, calls.PAIR), []
+    for call in (calls.varlen(sequences), calls.dense(sequences, pad=0), calls.paged(sequences)):
+        good = call.arguments | {"causal": True, "pipeline": pipeline}
+        if call.fn is rapt.paged_attention:
+            good |= {name: good[name].to(calls.FP8) for name in ("q", "k_cache", "v_cache")}
+            good |= {"q_scale": torch.ones(3, 1, device=device), "k_scale": 0.5}
+        else:
+            good |= {"quantize": "qkv", "mask": torch.arange(170, device=device) > 2 if "layout" in good else None}
+        results += [call.fn(**arguments) for arguments in (*with_bad_metadata(good), good)][-1:]
+    return results
+
+
 def varlen(device, pipeline):
     call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 2)), gap=0)
     sinks = torch.randn(2, device=device)
@@ -276,6 +289,7 @@ OF_BOTH_FAMILIES = {
 PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
     "fp8": lambda *where: decode(*where, fp8=True),
+    "eight-bit": eight_bit,
     "append": append,
     "deepseek": deepseek,
     "top-k": long_top_k,

@@ -55,8 +55,9 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
     k = make.normal((*keys, problem.dim), problem.kv_dtype)
     pairs = problem.batch, heads, problem.q_rows, problem.kv_rows
     is_fp8 = problem.kv_dtype != dtype
+    scales = (problem.batch, problem.kv_heads) if problem.fp8_queries else (problem.kv_heads,)
     operands = Operands(
-        q=make.normal((*rows, problem.dim), dtype),
+        q=make.normal((*rows, problem.dim), problem.kv_dtype if problem.fp8_queries else dtype),
         k=k,
         v=k[..., : problem.v_dim] if problem.v_in_k else make.normal((*keys, problem.v_dim), problem.kv_dtype),
         out=make.unwritten((*rows, problem.v_dim), dtype),
@@ -69,8 +70,9 @@ def make_operands(problem: Problem, device: torch.device, backward: bool = False
         alibi_slopes=make.normal((problem.batch, heads), torch.float32) if problem.has_alibi else None,
         # A problem does not say whether there are sinks. They go with a cap, so that some examples have them.
         sinks=make.normal((heads,), torch.float32) if problem.softcap else None,
+        q_scale=0.5 if problem.fp8_queries else None,
         k_scale=0.5 if is_fp8 else None,
-        v_scale=make.normal((problem.kv_heads,), torch.float32) if is_fp8 else None,
+        v_scale=make.normal(scales, torch.float32) if is_fp8 else None,
         max_logits=make.normal(rows, torch.float32) - torch.inf if problem.has_max_logits else None,
         dropout_seed=make.integers([1, 2, 3, 4]) if problem.dropout_p else None,
         score_mod=lower("score_mod", _example_score, device) if problem.has_score_mod else None,

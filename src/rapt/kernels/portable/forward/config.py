@@ -20,7 +20,7 @@ from rapt.kernels.portable.architectures import (
     register_limit,
 )
 from rapt.problem.arithmetic import next_power_of_2
-from rapt.problem.eight_bit import BLOCK_KEYS, LEAST_DEPTH
+from rapt.problem.eight_bit import BLOCK_KEYS, LEAST_DEPTH, MAX_QUANTIZED_DIM
 from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.spec import Operands, Problem
@@ -66,7 +66,9 @@ def _key_bytes(problem: Problem) -> int:
 
 
 def tile_of(problem: Problem, rows: int, keys: int, lookahead: int) -> Tile:
-    return Tile(rows, keys, lookahead, 8 if rows == 128 or max(_widths(problem)) > 256 else 4)
+    # With FP8 weights, a block's output needs registers beside the running one.
+    is_crowded = (problem.quantize == "qkv" or problem.fp8_queries) and rows * _widths(problem)[1] > 64 * 128
+    return Tile(rows, keys, lookahead, 8 if rows == 128 or is_crowded or max(_widths(problem)) > 256 else 4)
 
 
 def _preferred_block(problem: Problem) -> tuple[int, int]:
@@ -129,14 +131,22 @@ def _has_room(problem: Problem, hardware: Hardware) -> bool:
     return not holds_queries or _least_bytes(problem, hardware) <= hardware.shared_bytes
 
 
+def _takes_eight_bits(problem: Problem, hardware: Hardware) -> bool:
+    is_narrow = not problem.quantize or max(problem.dim, problem.v_dim) <= MAX_QUANTIZED_DIM
+    return not problem.is_eight_bit or (problem.dtype.itemsize == 2 and is_narrow)
+
+
 def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
     (rows, keys), lookahead = _preferred_block(problem), architecture(hardware).lookahead
+    fewest = LEAST_DEPTH if problem.is_eight_bit else _SHORTEST
+    if problem.is_eight_bit:  # the keys lie in one quantised block
+        keys = min(max(keys, fewest), BLOCK_KEYS)
     while not fits(problem, hardware, tile_of(problem, rows, keys, lookahead)):
         if keys > 32:
             keys //= 2
         elif lookahead > 1:
             lookahead -= 1
-        elif keys > _SHORTEST and 2 * keys >= rows:
+        elif keys > fewest and 2 * keys >= rows:
             keys //= 2
         elif rows > _SHORTEST:
             rows //= 2
@@ -144,14 +154,7 @@ def _default_tile(problem: Problem, hardware: Hardware) -> Tile:
             # Without lookahead, K and V take turns in one buffer.
             lookahead = lookahead if _least_bytes(problem, hardware) <= hardware.shared_bytes else 0
             break
-    tile = tile_of(problem, rows, keys, lookahead)
-    return _eight_bit_tile(problem, tile) if problem.is_eight_bit else tile
-
-
-def _eight_bit_tile(problem: Problem, tile: Tile) -> Tile:
-    """Its keys lie in one quantised block. With FP8 values, a block's output needs registers beside the running one."""
-    is_crowded = problem.quantize != "qk" and tile.rows * _widths(problem)[1] > 64 * 128
-    return tile._replace(keys=min(max(tile.keys, LEAST_DEPTH), BLOCK_KEYS), warps=8 if is_crowded else tile.warps)
+    return tile_of(problem, rows, keys, lookahead)
 
 
 def tiles_around(problem: Problem, hardware: Hardware, default: Tile, heights: Iterable[int]) -> list[Tile]:
@@ -210,11 +213,14 @@ _HAS_ROOM = Rule(
     "needs more shared memory than {hardware.arch} has for head dims {problem.dim} and {problem.v_dim} in "
     "{problem.dtype}",
 )
+_TAKES_EIGHT_BITS = Rule(
+    _takes_eight_bits, f"has 8-bit products only for 16-bit results, and quantizes head dims up to {MAX_QUANTIZED_DIM}"
+)
 FORWARD = Impl(
     "portable.forward",
     _launch,
     FEATURES,
-    (*RULES, _HAS_ROOM),
+    (*RULES, _HAS_ROOM, _TAKES_EIGHT_BITS),
     (),
     configure,
     split_kv.lay_out,
