@@ -27,6 +27,15 @@ def smol():
         pytest.skip(f"{SMOL} cannot be fetched: {type(error).__name__}")
 
 
+def test_eight_bits_on_a_real_model_s_activations(smol, monkeypatch):
+    monkeypatch.syspath_prepend(examples := Path(__file__).parents[2] / "examples")
+    example = runpy.run_path(str(examples / "eight_bit.py"))
+    monkeypatch.setattr(sys.modules["real_model"], "MODEL", smol)
+    for layer in example["capture"](example["default_text"](), 200).values():
+        plain, qk, qkv, fp8 = example["errors"](layer, "cpu")
+        assert plain < qk < 0.02 and qk < qkv < 0.035 and fp8 < 0.12
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_real_model_gives_the_same_greedy_tokens(smol, device, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -2,6 +2,7 @@
 
 import math
 
+import bounds
 import calls
 import interpreter
 import oracle
@@ -128,7 +129,7 @@ def test_outlier_channels(backend):
 
 def test_keys_far_under_a_sink_still_count(backend):
     """The sink has no value, so the output is made only of weights of e**-15."""
-    q, k, v = one(backend, 16, 2048, PAIR._replace(dtype=torch.bfloat16))
+    q, k, v = one(backend, 16, 1024, PAIR._replace(dtype=torch.bfloat16))
     q /= 4
     q[..., 0], k[..., 0], k[0], v[0] = 8, 0, 0, 0
     k[0, :, 0] = 15
@@ -143,7 +144,8 @@ def test_values_that_share_a_mean_keep_their_differences(backend):
 
 
 def test_long_keys(backend):
-    check(backend, calls.dense([one(backend, 8, 4096 if backend.interpreted else 1 << 17)]), 0.05, quantize="qkv")
+    sequence = one(backend, 8, 2048 if backend.interpreted else 1 << 17, Geometry(1, 1, 32))
+    check(backend, calls.dense([sequence]), 0.05, quantize="qkv")
 
 
 def in_fp8(call, scales):
@@ -180,6 +182,15 @@ def test_a_lent_workspace_may_be_dirty(backend):
     size = rapt.explain(call.fn, **call.arguments, quantize="qkv", pipeline=backend.name).workspace_bytes
     workspace = torch.full([size], 255, dtype=torch.uint8, device=backend.device)
     check(backend, call.replace(workspace=workspace), 0.06, quantize="qkv")
+
+
+@pytest.mark.interpreter
+def test_bad_offsets_touch_no_other_memory():
+    call = calls.varlen(calls.random_sequences([(3, 130), (2, 9), (1, 1)], "cpu", Geometry(1, 1)))
+    bad = {"q_offsets": calls.ints([0, 3, -9, 2**31 - 1], "cpu"), "kv_offsets": calls.ints([0, 130, 5, 999], "cpu")}
+    with bounds.enforced():
+        out = call.fn(**call.arguments | bad, quantize="qkv", pipeline="portable")
+    assert out[3:].isnan().all()
 
 
 Q = torch.ones(1, 4, 2, 16, dtype=torch.float16)

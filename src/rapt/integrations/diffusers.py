@@ -80,7 +80,9 @@ def _backend(options: dict[str, Any]) -> Callable[..., Any]:
             batch = max(query.shape[0], key.shape[0], value.shape[0])
             query, key, value = (x.expand(batch, -1, -1, -1) if x.shape[0] == 1 else x for x in (query, key, value))
         return rapt.attention(
-            *(query, key, value),
+            query,
+            key,
+            value,
             causal=is_causal,
             align="top_left",
             scale=python_scalar("scale", scale),

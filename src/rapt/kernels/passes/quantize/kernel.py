@@ -77,7 +77,7 @@ class Keys(NamedTuple):
 def quantize(sources: Sources, stored: QuantizedParams, S: QuantizeTraits) -> None:
     # Heads vary fastest, so that neighbouring programs read neighbouring memory.
     program, kv_heads = tl.program_id(0), reveal(stored.kv_heads)
-    key_programs = reveal(stored.blocks.count) * kv_heads
+    key_programs = reveal(stored.blocks.per_head) * kv_heads
     if program < key_programs:
         _quantize_keys(sources, stored, program // kv_heads, program % kv_heads, S)
     else:
@@ -245,7 +245,9 @@ def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> Non
     q_blocks, native_fp8 = query_blocks(problem), stored.v is not None and stored.v.dtype != torch.uint8
     key_mask = operands.mask[:, 0, 0] if operands.mask is not None and problem.has_key_mask else None
     sources = Sources(
-        *map(view, operands[:3]),
+        view(operands.q),
+        view(operands.k),
+        view(operands.v),
         table(key_mask),
         batch_record(problem, operands.lengths),
         window_reach(problem),

@@ -15,7 +15,7 @@ BLOCK_KEYS = tl.constexpr(eight_bit.BLOCK_KEYS)
 
 
 class Blocks(NamedTuple):
-    count: Opaque  # of one head
+    per_head: Opaque
     step: Opaque
 
 
@@ -47,7 +47,7 @@ def stored_block(
     stored: QuantizedParams, request: tl.tensor, head: tl.tensor, start: tl.tensor, block: tl.tensor
 ) -> tl.tensor:
     """The index of a request's block among those of all KV heads."""
-    return head.to(tl.int64) * reveal(stored.blocks.count) + first_block(stored.blocks, request, start) + block
+    return head.to(tl.int64) * reveal(stored.blocks.per_head) + first_block(stored.blocks, request, start) + block
 
 
 @triton.jit

@@ -33,12 +33,22 @@ def descales(operands: Operands) -> Descales:
 
 
 @triton.jit
-def descale(scale: Table | tl.tuple, tile: WorkTile) -> tl.tensor:
+def _descale(scale: Table | tl.tuple, tile: WorkTile) -> tl.tensor:
     if len(scale) == 1:
         value = scale[0]
     else:  # an idle worker's tile has no request
         value = tl.load(entry(scale, (tile.request, tile.head)), tile.sequence.q_len > 0, 0.0).to(tl.float32)
     return value
+
+
+@triton.jit
+def score_descale(scales: Descales, tile: WorkTile) -> tl.tensor:
+    return _descale(scales.q, tile) * _descale(scales.k, tile)
+
+
+@triton.jit
+def value_descale(scales: Descales, tile: WorkTile) -> tl.tensor:
+    return _descale(scales.v, tile)
 
 
 @triton.jit

@@ -40,7 +40,6 @@ from rapt.kernels.passes.quantize.layout import QuantizedParams, quantized_param
 from rapt.kernels.portable.forward.config import Tuning
 from rapt.kernels.portable.forward.eight_bit import (
     Descales,
-    descale,
     descales,
     fp8_operand,
     fp8_softmax_step,
@@ -48,6 +47,8 @@ from rapt.kernels.portable.forward.eight_bit import (
     load_quantized_queries,
     load_quantized_values,
     quantized_products,
+    score_descale,
+    value_descale,
     value_mean,
 )
 from rapt.kernels.portable.scores import Pairs, Scoring, logits, operand_dtype, scoring_record, survivors
@@ -124,7 +125,7 @@ def _attend(
     else:
         q, scale = _load_queries(args, tile, rows, S)
     if S.FP8_QUERIES:
-        scale = descale(eight.q, tile) * descale(eight.k, tile)
+        scale = score_descale(eight, tile)
     scale = scale * (scoring.scale * head_scale(cache.k_scale, tile.head))
     out = [tl.zeros([G.BLOCK_M, columns.shape[0]], tl.float32) for columns in _chunks(S.V_CHUNK, S.V_REST)]
     state = State(out, tl.full([G.BLOCK_M], NO_KEY_YET, tl.float32), tl.zeros([G.BLOCK_M], tl.float32))
@@ -337,7 +338,7 @@ def _epilogue(
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     normaliser = normaliser * head_scale(cache.v_scale, tile.head)
     if S.FP8_QUERIES:
-        normaliser = normaliser * descale(eight.v, tile)
+        normaliser = normaliser * value_descale(eight, tile)
     if scoring.dropout.seed is not None:
         normaliser = normaliser * scoring.dropout.gain
     out = [sums * normaliser[:, None] for sums in state.out]
