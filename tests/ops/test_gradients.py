@@ -153,8 +153,6 @@ def test_tensors_whose_values_are_not_in_memory(backend):
 
 @pytest.mark.parametrize("hidden_by", ["band", "mask", "bias"])
 def test_nan_coming_into_a_row_that_sees_no_key_goes_no_further(backend, hidden_by):
-    if hidden_by == "bias" and backend.name == "hopper":
-        pytest.skip("hopper gives a bias no gradient")
     call = calls.dense(calls.random_sequences([(48, 32)], backend.device, calls.lean(backend)))
     seen = torch.ones(48, 32, dtype=torch.bool, device=backend.device).tril(-16)
     options = {"band": {"causal": True}, "mask": {"mask": seen}, "bias": {"bias": seen.half().log()}}[hidden_by]

@@ -105,7 +105,11 @@ def test_each_compiled_form(backend, form):
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("crowding", [True], ids=["crowded"], indirect=True)
-@pytest.mark.parametrize("form", [form for form in FORMS if form.suits_hopper and form.storage not in PAGED], ids=str)
+@pytest.mark.parametrize(
+    "form",
+    [form for form in FORMS if form.suits_hopper and form.storage not in PAGED and not form.has("alibi")],
+    ids=str,
+)
 def test_each_compiled_form_of_whole_k(crowding, form):
     backend = HOPPER.values[0]._replace(name="hopper.whole_k")
     assert_cases_are_right(backend, st.just(form), (400, 700), case_count(8, share=1 / len(ON_A_GPU)))

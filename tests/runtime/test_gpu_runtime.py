@@ -96,10 +96,10 @@ def test_new_batch_sizes_lengths_and_table_widths_compile_nothing(gpu_backend, k
         return kernel
 
     monkeypatch.setattr(JITFunction, "run", recording_run)
-    # A config may follow the regime (few rows or many, keys split or not), but never a particular size.
+    # A config may follow the regime (few rows or many, keys split or not, prefixes sought or not), but never a size.
     for batch in (2, 70):
         for queries in (1, 10, 300):
-            for keys in (40, 5000):
+            for keys in (40, 8000):
                 step_of(kind, gpu_backend, batch, queries, keys)
 
     warm = set(launched)
