@@ -55,6 +55,17 @@ PORTABLE = _backend("portable", "cuda", pytest.mark.gpu)
 HOPPER = _backend("hopper", "cuda", pytest.mark.gpu, pytest.mark.hopper)
 # By name, since the back end gives small calls to whole-K.
 HOPPER_FORWARD = _backend("hopper.forward", "cuda", *HOPPER.marks)
+EMULATED = _backend("hopper", "cpu", pytest.mark.interpreter)
+EMULATED_FORWARD = _backend("hopper.forward", "cpu", pytest.mark.interpreter)
+
+
+def emulating(backend):
+    """The context that a back end needs: the emulator for Hopper's on a CPU, and else none."""
+    if backend.on_gpu or not backend.name.startswith("hopper"):
+        return nullcontext()
+    from emulator import emulated_h100
+
+    return emulated_h100()
 
 
 @pytest.fixture(params=[TORCH, INTERPRETER, PORTABLE, HOPPER])
@@ -85,12 +96,10 @@ def gpu_backend(request):
     return request.param
 
 
-@pytest.fixture(params=[_backend("hopper.forward", "cpu", pytest.mark.interpreter), HOPPER_FORWARD])
+@pytest.fixture(params=[EMULATED_FORWARD, HOPPER_FORWARD])
 def hopper(request):
     """The general Hopper kernel: emulated in the interpreter lane, and real in the GPU lane."""
-    from emulator import emulated_h100
-
-    with emulated_h100() if INTERPRETING else nullcontext():
+    with emulating(request.param):
         yield request.param
 
 

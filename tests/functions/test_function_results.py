@@ -1,7 +1,6 @@
 """Calls with score and mask functions, block masks and skipped blocks, against fp64 on every back end."""
 
 import math
-from contextlib import nullcontext
 
 import bounds
 import calls
@@ -16,15 +15,10 @@ from calls import Geometry
 
 import rapt
 
-EMULATED = conftest._backend("hopper", "cpu", pytest.mark.interpreter)
 
-
-@pytest.fixture(params=[conftest.TORCH, conftest.INTERPRETER, conftest.PORTABLE, EMULATED, conftest.HOPPER])
+@pytest.fixture(params=[conftest.TORCH, conftest.INTERPRETER, conftest.PORTABLE, conftest.EMULATED, conftest.HOPPER])
 def backend(request):
-    is_emulated = request.param == EMULATED.values[0]
-    if is_emulated:
-        from emulator import emulated_h100
-    with emulated_h100() if is_emulated else nullcontext(), bounds.enforced():
+    with conftest.emulating(request.param), bounds.enforced():
         yield request.param
 
 

@@ -1,7 +1,6 @@
 """`return_max_logits`: each head's largest visible score."""
 
 import math
-from contextlib import nullcontext
 
 import calls
 import conftest
@@ -12,15 +11,12 @@ from checks import assert_same_bits
 
 import rapt
 
-EMULATED = conftest._backend("hopper.forward", "cpu", pytest.mark.interpreter)
 
-
-@pytest.fixture(params=[conftest.TORCH, conftest.INTERPRETER, conftest.PORTABLE, EMULATED, conftest.HOPPER_FORWARD])
+@pytest.fixture(
+    params=[conftest.TORCH, conftest.INTERPRETER, conftest.PORTABLE, conftest.EMULATED_FORWARD, conftest.HOPPER_FORWARD]
+)
 def backend(request):
-    is_emulated = request.param == EMULATED.values[0]
-    if is_emulated:
-        from emulator import emulated_h100
-    with emulated_h100() if is_emulated else nullcontext():
+    with conftest.emulating(request.param):
         yield request.param
 
 

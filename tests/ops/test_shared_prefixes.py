@@ -1,7 +1,5 @@
 """Requests whose tables begin with the same pages read those pages together, with no hint."""
 
-from contextlib import nullcontext
-
 import bounds
 import calls
 import checks
@@ -15,18 +13,14 @@ import rapt
 
 pytestmark = pytest.mark.usefixtures("eager_sharing")
 
-EMULATED = conftest._backend("hopper", "cpu", pytest.mark.interpreter)
 # Two groups in mixed order, the second with the first's opening too; a loner, an idle request and a long chunk.
 REQUESTS = [(1, 1100), (1, 1200, 0, 300), (2, 1050, 0, 1040), (1, 40), (0, 0), (1, 700, 1, 650), (70, 1110, 0, 1040)]
 REQUESTS += [(1, 1101, 0, 1100)]
 
 
-@pytest.fixture(params=[conftest.INTERPRETER, conftest.PORTABLE, EMULATED, conftest.HOPPER])
+@pytest.fixture(params=[conftest.INTERPRETER, conftest.PORTABLE, conftest.EMULATED, conftest.HOPPER])
 def backend(request):
-    is_emulated = request.param == EMULATED.values[0]
-    if is_emulated:
-        from emulator import emulated_h100
-    with emulated_h100() if is_emulated else nullcontext(), bounds.enforced():
+    with conftest.emulating(request.param), bounds.enforced():
         yield request.param
 
 

@@ -127,5 +127,5 @@ def main(run):
 
 
 def selected(request):
-    """The cases of a module that this session will run."""
+    """The cases of a module that pytest has selected."""
     return [item.callspec.params["case"] for item in request.session.items if item.module is request.module]

@@ -19,7 +19,7 @@ from rapt.problem.hardware import device_hardware
 from rapt.problem.options import Options
 from rapt.problem.paged import check_rope, layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
-from rapt.problem.spec import Lengths, Problem
+from rapt.problem.spec import Problem
 from rapt.problem.step import Step, step_mask
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 
@@ -53,10 +53,6 @@ class Shared(NamedTuple):
     @property
     def step(self) -> Step:
         return Step(*self[1:-1])
-
-    @property
-    def lengths(self) -> Lengths:
-        return Lengths(q_offsets=self.q_offsets, kv_lens=self.kv_lens)
 
 
 class Planned(NamedTuple):
@@ -95,7 +91,7 @@ def _refresh(arguments: Arguments, _: Keywords) -> Results:
 
 
 def _schedule(selection: Selection, call: Call, buffer: Tensor, step: Step) -> None:
-    read = SimpleNamespace(lengths=Lengths(q_offsets=step.q_offsets, kv_lens=step.kv_lens), page_table=step.page_table)
+    read = SimpleNamespace(lengths=step.lengths, page_table=step.page_table)
     execute(selection, call, buffer, read if call.problem.q_rows else None, launch=False)
 
 
@@ -112,9 +108,11 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     inputs.update(page_table=shared.page_table, tree_mask=shared.tree_mask, alibi_slopes=slopes, **functions)
     check_captured(tensors := captured(Options(**functions)), device)
     out_shape = layer.q.shape[0], problem.heads, problem.v_dim
-    check_results(layer.out, out_shape, inputs | tensors, shared.lengths)
+    check_results(layer.out, out_shape, inputs | tensors, shared.step.lengths)
     selection = _selection_for(describe_storage(*layer[:3], layer.out, layer.q_rope), planned, device)
-    call = paged_call(AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.lengths, tensors), shared.step)
+    call = paged_call(
+        AttentionCall(selection.problem, VARLEN, out_shape, inputs, shared.step.lengths, tensors), shared.step
+    )
     options = Options(out=layer.out, return_lse=layer.return_lse)
     buffer = (
         check_workspace(shared.buffer, selection.workspace_bytes, call, options) if planned.is_lent else shared.buffer

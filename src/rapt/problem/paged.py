@@ -15,7 +15,7 @@ from rapt.problem.call import (
     finish_describing,
 )
 from rapt.problem.options import Options
-from rapt.problem.spec import Addressing, Lengths
+from rapt.problem.spec import Addressing
 from rapt.problem.step import Step, check_step, step_mask
 from rapt.problem.tensors import COMPUTE_DTYPES, check_addressable, check_tensor
 
@@ -77,7 +77,7 @@ def describe_paged(
     check_caches(k_cache, v_cache, q.dtype, device := q.device)
     check_heads(q, "k_cache", k_cache, rope_dim := check_rope(q, q_rope))
     scoring = check_step(step, options, device)
-    page_table, kv_lens, q_offsets, tree_mask = step[:4]
+    page_table, _, q_offsets, tree_mask = step[:4]
 
     q_rows, page_size, (batch, table_width) = q.shape[0], v_cache.shape[1], page_table.shape
     if q_offsets is None:
@@ -92,7 +92,7 @@ def describe_paged(
     return finish_describing(
         VARLEN,
         inputs | {"page_table": page_table, "tree_mask": tree_mask},
-        Lengths(q_offsets=q_offsets, kv_lens=kv_lens),
+        step.lengths,
         options._replace(mask_mod=step_mask(step, scoring.window, options.mask_mod)),
         scoring,
         addressing=Addressing.PAGED,

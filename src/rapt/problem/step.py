@@ -11,7 +11,7 @@ from rapt.problem.functions.code import Function
 from rapt.problem.functions.combined import all_of
 from rapt.problem.functions.expression import INPUT_NODES, Node, apply, cast, compare, literal, load, to_function, where
 from rapt.problem.options import Options, Scoring, check_options
-from rapt.problem.spec import Addressing, Window
+from rapt.problem.spec import Addressing, Lengths, Window
 from rapt.problem.tensors import FLOAT_DTYPES, INDEX_DTYPES, check_shape, check_tensor
 
 _, _BATCH, _, _ROW, _KEY, _SHIFT = INPUT_NODES[:6]
@@ -24,6 +24,10 @@ class Step(NamedTuple):
     tree_mask: Tensor | None = None
     tree_positions: Tensor | None = None
     causal_flags: Tensor | None = None  # `causal`, where it is a tensor
+
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(q_offsets=self.q_offsets, kv_lens=self.kv_lens)
 
 
 def take_causal_flags(options: Any) -> Tensor | None:
