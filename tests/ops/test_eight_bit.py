@@ -170,6 +170,19 @@ def test_fp8_inputs(backend, store):
     check(backend, call, 0.02, 0.01, causal=True)
 
 
+def test_a_plan_takes_fp8_queries_with_each_layers_own_scales(backend):
+    sequences = calls.random_sequences([(20, 150), (2, 0), (1, 17)], backend.device, Geometry(4, 2, 80))
+    stored, plan = calls.paged(sequences), None
+    for _ in range(3):  # the last is a replay
+        call = in_fp8(stored, 0.5 + torch.rand(3, 3, 2, device=backend.device))
+        step = {name: x for name, x in call.arguments.items() if name in ("page_table", "kv_lens", "q_offsets")}
+        layer = {name: x for name, x in call.arguments.items() if name not in step}
+        plan = plan or rapt.plan_paged(**step, causal=True, pipeline=backend.name)
+        assert_same_bits(plan.run(**layer, return_lse=True), run(backend, call, causal=True))
+    with pytest.raises(ValueError, match=r"but the plan was made for torch\.float8_e4m3fn"):
+        plan.run(**layer | {"q": layer["q"].bfloat16()})
+
+
 def test_fp8_inputs_give_bf16_or_the_dtype_of_out():
     q = torch.randn(1, 5, 2, 16).to(FP8)
     out = rapt.attention(q, q, q, out=torch.empty(q.shape))
@@ -229,6 +242,8 @@ def test_refusals_of_paged_calls():
         call.fn(**call.arguments, quantize="qk")
     with pytest.raises(ValueError, match="q_scale was given"):
         call.fn(**call.arguments, q_scale=2.0)
+    with pytest.raises(ValueError, match="q_scale was given"):
+        rapt.plan_paged(**call.arguments).run(*list(call.arguments.values())[:3], q_scale=2.0)
     caches = {name: call.arguments[name].to(torch.float8_e5m2) for name in ("k_cache", "v_cache")}
     with pytest.raises(TypeError, match="with FP8 queries"):
         call.fn(**call.replace(q=call.arguments["q"].to(FP8), **caches).arguments)

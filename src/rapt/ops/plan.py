@@ -71,6 +71,7 @@ class PagedPlan:
         v_cache: Tensor,
         *,
         sinks: Tensor | None = None,
+        q_scale: Tensor | float | None = None,
         k_scale: Tensor | float | None = None,
         v_scale: Tensor | float | None = None,
         q_rope: Tensor | None = None,
@@ -83,7 +84,7 @@ class PagedPlan:
         differ, and q may have fewer rows. If the metadata changed with no `refresh`, it schedules first; where the
         host cannot know that, as in a graph's replay, the results hold NaN.
         """
-        layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, q_rope, out, return_lse), None
+        layer, results = (q, k_cache, v_cache, sinks, k_scale, v_scale, q_rope, q_scale, out, return_lse), None
         if _is_any_autocast_enabled():
             layer = cast_queries(Layer(*layer))
         if self._functions:
@@ -110,7 +111,7 @@ class PagedPlan:
                 "call rapt.paged_attention"
             )
         functions = with_lowered(self._functions, layer.q)
-        inputs = *layer[:7], self._options.get("alibi_slopes"), *learnable(functions.get("score_mod"))
+        inputs = *layer.inputs, self._options.get("alibi_slopes"), *learnable(functions.get("score_mod"))
         records_gradient(inputs, layer.out, None)
 
         def run(layer: Layer) -> Results:
@@ -119,7 +120,7 @@ class PagedPlan:
         return forward_only(lambda: self._first_run(layer, run) if self._planned is None else run(layer), inputs)
 
     def _route(self, layer: Layer) -> Results:
-        if not records_gradient((*layer[:7], self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
+        if not records_gradient((*layer.inputs, self._shared.alibi_slopes), layer.out, None) and not is_traced(layer.q):
             return self._run(self._shared, layer)
         number = self._number_for_tracer()
         if node := fx_node(_run_numbered, number, self._refresh_in_next_node, *layer):

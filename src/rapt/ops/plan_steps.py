@@ -8,19 +8,22 @@ from torch import Tensor
 
 from rapt.dispatch.impl import Selection
 from rapt.ops import registries
+from rapt.ops.eight_bit import FP8_PAGED, Fp8PagedInputs
 from rapt.ops.paged import PAGED, PagedInputs, paged_call
 from rapt.ops.runner import Call, Results, check_workspace, execute, output_and_lse, scratch_buffer
 from rapt.problem.audit import audit_paged
 from rapt.problem.cache import Scale
 from rapt.problem.call import VARLEN, AttentionCall, Storage, check_results, describe_storage
+from rapt.problem.eight_bit import descales, refuse_scales
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.functions.describe import captured, check_captured
 from rapt.problem.hardware import device_hardware
-from rapt.problem.options import Options
+from rapt.problem.options import EightBit, Options
 from rapt.problem.paged import check_rope, layer_inputs
 from rapt.problem.scalars import check_flag, wrong_type
 from rapt.problem.spec import Problem
 from rapt.problem.step import Step, step_mask
+from rapt.problem.tensors import FP8
 from rapt.runtime.replay.replays import Arguments, Keywords, Replays
 
 
@@ -34,8 +37,13 @@ class Layer(NamedTuple):
     k_scale: Scale | None
     v_scale: Scale | None
     q_rope: Tensor | None
+    q_scale: Scale | None
     out: Tensor | None
     return_lse: bool
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return self[:-2]
 
 
 class Shared(NamedTuple):
@@ -69,7 +77,8 @@ class Planned(NamedTuple):
 def _bind(arguments: Arguments, keywords: Keywords) -> tuple[Tensor, Planned]:
     """Takes `PagedInputs`. Schedules, and returns the buffer."""
     inputs, options = PagedInputs(*arguments), Options(**keywords)
-    call = PAGED.describe(inputs, options)
+    is_fp8 = isinstance(inputs.q, Tensor) and inputs.q.dtype == FP8
+    call = FP8_PAGED.describe(Fp8PagedInputs(*inputs, None), options) if is_fp8 else PAGED.describe(inputs, options)
     selection = PAGED.registry.select_to_run(call.problem, call.lead.device, options.pipeline)
     buffer = scratch_buffer(selection, call, options)
     assert buffer is not None
@@ -101,7 +110,7 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     layer, problem, device = Layer(*own), planned.problem, shared.buffer.device
     check_flag("return_lse", layer.return_lse)
     _check_layer(layer, planned, device)
-    inputs = layer_inputs(*layer[:7])
+    inputs = _layer_operands(layer, problem, device)
     slopes = None if shared.alibi_slopes is None else shared.alibi_slopes.expand(problem.batch, problem.heads)
     mask_mod = step_mask(shared.step, problem.window, functions.get("mask_mod"))
     functions = {**functions, "mask_mod": mask_mod}
@@ -122,11 +131,20 @@ def _run(arguments: Arguments, functions: Keywords) -> Results:
     return results
 
 
+def _layer_operands(layer: Layer, problem: Problem, device: torch.device) -> dict[str, Any]:
+    if problem.fp8_queries:
+        scales = descales(EightBit(None, layer.q_scale, layer.k_scale, layer.v_scale), problem, device)
+        return layer_inputs(*layer[:4], None, None, layer.q_rope) | scales
+    refuse_scales(EightBit(q_scale=layer.q_scale), problem.dtype)
+    return layer_inputs(*layer[:7])
+
+
 def _check_layer(layer: Layer, planned: Planned, device: torch.device) -> None:
     problem = planned.problem
     pool = planned.pages, problem.page_size, problem.kv_heads
+    q_dtype = FP8 if problem.fp8_queries else problem.dtype
     expected: list[tuple[Any, ...]] = [
-        ((problem.q_rows, problem.heads, problem.dim - problem.rope_dim), problem.dtype, 1),
+        ((problem.q_rows, problem.heads, problem.dim - problem.rope_dim), q_dtype, 1),
         ((*pool, problem.dim), problem.kv_dtype, 1),
         ((*pool, problem.v_dim), problem.kv_dtype, 1),
     ]

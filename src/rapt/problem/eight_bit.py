@@ -21,6 +21,7 @@ ROTATED_COLUMNS = 64
 LEAST_MAGNITUDE = 1e-30
 # No 8-bit matrix product sums fewer terms.
 LEAST_DEPTH = 32
+_SCALES = ("q_scale", "k_scale", "v_scale")
 
 
 def quantized_width(dim: int) -> int:
@@ -35,11 +36,8 @@ def check_mode(quantize: object) -> None:
 def with_eight_bits(call: AttentionCall, asked: EightBit) -> AttentionCall:
     check_mode(asked.quantize)
     problem, dtype = call.problem, call.inputs["q"].dtype
-    scales = {name: getattr(asked, name) for name in ("q_scale", "k_scale", "v_scale")}
     if dtype != FP8:
-        for name, value in scales.items():
-            if value is not None:
-                raise ValueError(f"{name} was given with q of dtype {dtype}; it needs q, k and v in {FP8}")
+        refuse_scales(asked, dtype)
     if asked.quantize is not None:
         _check_quantizable(problem, dtype)
         _refuse_options(problem, "quantize")
@@ -47,8 +45,20 @@ def with_eight_bits(call: AttentionCall, asked: EightBit) -> AttentionCall:
     if problem.kv_dtype != FP8:
         raise TypeError(f"k_cache has dtype {problem.kv_dtype}; with FP8 queries it must be {FP8}")
     _refuse_options(problem, "FP8 queries")
-    scales = {name: _descale(name, value, problem, call.device) for name, value in scales.items()}
+    scales = descales(asked, problem, call.device)
     return call._replace(problem=problem._replace(fp8_queries=True), inputs=call.inputs | scales)
+
+
+def refuse_scales(asked: EightBit, dtype: torch.dtype) -> None:
+    """For a call whose queries, of this dtype, are not FP8."""
+    for name in _SCALES:
+        if getattr(asked, name) is not None:
+            raise ValueError(f"{name} was given with q of dtype {dtype}; it needs q, k and v in {FP8}")
+
+
+def descales(asked: EightBit, problem: Problem, device: torch.device) -> dict[str, Scale]:
+    """The scales of FP8 inputs as operands: floats, or [batch, kv_heads] views."""
+    return {name: _descale(name, getattr(asked, name), problem, device) for name in _SCALES}
 
 
 def _check_quantizable(problem: Problem, dtype: torch.dtype) -> None:
