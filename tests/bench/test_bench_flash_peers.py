@@ -89,6 +89,29 @@ def test_fp8_queries_are_timed_and_their_error_counts():
     assert len(peers) == 2 and all(entry.time_us and 0.015 < entry.error < 0.1 for entry in peers)
 
 
+@pytest.mark.parametrize(
+    ("label", "shape", "least"),
+    [
+        ("qk-16k-full", dense(1, 200, 2, dim=64), 0.01),
+        ("qkv-10-prompts", varlen([90, 200], 4, 2, 64), 0.02),
+        ("fp8-16k-full", dense(1, 200, 2, dim=64), 0.03),
+        ("fp8-prefill-4k", paged([(40, 200)], 4, 2, 64), 0.03),
+    ],
+)
+def test_eight_bit_cases_show_each_error_against_the_16_bit_inputs(label, shape, least, capsys):
+    case = all_cases()[f"eight-bit/{label}"]
+    case = replace(case, shape=replace(shape, eight_bit=case.shape.eight_bit))
+    done = Run("rapt bench", describe_environment(CPU), CEILINGS)
+    assert run_and_report(done, [case], fake_bench(), None)
+    ours, plain, *peers = done.results[0].entries
+    assert plain.name == "rapt in 16 bits" and plain.error < 0.005
+    assert least < ours.error < 2.5 * least
+    assert [family(peer.name) for peer in peers if 0.03 < peer.error < 0.08] == ["flash-attn-3", "vllm-fa3"]
+    printed = capsys.readouterr().out
+    assert all(f"{entry.error:.1e}" in printed for entry in (ours, plain, done.results[0].best_peer))
+    assert "1.00x time" in printed
+
+
 @pytest.mark.parametrize("workload", [Sparse(3, 64, 128, 90, 24, 16), Sparse(5, 48, 70, 90, 16, 16, ragged=True)])
 def test_flashmla_computes_sparse_cases(workload):
     (result,) = run_case(workload.case("tiny", "any"), fake_bench(peers=["*flashmla"]))

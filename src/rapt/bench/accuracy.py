@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt.bench.cases import Shape
 from rapt.bench.inputs import Inputs
+from rapt.problem.tensors import FP8
 
 CHECKED_REQUESTS = 6
 CHECKED_ROWS = 12  # of each
@@ -51,7 +52,7 @@ class RowReference:
 
 
 class SampledReference(RowReference):
-    """For some query rows of an attention call."""
+    """For some query rows of an attention call. In an 8-bit case, plain PyTorch is given its inputs rounded to FP8."""
 
     def __init__(self, inputs: Inputs) -> None:
         shape = inputs.shape
@@ -62,7 +63,8 @@ class SampledReference(RowReference):
             tokens += [sum(shape.q_lens[:request]) + row for row in rows]
             tensors = inputs.queries(request)[rows], *inputs.keys_and_values(request)
             exact.append(plain_attention(inputs, Part(request, rows), *(tensor.double() for tensor in tensors)))
-            plain.append(plain_attention(inputs, Part(request, rows), *tensors))
+            rounded = (tensor.to(FP8).to(tensor.dtype) if shape.eight_bit else tensor for tensor in tensors)
+            plain.append(plain_attention(inputs, Part(request, rows), *rounded))
         super().__init__(tokens, torch.cat(exact), torch.cat(plain))
 
 

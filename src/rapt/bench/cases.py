@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rapt.bench.workload import Workload
 
 AUTOMATIC = "auto"  # stands for Rapt's own choice of pipeline
+FP8_INPUTS = "fp8"
 LONGEST_LISTING = 4
 
 
@@ -46,6 +47,7 @@ class Shape:
     given_as: str | None = None  # the option through which Rapt gets the pattern
     shared_keys: int = 0  # the whole pages with which every request begins
     with_offsets: bool = False  # Rapt gets q_offsets even for decode
+    eight_bit: str | None = None  # a mode of `quantize`, or FP8_INPUTS; the inputs are still drawn in 16 bits
 
     @property
     def batch(self) -> int:
@@ -80,6 +82,7 @@ class Shape:
             f"dim {self.dim}" + (f"/{self.v_dim}" if self.v_dim != self.dim else ""),
             next(name for name, dtype in DTYPES.items() if dtype == self.dtype),
             self.fp8_cache and "FP8 cache",
+            self.eight_bit and ("FP8 inputs" if self.eight_bit == FP8_INPUTS else f"quantize={self.eight_bit}"),
             self.v_in_k and "latent",
             self.addressing is Addressing.PAGED and f"pages of {self.page_size}",
             self.shared_keys > 0 and f"the first {format_lengths([self.shared_keys])} keys shared",

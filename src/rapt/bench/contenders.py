@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 import rapt
+from rapt.bench.cases import FP8_INPUTS
 from rapt.bench.inputs import Inputs
 from rapt.bench.timing import Call, on_capture_stream
 from rapt.dispatch.example_inputs import run as launch
@@ -27,15 +28,22 @@ class Contender(NamedTuple):
     timed: Call | None = None  # timed in place of `run`, where what is timed cannot be checked as it is
 
 
-def rapt_forward(inputs: Inputs, pipeline: str | None = None, invariant: bool = False) -> Contender:
+def rapt_forward(inputs: Inputs, pipeline: str | None = None, **modes: Any) -> Contender:
     """The public call; for a paged cache, a plan's `run` and `refresh`."""
     function, arguments, options = inputs.public_call()
-    options.update(pipeline=pipeline, invariant=invariant)
+    options.update(pipeline=pipeline, **modes)
     chosen = rapt.explain(function, *arguments, **options).pipeline
     if inputs.shape.addressing is not Addressing.PAGED:
         return Contender(partial(function, *arguments, **options), pipeline=chosen)
     plan = rapt.plan_paged(*arguments, **options)
     return Contender(partial(plan.run, inputs.q, inputs.k, inputs.v), plan.refresh, chosen)
+
+
+def rapt_eight_bit(inputs: Inputs, pipeline: str | None = None) -> Contender:
+    """`quantize` is timed with its pass over the inputs. FP8 inputs were rounded beforehand, as the peers' are."""
+    if inputs.shape.eight_bit == FP8_INPUTS:
+        return rapt_forward(inputs.in_fp8, pipeline)
+    return rapt_forward(inputs, pipeline, quantize=inputs.shape.eight_bit)
 
 
 def rapt_without_lookahead(inputs: Inputs, pipeline: str) -> Contender:

@@ -18,6 +18,7 @@ from rapt.problem.options import Options
 from rapt.problem.paged import describe_paged
 from rapt.problem.spec import Addressing, Lengths
 from rapt.problem.step import Step
+from rapt.problem.tensors import FP8
 
 FP8_FILL_ELEMENTS = 1 << 27
 SINK_GAP_SPREAD = 0.1  # from row to row, as a share of the gap
@@ -43,6 +44,12 @@ class Inputs:
         """The gradient that a backward pass is given."""
         gradient = self.q.new_empty(*self.q.shape[:-1], self.shape.v_dim)
         return gradient.normal_(generator=torch.Generator(gradient.device).manual_seed(OUT_GRAD_SEED))
+
+    @cached_property
+    def in_fp8(self) -> "Inputs":
+        """Rounded once, for all who multiply in FP8. Normal inputs need no scale."""
+        q, k, v = (tensor.to(FP8) for tensor in (self.q, self.k, self.v))
+        return replace(self, shape=replace(self.shape, fp8_cache=True), q=q, k=k, v=v)
 
     @property
     def paged_q_offsets(self) -> Tensor | None:

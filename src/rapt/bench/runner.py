@@ -18,6 +18,7 @@ from rapt.bench.contenders import (
     Contender,
     backward_only,
     forward_and_backward,
+    rapt_eight_bit,
     rapt_forward,
     rapt_tile_assignment,
     rapt_training,
@@ -37,6 +38,7 @@ from rapt.problem.errors import UnsupportedError
 DEFAULT_ENTRY = "rapt"
 INVARIANT_SUFFIX = " invariant"
 DETERMINISTIC_SUFFIX = " deterministic"
+SIXTEEN_BIT_SUFFIX = " in 16 bits"
 NO_LOOKAHEAD_SUFFIX = " without lookahead"
 GRADIENT_TASKS = {Task.BACKWARD: backward_only, Task.FORWARD_AND_BACKWARD: forward_and_backward}
 
@@ -130,6 +132,9 @@ def _forward_candidates(case: Case, shape: Shape, bench: Bench) -> Iterator[_Can
             for deterministic in case.deterministic:
                 build = partial(rapt_training, pipeline=forced, deterministic=deterministic)
                 yield _Candidate(name + DETERMINISTIC_SUFFIX if deterministic else name, False, build)
+        elif shape.eight_bit:
+            yield _Candidate(name, False, partial(rapt_eight_bit, pipeline=forced))
+            yield _Candidate(name + SIXTEEN_BIT_SUFFIX, False, partial(rapt_forward, pipeline=forced))
         else:
             yield _Candidate(name, False, partial(rapt_forward, pipeline=forced))
         if case.without_lookahead and forced and forced.endswith(".whole_k"):

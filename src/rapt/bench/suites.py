@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from rapt.bench.cases import Case, Measure, Shape, Task, dense, paged, varlen
+from rapt.bench.cases import FP8_INPUTS, Case, Measure, Shape, Task, dense, paged, varlen
 from rapt.bench.dsv4.suites import dsv4_cases
 from rapt.bench.host.changing import GrowingDecode, NewPlans
 from rapt.bench.host.models import TrainingStep
 from rapt.bench.peers import DETERMINISTIC_PEERS, flash_peers
+from rapt.problem.eight_bit import MODES
 from rapt.problem.spec import Addressing
 
 K = 1024
@@ -27,7 +28,7 @@ RAGGED_PROMPTS = [8192, 3000, 1500, 700, 333, 200, 100, 64, 37, 17]
 # Their cases differ in layout only, so each is also set against the best of its suite.
 SWEEPS = ("bandwidth",)
 # Each other suite that has peers is also set against FlashAttention and FlashMLA. `portable` stands for other GPUs.
-WITH_FIXED_PEERS = ("portable", "deterministic-both")
+WITH_FIXED_PEERS = ("portable", "deterministic-both", "eight-bit")
 
 
 def chat_requests(decodes: int, prefills: int = 0, seed: int = 0) -> list[tuple[int, int]]:
@@ -166,6 +167,21 @@ def _mask_cases() -> Iterator[Case]:
         yield Case("masks-training", label, shape, sdpa, task=Task.FORWARD_AND_BACKWARD)
     learned = replace(biased, learns_bias=True)  # cuDNN has no gradient for a bias
     yield Case("masks-training", "bias-learned", learned, ("sdpa-efficient",), task=Task.FORWARD_AND_BACKWARD)
+
+
+def _eight_bit_cases() -> Iterator[Case]:
+    long = dense(1, 16 * K, 16)
+    shapes = {
+        "16k-full": long,
+        "16k-causal": replace(long, causal=True),
+        "16k-dim64": dense(1, 16 * K, 32, dim=64),
+        "16k-deviation4": replace(long, score_deviation=4.0),
+        "10-prompts": varlen(RAGGED_PROMPTS, 16, causal=True),
+    }
+    cases = [(mode, label, shape) for mode in (*MODES, FP8_INPUTS) for label, shape in shapes.items()]
+    for mode, label, shape in (*cases, (FP8_INPUTS, "prefill-4k", paged([(4 * K, 4 * K)]))):
+        shape = replace(shape, eight_bit=mode)
+        yield Case("eight-bit", f"{mode}-{label}", shape, flash_peers(shape, Task.FORWARD))
 
 
 def _serving_peers(shape: Shape) -> tuple[str, ...]:
@@ -331,8 +347,8 @@ def _with_flash_peers(case: Case) -> Case:
 @cache
 def all_cases() -> dict[str, Case]:
     cases: list[Case] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
-    cases += [*_mask_cases(), *_paged_cases(), *_engine_cases(), *_short_cases(), *_many_short_cases()]
-    cases += [*dsv4_cases(), *_sweep_cases()]
+    cases += [*_mask_cases(), *_eight_bit_cases(), *_paged_cases(), *_engine_cases(), *_short_cases()]
+    cases += [*_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rapt.bench.cases import Measure, Shape
 from rapt.bench.compare import NOISE, Change, Figures, Record, changes
 from rapt.bench.results import Ceilings, Entry, Result, Run, Status
-from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
+from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
 from rapt.bench.suites import SWEEPS
 from rapt.bench.workload import family
 from rapt.cli.output import microseconds, print_table, say
@@ -59,9 +59,10 @@ def outcome(entry: Entry) -> str:
 
 
 def shown_error(result: Result, entry: Entry) -> str:
-    """Only for peaked scores: on unit normals all right contenders err alike."""
+    """Only for peaked scores and 8 bits: elsewhere all right contenders err alike."""
     shape = result.case.shape
-    return f"{entry.error:.1e}" if isinstance(shape, Shape) and shape.is_peaked and entry.error is not None else ""
+    is_shown = isinstance(shape, Shape) and (shape.is_peaked or shape.eight_bit)
+    return f"{entry.error:.1e}" if is_shown and entry.error is not None else ""
 
 
 def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> list[str]:
@@ -78,7 +79,9 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
         cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {rate_unit}", f"{share:.0%}"
         if result.case.suite in SWEEPS:
             cells["of best"] = f"{_bytes_per_us(result, entry) / best_rate:.1%}"
-    default_name = entry.name.removesuffix(INVARIANT_SUFFIX).removesuffix(NO_LOOKAHEAD_SUFFIX)
+    default_name = (
+        entry.name.removesuffix(INVARIANT_SUFFIX).removesuffix(NO_LOOKAHEAD_SUFFIX).removesuffix(SIXTEEN_BIT_SUFFIX)
+    )
     default = next((other for other in ours if other.name == default_name != entry.name), None)
     if default and default.counted_us and entry.counted_us:
         cells["vs default"] = f"{entry.counted_us / default.counted_us:.2f}x time"

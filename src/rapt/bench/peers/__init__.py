@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from torch.nn.attention import SDPBackend
 
 from rapt.bench.cases import Shape, Task
 from rapt.bench.contenders import Build, Contender
+from rapt.bench.inputs import Inputs
 from rapt.bench.peers import cascade, flash_attention_paths, flashinfer_paths, flashmla_paths, pytorch_paths
 from rapt.problem.spec import Addressing
 
@@ -65,7 +67,7 @@ def flash_peers(shape: Shape, task: Task) -> tuple[str, ...]:
         return ("flash-attn-4",) if shape.pattern in flash_attention_paths.FA4_PATTERNS else ()
     if shape.has_bias or shape.dim > FLASH_ATTENTION_MAX_DIM:
         return ()
-    if shape.addressing is Addressing.PAGED:
+    if shape.addressing is Addressing.PAGED or shape.eight_bit:  # FlashAttention-4 has no FP8 on Hopper
         return ("flash-attn-3", "vllm-fa3")
     return ("flash-attn-3", "flash-attn-4", "vllm-fa3") if task is Task.FORWARD else ("flash-attn-3", "flash-attn-4")
 
@@ -73,7 +75,11 @@ def flash_peers(shape: Shape, task: Task) -> tuple[str, ...]:
 def peer_configs(peer: str, shape: Shape, task: Task) -> dict[str, Build]:
     """A peer at each setting that is worth timing, by names such as 'vllm-fa3 num_splits=1'."""
     choices = _SETTINGS[peer](shape) if peer in _SETTINGS and task is Task.FORWARD else [{}]
+
+    def build(inputs: Inputs, **settings: Any) -> Contender:
+        return PEERS[peer](inputs.in_fp8 if shape.eight_bit else inputs, **settings)
+
     return {
-        " ".join([peer, *(f"{name}={value}" for name, value in settings.items())]): partial(PEERS[peer], **settings)
+        " ".join([peer, *(f"{name}={value}" for name, value in settings.items())]): partial(build, **settings)
         for settings in choices
     }
