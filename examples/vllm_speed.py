@@ -10,6 +10,7 @@ A pair that fails, or disagrees on its log-probabilities, is not timed, and the 
 
 import argparse
 import faulthandler
+import importlib.metadata
 import json
 import multiprocessing
 import os
@@ -23,6 +24,7 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -162,22 +164,32 @@ def seconds_for(name: str, seed: int) -> float:
 
 def compare(
     label: str, cache: str, pair: list[ProcessPoolExecutor], starts: list[Future[Started]], rounds: int
-) -> bool:
+) -> dict[str, Any] | None:
+    """Prints the times and returns them, each pair as the baseline's and then Rapt's. None if the engines disagree."""
     theirs, ours = (own.result() for own in starts)
     error = statistics.fmean((a - b) ** 2 for a, b in zip(theirs.logprobs, ours.logprobs, strict=True)) ** 0.5
     print(f"\n{label}: the log-probabilities differ by {error:.4f}")
     if not error <= LARGEST_ERROR[cache]:
         print(f"That is more than {LARGEST_ERROR[cache]}, so nothing is timed.")
-        return False
+        return None
     print(f"{'':<12}{theirs.backend:>14}{'Rapt':>10}")
     print(f"{'start-up, s':<12}{theirs.seconds:14.1f}{ours.seconds:10.1f}{ours.seconds - theirs.seconds:+8.1f} s")
+    seconds = {}
     for name in LOADS:
         times = [[engine.submit(seconds_for, name, seed).result() for engine in pair] for seed in range(rounds)]
+        seconds[name] = times
         default, rapt = (statistics.median(own) for own in zip(*times, strict=True))
         ratios = sorted(a / b for a, b in times)
         spread = f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
         print(f"{name + ', ms':<12}{default * 1e3:14.1f}{rapt * 1e3:10.1f}{default / rapt:8.2f} x {spread}", flush=True)
-    return True
+    return {"baseline": theirs.backend, "error": error, "start_up": [theirs.seconds, ours.seconds], "seconds": seconds}
+
+
+def save(path: Path, results: list[dict[str, Any]], is_compiled: bool) -> None:
+    date, version = datetime.now(UTC).isoformat(timespec="seconds"), importlib.metadata.version("vllm")
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps({"date": date, "vllm": version, "compile": is_compiled, "results": results}) + "\n")
+    partial.replace(path)
 
 
 def stop(engine: ProcessPoolExecutor) -> None:
@@ -193,7 +205,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--compile", action="store_true", help="use torch.compile and piecewise graphs, as vLLM does")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=3, metavar="N", help="default 3")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for an engine to start; default 600")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the times here, if every pair is timed")
     settings = parser.parse_args(arguments)
+    if settings.json and (settings.json.is_dir() or not os.access(f"{settings.json.parent}/", os.W_OK)):
+        parser.error(f"--json is {settings.json}; it must name a file in a folder that exists and can be written")
 
     with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
         pairs = {}
@@ -207,15 +222,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stack.callback(lambda pair=pair: [stop(engine) for engine in pair])
         wait([own for _, starts in pairs.values() for own in starts])
 
-        status = 0
+        results = []
         for (model, cache), (pair, starts) in pairs.items():
-            label = f"{model}, {MODELS[model]['num_hidden_layers']} layers, {cache} cache"
+            layers = MODELS[model]["num_hidden_layers"]
+            label = f"{model}, {layers} layers, {cache} cache"
             try:
-                status |= not compare(label, cache, pair, starts, settings.rounds)
+                if times := compare(label, cache, pair, starts, settings.rounds):
+                    results.append({"model": model, "layers": layers, "cache": cache, **times})
             except Exception:
                 print(f"\n{label} failed:\n{traceback.format_exc()}")
-                status = 1
-        return status
+        if len(results) < len(pairs):
+            return 1
+        if settings.json:
+            save(settings.json, results, settings.compile)
+        return 0
 
 
 if __name__ == "__main__":

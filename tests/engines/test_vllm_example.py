@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import torch
 import vllm_on_cpu
 
 import rapt
+
+sys.path.append(str(Path(__file__).parents[2]))
+from tools.performance_page import vllm as page
 
 ARGUMENTS = "--models narrow --caches auto --rounds 1 --baseline TRITON_ATTN --timeout 120".split()
 
@@ -37,14 +41,23 @@ def example(monkeypatch):
     torch._C.set_num_threads(threads)
 
 
-def test_it_reports_each_load(example, capfd):
-    assert example.main(ARGUMENTS) == 0
+def test_it_reports_each_load(example, capfd, tmp_path):
+    assert example.main([*ARGUMENTS, "--json", str(tmp_path / page.FILE)]) == 0
     labels = [line.split(",")[0] for line in capfd.readouterr().out.splitlines() if "," in line]
     assert labels == ["narrow", "start-up", "prefill", "decode", "mixed"]
+    (pair,) = page.read(tmp_path / page.FILE).pairs
+    assert (pair.baseline, [*pair.loads]) == ("TRITON_ATTN", labels[2:])
 
 
-def test_a_wrong_scale_is_not_timed(example, capfd, monkeypatch):
+@pytest.mark.parametrize("name", [".", "absent/times.json"])
+def test_a_file_that_cannot_be_written_is_refused_first(example, name, capfd, tmp_path):
+    with pytest.raises(SystemExit):
+        example.main([*ARGUMENTS, "--json", str(tmp_path / name)])
+    assert "it must name a file" in capfd.readouterr().err
+
+
+def test_a_wrong_scale_is_not_timed(example, capfd, monkeypatch, tmp_path):
     plan = rapt.plan_paged
     monkeypatch.setattr(rapt, "plan_paged", lambda *args, **own: plan(*args, **own | {"scale": own["scale"] / 2}))
-    assert example.main(ARGUMENTS) == 1
-    assert "nothing is timed" in capfd.readouterr().out
+    assert example.main([*ARGUMENTS, "--json", str(tmp_path / page.FILE)]) == 1
+    assert "nothing is timed" in capfd.readouterr().out and not any(tmp_path.iterdir())

@@ -1,1 +1,1 @@
-"""Writes docs/performance.md and its plots from one result file of `rapt bench --json`."""
+"""Writes docs/performance.md, its appendix and its plots from the result files in docs/performance/."""

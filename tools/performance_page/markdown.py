@@ -11,7 +11,10 @@ from rapt.bench.runner import DEFAULT_ENTRY
 from rapt.cli.output import microseconds
 
 Row = dict[str, str]
-_TEXT_COLUMNS = ("Suite", "Case", "Shape", "Pipeline", "Best peer", "Peers", "Contender", "Measure")
+_TEXT_COLUMNS = (
+    *("Work", "Suite", "Case", "Worst case", "Mode", "Model", "Cache", "Shape", "Measure"),
+    *("Pipeline", "Best peer", "Contender", "Run"),
+)
 
 paragraph = partial(textwrap.fill, width=120, break_long_words=False, break_on_hyphens=False)
 
@@ -39,7 +42,7 @@ def codes(names: Iterable[str]) -> str:
 def case_name(result: Result, entry: Entry, *, with_suite: bool) -> str:
     mode = entry.name.removeprefix(DEFAULT_ENTRY).strip()
     name = f"`{result.case.name if with_suite else result.case.label}`"
-    return f"{name}, {mode}" if mode and mode != result.case.suite else name
+    return f"{name}, {mode}" if mode and not result.case.suite.startswith(mode) else name
 
 
 def shape_parts(result: Result) -> list[str]:

@@ -1,12 +1,12 @@
-"""The page's tables. Each takes the run and some suites, and is empty if the run has nothing for it."""
+"""The appendix's tables. Each takes the runs and some suites, and is empty if they have nothing for it."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
 from rapt.bench.cases import Measure, Shape
-from rapt.bench.results import Entry, Result, Run, Status
-from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX
+from rapt.bench.results import Entry, Result, Status
+from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
 from rapt.bench.suites import SWEEPS
 from rapt.bench.workload import family
 from rapt.cli.bench_report import shown_error
@@ -24,11 +24,11 @@ from tools.performance_page.markdown import (
     shape_parts,
     table,
 )
-from tools.performance_page.runs import counted_us, named, ours, ratios, select, suites_of
+from tools.performance_page.runs import Runs, Shown, counted_us, grouped, lost, named, ours, ratios
 
-TIE = 0.03  # two runs can differ by this much
+EIGHT_BIT = "eight-bit"
 _MOST_CASES_NAMED = 3
-_MEASURES = {
+MEASURES = {
     Measure.DEVICE: "time",
     Measure.SUSTAINED: "sustained time",
     Measure.HOST: "host time",
@@ -38,19 +38,27 @@ _MEASURES = {
 }
 
 
-def times(run: Run, *suites: str) -> str:
-    return _cases(run, select(run, suites, Measure.DEVICE, Measure.HOST, Measure.MEMORY))
+def marked(ratio: float | None, results: Sequence[Shown]) -> str:
+    return factor(ratio) + ("†" if ratio and any(result.lacks_flash for result in results) else "")
 
 
-def eager(run: Run, *suites: str) -> str:
-    return _cases(run, select(run, suites, Measure.EAGER))
+def sources(results: Sequence[Shown]) -> str:
+    return ", ".join(sorted({result.source for result in results}))
 
 
-def planning(run: Run, *suites: str) -> str:
-    return _cases(run, select(run, suites, Measure.PLANNING), with_shapes=False)
+def times(runs: Runs, *suites: str) -> str:
+    return _cases(runs.select(suites, Measure.DEVICE, Measure.HOST, Measure.MEMORY))
 
 
-def _cases(run: Run, results: Sequence[Result], with_shapes: bool = True) -> str:
+def eager(runs: Runs, *suites: str) -> str:
+    return _cases(runs.select(suites, Measure.EAGER))
+
+
+def planning(runs: Runs, *suites: str) -> str:
+    return _cases(runs.select(suites, Measure.PLANNING), with_shapes=False)
+
+
+def _cases(results: Sequence[Shown], with_shapes: bool = True) -> str:
     """What all the cases have in common is said once, above the table."""
     pairs = list(ours(results))
     if not pairs:
@@ -65,47 +73,54 @@ def _cases(run: Run, results: Sequence[Result], with_shapes: bool = True) -> str
             "Case": case_name(result, entry, with_suite=with_suite),
             "Shape": ", ".join(part for part in shape if part not in common),
             "Pipeline": f"`{entry.pipeline}`" if entry.pipeline and len(pipelines) > 1 and with_shapes else "",
-            **_figures(run, result, entry, best_rate),
+            **_figures(result, entry, best_rate),
         }
         for (result, entry), shape in zip(pairs, shapes, strict=True)
     ]
     if len(pipelines) == 1 and with_shapes:
         common += [f"on `{pipeline}`" for pipeline in pipelines if pipeline]
     caption = paragraph(f"All cases: {', '.join(common)}.") if common else ""
-    return blocks(caption, table(rows), _means(results), _left_out(results))
+    return blocks(caption, table(rows), _mean(results), _left_out(results))
 
 
-def _figures(run: Run, result: Result, entry: Entry, best_rate: float) -> Row:
+def _figures(result: Shown, entry: Entry, best_rate: float) -> Row:
     unit, peer, shape = "MiB" if result.measure is Measure.MEMORY else "µs", result.best_peer, result.case.shape
     row = {unit: cost(result, entry)} | dict.fromkeys(("kB a token", "Rate", "Of ceiling", "Of best"), "")
     if entry.counted_us and result.has_rate:
-        rate, rate_unit, share = result.rate(entry.counted_us, run.ceilings)
+        rate, rate_unit, share = result.rate(entry.counted_us, result.run.ceilings)
         row |= {"Rate": f"{rate:,.{0 if rate >= 10 else 1}f} {rate_unit}", "Of ceiling": f"{share:.0%}"}
         if result.case.suite in SWEEPS:
             row["Of best"] = f"{result.bytes_moved / entry.counted_us / best_rate:.0%}"
     if result.measure is Measure.MEMORY and entry.cost and isinstance(shape, Shape):
         row["kB a token"] = f"{entry.cost / sum(shape.q_lens) / 1e3:.1f}"
+    in_16_bits = named(result, entry.name + SIXTEEN_BIT_SUFFIX)
     return row | {
         "Best peer": peer.name if peer else "",
         f"Peer {unit}": cost(result, peer),
-        "Ratio": factor(result.ratio(entry)),
-        "Error": shown_error(result, entry),
-        "Peer's error": shown_error(result, peer) if peer else "",
-        "Invariant": factor(_invariant_cost(result, entry)),
+        "Ratio": marked(result.ratio(entry), [result]),
+        "Error": _error(result, entry),
+        "Peer's error": _error(result, peer),
+        "In 16 bits, µs": cost(result, in_16_bits),
+        "Its error": _error(result, in_16_bits),
+        "Gain over 16 bits": factor(gain_over_16_bits(result, entry)),
+        "Run": result.source,
     }
 
 
-def _invariant_cost(result: Result, entry: Entry) -> float | None:
-    return quotient(counted_us(result, entry.name + INVARIANT_SUFFIX), entry.counted_us)
+def gain_over_16_bits(result: Result, entry: Entry) -> float | None:
+    return quotient(counted_us(result, entry.name + SIXTEEN_BIT_SUFFIX), entry.counted_us)
 
 
-def _means(results: Sequence[Result]) -> str:
-    sentences = []
-    if len(found := ratios(results)) > 1:
-        sentences.append(f"The geometric mean of the ratios is {statistics.geometric_mean(found):.2f}.")
-    if len(costs := [value for pair in ours(results) if (value := _invariant_cost(*pair))]) > 1:
-        sentences.append(f"That of the invariant column is {statistics.geometric_mean(costs):.2f}.")
-    return paragraph(" ".join(sentences))
+def _error(result: Result, entry: Entry | None) -> str:
+    if entry is None or entry.error is None:
+        return ""
+    return f"{entry.error:.2%}" if result.case.suite == EIGHT_BIT else shown_error(result, entry)
+
+
+def _mean(results: Sequence[Shown]) -> str:
+    if len(found := ratios(results)) < 2:
+        return ""
+    return f"The geometric mean of the ratios is {marked(statistics.geometric_mean(found), results)}."
 
 
 def _left_out(results: Sequence[Result]) -> str:
@@ -129,34 +144,57 @@ def _left_out(results: Sequence[Result]) -> str:
     return bullets(notes)
 
 
-def whole_k(run: Run, *suites: str) -> str:
+def invariance(runs: Runs, *suites: str) -> str:
+    """From the newest run that timed `invariant=True` on each case."""
+    name = DEFAULT_ENTRY + INVARIANT_SUFFIX
+    results = runs.results(lambda result: result.case.suite in suites and named(result, name))
+    texts = []
+    for (suite, measure), group in grouped(results, lambda result: (result.case.suite, result.measure)).items():
+        costs = [quotient(counted_us(result, name), counted_us(result, DEFAULT_ENTRY)) for result in group]
+        rows = [
+            {
+                "Case": f"`{result.case.label}`",
+                "µs": cost(result, named(result, DEFAULT_ENTRY)),
+                "Invariant, µs": cost(result, named(result, name)),
+                "Cost": factor(value),
+                "Run": result.source,
+            }
+            for result, value in zip(group, costs, strict=True)
+        ]
+        mean = f", at a mean cost of {statistics.geometric_mean(filter(None, costs)):.2f}" if any(costs) else ""
+        texts += [f"`{suite}`, {MEASURES[measure]}{mean}:", table(rows)]
+    return blocks(*texts)
+
+
+def whole_k(runs: Runs, *suites: str) -> str:
     rows = []
     for backend in ("hopper", "portable"):
-        for result in select(run, suites, Measure.DEVICE):
+        for result in runs.select(suites, Measure.DEVICE):
             name, tall = f"{DEFAULT_ENTRY} {backend}.whole_k", f"{DEFAULT_ENTRY} {backend}.forward"
             if entry := named(result, name):
                 row = {"Case": f"`{result.case.label}`", "Pipeline": f"`{backend}.whole_k`", "µs": cost(result, entry)}
                 for title, other in {"no lookahead": name + NO_LOOKAHEAD_SUFFIX, "128-row tiles": tall}.items():
                     row[f"With {title}, µs"] = cost(result, named(result, other))
                     row[f"Gain over {title}"] = factor(quotient(counted_us(result, other), entry.counted_us))
-                rows.append(row)
+                rows.append(row | {"Run": result.source})
     # A run with --pipeline may have timed no whole-K pipeline on these cases.
-    return table(rows) or times(run, *suites)
+    return table(rows) or times(runs, *suites)
 
 
-def sustained(run: Run, *suites: str) -> str:
-    """Each contender beside its own time on a rested card, from any case with the same shape and task."""
+def sustained(runs: Runs, *suites: str) -> str:
+    """Each contender beside its own time on a rested card, from a case of that run with the same shape and task."""
     texts = []
-    for result in select(run, suites, Measure.SUSTAINED):
+    for result in runs.select(suites, Measure.SUSTAINED):
         alike = [
             other
-            for other in select(run, suites_of(run), Measure.DEVICE)
-            if (other.case.shape, other.case.task) == (result.case.shape, result.case.task)
+            for other in result.run.results
+            if (other.case.shape, other.case.task, other.measure)
+            == (result.case.shape, result.case.task, Measure.DEVICE)
         ]
         rows = []
         for entry in result.entries:
             rested = next(filter(None, (counted_us(other, entry.name) for other in alike)), None)
-            rate = result.rate(entry.counted_us, run.ceilings) if entry.counted_us else None
+            rate = result.rate(entry.counted_us, result.run.ceilings) if entry.counted_us else None
             rows.append(
                 {
                     "Contender": entry.name,
@@ -164,25 +202,25 @@ def sustained(run: Run, *suites: str) -> str:
                     "Sustained, µs": cost(result, entry),
                     "Slowdown": factor(quotient(entry.counted_us, rested)),
                     "Rate": f"{rate[0]:,.0f} {rate[1]}" if rate else "",
-                    "Ratio": "" if entry.is_peer else factor(result.ratio(entry)),
+                    "Ratio": "" if entry.is_peer else marked(result.ratio(entry), [result]),
+                    "Run": result.source,
                 }
             )
         texts += [paragraph(f"`{result.case.name}`: {', '.join(shape_parts(result))}."), table(rows)]
     return blocks(*texts)
 
 
-def summary(run: Run) -> str:
-    groups = defaultdict(list)
-    for result in run.results:
-        groups[result.case.suite, result.measure].append(result)
+def summary(runs: Runs) -> str:
+    groups = grouped(runs.results(), lambda result: (result.case.suite, result.measure))
     rows = [
         {
             "Suite": f"`{suite}`",
-            "Measure": _MEASURES[measure],
+            "Measure": MEASURES[measure],
             "Ratios": str(len(found)),
-            "Geometric mean": factor(statistics.geometric_mean(found)),
+            "Geometric mean": marked(statistics.geometric_mean(found), results),
             "Lowest": factor(min(found)),
             "Highest": factor(max(found)),
+            "Run": sources(results),
         }
         for (suite, measure), results in groups.items()
         if (found := ratios(results))
@@ -190,25 +228,28 @@ def summary(run: Run) -> str:
     return table(rows)
 
 
-def losses(run: Run) -> str:
-    compared = [(ratio, result, entry) for result, entry in ours(run.results) if (ratio := result.ratio(entry))]
-    lost = sorted((each for each in compared if each[0] < 1 - TIE), key=lambda each: each[0])
+def losses(runs: Runs) -> str:
+    results = runs.results()
     rows = [
         {
             "Case": case_name(result, entry, with_suite=True),
-            "Measure": _MEASURES[result.measure],
+            "Measure": MEASURES[result.measure],
             "Pipeline": f"`{entry.pipeline}`" if entry.pipeline else "",
-            "Best peer": result.best_peer.name if result.best_peer else "",
-            "Ratio": factor(ratio),
+            "Best peer": result.best_peer.name,
+            "Ratio": marked(ratio, [result]),
+            "Run": result.source,
         }
-        for ratio, result, entry in lost
+        for ratio, result, entry in lost(results)
     ]
+    return blocks(table(rows), bullets(faults(results))) or "There are none."
+
+
+def faults(results: Sequence[Result]) -> list[str]:
     verbs = {Status.WRONG: "was wrong on", Status.REFUSED: "refused", Status.MISSING: "lacked memory or a library for"}
-    faults = dict.fromkeys(
+    sentences = (
         f"Rapt {verbs.get(entry.status, 'failed on')} {case_name(result, entry, with_suite=True)}."
-        for result in run.results
+        for result in results
         for entry in result.entries
         if not entry.is_peer and entry.status is not Status.OK
     )
-    count = f"Of {len(compared)} comparisons, Rapt is over {TIE:.0%} behind in {len(lost)}."
-    return blocks(count, table(rows), bullets(faults))
+    return list(dict.fromkeys(sentences))
