@@ -77,7 +77,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 
-# From docs/performance/h100.json, which `rapt bench --json` writes.
+# From the runs in docs/performance/*.json.
 performance-page: $(INSTALLED)
 	$(BIN)/python -m tools.performance_page
 

@@ -199,7 +199,8 @@ def test_bench_lists_cases_without_a_gpu(capsys):
 
 def test_demo_passes_on_the_cpu(capsys):
     assert run(["demo"]) == 0
-    assert capsys.readouterr().out.count("torch.") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("torch.") == 3 and printed.count("#") == 16  # a quarter of 8 x 8 blocks
 
 
 def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -131,7 +131,7 @@ def test_an_installation_runs_the_demo(source, triton, request, tmp_path):
     origin, has_triton = environment.evaluate(find).splitlines()
     assert Path(origin).is_relative_to(tmp_path) and has_triton == str(triton)
     demo = run(tmp_path / "bin/rapt", "demo", cwd=tmp_path)
-    assert "Both results are right." in demo.stdout
+    assert "block-sparse" in demo.stdout and "All results are right." in demo.stdout
     assert "Warning" not in demo.stderr
 
 
