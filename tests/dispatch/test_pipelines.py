@@ -18,7 +18,8 @@ from rapt.problem.features import Feature
 from rapt.problem.hardware import TARGETS
 from rapt.runtime import releases
 from rapt.tuning.families import COMMON_CALL
-from rapt.tuning.variants import SUPPORT_HEADER, support_rows, variants
+from rapt.tuning.support import CONDITIONS_HEADER, SUPPORT_HEADER, hopper_conditions, support_rows
+from rapt.tuning.variants import variants
 
 H100 = TARGETS["sm90"]
 
@@ -186,10 +187,11 @@ def test_gfx1250_needs_a_triton_that_compiles_for_it(monkeypatch):
 
 def test_the_docs_have_the_catalog_s_support_table(newest_triton):
     rows = [(f"`{name}`", *rest) for name, *rest in support_rows(TARGETS.values()) if not name.startswith("torch.")]
-    header = "| " + " | ".join(map(str.capitalize, SUPPORT_HEADER)) + " |\n" + "|---" * len(SUPPORT_HEADER) + "|\n"
-    table = header + "".join(f"| {' | '.join(row)} |\n" for row in rows)
     page = (Path(__file__).parents[2] / "docs" / "pipelines.md").read_text(encoding="utf-8")
-    assert f"\n{table}\n" in page, f"docs/pipelines.md needs this table:\n{table}"
+    for names, cells in (SUPPORT_HEADER, rows), (CONDITIONS_HEADER, hopper_conditions()):
+        header = "| " + " | ".join(map(str.capitalize, names)) + " |\n" + "|---" * len(names) + "|\n"
+        table = header + "".join(f"| {' | '.join(row)} |\n" for row in cells)
+        assert f"\n{table}\n" in page, f"docs/pipelines.md needs this table:\n{table}"
 
 
 def test_the_command_prints_one_target_s_support(capsys):

@@ -18,7 +18,7 @@ from rapt.ops import registries
 from rapt.problem.hardware import KIB, TARGETS, Hardware, device_hardware, real_device
 from rapt.runtime import releases
 from rapt.tuning.families import COMMON_CALL, COMMON_LATENT_CALL, COMMON_SPARSE_CALL
-from rapt.tuning.variants import support_rows
+from rapt.tuning.support import support_rows
 
 
 class Finding(NamedTuple):

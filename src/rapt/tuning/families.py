@@ -113,12 +113,16 @@ _SPARSE = Family(
     {name: {"dtype": dtype} for name, dtype in DTYPES.items()},
     ((128, 128), (512, 512), (576, 512)),
     _LISTS,
-    (Sample(PLAIN, (*_LISTS,), {}), Sample("softcap", (*_LISTS,), {"softcap": 30.0})),
+    (
+        Sample(PLAIN, (*_LISTS,), {}),
+        Sample("softcap", (*_LISTS,), {"softcap": 30.0}),
+        Sample("fp8-rows", (*_LISTS,), {"kv_format": "dsv4", "dim": 512, "v_dim": 512}),
+    ),
     make_sparse_operands,
 )
 _SPARSE_BACKWARD = _SPARSE._replace(
     impls=registries.SPARSE_BACKWARD.impls,
-    features=(*_SPARSE.features, Sample("deterministic", (*_LISTS,), {"deterministic": True})),
+    features=(*_SPARSE.features[:2], Sample("deterministic", (*_LISTS,), {"deterministic": True})),
     make_operands=partial(make_sparse_operands, backward=True),
 )
 

@@ -85,7 +85,7 @@ RULES = (
     ),
     Rule(
         lambda problem, _: not problem.has_bias or key_width(problem) in _BUFFERS_BESIDE_BIAS,
-        "has no room for a bias at head dims {problem.dim} and {problem.v_dim}",
+        "has room for a bias only at head dims that pad to 64, 128 or 256, not {problem.dim} and {problem.v_dim}",
     ),
     Rule(
         lambda problem, _: problem.bias_aligned,
