@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_bench import CEILINGS, CPU, entries, fake_bench
+from test_bench import CEILINGS, CPU, SMALL, entries, fake_bench
 
 from rapt.bench import gradient_accuracy
+from rapt.bench.accuracy import SampledReference
 from rapt.bench.cases import Case, Measure, Task, dense, varlen
 from rapt.bench.contenders import backward_only, forward_and_backward, rapt_training
 from rapt.bench.gradient_accuracy import GradientReference
@@ -129,3 +130,17 @@ def test_a_replay_computes_the_gradients():
 def test_peak_memory_counts_what_was_freed_but_not_what_was_there():
     held = torch.empty(1 << 18, dtype=torch.uint8, device="cuda")
     assert peak_memory(lambda: len(held.repeat(2))) == (1 << 19, 1 << 19)
+
+
+@pytest.mark.parametrize("task", [Task.FORWARD, Task.BACKWARD])
+def test_dropout_is_timed_and_the_call_without_it_is_checked(task):
+    bench = fake_bench()
+    (result,) = run_case(Case("tiny", "any", replace(SMALL, dropout_p=0.5), ("sdpa",), task=task), bench)
+    assert [entry.status for entry in result.entries] == [Status.OK] * 2
+    timed = set(bench.device_clock.bursts)
+    assert len(timed) == 2
+    inputs = make_inputs(SMALL, CPU)
+    reference = SampledReference(inputs) if task is Task.FORWARD else GradientReference(inputs)
+    for returned in (call() for call in timed):
+        is_heads_first = task is Task.FORWARD and returned.shape[1] == SMALL.heads
+        assert 0.3 < reference.check(returned.transpose(1, 2) if is_heads_first else returned).error < 3

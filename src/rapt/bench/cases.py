@@ -47,6 +47,7 @@ class Shape:
     given_as: str | None = None  # the option through which Rapt gets the pattern
     shared_keys: int = 0  # the whole pages with which every request begins
     with_offsets: bool = False  # Rapt gets q_offsets even for decode
+    dropout_p: float = 0.0
     eight_bit: str | None = None  # a mode of `quantize`, or FP8_INPUTS; the inputs are still drawn in 16 bits
 
     @property
@@ -69,7 +70,7 @@ class Shape:
     def options(self) -> dict[str, Any]:
         """The keyword arguments that this shape stands for."""
         window = None if self.window_left is None else (self.window_left, None)
-        return {"causal": self.causal, "window": window, "softcap": self.softcap}
+        return {"causal": self.causal, "window": window, "softcap": self.softcap, "dropout_p": self.dropout_p}
 
     def describe(self) -> str:
         lengths = f"lengths {format_lengths(self.kv_lens)}"
@@ -90,6 +91,7 @@ class Shape:
             self.causal and "causal",
             self.window_left is not None and f"window {self.window_left} to the left",
             self.softcap is not None and f"softcap {self.softcap:g}",
+            self.dropout_p > 0 and f"dropout {self.dropout_p:g}",
             self.has_bias and ("learned bias" if self.learns_bias else "bias"),
             self.bias_heads > 1 and "one for each head",
             self.pattern is not None and f"{self.pattern} as {self.given_as}",

@@ -1,6 +1,7 @@
 """A contender, and Rapt's own entries."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -93,6 +94,13 @@ def forward_and_backward(build_forward: Build, inputs: Inputs) -> Contender:
     return Contender(
         lambda: torch.autograd.grad(forward.unpack(forward.run()), leaves, out_grad), pipeline=forward.pipeline
     )
+
+
+def checked_without_dropout(build: Build, inputs: Inputs) -> Contender:
+    """Each library drops other weights, so no one reference fits the call that is timed."""
+    dropping = build(inputs)
+    plain = build(replace(inputs, shape=replace(inputs.shape, dropout_p=0.0)))
+    return plain._replace(timed=dropping.run, pipeline=dropping.pipeline)
 
 
 def rapt_tile_assignment(inputs: Inputs, policy: Literal["parallel", "greedy"]) -> Contender:

@@ -17,6 +17,7 @@ from rapt.bench.contenders import (
     ASSIGNMENT_TILE_SIZE,
     Contender,
     backward_only,
+    checked_without_dropout,
     forward_and_backward,
     rapt_eight_bit,
     rapt_forward,
@@ -121,8 +122,9 @@ def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
             yield _Candidate(f"{DEFAULT_ENTRY} {policy}", False, partial(rapt_tile_assignment, policy=policy))
         return
     differentiate = GRADIENT_TASKS.get(case.task)
-    for name, is_peer, build in _forward_candidates(case, case.shape, bench):
-        yield _Candidate(name, is_peer, partial(differentiate, build) if differentiate else build)
+    for name, is_peer, forward in _forward_candidates(case, case.shape, bench):
+        build = partial(differentiate, forward) if differentiate else forward
+        yield _Candidate(name, is_peer, partial(checked_without_dropout, build) if case.shape.dropout_p else build)
 
 
 def _forward_candidates(case: Case, shape: Shape, bench: Bench) -> Iterator[_Candidate]:

@@ -24,11 +24,13 @@ DENSE_PEERS = ("cudnn", "fi-fa3")
 # Both passes are timed on these.
 HEADLINE = {f"{n}k": dense(16 // n, n * K, 16) for n in (1, 4, 16)} | {"4k-64on8": dense(1, 4 * K, 64, 8)}
 DIM64, DIM256 = {"4k": dense(4, 4 * K, 32, dim=64)}, {"4k": dense(4, 4 * K, 8, dim=256)}
+GPT2 = dense(8, K, 12, dim=64)
 RAGGED_PROMPTS = [8192, 3000, 1500, 700, 333, 200, 100, 64, 37, 17]
 # Their cases differ in layout only, so each is also set against the best of its suite.
 SWEEPS = ("bandwidth",)
-# Each other suite that has peers is also set against FlashAttention and FlashMLA. `portable` stands for other GPUs.
-WITH_FIXED_PEERS = ("portable", "deterministic-both", "eight-bit")
+# Each other suite that has peers is also set against FlashAttention and FlashMLA. `portable` stands for other GPUs,
+# and FlashAttention has no dropout after version 2.
+WITH_FIXED_PEERS = ("portable", "deterministic-both", "eight-bit", "dropout", "dropout-backward")
 
 
 def chat_requests(decodes: int, prefills: int = 0, seed: int = 0) -> list[tuple[int, int]]:
@@ -83,7 +85,7 @@ def _host_cases() -> Iterator[Case]:
     yield Case("host", "plan-run", paged([(1, 128)] * 4, 8, 8), ("sdpa",), (Measure.HOST,))
     steps = {
         "1x128": dense(1, 128, 8),
-        "8x1k-dim64": dense(8, K, 12, dim=64, causal=True),
+        "8x1k-dim64": replace(GPT2, causal=True),
         "1x2k-32on8": dense(1, 2 * K, 32, 8, causal=True),
     }
     for label, shape in steps.items():
@@ -113,6 +115,11 @@ def _training_cases() -> Iterator[Case]:
     suites = {"backward": HEADLINE, "backward-dim64": DIM64, "backward-dim256": DIM256, "backward-ragged": ragged}
     for suite, shapes in suites.items():
         yield from _full_and_causal(suite, shapes, ("cudnn",), task=Task.BACKWARD)
+    widest = dense(1, 8 * K, 8, dim=512, causal=True)  # `features` has its forward pass
+    yield Case("backward-dim512", "8k-causal", widest, ("sdpa-efficient",), task=Task.BACKWARD)
+    dropping = {label: replace(shape, dropout_p=0.1) for label, shape in (("4k", HEADLINE["4k"]), ("1k-dim64", GPT2))}
+    for suite, task in ("dropout", Task.FORWARD), ("dropout-backward", Task.BACKWARD):
+        yield from _full_and_causal(suite, dropping, ("cudnn", "sdpa-flash"), task=task)
     # The peers stay in their usual mode, so the ratio shows what determinism costs against the fastest alternative.
     shapes = {"4k": HEADLINE["4k"]}
     yield from _full_and_causal("deterministic", shapes, ("cudnn",), task=Task.BACKWARD, deterministic=(True,))

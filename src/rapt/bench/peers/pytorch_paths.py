@@ -39,7 +39,7 @@ def sdpa(inputs: Inputs, backend: SDPBackend | None = None) -> Contender:
     causal = shape.causal and not shape.is_decode
     grouped = shape.heads != shape.kv_heads
     mask = inputs.pattern_options.get("mask", inputs.bias)
-    call = partial(scaled_dot_product_attention, q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+    call = partial(scaled_dot_product_attention, q, k, v, mask, shape.dropout_p, is_causal=causal, enable_gqa=grouped)
     if backend is None:
         return Contender(call, unpack=_swap_heads_and_tokens)
 
