@@ -1,6 +1,7 @@
 """A cache with FP8 pools, against whole sequences whose rows and keys are rounded by the tests' own code."""
 
 import copy
+import pickle
 from pathlib import Path
 
 import fp8_pools
@@ -80,6 +81,16 @@ def test_a_copy_and_version_2_go_on_as_the_original_does():
     opened, copied, original = (layer(text[22:], each.step({0: 8})) for each in caches)
     assert copied.equal(original)
     assert_mostly_near(opened, original, 1e-2)
+
+
+@torch.no_grad()
+def test_a_pickle_goes_on_after_a_rollback_as_the_original_does():
+    layer, text = stored_layer_and_text()
+    cache = dirty_cache(layer, max_sequences=1, max_length=30, max_drafts=3, kv_format="dsv4")
+    layer(torch.cat((text[:22], text[:3])), cache.step({cache.add(): 25}))
+    opened = pickle.loads(pickle.dumps(cache))
+    opened.rollback(0, 3)
+    assert layer(text[22:], opened.step({0: 8})).equal(layer(text[22:], filled_cache().step({0: 8})))
 
 
 def test_refusals():

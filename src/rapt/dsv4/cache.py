@@ -103,7 +103,7 @@ class Cache:
         self._table.copy_(table)
         for layer, state in self._states.items():
             for target, source in zip(state.whole_tensors(), layers[layer], strict=True):
-                target.copy_(source)
+                target.copy_(source.view(target.dtype))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         """`__setstate__` copies the tensors, so a second copy would only take memory."""

@@ -32,10 +32,10 @@ class LayerState(NamedTuple):
         return [self.ring, *(tensor for compressor in self.compressors for tensor in compressor if tensor is not None)]
 
     def whole_tensors(self) -> list[Tensor]:
-        """Without the views of `rows`. Stored caches depend on this order."""
+        """Without the views of `rows`, in the order of stored caches. e4m3 goes as bytes: pickle cannot load it."""
         rings = [ring for compressor in self.compressors for ring in (compressor.kv_state, compressor.score_state)]
         keys = [tensor for indexer in self.compressors[1:] for tensor in (indexer.pool, indexer.scales)]
-        return [self.rows, *rings, *(tensor for tensor in keys if tensor is not None)]
+        return [self.rows, *rings, *(x.view(torch.uint8) if x.dtype == FP8 else x for x in keys if x is not None)]
 
 
 def geometry(config: Config, kind: str, block_tokens: int, max_drafts: int) -> Geometry:
