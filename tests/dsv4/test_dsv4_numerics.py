@@ -66,6 +66,14 @@ def test_the_roundings_are_exact(device, rounding, dim, expected):
     assert got.cpu().equal(expected(x)) and not got.cpu().equal(x)
 
 
+@pytest.mark.parametrize(("rounding", "dim", "value", "kept"), [("fp8", 80, 65504, 61440), ("fp4", 64, 8000, 49152)])
+def test_no_rounding_overflows_fp16(device, rounding, dim, value, kept):
+    """The transform of a constant is 8 times as large in its first column."""
+    x = torch.full((1, 1, dim), value, dtype=torch.float16, device=device)
+    launch(NormRope((Vectors(x, rounding=rounding),), torch.empty(1, 2, 8, device=device), 1e-6))
+    assert x.isfinite().all() and x[0, 0, 0] == kept
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_whole_sequences_and_their_gradients(kind, monkeypatch):
     modeling = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")

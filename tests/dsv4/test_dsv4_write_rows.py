@@ -53,6 +53,18 @@ def test_a_value_that_is_not_finite_is_stored_as_nan_and_spares_its_group(genera
     assert (kv[0] != kv[1]).nonzero().tolist() == [[0, 3]] and kv[1, 0, 3] & 0x7F == 0x7F
 
 
+@each_format
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_the_largest_finite_values_read_back_finite(general_backend, kv_format, dtype):
+    rows = torch.full((1, DIMS[kv_format]), torch.finfo(dtype).max, dtype=dtype, device=general_backend.device)
+    rows[:, ::2] *= -1
+    kv, slots = rows.new_zeros((1, 1, ROW_BYTES[kv_format]), dtype=BYTE), rows.new_zeros(1, dtype=torch.int32)
+    write_rows(rows, kv, slots, kv_format=kv_format)
+    q = torch.zeros_like(rows)[None]
+    ratio = rapt.sparse_attention(q, kv, slots[None], kv_format=kv_format, pipeline="torch")[0].double() / rows
+    assert (ratio[:, :-64] - 1).abs().max() <= 2**-4 and (ratio[:, -64:] - 1).abs().max() <= 2**-8
+
+
 ROWS, POOL, SLOTS = torch.ones(3, 512), torch.zeros(2, 4, 584, dtype=BYTE), torch.tensor([7, -1, 0])
 VALID = {"rows": ROWS, "kv": POOL, "slots": SLOTS, "kv_format": "dsv4"}
 

@@ -122,6 +122,7 @@ def write_rows(rows: Tensor, kv: Tensor, slots: Tensor, *, kv_format: str, pipel
     """Quantises rows into a pool that `rapt.sparse_attention` and FlashMLA read.
 
     Each group's scale is the least power of two that brings it within e4m3's range. Infinity is stored as NaN there.
+    A finite value is never rounded past the largest of its dtype.
 
     Args:
         rows: [tokens, 576 or 512]; fp16, bf16 or fp32.

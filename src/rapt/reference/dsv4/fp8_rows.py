@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from rapt.problem.dsv4.formats import FORMATS, ROPE_DIM, RowFormat
 from rapt.problem.dsv4.records import RowWrite
 from rapt.problem.tensors import FP8
-from rapt.reference.dsv4.quantise import to_fp8
+from rapt.reference.dsv4.quantise import saturated, to_fp8
 from rapt.reference.rows import write_rows
 
 
@@ -49,7 +49,7 @@ def write_fp8_rows(call: RowWrite) -> None:
     values, scales = to_fp8(call.rows[:, : form.fp8_dim], form.group)
     if form.scale_bytes == 1:
         scales = pad(scales.view(torch.int32) >> 23, (0, form.all_scales_bytes - form.groups)).to(torch.uint8)
-    parts = values, scales, call.rows[:, form.fp8_dim :].bfloat16()
+    parts = values, scales, saturated(call.rows[:, form.fp8_dim :], 7).bfloat16()
     wanted = (slots >= 0) & (slots < pages * page_size)
     for field, part in zip(_fields(call.kv, form), parts, strict=True):
         write_rows(field, slots // page_size, slots % page_size, part.contiguous().view(torch.uint8), wanted)

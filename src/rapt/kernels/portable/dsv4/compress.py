@@ -85,9 +85,9 @@ def _store(
     x = rounded(narrow(rotate(x, cos, sin, turned), tl.dtype(view.DTYPE)), view.ROUNDING, view.DIM - 2 * PAIRS)
     start = view.pool + row * view.ROW_STRIDE
     if view.format is not None:
-        store_row(x.to(tl.float32), start, start + view.format.SCALES_OFFSET, view.format)
+        store_row(x, start, start + view.format.SCALES_OFFSET, view.format)
     elif view.scales is not None:
-        codes, exponent = to_fp8(x.to(tl.float32), view.COLUMNS)
+        codes, exponent = to_fp8(x, view.COLUMNS)
         tl.store(start + column, tl.reshape(codes, x.shape), column < view.DIM)
         tl.store(view.scales + row, power_of_two(tl.max(exponent)))
     else:

@@ -29,7 +29,7 @@ def fp8_rows_kernel(
         column = tl.arange(0, COLUMNS).to(tl.int64)[None, :]
         x = tl.load(rows.data + token * rows.strides[0] + column * rows.strides[1], column < DIM, 0.0)
         start, scales = locate_fp8_rows(pool, slot, F, PAGE_SIZE, F.SCALES_OFFSET)
-        store_row(x.to(tl.float32), start, scales, F)
+        store_row(x, start, scales, F)
 
 
 def write_fp8_rows(call: RowWrite) -> None:

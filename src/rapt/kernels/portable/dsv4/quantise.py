@@ -21,6 +21,14 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _saturated(x: tl.tensor, MANTISSA: tl.constexpr) -> tl.tensor:
+    """x in fp32, with no finite value so large that rounding it to MANTISSA bits would overflow the dtype of x."""
+    LIMIT: tl.constexpr = (2 - 2.0**-MANTISSA) * 2.0 ** (15 if x.dtype == tl.float16 else 127)
+    wide = x.to(tl.float32)
+    return tl.where(tl.abs(wide) < float("inf"), tl.minimum(tl.maximum(wide, -LIMIT), LIMIT), wide)
+
+
+@triton.jit
 def _groups(x: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     """[rows, groups, GROUP] and each group's largest finite magnitude. Neither format has infinity: it becomes NaN."""
     x = tl.reshape(x, (x.shape[0], x.shape[1] // GROUP, GROUP))
@@ -30,8 +38,8 @@ def _groups(x: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def to_fp8(x: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
-    """The e4m3 bits of fp32 [rows, columns], as [rows, groups, GROUP], and each group's biased exponent."""
-    groups, largest = _groups(x, GROUP)
+    """The e4m3 bits of [rows, columns], as [rows, groups, GROUP], and each group's biased exponent."""
+    groups, largest = _groups(_saturated(x, 3), GROUP)
     # e4m3 ends at 1.75 * 2**8, and the sum carries if the mantissa is above that.
     exponent = ((tl.maximum(largest, _LEAST_MAGNITUDE).to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - 8
     return fp8_bits(groups * power_of_two(254 - exponent), 3), exponent
@@ -39,12 +47,12 @@ def to_fp8(x: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def store_row(x: tl.tensor, start: tl.tensor, scales: tl.tensor, F: FormatTraits) -> None:
-    """Stores fp32 [1, columns] at a row's two byte pointers. Columns past the row's end are not used."""
+    """Stores [1, columns] at a row's two byte pointers. Columns past the row's end are not used."""
     column, group = tl.arange(0, x.shape[1])[None, :], tl.arange(0, x.shape[1] // F.GROUP)
     codes, exponent = to_fp8(x, F.GROUP)
     tl.store(start + column, tl.reshape(codes, x.shape), column < F.FP8_DIM)
     rope = (start + F.ROPE_OFFSET).to(tl.pointer_type(tl.bfloat16)) + (column - F.FP8_DIM)
-    tl.store(rope, narrow(x, tl.bfloat16), (column >= F.FP8_DIM) & (column < F.FP8_DIM + _ROPE_DIM))
+    tl.store(rope, narrow(_saturated(x, 7), tl.bfloat16), (column >= F.FP8_DIM) & (column < F.FP8_DIM + _ROPE_DIM))
     exponent, is_used = tl.reshape(exponent, group.shape), group < F.FP8_DIM // F.GROUP
     if F.SCALE_BYTES == 4:
         tl.store(scales.to(tl.pointer_type(tl.float32)) + group, power_of_two(exponent), is_used)
@@ -56,12 +64,12 @@ def store_row(x: tl.tensor, start: tl.tensor, scales: tl.tensor, F: FormatTraits
 def rounded(x: tl.tensor, ROUNDING: tl.constexpr, UNROTATED: tl.constexpr) -> tl.tensor:
     """A `Rounding` of [rows, columns], in the dtype of x."""
     if ROUNDING == "fp8":
-        codes, exponent = to_fp8(x.to(tl.float32), _FP8_GROUP)
+        codes, exponent = to_fp8(x, _FP8_GROUP)
         restored = narrow(tl.reshape(widen(codes, tl.float32) * power_of_two(exponent), x.shape), x.dtype)
         x = tl.where(tl.arange(0, x.shape[1])[None, :] < UNROTATED, restored, x)
     elif ROUNDING == "fp4":
         mixed = narrow(_hadamard(x.to(tl.float32)), x.dtype)
-        x = narrow(_round_to_fp4(mixed.to(tl.float32)), x.dtype)
+        x = narrow(_round_to_fp4(mixed), x.dtype)
     return x
 
 
@@ -79,7 +87,7 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_to_fp4(x: tl.tensor) -> tl.tensor:
-    groups, largest = _groups(x, _FP4_GROUP)
+    groups, largest = _groups(_saturated(x, 1), _FP4_GROUP)
     # e2m1 ends at 1.5 * 2**2.
     exponent = ((tl.maximum(largest, _LEAST_FP4_MAGNITUDE).to(tl.int32, bitcast=True) + 0x3FFFFF) >> 23) - 2
     groups *= power_of_two(254 - exponent)
