@@ -121,6 +121,17 @@ def test_an_index_past_the_first_pool_does_not_reach_the_second(device):
     assert_same_bits(*results, "results")
 
 
+def test_sparse_decode_with_a_sink_has_the_gradients_of_sparse_attention():
+    q, kv, sinks = (torch.randn(shape, requires_grad=True) for shape in ((2, 1, 3, 16), (2, 4, 1, 16), 3))
+    indices = ints([[[0, 5, 2]], [[-1, -1, -1]]], "cpu")
+    call = {"softmax_scale": 1.0, "indices": indices, "attn_sink": sinks}
+    ours = flash_mla_with_kvcache(q, kv, None, None, 16, META, **call)[0][:, 0]
+    plain = rapt.sparse_attention(q[:, 0], kv[:, :, 0], indices[:, 0], scale=1.0, sinks=sinks)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), (q, kv, sinks)) for out in (ours, plain)))
+    with pytest.raises(rapt.UnsupportedError, match="out was given, but an input requires grad"):
+        flash_mla_with_kvcache(q.detach(), kv.detach(), None, None, 16, META, **call, out=torch.empty_like(q))
+
+
 def dense(device, tokens, heads=4, page_size=16):
     return {
         "q": 2 * torch.randn(2, tokens, heads, 576).to(device, BF16),

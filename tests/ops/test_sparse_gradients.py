@@ -1,6 +1,7 @@
 """Sparse attention's backward pass, and its operators."""
 
 import math
+from functools import partial
 
 import bounds
 import checks
@@ -79,7 +80,10 @@ def test_fixed_point_sums_follow_each_row_s_magnitude(general_backend, size):
     torch.testing.assert_close(d_kv, expected, rtol=1e-6, atol=0, equal_nan=True)
 
 
-def test_deterministic_sums_do_not_depend_on_the_order_of_tokens(kernel_device):
+@pytest.mark.parametrize("deterministic", [True, None], ids=["asked", "pytorchs-setting"])
+def test_deterministic_sums_do_not_depend_on_the_order_of_tokens(kernel_device, deterministic, request):
+    request.addfinalizer(partial(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode()))
+    torch.set_deterministic_debug_mode("default" if deterministic else "error")
     tokens = 12 if kernel_device.type == "cpu" else 2048
     q, kv, incoming = (
         torch.randn(shape, device=kernel_device) for shape in ((tokens, 2, 16), (3, 16), (tokens, 2, 16))
@@ -87,7 +91,7 @@ def test_deterministic_sums_do_not_depend_on_the_order_of_tokens(kernel_device):
     indices, kv = torch.tensor([0, 1, 2], device=kernel_device).expand(tokens, 3), kv.requires_grad_()
 
     def row_gradients(order):
-        out = rapt.sparse_attention(q[order], kv, indices, deterministic=True)
+        out = rapt.sparse_attention(q[order], kv, indices, deterministic=deterministic)
         return torch.autograd.grad(out, kv, incoming[order])[0]
 
     checks.assert_same_bits(row_gradients(torch.randperm(tokens)), row_gradients(torch.arange(tokens)))

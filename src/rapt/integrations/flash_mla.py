@@ -21,7 +21,7 @@ from rapt.problem.dsv4.formats import FORMATS
 from rapt.problem.dsv4.records import RowList
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.scalars import FP32_MAX, wrong_type
-from rapt.problem.tensors import COMPUTE_DTYPES, FP8, INDEX_DTYPES, check_shape, check_tensor
+from rapt.problem.tensors import COMPUTE_DTYPES, FP8, INDEX_DTYPES, check_shape, check_tensor, records_gradient
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -81,6 +81,7 @@ def flash_mla_with_kvcache(
         check_shape("out", out, (batch, tokens, heads, v_dim), "the shape of the result")
         if batch > 1 and tokens > 1 and out.stride(0) != tokens * out.stride(1):
             raise ValueError(f"out has strides {list(out.stride())}; its requests' tokens must be evenly spaced")
+        records_gradient((attn_sink,), out, None)
         options["out"] = out.flatten(0, 1)
     if extra_k_cache is None:
         extras = {"extra_indices_in_kvcache": extra_indices_in_kvcache, "extra_topk_length": extra_topk_length}
@@ -105,7 +106,8 @@ def flash_mla_with_kvcache(
         result, lse = sparse_attention(q.flatten(0, 1), kv, listed, v_dim=v_dim, kv_format=kv_format, **options)
         if attn_sink is not None:
             # Afterwards, since the keys' own LSE could not be told from one that a large sink dominates.
-            result.mul_((lse.clamp(min=-FP32_MAX) - attn_sink).sigmoid_()[..., None])
+            share = (lse.clamp(min=-FP32_MAX) - attn_sink).sigmoid_()[..., None]
+            result = (result * share).to(q.dtype) if share.requires_grad else result.mul_(share)
     lse = _keyless_as_infinity(lse).unflatten(0, (batch, tokens)).transpose(1, 2)
     return result.unflatten(0, (batch, tokens)) if out is None else out, lse.contiguous() if indices is None else lse
 
