@@ -14,7 +14,9 @@ from rapt.bench.contenders import Contender
 from rapt.bench.dsv4.fp8_decode import Fp8Decode
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
+from rapt.bench.dsv4.layer_training import LayerTraining
 from rapt.bench.dsv4.sparse import Sparse
+from rapt.bench.dsv4.sparse_backward import SparseBackward
 from rapt.bench.dsv4.suites import dsv4_cases
 from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
 from rapt.bench.peers.flashmla_paths import BUILDS
@@ -40,6 +42,8 @@ SAMPLES = [
 ]
 LIMITS = {
     Sparse: {"tokens": 2, "rows": 70, "pool_rows": 90},
+    SparseBackward: {"tokens": 2, "heads": 16, "rows": 70, "pool_rows": 90},
+    LayerTraining: {"tokens": 130},
     Fp8Decode: {"tokens": 2, "heads": 16, "rows": 70, "pool_rows": 90},
     TopK: {"rows": 2, "length": 90, "k": 8, "spare_columns": 7},
     Scores: {"requests": 2, "new_tokens": 9, "entries": 128, "spare_entries": 70, "heads": 16, "dim": 32},
@@ -53,9 +57,9 @@ LIMITS = {
 def shrunk(name, **changes):
     case = CASES[name]
     sizes = {field: min(getattr(case.shape, field), most) for field, most in LIMITS[type(case.shape)].items()}
-    if type(case.shape) is Sparse:
+    if type(case.shape) in (Sparse, SparseBackward):
         sizes |= {"dim": case.shape.dim // 8, "v_dim": case.shape.v_dim // 8}
-    if isinstance(case.shape, LayerStep):
+    if isinstance(case.shape, LayerStep | LayerTraining):
         sizes["sizes"] = tuple(TINY.items())
     return replace(case, shape=replace(case.shape, **sizes, **changes))
 
@@ -81,7 +85,7 @@ def test_rapt_and_pytorchs_peers_are_right_on_a_small_copy(name, monkeypatch):
     assert len(result.entries) == len(case.pipelines) + len(case.peers) and result.bytes_moved > 0
 
 
-@pytest.mark.parametrize("name", [*SAMPLES, "dsv4-sparse/decode-flash-1"])
+@pytest.mark.parametrize("name", [*SAMPLES, "dsv4-sparse/decode-flash-1", "dsv4-sparse-backward/v32-4k"])
 def test_the_kernels_are_right_on_a_small_copy(name, kernel_device):
     # The baseline's bf16 products would be wrong in the interpreter.
     case = shrunk(name, **({"dtype": torch.float16} if name.startswith("dsv4-sparse") else {}))
@@ -107,6 +111,23 @@ def test_a_wrong_last_row_is_caught(name):
     last = (result[-1] if isinstance(result, tuple) else result)[-1:]
     last.mul_(1.1) if last.is_floating_point() else last.sub_(1).abs_()
     assert check(result).fault
+
+
+@pytest.mark.parametrize("name", ["dsv4-sparse-backward/flash-4k", "dsv4-training/hca-4k"])
+def test_each_wrong_gradient_is_caught(name):
+    workload = shrunk(name).shape
+    inputs = workload.make_inputs(Draw(CPU))
+    check, gradients = workload.make_check(inputs), workload.rapt(inputs, None).run()
+    assert check(gradients).fault is None
+    for wrong in gradients:
+        for factor in (1.1, torch.nan):
+            assert check(tuple(factor * each if each is wrong else each for each in gradients)).fault
+
+
+def test_a_backward_pass_is_set_against_the_forward():
+    (result,) = run_case(shrunk("dsv4-sparse-backward/flash-4k"), fake_bench(pipelines=["torch.sparse"]))
+    assert [entry.pipeline for entry in result.entries] == ["torch.sparse_backward", "torch.sparse"]
+    assert CASES["dsv4-sparse-backward/flash-4k"].work()[0] == 2.5 * CASES["dsv4-sparse/prefill-flash-4k"].work()[0]
 
 
 @pytest.mark.parametrize("name", ["dsv4-sparse/fp8-flash-8", "dsv4-sparse/fp8-v32-8"])

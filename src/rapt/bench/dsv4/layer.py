@@ -83,10 +83,7 @@ class LayerStep(Workload):
 
     @torch.no_grad()
     def make_inputs(self, draw: Draw) -> LayerInputs:
-        layer = dsv4.Attention(self._config, 0, device=draw.device, dtype=self.dtype)
-        for name, weight in layer.named_parameters():
-            if not name.endswith("norm.weight"):
-                draw.fill(weight, weight.shape[1] ** -0.5 if name.endswith("proj.weight") else 1.0)
+        layer = random_layer(self._config, draw, self.dtype)
         x = draw.normal(self.sequences, self._config.hidden_size, dtype=self.dtype)
         inputs = LayerInputs(layer, x, self._step(x))
         for tensor in inputs.state.tensors():
@@ -131,6 +128,15 @@ class LayerStep(Workload):
         entries = [each.pool.flatten(0, 1)[_entry_rows(listing, self._position)] for each in inputs.state.compressors]
         memory = Memory(self._position, ring[slots[:, None], earlier % shape.ring], entries)
         return Contender(decode_step(inputs.layer, inputs.x, memory))
+
+
+@torch.no_grad()
+def random_layer(config: dsv4.Config, draw: Draw, dtype: torch.dtype) -> dsv4.Attention:
+    layer = dsv4.Attention(config, 0, device=draw.device, dtype=dtype)
+    for name, weight in layer.named_parameters():
+        if not name.endswith("norm.weight"):
+            draw.fill(weight, weight.shape[1] ** -0.5 if name.endswith("proj.weight") else 1.0)
+    return layer
 
 
 def _entry_rows(listing: Listing, position: int) -> Tensor:

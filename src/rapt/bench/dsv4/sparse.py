@@ -86,7 +86,7 @@ class Sparse(Workload):
         tokens = sample(self.tokens, CHECKED_TOKENS)
         q, indices = inputs.q[tokens], inputs.indices[tokens]
         exact, plain = (
-            self._attend(q.to(dtype), self._listed(inputs.kv, indices).to(dtype), _bias(indices, dtype))
+            self._attend(q.to(dtype), self._listed(inputs.kv, indices).to(dtype), list_bias(indices, dtype))
             for dtype in (torch.float64, self.dtype)
         )
         return RowReference(tokens, exact, plain).check
@@ -113,7 +113,7 @@ class Sparse(Workload):
         return flashmla_paths.sparse(*inputs, self.v_dim, build)
 
     def _gather(self, inputs: SparseInputs) -> Contender:
-        bias = _bias(inputs.indices, self.dtype) if self.ragged else None
+        bias = list_bias(inputs.indices, self.dtype) if self.ragged else None
         return Contender(lambda: self._attend(inputs.q, inputs.kv[inputs.indices], bias))
 
     def _attend(self, q: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -122,7 +122,7 @@ class Sparse(Workload):
         return scores.softmax(-1) @ rows[..., : self.v_dim]
 
 
-def _bias(indices: Tensor, dtype: torch.dtype) -> Tensor:
+def list_bias(indices: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(indices < 0, -torch.inf, 0.0).to(dtype)[:, None]
 
 

@@ -7,7 +7,9 @@ from rapt.bench.cases import Case
 from rapt.bench.dsv4.fp8_decode import Fp8Decode
 from rapt.bench.dsv4.indexer import Scores, TopK
 from rapt.bench.dsv4.layer import LayerStep
+from rapt.bench.dsv4.layer_training import LayerTraining
 from rapt.bench.dsv4.sparse import Sparse
+from rapt.bench.dsv4.sparse_backward import SparseBackward
 from rapt.bench.dsv4.writes import StateUpdate, Translation, WindowWrite
 
 K = 1024
@@ -29,12 +31,21 @@ def dsv4_cases() -> Iterator[Case]:
         "ragged-177-48heads": Sparse(177, 48, 777, 100_003, ragged=True),
         "latent-128": Sparse(128, 128, 2 * K, 1024 * K, dim=576),
         "prefill-v32-4k": Sparse(4 * K, *V32, 16 * K, dim=576),
+        "prefill-v32-4k-64heads": Sparse(4 * K, 64, V32[1], 16 * K, dim=576),
     }
     for tokens in (8, 128, 256):
         sparse[f"fp8-flash-{tokens}"] = Fp8Decode(tokens, *FLASH, 2048 * K)
         sparse[f"fp8-pro-{tokens}"] = Fp8Decode(tokens, *PRO, 2048 * K)
         sparse[f"fp8-v32-{tokens}"] = Fp8Decode(tokens, *V32, 1024 * K, dim=576, kv_format="dsv32")
     yield from (shape.case("dsv4-sparse", label) for label, shape in sparse.items())
+
+    backward = {
+        "flash-4k": SparseBackward(4 * K, *FLASH, 16 * K),
+        "flash-4k-deterministic": SparseBackward(4 * K, *FLASH, 16 * K, deterministic=True),
+        "pro-4k": SparseBackward(4 * K, *PRO, 16 * K),
+        "v32-4k": SparseBackward(4 * K, *V32, 16 * K, dim=576),
+    }
+    yield from (shape.case("dsv4-sparse-backward", label) for label, shape in backward.items())
 
     top_k = {
         "64x256k": TopK(64, 256 * K, K),
@@ -74,3 +85,7 @@ def dsv4_cases() -> Iterator[Case]:
     for kind in ("csa", "hca"):
         yield LayerStep(kind, 32, 64 * K).case("dsv4-layer", f"{kind}-32x64k")
         yield LayerStep(kind, 1, 4 * K, spare_length=1020 * K).case("dsv4-layer", f"{kind}-1x4k-of-1m")
+
+    # transformers' scores take memory in proportion to the square of the tokens: 43 GB a copy at 16K.
+    for kind, length in (("sliding", 4), ("hca", 4), ("csa", 4), ("csa", 16)):
+        yield LayerTraining(kind, length * K).case("dsv4-training", f"{kind}-{length}k")
