@@ -24,6 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Result)
 TIE = 0.03  # two runs can differ by this much
 _VARIANTS = INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
+_OWN_FORWARD = "rapt-forward"  # a yardstick, which does less work
 _FLASH_PEERS = ("flash-attn-", "flashmla", "vllm-")
 
 
@@ -163,7 +164,8 @@ def _lowest_ratio(result: Result) -> float:
 
 def lost(results: Sequence[Shown]) -> list[tuple[float, Shown, Entry]]:
     """Where Rapt is behind by more than a tie, worst first."""
-    compared = ((ratio, result, entry) for result, entry in ours(results) if (ratio := result.ratio(entry)))
+    rivalled = [result for result in results if not (result.best_peer and result.best_peer.name == _OWN_FORWARD)]
+    compared = ((ratio, result, entry) for result, entry in ours(rivalled) if (ratio := result.ratio(entry)))
     return sorted((each for each in compared if each[0] < 1 - TIE), key=lambda each: each[0])
 
 
