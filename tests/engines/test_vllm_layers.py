@@ -10,16 +10,20 @@ import pytest
 import torch
 import transformers
 import vllm_on_cpu
+import vllm_ranks
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention, CrossAttention, EncoderOnlyAttention
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
 import rapt
+from rapt.integrations.vllm import context_parallel
+from rapt.integrations.vllm.attention import RaptImpl
 from rapt.integrations.vllm.backend import RaptBackend
 
 PAGE_SIZE, PAGES, WIDTH = 16, 49, 12
 GEOMETRY = calls.Geometry(4, 2, 32, dtype=torch.float32)
+RANK = GEOMETRY._replace(heads=2, kv_heads=1)
 MIXED = [(1, 70), (30, 30), (3, 17), (12, 150)]
 NAMES = (f"extra.{number}.attn" for number in itertools.count())
 
@@ -190,6 +194,60 @@ def test_a_graph_for_mixed_steps_may_be_captured_on_decodes(config, monkeypatch)
     for name in ("query_start_loc", "seq_lens", "slot_mapping"):
         getattr(captured, name).data.copy_(getattr(replayed, name))
     oracle.assert_matches(layer.forward(captured, *request), None, *request, causal=True)
+
+
+def rank_layer(config, monkeypatch, group, geometry=RANK, **options):
+    def as_rank(impl, *arguments, initialise=RaptImpl.__init__, **keywords):
+        impl.dcp_world_size = group.world_size
+        initialise(impl, *arguments, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RaptImpl, "__init__", as_rank)
+        patch.setattr(context_parallel, "get_dcp_group", lambda: group)
+        return Layer(config, geometry=geometry, **options)
+
+
+@pytest.mark.parametrize(
+    ("interleave", "lengths"),
+    [(1, [(1, 70), (3, 3), (2, 3)]), (16, [(1, 50), (1, 1), (1, 9)])],
+    ids=["mixed", "decode"],
+)
+def test_two_ranks_share_out_a_kv_heads_keys(config, monkeypatch, interleave, lengths):
+    """In each step, some request has no older key on a rank. vLLM's own kernel merges the ranks' parts."""
+    monkeypatch.setattr(config.parallel_config, "cp_kv_cache_interleave_size", interleave)
+    ranks, sinks, requests = vllm_ranks.Ranks(2), torch.randn(4) + 2, sequences(lengths, GEOMETRY._replace(kv_heads=1))
+    requests = [(4 * q, k, v) for q, k, v in requests]
+    options = [{"sinks": own, "logits_soft_cap": 9.0} for own in sinks.chunk(2)]
+    layers = [rank_layer(config, monkeypatch, group, **own) for group, own in zip(ranks.groups, options, strict=True)]
+
+    def step(rank):
+        layer, module = layers[rank], layers[rank].module
+        kept = [[x[torch.arange(len(x)) // interleave % 2 == rank] for x in kv] for _, *kv in requests]
+        slots = layer.slots([range(len(k)) for k, _ in kept])
+        module.impl.do_kv_cache_update(module, *map(torch.cat, zip(*kept, strict=True)), module.kv_cache, slots)
+        # As for a draft's next step: the lengths change in place, under metadata that was built before.
+        metadata = layer.metadata([(new, new) for new, _ in lengths], padding=1)
+        metadata.seq_lens[:-1] = torch.tensor([keys for _, keys in lengths])
+        layer.builder.update_draft_decode_metadata(metadata)
+        new = [(q.chunk(2, 1)[rank], k[-len(q) :], v[-len(q) :]) for q, k, v in requests]
+        q, k, v = (torch.cat([*own, torch.full_like(own[0][:1], torch.nan)]) for own in zip(*new, strict=True))
+        return module.impl.forward(module, q, k, v, module.kv_cache, metadata, torch.empty_like(q))[:-1]
+
+    outs = torch.cat(ranks.run(step), 1).split([new for new, _ in lengths])
+    assert_all_match(outs, requests, causal=True, sinks=sinks, softcap=9.0, peaked=True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("a sliding window", {"per_layer_sliding_window": 8}),
+        ("ALiBi", {"alibi_slopes": [0.5, 0.25]}),
+        ("more than one KV head", {"geometry": GEOMETRY}),
+    ],
+)
+def test_what_context_parallelism_lacks_is_refused(config, monkeypatch, reason, options):
+    with pytest.raises(rapt.UnsupportedError, match=reason):
+        rank_layer(config, monkeypatch, vllm_ranks.Ranks(2).groups[0], **options)
 
 
 def test_what_rapt_refuses_is_refused_at_the_start(config):

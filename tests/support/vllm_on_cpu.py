@@ -22,9 +22,11 @@ os.environ |= {
 }
 sys.path.append(str(Path(__file__).parents[1] / "engines" / "cpu_platform"))
 
+import fp8_pools
 import interpreter
 import torch
 import triton
+from triton.runtime.interpreter import InterpretedFunction
 
 # Triton keeps the setting. Rapt goes by the variable, and so takes its quicker torch back end.
 triton.knobs.runtime.interpret = True
@@ -54,11 +56,11 @@ def _compute_slots(offsets, positions, table, slots, page_size):
     slots[: len(request)] = table[request, position // page_size] * page_size + position % page_size
 
 
-def _write_latent(latent, rotary, cache, slots, **_):
-    real = slots >= 0
-    cache[slots[real] // cache.shape[1], slots[real] % cache.shape[1]] = torch.cat([latent, rotary], -1)[: len(slots)][
-        real
-    ]
+def _write_latent(latent, rotary, cache, slots, kv_cache_dtype, **_):
+    rows, slots = torch.cat([latent, rotary], -1)[: len(slots)][slots >= 0], slots[slots >= 0]
+    if kv_cache_dtype == "fp8_ds_mla":
+        rows = fp8_pools.pool_of(rows, "dsv32", 1, powers_of_two=False)[0][:, 0]
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
 
 
 def _gather_latent(*, src_cache, dst, block_table, cu_seq_lens, seq_starts, **_):
@@ -83,6 +85,8 @@ for _name in "init_cpu_memory_env silu_and_mul gelu_and_mul gelu_tanh_and_mul ge
 torch.ops._C.compute_slot_mapping_kernel_impl = _compute_slots
 _custom_ops.concat_and_cache_mla, _custom_ops.gather_and_maybe_dequant_cache = _write_latent, _gather_latent
 layer_utils.dispatch_cpu_unquantized_gemm = _plain_linear
+# vLLM 0.36 counts a kernel's.
+InterpretedFunction.constexprs = property(lambda self: triton.JITFunction(self.fn).constexprs)
 topk_topp_sampler.HAS_TRITON = False  # the interpreter fails on that kernel
 # On a CPU, vLLM ignores this setting.
 mla_attention.get_mla_prefill_backend = lambda config: MLAPrefillBackendEnum(

@@ -4,8 +4,11 @@
 def register() -> None:
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+    from rapt.integrations.vllm.fixed_lists import watch
+
     if not AttentionBackendEnum.CUSTOM.is_overridden():  # another plugin may have come first
         register_backend(AttentionBackendEnum.CUSTOM, f"{__name__}.Backend")
+        watch()
 
 
 def __getattr__(name: str) -> type:

@@ -15,7 +15,7 @@ _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2":
 
 
 class RaptImpl(AttentionImpl):
-    supports_dcp = False
+    can_return_lse_for_decode = supports_dcp = True
 
     def __init__(
         self,
@@ -47,8 +47,6 @@ class RaptImpl(AttentionImpl):
         slopes = None if alibi_slopes is None else tuple(map(float, alibi_slopes))
         shapes = num_heads, self.num_kv_heads, head_size, kv_cache_dtype
         self.kind = *shapes, self.logits_soft_cap, sliding_window, slopes
-        if self.dcp_world_size > 1:
-            raise UnsupportedError("Rapt's back end has decode context parallelism for MLA models only")
         self._options["invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
 
     def do_kv_cache_update(
@@ -90,16 +88,26 @@ class RaptImpl(AttentionImpl):
         q, out = query[:tokens], output[:tokens]
         options: dict[str, Any] = self._options | {"scale": self.scale}
         if not self.has_cache:
-            arguments = q, key[:tokens], value[:tokens], step.query_start_loc, step.query_start_loc
-            rapt.varlen_attention(*arguments, **options, sinks=self.sinks, out=out)
+            self._over_new_keys(q, key, value, step, **options, out=out)
             return output
         kind: Any = self.kind, self.scale, out.shape[-1]
+        if step.shard is not None:
+            plan = step.plans.plan(layer, kind, options)
+            caches, scales = self._split(kv_cache), self._scales(layer)
+            older = step.shard.reduce(*plan.run(step.shard.gather(q), *caches, return_lse=True, **scales))
+            new = self._over_new_keys(q, key, value, step, **options, causal=step.causal, return_lse=True)
+            rapt.merge(*zip(older, new, strict=True), out=out)
+            return output
         if step.mm_prefix_range_tensor is not None and layer.use_mm_prefix:
             kind = kind, layer.mm_prefix_clamp_sliding_window
             options |= step.mm_prefix_range_tensor.options(self._left, layer.mm_prefix_clamp_sliding_window)
         plan = step.plans.plan(layer, kind, options)
         plan.run(q, *self._split(kv_cache), sinks=self.sinks, out=out, **self._scales(layer))
         return output
+
+    def _over_new_keys(self, q: Tensor, key: Tensor, value: Tensor, step: RaptMetadata, **options: Any) -> Any:
+        offsets = step.query_start_loc
+        return rapt.varlen_attention(q, key[: len(q)], value[: len(q)], offsets, offsets, sinks=self.sinks, **options)
 
     def _split(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """vLLM's cache is [pages, kv_heads, page_size, dim + v_dim], and bytes if it is FP8."""

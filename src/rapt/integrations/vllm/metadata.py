@@ -9,7 +9,9 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 
 from rapt.integrations._step_plans import StepPlans
+from rapt.integrations.vllm.context_parallel import Shard
 from rapt.integrations.vllm.multimodal import Ranges, token_ranges
+from rapt.integrations.vllm.releases import is_sharded
 from rapt.integrations.vllm.startup import compile_ahead
 from rapt.problem.errors import UnsupportedError
 
@@ -28,6 +30,7 @@ class RaptMetadata:
     causal: bool | Tensor
     mm_prefix_range_tensor: Ranges | None  # Gemma 4 clears it, by this name, for layers that stay causal
     plans: StepPlans
+    shard: Shard | None  # with it, the plans are over this rank's keys from earlier steps
 
 
 def one_token_each(config: Any, longest_query: int, tokens: int, requests: int) -> bool:
@@ -46,6 +49,9 @@ class RaptMetadataBuilder(AttentionMetadataBuilder):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         if vllm_config.model_config.rswa_window is not None:
             raise UnsupportedError("this model has reference sliding-window attention, which Rapt's back end lacks")
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        shared_out = [layer for layer in layers if layer.impl.has_cache and layer.impl.dcp_world_size > 1]
+        self.shard = Shard(vllm_config, shared_out, device) if shared_out and is_sharded(kv_cache_spec) else None
         compile_ahead(self, layer_names)
 
     @classmethod
@@ -64,9 +70,12 @@ class RaptMetadataBuilder(AttentionMetadataBuilder):
         if causal is True and step.max_query_len > 1:
             ranges = token_ranges(step.mm_req_doc_ranges, offsets, lens, tokens)
         is_decode = one_token_each(self.vllm_config, step.max_query_len, tokens, requests)
-        plans = StepPlans(table, lens, q_offsets=None if is_decode else offsets, causal=causal)
+        keys, mask = (lens, causal) if self.shard is None else (self.shard.older_keys(offsets, lens), False)
+        plans = StepPlans(table, keys, q_offsets=None if is_decode else offsets, causal=mask)
         sizes = tokens, step.max_query_len, step.max_seq_len
-        return RaptMetadata(*sizes, offsets, lens, table, step.slot_mapping, causal, ranges, plans)
+        return RaptMetadata(*sizes, offsets, lens, table, step.slot_mapping, causal, ranges, plans, self.shard)
 
     def update_draft_decode_metadata(self, metadata: RaptMetadata) -> None:
+        if self.shard is not None:
+            self.shard.older_keys(metadata.query_start_loc, metadata.seq_lens)
         metadata.plans.clear()

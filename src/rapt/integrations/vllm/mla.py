@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
@@ -24,10 +25,15 @@ from rapt.integrations.vllm.metadata import one_token_each
 from rapt.integrations.vllm.releases import context_offsets
 from rapt.integrations.vllm.startup import compile_latent_ahead
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.memory import VECTOR_BYTES
 
 
 class RaptMLABackend(Capabilities, MLACommonBackend):
     supported_kv_cache_dtypes = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
 
     @staticmethod
     def get_impl_cls() -> type:
@@ -49,12 +55,15 @@ class RaptMLAMetadataBuilder(MLACommonMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, RaptMLAMetadata)
+        if envs.VLLM_BATCH_INVARIANT:
+            # vLLM's prefill rounds otherwise than its decode, and cuts a context by the batch. So all tokens decode.
+            self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         compile_latent_ahead(self, layer_names)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> RaptMLAMetadata:
         step = super().build(common_prefix_len, common_attn_metadata, fast_build)
         if step.decode is not None:  # those requests come first
-            sizes = self.reorder_batch_threshold, step.num_decode_tokens, step.num_decodes
+            sizes = min(self.reorder_batch_threshold, step.max_query_len), step.num_decode_tokens, step.num_decodes
             offsets = None if one_token_each(self.vllm_config, *sizes) else step.query_start_loc[: step.num_decodes + 1]
             step.plans = StepPlans(step.decode.block_table, step.decode.seq_lens, q_offsets=offsets, causal=True)
         return step
@@ -69,6 +78,9 @@ class RaptMLAImpl(MLACommonImpl):
                 raise UnsupportedError(f"this MLA layer has {name}, which vLLM's prefill would not pass on to Rapt")
         super().__init__(**layer)
         self.supports_quant_query_input = False
+        self.is_invariant, ranks = bool(envs.VLLM_BATCH_INVARIANT), get_current_vllm_config().parallel_config
+        if self.is_invariant and ranks.decode_context_parallel_size * ranks.prefill_context_parallel_size > 1:
+            raise UnsupportedError("Rapt's back end cannot combine context parallelism with VLLM_BATCH_INVARIANT")
         # The layer picks its prefill back end next, so one flag selects Rapt for both.
         config, custom = get_current_vllm_config().attention_config, MLAPrefillBackendEnum.CUSTOM
         if config.mla_prefill_backend in (None, custom):
@@ -81,7 +93,8 @@ class RaptMLAImpl(MLACommonImpl):
         rows, q_rope = kv_c_and_k_pe_cache.unsqueeze(2), None
         if isinstance(q, tuple):
             q, q_rope = q[0], q[1] if q[1].shape[-1] else None
-        plan = attn_metadata.plans.plan(layer, (q.shape[1:], rows.dtype, self.scale), {"scale": self.scale})
+        options = {"scale": self.scale, "invariant": self.is_invariant}
+        plan = attn_metadata.plans.plan(layer, (q.shape[1:], rows.dtype, self.scale), options)
         scale = None if rows.dtype == q.dtype else layer._k_scale
         with_lse = self.need_to_return_lse_for_decode
         caches = rows, rows[..., : self.kv_lora_rank]
@@ -124,7 +137,9 @@ class RaptMLAPrefill(MLAPrefillBackend):
             q, k, v, *context_offsets(self._prefill_metadata, chunk, chunk_idx), return_lse=True, out=out
         )
 
-    def attend(self, *tensors: Tensor, **options: Any) -> Any:
-        result = rapt.varlen_attention(*tensors, scale=self.scale, **options)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *offsets: Tensor, **options: Any) -> Any:
+        # vLLM cuts all chunks' offsets from one tensor, and Triton would compile anew for each alignment.
+        aligned = [own.clone() if own.data_ptr() % VECTOR_BYTES else own for own in offsets]
+        result = rapt.varlen_attention(q, k, v, *aligned, scale=self.scale, **options)
         # vLLM's merge takes the LSE as [heads, tokens].
         return (result[0], result[1].T.contiguous()) if options["return_lse"] else result

@@ -36,6 +36,21 @@ class CacheShape:
         return (1, 2, 0, 3, 4) if include_num_layers_dimension else (0, 1, 2, 3)
 
 
+def dcp_reduction(comm_backend: str) -> Any:
+    """vLLM's merge of the ranks' (output, LSE), which leaves each rank its own heads."""
+    if vllm.__version__.startswith("0.26."):
+        from vllm.v1.attention.ops.common import cp_lse_ag_out_rs
+        from vllm.v1.attention.ops.dcp_alltoall import dcp_a2a_lse_reduce
+    else:
+        from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
+    return dcp_a2a_lse_reduce if comm_backend == "a2a" else cp_lse_ag_out_rs
+
+
+def is_sharded(spec: Any) -> bool:
+    """Under decode context parallelism. 0.36 may keep a whole cache, such as a draft's, on every rank."""
+    return getattr(spec, "dcp_sharded", True)
+
+
 def context_offsets(prefill: Any, chunk: Any, chunk_idx: int | None) -> tuple[Tensor, Tensor]:
     """Of the queries and the keys in a chunk of MLA's context. 0.26 numbers its chunks, and each has every query."""
     if chunk is None:

@@ -13,15 +13,16 @@ class Selector(RaptBackend):
     _chosen: Any = RaptBackend
 
     @classmethod
-    def validate_configuration(cls, *, use_mla: bool, **layer: Any) -> list[str]:
+    def validate_configuration(cls, *, use_mla: bool, use_sparse: bool, **layer: Any) -> list[str]:
         cls._chosen = RaptBackend
         if use_mla:
             if current_platform.is_rocm():  # it does not ask
                 return ["MLA needs the CUDA platform"]
             from rapt.integrations.vllm.mla import RaptMLABackend
+            from rapt.integrations.vllm.sparse_mla import RaptSparseMLABackend
 
-            cls._chosen = RaptMLABackend
-        return cls._chosen.validate_configuration(use_mla=use_mla, **layer)
+            cls._chosen = RaptSparseMLABackend if use_sparse else RaptMLABackend
+        return cls._chosen.validate_configuration(use_mla=use_mla, use_sparse=use_sparse, **layer)
 
     @classmethod
     def full_cls_name(cls) -> tuple[str, str]:

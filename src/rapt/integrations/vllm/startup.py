@@ -10,13 +10,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 
 from rapt.integrations._start_up import paged_sizes, run_together, varlen_sizes
 from rapt.integrations._step_plans import StepPlans
 from rapt.integrations.vllm.multimodal import token_ranges
+from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import CELL
 
 _TOKENS, _PAGES = 64, 2
+SPARSE_TOKENS = 1, 2, 32
+
+
+class _Alone:
+    """A `Shard` that asks no other rank, since the ranks' threads would come in any order."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+
+    def gather(self, q: Tensor) -> Tensor:
+        return q.repeat(1, self._ranks, 1)
+
+    def reduce(self, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        heads = out.shape[1] // self._ranks
+        return out[:, :heads].contiguous(), lse[:, :heads].contiguous()
 
 
 class _Examples:
@@ -24,6 +41,7 @@ class _Examples:
 
     def __init__(self, builder: Any, layer_names: list[str]) -> None:
         self.config, self.spec, self.device = builder.vllm_config, builder.kv_cache_spec, builder.device
+        self.shard = _Alone(builder.shard.ranks) if getattr(builder, "shard", None) else None
         self.layers = [self.config.compilation_config.static_forward_context[name] for name in layer_names]
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -38,13 +56,17 @@ class _Examples:
             self.ints(requests, pages), lens, q_offsets=offsets if tokens > requests else None, causal=True
         )
         ranges = token_ranges({0: [(0, 1)]}, offsets, lens, tokens) if has_ranges else None
-        return SimpleNamespace(
-            num_actual_tokens=tokens, query_start_loc=offsets, mm_prefix_range_tensor=ranges, plans=plans
-        )
+        shared = {"num_actual_tokens": tokens, "query_start_loc": offsets, "causal": True, "shard": self.shard}
+        return SimpleNamespace(**shared, mm_prefix_range_tensor=ranges, plans=plans)
 
     def paged_steps(self) -> list[Any]:
         sizes = paged_sizes(self.spec.block_size)
-        return [self.step(requests * tokens, requests, pages) for requests, tokens, pages in sizes]
+        # An invariant call looks for no prefixes, and its scratch grows with the table: to a gigabyte for those.
+        most = ceil_div(self.config.model_config.max_model_len, self.spec.block_size)
+        return [
+            self.step(requests * tokens, requests, most if envs.VLLM_BATCH_INVARIANT else pages)
+            for requests, tokens, pages in sizes
+        ]
 
     def varlen_sizes(self) -> Iterator[tuple[int, int]]:
         limits = self.config.scheduler_config
@@ -57,8 +79,10 @@ def compile_ahead(builder: Any, layer_names: list[str]) -> None:
     kinds = {(x.impl.kind, x.impl.has_cache, x.has_sink, x.use_mm_prefix, x.head_size_v): x for x in examples.layers}
     for layer in kinds.values():
         if not layer.impl.has_cache:
-            tasks.append(partial(_encode, examples, layer))
+            tasks.append(partial(_attend_by_size, examples, layer))
             continue
+        if examples.shard is not None:
+            tasks.append(partial(_attend_by_size, examples, layer))
         steps = examples.paged_steps()
         if layer.use_mm_prefix and examples.config.model_config.is_mm_prefix_lm:
             # Only the longer skips hidden blocks.
@@ -90,11 +114,27 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
                 layer.prefill_backend.attend(*tensors, causal=causal, return_lse=return_lse)
 
     tasks: list[Callable[[], Any]] = [partial(decode, step) for step in examples.paged_steps()]
-    if hasattr(layer.prefill_backend, "attend"):  # the user may have chosen another
+    if hasattr(layer.prefill_backend, "attend") and not layer.impl.is_invariant:  # the user may have chosen another
         # A chunk of context fills vLLM's workspace, whatever the limit on a step's tokens.
         rows = max(examples.config.scheduler_config.max_num_batched_tokens, builder.chunked_prefill_workspace_size)
         qk, v = (examples.zeros(rows, layer.num_heads, dim) for dim in (layer.qk_head_dim, layer.v_head_dim))
         tasks += [partial(prefill, True, False), partial(prefill, True, True), partial(prefill, False, True)]
+    run_together(tasks, examples.device)
+
+
+def compile_sparse_ahead(builder: Any, layer_names: list[str]) -> None:
+    examples = _Examples(builder, layer_names)
+    layer, spec = examples.layers[0], examples.spec
+    shape = layer.attn_backend.get_kv_cache_shape(_PAGES, spec.block_size, 1, layer.head_size, layer.kv_cache_dtype)
+    cache = examples.zeros(*shape, dtype=spec.dtype)
+    layer.impl.topk_indices_buffer.fill_(-1)  # every step writes it anew
+    most = examples.config.scheduler_config.max_num_batched_tokens
+    common = SimpleNamespace(num_reqs=1, num_actual_tokens=most, max_query_len=most, max_seq_len=0, slot_mapping=None)
+    common.query_start_loc, common.block_table_tensor = examples.ints(2), examples.ints(1, _PAGES)
+    step, q = builder.build(0, common), examples.zeros(max(SPARSE_TOKENS), layer.num_heads, layer.head_size)
+    tasks = [partial(layer.impl.forward_mqa, q[: min(tokens, most)], cache, step, layer) for tokens in SPARSE_TOKENS]
+    # That kernel's tile doubles with the tokens.
+    tasks += [partial(layer.impl.pool_rows, most >> n, spec.block_size, step) for n in range(most.bit_length())]
     run_together(tasks, examples.device)
 
 
@@ -120,6 +160,6 @@ def _attend(examples: _Examples, layer: Any, step: Any) -> None:
     layer.impl.attend(layer, q, *_new_rows(examples, layer, tokens), cache, step, out)
 
 
-def _encode(examples: _Examples, layer: Any) -> None:
+def _attend_by_size(examples: _Examples, layer: Any) -> None:
     for tokens, requests in examples.varlen_sizes():
         _attend(examples, layer, examples.step(tokens, requests))
