@@ -228,6 +228,20 @@ def test_verification(model, page_size, topk, layout, monkeypatch):
             requests.lengths[row] += 2
 
 
+def test_verification_without_a_graph_or_without_drafts(monkeypatch):
+    monkeypatch.setattr(eagle_utils, "default_tree_mask_mode", lambda: eagle_utils.TreeMaskMode.QLEN_ONLY)
+    runner, requests, layers = engine(PLAIN, **speculation(checkpoint("Llama"), 2))
+    layers.run(requests.step("EXTEND", counts := {1: 9}), counts)
+    own = tree([0, 0, 0, 1])
+    step = requests.step("TARGET_VERIFY", counts := {1: 4}, spec_info=drafts(own.flatten(), 4))
+    runner.attn_backend.update_verify_buffers_to_fill_after_draft(step.spec_info, None)  # before the batch is read
+    layers.run(step, counts, trees=[own])
+
+    step.spec_info = drafts(own.new_empty(0), 4)  # an idle data-parallel rank's
+    runner.attn_backend.init_forward_metadata(step)
+    assert all(result.isfinite().all() for result in layers.forward(step))
+
+
 def sglangs_draft_slots(table, rows, lens, topk, steps, page_size):
     """[step][branch]: the slots that SGLang's own kernel lists, in Triton's interpreter."""
     from sglang.kernels.ops.speculative.cache_locs import generate_draft_decode_kv_indices as kernel

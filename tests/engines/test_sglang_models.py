@@ -25,11 +25,14 @@ STEPS = [
 
 # Llama 4 is not here: SGLang's model expects a rotation in place, which only its GPU kernel does.
 @pytest.mark.parametrize(
-    ("name", "page_size"), [("Llama", 1), ("Gemma2", 16), ("GptOss", 4), ("DeepseekV3", 1), ("DeepseekV3", 16)]
+    ("name", "page_size"),
+    [("Llama", 1), ("Gemma2", 16), ("GptOss", 4), ("DeepseekV3", 1), ("DeepseekV3", 16), ("Granite", 1)],
 )
 @torch.no_grad()
 def test_logits(name, page_size):
-    runner = start(load(checkpoint(name), page_size=page_size, cuda_graph_bs_decode=[2, 4]))
+    # As for any model that SGLang lacks, which tells its layers their scale only as it calls them.
+    code = {"model_impl": "transformers"} if name == "Granite" else {}
+    runner = start(load(checkpoint(name), page_size=page_size, cuda_graph_bs_decode=[2, 4], **code))
     tokens = torch.randint(3, VOCABULARY, (6, 40))
     expected, requests = reference(name)(tokens).logits, Requests(runner)
     graphs = decode_graphs(runner)

@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 import argparse
+import copy
 from unittest import mock
 
 import pytest
@@ -147,3 +148,5 @@ def test_calls_that_would_be_wrong_are_refused():
         q, k = torch.ones(2, 4, 160), torch.ones(2, 1, 160)
         with pytest.raises(rapt.UnsupportedError, match="topk_indices"):
             attention.attn_mqa(q, k, k[..., :96], step, topk_indices=torch.zeros(2, 4))
+        with pytest.raises(rapt.UnsupportedError, match="did not find"):
+            copy.copy(attention.attn_mqa)(q, k, k[..., :96], step)

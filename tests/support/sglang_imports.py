@@ -31,7 +31,7 @@ UNUSED = {
 # These two of its own use such packages as they load: to register image processors, and to declare the HTTP API.
 UNUSED_MODULES = "sglang.srt.configs.utils", "sglang.srt.entrypoints.openai.protocol"
 # It would import its hundreds of models.
-MODELS = {"deepseek_v2", "gemma2", "gpt_oss", "llama", "llama4", "llama_eagle"}
+MODELS = {"deepseek_v2", "gemma2", "gpt_oss", "llama", "llama4", "llama_eagle", "transformers"}
 
 
 class _Names(type):

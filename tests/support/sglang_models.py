@@ -24,6 +24,7 @@ _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}}
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 2.0, "original_max_position_embeddings": 64}
 _MODELS = {
     "Llama": {"head_dim": 64},
+    "Granite": {"attention_multiplier": 0.6},
     "Gemma2": {
         **{"head_dim": 64, "sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
         **{"hidden_act": "gelu_pytorch_tanh", "final_logit_softcapping": None},

@@ -26,7 +26,7 @@ class LayerAttention:
 
         causal = layer.attn_type == AttentionType.DECODER
         left = layer.sliding_window_size if layer.sliding_window_size > -1 else None
-        self._options = {"scale": float(layer.scaling), "softcap": layer.logit_cap or None, "causal": causal}
+        self._options = {"softcap": layer.logit_cap or None, "causal": causal}
         self._options["window"] = left, 0 if causal else left
         self._options["invariant"] = get_exec().deterministic.enable_deterministic_inference
         self._in_window_pool = isinstance(self._pool, SWAKVPool) and self._pool.layers_mapping[layer.layer_id][1]
@@ -38,9 +38,11 @@ class LayerAttention:
         self, step: Step, q: Tensor, k: Tensor | None, v: Tensor | None, slots: Tensor | None, sinks: Any, out: Tensor
     ) -> None:
         """Tensors are [tokens, heads, dim]. Without `slots`, the new keys are in the cache already."""
+        layer = self.layer
+        scale = self._options["scale"] = float(layer.scaling)  # transformers' models set it as they call
         if self.is_expanded:
             return self._run_expanded(step, q, k, v, slots, sinks, out)
-        caches, layer = self._caches(), self.layer
+        caches = self._caches()
         scales = {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if self._has_scales else {}
         if slots is not None and k is not None:
             slots = step.batch.window_slots if self._in_window_pool else slots
@@ -52,7 +54,8 @@ class LayerAttention:
         if (width := step.batch.width) is not None and (rows := width * len(step.batch.kv_lens)) < len(q):
             out[rows:] = 0  # data-parallel ranks pad a batch after it is read
             q, out = q[:rows], out[:rows]
-        step.plans(*self._keys).plan(layer, self.kind, self._options).run(q, *caches, sinks=sinks, out=out, **scales)
+        plan = step.plans(*self._keys).plan(layer, (self.kind, scale), self._options)
+        plan.run(q, *caches, sinks=sinks, out=out, **scales)
 
     def _run_expanded(
         self, step: Step, q: Tensor, k: Any, v: Any, slots: Tensor | None, sinks: Any, out: Tensor

@@ -51,8 +51,8 @@ class RaptBackend(AttentionBackend):
         self.forward_metadata = Step(self.batch, self._reader.page_size)
 
     def update_verify_buffers_to_fill_after_draft(self, spec_info: Any, cuda_graph_bs: int | None) -> None:
-        """SGLang may have had the batch read on another stream, before the drafts were there."""
-        if self._reader.has_trees and spec_info.draft_token.numel():
+        """A graph's batch may have been read on another stream, before the drafts were there. Others come later."""
+        if self._reader.has_trees and cuda_graph_bs is not None and spec_info.draft_token.numel():
             assert self.batch.tree_mask is not None
             self.batch.tree_mask.copy_(tree_of(spec_info, self.batch.kv_lens - spec_info.draft_token_num))
 
@@ -71,6 +71,8 @@ class RaptBackend(AttentionBackend):
     ) -> Tensor:
         if given := [name for name, value in others.items() if value is not None]:
             raise UnsupportedError(f"this model gives its attention {', '.join(given)}, which Rapt's back end lacks")
+        if (attention := self._layers.get(layer)) is None:
+            raise UnsupportedError(f"Rapt's back end did not find attention layer {layer.layer_id} in the model")
         tokens, heads = len(q), layer.tp_q_head_num
         if q_rope is not None:
             q = torch.cat([q.unflatten(-1, (heads, -1)) if q.dim() == 2 else q, q_rope], -1)
@@ -80,7 +82,7 @@ class RaptBackend(AttentionBackend):
         out = getattr(forward_batch, "_attn_output", None)
         out = q.new_empty(tokens, heads, layer.v_head_dim) if out is None else out.view(tokens, heads, layer.v_head_dim)
         q, slots = q.reshape(tokens, heads, layer.qk_head_dim), forward_batch.out_cache_loc if save_kv_cache else None
-        self._layers[layer].run(self.forward_metadata, q, k, v, slots, sinks, out)
+        attention.run(self.forward_metadata, q, k, v, slots, sinks, out)
         return out.flatten(1)
 
     forward_extend: Any = _forward

@@ -22,7 +22,8 @@ def start(runner: Any) -> dict[Any, LayerAttention]:
     sinks = {
         layer: _sinks(module)
         for module in runner.model.modules()
-        for layer in module.children()
+        # A model that SGLang runs through transformers' code keeps its layers in a plain dict.
+        for layer in (*module.children(), *getattr(module, "attention_instances", {}).values())
         if isinstance(layer, RadixAttention)
     }
     check_engine(runner, [*sinks])

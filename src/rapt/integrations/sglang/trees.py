@@ -12,6 +12,8 @@ def tree_of(drafts: Any, older: Tensor) -> Tensor:
     from sglang.srt.speculative.eagle_utils import TreeMaskMode, default_tree_mask_mode
 
     mask, width = drafts.custom_mask, drafts.draft_token_num
+    if not len(mask):  # an idle data-parallel rank, whose requests are all padding
+        mask = mask.new_ones(1)
     skipped = older.long() if default_tree_mask_mode() == TreeMaskMode.FULL_MASK else torch.zeros_like(older).long()
     row_lengths = (skipped + width)[:, None].expand(-1, width).flatten()
     entries = row_lengths.cumsum(0)[:, None] + torch.arange(-width, 0, device=older.device)
