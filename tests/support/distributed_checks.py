@@ -8,6 +8,7 @@ import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import calls
@@ -18,6 +19,8 @@ import torch
 import torch.distributed as dist
 from calls import Geometry
 from checks import assert_right, assert_same_bits
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from rapt.distributed import (
@@ -29,6 +32,7 @@ from rapt.distributed import (
     sharded_decode,
     ulysses_attention,
 )
+from rapt.integrations.pytorch import attention_ops
 from rapt.ops.unpaged import ATTENTION
 
 CHECKS = {}
@@ -366,6 +370,33 @@ def offsets_are_read_once_and_never_stale(device):
         assert_same_bits(after, attend(x, x, x, offsets=changed, **options))
         offsets.data[1] = 3  # as a collective writes, unseen by the version counter
         assert_same_bits(attend(x, x, x, offsets=offsets, **options), first.detach())
+
+
+@check
+def offsets_that_each_passed_before_must_still_agree(device):
+    x = torch.randn(1, 4, 4, 64, device=device, dtype=torch.float16)
+    batches = [calls.ints([0, middle, 4 * dist.get_world_size()], device) for middle in (3, 5)]
+    for attend in (ring_attention, ulysses_attention):
+        for offsets in batches:
+            attend(x, x, x, offsets=offsets)
+        with pytest.raises(ValueError, match="all ranks must agree"):
+            attend(x, x, x, offsets=batches[dist.get_rank() == 1])
+
+
+@check
+def flops_are_counted_and_selective_checkpointing_adds_none(device):
+    x = (torch.randn(1, 4, 4, 64, device=device, dtype=torch.float16) + dist.get_rank()).requires_grad_()
+    sinks = torch.randn(4, device=device, requires_grad=True)
+    contexts, tokens = partial(create_selective_checkpoint_contexts, attention_ops()), 4 * dist.get_world_size()
+    for attend, offsets in product((ring_attention, ulysses_attention), (None, calls.ints([0, tokens], device))):
+        layer = partial(attend, offsets=offsets, sinks=sinks, deterministic=True)
+        expected = torch.autograd.grad(layer(x, x, x), (x, sinks), x)
+        for run in (layer, partial(checkpoint, layer, use_reentrant=False, context_fn=contexts)):
+            with FlopCounterMode(display=False) as counter:
+                assert_same_bits(torch.autograd.grad(run(x, x, x), (x, sinks), x), expected)
+            counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
+            product_flops = 2 * x.numel() * tokens
+            assert counts == {"rapt.attention": 2 * product_flops, "rapt.attention_backward": 5 * product_flops}
 
 
 @check

@@ -19,7 +19,7 @@ from rapt.problem.tensors import count_requests, requires_grad
 from rapt.problem.unpaged import Inputs, describe_unpaged
 from rapt.runtime.launch import captures
 
-# Offsets that have passed. Only checks are skipped on its word, so an entry that is stale changes no result.
+# Summaries of offsets that passed. Only checks are skipped on its word, so a stale entry changes no result.
 _COMPARED = WeakTensorKeyDictionary()
 
 
@@ -68,15 +68,19 @@ def compare_offsets(ranks: Ranks, offsets: Tensor, tokens: int) -> None:
     That reads them on the host, so a model's layers, which share the tensor, do it once.
     """
 
-    def check() -> tuple[None, str]:
+    def check() -> tuple[str, str]:
         host = offsets.to("cpu", torch.int64)
         _audit_offsets("offsets", host, tokens, "tokens of all ranks together")
-        return None, f"offsets with {checksum(host)}"
+        summary = f"offsets with {checksum(host)}"
+        return summary, summary
 
-    stamp = id(ranks.group), tokens, None if offsets.is_inference() else offsets._version
-    if not captures(offsets.device) and ranks.any(_COMPARED.get(offsets) != stamp, offsets.device):
-        ranks.agree(offsets, check)
-        _COMPARED[offsets] = stamp
+    if captures(offsets.device):
+        return
+    stamp = tokens, None if offsets.is_inference() else offsets._version
+    known = _COMPARED.get(offsets, {}).get(stamp, "")
+    # Every rank takes part, whatever it knows: each may have picked another of the tensors that passed.
+    if not (ranks.all_have(known, offsets.device) and known):
+        _COMPARED[offsets] = {stamp: ranks.agree(offsets, check)}
 
 
 def checksum(integers: Tensor) -> str:

@@ -100,12 +100,11 @@ class Ranks(NamedTuple):
             )
         return checked
 
-    def any(self, flag: bool, own_device: torch.device) -> bool:
-        """Whether the flag is set on any rank."""
+    def all_have(self, summary: str, own_device: torch.device) -> bool:
         if self.size == 1:
-            return flag
+            return True
         device = exchange_device(dist.get_backend_config(self.group), own_device)
-        return bool(self.gather(torch.tensor([flag], device=device)).any())
+        return set(self._exchange(summary, device)) == {summary}
 
     def _exchange(self, summary: str, device: torch.device) -> list[str]:
         own = bytearray(summary.encode()[:_SUMMARY_BYTES].ljust(_SUMMARY_BYTES))

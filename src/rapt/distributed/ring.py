@@ -12,13 +12,14 @@ from rapt.distributed.exchange import exchange
 from rapt.distributed.ranks import Group, Ranks, ranks_of
 from rapt.distributed.stripes import striped_blocks, zigzag_to_stripes
 from rapt.ops.autocast import autocast
+from rapt.ops.operation import Operation
 from rapt.ops.unpaged import ATTENTION, dense_inputs
 from rapt.problem.call import VARLEN, batch_first
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import Options, WindowBounds
 from rapt.problem.scalars import FP32_MAX, check_choice
 from rapt.problem.spec import Window
-from rapt.problem.tracing import outside_graphs
+from rapt.problem.tracing import is_traced, outside_graphs
 from rapt.problem.unpaged import Inputs
 
 
@@ -147,6 +148,11 @@ def _check(inputs: Inputs, offsets: Tensor | None, order: str, options: Options)
     return problem.window, f"ring_attention in {order} order on {summary}"
 
 
+def _run(operation: Operation, arguments: Any, options: dict[str, Any]) -> Any:
+    """`FlopCounterMode` and selective checkpointing see only operators, which are slower to call."""
+    return operation.dispatch(arguments, Options(**options)) if is_traced(None) else operation.run(arguments, options)
+
+
 class _Sums(NamedTuple):
     """Merges blocks in fp32, in place, and normalises once. `rapt.merge` would copy and round at each step."""
 
@@ -175,7 +181,7 @@ class _RingAttention(torch.autograd.Function):
         sums = _Sums(*(batch_first(x, layout) for x in (weighted, peak, total)))
         for step_blocks, kv in ring.steps((keys, values)):
             for block in step_blocks:
-                sums.add(block, *ATTENTION.run(*ring.describe(block, queries, kv, sinks)))
+                sums.add(block, *_run(ATTENTION, *ring.describe(block, queries, kv, sinks)))
         # A row that saw anything has a total of at least 1.
         out = torch.div(weighted, total.clamp(min=1).unsqueeze(-1), out=q.new_empty(weighted.shape))
         lse = peak + total.log()
@@ -206,9 +212,9 @@ class _RingAttention(torch.autograd.Function):
                 inputs, options = ring.describe(block, queries, kv, sinks)
                 rows = [None if x is None else block.rows_of(x) for x in results]
                 wanted = True, True, True, False, d_sinks is not None
-                own_dq, *own_dkv, _, own_sinks, _ = ATTENTION.backward.run((*rows, wanted, inputs), options)
+                own_dq, *own_dkv, _, own_sinks, _ = _run(ATTENTION.backward, (*rows, wanted, inputs), options)
                 block.rows_of(dq).add_(own_dq)
-                if own_sinks is not None:
+                if d_sinks is not None and block.diagonal:
                     d_sinks += own_sinks
                 shares.append((block, own_dkv))
             # The sums follow their keys one step behind, so they too travel while the kernels run.
