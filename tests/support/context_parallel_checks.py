@@ -77,6 +77,7 @@ def assert_trains_alike(kind, ids, spans, arguments, *, group=None, prepare=lamb
 
 EDGES = [0, 3, 4, 26, 28, 37]  # of a row's documents; no group's size divides its length
 PACKED = tokens(1, 37), [(0, *span) for span in pairwise(EDGES)]
+V4 = {"n_routed_experts": 2, "num_experts_per_tok": 2, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 1}
 POSITIONS = {"position_ids": positions([end - start for start, end in pairwise(EDGES)])}
 
 
@@ -133,6 +134,19 @@ def other_forms_of_the_call(device):
 
 
 @check
+def settings_of_register_and_of_the_loss(device):
+    model, ids = build(), tokens(1, 11)
+    skipped = {"labels": ids, "ignore_index": int(ids[0, 3])}
+    expected = build(implementation="eager")(ids, **skipped).loss.detach()
+    switch(model)
+    rapt.integrations.transformers.register(ignore=["sample_ids"])
+    assert error(mean(model(ids, sample_ids=[17], **skipped).loss), expected) < 1e-5
+    rapt.integrations.transformers.register(invariant=True)
+    with pytest.raises(rapt.UnsupportedError, match="invariant=True"):
+        model(ids)
+
+
+@check
 def bad_batches_raise_on_every_rank(device):
     model, ids, odd = build(), tokens(1, 6), dist.get_rank() == 1
     switch(model)
@@ -163,6 +177,7 @@ def models_that_would_go_wrong_are_refused(device):
         "not a decoder-only": ("bert", {}),
         "takes no position_ids": ("bloom", {}),
         "recurrent or convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        "compresses neighbouring": ("deepseek_v4", V4),
         "by their index": ("llama4_text", {}),
         "needs a causal mask": ("llama4_text", {"attn_temperature_tuning": False}),
         "computes with its mask": ("doge", {}),

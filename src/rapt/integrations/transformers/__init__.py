@@ -27,16 +27,15 @@ def register(*, ignore: Collection[str] = (), invariant: bool = False) -> None:
     except ImportError as error:
         raise ImportError(f"this needs transformers: pip install transformers ({error})", name=error.name) from error
 
-    from rapt.integrations.transformers import batching, hooks, layer, masks, paged_cache
-    from rapt.integrations.transformers.keywords import BYSTANDERS, Settings
+    from rapt.integrations.transformers import batching, hooks, keywords, layer, masks, paged_cache
 
     hooks.install()
     paged_cache.install()
-    settings = Settings(BYSTANDERS.union(ignore), invariant)
+    settings = keywords.registered = keywords.Settings(keywords.BYSTANDERS.union(ignore), invariant)
 
-    def attend(*args: Any, **keywords: Any) -> tuple[Tensor, None]:
-        function = batching.attend if "write_index" in keywords else layer.attend
-        return function(settings, *args, **keywords)
+    def attend(*args: Any, **given: Any) -> tuple[Tensor, None]:
+        function = batching.attend if "write_index" in given else layer.attend
+        return function(settings, *args, **given)
 
     AttentionInterface.register("rapt", attend)
     AttentionMaskInterface.register("rapt", masks.make_mask)

@@ -37,6 +37,9 @@ class Settings(NamedTuple):
     invariant: bool
 
 
+registered = Settings(BYSTANDERS, invariant=False)  # the latest, which a context-parallel model follows too
+
+
 def refuse_others(keywords: Mapping[str, object], ignored: Collection[str]) -> None:
     for name, value in keywords.items():
         if value is None or name in ignored:

@@ -17,7 +17,7 @@ _NO_LABEL = -100
 _AXES = ("batch", "tokens")
 _CONSUMED = frozenset(
     {
-        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"),
+        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels", "ignore_index"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "num_items_in_batch"),
     }
 )
@@ -66,10 +66,13 @@ def as_row(given: Mapping[str, Any], multiple: int) -> Row:
         positions = torch.arange(length, device=inputs.device).expand(batch, length)
 
     tokens = {name: flat(inputs), "position_ids": flat(positions), "attention_mask": flat(real)}
-    if "shift_labels" in given:
-        tokens["labels"] = flat(per_token("shift_labels"), _NO_LABEL)
-    elif "labels" in given:
-        tokens["labels"] = flat(functional.pad(per_token("labels")[:, 1:], (0, 1), value=_NO_LABEL), _NO_LABEL)
+    if "shift_labels" in given or "labels" in given:
+        skipped = given.get("ignore_index", _NO_LABEL)
+        if "shift_labels" in given:
+            labels = per_token("shift_labels")
+        else:
+            labels = functional.pad(per_token("labels")[:, 1:], (0, 1), value=skipped)
+        tokens["labels"] = flat(labels.masked_fill(labels == skipped, _NO_LABEL), _NO_LABEL)
     return Row(tokens, _offsets(given, positions, real), others)
 
 

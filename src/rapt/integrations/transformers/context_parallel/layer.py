@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
+from rapt.integrations.transformers import keywords
 from rapt.integrations.transformers.functions import MaskFunction
-from rapt.integrations.transformers.keywords import BYSTANDERS, refuse_others
 from rapt.integrations.transformers.masks import read_mask_function
 from rapt.problem.errors import UnsupportedError
 
@@ -96,7 +96,7 @@ def attend(
     for argument in ("position_bias", "indices"):
         if others.get(argument) is not None:
             raise UnsupportedError(f"{name} passes {argument}, which context-parallel attention does not take")
-    refuse_others(others, BYSTANDERS | {"position_ids", "is_causal", "sliding_window"})
+    keywords.refuse_others(others, {*keywords.registered.ignored, "position_ids", "is_causal", "sliding_window"})
     mask.step.attended = True
     qkv = (x.transpose(1, 2) for x in (query, key, value))
     options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "deterministic": deterministic or None}

@@ -28,6 +28,9 @@ def _why_not(model: Any) -> str | None:
     convolves = any(isinstance(part, nn.Conv1d) and part.kernel_size != (1,) for part in decoder.modules())
     if convolves or mixing.recurs(decoder if isinstance(decoder, PreTrainedModel) else model):
         return "has recurrent or convolution layers"
+    # Its layers would show that only on a share that is long enough to have a compressed key.
+    if any("compressed" in kind for kind in getattr(model.config.get_text_config(), "layer_types", None) or ()):
+        return "compresses neighbouring tokens"
     if any(getattr(part, "attn_temperature_tuning", False) for part in decoder.modules()):
         return "scales its queries by their index, not by position_ids"
     return None

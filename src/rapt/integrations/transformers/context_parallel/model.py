@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from rapt.distributed import ring_attention, shard_sequence, ulysses_attention
 from rapt.distributed.ranks import Group, ranks_of
+from rapt.integrations.transformers import keywords
 from rapt.integrations.transformers.context_parallel import layer, limits
 from rapt.integrations.transformers.context_parallel.batch import Row, as_row, count_labels
 from rapt.problem.errors import UnsupportedError
@@ -87,6 +88,8 @@ class ContextParallel:
         ranks = ranks_of(self._group)
 
         def check() -> tuple[Row, str]:
+            if self._implementation == "rapt" and keywords.registered.invariant:
+                raise UnsupportedError("register was given invariant=True, which context-parallel attention lacks")
             row = as_row(given, ranks.size)
             limits.check_positions(self._model, given, row.tokens["position_ids"])
             return row, row.summary()
