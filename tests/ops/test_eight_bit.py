@@ -102,11 +102,22 @@ def test_keys_that_a_key_mask_hides_affect_no_scale(backend):
     assert_same_bits(before, run(backend, calls.dense([sequence]), quantize="qkv", mask=mask))
 
 
+def test_means_are_those_of_the_keys_that_a_key_mask_shows(backend):
+    """These few start a block, and so round as they do alone."""
+    q, k, v = one(backend, 8, 4300)
+    k[..., 3] += 100
+    mask = torch.zeros(4300, dtype=torch.bool, device=backend.device)
+    mask[4224:4236] = True
+    found = run(backend, calls.dense([Sequence(q, k, v + 20)]), quantize="qkv", mask=mask)
+    alone = run(backend, calls.dense([Sequence(q, k[mask], v[mask] + 20)]), quantize="qkv")
+    torch.testing.assert_close(found, alone, atol=0, rtol=1e-3)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_inputs_that_are_not_finite_show(backend, bad):
     q, k, v = one(backend, 4, 128, Geometry(4, 4))
-    q[1, 0, 5] = k[2, 1, 5] = v[2, 2, 5] = bad  # no mean is taken over key 2
+    q[1, 0, 5] = k[3, 1, 5] = v[3, 2, 5] = bad  # no mean is taken over key 3
     is_bad = ~run(backend, calls.dense([Sequence(q, k, v)]), quantize="qkv")[0][0, ..., 5].isfinite()
     assert is_bad.tolist() == [[row == 1, True, True, False] for row in range(4)]
 
@@ -137,10 +148,25 @@ def test_keys_far_under_a_sink_still_count(backend):
     check(backend, calls.dense([Sequence(q, k, v)]), 0.07, quantize="qkv")
 
 
+def test_a_sink_without_a_value_takes_no_error_from_the_others_mean(backend):
+    q, k, v = one(backend, 16, 256)
+    v[1:] += 5
+    v[0] = 0
+    bias = torch.tensor([15.0] + [0] * 255, device=backend.device)
+    check(backend, calls.dense([Sequence(q, k, v)]), BOUNDS["qkv"], quantize="qkv", bias=bias)
+
+
 def test_values_that_share_a_mean_keep_their_differences(backend):
     q, k, v = one(backend, 32, 256)
     out = run(backend, calls.dense([Sequence(q, k, v + 20)]), quantize="qkv")[0][0]
     assert error(out - 20, oracle.attend(q, k, v + 20)[0] - 20) < 0.05
+
+
+def test_the_values_magnitude_changes_no_rounding(backend):
+    q, k, v = one(backend, 8, 100, Geometry(3, 3, dtype=torch.bfloat16))
+    factors = torch.tensor([2.0**-80, 1, 2.0**70], device=backend.device).bfloat16()[:, None]
+    outs = [run(backend, calls.dense([Sequence(q, k, (v + 20) * own)]), quantize="qkv")[0] for own in (1, factors)]
+    assert_same_bits([outs[0] * factors], outs[1:])
 
 
 def test_long_keys(backend):
@@ -188,6 +214,16 @@ def test_fp8_inputs_give_bf16_or_the_dtype_of_out():
     out = rapt.attention(q, q, q, out=torch.empty(q.shape))
     assert_same_bits([rapt.attention(q, q, q)], [out.bfloat16()])
     assert not torch.equal(out, out.bfloat16().float())
+    with pytest.raises(ValueError, match="out overlaps v_scale"):
+        rapt.attention(q, q, q, out=out, v_scale=out[0, 0, 0, :2])
+
+
+def test_fp8_queries_in_two_parts_under_autocast():
+    call = in_fp8(calls.paged(calls.random_sequences([(2, 9)], "cpu")), torch.ones(3, 1, 2))
+    q, q_rope = call.arguments["q"].chunk(2, -1)
+    with torch.autocast("cpu"):
+        out = call.fn(**call.replace(q=q, q_rope=q_rope).arguments)
+    assert_same_bits([out], [call.fn(**call.arguments)])
 
 
 def test_a_lent_workspace_may_be_dirty(backend):
@@ -244,9 +280,10 @@ def test_refusals_of_paged_calls():
         call.fn(**call.arguments, q_scale=2.0)
     with pytest.raises(ValueError, match="q_scale was given"):
         rapt.plan_paged(**call.arguments).run(*list(call.arguments.values())[:3], q_scale=2.0)
-    caches = {name: call.arguments[name].to(torch.float8_e5m2) for name in ("k_cache", "v_cache")}
-    with pytest.raises(TypeError, match="with FP8 queries"):
-        call.fn(**call.replace(q=call.arguments["q"].to(FP8), **caches).arguments)
+    for dtype in (torch.float8_e5m2, torch.float16):
+        caches = {name: call.arguments[name].to(dtype) for name in ("k_cache", "v_cache")}
+        with pytest.raises(TypeError, match="with FP8 queries"):
+            call.fn(**call.replace(q=call.arguments["q"].to(FP8), **caches).arguments)
 
 
 def test_none_is_the_plain_call():

@@ -124,6 +124,12 @@ def test_training_and_serving_agree(backend, layer):
         assert_same_bits(results(calls.paged([decoded], decode=True), 1), [result[-1:] for result in trained])
 
 
+def test_strides_change_no_bit(torch_backend):
+    call = calls.dense(calls.random_sequences([(3, 700)], torch_backend.device, calls.Geometry(dtype=torch.float32)))
+    heads_last = {name: call.arguments[name].mT.contiguous().mT for name in "qkv"}
+    assert_same_bits(*(run(torch_backend, own, invariant=True) for own in (call, call.replace(**heads_last))))
+
+
 def test_gradients(native_backend):
     call = calls.varlen(calls.random_sequences([(40, 1100), (3, 3)], native_backend.device, calls.SERVING, sharpness=4))
     gradients.check(native_backend, call, causal=True, invariant=True)

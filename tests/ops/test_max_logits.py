@@ -58,6 +58,27 @@ def test_scores_that_are_all_negative(backend, option):
     )
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_score_or_an_overlong_request_shows(backend):
+    call = calls.dense(calls.random_sequences([(3, 9)], backend.device, Geometry(2, 2)), pad=0)
+    call.arguments["k"][0, 4, 0, 1] = math.nan
+    for keys, expected in ((9, [True, False]), (10, [True, True])):
+        arguments = call.replace(kv_lens=calls.ints([keys], backend.device)).arguments
+        assert call.fn(**arguments, return_max_logits=True, pipeline=backend.name)[1].isnan().tolist() == expected
+
+
+@pytest.mark.parametrize("tracer", ["export", "fx"])
+def test_a_traced_program_takes_any_number_of_rows(tracer):
+    class Layer(torch.nn.Module):
+        def forward(self, x, chosen):
+            return rapt.attention(x[:, chosen], x, x, return_max_logits=True)
+
+    x, chosen = torch.randn(2, 9, 2, 16), torch.arange(9) > 4
+    program = torch.fx.symbolic_trace(Layer()) if tracer == "fx" else torch.export.export(Layer(), (x, chosen)).module()
+    for own in (~chosen, torch.zeros_like(chosen)):
+        assert_same_bits(program(x, own), Layer()(x, own))
+
+
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 def test_it_leaves_gradients_alone_and_has_none(native_backend, mode):
     def attend(qkv, **options):
@@ -88,6 +109,20 @@ def test_under_vmap_and_over_jagged_tensors():
 def test_no_visible_score(queries, keys):
     q, k = torch.ones(1, queries, 2, 16), torch.ones(1, keys, 2, 16)
     assert rapt.attention(q, k, k, return_max_logits=True)[1].tolist() == [-math.inf] * 2
+
+
+def test_a_rank_without_rows_adds_nothing_to_the_maximum():
+    from torch.distributed import destroy_process_group, init_process_group
+    from torch.distributed.tensor import Partial, Shard, distribute_tensor, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    init_process_group("fake", store=FakeStore(), rank=2, world_size=3)
+    try:
+        x = distribute_tensor(torch.ones(2, 4, 2, 16), init_device_mesh("cpu", (3,)), [Shard(0)], src_data_rank=None)
+        maxima = rapt.attention(x, x, x, return_max_logits=True)[1]
+    finally:
+        destroy_process_group()
+    assert maxima.placements == (Partial("max"),) and maxima.to_local().tolist() == [-math.inf] * 2
 
 
 def test_it_is_a_flag_of_calls_with_gradients():

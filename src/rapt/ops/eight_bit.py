@@ -13,7 +13,7 @@ from rapt.ops.runner import Call
 from rapt.ops.unpaged import ATTENTION
 from rapt.problem.audit import audit_attention
 from rapt.problem.cache import Scale
-from rapt.problem.eight_bit import check_mode, with_eight_bits
+from rapt.problem.eight_bit import check_fp8_cache, check_mode, with_eight_bits
 from rapt.problem.errors import UnsupportedError
 from rapt.problem.options import EightBit, Options
 from rapt.problem.paged import describe_paged
@@ -76,7 +76,8 @@ class _ForwardOnly(Operation):
 
 
 def _describe(inputs: EightBitInputs, options: Options) -> Call:
-    call = with_eight_bits(describe_unpaged(inputs.plain, options, (*COMPUTE_DTYPES, FP8)), EightBit(*inputs[8:]))
+    call = describe_unpaged(inputs.plain, options, (*COMPUTE_DTYPES, FP8))
+    call = with_eight_bits(call, EightBit(*inputs[8:]), options.out)
     return Call(
         call.problem,
         call.named_inputs(),
@@ -87,8 +88,9 @@ def _describe(inputs: EightBitInputs, options: Options) -> Call:
 
 def _describe_paged(inputs: Fp8PagedInputs, options: Options) -> Call:
     step, asked = Step(*inputs[3:9]), EightBit(None, inputs.q_scale, inputs.k_scale, inputs.v_scale)
+    check_fp8_cache(inputs.q, inputs.k_cache)
     call = describe_paged(*inputs[:3], step, options, q_rope=inputs.q_rope, dtypes=(*COMPUTE_DTYPES, FP8))
-    return paged_call(with_eight_bits(call, asked), step)
+    return paged_call(with_eight_bits(call, asked, options.out), step)
 
 
 EIGHT_BIT = _ForwardOnly(

@@ -7,6 +7,7 @@ from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.cache import Scale
 from rapt.problem.call import AttentionCall
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.memory import check_writable
 from rapt.problem.options import EightBit
 from rapt.problem.scalars import check_choice, positive_number
 from rapt.problem.spec import Problem
@@ -33,7 +34,7 @@ def check_mode(quantize: object) -> None:
         check_choice("quantize", quantize, MODES)
 
 
-def with_eight_bits(call: AttentionCall, asked: EightBit) -> AttentionCall:
+def with_eight_bits(call: AttentionCall, asked: EightBit, out: Tensor | None) -> AttentionCall:
     check_mode(asked.quantize)
     problem, dtype = call.problem, call.inputs["q"].dtype
     if dtype != FP8:
@@ -42,11 +43,17 @@ def with_eight_bits(call: AttentionCall, asked: EightBit) -> AttentionCall:
         _check_quantizable(problem, dtype)
         _refuse_options(problem, "quantize")
         return call._replace(problem=problem._replace(quantize=asked.quantize))
-    if problem.kv_dtype != FP8:
-        raise TypeError(f"k_cache has dtype {problem.kv_dtype}; with FP8 queries it must be {FP8}")
     _refuse_options(problem, "FP8 queries")
     scales = descales(asked, problem, call.device)
+    if out is not None:
+        check_writable("out", out, scales)
     return call._replace(problem=problem._replace(fp8_queries=True), inputs=call.inputs | scales)
+
+
+def check_fp8_cache(q: object, k_cache: object) -> None:
+    """Before the cache's other checks, which allow more dtypes."""
+    if isinstance(q, Tensor) and isinstance(k_cache, Tensor) and q.dtype == FP8 != k_cache.dtype:
+        raise TypeError(f"k_cache has dtype {k_cache.dtype}; with FP8 queries it must be {FP8}")
 
 
 def refuse_scales(asked: EightBit, dtype: torch.dtype) -> None:

@@ -16,8 +16,6 @@ from rapt.reference.tiling import Tile, key_blocks, tiles
 
 
 def attend(problem: Problem, operands: Operands) -> None:
-    if operands.q_rope is not None:
-        operands = operands._replace(q=torch.cat([operands.q, operands.q_rope], -1))
     if (rows := operands.q.shape[1]) < problem.q_rows:  # than a plan was made with
         problem = problem._replace(q_rows=rows, batch=problem.batch if problem.ragged_q else rows)
         kv_lens = operands.lengths.kv_lens
@@ -28,6 +26,8 @@ def attend(problem: Problem, operands: Operands) -> None:
         operands.lse.fill_(-math.inf)
     device = operands.q.device
     with blocks.without_autocast(device):
+        if operands.q_rope is not None:
+            operands = operands._replace(q=torch.cat([operands.q, operands.q_rope], -1))
         for tile in tiles(problem, operands.lengths, device):
             _attend_tile(problem, operands, tile)
 
@@ -52,6 +52,8 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         if problem.has_masks and visible.is_cpu and not visible.any():
             continue
         k, v = blocks.load_keys(problem, operands, tile, block)
+        if problem.invariant:  # a matrix product's rounding follows its operands' strides
+            k, v = k.contiguous(), v.contiguous()
         if quantizer is not None:
             k, v = quantizer.keys(k, block), quantizer.values(v, block) if problem.quantize == "qkv" else v
         scores = blocks.add_biases(problem, operands, tile, block, blocks.products(problem, q, k))

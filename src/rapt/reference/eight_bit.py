@@ -25,13 +25,15 @@ class Quantizer:
     def __init__(self, problem: Problem, operands: Operands, tile: Tile) -> None:
         self._problem, self._mask, self._tile = problem, operands.mask, tile
         self._first, self._end = seen_keys(problem.window, tile)
-        odd = 2 * blocks.indices(range(SAMPLED_KEYS), tile) + 1
-        sampled = self._first + odd * (self._end - self._first).clamp(min=0) // (2 * SAMPLED_KEYS)
-        counts = self._counts(sampled)
-        k, v = (x.where(counts, 0) for x in blocks.load_keys(problem, operands, tile, sampled))
-        count = counts.sum(2, keepdim=True).clamp(min=1)
-        self._k_mean, v_mean = k.sum(2, keepdim=True) / count, v.sum(2, keepdim=True) / count
-        self.v_mean = v_mean.where(2 * v_mean.square() > v.square().sum(2, keepdim=True) / count, 0)
+        # Evenly spaced among the keys that count, from the first to the last.
+        stored = range(max(int(self._end.max()), 1) if tile.real.is_cpu else problem.kv_rows)
+        places = self._counts(blocks.indices(stored, tile))[:, 0, :, 0].cumsum(1)
+        ranks = blocks.indices(range(SAMPLED_KEYS), tile) * (places[:, -1:] - 1).clamp(min=0) // (SAMPLED_KEYS - 1)
+        sampled = torch.searchsorted(places, ranks, right=True)
+        k, v = (x.where(self._counts(sampled), 0) for x in blocks.load_keys(problem, operands, tile, sampled))
+        self._k_mean, v_mean = k.mean(2, keepdim=True), v.mean(2, keepdim=True)
+        ratios = v / v_mean
+        self.v_mean = v_mean.where((ratios.square().mean(2, keepdim=True) < 2) & (ratios[:, :, :1] > 0.5), 0)
 
     def _counts(self, key: Tensor) -> Tensor:
         """[requests, 1, keys, 1]: whether a key may affect means and scales."""

@@ -41,6 +41,7 @@ from rapt.runtime.launch import launch_kernel
 _SAMPLED_KEYS = tl.constexpr(eight_bit.SAMPLED_KEYS)
 _LEAST_MAGNITUDE = tl.constexpr(eight_bit.LEAST_MAGNITUDE)
 _SEARCHED = tl.constexpr(256)  # requests at a time
+_SCANNED = tl.constexpr(64)  # keys at a time, in each part of a key mask
 
 
 class QuantizeTraits(NamedTuple):
@@ -132,12 +133,33 @@ def _load_keys(
 
 
 @triton.jit
-def _sample(sources: Sources, tensor: View, keys: Keys, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    """Evenly spaced rows, and the share of each in their mean."""
-    odd = 2 * tl.arange(0, _SAMPLED_KEYS).to(tl.int64) + 1
-    key = keys.first + (odd * tl.maximum(keys.end - keys.first, 0) // (2 * _SAMPLED_KEYS)).to(tl.int32)
-    counts = _counts(sources, keys, key)
-    return _load_keys(tensor, keys, key, counts, DIM, WIDTH), 1.0 / tl.maximum(tl.sum(counts.to(tl.float32), 0), 1.0)
+def _ranks(count: tl.tensor) -> tl.tensor:
+    return (tl.arange(0, _SAMPLED_KEYS).to(tl.int64) * tl.maximum(count - 1, 0) // (_SAMPLED_KEYS - 1)).to(tl.int32)
+
+
+@triton.jit
+def _sampled_keys(sources: Sources, keys: Keys) -> tl.tensor:
+    """Evenly spaced among the keys that count, from the first to the last. If there are none, none of these counts."""
+    count = tl.maximum(keys.end - keys.first, 0)
+    if sources.key_mask is None:
+        key = keys.first + _ranks(count)
+    else:
+        # Two scans of the mask: one finds the part that holds each rank, and one its key there.
+        length, step = tl.cdiv(count, _SAMPLED_KEYS), tl.arange(0, _SCANNED)[None, :]
+        starts = keys.first + tl.arange(0, _SAMPLED_KEYS)[:, None] * length
+        sums = tl.zeros([_SAMPLED_KEYS, _SCANNED], tl.int32)
+        for at in range(0, length, _SCANNED):
+            sums += (_counts(sources, keys, starts + at + step) & (at + step < length)).to(tl.int32)
+        by_part = tl.sum(sums, 1)[None, :]
+        rank = _ranks(tl.sum(by_part))
+        is_before = (tl.cumsum(by_part, 1) <= rank[:, None]).to(tl.int32)
+        key, rank = keys.first + tl.sum(is_before, 1) * length, rank - tl.sum(is_before * by_part, 1)
+        starts = key[:, None]
+        for at in range(0, length, _SCANNED):
+            counts = _counts(sources, keys, starts + at + step).to(tl.int32)
+            key += tl.sum((tl.cumsum(counts, 1) <= rank[:, None]).to(tl.int32), 1)
+            rank -= tl.sum(counts, 1)
+    return key
 
 
 @triton.jit
@@ -153,9 +175,19 @@ def _rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rotated_mean(sources: Sources, keys: Keys, S: tl.constexpr) -> tl.tensor:
-    sample, share = _sample(sources, sources.k, keys, S.DIM, S.WIDTH)
-    return tl.sum(_rotate(sample, S.ROTATED), 0)[None, :] * share
+def _rotated_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    sample = _load_keys(sources.k, keys, sampled, _counts(sources, keys, sampled), S.DIM, S.WIDTH)
+    return tl.sum(_rotate(sample, S.ROTATED), 0)[None, :] * (1 / _SAMPLED_KEYS)
+
+
+@triton.jit
+def _value_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """0 in the columns that keep theirs."""
+    sample = _load_keys(sources.v, keys, sampled, _counts(sources, keys, sampled), S.V_DIM, S.V_WIDTH).to(tl.float32)
+    mean = tl.sum(sample, 0) * (1 / _SAMPLED_KEYS)
+    ratios = sample * (1 / tl.where(mean == 0, 1.0, mean))[None, :]  # the values' own squares could overflow
+    of_first = tl.sum(tl.where(tl.arange(0, _SAMPLED_KEYS)[:, None] == 0, ratios, 0.0), 0)
+    return tl.where((tl.sum(ratios * ratios, 0) < 2 * _SAMPLED_KEYS) & (of_first > 0.5), mean, 0.0)
 
 
 @triton.jit
@@ -185,7 +217,7 @@ def _quantize_queries(
         start = keys.sequence.q_start
         token = (index - first_block(sources.q_blocks, request, start)) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
         real = token < keys.sequence.q_len
-        mean = _rotated_mean(sources, keys, S)
+        mean = _rotated_mean(sources, keys, _sampled_keys(sources, keys), S)
         q = _load(sources.q, locate(sources.q, request, start + token, head), real, S.DIM, S.WIDTH)
         q = _rotate(q, S.ROTATED) * (1 / S.ROTATED)
         scale = _scale(_largest(q), 127)
@@ -206,7 +238,8 @@ def _quantize_keys(
         block = index - first_block(stored.blocks, request, keys.sequence.kv_start)
         at, row = stored_block(stored, request, head, keys.sequence.kv_start, block), tl.arange(0, BLOCK_KEYS)
         counts = _counts(sources, keys, block * BLOCK_KEYS + row)
-        mean = _rotated_mean(sources, keys, S)
+        sampled = _sampled_keys(sources, keys)
+        mean = _rotated_mean(sources, keys, sampled, S)
         k = _load_keys(sources.k, keys, block * BLOCK_KEYS + row, counts, S.DIM, S.WIDTH)
         k = tl.where(counts[:, None], _rotate(k, S.ROTATED) - mean, 0.0)
         scales = _scale(tl.max(tl.max(tl.reshape(_largest(k), (BLOCK_KEYS // 8, 4, 2)), 2), 0), 127)
@@ -215,17 +248,19 @@ def _quantize_keys(
         codes = stored.k + at * (BLOCK_KEYS * S.WIDTH) + row[:, None] * S.WIDTH + tl.arange(0, S.WIDTH)[None, :]
         tl.store(codes, _to_int8(k, by_key))
         if stored.v is not None:
-            _quantize_values(sources, stored, keys, block, at, S)
+            _quantize_values(sources, stored, keys, _value_mean(sources, keys, sampled, S), block, at, S)
 
 
 @triton.jit
 def _quantize_values(
-    sources: Sources, stored: QuantizedParams, keys: Keys, block: tl.tensor, at: tl.tensor, S: tl.constexpr
+    sources: Sources,
+    stored: QuantizedParams,
+    keys: Keys,
+    mean: tl.tensor,
+    block: tl.tensor,
+    at: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
-    sample, share = _sample(sources, sources.v, keys, S.V_DIM, S.V_WIDTH)
-    sample = sample.to(tl.float32)
-    mean = tl.sum(sample, 0) * share
-    mean = tl.where(2 * mean * mean > tl.sum(sample * sample, 0) * share, mean, 0.0)
     place, columns = tl.arange(0, BLOCK_KEYS), tl.arange(0, S.V_WIDTH)
     if block == 0:
         tl.store(locate_v_mean(stored, keys.request, keys.head, S.V_WIDTH) + columns, mean)
