@@ -74,6 +74,7 @@ def test_sparse_and_paged_calls():
     q, offsets, (expected, _) = torch.randn(5, 4, 16), torch.tensor([0, 3, 5]), of_sdpa([3, 2], [7, 3])
     assert counted(rapt.paged_attention, q, *cache, q_offsets=offsets)[0] == expected
     assert counted(rapt.paged_attention, q, *cache, q_offsets=offsets, out=torch.empty(5, 4, 8))[0] == expected
+    assert counted(rapt.plan_paged(q, *cache, q_offsets=offsets).run, q, *cache[:2])[0] == expected
 
 
 def test_a_process_s_first_call_is_counted():

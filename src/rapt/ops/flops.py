@@ -16,6 +16,7 @@ from rapt.ops.eight_bit import EIGHT_BIT, FP8_PAGED
 from rapt.ops.max_logits import WITH_MAX_LOGITS
 from rapt.ops.operation import Operation
 from rapt.ops.paged import PAGED, PagedInputs
+from rapt.ops.plan import RUN_OPERATOR, run_arguments
 from rapt.ops.schema import Schema
 from rapt.ops.sparse import SPARSE
 from rapt.ops.unpaged import ATTENTION
@@ -86,13 +87,21 @@ def _backward(work: Callable[[Any], _Work], schema: Schema, *flat: Any, **_: Any
     return 2 * scores * (3 * dim + 2 * v_dim)
 
 
+def _planned(*flat: Any, **_: Any) -> int:
+    shared, layer = run_arguments(flat)
+    scores, dim, v_dim = _paged(PagedInputs(layer.q, layer.k_cache, layer.v_cache, *shared.step))
+    return 2 * scores * (dim + v_dim)
+
+
 def _register(operation: Operation, formula: Callable[..., int], work: Callable[[Any], _Work]) -> list[Any]:
     for schema, operator in operation.variants:
         register_flop_formula(operator.overloadpacket, get_raw=True)(partial(formula, work, schema))
     return [operator.overloadpacket for _, operator in operation.variants]
 
 
+register_flop_formula(RUN_OPERATOR.overloadpacket, get_raw=True)(_planned)
 _COUNTED = [
+    RUN_OPERATOR.overloadpacket,
     *_register(ATTENTION, _forward, _unpaged),
     *_register(ATTENTION.backward, _backward, _unpaged),
     *_register(WITH_MAX_LOGITS, _forward, _unpaged),

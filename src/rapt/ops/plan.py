@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from rapt.ops.autocast import autocast
+from rapt.ops.counting import offer_flop_formulas
 from rapt.ops.functions import with_lowered
 from rapt.ops.library import define
 from rapt.ops.operation import as_returned, learnable
@@ -127,7 +128,8 @@ class PagedPlan:
             self._refresh_in_next_node = False
             return node[0]
         refuse_gradients({"out": layer.out})
-        made, lse = _RUN(number, *self._shared, *_LAYER.lower(layer, Options()))
+        offer_flop_formulas()
+        made, lse = RUN_OPERATOR(number, *self._shared, *_LAYER.lower(layer, Options()))
         return made if layer.out is None else layer.out, lse
 
     def _number_for_tracer(self) -> int:
@@ -208,23 +210,28 @@ def _refresh(number: int, *shared: Any) -> None:
     _find(number)._schedule(Shared(*shared))
 
 
+def run_arguments(flat: Sequence[Any]) -> tuple[Shared, Layer]:
+    """Those of `RUN_OPERATOR`, after the plan's number."""
+    return Shared(*flat[1:_LAYER_START]), _LAYER.lift(flat[_LAYER_START:])[0]
+
+
 def _run(*flat: Any) -> Results:
-    layer, _ = _LAYER.lift(flat[_LAYER_START:])
-    return as_returned(_find(flat[0])._run(Shared(*flat[1:_LAYER_START]), layer), layer.out)
+    shared, layer = run_arguments(flat)
+    return as_returned(_find(flat[0])._run(shared, layer), layer.out)
 
 
 def _fake_run(*flat: Any) -> Results:
-    layer, _ = _LAYER.lift(flat[_LAYER_START:])
+    _, layer = run_arguments(flat)
     options = Options(out=layer.out, return_lse=layer.return_lse)
     return as_returned(output_and_lse(layer.q, layer.v_cache.shape[-1], options), layer.out)
 
 
 def _cast(flat: Any) -> tuple[Any, ...]:
-    return *flat[:_LAYER_START], *_LAYER.lower(cast_queries(_LAYER.lift(flat[_LAYER_START:])[0]), Options())
+    return *flat[:_LAYER_START], *_LAYER.lower(cast_queries(run_arguments(flat)[1]), Options())
 
 
 _REFRESH = define("plan_refresh", f"(SymInt plan, {_SHARED.parameters}) -> ()", _refresh, lambda *_: None, "buffer")
-_RUN = define(
+RUN_OPERATOR = define(
     "plan_run",
     f"(SymInt plan, {_SHARED.parameters}, {_LAYER.parameters}) -> (Tensor, Tensor)",
     _run,
