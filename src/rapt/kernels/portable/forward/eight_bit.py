@@ -108,7 +108,8 @@ def fp8_softmax_step(scores: tl.tensor, row_max: tl.tensor, unit: Unit | None) -
     block_max = tl.max(scores, 1)
     exponents, row_scale, new_row_max = softmax_step(scores, block_max, row_max, unit)
     origin = tl.maximum(softmax_step(block_max[:, None], block_max, row_max, unit)[0], _LEAST_EXPONENT) - _HEADROOM
-    return tl.exp2(exponents - origin), tl.reshape(tl.exp2(origin), block_max.shape), row_scale, new_row_max
+    # `max` only drops the axis. A reshape could give every lane all the scores, which would spill.
+    return tl.exp2(exponents - origin), tl.exp2(tl.max(origin, 1)), row_scale, new_row_max
 
 
 @triton.jit
