@@ -10,7 +10,7 @@ import rapt
 
 GUARD_BYTES = 1040  # leaves the buffer aligned to 16 bytes, as the API asks, and to no more
 GUARD = 0xA5
-NOT_FOR_THE_ORACLE = ("invariant", "out", "deterministic", "dropout_p")
+NOT_FOR_THE_ORACLE = ("invariant", "out", "deterministic", "dropout_p", "block_mask")
 
 
 class Guarded:
@@ -65,9 +65,11 @@ def options_of(call, index, options):
     """The oracle's options for one sequence, cut from those of the whole call."""
     (q, k, _), start = call.sequences[index], call.starts[index]
     own = {name: value for name, value in options.items() if name not in NOT_FOR_THE_ORACLE and value is not None}
-    for name in own.keys() & {"bias", "mask"}:
+    for name in own.keys() & {"bias", "mask", "dense_block_mask"}:
         whole = own[name][(None,) * (4 - own[name].ndim)]
         own[name] = whole[index if len(whole) > 1 else 0, :, : len(q), : len(k)]
+    if "dense_block_mask" in own:
+        own["mask"] = own.pop("dense_block_mask") & own.get("mask", True)
     if "alibi_slopes" in own and own["alibi_slopes"].ndim == 2:
         own["alibi_slopes"] = own["alibi_slopes"][index]
     for name in own.keys() & {"tree_mask", "tree_positions"}:
@@ -97,6 +99,17 @@ def assert_right(call, out, lse, /, *, only=None, **options):
     padding = padding.to(out.device)
     assert (call.rows(out)[padding] == 0).all(), "a padding row's output is not 0"
     assert lse is None or (call.rows(lse)[padding] == -math.inf).all(), "a padding row's LSE is not -inf"
+
+
+def assert_largest_scores(call, found, **options):
+    """`found` is what `return_max_logits` gave."""
+    largest = torch.full_like(found, -math.inf, dtype=torch.float64)
+    for index, (q, k, _) in enumerate(call.sequences):
+        own = options_of(call, index, options | {"sinks": None, "gains": None})
+        if len(q) and len(k):
+            largest = largest.maximum(oracle.masked_scores(q, k, **own).amax((1, 2)))
+    tolerance = oracle.CAPPED_LSE_TOLERANCE if options.get("softcap") else oracle.LSE_TOLERANCE
+    torch.testing.assert_close(found.double(), largest, rtol=tolerance, atol=tolerance)
 
 
 def assert_saturated_rows_are_exact(call, out, **options):

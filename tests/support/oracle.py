@@ -18,10 +18,13 @@ def _product(a, b):
     return (a.float() @ b.float()).to(a.dtype) if a.is_cpu and a.itemsize == 2 else a @ b
 
 
-def attend(
+def _by_head(x, heads, dtype):
+    return x.to(dtype).transpose(0, 1).repeat_interleave(heads // x.shape[1], 0)
+
+
+def masked_scores(
     q,
     k,
-    v,
     *,
     dtype=torch.float64,
     causal=False,
@@ -32,24 +35,20 @@ def attend(
     bias=None,
     mask=None,
     alibi_slopes=None,
-    sinks=None,
     tree_mask=None,
     tree_positions=None,
-    gains=None,
     score_mod=None,
     mask_mod=None,
     request=0,
 ):
-    """Returns out [queries, heads, v_dim] and LSE [queries, heads], with every step rounded to `dtype`.
+    """Returns [heads, queries, keys], with -inf for what is hidden.
 
-    q is [queries, heads, dim], and k and v are [keys, kv_heads, dim]. `bias` and `mask` broadcast to
-    [heads, queries, keys], `alibi_slopes` and `sinks` are [heads], and `tree_mask` is [queries, at least queries].
-    `gains` is dropout's factor for each weight, [heads, queries, keys]. The functions are called on whole tensors of
-    indices, with `request` for the batch.
+    q is [queries, heads, dim], and k is [keys, kv_heads, dim]. `bias` and `mask` broadcast to the result,
+    `alibi_slopes` is [heads], and `tree_mask` is [queries, at least queries]. The functions are called on whole tensors
+    of indices, with `request` for the batch.
     """
-    (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
-    q, k, v = (x.to(dtype).transpose(0, 1) for x in (q, k, v))
-    k, v = (x.repeat_interleave(heads // kv_heads, 0) for x in (k, v))
+    (queries, heads, dim), keys = q.shape, len(k)
+    q, k = _by_head(q, heads, dtype), _by_head(k, heads, dtype)
 
     scores = _product(q, k.mT) * (dim**-0.5 if scale is None else scale)
     if softcap is not None:
@@ -82,8 +81,16 @@ def attend(
         visible = visible & mask
     if mask_mod is not None:
         visible = visible & mask_mod(*indices)
-    scores = scores.masked_fill(~visible, -math.inf)
+    return scores.masked_fill(~visible, -math.inf)
 
+
+def attend(q, k, v, *, dtype=torch.float64, sinks=None, gains=None, **options):
+    """Returns out [queries, heads, v_dim] and LSE [queries, heads], with every step rounded to `dtype`.
+
+    `sinks` is [heads], and `gains` is dropout's factor for each weight. The other options are `masked_scores`'.
+    """
+    scores = masked_scores(q, k, dtype=dtype, **options)
+    heads, queries, keys = scores.shape
     sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks.to(dtype)
     logits = torch.cat([scores, sink[:, None, None].expand(heads, queries, 1)], dim=-1)
     blind = (logits == -math.inf).all(-1, keepdim=True)
@@ -92,7 +99,7 @@ def attend(
     weights = logits.softmax(-1)[..., :keys].masked_fill(blind, 0)
     if gains is not None:
         weights = weights * gains.to(dtype)
-    return _product(weights, v).transpose(0, 1), lse.T
+    return _product(weights, _by_head(v, heads, dtype)).transpose(0, 1), lse.T
 
 
 def score_rounding(lse):
