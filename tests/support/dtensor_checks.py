@@ -78,6 +78,15 @@ def uneven_and_empty_shards(line, grid):
 
 
 @check
+def largest_logits_of_empty_shards(line, grid):
+    fn = partial(rapt.attention, return_max_logits=True)
+    for mesh, placements in ((line, [BATCH]), (line, [TOKENS]), (line, [HEADS]), (grid, [BATCH, HEADS])):
+        agree(fn, mesh, qkv(batch=1, tokens=2), placements, learns=False)
+    agree(fn, line, qkv(heads=3, kv_heads=3), [HEADS], learns=False)
+    agree(fn, grid, qkv(), [WHOLE, BATCH])
+
+
+@check
 def fewer_kv_heads_than_ranks(line, grid):
     for kv_heads in (1, 2):
         agree(causal, line, qkv(kv_heads=kv_heads), [HEADS], [WHOLE], [WHOLE])
