@@ -49,6 +49,7 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
         options = shape.options | {"causal": index % 3 > 0, "pipeline": model.pipeline, "return_lse": model.return_lse}
         options["sinks"] = tensor(heads, dtype=torch.float32) if model.sinks else None
         if part in SERVED:
+            del options["dropout_p"]
             decodes = part is Part.DECODE or (part is Part.APPEND and index % 2)
             tokens, ints = batch * (1 if decodes else queries), torch.int32
             caches = keys_and_values(pick(1000), shape.page_size, dtype=FP8 if shape.fp8_cache else shape.dtype)
@@ -70,7 +71,7 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
                 rapt.paged_attention(q, *caches, *metadata, **own, **options, invariant=model.invariant)
             continue
         training = model.backward and generator.random() < 0.5
-        options |= {"dropout_p": model.dropout_p * training, "deterministic": model.deterministic}
+        options |= {"dropout_p": shape.dropout_p * training, "deterministic": model.deterministic}
         if part is Part.SPARSE:
             q, indices = tensor(queries, heads, shape.dim).requires_grad_(training), tensor(queries, keys).int()
             own = {"offsets": offsets(keys)[:1].repeat(queries + 1)} if index % 2 else {}
@@ -93,7 +94,7 @@ MODELS = {
     "plain": ("sm90", Model(dense(1, 1, 32, 8)), USUAL),
     "options": (
         "sm80",
-        Model(dense(1, 1, 6, 1, 64, window_left=99, softcap=30.0), sinks=True, dropout_p=0.1, deterministic=True),
+        Model(dense(1, 1, 6, 1, 64, window_left=99, softcap=30.0, dropout_p=0.1), sinks=True, deterministic=True),
         USUAL,
     ),
     "sparse": ("sm90", Model(replace(dense(1, 1, 64, 1, 576), v_dim=512)), [Part.SPARSE]),

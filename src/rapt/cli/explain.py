@@ -14,11 +14,7 @@ def explain(flags: ShapeFlags, kind: Kind = Addressing.DENSE, kv_lens: KvLens = 
         shape = flags.shape(kind, kv_lens)
         arch = flags.hardware().arch
         function, arguments, options = make_inputs(shape, "meta").public_call()
-        options |= {
-            "dropout_p": flags.dropout or 0.0,
-            "deterministic": flags.deterministic,
-            "invariant": flags.invariant,
-        }
+        options |= {"deterministic": flags.deterministic, "invariant": flags.invariant}
         explanation = rapt.explain(function, *arguments, **options, pipeline=flags.pipeline, target=arch)
     say(f"{shape.describe()}; on {arch}\n")
     say(str(explanation))

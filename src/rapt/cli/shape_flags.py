@@ -86,6 +86,7 @@ class ShapeFlags:
             causal=is_paged if self.causal is None else self.causal,
             window_left=None if self.window is None else parse_length("--window", self.window),
             softcap=self.softcap,
+            dropout_p=self.dropout or 0.0,
             has_bias=self.bias,
             v_in_k=self.latent,
         )

@@ -51,8 +51,8 @@ def warm(
     with bad_input_as_error():
         hardware = _hardware(flags)
         shape = replace(flags, dropout=None, deterministic=False).shape(Addressing.PAGED, "1")
-        dropout, pipeline = flags.dropout or 0.0, flags.pipeline
-        model = Model(shape, backward, lse, sinks, dropout, flags.deterministic, flags.invariant, pipeline)
+        shape, pipeline = replace(shape, dropout_p=flags.dropout or 0.0), flags.pipeline
+        model = Model(shape, backward, lse, sinks, flags.deterministic, flags.invariant, pipeline)
         if pipeline is not None and pipeline.partition(".")[0] == "torch":
             raise ValueError(f"--pipeline is {pipeline!r}, which has no kernels to compile")
         start = time.perf_counter()

@@ -49,7 +49,6 @@ class Model(NamedTuple):
     backward: bool = True
     return_lse: bool = False
     sinks: bool = False
-    dropout_p: float = 0.0
     deterministic: bool = False
     invariant: bool = False
     pipeline: str | None = None
@@ -109,7 +108,7 @@ def take(model: Model, step: Step) -> None:
     if step.part is Part.SPARSE:
         _sparse(model, step)
         return
-    inputs = make_inputs(_shape(model.shape, step), _META)
+    inputs = make_inputs(_shape(model, step), _META)
     scales: dict[str, Any] = {}
     if inputs.shape.fp8_cache:
         scale = torch.empty(inputs.shape.kv_heads, dtype=torch.float32, device=_META) if step.head_scales else 0.5
@@ -119,7 +118,6 @@ def take(model: Model, step: Step) -> None:
         return
     options: dict[str, Any] = {"invariant": model.invariant}
     if step.part in UNPAGED:
-        options["dropout_p"] = model.dropout_p if step.training or not model.backward else 0.0
         options["deterministic"] = model.deterministic
     _check_ahead(ATTENTION, inputs.attention_call(**options).problem, model, step)
     if step.training:
@@ -133,7 +131,8 @@ def take(model: Model, step: Step) -> None:
             _differentiate(results, [inputs.q, inputs.k, inputs.v, options.get("sinks")])
 
 
-def _shape(shape: Shape, step: Step) -> Shape:
+def _shape(model: Model, step: Step) -> Shape:
+    shape, drops = model.shape, step.part in UNPAGED and (step.training or not model.backward)
     addressing = Addressing(step.part.value) if step.part in UNPAGED else Addressing.PAGED
     return replace(
         shape,
@@ -142,6 +141,7 @@ def _shape(shape: Shape, step: Step) -> Shape:
         kv_lens=(step.keys,) * step.batch,
         causal=step.causal,
         fp8_cache=shape.fp8_cache and addressing is Addressing.PAGED,
+        dropout_p=shape.dropout_p if drops else 0.0,
     )
 
 
