@@ -8,6 +8,7 @@
 Triton settles whether a kernel is interpreted when its module is imported, so the lanes cannot share a process.
 """
 
+import gc
 import os
 import re
 import zlib
@@ -157,10 +158,15 @@ def _leave_gpu_memory_to_other_workers():
 
 
 def pytest_configure():
+    gc.set_threshold(50_000)  # at Python's 700, collecting takes a large part of imports and of tracing
     if IN_WORKER:
         torch.set_num_threads(1)
     if INTERPRETING:
         interpreter.hasten()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # modules and test items live to the end
 
 
 def _why_not_here(item):
