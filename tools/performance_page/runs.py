@@ -13,7 +13,7 @@ import torch
 from rapt.bench.cases import Case, Measure, Task
 from rapt.bench.compare import read_record
 from rapt.bench.results import STORED_NAMES, Ceilings, Entry, Result, Run, Status
-from rapt.bench.runner import INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
+from rapt.bench.runner import VARIANT_SUFFIXES
 from rapt.bench.suites import all_cases
 from rapt.bench.workload import family
 from rapt.cli.output import CommandError
@@ -23,7 +23,6 @@ from tools.performance_page import vllm
 T = TypeVar("T")
 R = TypeVar("R", bound=Result)
 TIE = 0.03  # two runs can differ by this much
-_VARIANTS = INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
 _OWN_FORWARD = "rapt-forward"  # a yardstick, which does less work
 _FLASH_PEERS = ("flash-attn-", "flashmla", "vllm-")
 
@@ -150,7 +149,7 @@ def ours(results: Sequence[R]) -> Iterator[tuple[R, Entry]]:
     """Rapt's entries, less those that are set against another of its own and not against the peers."""
     for result in results:
         for entry in result.entries:
-            if not entry.is_peer and not entry.name.endswith(_VARIANTS):
+            if not entry.is_peer and not entry.name.endswith(VARIANT_SUFFIXES):
                 yield result, entry
 
 

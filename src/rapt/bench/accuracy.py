@@ -1,7 +1,7 @@
 """Checks that a contender is right before it is timed."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,10 @@ CHECKED_ROWS = 12  # of each
 class Verdict(NamedTuple):
     error: float | None  # relative L2, where the result is numerical
     fault: str | None  # why the result is wrong; None if it is right
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: (verdict.fault is not None, verdict.error))
 
 
 class Part(NamedTuple):

@@ -41,6 +41,8 @@ INVARIANT_SUFFIX = " invariant"
 DETERMINISTIC_SUFFIX = " deterministic"
 SIXTEEN_BIT_SUFFIX = " in 16 bits"
 NO_LOOKAHEAD_SUFFIX = " without lookahead"
+# These entries are set against another of Rapt's own, and not against the peers.
+VARIANT_SUFFIXES = INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
 GRADIENT_TASKS = {Task.BACKWARD: backward_only, Task.FORWARD_AND_BACKWARD: forward_and_backward}
 
 Gauge = Callable[[Call], tuple[Any, int | None]]

@@ -4,11 +4,12 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 
 from rapt.bench.cases import Measure, Shape
 from rapt.bench.compare import NOISE, Change, Figures, Record, changes
 from rapt.bench.results import Ceilings, Entry, Result, Run, Status
-from rapt.bench.runner import DEFAULT_ENTRY, INVARIANT_SUFFIX, NO_LOOKAHEAD_SUFFIX, SIXTEEN_BIT_SUFFIX
+from rapt.bench.runner import DEFAULT_ENTRY, VARIANT_SUFFIXES
 from rapt.bench.suites import SWEEPS
 from rapt.bench.workload import family
 from rapt.cli.output import microseconds, print_table, say
@@ -79,9 +80,7 @@ def _row(result: Result, entry: Entry, ceilings: Ceilings, best_rate: float) -> 
         cells["rate"], cells["of ceiling"] = f"{rate:,.0f} {rate_unit}", f"{share:.0%}"
         if result.case.suite in SWEEPS:
             cells["of best"] = f"{_bytes_per_us(result, entry) / best_rate:.1%}"
-    default_name = (
-        entry.name.removesuffix(INVARIANT_SUFFIX).removesuffix(NO_LOOKAHEAD_SUFFIX).removesuffix(SIXTEEN_BIT_SUFFIX)
-    )
+    default_name = reduce(str.removesuffix, VARIANT_SUFFIXES, entry.name)
     default = next((other for other in ours if other.name == default_name != entry.name), None)
     if default and default.counted_us and entry.counted_us:
         cells["vs default"] = f"{entry.counted_us / default.counted_us:.2f}x time"

@@ -76,9 +76,12 @@ def _dot(q_lens: Tensor, kv_lens: Tensor) -> int:
     return sum(rows * keys for rows, keys in zip(q_lens.tolist(), kv_lens.tolist(), strict=True))
 
 
-def _forward(work: Callable[[Any], _Work], schema: Schema, *flat: Any, **_: Any) -> int:
-    scores, dim, v_dim = work(schema.lift(flat)[0])
+def _forward_flops(scores: int, dim: int, v_dim: int) -> int:
     return 2 * scores * (dim + v_dim)
+
+
+def _forward(work: Callable[[Any], _Work], schema: Schema, *flat: Any, **_: Any) -> int:
+    return _forward_flops(*work(schema.lift(flat)[0]))
 
 
 def _backward(work: Callable[[Any], _Work], schema: Schema, *flat: Any, **_: Any) -> int:
@@ -89,8 +92,7 @@ def _backward(work: Callable[[Any], _Work], schema: Schema, *flat: Any, **_: Any
 
 def _planned(*flat: Any, **_: Any) -> int:
     shared, layer = run_arguments(flat)
-    scores, dim, v_dim = _paged(PagedInputs(layer.q, layer.k_cache, layer.v_cache, *shared.step))
-    return 2 * scores * (dim + v_dim)
+    return _forward_flops(*_paged(PagedInputs(layer.q, layer.k_cache, layer.v_cache, *shared.step)))
 
 
 def _register(operation: Operation, formula: Callable[..., int], work: Callable[[Any], _Work]) -> list[Any]:

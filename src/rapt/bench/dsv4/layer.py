@@ -51,8 +51,7 @@ class LayerStep(Workload):
 
     @property
     def _config(self) -> dsv4.Config:
-        sizes: dict[str, Any] = dict(self.sizes)
-        return dsv4.Config(layer_kinds=[self.kind], **sizes)
+        return layer_config(self.kind, dict(self.sizes))
 
     @property
     def _position(self) -> int:
@@ -66,10 +65,9 @@ class LayerStep(Workload):
     def _counts(self) -> tuple[int, int, int]:
         """The layer's parameters, and the rows and the indexer's keys that a token reads."""
         config = self._config
-        parameters = sum(weight.numel() for weight in dsv4.Attention(config, 0, device="meta").parameters())
         keys = self._position // config.csa_ratio if self.kind == "csa" else 0
         entries = self._position // config.hca_ratio if self.kind == "hca" else min(keys, config.index_topk)
-        return parameters, config.sliding_window + entries, keys
+        return parameter_count(config), config.sliding_window + entries, keys
 
     def flops(self) -> int:
         config, (parameters, rows, keys) = self._config, self._counts()
@@ -128,6 +126,14 @@ class LayerStep(Workload):
         entries = [each.pool.flatten(0, 1)[_entry_rows(listing, self._position)] for each in inputs.state.compressors]
         memory = Memory(self._position, ring[slots[:, None], earlier % shape.ring], entries)
         return Contender(decode_step(inputs.layer, inputs.x, memory))
+
+
+def layer_config(kind: str, sizes: dict[str, Any]) -> dsv4.Config:
+    return dsv4.Config(layer_kinds=[kind], **sizes)
+
+
+def parameter_count(config: dsv4.Config) -> int:
+    return sum(weight.numel() for weight in dsv4.Attention(config, 0, device="meta").parameters())
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from rapt import dsv4
 from rapt.bench.accuracy import Verdict
 from rapt.bench.cases import Measure, Task
 from rapt.bench.contenders import Contender
-from rapt.bench.dsv4.layer import random_layer
+from rapt.bench.dsv4.layer import layer_config, parameter_count, random_layer
 from rapt.bench.peers.transformers_layer import whole_sequences
 from rapt.bench.workload import Check, Draw, Peers, Workload
 
@@ -45,16 +45,14 @@ class LayerTraining(Workload):
 
     @property
     def _config(self) -> dsv4.Config:
-        sizes: dict[str, Any] = dict(self.sizes)
-        return dsv4.Config(layer_kinds=[self.kind], **sizes)
+        return layer_config(self.kind, dict(self.sizes))
 
     def describe(self) -> str:
         return f"{self.kind} layer, both passes over {self.tokens} tokens"
 
     def bytes_moved(self) -> int:
         """The weights, the input and the output, and their gradients."""
-        parameters = sum(weight.numel() for weight in dsv4.Attention(self._config, 0, device="meta").parameters())
-        return 2 * (parameters + 2 * self.tokens * self._config.hidden_size) * self.dtype.itemsize
+        return 2 * (parameter_count(self._config) + 2 * self.tokens * self._config.hidden_size) * self.dtype.itemsize
 
     def make_inputs(self, draw: Draw) -> TrainingInputs:
         layer = random_layer(self._config, draw, self.dtype)

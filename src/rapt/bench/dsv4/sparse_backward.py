@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.bench.accuracy import RowReference, Verdict, sample
+from rapt.bench.accuracy import RowReference, Verdict, sample, worst
 from rapt.bench.contenders import Contender
 from rapt.bench.dsv4.sparse import CHECKED_TOKENS, Sparse, SparseInputs, list_bias
 from rapt.bench.timing import on_capture_stream
@@ -43,8 +43,7 @@ class SparseBackward(Sparse):
         def check(result: Any) -> Verdict:
             if isinstance(result, Tensor):
                 return check_forward(result)
-            verdicts = references[0].check(result[0]), references[1].check_rows(result[1][rows])
-            return max(verdicts, key=lambda verdict: (verdict.fault is not None, verdict.error))
+            return worst([references[0].check(result[0]), references[1].check_rows(result[1][rows])])
 
         return check
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
-from rapt.bench.accuracy import SampledReference, Verdict
+from rapt.bench.accuracy import SampledReference, Verdict, worst
 from rapt.bench.cases import Measure, Shape, Task, dense, paged
 from rapt.bench.contenders import Contender
 from rapt.bench.inputs import Inputs, make_inputs, offsets
@@ -29,8 +29,7 @@ def _checked_on(steps: Sequence[Inputs], attend: Callable[[Inputs], Tensor], tim
 
 def _check(result: Any) -> Verdict:
     steps, *outs = result
-    verdicts = [SampledReference(step).check(out) for step, out in zip(steps, outs, strict=True)]
-    return max(verdicts, key=lambda verdict: (verdict.fault is not None, verdict.error))
+    return worst(SampledReference(step).check(out) for step, out in zip(steps, outs, strict=True))
 
 
 class _Changing(Workload):
