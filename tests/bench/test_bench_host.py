@@ -14,6 +14,7 @@ import rapt
 from rapt.bench import timing
 from rapt.bench.cases import Measure, dense
 from rapt.bench.host.changing import GrowingDecode, NewPlans
+from rapt.bench.host.diffusion import DiffusionStep
 from rapt.bench.host.models import TrainingStep
 from rapt.bench.peers import pytorch_paths
 from rapt.bench.results import Ceilings, Run, Status, describe_environment
@@ -172,6 +173,17 @@ def test_a_wrong_loss_or_gradient_does_not_count(spoil, said, monkeypatch):
     monkeypatch.setattr(rapt, "attention", lambda *tensors, **options: spoil(attention(*tensors, **options)))
     entry = run(GPT2, peers=())["rapt"]
     assert entry.status is Status.WRONG and said in entry.reason
+
+
+@pytest.mark.parametrize(("model", "trains"), [("HunyuanVideo", False), ("Qwen-Image", True)])
+def test_a_diffusion_step_counts_only_with_its_mask(model, trains, monkeypatch):
+    pytest.importorskip("diffusers")
+    workload, attention = DiffusionStep(model, (1, 2, 3), trains, heads=1), rapt.attention
+    calls = spy(monkeypatch, rapt, "attention", lambda q, *_, **__: q.requires_grad)
+    assert all(entry.counted_us for entry in run(workload, peers=("sdpa",)).values())
+    assert calls == [False] * 2 + [trains] * 10
+    monkeypatch.setattr(rapt, "attention", lambda *tensors, mask, **options: attention(*tensors, **options))
+    assert run(workload, peers=())["rapt"].status is Status.WRONG
 
 
 def test_a_model_refuses_a_forced_pipeline():

@@ -17,6 +17,8 @@ WORK = {
     "training": {
         "GPT-2 small, a whole step": "host/step-gpt2",
         "ViT-B, a whole step": "host/step-vit",
+        "HunyuanVideo, one block": "diffusers/hunyuan-video*",
+        "Qwen-Image, one block": "diffusers/qwen-image*",
         "Attention alone, both passes": "host/training-*",
         "Decode on a growing cache": "host/decode-growing*",
     },

@@ -167,6 +167,7 @@ class Task(StrEnum):
     GROWING_DECODE = "decode on a growing cache"
     NEW_PLAN = "new plan"
     TRAINING_STEP = "training step"
+    DIFFUSION_STEP = "diffusion step"
 
 
 class Measure(StrEnum):

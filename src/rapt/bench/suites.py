@@ -14,6 +14,7 @@ import torch
 from rapt.bench.cases import FP8_INPUTS, Case, Measure, Shape, Task, dense, paged, varlen
 from rapt.bench.dsv4.suites import dsv4_cases
 from rapt.bench.host.changing import GrowingDecode, NewPlans
+from rapt.bench.host.diffusion import DiffusionStep
 from rapt.bench.host.models import TrainingStep
 from rapt.bench.peers import DETERMINISTIC_PEERS, flash_peers
 from rapt.problem.eight_bit import MODES
@@ -99,6 +100,17 @@ def _host_cases() -> Iterator[Case]:
         "step-vit": TrainingStep("vit", 128),
     }
     yield from (workload.case("host", label) for label, workload in workloads.items())
+
+
+def _diffusion_cases() -> Iterator[Case]:
+    """33 frames of 544 x 960 pixels, and an image of 1,328 x 1,328 with its negative prompt."""
+    steps = {
+        "hunyuan-video": DiffusionStep("HunyuanVideo", (9, 34, 60)),
+        "qwen-image": DiffusionStep("Qwen-Image", (1, 83, 83)),
+    }
+    for label, step in steps.items():
+        yield step.case("diffusers", label)
+        yield replace(step, trains=True).case("diffusers", f"{label}-training")
 
 
 def _whole_k_cases() -> Iterator[Case]:
@@ -355,7 +367,7 @@ def _with_flash_peers(case: Case) -> Case:
 def all_cases() -> dict[str, Case]:
     cases: list[Case] = [*_dense_cases(), *_host_cases(), *_whole_k_cases(), *_training_cases(), *_peaked_cases()]
     cases += [*_mask_cases(), *_eight_bit_cases(), *_paged_cases(), *_engine_cases(), *_short_cases()]
-    cases += [*_many_short_cases(), *dsv4_cases(), *_sweep_cases()]
+    cases += [*_many_short_cases(), *_diffusion_cases(), *dsv4_cases(), *_sweep_cases()]
     return {case.name: _with_flash_peers(case) for case in cases}
 
 
