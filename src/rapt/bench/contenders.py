@@ -77,12 +77,9 @@ def rapt_training(inputs: Inputs, pipeline: str | None = None, **modes: bool) ->
 
 def backward_only(build_forward: Build, inputs: Inputs) -> Contender:
     """Runs the forward once, now. The contender repeats its backward, and returns the leaves' gradients."""
-    out_grad = inputs.out_grad
-    with on_capture_stream(inputs.q.device):
-        # A leaf also remembers the stream on which it was first used, so contenders share none.
-        inputs = inputs.with_new_leaves()
-        forward = build_forward(inputs)
-        out = forward.unpack(forward.run())
+    out_grad, inputs = inputs.out_grad, inputs.with_new_leaves()
+    forward = build_forward(inputs)
+    out = forward.unpack(forward.run())
     run = partial(torch.autograd.grad, out, tuple(inputs.leaves.values()), out_grad.view(out.shape), retain_graph=True)
     return Contender(run, pipeline=forward.pipeline)
 
@@ -94,6 +91,12 @@ def forward_and_backward(build_forward: Build, inputs: Inputs) -> Contender:
     return Contender(
         lambda: torch.autograd.grad(forward.unpack(forward.run()), leaves, out_grad), pipeline=forward.pipeline
     )
+
+
+def for_capture(build: Build, inputs: Inputs) -> Contender:
+    """A leaf and each view of it remember the stream of their first use, which is also why contenders share none."""
+    with on_capture_stream(inputs.q.device):
+        return build(inputs)
 
 
 def checked_without_dropout(build: Build, inputs: Inputs) -> Contender:

@@ -18,6 +18,7 @@ from rapt.bench.contenders import (
     Contender,
     backward_only,
     checked_without_dropout,
+    for_capture,
     forward_and_backward,
     rapt_eight_bit,
     rapt_forward,
@@ -126,6 +127,8 @@ def _candidates(case: Case, bench: Bench) -> Iterator[_Candidate]:
     differentiate = GRADIENT_TASKS.get(case.task)
     for name, is_peer, forward in _forward_candidates(case, case.shape, bench):
         build = partial(differentiate, forward) if differentiate else forward
+        if differentiate and Measure.DEVICE in case.measures:
+            build = partial(for_capture, build)
         yield _Candidate(name, is_peer, partial(checked_without_dropout, build) if case.shape.dropout_p else build)
 
 
