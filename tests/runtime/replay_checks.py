@@ -1,6 +1,7 @@
 """A replayed call sends the driver the same bytes as the full path. `test_replay.py` runs these in a process apart."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,7 @@ from rapt.dispatch import self_check
 from rapt.ops import operation
 from rapt.ops.unpaged import ATTENTION
 from rapt.runtime import releases
+from rapt.runtime.compiling import side_by_side
 from rapt.runtime.launch import launch_kernel
 from rapt.runtime.replay import parameters, replays, signature
 from rapt.runtime.replay.replays import Replays
@@ -105,8 +107,15 @@ def test_an_operator_in_a_compiled_function_is_replayed(gpu):
     assert not run.called
 
 
+def first_run(arguments):
+    layer = [arguments.pop(name) for name in ("q", "k_cache", "v_cache")]
+    return rapt.plan_paged(**arguments).run(*layer)
+
+
 @pytest.mark.parametrize("has_threads", [True, False])
-@pytest.mark.parametrize("call", [lambda: rapt.paged_attention(**decode()), lambda: train(dense())])
+@pytest.mark.parametrize(
+    "call", [lambda: rapt.paged_attention(**decode()), lambda: first_run(decode()), lambda: train(dense())]
+)
 def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(gpu, monkeypatch, call, has_threads):
     compile_kernel, together, met = JITFunction.run, threading.Barrier(3, timeout=60), []
 
@@ -125,6 +134,24 @@ def test_a_first_call_compiles_its_kernels_side_by_side_and_launches_each_once(g
         call()
     assert [launch[0] for launch in first] == [launch[0] for launch in expected]
     assert len(set(met)) == 3 * has_threads
+
+
+def test_threads_that_need_the_same_binary_compile_it_once(gpu):
+    @triton.jit
+    def fill(values, count):
+        tl.store(values, count)
+
+    def host(arguments, _):
+        launch_kernel(fill, (1,), *arguments)
+        return ()
+
+    def slowly(*arguments, compile_kernel=JITFunction._do_compile):
+        time.sleep(0.5)
+        return compile_kernel(*arguments)
+
+    with patch.object(JITFunction, "_do_compile", autospec=True, side_effect=slowly) as compiled:
+        side_by_side([partial(Replays(host).run, (torch.zeros(4), count), {}) for count in (3, 5)])
+    assert compiled.call_count == 1
 
 
 @triton.jit

@@ -48,7 +48,7 @@ class PagedPlan:
         if layer is None:
             check_step(step, Options(**options), device=None)
         else:
-            outside_graphs(self._bind)(*layer)
+            outside_graphs(self._bind)(*layer, None, schedule=True)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a PagedPlan cannot be copied or pickled, as it is tied to its tensors; call plan_paged again")
@@ -138,16 +138,16 @@ class PagedPlan:
         return self._number if is_compiled else _PROCESS + self._number
 
     def _first_run(self, layer: Layer, route: Callable[[Layer], Results] | None = None) -> Results:
-        """If it fails, the plan is still free to take other shapes."""
+        """The run schedules, so that all its kernels compile together. If it fails, the plan may take other shapes."""
         try:
-            self._bind(*layer[:3], layer.q_rope, layer.out)
+            self._bind(*layer[:3], layer.q_rope, layer.out, schedule=False)
             return (route or self._route)(layer)
         except BaseException:
             self._planned = None
             raise
 
     def _bind(
-        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, q_rope: Tensor | None, out: Tensor | None = None
+        self, q: Tensor, k_cache: Tensor, v_cache: Tensor, q_rope: Tensor | None, out: Tensor | None, *, schedule: bool
     ) -> None:
         if is_recorded_or_transformed():
             raise UnsupportedError(
@@ -158,9 +158,11 @@ class PagedPlan:
         if self._functions:
             options = with_lowered(options, q)
         q, q_rope = autocast((q, q_rope), k_cache)
-        buffer, planned = BIND.run((q, k_cache, v_cache, *self._step, None, None, q_rope), options)
+        buffer, planned = BIND.run((q, k_cache, v_cache, *self._step, None, None, q_rope, schedule), options)
         self._shared = shared = Shared(buffer, *self._step, options.get("alibi_slopes"))
         self._watch, self._pages = Watch(shared, planned.is_lent), planned.pages
+        if schedule:
+            self._watch.note_scheduled()
         self._runs, self._refreshes = Shortcut(), Shortcut()
         self._number = next(_NUMBERS)
         _PLANS[self._number], self._planned = self, planned

@@ -7,10 +7,7 @@ from rapt.problem.hardware import is_capturing
 
 
 class Watch:
-    """The tensors must keep their place in memory. A work list follows from the contents of the table and the lengths.
-
-    It is made just after the first scheduling.
-    """
+    """The tensors must keep their place in memory. A work list follows from what the table and the lengths hold."""
 
     def __init__(self, shared: Shared, is_lent: bool) -> None:
         self._shared, self._device = shared, shared.buffer.device
@@ -23,7 +20,8 @@ class Watch:
         self._counted = [tensor for tensor in lengths if not tensor.is_inference()]
         self._all_counted = len(self._counted) == len(lengths)
         self._own = _addresses(shared)
-        self.note_scheduled()
+        self._scheduled_from: list[int] | None = None
+        self._versions: list[int] | None = None
 
     def check_places(self) -> None:
         if [(tensor.shape, tensor.stride(), tensor.data_ptr()) for tensor in self._kept] == self._places:

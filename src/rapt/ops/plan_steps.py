@@ -75,14 +75,16 @@ class Planned(NamedTuple):
 
 
 def _bind(arguments: Arguments, keywords: Keywords) -> tuple[Tensor, Planned]:
-    """Takes `PagedInputs`. Schedules, and returns the buffer."""
-    inputs, options = PagedInputs(*arguments), Options(**keywords)
+    """Takes `PagedInputs`, and whether to schedule. Returns the buffer."""
+    *own, schedule = arguments
+    inputs, options = PagedInputs(*own), Options(**keywords)
     is_fp8 = isinstance(inputs.q, Tensor) and inputs.q.dtype == FP8
     call = FP8_PAGED.describe(Fp8PagedInputs(*inputs, None), options) if is_fp8 else PAGED.describe(inputs, options)
     selection = PAGED.registry.select_to_run(call.problem, call.lead.device, options.pipeline)
     buffer = scratch_buffer(selection, call, options)
     assert buffer is not None
-    _schedule(selection, call, buffer, Step(*inputs[3:9]))
+    if schedule:
+        _schedule(selection, call, buffer, Step(*inputs[3:9]))
     planned = Planned(call.problem, selection.impl.name, inputs.k_cache.shape[0], options.workspace is not None)
     return buffer if options.workspace is None else options.workspace, planned
 

@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import zip_longest
+from threading import Lock
 from typing import Any
 
 import torch
@@ -49,12 +50,23 @@ def for_triton(value: Any) -> Any:
     return own
 
 
+@lru_cache(maxsize=256)
+def _lock_for(kernel: Any, form: str) -> Lock:
+    """Triton would compile a binary in each thread that asks for it meanwhile."""
+    return Lock()
+
+
+def _outline(leaf: Any) -> Any:
+    """Of an argument's leaf, most of what tells a kernel's binaries apart."""
+    return getattr(leaf, "value", None) or getattr(leaf, "dtype", type(leaf))
+
+
 def compile_together(launches: Sequence[Launch], device: torch.device) -> list[Any]:
     """Triton's CompiledKernel for each launch."""
     from triton.runtime import cache, driver
 
     def compile_one(launch: Launch, arguments: list[Any], options: dict[str, Any]) -> Any:
-        with on_device(device):
+        with on_device(device), _lock_for(launch.kernel, repr(map_leaves(_outline, arguments))):
             binary = launch.kernel.run(*arguments, grid=(1,), warmup=True, **options)
             if binary.module is None:
                 driver.active.launcher_cls(binary.src, binary.metadata)  # some releases build it in C, and cache it

@@ -82,7 +82,8 @@ def plan_work(plan: Planning, G: Geometry) -> None:
     )
 
 
-@triton.jit
+# The steps stay functions of their own: Triton's coalescing pass takes time with the cube of a function's size.
+@triton.jit(noinline=True)
 def _budget(plan: Planning, G: tl.constexpr) -> Budget:
     workers = tl.num_programs(0)
     streamed, shared = tl.zeros([_CHUNK], tl.int64), tl.zeros([_CHUNK], tl.int64)
@@ -145,7 +146,7 @@ def _owner(place: tl.tensor, ends: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.sum((ends[:, None] <= place[None, :]).to(tl.int32), 0), _CHUNK - 1)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def _assign_whole_tiles(plan: Planning, budget: Budget, first: tl.tensor, at: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Assigns whole tiles of a chunk of requests.
 
@@ -194,7 +195,7 @@ def _assign_whole_tiles(plan: Planning, budget: Budget, first: tl.tensor, at: tl
     return count, before * budget.assigned_step, own * budget.assigned_step, all_units - places
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def _split_kv(plan: Planning, budget: Budget, start: tl.tensor, stop: tl.tensor, G: tl.constexpr) -> tl.tuple:
     """Stores the items between two points of the unassigned cost. Returns where they begin and how many there are."""
     worker, workers = tl.program_id(0), tl.num_programs(0)
