@@ -19,10 +19,16 @@ CASES = {
 BACKENDS = {"rapt": "CUSTOM", "default": None}
 
 
+def compilation(case, backend):
+    """vLLM 0.26's FlashAttention-3 errs by a nat in full graphs of mixed batches, which would make it no yardstick."""
+    own = CASES[case][1]
+    return own | {"cudagraph_mode": "FULL_DECODE_ONLY"} if own is FULL and backend is None else own
+
+
 @pytest.fixture(scope="module")
 def results(request, tmp_path_factory):
     runs = {
-        f"{case}-{label}": {"name": CASES[case][0], "backend": backend, "compilation": CASES[case][1]}
+        f"{case}-{label}": {"name": CASES[case][0], "backend": backend, "compilation": compilation(case, backend)}
         for case in engine_runs.selected(request)
         for label, backend in BACKENDS.items()
     }
