@@ -1,4 +1,4 @@
-"""The smaller blocks that `hopper.forward` takes for many short sequences."""
+"""The smaller blocks that `hopper.forward` takes for many short sequences, and for a paged step of few tokens."""
 
 from dataclasses import replace
 from itertools import product
@@ -93,6 +93,15 @@ def test_dropout_does_not_follow_the_blocks(short, dim, v_dim, keys):
 @pytest.mark.parametrize("options", OPTIONS)
 def test_packed_options(short, options):
     checks.check(short, packed(short), **OPTIONS[options])
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("options", ["causal", "window"])
+def test_a_paged_step_of_few_tokens(short, page_size, options):
+    lengths = [(4, 9000 if short.on_gpu else 300), (0, 5), (1, 1), (11, 65)]
+    sequences = calls.random_sequences(lengths, short.device, Geometry(16, 2, 128, 128))
+    peaked = [(4 * q, k, v) for q, k, v in sequences]
+    checks.check(short, calls.paged(peaked, page_size), **OPTIONS[options])
 
 
 def test_packed_dropout(short):

@@ -25,9 +25,9 @@ def run_together(tasks: Sequence[Callable[[], Any]], device: torch.device) -> No
 def paged_sizes(page_size: int) -> Iterator[tuple[int, int, int]]:
     """Requests, the tokens of each, and the table's width, which is enough for prefixes to be looked for.
 
-    A paged kernel depends on no size, but a large decode batch has a kernel of its own.
+    A paged kernel depends on no size, but a large decode batch and a step of few tokens have kernels of their own.
     """
-    for requests, tokens in ((2, 1), (128, 1), (2, 32)):
+    for requests, tokens in ((2, 1), (128, 1), (2, 2), (2, 32)):
         yield requests, tokens, (1 << 22) // requests // page_size
 
 

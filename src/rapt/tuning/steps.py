@@ -82,7 +82,7 @@ def steps(model: Model, parts: Collection[Part]) -> Iterator[Step]:
                 yield Step(part, batch, queries, keys, causal, training, dtype)
             continue
         large = _LARGE_BYTES // (64 * shape.kv_heads * min(shape.dim, shape.v_dim)) + 1
-        tokens = {Part.PREFILL: (17,), Part.DECODE: (1,), Part.APPEND: (1, 17)}[part]
+        tokens = {Part.PREFILL: (2, 17), Part.DECODE: (1,), Part.APPEND: (1, 17)}[part]
         scales = (False, True) if shape.fp8_cache else (False,)
         # Prefixes are looked for only among many keys, and a large decode batch has a kernel of its own.
         sizes = (2, 64), (2, max(32 * large, 64)), (128, 64), (128, max(large // 2, 1024))

@@ -38,8 +38,9 @@ def start(runner: Any) -> dict[Any, LayerAttention]:
         sizes = [*paged_sizes(runner.page_size)]
         tasks += [partial(attend, *size) for size in sizes]
         if verifies_trees(runner):
-            requests, _, pages = sizes[0]
-            tasks.append(partial(attend, requests, get_spec().speculative_num_draft_tokens, pages, is_tree=True))
+            drafts = get_spec().speculative_num_draft_tokens
+            widths = {1: 1} | {requests: pages for requests, _, pages in sizes}
+            tasks += [partial(attend, requests, drafts, pages, is_tree=True) for requests, pages in widths.items()]
     run_together(tasks, runner.req_to_token_pool.req_to_token.device)
     return layers
 

@@ -46,6 +46,9 @@ SHORT_SHAPES = {
     192: ShortShape(1536, 64, Buffers(3, 2, 2), 1.4, packed=True),
     256: ShortShape(512, 32, Buffers(2, 3, 3), 1.05),
 }
+# A paged step of so few tokens is bound by latency, and smaller blocks shorten its first load and its last products.
+_FEW_TOKENS = 16
+_FOR_FEW_TOKENS = {128: (64, Buffers(2, 3, 4))}
 _BIAS_BUFFERS = 2
 _BUFFERS_BESIDE_BIAS = {64: Buffers(3, 2, 3), 128: Buffers(1, 2, 2), 256: Buffers(1, 2, 2)}
 # An FP8 block of K and one of V take room too: keys of a block, and buffers.
@@ -152,7 +155,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 
 
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
-    """For few keys and more tiles than SMs. A cache's steps share one kernel, and a bias has its own buffers."""
+    """For few keys and more tiles than SMs. A table's width says little of its keys, and a bias has its own buffers."""
     short = SHORT_SHAPES.get(key_width(problem))
     if short is None or problem.has_bias or problem.invariant:
         return None
@@ -162,10 +165,17 @@ def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
     return short if most_tiles(problem, Tiling(BLOCK_M, short.keys, 0)) > hardware.processors else None
 
 
+def _has_few_tokens(problem: Problem) -> bool:
+    is_plain = problem.page_size > 0 and not (problem.invariant or problem.has_fp8_cache or problem.has_masks)
+    return is_plain and key_width(problem) in _FOR_FEW_TOKENS and problem.q_rows <= _FEW_TOKENS
+
+
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.FwdConfig:
     keys = keys_of_a_block(problem)
     if short := short_shape(problem, hardware):
         keys, buffers = short.keys, short.buffers
+    elif _has_few_tokens(problem):
+        keys, buffers = _FOR_FEW_TOKENS[key_width(problem)]
     problem = _as_tiled(problem)
     workers = max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(BLOCK_M, keys, workers, overhead=2, stream_costs=(14, 29), pdl=True)
