@@ -1,5 +1,6 @@
 """One layer's attention and cache write."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,8 +54,9 @@ class RaptImpl(AttentionImpl):
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
         if self.has_cache:
-            tokens = slot_mapping.shape[0]  # the keys may be padded
-            rapt.write_kv(key[:tokens], value[:tokens], *self._split(kv_cache), slot_mapping, **self._scales(layer))
+            if (tokens := slot_mapping.shape[0]) < key.shape[0]:
+                key, value = key[:tokens], value[:tokens]
+            rapt.write_kv(key, value, *self._split(kv_cache), slot_mapping, **self._scales(layer))
 
     def forward(
         self,
@@ -84,8 +86,9 @@ class RaptImpl(AttentionImpl):
         step: RaptMetadata,
         output: Tensor,
     ) -> Tensor:
-        tokens = step.num_actual_tokens
-        q, out = query[:tokens], output[:tokens]
+        q, out = query, output
+        if (tokens := step.num_actual_tokens) < q.shape[0]:  # a view costs the host as much as a launch
+            q, out = q[:tokens], out[:tokens]
         options: dict[str, Any] = self._options | {"scale": self.scale}
         if not self.has_cache:
             self._over_new_keys(q, key, value, step, **options, out=out)
@@ -109,10 +112,10 @@ class RaptImpl(AttentionImpl):
         offsets = step.query_start_loc
         return rapt.varlen_attention(q, key[: len(q)], value[: len(q)], offsets, offsets, sinks=self.sinks, **options)
 
-    def _split(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
+    def _split(self, kv_cache: Tensor) -> Sequence[Tensor]:
         """vLLM's cache is [pages, kv_heads, page_size, dim + v_dim], and bytes if it is FP8."""
         rows = (kv_cache if self._fp8 is None else kv_cache.view(self._fp8)).transpose(1, 2)
-        return rows[..., : self.head_size], rows[..., self.head_size :]
+        return rows.split_with_sizes((self.head_size, rows.shape[3] - self.head_size), 3)
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         return {} if self._fp8 is None else {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
