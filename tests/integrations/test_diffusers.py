@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
 
@@ -128,7 +129,8 @@ def test_models_match_their_native_attention(make, gain):
 @every_model
 def test_models_match_on_the_hopper_kernels(make):
     model, inputs = prepared(make, "cuda", torch.bfloat16, side=20, text=77)
-    expected = output_and_gradients(model, inputs)
+    with sdpa_kernel(SDPBackend.MATH):  # torch 2.11's default gives Flux gradients a hundred times too large
+        expected = output_and_gradients(model, inputs)
     model.set_attention_backend("rapt")
     with mock.patch.object(rapt, "attention", partial(rapt.attention, pipeline="hopper")):
         got = output_and_gradients(model, inputs)
