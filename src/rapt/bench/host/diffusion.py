@@ -67,7 +67,7 @@ class DiffusionStep(Workload):
         if self.model == "HunyuanVideo":
             kind = library.HunyuanVideoTransformer3DModel
             sizes |= {"num_single_layers": 0, "num_refiner_layers": 0, "guidance_embeds": False}
-            batch = {
+            batch: dict[str, Any] = {
                 "hidden_states": normal(count, 16, frames, 2 * rows, 2 * columns),
                 "encoder_hidden_states": normal(count, TEXT_TOKENS, 4096),
                 "encoder_attention_mask": mask,

@@ -56,7 +56,8 @@ class RaptImpl(AttentionImpl):
         if self.has_cache:
             if (tokens := slot_mapping.shape[0]) < key.shape[0]:
                 key, value = key[:tokens], value[:tokens]
-            rapt.write_kv(key, value, *self._split(kv_cache), slot_mapping, **self._scales(layer))
+            k_cache, v_cache = self._split(kv_cache)
+            rapt.write_kv(key, value, k_cache, v_cache, slot_mapping, **self._scales(layer))
 
     def forward(
         self,
