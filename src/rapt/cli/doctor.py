@@ -104,6 +104,7 @@ def _checks(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
         (registries.FORWARD, COMMON_LATENT_CALL, "hopper.latent"),
         (registries.BACKWARD, COMMON_CALL, "hopper.backward"),
         (registries.SPARSE, COMMON_SPARSE_CALL, "hopper.sparse"),
+        (registries.SPARSE_BACKWARD, COMMON_SPARSE_CALL, "hopper.sparse_backward"),
     ):
         assert registry.make_trial is not None
         selection = registry.choose(problem, hardware, name).select(problem, hardware)  # with no table

@@ -76,9 +76,8 @@ def backward_trial(
     return Trial(partial(launch, selection.impl), partial(launch, portable), selection.problem.dtype)
 
 
-def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
-    asked: SparseProblem = selection.problem
-    problem = asked._replace(
+def _small_sparse(asked: SparseProblem) -> SparseProblem:
+    return asked._replace(
         tokens=_REQUESTS,
         heads=min(asked.heads, 128),
         rows=2 * _KEYS,
@@ -88,6 +87,10 @@ def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, devic
         plain_extra=False,  # the trial has no extra_kv
     )
 
+
+def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, device: torch.device) -> Trial:
+    problem = _small_sparse(selection.problem)
+
     def attend(impl: Impl) -> dict[str, Tensor]:
         operands = make_sparse_operands(problem, device)
         run(impl.select(problem, hardware), operands)
@@ -95,3 +98,19 @@ def sparse_trial(portable: Impl, selection: Selection, hardware: Hardware, devic
         return {"output": operands.out, "LSE": operands.lse}
 
     return Trial(partial(attend, selection.impl), partial(attend, portable), problem.dtype)
+
+
+def sparse_backward_trial(
+    forward: Impl, portable: Impl, selection: Selection, hardware: Hardware, device: torch.device
+) -> Trial:
+    problem = _small_sparse(selection.problem)
+
+    def differentiate(impl: Impl) -> dict[str, Tensor]:
+        operands = make_sparse_operands(problem, device, backward=True)
+        run(forward.select(problem, hardware), operands._replace(gradients=None))
+        run(impl.select(problem, hardware), operands)
+        gradients = operands.gradients
+        assert gradients is not None and gradients.sinks is not None
+        return {"dQ": gradients.q, "dKV": gradients.kv, "sinks' gradient": gradients.sinks}
+
+    return Trial(partial(differentiate, selection.impl), partial(differentiate, portable), problem.dtype)

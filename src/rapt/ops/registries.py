@@ -11,6 +11,7 @@ from rapt.kernels.hopper.backward import config as hopper_backward
 from rapt.kernels.hopper.forward import config as hopper
 from rapt.kernels.hopper.mla import config as hopper_mla
 from rapt.kernels.hopper.sparse import config as hopper_sparse
+from rapt.kernels.hopper.sparse_backward import config as hopper_sparse_backward
 from rapt.kernels.hopper.whole_k import config as hopper_whole_k
 from rapt.kernels.passes.masks import config as masks
 from rapt.kernels.portable.architectures import COMPILES
@@ -64,7 +65,11 @@ SPARSE = Registry(
     make_trial=partial(trials.sparse_trial, portable_sparse.FORWARD),
 )
 SPARSE_BACKWARD = Registry(
-    portable_sparse.BACKWARD, reference_impl("sparse_backward", differentiate_sparse), forward=SPARSE
+    hopper_sparse_backward.BACKWARD,
+    portable_sparse.BACKWARD,
+    reference_impl("sparse_backward", differentiate_sparse),
+    forward=SPARSE,
+    make_trial=partial(trials.sparse_backward_trial, portable_sparse.FORWARD, portable_sparse.BACKWARD),
 )
 CLASSIFY = Registry(masks.CLASSIFY._replace(rules=COMPILES), reference_impl("classify", classify))
 MERGE = Registry(merge.MERGE, reference_impl("merge", lambda call, result: merge_parts(call.parts, result)))

@@ -10,8 +10,10 @@ from rapt.ops.autocast import autocast
 from rapt.ops.differentiable import Backward, Differentiable
 from rapt.ops.operation import Operation, as_asked
 from rapt.ops.runner import Call, Results, output_and_lse, zero
+from rapt.ops.unpaged_backward import incoming_gradient
 from rapt.problem.audit import audit_sparse
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.memory import is_aligned, is_fake
 from rapt.problem.options import Keywords, Options, with_options
 from rapt.problem.sparse import SparseGradients, SparseInputs, SparseOperands, SparseProblem, describe_sparse
 
@@ -124,12 +126,14 @@ def _describe_backward(arguments: _BackwardArguments, options: Options) -> Call:
     grad_out, grad_lse, out, lse, _, forward = arguments
     inputs = forward.inputs(options)
     problem = _backward_problem(describe_sparse(inputs, forward.v_dim, forward.kv_format, options), options)
+    if not is_fake(out):
+        problem = problem._replace(aligned=problem.aligned and is_aligned(out))
 
     def operands(*gradients: Tensor) -> SparseOperands | None:
         if problem.tokens == 0:
             zero(*gradients)
             return None
-        incoming = zero(out.new_empty(out.shape)) if grad_out is None else grad_out.contiguous()
+        incoming = incoming_gradient(None if grad_out is None else grad_out.contiguous(), out)
         return SparseOperands(inputs, out, lse, SparseGradients(incoming, grad_lse, *gradients[:4]))
 
     return Call(problem, inputs._asdict(), operands)

@@ -74,7 +74,7 @@ def _describe(arguments: BackwardInputs, options: Options) -> Call:
         if out.numel() == 0:
             zero(*gradients)
             return None
-        views = _gradient_views(layout, _incoming(grad_out, out), grad_lse, gradients)
+        views = _gradient_views(layout, incoming_gradient(grad_out, out), grad_lse, gradients)
         if problem.learned:
             views = views._replace(learned=(*learned_views(zero(gradients[5]), options.score_mod, problem.learned),))
         return call.operands(out, lse, dropout_seed=inputs.dropout_seed, gradients=views)
@@ -90,7 +90,7 @@ def _check_forward_results(call: AttentionCall, arguments: BackwardInputs) -> No
     check_seed(call, arguments.forward.dropout_seed)
 
 
-def _incoming(grad_out: Tensor | None, out: Tensor) -> Tensor:
+def incoming_gradient(grad_out: Tensor | None, out: Tensor) -> Tensor:
     """A copy costs little beside the slower kernel that would otherwise read a gradient that is not aligned."""
     if grad_out is None:
         return zero(out.new_empty(out.shape))

@@ -7,11 +7,13 @@ So a worker continues at most one token and leaves at most one unfinished, and t
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.sparse import SparseProblem
+from rapt.runtime.workspace import Workspace
 
 # In rows: bringing a token's queries and taking away its output; the least work worth a worker; and a combine.
 TOKEN_COST = 128
@@ -43,6 +45,15 @@ class SparseSums(NamedTuple):
     stats: Tensor  # [2, heads, tokens]; see `kernels.common.stats`
     kv: Tensor  # [rows, dim]: fp32, or int64 in fixed point if deterministic
     bounds: Tensor | None  # [rows], if deterministic: the bits of the largest magnitude that is added to each
+
+
+def lay_out_sums(problem: SparseProblem, blocking: BlockConfig, workspace: Workspace) -> SparseSums:
+    fixed = problem.deterministic
+    return SparseSums(
+        workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32),
+        workspace.take("kv_sums", (problem.rows, problem.dim), torch.int64 if fixed else torch.float32),
+        workspace.take("kv_bounds", (problem.rows,), torch.int32) if fixed else None,
+    )
 
 
 def head_tiles(problem: SparseProblem, blocking: BlockConfig) -> int:

@@ -1,40 +1,34 @@
-"""The sparse backward kernel. A program takes a tile of one token's heads, and adds to the rows that the token lists.
-
-Many tokens add to one row, in no fixed order. For the same bits every run, a first pass finds the largest magnitude
-that goes to each row, and the second adds in fixed point below it: neither a maximum nor a sum of integers depends on
-order.
-"""
-
-from typing import NamedTuple
+"""The sparse backward kernel. A program takes a tile of one token's heads, and adds to the rows that it lists."""
 
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import Table, View, entry, locate, opaque, reveal, table, view
+from rapt.kernels.common.arguments import locate, reveal
 from rapt.kernels.common.lengths import span
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E, fma
+from rapt.kernels.common.sparse_gradients import (
+    Derivatives,
+    derivatives_record,
+    exact_delta,
+    keep_statistics,
+    output_products,
+)
 from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed, page_size, sparse_params
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
-from rapt.kernels.common.stats import Stats, locate_stats
+from rapt.kernels.common.stats import Stats
 from rapt.kernels.common.tiling import BlockConfig
-from rapt.kernels.passes import backward_sinks
+from rapt.kernels.passes import sparse_sums
+from rapt.kernels.passes.sparse_sums import Sums
 from rapt.kernels.portable.blocks import Block, Width, accumulate, load_block, store_sums, zero_sums
 from rapt.kernels.portable.scores import Scoring
-from rapt.kernels.portable.sparse import sums as row_sums
 from rapt.kernels.portable.sparse.arguments import head_products, score_rows, sparse_scoring, sparse_widths
-from rapt.kernels.portable.sparse.sums import Sums, add_rows, bound_rows, sums_record
+from rapt.kernels.portable.sparse.sums import add_rows, bound_rows
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.launch import launch_kernel
 
 _DELTA_COLUMNS = tl.constexpr(64)
-
-
-class Derivatives(NamedTuple):
-    out: View
-    lse: Table | None
-    q: View
 
 
 @triton.jit
@@ -70,8 +64,7 @@ def sparse_backward(
         p = tl.exp2(tl.minimum(exponents, 0.0))
         d_p = head_products(d_out, kv, V)  # dP = dO V^T
         if length <= BLOCK_N:
-            # With few keys the difference below may nearly cancel, and the rounded output's delta is too coarse.
-            delta = tl.where(lse == float("inf"), 0.0, tl.sum(p * d_p, 1) - _lse_gradient(d, rows))
+            delta = exact_delta(d, rows, lse == float("inf"), p, d_p)
         d_scores = p * (d_p - delta[:, None]) * slope
         d_scores = tl.where(kv.wanted[None, :], d_scores, 0.0)
         d_kv = _row_gradients(d_scores, p, q, d_out, scoring.scale, K, V)
@@ -85,29 +78,15 @@ def sparse_backward(
 
 
 @triton.jit
-def _lse_gradient(d: Derivatives, rows: Rows) -> tl.tensor:
-    return 0.0 if d.lse is None else tl.load(entry(d.lse, (rows.token, rows.head)))
-
-
-@triton.jit
 def _statistics(args: SparseParams, d: Derivatives, stats: Stats, rows: Rows, V: tl.constexpr) -> tl.tuple:
-    """The LSE, with +inf for a row that has no weights, and the delta. The sinks' kernel reads both from `stats`."""
     out = args.results.out
-    delta = tl.zeros(rows.head.shape, tl.float32)
+    products = tl.zeros(rows.head.shape, tl.float32)
     for first in range(0, V.DIM, _DELTA_COLUMNS):
         columns = (first + tl.arange(0, _DELTA_COLUMNS).to(tl.int64))[None, :]
         values = tl.load(locate(out, 0, rows.token, rows.head)[:, None] + columns * out.strides[3], columns < V.DIM, 0)
         slopes = tl.load(locate(d.out, 0, rows.token, rows.head)[:, None] + columns, columns < V.DIM, 0)
-        # A token without rows has an output of 0, and NaN in its gradient must not reach the sinks.
-        delta += tl.sum(tl.where(values == 0, 0.0, values.to(tl.float32) * slopes.to(tl.float32)), 1)
-    delta -= _lse_gradient(d, rows)
-    lse = tl.load(entry(args.results.lse, (0, rows.token, rows.head)))
-    weighed = rows.real & (lse != float("-inf"))
-    lse, delta = tl.where(weighed, lse, float("inf")), tl.where(weighed, delta, 0.0)
-    lse_at, delta_at = locate_stats(stats, 0, rows.token, rows.head)
-    tl.store(lse_at, lse, rows.real)
-    tl.store(delta_at, delta, rows.real)
-    return lse, delta
+        products += output_products(values, slopes)
+    return keep_statistics(args, d, stats, rows, products)
 
 
 @triton.jit
@@ -123,31 +102,23 @@ def _row_gradients(
 
 
 def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands) -> None:
-    inputs, gradients = operands.inputs, operands.gradients
-    assert gradients is not None
-    sums = sums_record(problem, blocking, scratch)
-    stats = Stats(scratch.stats, opaque(problem.heads), opaque(problem.tokens), opaque(0))
-    scratch.kv.zero_()
-    if scratch.bounds is not None:
-        scratch.bounds.zero_()
-    for only_bounds in (True, False) if problem.deterministic else (False,):
+    def launch_pass(sums: Sums, stats: Stats, only_bounds: bool) -> None:
         launch_kernel(
             sparse_backward,
             (problem.tokens * head_tiles(problem, blocking), blocking.slices),
             sparse_params(problem, operands),
-            Derivatives(view(gradients.out[None]), table(gradients.lse), view(gradients.q[None])),
+            derivatives_record(operands),
             sums,
             stats,
             sparse_scoring(problem),
             blocking.rows,
             blocking.keys,
-            page_size(inputs),
+            page_size(operands.inputs),
             *sparse_widths(problem, blocking),
             only_bounds,
             num_warps=blocking.warps,
             num_stages=blocking.stages,
             **launch_options(False, blocking.registers),
         )
-    row_sums.launch_rounding(sums, gradients.kv, gradients.extra_kv)
-    if gradients.sinks is not None:
-        backward_sinks.launch_on_stats(problem.heads, stats, inputs.sinks, gradients.sinks)
+
+    sparse_sums.launch(launch_pass, problem, blocking, scratch, operands)

@@ -3,7 +3,7 @@
 import torch
 
 from rapt.dispatch.impl import Impl
-from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults
+from rapt.kernels.common.sparse_tiling import SparseSums, SparseTiling, SplitResults, lay_out_sums
 from rapt.kernels.common.tiling import BlockConfig, head_chunks
 from rapt.kernels.passes import sparse_split
 from rapt.kernels.portable.architectures import BLACKWELL, RULES, architecture, converts_fp8, register_limit
@@ -11,7 +11,6 @@ from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.features import Feature
 from rapt.problem.hardware import KIB, Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.runtime.workspace import Workspace
 
 _SHORTEST = 16  # no matrix product has fewer rows or keys
 _SLICE_COLUMNS = 128
@@ -68,15 +67,6 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(forward.launch, problem, tiling, split, operands)
 
 
-def _lay_out_sums(problem: SparseProblem, blocking: BlockConfig, workspace: Workspace) -> SparseSums:
-    fixed = problem.deterministic
-    return SparseSums(
-        workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32),
-        workspace.take("kv_sums", (problem.rows, problem.dim), torch.int64 if fixed else torch.float32),
-        workspace.take("kv_bounds", (problem.rows,), torch.int32) if fixed else None,
-    )
-
-
 def _launch_backward(
     problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands
 ) -> None:
@@ -93,5 +83,5 @@ BACKWARD = Impl(
     (Feature.DETERMINISTIC, Feature.SOFTCAP),
     RULES,
     configure=lambda problem, hardware: _blocking(problem, hardware, backward=True),
-    lay_out=_lay_out_sums,
+    lay_out=lay_out_sums,
 )
