@@ -18,7 +18,7 @@ from rapt.cli.app import run
 from rapt.dispatch import self_check
 from rapt.dispatch.impl import Selection
 from rapt.kernels.hopper.forward import config as hopper
-from rapt.ops.registries import BACKWARD, FORWARD, SPARSE
+from rapt.ops.registries import BACKWARD, FORWARD, SPARSE, SPARSE_BACKWARD
 from rapt.problem import hardware
 from rapt.problem.sparse import SparseProblem
 from rapt.reference.sparse import attend_sparse
@@ -46,11 +46,8 @@ class FakeH100:
 
     def launch(self, selection, operands):
         self.launched.append(selection.impl.name)
-        if isinstance(selection.problem, SparseProblem):
-            attend_sparse(selection.problem, operands)
-        else:
-            stand_in = (FORWARD if operands.gradients is None else BACKWARD).impls[-1]
-            stand_in.launch(selection.problem, None, None, operands)
+        passes = (SPARSE, SPARSE_BACKWARD) if isinstance(selection.problem, SparseProblem) else (FORWARD, BACKWARD)
+        passes[operands.gradients is not None].impls[-1].launch(selection.problem, None, None, operands)
         self.faults.get(selection.impl.name, lambda operands: None)(operands)
 
 
@@ -238,7 +235,7 @@ def test_doctor_shows_the_check(h100, capsys):
     assert run(["doctor"]) == 1
     report = capsys.readouterr().out
     assert "3.99.0" in report and "sm90, 132 processors" in report
-    assert all(f"hopper.{name} agrees" in report for name in ("forward", "whole_k", "latent", "sparse"))
+    assert all(f"hopper.{name} agrees" in report for name in ("forward", "whole_k", "latent", "sparse", "sparse_backward"))
     assert "PROBLEM: hopper.backward: it did not compile" in report
 
 
@@ -281,3 +278,13 @@ def test_a_faulty_sparse_pipeline_is_refused(h100, monkeypatch):
     with pytest.warns(RuntimeWarning, match="hopper.sparse"), pytest.raises(rapt.UnsupportedError, match="self-check"):
         rapt.sparse_attention(*arguments, pipeline="hopper")
     assert "self-check" in rapt.explain(rapt.sparse_attention, *arguments).rejected["hopper.sparse"]
+
+
+@pytest.mark.parametrize("spoilt", ["q", "kv", "sinks"])
+def test_a_faulty_sparse_backward_pipeline_steps_aside(h100, spoilt):
+    h100.faults["hopper.sparse_backward"] = lambda operands: getattr(operands.gradients, spoilt).mul_(1.1)
+    q, kv = torch.ones(1, 1, 512).half().requires_grad_(), torch.ones(1, 512).half()
+    out = rapt.sparse_attention(q, kv, torch.zeros(1, 1, dtype=torch.int32))
+    with pytest.warns(RuntimeWarning, match="hopper.sparse_backward"):
+        out.sum().backward()
+    assert h100.launched[-1] == "portable.sparse_backward"

@@ -53,6 +53,18 @@ def test_sparse(heads, dim, storage, options):
     sparse_calls.check(HOPPER, call, v_dim=512, sinks=torch.randn(heads), **options)
 
 
+@pytest.mark.parametrize(
+    ("heads", "dim", "storage", "options"),
+    [
+        (3, 512, {"ragged": False}, {"deterministic": True}),
+        (66, 576, {"page_size": 6, "extra_rows": 24, "index_dtype": torch.int64}, {"softcap": 5.0}),
+    ],
+)
+def test_sparse_backward(heads, dim, storage, options):
+    call = sparse_calls.random_call([140, 0, 2], "cpu", heads=heads, dim=dim, **storage)
+    sparse_calls.check_gradients(HOPPER, call, v_dim=512, sinks=torch.randn(heads), **options)
+
+
 def test_sparse_split():
     sparse_calls.check(HOPPER, sparse_calls.random_call([3, 900, 70], "cpu", heads=3, dim=512), sinks=torch.randn(3))
 

@@ -39,6 +39,48 @@ def test_deepseek_sizes(native_backend, dim):
     check_gradients(native_backend, with_sinks(call), v_dim=512)
 
 
+def everything(device, dtype):
+    """Lists on both sides of a block's end, and a second tile of heads that is nearly empty."""
+    storage = {"rows": 300, "page_size": 6, "extra_rows": 24, "index_dtype": torch.int64}
+    call = random_call([200, 0, 1, 64, 65], device, heads=70, dim=576, dtype=dtype, **storage)
+    return with_sinks(call).replace(v_dim=512, softcap=5.0)
+
+
+@pytest.mark.parametrize(("deterministic", "dtype"), [(False, torch.float16), (True, torch.bfloat16)])
+def test_every_gradient_of_latent_rows(gpu_backend, deterministic, dtype):
+    check_gradients(gpu_backend, everything(gpu_backend.device, dtype), deterministic=deterministic)
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1.0, 1.0), (2.0**-14, 2.0**-7)], ids=["peaked", "faint"])
+def test_extreme_scales(gpu_backend, scale, size):
+    """A faint dS would underflow fp16 if it took the scale before it was rounded."""
+    call = random_call([200, 3, 70], gpu_backend.device, heads=64, dim=576, rows=300)
+    incoming = [size * given for given in sparse_calls.random_incoming(call.replace(v_dim=512))]
+    call.arguments["q"] *= max(1, 2**-6 / scale)
+    check_gradients(gpu_backend, call, incoming, v_dim=512, scale=scale)
+
+
+def test_many_tokens_add_to_the_same_rows(gpu_backend):
+    """More programs than run at once. Some entries are past the pool, and so no rows."""
+    q, kv, incoming = (torch.randn(*shape, 512, device="cuda").bfloat16() for shape in ((600, 64), (500,), (600, 64)))
+    indices = torch.randint(-1, 520, (600, 200), device="cuda", dtype=torch.int32)
+
+    def gradients(order, **options):
+        leaves = q[order].requires_grad_(), kv.detach().requires_grad_()
+        out = rapt.sparse_attention(*leaves, indices[order], **options)
+        return torch.autograd.grad(out, leaves, incoming[order])
+
+    in_order, shuffled = torch.arange(600), torch.randperm(600)
+    fixed, again = (gradients(order, pipeline=gpu_backend.name, deterministic=True) for order in (in_order, shuffled))
+    checks.assert_same_bits(fixed[0][shuffled], again[0])
+    checks.assert_same_bits(fixed[1], again[1])
+    expected = gradients(in_order, pipeline="torch")
+    for found in (fixed, gradients(in_order, pipeline=gpu_backend.name)):
+        for grad, reference in zip(found, expected, strict=True):
+            errors = (grad - reference).float().flatten(1).norm(dim=1) / reference.float().flatten(1).norm(dim=1)
+            assert errors.max() < torch.finfo(q.dtype).eps
+
+
 def test_a_token_with_no_rows_passes_on_nothing(general_backend):
     call = random_call([5, 4], general_backend.device, ragged=False)
     call = from_lists([call.lists[0], [-1] * 5], call.arguments["q"], call.arguments["kv"], ragged=False)

@@ -68,7 +68,7 @@ def explain(tokens, width, *, dim=512, rows=2**21, **options):
 def test_the_hopper_kernel_takes_the_model_s_dims():
     for forced in (None, "hopper"):
         report = explain(128, 640, pipeline=forced)
-        assert (report.pipeline, report.backward_pipeline) == ("hopper.sparse", "portable.sparse_backward")
+        assert (report.pipeline, report.backward_pipeline) == ("hopper.sparse", "hopper.sparse_backward")
     assert explain(128, 640, dim=128).pipeline == "portable.sparse"
     with pytest.raises(rapt.UnsupportedError, match="not 128"):
         explain(128, 640, dim=128, pipeline="hopper")

@@ -227,7 +227,7 @@ _ASSEMBLY = {
     "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
     "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
     "ld.acquire": _assert_reached,
-    "prefetch.global": lambda pointers: tl.load(pointers),
+    "prefetch.global": lambda pointers, wanted=None: tl.load(pointers, wanted),
     **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),
 }
 

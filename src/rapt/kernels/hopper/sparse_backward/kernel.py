@@ -34,6 +34,7 @@ class Switches(NamedTuple):
     ABLATE: int = 0
     REGS: int = 64
     ROLES: int = 4
+    PLAIN: bool = True
 
 
 SWITCHES = Switches()

@@ -9,7 +9,7 @@ from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, output_products
 from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.stats import Stats
-from rapt.kernels.gluon.pipeline import PANEL, buffer, consumer_wait, producer_commit
+from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit
 from rapt.kernels.gluon.ptx import aligned_rows, pinned
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, V_DIM
@@ -48,7 +48,7 @@ def mainloop(
         if blocks == 1:
             _wait_for_copies()
             refine_delta(args, d, scoring, tile, buffers)
-    d_q = [gl.zeros(part.buffers.shape[1:], gl.float32, _sums_layout(part.buffers.shape[2])) for part in buffers.q]
+    d_q = [_no_sums(part) for part in buffers.q]
     for block in range(blocks):
         following = block_indices(args, tile, pinned(block + 1), _COPIED_ROW)
         _wait_for_copies()
@@ -66,6 +66,12 @@ def mainloop(
             _gather(args, buffers, following, PAGE_SIZE)
     if not ONLY_BOUNDS:
         _store_d_q(args, d, tile, buffers.keys, d_q, gain(scale, -1), X)
+
+
+@gluon.jit
+def _no_sums(part: Pipeline) -> gl.tensor:
+    COLUMNS: gl.constexpr = part.buffers.shape[2]
+    return gl.zeros([BLOCK_M, COLUMNS], gl.float32, _sums_layout(COLUMNS))
 
 
 @gluon.jit
@@ -99,7 +105,7 @@ def _prefetch(starts: gl.tensor, real: gl.tensor) -> None:
     starts, real = gl.convert_layout(starts, ROW, True), gl.convert_layout(real, ROW, True)
     pointers = starts[:, None] + gl.arange(0, 8, gl.SliceLayout(0, _PREFETCHES))[None, :] * PANEL
     PREFETCH: gl.constexpr = "@$2 prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(PREFETCH, "=r,l,b", [pointers.to(gl.int64), real[:, None]], gl.int32, False, 1)
+    gl.inline_asm_elementwise(PREFETCH, "=r,l,b", [pointers, real[:, None]], gl.int32, False, 1)
 
 
 @gluon.jit

@@ -44,7 +44,10 @@ def _reduce_constraints(run: int) -> str:
 def _reduce_add(pointers: gl.tensor, terms: gl.tensor, real: gl.tensor, X: gl.constexpr) -> None:
     """`atomic_add`, around each instruction of which ptxas would put a branch."""
     RUN: gl.constexpr = 4 if terms.dtype == gl.float32 else 1
-    gl.inline_asm_elementwise(_reduce_assembly(RUN, X.KEEP), _reduce_constraints(RUN), [pointers.to(gl.int64), terms, real], gl.int32, False, RUN)
+    if X.PLAIN:
+        gl.atomic_add(pointers, terms, real != 0, sem="relaxed")
+    else:
+      gl.inline_asm_elementwise(_reduce_assembly(RUN, X.KEEP), _reduce_constraints(RUN), [pointers.to(gl.int64), terms, real], gl.int32, False, RUN)
 
 
 @gluon.jit

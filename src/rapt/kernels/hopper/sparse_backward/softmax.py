@@ -56,7 +56,8 @@ def refine_delta(args: SparseParams, d: Derivatives, scoring: Scoring, tile: Tok
     """For a list of one block."""
     _, p, d_p = _weigh(scoring, buffers)
     offsets = _statistic(buffers, 0)
-    heads = tile_heads(args, tile, offsets.type.layout)
+    ROW: gl.constexpr = offsets.type.layout
+    heads = tile_heads(args, tile, ROW)
     buffers.stats.index(1).store(exact_delta(d, heads, offsets == float("-inf"), p, d_p))
     thread_barrier()
 
