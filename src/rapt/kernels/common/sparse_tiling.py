@@ -19,6 +19,8 @@ from rapt.runtime.workspace import Workspace
 TOKEN_COST = 128
 LEAST_SHARE = 128
 SPLIT_COST = 256
+# Ranges of exponents, in each of which a deterministic backward pass adds up magnitudes.
+BOUND_BINS = 16
 
 
 class SparseTiling(NamedTuple):
@@ -43,16 +45,24 @@ class SparseSums(NamedTuple):
     """The scratch of a backward pass."""
 
     stats: Tensor  # [2, heads, tokens]; see `kernels.common.stats`
-    kv: Tensor  # [rows, dim]: fp32, or int64 in fixed point if deterministic
-    bounds: Tensor | None  # [rows], if deterministic: the bits of the largest magnitude that is added to each
+    kv: Tensor  # [rows, words]: fp32, or int64 in fixed point if deterministic; see `passes.sparse_sums`
+    bins: Tensor | None  # [rows, BOUND_BINS], if deterministic
+    bounds: Tensor | None  # [rows], likewise: each row's sums are under 2 to this power
+    packed: bool
 
 
-def lay_out_sums(problem: SparseProblem, blocking: BlockConfig, workspace: Workspace) -> SparseSums:
-    fixed = problem.deterministic
+def lay_out_sums(
+    problem: SparseProblem, blocking: BlockConfig, workspace: Workspace, packed: bool = False
+) -> SparseSums:
+    stats, rows = workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32), problem.rows
+    if not problem.deterministic:
+        return SparseSums(stats, workspace.take("kv_sums", (rows, problem.dim), torch.float32), None, None, packed)
     return SparseSums(
-        workspace.take("stats", (2, problem.heads, problem.tokens), torch.float32),
-        workspace.take("kv_sums", (problem.rows, problem.dim), torch.int64 if fixed else torch.float32),
-        workspace.take("kv_bounds", (problem.rows,), torch.int32) if fixed else None,
+        stats,
+        workspace.take("kv_sums", (rows, problem.dim // 2 if packed else problem.dim), torch.int64),
+        workspace.take("kv_bins", (rows, BOUND_BINS), torch.int64),
+        workspace.take("kv_bounds", (rows,), torch.int32),
+        packed,
     )
 
 

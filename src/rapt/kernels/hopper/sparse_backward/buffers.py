@@ -16,10 +16,10 @@ from rapt.kernels.gluon.pipeline import (
     make_load_pipeline,
     make_pipeline,
     make_private_buffer,
+    store_pipeline_of,
     widened,
 )
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, V_DIM
-from rapt.kernels.passes.sparse_sums import power_of_2
 
 _MOST_GAIN_BITS = gl.constexpr(14)  # fp16 holds 2**14
 
@@ -32,12 +32,12 @@ class TokenTile(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """The tuples are as from `widened`. Q, dO and the statistics are written once, with the first keys."""
+    """The tuples are as from `widened`. Q, dO and the statistics are committed together, once."""
 
     q: tuple[Pipeline, ...]
     d_out: Pipeline
     stats: gl.shared_memory_descriptor  # [2, heads]: the LSEs, negated and in base 2, and the deltas
-    keys: tuple[Pipeline, ...]  # never released, as their producer is the last to read them
+    keys: tuple[Pipeline, ...]  # never committed, since P follows them
     are_rows: gl.shared_memory_descriptor  # beside the keys: whether each entry names a row
     p: Pipeline  # [heads, keys], times the gain; only the scatter releases it
     d_scores: Pipeline  # beside P; times the gain and the scale
@@ -47,12 +47,9 @@ class Buffers(NamedTuple):
 def make_buffers(DTYPE: gl.constexpr, DIM: gl.constexpr, X: gl.constexpr) -> Buffers:
     STAGES: gl.constexpr = 2 if DIM == V_DIM and X.STAGES == 2 else 1
     p = init_barriers(make_pipeline(DTYPE, STAGES, BLOCK_M, BLOCK_N))
-    if X.ROLES == 4:
-        keys = init_barriers(make_load_pipeline(DTYPE, 1, BLOCK_N, V_DIM))
-    else:
-        keys = make_private_buffer(DTYPE, BLOCK_N, V_DIM)
+    keys = init_barriers(store_pipeline_of(gl.allocate_shared_memory(DTYPE, [1, BLOCK_N, V_DIM], SWIZZLED)))
     return Buffers(
-        widened(make_private_buffer(DTYPE, BLOCK_M, V_DIM), DIM - V_DIM),
+        widened(init_barriers(make_load_pipeline(DTYPE, 1, BLOCK_M, V_DIM)), DIM - V_DIM),
         make_private_buffer(DTYPE, BLOCK_M, V_DIM),
         gl.allocate_shared_memory(gl.float32, [2, BLOCK_M], VECTOR),
         widened(keys, DIM - V_DIM),
@@ -73,10 +70,10 @@ def block_indices(args: SparseParams, tile: TokenTile, block: gl.tensor, LAYOUT:
 
 
 @gluon.jit
-def gain(scale: gl.tensor, POWER: gl.constexpr) -> gl.tensor:
-    """A power of two near 1 / scale, or with POWER -1 its inverse.
+def gain_of(scale: gl.tensor) -> gl.tensor:
+    """The exponent of the gain, a power of two near 1 / scale.
 
     dK and dV share an accumulator, so dS takes the scale before it is rounded. Without a gain, fp16 would underflow.
     """
     bits = 126 - (gl.cast(scale, gl.float32).to(gl.int32, bitcast=True) >> 23)
-    return power_of_2(POWER * gl.minimum(gl.maximum(bits, 0), _MOST_GAIN_BITS))
+    return gl.minimum(gl.maximum(bits, 0), _MOST_GAIN_BITS)

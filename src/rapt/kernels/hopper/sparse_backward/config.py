@@ -1,5 +1,7 @@
 """The `hopper` back end's pipeline for the backward pass of sparse attention."""
 
+from functools import partial
+
 from rapt.dispatch.impl import Impl
 from rapt.kernels.common.sparse_tiling import SparseSums, lay_out_sums
 from rapt.kernels.common.tiling import BlockConfig
@@ -9,7 +11,7 @@ from rapt.problem.features import Feature
 from rapt.problem.sparse import SparseOperands, SparseProblem
 
 # Q, dO and one block of rows fill shared memory.
-_BLOCKING = BlockConfig(MLA_BLOCK_M, MLA_BLOCK_N, warps=8, stages=1, registers=168)
+_BLOCKING = BlockConfig(MLA_BLOCK_M, MLA_BLOCK_N, warps=8, stages=1, registers=128)
 
 
 def _launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands) -> None:
@@ -19,4 +21,6 @@ def _launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, 
 
 
 _FEATURES = (Feature.DETERMINISTIC, Feature.SOFTCAP)
-BACKWARD = Impl("hopper.sparse_backward", _launch, _FEATURES, RULES, (), lambda *_: _BLOCKING, lay_out_sums)
+BACKWARD = Impl(
+    "hopper.sparse_backward", _launch, _FEATURES, RULES, (), lambda *_: _BLOCKING, partial(lay_out_sums, packed=True)
+)

@@ -15,9 +15,9 @@ from rapt.kernels.common.stats import Stats
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M
-from rapt.kernels.hopper.sparse_backward.buffers import TokenTile, make_buffers
-from rapt.kernels.hopper.sparse_backward.mainloop import mainloop
-from rapt.kernels.hopper.sparse_backward.scatter import scatter
+from rapt.kernels.hopper.sparse_backward.buffers import TokenTile, gain_of, make_buffers
+from rapt.kernels.hopper.sparse_backward.queries import queries
+from rapt.kernels.hopper.sparse_backward.scatter import find_bounds, scatter
 from rapt.kernels.hopper.sparse_backward.softmax import softmax
 from rapt.kernels.passes import sparse_sums
 from rapt.kernels.passes.sparse_sums import Sums
@@ -28,13 +28,12 @@ from rapt.runtime.launch import launch_kernel
 class Switches(NamedTuple):
     STAGES: int = 2
     PREFETCH: bool = True
-    LINES: bool = False
+    SPREAD: int = 0
     EVICT: str = ""
     KEEP: bool = False
     ABLATE: int = 0
     REGS: int = 64
-    ROLES: int = 4
-    PLAIN: bool = True
+    SREGS: int = 96
 
 
 SWITCHES = Switches()
@@ -59,25 +58,15 @@ def hopper_sparse_backward(
     start, length = span(args.lists.spans, token, True)
     tile = TokenTile(token, gl.program_id(0) % tiles * BLOCK_M, start, length)
     buffers = make_buffers(args.q.data.dtype.element_ty, DIM, X)
-    if X.ROLES == 4:
-        gl.warp_specialize(
-            [
-                (mainloop, (args, d, stats, scoring, scale, tile, buffers, PAGE_SIZE, ONLY_BOUNDS, X)),
-                (softmax, (args, d, scoring, scale, tile, buffers)),
-                (scatter, (args, sums, scale, tile, buffers, ONLY_BOUNDS, X)),
-            ],
-            [4, 4],
-            [96, X.REGS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (mainloop, (args, d, stats, scoring, scale, tile, buffers, PAGE_SIZE, ONLY_BOUNDS, X)),
-                (scatter, (args, sums, scale, tile, buffers, ONLY_BOUNDS, X)),
-            ],
-            [4],
-            [X.REGS],
-        )
+    gl.warp_specialize(
+        [
+            (queries, (args, d, stats, gain_of(scale), tile, buffers, ONLY_BOUNDS, X)),
+            (softmax, (args, d, scoring, scale, tile, buffers, PAGE_SIZE, X)),
+            (find_bounds if ONLY_BOUNDS else scatter, (args, sums, gain_of(scale), tile, buffers, X)),
+        ],
+        [4, 4],
+        [X.SREGS, X.REGS],
+    )
 
 
 def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands) -> None:
@@ -96,7 +85,7 @@ def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, o
             only_bounds,
             constants(Switches, *SWITCHES),
             num_warps=blocking.warps,
-            **launch_options(False, 128 if SWITCHES.ROLES == 4 else 168),
+            **launch_options(False, blocking.registers),
         )
 
-    sparse_sums.launch(launch_pass, problem, blocking, scratch, operands, interleaved=True)
+    sparse_sums.launch(launch_pass, problem, scratch, operands)

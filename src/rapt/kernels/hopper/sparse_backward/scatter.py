@@ -1,110 +1,105 @@
 """The warpgroup that computes each block's dKV, and adds it to the sums of the rows that the block lists."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.sparse_rows import SparseParams, is_row
 from rapt.kernels.gluon.pipeline import PANEL, buffer, consumer_release, consumer_wait
-from rapt.kernels.gluon.ptx import aligned_rows, pinned
-from rapt.kernels.gluon.smem_views import wide_strip
+from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned
+from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.hopper.backward.mma import product
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, V_DIM
-from rapt.kernels.hopper.sparse_backward.buffers import Buffers, TokenTile, block_indices, gain
-from rapt.kernels.passes.sparse_sums import Sums, fixed_point, fraction_bits, interleave, magnitudes
+from rapt.kernels.hopper.sparse_backward.buffers import Buffers, TokenTile, block_indices
+from rapt.kernels.passes.sparse_sums import Sums, add_to_bounds, fixed_point, interleave, magnitudes, pair, power_of_2
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
+_PANELS = gl.constexpr(V_DIM.value // PANEL.value)
+_TERMS = gl.constexpr(accumulator_layout(PANEL.value))
+_ROW = gl.constexpr(gl.SliceLayout(1, _TERMS.value))
+
 
 @gluon.constexpr_function
-def _runs_layout(run: int, lines: bool) -> gl.DistributedLinearLayout:
+def _runs_layout(run: int, columns: int, spread: int) -> gl.DistributedLinearLayout:
     """Like an accumulator's, in which a thread has runs of 2 columns, but with runs of 1 or 4."""
-    lanes = [run, 2 * run, 4 * run][: 2 + lines]
-    registers = [[0, 1 << bit] for bit in range(6) if 1 << bit not in lanes] + [[1, 0]] * lines + [[8, 0]]
-    threads = [[0, column] for column in lanes] + [[1, 0], [2, 0], [4, 0]][lines:]
-    return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, 64])
-
-
-@gluon.constexpr_function
-def _reduce_assembly(run: int, keep: bool) -> str:
-    kind, values = ("v4.f32", "{$8, $9, $10, $11}") if run == 4 else ("u64", "$2")
-    policy = ".reg .b64 c; createpolicy.fractional.L2::evict_last.b64 c, 1.0; " * keep
-    add = f"red.relaxed.gpu.global.add{'.L2::cache_hint' * keep}.{kind} [${run}], {values}{', c' * keep};"
-    return f"{{ .reg .pred p; {policy}setp.ne.s32 p, ${3 * run}, 0; @p {add} }}"
-
-
-@gluon.constexpr_function
-def _reduce_constraints(run: int) -> str:
-    return ",".join(kind for kind in ("=r", "l", "f" if run == 4 else "l", "r") for _ in range(run))
+    lanes, rows = [run << bit for bit in range(2 + spread)], [[1, 0], [2, 0], [4, 0]]
+    registers = [[0, column] for column in (1, 2, 4, 8, 16, 32) if column < columns and column not in lanes]
+    threads = [[0, column] for column in lanes] + rows[spread:]
+    return gl.DistributedLinearLayout([*registers, *rows[:spread], [8, 0]], threads, [[16, 0], [32, 0]], [], [64, columns])
 
 
 @gluon.jit
-def _reduce_add(pointers: gl.tensor, terms: gl.tensor, real: gl.tensor, X: gl.constexpr) -> None:
-    """`atomic_add`, around each instruction of which ptxas would put a branch."""
-    RUN: gl.constexpr = 4 if terms.dtype == gl.float32 else 1
-    if X.PLAIN:
-        gl.atomic_add(pointers, terms, real != 0, sem="relaxed")
-    else:
-      gl.inline_asm_elementwise(_reduce_assembly(RUN, X.KEEP), _reduce_constraints(RUN), [pointers.to(gl.int64), terms, real], gl.int32, False, RUN)
-
-
-@gluon.jit
-def _start_panel(buffers: Buffers, block: gl.tensor, INDEX: gl.constexpr) -> Any:
+def _value_panel(buffers: Buffers, block: gl.tensor, panel: gl.tensor) -> gl.tensor:
+    """64 columns of a block's dKV, times the gain. The last panel releases P and dS."""
+    keep_loop_rolled()
     zero = pinned(0)  # as `hidden_zero`
-    d_scores = buffer(buffers.d_scores, block).permute((1, 0))
-    terms = product(d_scores, wide_strip(buffers.q, zero, INDEX, zero, BLOCK_M))  # dK = dS^T Q
-    if INDEX * PANEL < V_DIM:
-        d_out = wide_strip((buffers.d_out,), zero, INDEX, zero, BLOCK_M)
-        terms = warpgroup_mma(buffer(buffers.p, block).permute((1, 0)), d_out, terms, is_async=True)  # dV = P^T dO
+    p, d_scores = buffer(buffers.p, block).permute((1, 0)), buffer(buffers.d_scores, block).permute((1, 0))
+    terms = product(d_scores, strip(buffers.q[0], zero, panel, 0, BLOCK_M))  # dK = dS^T Q
+    terms = warpgroup_mma(p, strip(buffers.d_out, zero, panel, 0, BLOCK_M), terms, is_async=True)  # dV = P^T dO
+    terms = own_mma_wait(0, deps=[terms])
+    if panel == _PANELS - 1:
+        thread_barrier()
+        consumer_release(buffers.p, block)
     return terms
 
 
 @gluon.jit
-def _finish_panel(buffers: Buffers, block: gl.tensor, pending: gl.tensor, factor: gl.tensor, INDEX: gl.constexpr, PANELS: gl.constexpr, OVERLAP: gl.constexpr) -> gl.tuple:
-    terms = own_mma_wait(0, deps=[pending]) * factor
-    if INDEX + 1 < PANELS and OVERLAP:
-        pending = _start_panel(buffers, block, INDEX + 1)
-    if INDEX + 1 == PANELS:
-        thread_barrier()
-        consumer_release(buffers.p, block)
-    return terms, pending
+def _key_panel(buffers: Buffers, block: gl.tensor) -> gl.tensor:
+    """The columns past the values, at dim 576. It must come before them."""
+    d_scores = buffer(buffers.d_scores, block).permute((1, 0))
+    return own_mma_wait(0, deps=[product(d_scores, buffers.q[1].buffers.index(pinned(0)))])
 
 
 @gluon.jit
-def scatter(
-    args: SparseParams, sums: Sums, scale: gl.tensor, tile: TokenTile, buffers: Buffers, ONLY_BOUNDS: gl.constexpr, X: gl.constexpr
-) -> None:
-    PANELS: gl.constexpr = V_DIM // PANEL + len(buffers.q) - 1
-    RUN: gl.constexpr = 4 if sums.bounds is None else 1
-    LAYOUT: gl.constexpr = accumulator_layout(PANEL) if ONLY_BOUNDS else _runs_layout(RUN, X.LINES)
-    ROW: gl.constexpr = gl.SliceLayout(1, LAYOUT)
-    factor = gain(scale, -1)
-    following = block_indices(args, tile, 0, ROW)
+def _largest(terms: gl.tensor, gain: gl.tensor) -> gl.tensor:
+    return magnitudes(gl.max(magnitudes(terms), 1).to(gl.float32, bitcast=True) * power_of_2(-gain))
+
+
+@gluon.jit
+def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     for block in range(gl.cdiv(tile.length, BLOCK_N)):
-        real, index = is_row(args.pool, following), following.to(gl.int32)
-        following = block_indices(args, tile, block + 1, ROW)
+        index = block_indices(args, tile, block, _ROW)
+        largest = gl.zeros([BLOCK_N], gl.int32, _ROW)
+        consumer_wait(buffers.p, block)
+        if len(buffers.q) > 1:
+            largest = _largest(_key_panel(buffers, block), gain)
+        for panel in range(_PANELS):
+            largest = gl.maximum(largest, _largest(_value_panel(buffers, block, panel), gain))
+        add_to_bounds(sums, index, is_row(args.pool, index), largest)
+
+
+@gluon.jit
+def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
+    WORDS: gl.constexpr = PANEL if sums.bounds is None else PANEL // 2
+    LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
+    for block in range(gl.cdiv(tile.length, BLOCK_N)):
+        index = block_indices(args, tile, block, gl.SliceLayout(1, LAYOUT))
+        real = is_row(args.pool, index)
         if X.ABLATE == 1:
             real = real & (index == 0x7654321)
-        if ONLY_BOUNDS:
-            largest = gl.zeros([BLOCK_N], gl.int32, ROW)
-        elif sums.bounds is not None:
-            exponent = fraction_bits(sums, gl.load(sums.bounds + index, real, 0))[:, None]
-        starts = aligned_rows(sums.data + index.to(gl.int64) * (PANELS * PANEL))
+        exponent = gain
+        if sums.bounds is not None:
+            own = block_indices(args, tile, block, _ROW)
+            exponent += gl.load(sums.bounds + own, is_row(args.pool, own), 0)[:, None]
+        starts = aligned_rows(sums.data + index.to(gl.int64) * ((_PANELS + len(buffers.q) - 1) * WORDS))
+        pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
         consumer_wait(buffers.p, block)
-        pending = _start_panel(buffers, block, 0)
-        for panel in gl.static_range(PANELS):
-            if panel > 0 and X.REGS < 96:
-                pending = _start_panel(buffers, block, panel)
-            terms, pending = _finish_panel(buffers, block, pending, factor, panel, PANELS, X.REGS >= 96)
-            if ONLY_BOUNDS:
-                largest = gl.maximum(largest, gl.max(magnitudes(terms), 1))
-            else:
-                runs = gl.convert_layout(interleave(terms, RUN), LAYOUT)
-                if sums.bounds is not None:
-                    runs = fixed_point(runs, exponent)
-                columns = panel * PANEL + gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))
-                _reduce_add(starts + columns[None, :], runs, real[:, None].to(gl.int32), X)
-        if ONLY_BOUNDS:
-            gl.atomic_max(sums.bounds + index, largest, real, sem="relaxed")
+        if len(buffers.q) > 1:
+            _add(pointers + _PANELS * WORDS, real, _key_panel(buffers, block), exponent, X)
+        for panel in range(_PANELS):
+            _add(pointers + panel * WORDS, real, _value_panel(buffers, block, panel), exponent, X)
+
+
+@gluon.jit
+def _add(pointers: gl.tensor, real: gl.tensor, terms: gl.tensor, exponent: gl.tensor, X: gl.constexpr) -> None:
+    """`exponent` is the gain's, plus in fixed point that of each row's bound."""
+    if pointers.dtype.element_ty == gl.float32:
+        words = interleave(terms * power_of_2(-exponent))
+    else:
+        words = pair(fixed_point(terms, exponent, gl.int32))
+    words = gl.convert_layout(words, pointers.type.layout)
+    if X.KEEP:
+        gl.inline_asm_elementwise("{ .reg .pred p; .reg .b64 c; createpolicy.fractional.L2::evict_last.b64 c, 1.0; setp.ne.s32 p, $12, 0; @p red.relaxed.gpu.global.add.L2::cache_hint.v4.f32 [$4], {$8, $9, $10, $11}, c; }", "=r,=r,=r,=r,l,l,l,l,f,f,f,f,r,r,r,r", [pointers.to(gl.int64), words, real[:, None].to(gl.int32)], gl.int32, False, 4)
+    else:
+        gl.atomic_add(pointers, words, real[:, None], sem="relaxed")

@@ -1,4 +1,4 @@
-"""The warpgroup that computes each block's P and dS."""
+"""The warpgroup that gathers each block of rows, and computes its P and dS."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,27 +6,47 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.sparse_gradients import Derivatives, exact_delta
-from rapt.kernels.common.sparse_rows import SparseParams
+from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.gluon.pipeline import buffer, consumer_wait, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import pinned
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N
-from rapt.kernels.hopper.sparse_backward.buffers import Buffers, TokenTile, gain, tile_heads
+from rapt.kernels.hopper.sparse_backward.buffers import Buffers, TokenTile, block_indices, gain_of, tile_heads
+from rapt.kernels.hopper.sparse_backward.gather import copy_rows, lines, prefetch_rows, wait_for_copies
+from rapt.kernels.passes.sparse_sums import power_of_2
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
+
+
+_COPIED_ROW = gl.constexpr(gl.SliceLayout(1, lines(4)))
 
 
 @gluon.jit
 def softmax(
-    args: SparseParams, d: Derivatives, scoring: Scoring, scale: gl.tensor, tile: TokenTile, buffers: Buffers
+    args: SparseParams,
+    d: Derivatives,
+    scoring: Scoring,
+    scale: gl.tensor,
+    tile: TokenTile,
+    buffers: Buffers,
+    PAGE_SIZE: gl.constexpr,
+    X: gl.constexpr,
 ) -> None:
     blocks = gl.cdiv(tile.length, BLOCK_N)
-    if blocks == 1:
-        consumer_wait(buffers.keys[0], gl.to_tensor(0))
-        refine_delta(args, d, scoring, tile, buffers)
     for block in range(blocks):
-        consumer_wait(buffers.keys[0], block)
-        commit_block(scoring, scale, buffers, block)
+        index, following = block_indices(args, tile, block, _COPIED_ROW), block_indices(args, tile, block + 1, _COPIED_ROW)
+        starts, real = row_starts(args.pool, index, PAGE_SIZE), is_row(args.pool, index)
+        producer_acquire(buffers.keys[0], block)
+        copy_rows(buffers.keys, starts, real)
+        buffers.are_rows.store(real.to(gl.int32))
+        if X.PREFETCH:
+            # The one buffer is free only when it is already needed.
+            prefetch_rows(row_starts(args.pool, following, PAGE_SIZE), is_row(args.pool, following))
+        wait_for_copies()
+        consumer_wait(buffers.q[0], gl.to_tensor(0))
+        if blocks == 1:
+            _refine_delta(args, d, scoring, tile, buffers)
+        _commit_block(scoring, scale, buffers, block)
 
 
 @gluon.jit
@@ -52,7 +72,7 @@ def _weigh(scoring: Scoring, buffers: Buffers) -> gl.tuple:
 
 
 @gluon.jit
-def refine_delta(args: SparseParams, d: Derivatives, scoring: Scoring, tile: TokenTile, buffers: Buffers) -> None:
+def _refine_delta(args: SparseParams, d: Derivatives, scoring: Scoring, tile: TokenTile, buffers: Buffers) -> None:
     """For a list of one block."""
     _, p, d_p = _weigh(scoring, buffers)
     offsets = _statistic(buffers, 0)
@@ -63,10 +83,10 @@ def refine_delta(args: SparseParams, d: Derivatives, scoring: Scoring, tile: Tok
 
 
 @gluon.jit
-def commit_block(scoring: Scoring, scale: gl.tensor, buffers: Buffers, block: gl.tensor) -> None:
+def _commit_block(scoring: Scoring, scale: gl.tensor, buffers: Buffers, block: gl.tensor) -> None:
     DTYPE: gl.constexpr = buffers.p.buffers.dtype
     scores, p, d_p = _weigh(scoring, buffers)
-    p *= gain(scale, 1)
+    p *= power_of_2(gain_of(scale))
     d_scores = p * ((d_p - _statistic(buffers, 1)[:, None]) * scale)
     if scoring.tanh_scale is not None:
         d_scores *= 1 - scores * scores

@@ -121,4 +121,4 @@ def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, o
             **launch_options(False, blocking.registers),
         )
 
-    sparse_sums.launch(launch_pass, problem, blocking, scratch, operands)
+    sparse_sums.launch(launch_pass, problem, scratch, operands)
