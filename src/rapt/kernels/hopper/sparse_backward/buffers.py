@@ -16,11 +16,15 @@ from rapt.kernels.gluon.pipeline import (
     make_load_pipeline,
     make_pipeline,
     make_private_buffer,
-    store_pipeline_of,
+    stage_of,
     widened,
 )
-from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, V_DIM
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
+from rapt.runtime.gluon_compat import reinterpret
 
+BLOCK_N = gl.constexpr(32)  # the scatter takes two blocks at once, since a product has 64 rows
+KEY_STAGES = gl.constexpr(2)
+_COPYING_THREADS = gl.constexpr(256)
 _MOST_GAIN_BITS = gl.constexpr(14)  # fp16 holds 2**14
 
 
@@ -37,26 +41,40 @@ class Buffers(NamedTuple):
     q: tuple[Pipeline, ...]
     d_out: Pipeline
     stats: gl.shared_memory_descriptor  # [2, heads]: the LSEs, negated and in base 2, and the deltas
-    keys: tuple[Pipeline, ...]  # never committed, since P follows them
-    are_rows: gl.shared_memory_descriptor  # beside the keys: whether each entry names a row
-    p: Pipeline  # [heads, keys], times the gain; only the scatter releases it
+    keys: tuple[Pipeline, ...]  # never released, as their producer is the last to read them
+    p: Pipeline  # [keys, heads], times the gain. Only the scatter releases it: dQ is done before the next keys come.
     d_scores: Pipeline  # beside P; times the gain and the scale
 
 
 @gluon.jit
 def make_buffers(DTYPE: gl.constexpr, DIM: gl.constexpr, X: gl.constexpr) -> Buffers:
-    STAGES: gl.constexpr = 2 if DIM == V_DIM and X.STAGES == 2 else 1
-    p = init_barriers(make_pipeline(DTYPE, STAGES, BLOCK_M, BLOCK_N))
-    keys = init_barriers(store_pipeline_of(gl.allocate_shared_memory(DTYPE, [1, BLOCK_N, V_DIM], SWIZZLED)))
+    P_STAGES: gl.constexpr = 4 if DIM == V_DIM and X.STAGES == 2 else 2
+    p = init_barriers(make_pipeline(DTYPE, P_STAGES, BLOCK_N, BLOCK_M))
     return Buffers(
         widened(init_barriers(make_load_pipeline(DTYPE, 1, BLOCK_M, V_DIM)), DIM - V_DIM),
         make_private_buffer(DTYPE, BLOCK_M, V_DIM),
         gl.allocate_shared_memory(gl.float32, [2, BLOCK_M], VECTOR),
-        widened(keys, DIM - V_DIM),
-        gl.allocate_shared_memory(gl.int32, [BLOCK_N], VECTOR),
+        widened(init_barriers(make_load_pipeline(DTYPE, KEY_STAGES, BLOCK_N, V_DIM), _COPYING_THREADS), DIM - V_DIM),
         p,
-        beside(p, gl.allocate_shared_memory(DTYPE, [STAGES, BLOCK_M, BLOCK_N], SWIZZLED)),
+        beside(p, gl.allocate_shared_memory(DTYPE, [P_STAGES, BLOCK_N, BLOCK_M], SWIZZLED)),
     )
+
+
+@gluon.jit
+def two_stages(pipeline: Pipeline, block: gl.tensor) -> gl.shared_memory_descriptor:
+    """The buffers of an even block and of the next, as one."""
+    SHAPE: gl.constexpr = _paired_shape(pipeline.buffers.shape)
+    return reinterpret(pipeline.buffers, SHAPE, SWIZZLED).index(stage_of(pipeline, block) >> 1)
+
+
+@gluon.constexpr_function
+def _paired_shape(shape: list[int]) -> list[int]:
+    return [shape[0] // 2, 2 * shape[1], shape[2]]
+
+
+@gluon.jit
+def block_count(tile: TokenTile) -> gl.tensor:
+    return 2 * gl.cdiv(tile.length, 2 * BLOCK_N)
 
 
 @gluon.jit
@@ -65,8 +83,11 @@ def tile_heads(args: SparseParams, tile: TokenTile, LAYOUT: gl.constexpr) -> Row
 
 
 @gluon.jit
-def block_indices(args: SparseParams, tile: TokenTile, block: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return listed(args.lists, tile.token, tile.start, tile.length, block * BLOCK_N, gl.arange(0, BLOCK_N, LAYOUT))
+def block_indices(
+    args: SparseParams, tile: TokenTile, block: gl.tensor, LAYOUT: gl.constexpr, BLOCKS: gl.constexpr = 1
+) -> gl.tensor:
+    places = gl.arange(0, BLOCKS * BLOCK_N, LAYOUT)
+    return listed(args.lists, tile.token, tile.start, tile.length, block * BLOCK_N, places)
 
 
 @gluon.jit

@@ -16,7 +16,7 @@ from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M
 from rapt.kernels.hopper.sparse_backward.buffers import TokenTile, gain_of, make_buffers
-from rapt.kernels.hopper.sparse_backward.queries import queries
+from rapt.kernels.hopper.sparse_backward.mainloop import mainloop
 from rapt.kernels.hopper.sparse_backward.scatter import find_bounds, scatter
 from rapt.kernels.hopper.sparse_backward.softmax import softmax
 from rapt.kernels.passes import sparse_sums
@@ -32,8 +32,8 @@ class Switches(NamedTuple):
     EVICT: str = ""
     KEEP: bool = False
     ABLATE: int = 0
-    REGS: int = 64
-    SREGS: int = 96
+    REGS: int = 80
+    SREGS: int = 80
 
 
 SWITCHES = Switches()
@@ -60,8 +60,8 @@ def hopper_sparse_backward(
     buffers = make_buffers(args.q.data.dtype.element_ty, DIM, X)
     gl.warp_specialize(
         [
-            (queries, (args, d, stats, gain_of(scale), tile, buffers, ONLY_BOUNDS, X)),
-            (softmax, (args, d, scoring, scale, tile, buffers, PAGE_SIZE, X)),
+            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS, X)),
+            (softmax, (args, d, scoring, scale, tile, buffers)),
             (find_bounds if ONLY_BOUNDS else scatter, (args, sums, gain_of(scale), tile, buffers, X)),
         ],
         [4, 4],

@@ -5,13 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.sparse_rows import SparseParams, is_row
-from rapt.kernels.gluon.pipeline import PANEL, buffer, consumer_release, consumer_wait
+from rapt.kernels.gluon.pipeline import PANEL, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.hopper.backward.mma import product
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
-from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, BLOCK_N, V_DIM
-from rapt.kernels.hopper.sparse_backward.buffers import Buffers, TokenTile, block_indices
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
+from rapt.kernels.hopper.sparse_backward.buffers import BLOCK_N, Buffers, TokenTile, block_count, block_indices, two_stages
 from rapt.kernels.passes.sparse_sums import Sums, add_to_bounds, fixed_point, interleave, magnitudes, pair, power_of_2
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
@@ -34,20 +34,21 @@ def _value_panel(buffers: Buffers, block: gl.tensor, panel: gl.tensor) -> gl.ten
     """64 columns of a block's dKV, times the gain. The last panel releases P and dS."""
     keep_loop_rolled()
     zero = pinned(0)  # as `hidden_zero`
-    p, d_scores = buffer(buffers.p, block).permute((1, 0)), buffer(buffers.d_scores, block).permute((1, 0))
+    p, d_scores = two_stages(buffers.p, block), two_stages(buffers.d_scores, block)
     terms = product(d_scores, strip(buffers.q[0], zero, panel, 0, BLOCK_M))  # dK = dS^T Q
     terms = warpgroup_mma(p, strip(buffers.d_out, zero, panel, 0, BLOCK_M), terms, is_async=True)  # dV = P^T dO
     terms = own_mma_wait(0, deps=[terms])
     if panel == _PANELS - 1:
         thread_barrier()
         consumer_release(buffers.p, block)
+        consumer_release(buffers.p, block + 1)
     return terms
 
 
 @gluon.jit
 def _key_panel(buffers: Buffers, block: gl.tensor) -> gl.tensor:
     """The columns past the values, at dim 576. It must come before them."""
-    d_scores = buffer(buffers.d_scores, block).permute((1, 0))
+    d_scores = two_stages(buffers.d_scores, block)
     return own_mma_wait(0, deps=[product(d_scores, buffers.q[1].buffers.index(pinned(0)))])
 
 
@@ -58,10 +59,10 @@ def _largest(terms: gl.tensor, gain: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
-    for block in range(gl.cdiv(tile.length, BLOCK_N)):
-        index = block_indices(args, tile, block, _ROW)
-        largest = gl.zeros([BLOCK_N], gl.int32, _ROW)
-        consumer_wait(buffers.p, block)
+    for block in range(0, block_count(tile), 2):
+        index = block_indices(args, tile, block, _ROW, 2)
+        largest = gl.zeros([2 * BLOCK_N], gl.int32, _ROW)
+        consumer_wait(buffers.p, block + 1)
         if len(buffers.q) > 1:
             largest = _largest(_key_panel(buffers, block), gain)
         for panel in range(_PANELS):
@@ -73,18 +74,18 @@ def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile
 def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     WORDS: gl.constexpr = PANEL if sums.bounds is None else PANEL // 2
     LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
-    for block in range(gl.cdiv(tile.length, BLOCK_N)):
-        index = block_indices(args, tile, block, gl.SliceLayout(1, LAYOUT))
+    for block in range(0, block_count(tile), 2):
+        index = block_indices(args, tile, block, gl.SliceLayout(1, LAYOUT), 2)
         real = is_row(args.pool, index)
         if X.ABLATE == 1:
             real = real & (index == 0x7654321)
         exponent = gain
         if sums.bounds is not None:
-            own = block_indices(args, tile, block, _ROW)
+            own = block_indices(args, tile, block, _ROW, 2)
             exponent += gl.load(sums.bounds + own, is_row(args.pool, own), 0)[:, None]
         starts = aligned_rows(sums.data + index.to(gl.int64) * ((_PANELS + len(buffers.q) - 1) * WORDS))
         pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
-        consumer_wait(buffers.p, block)
+        consumer_wait(buffers.p, block + 1)
         if len(buffers.q) > 1:
             _add(pointers + _PANELS * WORDS, real, _key_panel(buffers, block), exponent, X)
         for panel in range(_PANELS):
