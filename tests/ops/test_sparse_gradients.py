@@ -60,25 +60,41 @@ def test_extreme_scales(gpu_backend, scale, size):
     check_gradients(gpu_backend, call, incoming, v_dim=512, scale=scale)
 
 
+def gradients_of(q, kv, indices, incoming, **options):
+    leaves = q.detach().requires_grad_(), kv.detach().requires_grad_()
+    return torch.autograd.grad(rapt.sparse_attention(*leaves, indices, **options), leaves, incoming)
+
+
+def assert_rows_agree(found, q, kv, indices, incoming):
+    """Each token's gradient and each row's, to within a part of its own size."""
+    expected = gradients_of(q.float(), kv.float(), indices, incoming.float(), pipeline="torch")
+    for grad, reference in zip(found, expected, strict=True):
+        errors, sizes = (x.double().flatten(1).norm(dim=1) for x in (grad - reference, reference))
+        assert (errors / sizes).max() < torch.finfo(q.dtype).eps
+
+
 def test_many_tokens_add_to_the_same_rows(gpu_backend):
     """More programs than run at once. Some entries are past the pool, and so no rows."""
     q, kv, incoming = (torch.randn(*shape, 512, device="cuda").bfloat16() for shape in ((600, 64), (500,), (600, 64)))
     indices = torch.randint(-1, 520, (600, 200), device="cuda", dtype=torch.int32)
+    order, attend = torch.randperm(600), partial(gradients_of, pipeline=gpu_backend.name)
+    fixed = attend(q, kv, indices, incoming, deterministic=True)
+    shuffled = attend(q[order], kv, indices[order], incoming[order], deterministic=True)
+    checks.assert_same_bits(fixed[0][order], shuffled[0])
+    checks.assert_same_bits(fixed[1], shuffled[1])
+    for found in (fixed, attend(q, kv, indices, incoming)):
+        assert_rows_agree(found, q, kv, indices, incoming)
 
-    def gradients(order, **options):
-        leaves = q[order].requires_grad_(), kv.detach().requires_grad_()
-        out = rapt.sparse_attention(*leaves, indices[order], **options)
-        return torch.autograd.grad(out, leaves, incoming[order])
 
-    in_order, shuffled = torch.arange(600), torch.randperm(600)
-    fixed, again = (gradients(order, pipeline=gpu_backend.name, deterministic=True) for order in (in_order, shuffled))
-    checks.assert_same_bits(fixed[0][shuffled], again[0])
-    checks.assert_same_bits(fixed[1], again[1])
-    expected = gradients(in_order, pipeline="torch")
-    for found in (fixed, gradients(in_order, pipeline=gpu_backend.name)):
-        for grad, reference in zip(found, expected, strict=True):
-            errors = (grad - reference).float().flatten(1).norm(dim=1) / reference.float().flatten(1).norm(dim=1)
-            assert errors.max() < torch.finfo(q.dtype).eps
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_rows_whose_gradients_differ_in_size(gpu_backend, deterministic):
+    """Each token has 70 rows of its own, and all share the last 30."""
+    q, kv, incoming = (torch.randn(*shape, 512, device="cuda").bfloat16() for shape in ((16, 64), (1150,), (16, 64)))
+    incoming *= 2.0 ** torch.arange(-80, 80, 10, device="cuda")[:, None, None]
+    rows = torch.arange(1150, device="cuda", dtype=torch.int32)
+    indices = torch.cat([rows[:-30].view(16, 70), rows[-30:].expand(16, 30)], 1)
+    options = {"pipeline": gpu_backend.name, "deterministic": deterministic}
+    assert_rows_agree(gradients_of(q, kv, indices, incoming, **options), q, kv, indices, incoming)
 
 
 def test_a_token_with_no_rows_passes_on_nothing(general_backend):
