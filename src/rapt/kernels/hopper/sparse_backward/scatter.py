@@ -74,8 +74,9 @@ def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile
 def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     WORDS: gl.constexpr = PANEL if sums.bounds is None else PANEL // 2
     LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
+    following = block_indices(args, tile, 0, gl.SliceLayout(1, LAYOUT), 2)
     for block in range(0, block_count(tile), 2):
-        index = block_indices(args, tile, block, gl.SliceLayout(1, LAYOUT), 2)
+        index, following = following, block_indices(args, tile, block + 2, gl.SliceLayout(1, LAYOUT), 2)
         real = is_row(args.pool, index)
         if X.ABLATE == 1:
             real = real & (index == 0x7654321)
