@@ -31,15 +31,19 @@ def _lse_gradient(d: Derivatives, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def output_products(out: tl.tensor, d_out: tl.tensor) -> tl.tensor:
-    """Row sums of O * dO. A token without rows has an output of 0, and NaN in its gradient must not reach the sinks."""
-    return tl.sum(tl.where(out == 0, 0.0, out.to(tl.float32) * d_out.to(tl.float32)), 1)
+    """O * dO. A token without rows has an output of 0, and NaN in its gradient must not reach the sinks."""
+    return tl.where(out == 0, 0.0, out.to(tl.float32) * d_out.to(tl.float32))
 
 
 @triton.jit
-def keep_statistics(args: SparseParams, d: Derivatives, stats: Stats, rows: Rows, products: tl.tensor) -> tl.tuple:
+def load_lse(args: SparseParams, rows: Rows) -> tl.tensor:
+    return tl.load(entry(args.results.lse, (0, rows.token, rows.head)))
+
+
+@triton.jit
+def keep_statistics(d: Derivatives, stats: Stats, rows: Rows, lse: tl.tensor, products: tl.tensor) -> tl.tuple:
     """The LSE, with +inf for a row that has no weights, and the delta. The sinks' kernel reads both from `stats`."""
     delta = products - _lse_gradient(d, rows)
-    lse = tl.load(entry(args.results.lse, (0, rows.token, rows.head)))
     weighed = rows.real & (lse != float("-inf"))
     lse, delta = tl.where(weighed, lse, float("inf")), tl.where(weighed, delta, 0.0)
     lse_at, delta_at = locate_stats(stats, 0, rows.token, rows.head)

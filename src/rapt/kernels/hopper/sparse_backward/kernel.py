@@ -27,13 +27,18 @@ from rapt.runtime.launch import launch_kernel
 
 class Switches(NamedTuple):
     STAGES: int = 2
-    PREFETCH: bool = True
-    SPREAD: int = 0
-    EVICT: str = ""
-    KEEP: bool = False
+    PREFETCH: bool = False
+    SPREAD: int = 1
+    EVICT: str = "evict_first"
+    RS: int = 0
+    BRS: int = 2
+    PIPE: int = 1
+    AHEAD: int = -1
+    DQ1: bool = False
     ABLATE: int = 0
-    REGS: int = 80
-    SREGS: int = 80
+    REGS: int = 104
+    SREGS: int = 72
+    BREGS: int = 128
 
 
 SWITCHES = Switches()
@@ -60,12 +65,12 @@ def hopper_sparse_backward(
     buffers = make_buffers(args.q.data.dtype.element_ty, DIM, X)
     gl.warp_specialize(
         [
-            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS, X)),
+            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS != X.DQ1, X)),
             (softmax, (args, d, scoring, scale, tile, buffers)),
             (find_bounds if ONLY_BOUNDS else scatter, (args, sums, gain_of(scale), tile, buffers, X)),
         ],
         [4, 4],
-        [X.SREGS, X.REGS],
+        [80 if ONLY_BOUNDS else X.SREGS, X.BREGS if ONLY_BOUNDS else X.REGS],
     )
 
 

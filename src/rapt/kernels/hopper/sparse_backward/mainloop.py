@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
-from rapt.kernels.common.arguments import locate
+from rapt.kernels.common.arguments import locate, reveal
 from rapt.kernels.common.softmax import LOG2_E
-from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, output_products
-from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
+from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, load_lse, output_products
+from rapt.kernels.common.sparse_rows import SparseParams, head_rows, is_row, row_starts
 from rapt.kernels.common.stats import Stats
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
@@ -50,6 +50,8 @@ def mainloop(
     X: gl.constexpr,
 ) -> None:
     blocks = block_count(tile)
+    if X.AHEAD == 0:
+        _prefetch_tile(args, d, 0)
     if blocks > 0:
         first, second = block_indices(args, tile, 0, _ROW), block_indices(args, tile, 1, _ROW)
         _gather(args, buffers.keys, gl.to_tensor(0), first, PAGE_SIZE)
@@ -61,6 +63,9 @@ def mainloop(
         following = block_indices(args, tile, block + KEY_STAGES, _ROW)
         if X.PREFETCH:
             _prefetch(row_starts(args.pool, following, PAGE_SIZE), is_row(args.pool, following))
+        if X.AHEAD > 0:
+            if block == blocks - 1:
+                _prefetch_tile(args, d, X.AHEAD)
         consumer_wait(buffers.p, block)
         if not ONLY_BOUNDS:
             d_q = _add_to_d_q(d_q, buffers, block)
@@ -96,6 +101,16 @@ def _prefetch(starts: gl.tensor, real: gl.tensor) -> None:
 
 
 @gluon.jit
+def _prefetch_tile(args: SparseParams, d: Derivatives, ahead: gl.tensor) -> None:
+    tiles, program = gl.cdiv(reveal(args.heads), BLOCK_M), gl.minimum(gl.program_id(0) + ahead, gl.num_programs(0) - 1)
+    thread = gl.arange(0, 256, gl.BlockedLayout([1], [32], [8], [0]))
+    token = program // tiles
+    heads = head_rows(args, token, program % tiles * BLOCK_M + thread % 64)
+    at = gl.where(thread < 64, locate(d.out, 0, token, heads.head), gl.where(thread < 128, locate(args.results.out, 0, token, heads.head), locate(args.q, 0, token, heads.head)))
+    gl.inline_asm_elementwise("@$2 cp.async.bulk.prefetch.L2.global [$1], 1024; mov.u32 $0, 0;", "=r,l,b", [at, thread < 192], gl.int32, False, 1)
+
+
+@gluon.jit
 def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     """Loads Q and dO, and finds the statistics."""
     heads, once = tile_heads(args, tile, _ROW), gl.to_tensor(0)
@@ -107,13 +122,14 @@ def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buf
     out: gl.tuple = ()
     for panel in gl.static_range(V_DIM // PANEL):
         out += (gl.load(pointers + panel * PANEL, eviction_policy=X.EVICT),)
+    lse = load_lse(args, heads)
     async_copy.wait_group(0)
     fence_async_shared()
-    products = gl.zeros([BLOCK_M], gl.float32, _ROW)
+    products = gl.zeros([BLOCK_M, PANEL], gl.float32, _LINES)
     for panel in gl.static_range(V_DIM // PANEL):
         thread_barrier()  # which also keeps the panels from being read all at once, and spilling
         products += output_products(out[panel], strip(buffers.d_out, once, panel, 0, BLOCK_M).load(_LINES))
-    lse, delta = keep_statistics(args, d, stats, heads, products)
+    lse, delta = keep_statistics(d, stats, heads, lse, gl.sum(products, 1))
     buffers.stats.index(0).store(lse * -LOG2_E)
     buffers.stats.index(1).store(delta)
     thread_barrier()

@@ -1,12 +1,14 @@
 """The warpgroup that computes each block's dKV, and adds it to the sums of the rows that the block lists."""
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.sparse_rows import SparseParams, is_row
 from rapt.kernels.gluon.pipeline import PANEL, consumer_release, consumer_wait
-from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled, pinned
+from rapt.kernels.gluon.ptx import aligned_rows, from_here, keep_loop_rolled, pinned, scheduling_fence
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.hopper.backward.mma import product
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
@@ -17,6 +19,7 @@ from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 _PANELS = gl.constexpr(V_DIM.value // PANEL.value)
 _TERMS = gl.constexpr(accumulator_layout(PANEL.value))
+_LEFT = gl.constexpr(gl.DotOperandLayout(0, _TERMS.value, 2))
 _ROW = gl.constexpr(gl.SliceLayout(1, _TERMS.value))
 
 
@@ -30,43 +33,60 @@ def _runs_layout(run: int, columns: int, spread: int) -> gl.DistributedLinearLay
 
 
 @gluon.jit
-def _value_panel(buffers: Buffers, block: gl.tensor, panel: gl.tensor) -> gl.tensor:
-    """64 columns of a block's dKV, times the gain. The last panel releases P and dS."""
-    keep_loop_rolled()
-    zero = pinned(0)  # as `hidden_zero`
+def _release(buffers: Buffers, block: gl.tensor) -> None:
+    thread_barrier()
+    consumer_release(buffers.p, block)
+    consumer_release(buffers.p, block + 1)
+
+
+@gluon.jit
+def _receive(buffers: Buffers, block: gl.tensor, RS: gl.constexpr) -> gl.tuple:
+    """P and dS of an even block and the next."""
+    consumer_wait(buffers.p, block + 1)
     p, d_scores = two_stages(buffers.p, block), two_stages(buffers.d_scores, block)
+    if RS >= 1:
+        d_scores = d_scores.load(_LEFT)
+    if RS == 2:
+        p = p.load(_LEFT)
+        _release(buffers, block)
+    return p, d_scores
+
+
+@gluon.jit
+def _value_panel(buffers: Buffers, p: gl.tensor, d_scores: gl.tensor, panel: gl.tensor) -> Any:
+    """Starts 64 columns of dKV, times the gain."""
+    zero = pinned(0)  # as `hidden_zero`
     terms = product(d_scores, strip(buffers.q[0], zero, panel, 0, BLOCK_M))  # dK = dS^T Q
-    terms = warpgroup_mma(p, strip(buffers.d_out, zero, panel, 0, BLOCK_M), terms, is_async=True)  # dV = P^T dO
-    terms = own_mma_wait(0, deps=[terms])
-    if panel == _PANELS - 1:
-        thread_barrier()
-        consumer_release(buffers.p, block)
-        consumer_release(buffers.p, block + 1)
-    return terms
+    return warpgroup_mma(p, strip(buffers.d_out, zero, panel, 0, BLOCK_M), terms, is_async=True)  # dV = P^T dO
 
 
 @gluon.jit
-def _key_panel(buffers: Buffers, block: gl.tensor) -> gl.tensor:
-    """The columns past the values, at dim 576. It must come before them."""
-    d_scores = two_stages(buffers.d_scores, block)
-    return own_mma_wait(0, deps=[product(d_scores, buffers.q[1].buffers.index(pinned(0)))])
+def _last_panel(buffers: Buffers, p: gl.tensor, d_scores: gl.tensor) -> gl.tensor:
+    """At dim 576, these columns are past the values."""
+    if len(buffers.q) > 1:
+        pending = product(d_scores, buffers.q[1].buffers.index(pinned(0)))
+    else:
+        pending = _value_panel(buffers, p, d_scores, _PANELS - 1)
+    return own_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
-def _largest(terms: gl.tensor, gain: gl.tensor) -> gl.tensor:
-    return magnitudes(gl.max(magnitudes(terms), 1).to(gl.float32, bitcast=True) * power_of_2(-gain))
+def _largest(terms: gl.tensor) -> gl.tensor:
+    return gl.max(magnitudes(terms), 1)
 
 
 @gluon.jit
 def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     for block in range(0, block_count(tile), 2):
         index = block_indices(args, tile, block, _ROW, 2)
-        largest = gl.zeros([2 * BLOCK_N], gl.int32, _ROW)
-        consumer_wait(buffers.p, block + 1)
-        if len(buffers.q) > 1:
-            largest = _largest(_key_panel(buffers, block), gain)
-        for panel in range(_PANELS):
-            largest = gl.maximum(largest, _largest(_value_panel(buffers, block, panel), gain))
+        p, d_scores = _receive(buffers, block, X.BRS)
+        largest = _largest(_last_panel(buffers, p, d_scores))
+        for panel in range(_PANELS + len(buffers.q) - 2):
+            keep_loop_rolled()
+            largest = gl.maximum(largest, _largest(own_mma_wait(0, deps=[_value_panel(buffers, p, d_scores, panel)])))
+        if X.BRS < 2:
+            _release(buffers, block)
+        largest = magnitudes(largest.to(gl.float32, bitcast=True) * power_of_2(-gain))
         add_to_bounds(sums, index, is_row(args.pool, index), largest)
 
 
@@ -74,34 +94,55 @@ def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile
 def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
     WORDS: gl.constexpr = PANEL if sums.bounds is None else PANEL // 2
     LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
-    following = block_indices(args, tile, 0, gl.SliceLayout(1, LAYOUT), 2)
+    LAST: gl.constexpr = _PANELS + len(buffers.q) - 2
+    following = block_indices(args, tile, 0, _ROW, 2)
     for block in range(0, block_count(tile), 2):
-        index, following = following, block_indices(args, tile, block + 2, gl.SliceLayout(1, LAYOUT), 2)
-        real = is_row(args.pool, index)
-        if X.ABLATE == 1:
-            real = real & (index == 0x7654321)
-        exponent = gain
+        keep_loop_rolled()
+        index = gl.where(is_row(args.pool, following), following, -1).to(gl.int32)
+        following = block_indices(args, tile, block + 2, _ROW, 2)
+        exponent = -gain
         if sums.bounds is not None:
-            own = block_indices(args, tile, block, _ROW, 2)
-            exponent += gl.load(sums.bounds + own, is_row(args.pool, own), 0)[:, None]
-        starts = aligned_rows(sums.data + index.to(gl.int64) * ((_PANELS + len(buffers.q) - 1) * WORDS))
-        pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
-        consumer_wait(buffers.p, block + 1)
-        if len(buffers.q) > 1:
-            _add(pointers + _PANELS * WORDS, real, _key_panel(buffers, block), exponent, X)
-        for panel in range(_PANELS):
-            _add(pointers + panel * WORDS, real, _value_panel(buffers, block, panel), exponent, X)
+            exponent += 31 - gl.load(sums.bounds + index, index >= 0, 0)[:, None]
+        index = gl.convert_layout(index, gl.SliceLayout(1, LAYOUT))
+        p, d_scores = _receive(buffers, block, X.RS)
+        terms, at = _first(_last_panel(buffers, p, d_scores), sums, exponent), LAST
+        for panel in range(LAST):
+            keep_loop_rolled()
+            if X.PIPE:
+                pending = _value_panel(buffers, p, d_scores, panel)
+                _add(sums, index, at, terms, exponent, LAST + 1, X)
+                if X.PIPE == 2:
+                    scheduling_fence(panel)
+            else:
+                _add(sums, index, at, terms, exponent, LAST + 1, X)
+                pending = _value_panel(buffers, p, d_scores, panel)
+            terms, at = _first(own_mma_wait(0, deps=[pending]), sums, exponent), panel
+        if X.RS < 2:
+            _release(buffers, block)
+        _add(sums, index, LAST - 1, terms, exponent, LAST + 1, X)
 
 
 @gluon.jit
-def _add(pointers: gl.tensor, real: gl.tensor, terms: gl.tensor, exponent: gl.tensor, X: gl.constexpr) -> None:
-    """`exponent` is the gain's, plus in fixed point that of each row's bound."""
-    if pointers.dtype.element_ty == gl.float32:
-        words = interleave(terms * power_of_2(-exponent))
+def _first(terms: gl.tensor, sums: Sums, exponent: gl.tensor) -> gl.tensor:
+    return terms * power_of_2(exponent if sums.bounds is None else from_here(exponent) >> 1)
+
+
+@gluon.jit
+def _add(sums: Sums, index: gl.tensor, panel: gl.tensor, terms: gl.tensor, exponent: gl.tensor, PANELS: gl.constexpr, X: gl.constexpr) -> None:
+    LAYOUT: gl.constexpr = index.type.layout.parent
+    if sums.bounds is None:
+        words = interleave(terms)
     else:
-        words = pair(fixed_point(terms, exponent, gl.int32))
-    words = gl.convert_layout(words, pointers.type.layout)
-    if X.KEEP:
-        gl.inline_asm_elementwise("{ .reg .pred p; .reg .b64 c; createpolicy.fractional.L2::evict_last.b64 c, 1.0; setp.ne.s32 p, $12, 0; @p red.relaxed.gpu.global.add.L2::cache_hint.v4.f32 [$4], {$8, $9, $10, $11}, c; }", "=r,=r,=r,=r,l,l,l,l,f,f,f,f,r,r,r,r", [pointers.to(gl.int64), words, real[:, None].to(gl.int32)], gl.int32, False, 4)
-    else:
-        gl.atomic_add(pointers, words, real[:, None], sem="relaxed")
+        exponent = from_here(exponent)
+        terms *= power_of_2(exponent - (exponent >> 1))
+        if X.SPREAD == 2:
+            terms = gl.convert_layout(terms, _runs_layout(2, PANEL, 1))
+        words = pair(terms.to(gl.int32))
+    WORDS: gl.constexpr = words.shape[1]
+    index = from_here(index)
+    starts = aligned_rows(sums.data + panel * WORDS + index.to(gl.int64) * (PANELS * WORDS))
+    pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
+    real = index >= 0
+    if X.ABLATE == 1:
+        real = index == 0x7654321
+    gl.atomic_add(pointers, gl.convert_layout(words, LAYOUT), real[:, None], sem="relaxed")

@@ -13,6 +13,7 @@ from rapt.kernels.common.sparse_gradients import (
     derivatives_record,
     exact_delta,
     keep_statistics,
+    load_lse,
     output_products,
 )
 from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed, page_size, sparse_params
@@ -85,8 +86,8 @@ def _statistics(args: SparseParams, d: Derivatives, stats: Stats, rows: Rows, V:
         columns = (first + tl.arange(0, _DELTA_COLUMNS).to(tl.int64))[None, :]
         values = tl.load(locate(out, 0, rows.token, rows.head)[:, None] + columns * out.strides[3], columns < V.DIM, 0)
         slopes = tl.load(locate(d.out, 0, rows.token, rows.head)[:, None] + columns, columns < V.DIM, 0)
-        products += output_products(values, slopes)
-    return keep_statistics(args, d, stats, rows, products)
+        products += tl.sum(output_products(values, slopes), 1)
+    return keep_statistics(d, stats, rows, load_lse(args, rows), products)
 
 
 @triton.jit
