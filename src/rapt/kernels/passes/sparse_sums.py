@@ -147,10 +147,10 @@ def launch(
     assert gradients is not None
     sums = Sums(scratch.kv, scratch.bins, scratch.bounds)
     stats = Stats(scratch.stats, opaque(problem.heads), opaque(problem.tokens), opaque(0))
-    if scratch.bins is not None and problem.rows:
+    if scratch.bins is not None:
         scratch.bins.zero_()
         launch_pass(sums, stats, True)
-        grid = (ceil_div(problem.rows, _BOUNDED_ROWS),)
+        grid = (max(1, ceil_div(problem.rows, _BOUNDED_ROWS)),)
         launch_kernel(sparse_bounds, grid, sums, problem.rows, _BOUNDED_ROWS, enable_fp_fusion=False)
     scratch.kv.zero_()
     launch_pass(sums, stats, False)

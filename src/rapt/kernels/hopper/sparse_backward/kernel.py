@@ -63,9 +63,10 @@ def hopper_sparse_backward(
     start, length = span(args.lists.spans, token, True)
     tile = TokenTile(token, gl.program_id(0) % tiles * BLOCK_M, start, length)
     buffers = make_buffers(args.q.data.dtype.element_ty, DIM, X)
+    HAS_STATS: gl.constexpr = sums.bounds is not None and not ONLY_BOUNDS  # from the first pass
     gl.warp_specialize(
         [
-            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS != X.DQ1, X)),
+            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS != X.DQ1, HAS_STATS, X)),
             (softmax, (args, d, scoring, scale, tile, buffers)),
             (find_bounds if ONLY_BOUNDS else scatter, (args, sums, gain_of(scale), tile, buffers, X)),
         ],

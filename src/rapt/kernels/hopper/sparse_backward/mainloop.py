@@ -5,10 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
 from rapt.kernels.common.arguments import locate, reveal
+from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, load_lse, output_products
 from rapt.kernels.common.sparse_rows import SparseParams, head_rows, is_row, row_starts
-from rapt.kernels.common.stats import Stats
+from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
 from rapt.kernels.gluon.smem_views import strip
@@ -47,6 +48,7 @@ def mainloop(
     buffers: Buffers,
     PAGE_SIZE: gl.constexpr,
     ONLY_BOUNDS: gl.constexpr,
+    HAS_STATS: gl.constexpr,
     X: gl.constexpr,
 ) -> None:
     blocks = block_count(tile)
@@ -56,7 +58,7 @@ def mainloop(
         first, second = block_indices(args, tile, 0, _ROW), block_indices(args, tile, 1, _ROW)
         _gather(args, buffers.keys, gl.to_tensor(0), first, PAGE_SIZE)
         _gather(args, buffers.keys, gl.to_tensor(1), second, PAGE_SIZE)
-    _load(args, d, stats, tile, buffers, X)
+    _load(args, d, stats, tile, buffers, HAS_STATS, X)
     d_q = [_no_sums(part) for part in buffers.q]
     for block in range(blocks):
         keep_loop_rolled()
@@ -111,29 +113,39 @@ def _prefetch_tile(args: SparseParams, d: Derivatives, ahead: gl.tensor) -> None
 
 
 @gluon.jit
-def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
-    """Loads Q and dO, and finds the statistics."""
+def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, HAS_STATS: gl.constexpr, X: gl.constexpr) -> None:
+    """Loads Q, dO and the statistics."""
     heads, once = tile_heads(args, tile, _ROW), gl.to_tensor(0)
     _copy_rows((buffers.d_out,), once, locate(d.out, 0, tile.token, heads.head), heads.real)
     _copy_rows(buffers.q, once, locate(args.q, 0, tile.token, heads.head), heads.real)
     async_copy.commit_group()
-    pointers = aligned_rows(locate(args.results.out, 0, tile.token, heads.head))
+    if HAS_STATS:
+        lse_at, delta_at = locate_stats(stats, 0, tile.token, heads.head)
+        lse, delta = gl.load(lse_at, heads.real, float("inf")), gl.load(delta_at, heads.real, 0.0)
+    else:
+        lse, delta = _find_statistics(args, d, stats, heads, buffers.d_out, X)
+    buffers.stats.index(0).store(lse * -LOG2_E)
+    buffers.stats.index(1).store(delta)
+    async_copy.wait_group(0)
+    fence_async_shared()
+    thread_barrier()
+    producer_commit(buffers.q[0], once)
+
+
+@gluon.jit
+def _find_statistics(args: SparseParams, d: Derivatives, stats: Stats, heads: Rows, d_out: Pipeline, X: gl.constexpr) -> gl.tuple:
+    pointers = aligned_rows(locate(args.results.out, 0, heads.token, heads.head))
     pointers += gl.arange(0, PANEL, gl.SliceLayout(0, _LINES))[None, :]
     out: gl.tuple = ()
     for panel in gl.static_range(V_DIM // PANEL):
         out += (gl.load(pointers + panel * PANEL, eviction_policy=X.EVICT),)
     lse = load_lse(args, heads)
     async_copy.wait_group(0)
-    fence_async_shared()
     products = gl.zeros([BLOCK_M, PANEL], gl.float32, _LINES)
     for panel in gl.static_range(V_DIM // PANEL):
         thread_barrier()  # which also keeps the panels from being read all at once, and spilling
-        products += output_products(out[panel], strip(buffers.d_out, once, panel, 0, BLOCK_M).load(_LINES))
-    lse, delta = keep_statistics(d, stats, heads, lse, gl.sum(products, 1))
-    buffers.stats.index(0).store(lse * -LOG2_E)
-    buffers.stats.index(1).store(delta)
-    thread_barrier()
-    producer_commit(buffers.q[0], once)
+        products += output_products(out[panel], strip(d_out, gl.to_tensor(0), panel, 0, BLOCK_M).load(_LINES))
+    return keep_statistics(d, stats, heads, lse, gl.sum(products, 1))
 
 
 @gluon.jit

@@ -129,7 +129,6 @@ def _first(terms: gl.tensor, sums: Sums, exponent: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _add(sums: Sums, index: gl.tensor, panel: gl.tensor, terms: gl.tensor, exponent: gl.tensor, PANELS: gl.constexpr, X: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = index.type.layout.parent
     if sums.bounds is None:
         words = interleave(terms)
     else:
@@ -139,6 +138,7 @@ def _add(sums: Sums, index: gl.tensor, panel: gl.tensor, terms: gl.tensor, expon
             terms = gl.convert_layout(terms, _runs_layout(2, PANEL, 1))
         words = pair(terms.to(gl.int32))
     WORDS: gl.constexpr = words.shape[1]
+    LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
     index = from_here(index)
     starts = aligned_rows(sums.data + panel * WORDS + index.to(gl.int64) * (PANELS * WORDS))
     pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
