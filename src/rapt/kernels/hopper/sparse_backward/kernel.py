@@ -13,6 +13,7 @@ from rapt.kernels.common.sparse_rows import SparseParams, page_size, sparse_para
 from rapt.kernels.common.sparse_tiling import SparseSums, head_tiles
 from rapt.kernels.common.stats import Stats
 from rapt.kernels.common.tiling import BlockConfig
+from rapt.kernels.gluon.pipeline import PANEL
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M
 from rapt.kernels.hopper.sparse_backward.buffers import TokenTile, gain_of, make_buffers
@@ -27,21 +28,15 @@ from rapt.runtime.launch import launch_kernel
 
 class Switches(NamedTuple):
     STAGES: int = 2
-    PREFETCH: bool = False
     SPREAD: int = 1
-    EVICT: str = "evict_first"
     RS: int = 0
-    BRS: int = 2
     PIPE: int = 1
-    AHEAD: int = -1
-    DQ1: bool = False
-    ABLATE: int = 0
-    REGS: int = 104
-    SREGS: int = 72
-    BREGS: int = 128
+    REGS: int = 0
+    SREGS: int = 0
 
 
 SWITCHES = Switches()
+_START = gl.constexpr(0)
 
 
 @gluon.jit
@@ -54,7 +49,7 @@ def hopper_sparse_backward(
     scale: gl.tensor,
     DIM: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
-    ONLY_BOUNDS: gl.constexpr,
+    FIRST_PASS: gl.constexpr,
     X: Switches,
 ) -> None:
     # A token's tiles are neighbours in the grid, so they run together and share its rows and their sums in L2.
@@ -62,21 +57,35 @@ def hopper_sparse_backward(
     token = gl.program_id(0) // tiles
     start, length = span(args.lists.spans, token, True)
     tile = TokenTile(token, gl.program_id(0) % tiles * BLOCK_M, start, length)
-    buffers = make_buffers(args.q.data.dtype.element_ty, DIM, X)
-    HAS_STATS: gl.constexpr = sums.bounds is not None and not ONLY_BOUNDS  # from the first pass
-    gl.warp_specialize(
-        [
-            (mainloop, (args, d, stats, gain_of(scale), tile, buffers, PAGE_SIZE, ONLY_BOUNDS != X.DQ1, HAS_STATS, X)),
-            (softmax, (args, d, scoring, scale, tile, buffers)),
-            (find_bounds if ONLY_BOUNDS else scatter, (args, sums, gain_of(scale), tile, buffers, X)),
-        ],
-        [4, 4],
-        [80 if ONLY_BOUNDS else X.SREGS, X.BREGS if ONLY_BOUNDS else X.REGS],
-    )
+    buffers, gain = make_buffers(args.q.data.dtype.element_ty, DIM, 1 if FIRST_PASS else 2, X), gain_of(scale)
+    PANELS: gl.constexpr = DIM // PANEL
+    if FIRST_PASS:
+        gl.warp_specialize(
+            [
+                (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
+                (softmax, (args, d, scoring, scale, tile, buffers)),
+                (scatter if sums.bounds is None else find_bounds, (args, sums, gain, tile, buffers, _START, PANELS, X)),
+            ],
+            [4, 4],
+            [X.SREGS if X.SREGS else 72 if sums.bounds is None else 80, X.REGS if X.REGS else 104 if sums.bounds is None else 80],
+        )
+    else:
+        HALF: gl.constexpr = PANELS // 2
+        gl.warp_specialize(
+            [
+                (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
+                (softmax, (args, d, scoring, scale, tile, buffers)),
+                (scatter, (args, sums, gain, tile, buffers, _START, HALF, X)),
+                (scatter, (args, sums, gain, tile, buffers, HALF, PANELS, X)),
+            ],
+            [4, 4, 4],
+            [80, X.REGS if X.REGS else 120, X.REGS if X.REGS else 120],
+        )
 
 
 def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, operands: SparseOperands) -> None:
-    def launch_pass(sums: Sums, stats: Stats, only_bounds: bool) -> None:
+    def launch_pass(sums: Sums, stats: Stats, for_bounds: bool) -> None:
+        first_pass = for_bounds or not problem.deterministic
         launch_kernel(
             hopper_sparse_backward,
             (problem.tokens * head_tiles(problem, blocking),),
@@ -88,10 +97,10 @@ def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, o
             problem.scale,
             problem.dim,
             page_size(operands.inputs),
-            only_bounds,
-            constants(Switches, *SWITCHES),
+            first_pass,
+            constants(Switches, *(Switches() if for_bounds else SWITCHES)),
             num_warps=blocking.warps,
-            **launch_options(False, blocking.registers),
+            **launch_options(False, blocking.registers if first_pass else 96),
         )
 
     sparse_sums.launch(launch_pass, problem, scratch, operands)

@@ -4,11 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
-from rapt.kernels.common.arguments import locate, reveal
+from rapt.kernels.common.arguments import locate
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, load_lse, output_products
-from rapt.kernels.common.sparse_rows import SparseParams, head_rows, is_row, row_starts
+from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
@@ -28,7 +28,6 @@ from rapt.runtime.gluon_compat import async_load, own_mma_wait, thread_barrier
 
 # Eight threads copy a cache line of one row.
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-_PREFETCHES = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [8, 1], [1, 0]))
 _ROW = gl.constexpr(gl.SliceLayout(1, _LINES.value))
 
 
@@ -47,34 +46,25 @@ def mainloop(
     tile: TokenTile,
     buffers: Buffers,
     PAGE_SIZE: gl.constexpr,
-    ONLY_BOUNDS: gl.constexpr,
-    HAS_STATS: gl.constexpr,
-    X: gl.constexpr,
+    FIRST_PASS: gl.constexpr,
 ) -> None:
     blocks = block_count(tile)
-    if X.AHEAD == 0:
-        _prefetch_tile(args, d, 0)
     if blocks > 0:
         first, second = block_indices(args, tile, 0, _ROW), block_indices(args, tile, 1, _ROW)
         _gather(args, buffers.keys, gl.to_tensor(0), first, PAGE_SIZE)
         _gather(args, buffers.keys, gl.to_tensor(1), second, PAGE_SIZE)
-    _load(args, d, stats, tile, buffers, HAS_STATS, X)
+    _load(args, d, stats, tile, buffers, FIRST_PASS)
     d_q = [_no_sums(part) for part in buffers.q]
     for block in range(blocks):
         keep_loop_rolled()
         following = block_indices(args, tile, block + KEY_STAGES, _ROW)
-        if X.PREFETCH:
-            _prefetch(row_starts(args.pool, following, PAGE_SIZE), is_row(args.pool, following))
-        if X.AHEAD > 0:
-            if block == blocks - 1:
-                _prefetch_tile(args, d, X.AHEAD)
         consumer_wait(buffers.p, block)
-        if not ONLY_BOUNDS:
+        if FIRST_PASS:
             d_q = _add_to_d_q(d_q, buffers, block)
         if block + KEY_STAGES < blocks:
             _gather(args, buffers.keys, block + KEY_STAGES, following, PAGE_SIZE)
-    if not ONLY_BOUNDS:
-        _store_d_q(args, d, tile, buffers.keys, d_q, power_of_2(-gain), X)
+    if FIRST_PASS:
+        _store_d_q(args, d, tile, buffers.keys, d_q, power_of_2(-gain))
 
 
 @gluon.jit
@@ -93,37 +83,17 @@ def _gather(args: SparseParams, keys: gl.tuple, block: gl.tensor, index: gl.tens
 
 
 @gluon.jit
-def _prefetch(starts: gl.tensor, real: gl.tensor) -> None:
-    """Brings a block into L2. Its buffer is free only when it is nearly needed."""
-    ROW: gl.constexpr = gl.SliceLayout(1, _PREFETCHES)
-    starts, real = gl.convert_layout(starts, ROW, True), gl.convert_layout(real, ROW, True)
-    pointers = starts[:, None] + gl.arange(0, 8, gl.SliceLayout(0, _PREFETCHES))[None, :] * PANEL
-    PREFETCH: gl.constexpr = "@$2 prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    gl.inline_asm_elementwise(PREFETCH, "=r,l,b", [pointers, real[:, None]], gl.int32, False, 1)
-
-
-@gluon.jit
-def _prefetch_tile(args: SparseParams, d: Derivatives, ahead: gl.tensor) -> None:
-    tiles, program = gl.cdiv(reveal(args.heads), BLOCK_M), gl.minimum(gl.program_id(0) + ahead, gl.num_programs(0) - 1)
-    thread = gl.arange(0, 256, gl.BlockedLayout([1], [32], [8], [0]))
-    token = program // tiles
-    heads = head_rows(args, token, program % tiles * BLOCK_M + thread % 64)
-    at = gl.where(thread < 64, locate(d.out, 0, token, heads.head), gl.where(thread < 128, locate(args.results.out, 0, token, heads.head), locate(args.q, 0, token, heads.head)))
-    gl.inline_asm_elementwise("@$2 cp.async.bulk.prefetch.L2.global [$1], 1024; mov.u32 $0, 0;", "=r,l,b", [at, thread < 192], gl.int32, False, 1)
-
-
-@gluon.jit
-def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, HAS_STATS: gl.constexpr, X: gl.constexpr) -> None:
+def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, FIRST_PASS: gl.constexpr) -> None:
     """Loads Q, dO and the statistics."""
     heads, once = tile_heads(args, tile, _ROW), gl.to_tensor(0)
     _copy_rows((buffers.d_out,), once, locate(d.out, 0, tile.token, heads.head), heads.real)
     _copy_rows(buffers.q, once, locate(args.q, 0, tile.token, heads.head), heads.real)
     async_copy.commit_group()
-    if HAS_STATS:
+    if FIRST_PASS:
+        lse, delta = _find_statistics(args, d, stats, heads, buffers.d_out)
+    else:
         lse_at, delta_at = locate_stats(stats, 0, tile.token, heads.head)
         lse, delta = gl.load(lse_at, heads.real, float("inf")), gl.load(delta_at, heads.real, 0.0)
-    else:
-        lse, delta = _find_statistics(args, d, stats, heads, buffers.d_out, X)
     buffers.stats.index(0).store(lse * -LOG2_E)
     buffers.stats.index(1).store(delta)
     async_copy.wait_group(0)
@@ -133,12 +103,12 @@ def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buf
 
 
 @gluon.jit
-def _find_statistics(args: SparseParams, d: Derivatives, stats: Stats, heads: Rows, d_out: Pipeline, X: gl.constexpr) -> gl.tuple:
+def _find_statistics(args: SparseParams, d: Derivatives, stats: Stats, heads: Rows, d_out: Pipeline) -> gl.tuple:
     pointers = aligned_rows(locate(args.results.out, 0, heads.token, heads.head))
     pointers += gl.arange(0, PANEL, gl.SliceLayout(0, _LINES))[None, :]
     out: gl.tuple = ()
     for panel in gl.static_range(V_DIM // PANEL):
-        out += (gl.load(pointers + panel * PANEL, eviction_policy=X.EVICT),)
+        out += (gl.load(pointers + panel * PANEL, eviction_policy="evict_first"),)
     lse = load_lse(args, heads)
     async_copy.wait_group(0)
     products = gl.zeros([BLOCK_M, PANEL], gl.float32, _LINES)
@@ -167,7 +137,7 @@ def _add_to_d_q(d_q: gl.tuple, buffers: Buffers, block: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _store_d_q(
-    args: SparseParams, d: Derivatives, tile: TokenTile, keys: gl.tuple, d_q: gl.tuple, factor: gl.tensor, X: gl.constexpr
+    args: SparseParams, d: Derivatives, tile: TokenTile, keys: gl.tuple, d_q: gl.tuple, factor: gl.tensor
 ) -> None:
     """By way of the keys' buffer, so that each thread stores 16 bytes."""
     for part in gl.static_range(len(keys)):
@@ -178,4 +148,4 @@ def _store_d_q(
     for part in gl.static_range(len(keys)):
         staged = two_stages(keys[part], gl.to_tensor(0))
         columns = part * V_DIM + gl.arange(0, staged.shape[1], gl.SliceLayout(0, _LINES))
-        gl.store(starts + columns[None, :], staged.load(_LINES), heads.real[:, None], eviction_policy=X.EVICT)
+        gl.store(starts + columns[None, :], staged.load(_LINES), heads.real[:, None], eviction_policy="evict_first")

@@ -61,40 +61,41 @@ def _value_panel(buffers: Buffers, p: gl.tensor, d_scores: gl.tensor, panel: gl.
 
 
 @gluon.jit
-def _last_panel(buffers: Buffers, p: gl.tensor, d_scores: gl.tensor) -> gl.tensor:
-    """At dim 576, these columns are past the values."""
-    if len(buffers.q) > 1:
+def _last_panel(buffers: Buffers, p: gl.tensor, d_scores: gl.tensor, END: gl.constexpr) -> gl.tensor:
+    """At dim 576, it may be past the values."""
+    if END > _PANELS:
         pending = product(d_scores, buffers.q[1].buffers.index(pinned(0)))
     else:
-        pending = _value_panel(buffers, p, d_scores, _PANELS - 1)
+        pending = _value_panel(buffers, p, d_scores, END - 1)
     return own_mma_wait(0, deps=[pending])
 
 
 @gluon.jit
 def _largest(terms: gl.tensor) -> gl.tensor:
-    return gl.max(magnitudes(terms), 1)
+    """Of every eighth column, which needs no shuffle."""
+    return gl.max(magnitudes(terms).reshape([2 * BLOCK_N, PANEL // 8, 8]), 1)
 
 
 @gluon.jit
-def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
+def find_bounds(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, START: gl.constexpr, END: gl.constexpr, X: gl.constexpr) -> None:
     for block in range(0, block_count(tile), 2):
         index = block_indices(args, tile, block, _ROW, 2)
-        p, d_scores = _receive(buffers, block, X.BRS)
-        largest = _largest(_last_panel(buffers, p, d_scores))
-        for panel in range(_PANELS + len(buffers.q) - 2):
+        p, d_scores = _receive(buffers, block, 0)
+        largest = _largest(_last_panel(buffers, p, d_scores, END))
+        for panel in range(START, END - 1):
             keep_loop_rolled()
             largest = gl.maximum(largest, _largest(own_mma_wait(0, deps=[_value_panel(buffers, p, d_scores, panel)])))
-        if X.BRS < 2:
-            _release(buffers, block)
+        _release(buffers, block)
+        largest = gl.convert_layout(gl.max(largest, 1), _ROW, True)
         largest = magnitudes(largest.to(gl.float32, bitcast=True) * power_of_2(-gain))
         add_to_bounds(sums, index, is_row(args.pool, index), largest)
 
 
 @gluon.jit
-def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, X: gl.constexpr) -> None:
+def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, buffers: Buffers, START: gl.constexpr, END: gl.constexpr, X: gl.constexpr) -> None:
     WORDS: gl.constexpr = PANEL if sums.bounds is None else PANEL // 2
     LAYOUT: gl.constexpr = _runs_layout(4 if sums.bounds is None else 1, WORDS, X.SPREAD)
-    LAST: gl.constexpr = _PANELS + len(buffers.q) - 2
+    PANELS: gl.constexpr = _PANELS + len(buffers.q) - 1
     following = block_indices(args, tile, 0, _ROW, 2)
     for block in range(0, block_count(tile), 2):
         keep_loop_rolled()
@@ -105,21 +106,19 @@ def scatter(args: SparseParams, sums: Sums, gain: gl.tensor, tile: TokenTile, bu
             exponent += 31 - gl.load(sums.bounds + index, index >= 0, 0)[:, None]
         index = gl.convert_layout(index, gl.SliceLayout(1, LAYOUT))
         p, d_scores = _receive(buffers, block, X.RS)
-        terms, at = _first(_last_panel(buffers, p, d_scores), sums, exponent), LAST
-        for panel in range(LAST):
+        terms, at = _first(_last_panel(buffers, p, d_scores, END), sums, exponent), END - 1
+        for panel in range(START, END - 1):
             keep_loop_rolled()
             if X.PIPE:
                 pending = _value_panel(buffers, p, d_scores, panel)
-                _add(sums, index, at, terms, exponent, LAST + 1, X)
-                if X.PIPE == 2:
-                    scheduling_fence(panel)
+                _add(sums, index, at, terms, exponent, PANELS, X)
             else:
-                _add(sums, index, at, terms, exponent, LAST + 1, X)
+                _add(sums, index, at, terms, exponent, PANELS, X)
                 pending = _value_panel(buffers, p, d_scores, panel)
             terms, at = _first(own_mma_wait(0, deps=[pending]), sums, exponent), panel
         if X.RS < 2:
             _release(buffers, block)
-        _add(sums, index, LAST - 1, terms, exponent, LAST + 1, X)
+        _add(sums, index, END - 2, terms, exponent, PANELS, X)
 
 
 @gluon.jit
@@ -143,6 +142,4 @@ def _add(sums: Sums, index: gl.tensor, panel: gl.tensor, terms: gl.tensor, expon
     starts = aligned_rows(sums.data + panel * WORDS + index.to(gl.int64) * (PANELS * WORDS))
     pointers = starts + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :]
     real = index >= 0
-    if X.ABLATE == 1:
-        real = index == 0x7654321
     gl.atomic_add(pointers, gl.convert_layout(words, LAYOUT), real[:, None], sem="relaxed")
