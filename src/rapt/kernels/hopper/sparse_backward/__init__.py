@@ -1,10 +1,11 @@
 """The Hopper backward kernel for sparse attention. A program takes 64 heads of one token through its list.
 
-Every listed row gets 2 KB of fp32 additions, which L2 takes more slowly than the tensor cores make them. So one
-warpgroup does nothing else, and the others need not hide their own latencies:
-
 | Warpgroups | Module | Role |
 |---|---|---|
-| 2 | `mainloop` | Gather a block of rows, compute its P and dS, and hold dQ, half of the columns each. |
-| 1 | `scatter` | Turns P and dS into the block's dKV, 64 columns at a time, and adds those to the sums. |
+| 2 | `mainloop` | Gather blocks of rows, and hold dQ, half of the columns each. |
+| 1 | `softmax` | Computes each block's P and dS. |
+| 1 | `scatter` | Turns P and dS into dKV, 64 columns at a time, and adds 2 KB to the sums of each listed row. |
+
+The deterministic mode runs it twice. The first pass gives dQ, and only bounds the sums. The second gives dQ's
+registers to another scattering warpgroup, and adds in fixed point.
 """

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.sparse_rows import SparseParams, head_rows, listed
 from rapt.kernels.gluon.pipeline import (
+    PANEL,
     SWIZZLED,
     VECTOR,
     Pipeline,
@@ -19,11 +20,13 @@ from rapt.kernels.gluon.pipeline import (
     stage_of,
     widened,
 )
+from rapt.kernels.gluon.ptx import from_here
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
 from rapt.runtime.gluon_compat import reinterpret
 
 BLOCK_N = gl.constexpr(32)  # the scatter takes two blocks at once, since a product has 64 rows
 KEY_STAGES = gl.constexpr(2)
+VALUE_PANELS = gl.constexpr(V_DIM.value // PANEL.value)
 _COPYING_THREADS = gl.constexpr(256)
 _MOST_GAIN_BITS = gl.constexpr(14)  # fp16 holds 2**14
 
@@ -87,7 +90,8 @@ def block_indices(
     args: SparseParams, tile: TokenTile, block: gl.tensor, LAYOUT: gl.constexpr, BLOCKS: gl.constexpr = 1
 ) -> gl.tensor:
     places = gl.arange(0, BLOCKS * BLOCK_N, LAYOUT)
-    return listed(args.lists, tile.token, tile.start, tile.length, block * BLOCK_N, places)
+    first = from_here(gl.to_tensor(block * BLOCK_N))  # or the loop would count in 64 bits
+    return listed(args.lists, tile.token, tile.start, tile.length, first, places)
 
 
 @gluon.jit

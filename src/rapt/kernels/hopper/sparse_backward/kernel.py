@@ -15,7 +15,7 @@ from rapt.kernels.common.stats import Stats
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.gluon.pipeline import PANEL
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
 from rapt.kernels.hopper.sparse_backward.buffers import TokenTile, gain_of, make_buffers
 from rapt.kernels.hopper.sparse_backward.mainloop import mainloop
 from rapt.kernels.hopper.sparse_backward.scatter import find_bounds, scatter
@@ -28,15 +28,11 @@ from rapt.runtime.launch import launch_kernel
 
 class Switches(NamedTuple):
     STAGES: int = 2
-    SPREAD: int = 1
-    RS: int = 0
     PIPE: int = 1
-    REGS: int = 0
-    SREGS: int = 0
+    REGS: int = 120
 
 
 SWITCHES = Switches()
-_START = gl.constexpr(0)
 
 
 @gluon.jit
@@ -58,28 +54,38 @@ def hopper_sparse_backward(
     start, length = span(args.lists.spans, token, True)
     tile = TokenTile(token, gl.program_id(0) % tiles * BLOCK_M, start, length)
     buffers, gain = make_buffers(args.q.data.dtype.element_ty, DIM, 1 if FIRST_PASS else 2, X), gain_of(scale)
-    PANELS: gl.constexpr = DIM // PANEL
-    if FIRST_PASS:
+    LAST: gl.constexpr = DIM // PANEL - 1
+    if sums.bounds is None:
+        OVERLAP: gl.constexpr = DIM == V_DIM and X.PIPE == 1  # a wider dQ leaves no registers for it
         gl.warp_specialize(
             [
                 (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
                 (softmax, (args, d, scoring, scale, tile, buffers)),
-                (scatter if sums.bounds is None else find_bounds, (args, sums, gain, tile, buffers, _START, PANELS, X)),
+                (scatter, (args, sums, gain, tile, buffers, 0, LAST, OVERLAP)),
             ],
             [4, 4],
-            [X.SREGS if X.SREGS else 72 if sums.bounds is None else 80, X.REGS if X.REGS else 104 if sums.bounds is None else 80],
+            [80, 112 if OVERLAP else 80],
         )
-    else:
-        HALF: gl.constexpr = PANELS // 2
+    elif FIRST_PASS:
         gl.warp_specialize(
             [
                 (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
                 (softmax, (args, d, scoring, scale, tile, buffers)),
-                (scatter, (args, sums, gain, tile, buffers, _START, HALF, X)),
-                (scatter, (args, sums, gain, tile, buffers, HALF, PANELS, X)),
+                (find_bounds, (args, sums, gain, tile, buffers)),
+            ],
+            [4, 4],
+            [80, 80],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
+                (softmax, (args, d, scoring, scale, tile, buffers)),
+                (scatter, (args, sums, gain, tile, buffers, 0, LAST // 2, X.PIPE == 1)),
+                (scatter, (args, sums, gain, tile, buffers, LAST // 2 + 1, LAST, X.PIPE == 1)),
             ],
             [4, 4, 4],
-            [80, X.REGS if X.REGS else 120, X.REGS if X.REGS else 120],
+            [80, X.REGS, X.REGS],
         )
 
 

@@ -12,10 +12,11 @@ from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.stats import Stats, locate_stats
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
-from rapt.kernels.gluon.smem_views import strip
+from rapt.kernels.gluon.smem_views import columns_of, strip
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
 from rapt.kernels.hopper.sparse_backward.buffers import (
     KEY_STAGES,
+    VALUE_PANELS,
     Buffers,
     TokenTile,
     block_count,
@@ -29,6 +30,7 @@ from rapt.runtime.gluon_compat import async_load, own_mma_wait, thread_barrier
 # Eight threads copy a cache line of one row.
 _LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 _ROW = gl.constexpr(gl.SliceLayout(1, _LINES.value))
+_COPIED_COLUMNS = gl.constexpr(128)  # Triton keeps a register for each panel of a copy, and syncs between copies
 
 
 @gluon.constexpr_function
@@ -70,10 +72,16 @@ def mainloop(
 @gluon.jit
 def _copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
     """Rows that are not real are filled with zeros: a zero weight would not stop a NaN."""
-    for part in gl.static_range(len(parts)):
-        target = buffer(parts[part], count)
-        columns = part * V_DIM + gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
-        async_load(target, aligned_rows(starts) + columns[None, :], real[:, None])
+    for run in gl.static_range(V_DIM // _COPIED_COLUMNS):
+        _copy(columns_of(parts[0], count, run, _COPIED_COLUMNS), starts, run * _COPIED_COLUMNS, real)
+    if len(parts) > 1:
+        _copy(buffer(parts[1], count), starts, V_DIM, real)
+
+
+@gluon.jit
+def _copy(target: gl.shared_memory_descriptor, starts: gl.tensor, FIRST: gl.constexpr, real: gl.tensor) -> None:
+    columns = FIRST + gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
+    async_load(target, aligned_rows(starts) + columns[None, :], real[:, None])
 
 
 @gluon.jit
@@ -107,12 +115,12 @@ def _find_statistics(args: SparseParams, d: Derivatives, stats: Stats, heads: Ro
     pointers = aligned_rows(locate(args.results.out, 0, heads.token, heads.head))
     pointers += gl.arange(0, PANEL, gl.SliceLayout(0, _LINES))[None, :]
     out: gl.tuple = ()
-    for panel in gl.static_range(V_DIM // PANEL):
+    for panel in gl.static_range(VALUE_PANELS):
         out += (gl.load(pointers + panel * PANEL, eviction_policy="evict_first"),)
     lse = load_lse(args, heads)
     async_copy.wait_group(0)
     products = gl.zeros([BLOCK_M, PANEL], gl.float32, _LINES)
-    for panel in gl.static_range(V_DIM // PANEL):
+    for panel in gl.static_range(VALUE_PANELS):
         thread_barrier()  # which also keeps the panels from being read all at once, and spilling
         products += output_products(out[panel], strip(d_out, gl.to_tensor(0), panel, 0, BLOCK_M).load(_LINES))
     return keep_statistics(d, stats, heads, lse, gl.sum(products, 1))
