@@ -98,13 +98,20 @@ def test_rows_whose_gradients_differ_in_size(gpu_backend, deterministic):
 
 
 def test_a_token_with_no_rows_passes_on_nothing(general_backend):
-    call = random_call([5, 4], general_backend.device, ragged=False)
+    check_no_rows(general_backend, random_call([5, 4], general_backend.device, ragged=False))
+
+
+def test_a_token_with_no_wide_rows_passes_on_nothing(gpu_backend):
+    check_no_rows(gpu_backend, random_call([5, 4], "cuda", heads=64, dim=512, dtype=torch.bfloat16, ragged=False))
+
+
+def check_no_rows(backend, call):
     call = from_lists([call.lists[0], [-1] * 5], call.arguments["q"], call.arguments["kv"], ragged=False)
     incoming = sparse_calls.random_incoming(call)
-    clean = check_gradients(general_backend, call, incoming)
+    clean = check_gradients(backend, call, incoming)
     for given in incoming:
         given[1] = math.nan
-    for name, grad in sparse_calls.gradients(general_backend, call, incoming).items():
+    for name, grad in sparse_calls.gradients(backend, call, incoming).items():
         torch.testing.assert_close(grad, clean[name])
 
 
