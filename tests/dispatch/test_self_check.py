@@ -235,7 +235,9 @@ def test_doctor_shows_the_check(h100, capsys):
     assert run(["doctor"]) == 1
     report = capsys.readouterr().out
     assert "3.99.0" in report and "sm90, 132 processors" in report
-    assert all(f"hopper.{name} agrees" in report for name in ("forward", "whole_k", "latent", "sparse", "sparse_backward"))
+    assert all(
+        f"hopper.{name} agrees" in report for name in ("forward", "whole_k", "latent", "sparse", "sparse_backward")
+    )
     assert "PROBLEM: hopper.backward: it did not compile" in report
 
 

@@ -54,5 +54,5 @@ def keep_statistics(d: Derivatives, stats: Stats, rows: Rows, lse: tl.tensor, pr
 
 @triton.jit
 def exact_delta(d: Derivatives, rows: Rows, has_no_weights: tl.tensor, p: tl.tensor, d_p: tl.tensor) -> tl.tensor:
-    """From a whole list's P and dP. With few keys dP - delta may nearly cancel, and the rounded output's is too coarse."""
+    """From a whole list. With few keys dP - delta may nearly cancel, and the rounded output's delta is too coarse."""
     return tl.where(has_no_weights, 0.0, tl.sum(p * d_p, 1) - _lse_gradient(d, rows))

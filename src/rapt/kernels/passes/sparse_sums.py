@@ -142,17 +142,17 @@ def launch(
     scratch: SparseSums,
     operands: SparseOperands,
 ) -> None:
-    """A whole backward pass, around a kernel that finds only the bounds, or else all but the sinks' gradient."""
+    """A whole backward pass, around a kernel that is told whether to add to the bounds or to the sums."""
     gradients = operands.gradients
     assert gradients is not None
     sums = Sums(scratch.kv, scratch.bins, scratch.bounds)
     stats = Stats(scratch.stats, opaque(problem.heads), opaque(problem.tokens), opaque(0))
+    scratch.kv.zero_()
     if scratch.bins is not None:
         scratch.bins.zero_()
         launch_pass(sums, stats, True)
         grid = (max(1, ceil_div(problem.rows, _BOUNDED_ROWS)),)
         launch_kernel(sparse_bounds, grid, sums, problem.rows, _BOUNDED_ROWS, enable_fp_fusion=False)
-    scratch.kv.zero_()
     launch_pass(sums, stats, False)
     _round(sums, gradients.kv, gradients.extra_kv, scratch.packed)
     if gradients.sinks is not None:

@@ -10,7 +10,7 @@ from rapt.kernels.hopper.sparse.config import RULES
 from rapt.problem.features import Feature
 from rapt.problem.sparse import SparseOperands, SparseProblem
 
-# Q, dO and one block of rows fill shared memory.
+# Q, dO and 64 listed rows fill shared memory.
 _BLOCKING = BlockConfig(MLA_BLOCK_M, MLA_BLOCK_N, warps=8, stages=1, registers=128)
 
 

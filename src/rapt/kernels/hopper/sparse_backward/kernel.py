@@ -25,6 +25,8 @@ from rapt.kernels.passes.sparse_sums import Sums
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.launch import launch_kernel
 
+_SECOND_PASS_REGISTERS = 96  # a thread's share among five warpgroups
+
 
 class Switches(NamedTuple):
     STAGES: int = 2
@@ -106,7 +108,7 @@ def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, o
             first_pass,
             constants(Switches, *(Switches() if for_bounds else SWITCHES)),
             num_warps=blocking.warps,
-            **launch_options(False, blocking.registers if first_pass else 96),
+            **launch_options(False, blocking.registers if first_pass else _SECOND_PASS_REGISTERS),
         )
 
     sparse_sums.launch(launch_pass, problem, scratch, operands)

@@ -10,7 +10,14 @@ from rapt.kernels.common.softmax import LOG2_E
 from rapt.kernels.common.sparse_gradients import Derivatives, keep_statistics, load_lse, output_products
 from rapt.kernels.common.sparse_rows import SparseParams, is_row, row_starts
 from rapt.kernels.common.stats import Stats, locate_stats
-from rapt.kernels.gluon.pipeline import PANEL, Pipeline, buffer, consumer_wait, producer_commit, producer_commit_cp_async
+from rapt.kernels.gluon.pipeline import (
+    PANEL,
+    Pipeline,
+    buffer,
+    consumer_wait,
+    producer_commit,
+    producer_commit_cp_async,
+)
 from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
 from rapt.kernels.gluon.smem_views import columns_of, strip
 from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM
@@ -91,7 +98,9 @@ def _gather(args: SparseParams, keys: gl.tuple, block: gl.tensor, index: gl.tens
 
 
 @gluon.jit
-def _load(args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, FIRST_PASS: gl.constexpr) -> None:
+def _load(
+    args: SparseParams, d: Derivatives, stats: Stats, tile: TokenTile, buffers: Buffers, FIRST_PASS: gl.constexpr
+) -> None:
     """Loads Q, dO and the statistics."""
     heads, once = tile_heads(args, tile, _ROW), gl.to_tensor(0)
     _copy_rows((buffers.d_out,), once, locate(d.out, 0, tile.token, heads.head), heads.real)

@@ -96,7 +96,7 @@ def scatter(
     LAST: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Adds panels FIRST to LAST. To OVERLAP a panel's products with the additions of another takes 32 more registers."""
+    """Adds panels FIRST to LAST. To OVERLAP a panel's products with another's additions takes 32 more registers."""
     PANELS: gl.constexpr = VALUE_PANELS + len(buffers.q) - 1
     following = block_indices(args, tile, 0, _ROW, 2)
     for block in range(0, block_count(tile), 2):
