@@ -50,8 +50,8 @@ class Buffers(NamedTuple):
 
 
 @gluon.jit
-def make_buffers(DTYPE: gl.constexpr, DIM: gl.constexpr, SCATTERS: gl.constexpr, X: gl.constexpr) -> Buffers:
-    P_STAGES: gl.constexpr = 4 if DIM == V_DIM and X.STAGES == 2 else 2
+def make_buffers(DTYPE: gl.constexpr, DIM: gl.constexpr, SCATTERS: gl.constexpr) -> Buffers:
+    P_STAGES: gl.constexpr = 4 if DIM == V_DIM else 2  # as many as fit
     p = init_barriers(make_pipeline(DTYPE, P_STAGES, BLOCK_N, BLOCK_M), 1, SCATTERS)
     return Buffers(
         widened(init_barriers(make_load_pipeline(DTYPE, 1, BLOCK_M, V_DIM)), DIM - V_DIM),

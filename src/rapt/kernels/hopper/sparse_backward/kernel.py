@@ -1,11 +1,9 @@
 """The Hopper sparse backward kernel and its launcher."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import constants, reveal
+from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.lengths import span
 from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.sparse_gradients import Derivatives, derivatives_record
@@ -28,15 +26,6 @@ from rapt.runtime.launch import launch_kernel
 _SECOND_PASS_REGISTERS = 96  # a thread's share among five warpgroups
 
 
-class Switches(NamedTuple):
-    STAGES: int = 2
-    PIPE: int = 1
-    REGS: int = 120
-
-
-SWITCHES = Switches()
-
-
 @gluon.jit
 def hopper_sparse_backward(
     args: SparseParams,
@@ -48,17 +37,16 @@ def hopper_sparse_backward(
     DIM: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
     FIRST_PASS: gl.constexpr,
-    X: Switches,
 ) -> None:
     # A token's tiles are neighbours in the grid, so they run together and share its rows and their sums in L2.
     tiles = gl.cdiv(reveal(args.heads), BLOCK_M)
     token = gl.program_id(0) // tiles
     start, length = span(args.lists.spans, token, True)
     tile = TokenTile(token, gl.program_id(0) % tiles * BLOCK_M, start, length)
-    buffers, gain = make_buffers(args.q.data.dtype.element_ty, DIM, 1 if FIRST_PASS else 2, X), gain_of(scale)
+    buffers, gain = make_buffers(args.q.data.dtype.element_ty, DIM, 1 if FIRST_PASS else 2), gain_of(scale)
     LAST: gl.constexpr = DIM // PANEL - 1
     if sums.bounds is None:
-        OVERLAP: gl.constexpr = DIM == V_DIM and X.PIPE == 1  # a wider dQ leaves no registers for it
+        OVERLAP: gl.constexpr = DIM == V_DIM  # a wider dQ leaves no registers for it
         gl.warp_specialize(
             [
                 (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
@@ -83,11 +71,11 @@ def hopper_sparse_backward(
             [
                 (mainloop, (args, d, stats, gain, tile, buffers, PAGE_SIZE, FIRST_PASS)),
                 (softmax, (args, d, scoring, scale, tile, buffers)),
-                (scatter, (args, sums, gain, tile, buffers, 0, LAST // 2, X.PIPE == 1)),
-                (scatter, (args, sums, gain, tile, buffers, LAST // 2 + 1, LAST, X.PIPE == 1)),
+                (scatter, (args, sums, gain, tile, buffers, 0, LAST // 2, True)),
+                (scatter, (args, sums, gain, tile, buffers, LAST // 2 + 1, LAST, True)),
             ],
             [4, 4, 4],
-            [80, X.REGS, X.REGS],
+            [80, 120, 120],
         )
 
 
@@ -106,7 +94,6 @@ def launch(problem: SparseProblem, blocking: BlockConfig, scratch: SparseSums, o
             problem.dim,
             page_size(operands.inputs),
             first_pass,
-            constants(Switches, *(Switches() if for_bounds else SWITCHES)),
             num_warps=blocking.warps,
             **launch_options(False, blocking.registers if first_pass else _SECOND_PASS_REGISTERS),
         )
