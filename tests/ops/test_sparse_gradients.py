@@ -39,14 +39,79 @@ def test_deepseek_sizes(native_backend, dim):
     check_gradients(native_backend, with_sinks(call), v_dim=512)
 
 
+def everything(device, dtype):
+    """Lists on both sides of a block's end, and a second tile of heads that is nearly empty."""
+    storage = {"rows": 300, "page_size": 6, "extra_rows": 24, "index_dtype": torch.int64}
+    call = random_call([200, 0, 1, 64, 65], device, heads=70, dim=576, dtype=dtype, **storage)
+    return with_sinks(call).replace(v_dim=512, softcap=5.0)
+
+
+@pytest.mark.parametrize(("deterministic", "dtype"), [(False, torch.float16), (True, torch.bfloat16)])
+def test_every_gradient_of_latent_rows(gpu_backend, deterministic, dtype):
+    check_gradients(gpu_backend, everything(gpu_backend.device, dtype), deterministic=deterministic)
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1.0, 1.0), (2.0**-14, 2.0**-7)], ids=["peaked", "faint"])
+def test_extreme_scales(gpu_backend, scale, size):
+    """A faint dS would underflow fp16 if it took the scale before it was rounded."""
+    call = random_call([200, 3, 70], gpu_backend.device, heads=64, dim=576, rows=300)
+    incoming = [size * given for given in sparse_calls.random_incoming(call.replace(v_dim=512))]
+    call.arguments["q"] *= max(1, 2**-6 / scale)
+    check_gradients(gpu_backend, call, incoming, v_dim=512, scale=scale)
+
+
+def gradients_of(q, kv, indices, incoming, **options):
+    leaves = q.detach().requires_grad_(), kv.detach().requires_grad_()
+    return torch.autograd.grad(rapt.sparse_attention(*leaves, indices, **options), leaves, incoming)
+
+
+def assert_rows_agree(found, q, kv, indices, incoming):
+    """Each token's gradient and each row's, to within a part of its own size."""
+    expected = gradients_of(q.float(), kv.float(), indices, incoming.float(), pipeline="torch")
+    for grad, reference in zip(found, expected, strict=True):
+        errors, sizes = (x.double().flatten(1).norm(dim=1) for x in (grad - reference, reference))
+        assert (errors / sizes).max() < torch.finfo(q.dtype).eps
+
+
+def test_many_tokens_add_to_the_same_rows(gpu_backend):
+    """More programs than run at once. Some entries are past the pool, and so no rows."""
+    q, kv, incoming = (torch.randn(*shape, 512, device="cuda").bfloat16() for shape in ((600, 64), (500,), (600, 64)))
+    indices = torch.randint(-1, 520, (600, 200), device="cuda", dtype=torch.int32)
+    order, attend = torch.randperm(600), partial(gradients_of, pipeline=gpu_backend.name)
+    fixed = attend(q, kv, indices, incoming, deterministic=True)
+    shuffled = attend(q[order], kv, indices[order], incoming[order], deterministic=True)
+    checks.assert_same_bits(fixed[0][order], shuffled[0])
+    checks.assert_same_bits(fixed[1], shuffled[1])
+    for found in (fixed, attend(q, kv, indices, incoming)):
+        assert_rows_agree(found, q, kv, indices, incoming)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_rows_whose_gradients_differ_in_size(gpu_backend, deterministic):
+    """Each token has 70 rows of its own, and all share the last 30."""
+    q, kv, incoming = (torch.randn(*shape, 512, device="cuda").bfloat16() for shape in ((16, 64), (1150,), (16, 64)))
+    incoming *= 2.0 ** torch.arange(-80, 80, 10, device="cuda")[:, None, None]
+    rows = torch.arange(1150, device="cuda", dtype=torch.int32)
+    indices = torch.cat([rows[:-30].view(16, 70), rows[-30:].expand(16, 30)], 1)
+    options = {"pipeline": gpu_backend.name, "deterministic": deterministic}
+    assert_rows_agree(gradients_of(q, kv, indices, incoming, **options), q, kv, indices, incoming)
+
+
 def test_a_token_with_no_rows_passes_on_nothing(general_backend):
-    call = random_call([5, 4], general_backend.device, ragged=False)
+    check_no_rows(general_backend, random_call([5, 4], general_backend.device, ragged=False))
+
+
+def test_a_token_with_no_wide_rows_passes_on_nothing(gpu_backend):
+    check_no_rows(gpu_backend, random_call([5, 4], "cuda", heads=64, dim=512, dtype=torch.bfloat16, ragged=False))
+
+
+def check_no_rows(backend, call):
     call = from_lists([call.lists[0], [-1] * 5], call.arguments["q"], call.arguments["kv"], ragged=False)
     incoming = sparse_calls.random_incoming(call)
-    clean = check_gradients(general_backend, call, incoming)
+    clean = check_gradients(backend, call, incoming)
     for given in incoming:
         given[1] = math.nan
-    for name, grad in sparse_calls.gradients(general_backend, call, incoming).items():
+    for name, grad in sparse_calls.gradients(backend, call, incoming).items():
         torch.testing.assert_close(grad, clean[name])
 
 
