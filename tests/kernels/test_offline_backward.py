@@ -17,6 +17,7 @@ SAMPLE = {
         "fp16 192/128 dense deterministic",
         "bf16 192/128 dense dropout",
     ],
+    "sm90 hopper.backward_d512": ["bf16 512 varlen window+softcap"],
     "sm80 portable.backward": ["bf16 128 dense dropout"],
     "sm86 portable.backward": ["bf16 128 padded everything", "bf16 512 dense plain"],
     "sm90 portable.backward": ["bf16 256 dense plain", "bf16 192/128 varlen plain"],

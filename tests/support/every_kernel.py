@@ -112,6 +112,11 @@ def varlen(device, pipeline):
     return attend(call, pipeline, window=(900, 5), sinks=sinks, dropout_p=0.1, deterministic=True)
 
 
+def widest(device, pipeline):
+    call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 1, 504, 264)), gap=0)
+    return attend(call, pipeline, causal=True)
+
+
 def bias(device, pipeline):
     call = calls.dense(calls.random_sequences([(135, 72), (3, 0), (20, 9)], device), pad=0)
     options = {"bias": torch.randn(135, 72, device=device).half(), "pipeline": pipeline}
@@ -262,6 +267,7 @@ OF_BOTH_FAMILIES = {
     "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
     "sliced-values": lambda device, backend: paged(device, backend, Geometry(2, 1, 320, 264)),
     "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
+    "varlen-512": widest,
     "latent": latent,
     "bias": bias,
     "functions": functions,

@@ -103,6 +103,7 @@ def _checks(device: torch.device, hardware: Hardware) -> Iterator[Finding]:
         (registries.FORWARD, COMMON_CALL, "hopper.whole_k"),
         (registries.FORWARD, COMMON_LATENT_CALL, "hopper.latent"),
         (registries.BACKWARD, COMMON_CALL, "hopper.backward"),
+        (registries.BACKWARD, COMMON_CALL._replace(dim=512, v_dim=512), "hopper.backward_d512"),
         (registries.SPARSE, COMMON_SPARSE_CALL, "hopper.sparse"),
     ):
         assert registry.make_trial is not None

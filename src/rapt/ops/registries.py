@@ -8,6 +8,7 @@ from rapt.dispatch import reference, trials
 from rapt.dispatch.reference import reference_impl
 from rapt.dispatch.registry import Registry
 from rapt.kernels.hopper.backward import config as hopper_backward
+from rapt.kernels.hopper.backward_d512 import config as hopper_backward_d512
 from rapt.kernels.hopper.forward import config as hopper
 from rapt.kernels.hopper.mla import config as hopper_mla
 from rapt.kernels.hopper.sparse import config as hopper_sparse
@@ -49,6 +50,7 @@ FORWARD = Registry(
     make_trial=partial(trials.forward_trial, portable.FORWARD),
 )
 BACKWARD = Registry(
+    hopper_backward_d512.BACKWARD,
     hopper_backward.implementation(
         hopper_backward.Passes(portable_backward.find_remainders, portable_backward.PARAMETERS)
     ),
