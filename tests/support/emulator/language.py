@@ -221,6 +221,7 @@ _ASSEMBLY = {
     "cvt.rn.f16x2": _paired,
     "cvt.f32.f16": _as_floats,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
+    "selp.f32": lambda bits, least, kept, dropped: tl.where(bits >= least, kept, dropped),
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,

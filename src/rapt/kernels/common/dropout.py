@@ -58,6 +58,11 @@ def column_codes(dropout: Dropout, request: tl.tensor, key: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def least_kept(dropout: Dropout) -> tl.tensor:
+    return reveal(dropout.threshold).to(tl.uint32) << 2
+
+
+@triton.jit
 def kept(dropout: Dropout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Keep mask, from row and column codes that broadcast against each other."""
-    return rows * columns >= reveal(dropout.threshold).to(tl.uint32) << 2
+    return rows * columns >= least_kept(dropout)

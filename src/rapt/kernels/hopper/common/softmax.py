@@ -15,12 +15,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
+from rapt.kernels.common.dropout import Dropout, column_codes, row_codes
 from rapt.kernels.common.results import tile_rows
 from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
 from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.gluon.packed_pairs import as_floats, paired
 from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
+from rapt.kernels.hopper.common.dropout import where_kept
 from rapt.kernels.hopper.common.mask_bits import key_origin
 from rapt.kernels.hopper.common.scoring import Scoring
 
@@ -198,7 +199,8 @@ def _drop(p: gl.tensor, dropout: Dropout, place: Place, G: gl.constexpr) -> gl.t
     tile = place.tile
     in_tile = place.first_row + gl.arange(0, p.shape[0], gl.SliceLayout(1, LAYOUT))
     rows = tile_rows(tile.row, in_tile, tile.head, tile.sequence, G)
-    column = gl.arange(0, G.BLOCK_N, gl.SliceLayout(0, LAYOUT))
+    # A thread hashes one key. In P's layout it would hash a quarter of them.
+    column = gl.arange(0, G.BLOCK_N, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     keys = column_codes(dropout, tile.request, key_origin(place.keys, column) + column)
     tokens = row_codes(dropout, tile.request, rows.head, rows.token)
-    return gl.where(kept(dropout, tokens[:, None], keys[None, :]), p, 0.0)
+    return where_kept(dropout, tokens[:, None] * gl.convert_layout(keys, gl.SliceLayout(0, LAYOUT))[None, :], p, 0.0)
