@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.common.arguments import Reach
 from rapt.kernels.common.block_lists import CELL, HIDDEN, has_partial_half, is_whole, state_of
-from rapt.kernels.common.dropout import column_codes, kept, row_codes
+from rapt.kernels.common.dropout import column_codes, row_codes
 from rapt.kernels.common.functions import Indices, early_steps, modified, score_gradient
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
@@ -19,6 +19,7 @@ from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, token_of
+from rapt.kernels.hopper.common.dropout import where_kept
 from rapt.kernels.hopper.common.mask_bits import add_function, hide_bits, load_bytes, no_bits, within_octet
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
@@ -75,8 +76,8 @@ def compute_d_scores(
 ) -> gl.tensor:
     if scoring.dropout.seed is not None:
         is_kept = slopes > 0 if scoring.score_mod is None else slopes.to(gl.int32, bitcast=True) & 1 == 1
-        d_p = gl.where(is_kept, d_p * scoring.dropout.gain, 0.0)
-        d_p += statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
+        deltas = statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
+        d_p = gl.where(is_kept, fma(d_p, scoring.dropout.gain, deltas), deltas)
         slopes = gl.abs(slopes) if scoring.score_mod is None else _with_last_bit(slopes, 0)
     return slopes * d_p
 
@@ -222,11 +223,12 @@ def compute_p(
         )
         tokens = row_codes(scoring.dropout, block.request, place.head, token)
         key = sight.top_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
-        keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])
-        p = gl.where(keep, p, 0.0)
-        slopes = (
-            gl.where(keep, slopes, -slopes) if scoring.score_mod is None else _with_last_bit(slopes, keep.to(gl.int32))
-        )
+        bits = tokens[None, :] * column_codes(scoring.dropout, block.request, key)[:, None]
+        p = where_kept(scoring.dropout, bits, p, 0.0)
+        if scoring.score_mod is None:
+            slopes = where_kept(scoring.dropout, bits, slopes, slopes * -1.0)
+        else:
+            slopes = where_kept(scoring.dropout, bits, _with_last_bit(slopes, 1), _with_last_bit(slopes, 0))
     return p, slopes
 
 
