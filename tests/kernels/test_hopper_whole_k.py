@@ -10,6 +10,7 @@ from offline import absent_gpu
 
 import rapt
 from rapt.kernels.hopper.whole_k import config as hopper_whole_k
+from rapt.kernels.hopper.whole_k import heuristics
 from rapt.problem.hardware import TARGETS
 
 
@@ -151,8 +152,69 @@ def test_it_takes_small_dense_calls_and_short_sequences(batch, length, pipeline)
 )
 def test_an_sm_holds_several_programs_of_a_crowded_call(storage, length, dim, programs):
     call = STORAGES[storage](calls.random_sequences([(length, length)] * 300, "cpu", Geometry(1, 1, dim)))
-    with absent_gpu("sm90") as launches:
+    with absent_gpu("sm90", lambda launch: launch.function == "hopper_whole_k") as launches:
         call.fn(**call.arguments, causal=True, return_lse=True)
-    (launch,) = launches
+    (launch,) = (launch for launch in launches if launch.function == "hopper_whole_k")
     assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}
     assert min(65536 // (128 * launch.registers), TARGETS["sm90"].shared_bytes // launch.shared_bytes) == programs
+
+
+@pytest.mark.parametrize("crowding", [True], ids=["crowded"], indirect=True)
+@pytest.mark.parametrize(
+    ("storage", "geometry", "options", "go_first"),
+    [
+        ("packed", Geometry(1, 1, 128), {"causal": True}, True),
+        ("gaps", Geometry(4, 2, 80), {"window": (100, 70), "softcap": 5.0}, False),
+    ],
+)
+def test_long_requests_go_to_the_forward_kernel(whole_k, storage, geometry, options, go_first, monkeypatch):
+    monkeypatch.setitem(heuristics._LONG_KEYS, 128, 100 if go_first else 50)
+    monkeypatch.setattr(heuristics, "long_requests_go_first", lambda problem: go_first)
+    lengths = [(3, 5), (0, 200), (270, 270), (9, 0), (1, 140), (20, 30)] * (100 if whole_k.on_gpu else 1)
+    call = STORAGES[storage](calls.random_sequences(lengths, whole_k.device, geometry))
+    checks.check(whole_k, call, **options, sinks=torch.randn(geometry.heads, device=whole_k.device))
+
+
+def test_programs_find_their_requests_among_more_than_a_warp_tries_at_once(hopper):
+    lengths = [(70, 9)] + [(0, 0)] * 31 + [(2, 3), (0, 4), (5, 1), (1, 7)]
+    call = calls.varlen(
+        calls.random_sequences(lengths * (40 if hopper.on_gpu else 1), hopper.device, Geometry(1, 1, 128))
+    )
+    checks.check(hopper._replace(name="hopper.whole_k"), call, causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("go_first", [False, True])
+def test_one_long_sequence_among_many_tiny_ones(go_first, monkeypatch):
+    monkeypatch.setattr(heuristics, "long_requests_go_first", lambda problem: go_first)
+    lengths = [(8, 8)] * 700 + [(5000, 5000)] + [(3, 3)] * 50
+    sequences = calls.random_sequences(lengths, "cuda", Geometry(1, 1, 128))
+    sequences[700] = calls.saturate(sequences[700], 18)
+    checks.check(Backend("hopper.whole_k", torch.device("cuda")), calls.varlen(sequences), causal=True)
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize(
+    ("tokens", "options", "kernels"),
+    [
+        (8_000, {}, ["hopper_whole_k", "hopper_forward"]),
+        (20_000, {}, ["hopper_forward", "hopper_whole_k"]),
+        (20_000, {"window": (256, 0)}, ["hopper_whole_k"]),
+    ],
+)
+def test_a_crowded_packed_call_is_ready_for_long_requests(tokens, options, kernels):
+    q = torch.empty(tokens, 16, 128, dtype=torch.bfloat16, device="meta")
+    offsets = torch.empty(301, dtype=torch.int32, device="meta")
+    with absent_gpu("sm90", lambda launch: False) as launches:
+        rapt.varlen_attention(q, q, q, offsets, offsets, **options)
+    assert [launch.function for launch in launches] == kernels
+
+
+@pytest.mark.offline
+def test_the_forward_kernel_finds_long_requests_without_spilling():
+    call = STORAGES["gaps"](calls.random_sequences([(40, 40)] * 300, "cpu", Geometry(1, 1, 128)))
+    with absent_gpu("sm90", lambda launch: launch.function == "hopper_forward") as launches:
+        call.fn(**call.arguments, causal=True, return_lse=True)
+    (launch,) = (launch for launch in launches if launch.function == "hopper_forward")
+    assert launch.spilled_bytes == 0 and set(launch.barriers_are_live) == {True}

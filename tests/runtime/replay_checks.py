@@ -392,3 +392,12 @@ def test_a_kernel_with_other_parameters_is_not_replayed(gpu):
     call, declared = partial(rapt.attention, **dense() | {"scale": 0.125}), parameters._declared_sizes
     with patch.object(parameters, "_declared_sizes", lambda *asked: [4, *declared(*asked)[:-1]]):
         assert not any(is_replayed(gpu, call) for _ in range(2))
+
+
+def test_a_packed_call_is_replayed_with_its_two_kernels_in_either_order(gpu):
+    def step(requests):
+        q = torch.empty(40 * requests, 16, 128, dtype=torch.bfloat16)
+        offsets = 40 * torch.arange(requests + 1, dtype=torch.int32)
+        return partial(rapt.varlen_attention, q, q, q, offsets, offsets)
+
+    assert [is_replayed(gpu, step(count)) for count in (100, 110, 120, 400, 410)] == [False, False, True, False, True]

@@ -56,6 +56,7 @@ def many_short(device, pipeline):
 
 def many_documents(device, pipeline):
     sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (400, 400)] * 20, device, Geometry(4, 4, 128))
+    sequences += calls.random_sequences([(131, 1700)], device, Geometry(4, 4, 128))  # for the forward kernel
     return attend(calls.varlen(sequences), f"{pipeline}.whole_k", causal=True)
 
 

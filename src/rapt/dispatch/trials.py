@@ -15,6 +15,8 @@ from rapt.problem.spec import Addressing, Problem, Window
 _REQUESTS = 2
 # Several tiles, more blocks than any ring has buffers, and ragged ends.
 _QUERIES, _KEYS = 203, 717
+# A packed call's first request has one share of the keys. The other is long enough for a kernel of its own.
+_PACKED_SHARES = 7
 
 
 def _small(problem: Problem) -> Problem:
@@ -27,7 +29,7 @@ def _small(problem: Problem) -> Problem:
         heads=2 * min(problem.group, 128),
         kv_heads=2,
         q_rows=queries if problem.addressing is Addressing.DENSE else _REQUESTS * queries,
-        kv_rows=_REQUESTS * keys if problem.addressing is Addressing.VARLEN and not problem.padded_kv else keys,
+        kv_rows=_PACKED_SHARES * keys if problem.addressing is Addressing.VARLEN and not problem.padded_kv else keys,
         page_size=page_size,
         scale=2 * problem.dim**-0.5,  # flat weights would hide a bad rescaling
         window=Window(None if problem.window.left is None else 600, 0),
@@ -43,6 +45,8 @@ def _small(problem: Problem) -> Problem:
 
 def _attend(impl: Impl, problem: Problem, hardware: Hardware, device: torch.device) -> dict[str, Tensor]:
     operands = make_operands(problem, device)
+    if operands.lengths.kv_offsets is not None:
+        operands.lengths.kv_offsets[1] = problem.kv_rows // _PACKED_SHARES
     run(impl.select(problem, hardware), operands)
     assert operands.lse is not None
     maxima = {} if operands.max_logits is None else {"largest logit": operands.max_logits}

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from rapt.kernels.common import tiling
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, opaque, reveal
+from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import OVERLONG, Sequence, tile_blocks
 from rapt.kernels.common.segments import segment_at
 from rapt.kernels.common.tiling import DenseOrder, Tiling, WorkLists, slots_per_worker, tiles_per_head
-from rapt.problem.spec import Operands, Problem
+from rapt.problem.spec import Lengths, Operands, Problem
 
 ITEM_WORDS = tl.constexpr(tiling.ITEM_WORDS)
 MEMBER_WORDS = tl.constexpr(tiling.MEMBER_WORDS)
@@ -92,8 +93,17 @@ class DenseList(NamedTuple):
     kv_len: Opaque
 
 
+class LongRequests(NamedTuple):
+    """A work list that the workers find in the lengths. See `hopper.common.long_requests`."""
+
+    kv_heads: Opaque
+    least_keys: Opaque
+    paired: Opaque  # 1 or 0
+    forward_is_first: Opaque  # likewise
+
+
 class Work(NamedTuple):
-    """A work list: either `items` and `partials`, or `dense`."""
+    """A work list: either `items` and `partials`, or `dense`, or `long` and `batch`."""
 
     items: Pointer | None
     partials: Partials | MaybeNone
@@ -102,6 +112,8 @@ class Work(NamedTuple):
     members: Pointer | MaybeNone  # with shared prefixes
     places: Opaque | MaybeNone
     claims: Pointer | MaybeNone  # if the tiles of `dense` go out as workers ask for them: how many have
+    long: LongRequests | MaybeNone = None
+    batch: Batch | MaybeNone = None
 
 
 def planned_work(problem: Problem, lists: WorkLists, operands: Operands) -> Work:
@@ -118,6 +130,12 @@ def dense_work(problem: Problem, tiling: Tiling, order: DenseOrder, claims: Tens
     counts = problem.kv_heads, problem.batch * problem.kv_heads, tiles_per_head(problem, tiling)
     fields = *counts, order.paired_heads, order.section, problem.q_rows, problem.kv_rows
     return Work(None, None, DenseList(*map(opaque, fields)), None, None, None, claims)
+
+
+def long_work(problem: Problem, lengths: Lengths, least_keys: int, forward_is_first: bool) -> Work:
+    is_ramp = problem.window.left is None and problem.window.right is not None
+    counts = map(opaque, (problem.kv_heads, least_keys, int(is_ramp), int(forward_is_first)))
+    return Work(None, None, None, None, None, None, None, LongRequests(*counts), batch_record(problem, lengths))
 
 
 @triton.jit

@@ -29,8 +29,13 @@ def first_place(axis: Axis, request: tl.tensor, T: tl.constexpr, GROUP: tl.const
 
 
 @triton.jit
-def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr, GROUP: tl.constexpr = 1) -> tl.tuple:
-    """The request and the tile at a place. The place is vacant unless `tile * T` is below the request's length."""
+def tile_at(
+    batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr, GROUP: tl.constexpr = 1, lanes: tl.tensor | None = None
+) -> tl.tuple:
+    """The request and the tile at a place. The place is vacant unless `tile * T` is below the request's length.
+
+    The search for one place can try several requests at a time, as many as there are `lanes`, which count from 0.
+    """
     most = _most_tiles(axis, T, GROUP)
     if axis.offsets is None:
         request = place // tl.maximum(most, 1)
@@ -38,9 +43,15 @@ def tile_at(batch: Batch, axis: Axis, place: tl.tensor, T: tl.constexpr, GROUP: 
         request = place * 0
         candidates = reveal(batch.requests)
         while candidates > 1:
-            half = candidates >> 1
-            request = tl.where(first_place(axis, request + half, T, GROUP) <= place, request + half, request)
-            candidates -= half
+            if lanes is None:
+                half = candidates >> 1
+                request = tl.where(first_place(axis, request + half, T, GROUP) <= place, request + half, request)
+                candidates -= half
+            else:
+                stride = (candidates + (lanes.shape[0] - 1)) // lanes.shape[0]
+                tried = tl.minimum(lanes * stride, candidates - 1)
+                passed = tl.max(tl.where(first_place(axis, request + tried, T, GROUP) <= place, tried, 0), 0)
+                request, candidates = request + passed, tl.minimum(stride, candidates - passed)
     tile = place - first_place(axis, request, T, GROUP)
     # Places before the first request are vacant too, and no tile may overflow the caller's product.
     return request, tl.where(tile < 0, most, tl.minimum(tile, most))

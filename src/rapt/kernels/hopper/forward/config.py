@@ -170,6 +170,12 @@ def _has_few_tokens(problem: Problem) -> bool:
     return is_plain and key_width(problem) in _FOR_FEW_TOKENS and problem.q_rows <= _FEW_TOKENS
 
 
+def long_shape(problem: Problem, workers: int) -> tuple[Tiling, tuple[int, ...]]:
+    """The tiling and buffers for the long requests of a call to `hopper.whole_k`."""
+    width = key_width(problem)
+    return Tiling(BLOCK_M, _KEYS[width], workers, pdl=True), (*_BUFFERS[width], 0)
+
+
 def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) -> split_kv.FwdConfig:
     keys = keys_of_a_block(problem)
     if short := short_shape(problem, hardware):

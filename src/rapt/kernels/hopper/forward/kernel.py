@@ -10,11 +10,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from rapt.kernels.common.arguments import Geometry, constants, geometry
 from rapt.kernels.common.cache import Cache, cache_record
 from rapt.kernels.common.params import FwdParams, fwd_params
-from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.gluon.pipeline import VECTOR, beside, make_pipeline, make_tma_pipeline, widened
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
+from rapt.kernels.hopper.common.long_requests import FORWARD, has_long_work, outlast_the_other, wait_if_first
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.kernels.hopper.common.widths import padded_widths, value_slices
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
@@ -56,8 +57,12 @@ def hopper_forward(
     )
     scheduler = make_scheduler_pipeline()
     demand = make_demand(args)
-    pdl_wait(G)
+    wait_if_first(args.work.long, FORWARD, G)
     pdl_launch_dependents(G)
+    if args.work.long is not None:
+        if ~has_long_work(args.work, args.window, G):
+            outlast_the_other(args.work.long, G)
+            return
     if S.GATHERS:
         slots = make_slots(G)
         gl.warp_specialize(
@@ -87,6 +92,7 @@ def hopper_forward(
             [4, 1, 1, 1, 1],
             [224, 56, 56, 56, 56],
         )
+    outlast_the_other(args.work.long, G)
 
 
 @gluon.jit

@@ -298,7 +298,7 @@ def _treat_edge(
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tensor:
-    # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
-    if (args.work.items is not None or G.WINDOWED) and not S.GATHERS:
+    # In a dense list, a sequence ends with its axis, and TMA fills in zeros past that.
+    if (args.work.dense is None or G.WINDOWED) and not S.GATHERS:
         clear_foreign_values(values, count, args, tile.sequence, block, G)
     return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block, G)

@@ -35,6 +35,7 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import pinned, pinned_window
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
+from rapt.kernels.hopper.common.long_requests import first_long_cursor, long_tile_at
 from rapt.kernels.hopper.forward.key_blocks import cells_per_block, count_blocks
 
 # A work tile stays posted until its output is stored, while the queries of the next two are fetched.
@@ -69,8 +70,8 @@ def post_work_tiles(
 ) -> None:
     work, window = args.work, pinned_window(args)
     if args.work.dense is not None:
-        work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]), None, None, None, None)
-    cursor = first_cursor(work)
+        work = Work(None, None, DenseList(*[pinned(field) for field in args.work.dense]), *args.work[3:])
+    cursor = first_cursor(work) if args.work.long is None else first_long_cursor(work, window, G)
     if args.work.claims is not None:
         init_barriers(demand)
         cursor = Cursor(gl.program_id(0), cursor.block)
@@ -78,6 +79,8 @@ def post_work_tiles(
     while cursor.index != NONE:
         if args.work.claims is not None:
             tile, own_list = _claimed_tile(work.dense, cursor, args.lists, window, G)
+        elif args.work.long is not None:
+            tile = long_tile_at(work, cursor, window, G)
         else:
             tile = work_tile_at(work, cursor, window, G)
             if args.lists is not None:

@@ -1,5 +1,6 @@
 """Whole-K prefetch on Hopper: a kernel of 64-row tiles that starts quickly, for small calls and short sequences."""
 
+from functools import partial
 from typing import NamedTuple
 
 from rapt.dispatch.impl import Impl, Rule, Tiles
@@ -80,9 +81,19 @@ def _configure_tile(problem: Problem, hardware: Hardware, tile: Tile) -> WholeKC
 
 
 def _launch(problem: Problem, config: WholeKConfig, scratch: None, operands: Operands) -> None:
+    from rapt.kernels.common.tile_scheduler import long_work
+    from rapt.kernels.hopper.forward import kernel as forward
     from rapt.kernels.hopper.whole_k import kernel
 
-    kernel.launch(problem, config.tiling, *config.tuning, operands)
+    if not (config.tuning.crowded and heuristics.may_have_long_requests(problem)):
+        kernel.launch(problem, config.tiling, config.tuning, operands, None)
+        return
+    forward_is_first, workers = heuristics.long_requests_go_first(problem), config.tiling.workers
+    work = long_work(problem, operands.lengths, heuristics.least_long_keys(problem), forward_is_first)
+    short = partial(kernel.launch, problem, config.tiling, config.tuning, operands, work.long)
+    long = partial(forward.launch, problem, *hopper.long_shape(problem, workers), operands, work, workers)
+    for launch in (long, short) if forward_is_first else (short, long):
+        launch()
 
 
 def _fits_a_grid(problem: Problem, hardware: Hardware) -> bool:

@@ -1,11 +1,12 @@
-"""Which calls are quicker on `hopper.whole_k` than on `hopper.forward`, as far as their sizes tell."""
+"""Which calls and requests are quicker on `hopper.whole_k` than on `hopper.forward`, as far as their sizes tell."""
 
-from rapt.kernels.common.tiling import WHOLE_K_ROWS, Tiling, mean_keys, most_tiles
+from rapt.kernels.common.places import has_q_offsets
+from rapt.kernels.common.tiling import WHOLE_K_ROWS, Tiling, mean_keys, most_tiles, reach
 from rapt.kernels.hopper.common.widths import key_width, whole_width
 from rapt.kernels.hopper.forward import config as hopper
 from rapt.kernels.passes import split_kv
 from rapt.problem.arithmetic import ceil_div
-from rapt.problem.hardware import Hardware
+from rapt.problem.hardware import MIB, Hardware
 from rapt.problem.spec import Addressing, Problem
 
 WIDEST = 256
@@ -16,6 +17,9 @@ _MOST_KEYS = 2_048
 _KEYS_BETWEEN_TILES = 48
 # And as it starts, in scores of each processor. With lengths on the device, it has a planner and a merge to pay for.
 _HEAD_START, _HEAD_START_WITH_LENGTHS = 24_000, 96_000
+# By the padded head dim of the keys: from how many keys a token on, a packed request is quicker in the forward kernel.
+_LONG_KEYS = {64: 2_048, 128: 768, 192: 256, 256: 384}
+_LARGE_QUERY_BYTES = 48 * MIB
 
 
 def evened(problem: Problem) -> Problem:
@@ -34,6 +38,21 @@ def short_block(problem: Problem) -> int:
     return 64 if whole_width(problem) == 64 else 32
 
 
+def long_requests_go_first(problem: Problem) -> bool:
+    """Then the short ones level the workers' load. But they start 3 µs later, too much for a small call."""
+    return problem.tokens * problem.heads * problem.dim * problem.dtype.itemsize >= _LARGE_QUERY_BYTES
+
+
+def least_long_keys(problem: Problem) -> int:
+    """Going second, a request must also gain what the workers lose by ending unevenly."""
+    return _LONG_KEYS[key_width(problem)] * (1 if long_requests_go_first(problem) else 2)
+
+
+def may_have_long_requests(problem: Problem) -> bool:
+    span = reach(problem.window.left) + reach(problem.window.right) + 1
+    return has_q_offsets(problem) and span >= _LONG_KEYS[key_width(problem)]
+
+
 def _scores(even: Problem, rows: int, keys: int, overhead: int = 0) -> float:
     """About how many scores such tiles and blocks compute without a window, padding and masked ones included."""
 
@@ -50,9 +69,7 @@ def _cost_of_a_score(problem: Problem) -> float:
     """Beside the forward kernel's. Short tiles read each key twice as often; narrow heads hide that behind the exp."""
     if whole_width(problem) == 64:
         return 1.0
-    # Groups and causal ramps measured cheaper. Ramps of unknown lengths did not, where they hid a long sequence.
-    is_even_ramp = problem.window.right == 0 and not problem.has_device_lengths
-    cost = 1.35 if problem.group > 1 or is_even_ramp else 1.5
+    cost = 1.35 if problem.group > 1 or problem.window.right == 0 else 1.5  # groups and ramps measured cheaper
     return cost * whole_width(problem) / key_width(problem)
 
 

@@ -20,9 +20,9 @@ from rapt.kernels.common.arguments import Geometry, constants, geometry
 from rapt.kernels.common.lengths import Batch, batch_record
 from rapt.kernels.common.mask import inner_blocks
 from rapt.kernels.common.params import FwdParams, fwd_params
-from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
+from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents
 from rapt.kernels.common.results import conclude, nan_if_overlong, tile_rows
-from rapt.kernels.common.tile_scheduler import WorkTile
+from rapt.kernels.common.tile_scheduler import LongRequests, WorkTile
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.gluon.packed_pairs import as_operand
 from rapt.kernels.gluon.pipeline import (
@@ -40,11 +40,12 @@ from rapt.kernels.gluon.smem_views import as_box
 from rapt.kernels.gluon.tma import descriptor
 from rapt.kernels.hopper.common import softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.common.long_requests import WHOLE_K, is_long, outlast_the_other, wait_if_first
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.scoring import Scoring, cap, scoring_record
 from rapt.kernels.hopper.common.softmax import Place
 from rapt.kernels.hopper.common.widths import whole_width
-from rapt.kernels.hopper.whole_k.config import whole_k_grid
+from rapt.kernels.hopper.whole_k.config import Tuning, whole_k_grid
 from rapt.kernels.hopper.whole_k.tile_scheduler import clear_padding, own_work_tile
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
@@ -75,6 +76,7 @@ def hopper_whole_k(
     args: FwdParams,
     scoring: Scoring,
     batch: Batch,
+    long: LongRequests | None,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     G: Geometry,
@@ -85,12 +87,16 @@ def hopper_whole_k(
     keys = init_barriers(make_load_pipeline(DTYPE, 1 + S.LOOKAHEAD, G.BLOCK_N, S.WIDTH))
     values = init_barriers(make_load_pipeline(DTYPE, 1 + max(S.LOOKAHEAD, 1), G.BLOCK_N, S.WIDTH))
     fence_async_shared()
-    pdl_wait(G)
+    wait_if_first(long, WHOLE_K, G)
     pdl_launch_dependents(G)
     tile, zero = own_work_tile(args, batch, G, S), gl.to_tensor(0)
     if S.HAS_LENGTHS:
-        if tile.row >= tile.sequence.q_len * G.GROUP:
+        is_vacant = tile.row >= tile.sequence.q_len * G.GROUP
+        if long is not None:
+            is_vacant |= is_long(tile.sequence, long, args.window)
+        if is_vacant:
             clear_padding(args, batch, tile, G, S)
+            outlast_the_other(long, G)
             return
     stream = Stream(keys, values, tile.end_block - tile.first_block)
     _fetch(stream.k, k_source, tile, zero, stream.steps, G)
@@ -117,6 +123,7 @@ def hopper_whole_k(
     buffer(q_buffer, zero).store((out * (gl.convert_layout(normaliser, ROW)[:, None] * share)).to(DTYPE))
     thread_barrier()
     store_strip(strip_pointers(args.results.out, tile, top, G.BLOCK_M, G), q_buffer, zero, zero, 0, S.WIDTH, S.V_DIM)
+    outlast_the_other(long, G)
 
 
 @gluon.jit
@@ -237,10 +244,9 @@ def _refill(
     tma_load(v_source, _corner(v_source, tile, v_step, G), v_barrier, as_box(stream.v, v_step), pred=wants_v)
 
 
-def launch(
-    problem: Problem, tiling: Tiling, lookahead: int, crowded: bool, registers: int | None, operands: Operands
-) -> None:
+def launch(problem: Problem, tiling: Tiling, tuning: Tuning, operands: Operands, long: LongRequests | None) -> None:
     """Runs the kernel. Crowded programs start request by request, so that those that share keys find them in L2."""
+    lookahead, crowded, registers = tuning
     width, (heads, entries, places) = whole_width(problem), whole_k_grid(problem)
     launch_kernel(
         hopper_whole_k,
@@ -248,6 +254,7 @@ def launch(
         fwd_params(problem, operands, None),
         scoring_record(problem, operands),
         batch_record(problem, operands.lengths),
+        long,
         descriptor(operands.k, tiling.keys, width),
         descriptor(operands.v, tiling.keys, width),
         geometry(problem, tiling),

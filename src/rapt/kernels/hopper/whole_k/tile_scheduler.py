@@ -33,7 +33,8 @@ def own_work_tile(args: FwdParams, batch: Batch, G: gl.constexpr, S: gl.constexp
     if batch.queries.offsets is None:
         request, m_block = _entry(S), _place(S)
     else:
-        request, m_block = tile_at(batch, batch.queries, _place(S), G.BLOCK_M, G.GROUP)
+        lanes = gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        request, m_block = tile_at(batch, batch.queries, _place(S), G.BLOCK_M, G.GROUP, lanes)
     sequence, none = load_sequences(batch, request, MARK_OVERLONG=S.HAS_LENGTHS), gl.to_tensor(NONE)
     if S.HAS_LENGTHS:  # pinned, to spare the main loop's registers
         request, m_block, sequence = pinned(request), pinned(m_block), Sequence(*[pinned(field) for field in sequence])
