@@ -75,8 +75,9 @@ def mainloop(
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
-    # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
-    PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN
+    # The warpgroups ping-pong on what is scarcer: the special function unit at these widths, or the tensor cores.
+    CAPPED: gl.constexpr = scoring.factor is None and scoring.tanh_scale is not None and scoring.dropout.seed is None
+    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN) or (S.V_WIDTH == 128 and CAPPED and not S.GATHERS)
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
     row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
