@@ -56,6 +56,7 @@ def many_short(device, pipeline):
 
 def many_documents(device, pipeline):
     sequences = calls.random_sequences([(150, 170), (3, 0), (0, 9), (400, 400)] * 20, device, Geometry(4, 4, 128))
+    sequences += calls.random_sequences([(131, 1700)], device, Geometry(4, 4, 128))  # for the forward kernel
     return attend(calls.varlen(sequences), f"{pipeline}.whole_k", causal=True)
 
 
@@ -110,6 +111,11 @@ def varlen(device, pipeline):
     call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 2)), gap=0)
     sinks = torch.randn(2, device=device)
     return attend(call, pipeline, window=(900, 5), sinks=sinks, dropout_p=0.1, deterministic=True)
+
+
+def widest(device, pipeline):
+    call = calls.varlen(calls.random_sequences(RAGGED, device, Geometry(2, 1, 504, 264)), gap=0)
+    return attend(call, pipeline, causal=True)
 
 
 def bias(device, pipeline):
@@ -262,6 +268,7 @@ OF_BOTH_FAMILIES = {
     "dense-80": lambda *where: dense(*where, Geometry(2, 1, 80, 40)),
     "sliced-values": lambda device, backend: paged(device, backend, Geometry(2, 1, 320, 264)),
     "dense-192": lambda *where: dense(*where, Geometry(2, 1, 184, 128)),
+    "varlen-512": widest,
     "latent": latent,
     "bias": bias,
     "functions": functions,
