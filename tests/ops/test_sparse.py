@@ -164,7 +164,9 @@ def test_deepseek_s_tile_fits_a_b200():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "heads", "width"), [(128, 64, 640), (100, 64, 640), (1000, 128, 1152)])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width"), [(128, 64, 640), (100, 64, 640), (1000, 128, 1152), (24, 64, 2048), (80, 64, 4096)]
+)
 def test_serving_sizes_give_the_same_bits_every_run(gpu_backend, tokens, heads, width):
     sizes = {"heads": heads, "dim": 512, "dtype": torch.bfloat16, "rows": 16384, "ragged": False}
     call = random_call([width] * tokens, gpu_backend.device, **sizes)

@@ -4,6 +4,9 @@ import pytest
 import torch
 
 import rapt
+from rapt.ops.registries import SPARSE
+from rapt.problem.hardware import TARGETS
+from rapt.problem.sparse import SparseProblem
 
 Q, KV, INDICES = torch.zeros(3, 2, 8), torch.zeros(5, 8), torch.zeros(3, 4, dtype=torch.int32)
 OFFSETS = torch.arange(4)
@@ -76,4 +79,15 @@ def test_the_hopper_kernel_takes_the_model_s_dims():
 
 def test_only_small_batches_are_split_and_the_workers_bound_the_scratch():
     assert explain(128, 640).workspace_bytes == explain(4096, 640).workspace_bytes == 0
-    assert 0 < explain(1, 640).workspace_bytes < explain(1, 2**16).workspace_bytes == explain(8, 2**20).workspace_bytes
+    assert 0 < explain(1, 640).workspace_bytes < explain(1, 2**20).workspace_bytes == explain(8, 2**20).workspace_bytes
+
+
+@pytest.mark.parametrize(("tokens", "width", "workers"), [(8, 640, 40), (32, 640, 128), (50, 2**16, 132), (1, 1152, 9)])
+def test_short_lists_get_a_whole_number_of_workers_each(tokens, width, workers):
+    problem = SparseProblem(torch.bfloat16, tokens, 64, 512, 512, 2**21, width, False, 1.0)
+    assert SPARSE.select(problem, TARGETS["sm90"], "hopper").config.workers == workers
+
+
+@pytest.mark.parametrize(("tokens", "width", "splits"), [(80, 640, False), (80, 4096, True), (160, 2048, True)])
+def test_lists_are_split_where_that_saves_more_than_the_combine_takes(tokens, width, splits):
+    assert (explain(tokens, width).workspace_bytes > 0) == splits

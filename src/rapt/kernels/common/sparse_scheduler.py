@@ -15,7 +15,6 @@ from rapt.problem.sparse import SparseInputs, SparseProblem
 
 _TOKEN_COST = tl.constexpr(sparse_tiling.TOKEN_COST)
 _LEAST_SHARE = tl.constexpr(sparse_tiling.LEAST_SHARE)
-_SPLIT_COST = tl.constexpr(sparse_tiling.SPLIT_COST)
 
 
 class SparseGeometry(NamedTuple):
@@ -31,14 +30,14 @@ def sparse_geometry(tiling: SparseTiling, inputs: SparseInputs) -> SparseGeometr
 
 class Shares(NamedTuple):
     workers: Opaque
-    splits: Opaque  # 0 if the tensors below are empty
+    split_cost: Opaque  # 0 if the tensors below are empty
     slot_tokens: Pointer
     partials: Partials
 
 
 def shares_record(problem: SparseProblem, tiling: SparseTiling, split: SplitResults) -> Shares:
     partials = Partials(split.out, split.lse, opaque(problem.heads), opaque(1))
-    return Shares(opaque(tiling.workers), opaque(int(tiling.splits)), split.tokens, partials)
+    return Shares(opaque(tiling.workers), opaque(tiling.split_cost), split.tokens, partials)
 
 
 class Stretch(NamedTuple):
@@ -71,31 +70,22 @@ def worker_and_first_head(shares: Shares, G: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _place_on_line(lists: Lists, token: tl.tensor) -> tl.tensor:
-    before = tl.cast(token, tl.int64)
-    if lists.spans.offsets is None:
-        rows = before * reveal(lists.spans.longest)
-    else:
-        last = reveal(lists.tokens) - 1
-        start, length = span(lists.spans, tl.minimum(token, last), True)
-        rows = start + tl.where(token > last, length, 0)
-    return before * _TOKEN_COST + rows
+    last = reveal(lists.tokens) - 1
+    start, length = span(lists.spans, tl.minimum(token, last), True)
+    return tl.cast(token, tl.int64) * _TOKEN_COST + start + tl.where(token > last, length, 0)
 
 
 @triton.jit
 def _token_at(lists: Lists, place: tl.tensor, lanes: tl.tensor) -> tl.tensor:
     """The last token that starts at or before a place. Whatever the offsets hold, it is a real one."""
-    tokens = reveal(lists.tokens)
-    if lists.spans.offsets is None:
-        low = tl.minimum(place // (reveal(lists.spans.longest) + _TOKEN_COST), tokens - 1).to(tl.int32)
-    else:
-        # Many probes a step, since each step is a trip to memory.
-        low, high = tokens * 0, tokens
-        while high - low > 1:
-            step = tl.cdiv(high - low, lanes.shape[0])
-            probes = low + lanes * step
-            before = (probes < high) & (_place_on_line(lists, probes) <= place)
-            low += (tl.maximum(tl.sum(before.to(tl.int32)), 1) - 1) * step
-            high = tl.minimum(low + step, high)
+    # Many probes a step, since each step is a trip to memory.
+    low, high = reveal(lists.tokens) * 0, reveal(lists.tokens)
+    while high - low > 1:
+        step = tl.cdiv(high - low, lanes.shape[0])
+        probes = low + lanes * step
+        before = (probes < high) & (_place_on_line(lists, probes) <= place)
+        low += (tl.maximum(tl.sum(before.to(tl.int32)), 1) - 1) * step
+        high = tl.minimum(low + step, high)
     return low
 
 
@@ -106,13 +96,14 @@ def _blocks(length: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _cut(
-    lists: Lists, shares: Shares, place: tl.tensor, share: tl.tensor, lanes: tl.tensor, G: tl.constexpr
+    lists: Lists, shares: Shares, place: tl.tensor, line: tl.tensor, lanes: tl.tensor, G: tl.constexpr
 ) -> tl.tuple:
     """The token and the block that are nearest to a place on the line."""
     token = _token_at(lists, place, lanes)
     _, length = span(lists.spans, token, True)
     cost = length + _TOKEN_COST
-    splits = (reveal(shares.splits) != 0) & (cost > share + tl.maximum(share // 2, _SPLIT_COST))
+    workers, split_cost = reveal(shares.workers).to(tl.int64), reveal(shares.split_cost)
+    splits = (split_cost != 0) & (cost * workers > line + tl.maximum(line // 2, split_cost * workers))
     pieces = tl.where(splits, _blocks(length, G), 1)
     inside = tl.minimum(tl.maximum(place - _place_on_line(lists, token), 0), cost)
     block = ((inside * pieces + cost // 2) // cost).to(tl.int32)
@@ -120,15 +111,28 @@ def _cut(
 
 
 @triton.jit
+def _even_cut(lists: Lists, shares: Shares, worker: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """Where a worker starts if all lists have one length. Every call waits for this, so it keeps to 32 bits."""
+    pieces = tl.where(reveal(shares.split_cost) != 0, _blocks(reveal(lists.spans.longest), G), 1).to(tl.uint32)
+    total, workers = reveal(lists.tokens).to(tl.uint32) * pieces, reveal(shares.workers).to(tl.uint32)
+    piece = total // workers * worker.to(tl.uint32) + total % workers * worker.to(tl.uint32) // workers
+    return (piece // pieces).to(tl.int32), (piece % pieces).to(tl.int32)
+
+
+@triton.jit
 def find_stretch(lists: Lists, shares: Shares, worker: tl.tensor, lanes: tl.tensor, G: tl.constexpr) -> Stretch:
     """A worker's stretch. It also notes, in scratch, which tokens the worker's two split-KV slots will hold."""
     workers = reveal(shares.workers)
-    origin = _place_on_line(lists, 0)
-    share = tl.maximum(tl.cdiv(_place_on_line(lists, reveal(lists.tokens)) - origin, workers), _LEAST_SHARE)
-    token, block = _cut(lists, shares, origin + worker * share, share, lanes, G)
-    end_token, end_block = _cut(lists, shares, origin + (worker + 1) * share, share, lanes, G)
+    if lists.spans.offsets is None:
+        token, block = _even_cut(lists, shares, worker, G)
+        end_token, end_block = _even_cut(lists, shares, worker + 1, G)
+    else:
+        origin = _place_on_line(lists, 0)
+        line = tl.maximum(_place_on_line(lists, reveal(lists.tokens)) - origin, _LEAST_SHARE * workers)
+        token, block = _cut(lists, shares, origin + worker * line // workers, line, lanes, G)
+        end_token, end_block = _cut(lists, shares, origin + (worker + 1) * line // workers, line, lanes, G)
     busy = (token < end_token) | ((token == end_token) & (block < end_block))
-    if reveal(shares.splits) != 0:
+    if reveal(shares.split_cost) != 0:
         continues = busy & (block > 0)
         leaves = busy & (end_block > 0) & ((token < end_token) | (block == 0))
         tl.store(shares.slot_tokens + worker, tl.where(leaves, end_token, NONE))

@@ -17,7 +17,7 @@ from rapt.problem.arithmetic import next_power_of_2
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.launch import launch_kernel
 
-# A step reads this many parts of a few heads at once, since each step is a trip to memory.
+# A step reads up to this many parts of a few heads at once, since each step is a trip to memory.
 _PARTS = tl.constexpr(8)
 _STEP_ELEMENTS = 8192
 _REGISTERS = 128  # so that a processor holds its four programs at once
@@ -40,24 +40,48 @@ def sparse_combine(args: SparseParams, shares: Shares, S: SparseCombineTraits) -
     continued = tl.load(shares.slot_tokens + workers + worker, worker < workers, NONE)
     # A token that is split was left unfinished by just one worker.
     leaves = (left != NONE).to(tl.int32)
-    number = tl.where(left != NONE, tl.cumsum(leaves, 0) - 1, NONE)
+    number, tokens = tl.where(left != NONE, tl.cumsum(leaves, 0) - 1, NONE), tl.sum(leaves)
+    # More tokens have fewer parts each, so a step takes more of their heads, and a program still has one item.
     tiles = tl.cdiv(reveal(args.heads), S.HEADS)
-    for item in range(tl.program_id(0), tl.sum(leaves) * tiles, tl.num_programs(0)):
+    if tokens * tiles <= tl.num_programs(0):
+        _combine_tokens(args, shares, tokens, (number, left, continued), 1, S)
+    elif tokens * tl.cdiv(tiles, 2) <= tl.num_programs(0):
+        _combine_tokens(args, shares, tokens, (number, left, continued), 2, S)
+    else:
+        _combine_tokens(args, shares, tokens, (number, left, continued), 4, S)
+
+
+@triton.jit
+def _combine_tokens(
+    args: SparseParams, shares: Shares, tokens: tl.tensor, by_worker: tl.tuple, WIDER: tl.constexpr, S: tl.constexpr
+) -> None:
+    HEADS: tl.constexpr = S.HEADS * WIDER
+    number, left, continued = by_worker
+    worker, tiles = tl.arange(0, S.WORKERS), tl.cdiv(reveal(args.heads), HEADS)
+    for item in range(tl.program_id(0), tokens * tiles, tl.num_programs(0)):
         chosen = number == item // tiles
         first, token = tl.max(tl.where(chosen, worker, 0)), tl.max(tl.where(chosen, left, 0))
         last = tl.max(tl.where(continued == token, worker, first))
-        _combine(args, shares, head_rows(args, token, item % tiles * S.HEADS + tl.arange(0, S.HEADS)), first, last, S)
+        rows = head_rows(args, token, item % tiles * HEADS + tl.arange(0, HEADS))
+        _combine(args, shares, rows, first, last, HEADS, _PARTS // WIDER, S)
 
 
 @triton.jit
 def _combine(
-    args: SparseParams, shares: Shares, rows: Rows, first: tl.tensor, last: tl.tensor, S: tl.constexpr
+    args: SparseParams,
+    shares: Shares,
+    rows: Rows,
+    first: tl.tensor,
+    last: tl.tensor,
+    HEADS: tl.constexpr,
+    PARTS: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     partials, columns = shares.partials, tl.arange(0, S.COLUMNS)
-    out = tl.zeros([S.HEADS, S.COLUMNS], tl.float32)
-    row_max, row_sum = tl.full([S.HEADS], NO_KEY_YET, tl.float32), tl.zeros([S.HEADS], tl.float32)
-    for lowest in range(first, last + 1, _PARTS):
-        worker = lowest + tl.arange(0, _PARTS)
+    out = tl.zeros([HEADS, S.COLUMNS], tl.float32)
+    row_max, row_sum = tl.full([HEADS], NO_KEY_YET, tl.float32), tl.zeros([HEADS], tl.float32)
+    for lowest in range(first, last + 1, PARTS):
+        worker = lowest + tl.arange(0, PARTS)
         slot = tl.where(worker == first, worker, reveal(shares.workers) + worker)
         # A worker between the first and the last may have got no block.
         held = (tl.load(shares.slot_tokens + slot, worker <= last, NONE) == rows.token)[None, :]

@@ -14,11 +14,15 @@ from rapt.runtime.workspace import Workspace
 _COMBINERS_PER_PROCESSOR = 4
 
 
-def tile(problem: SparseProblem, hardware: Hardware, blocking: BlockConfig, resident: int = 1) -> SparseTiling:
-    """`resident` is the number of programs that a processor holds at once."""
+def tile(
+    problem: SparseProblem, hardware: Hardware, blocking: BlockConfig, resident: int = 1, slot_cost: float = 0
+) -> SparseTiling:
+    """`resident` is the number of programs that a processor holds at once. For `slot_cost`, see `share_out`."""
     programs = hardware.processors * resident
     combiners = hardware.processors * (_COMBINERS_PER_PROCESSOR if hardware.is_gpu else 1)
-    return SparseTiling(blocking, *share_out(problem, blocking, programs), has_pdl(hardware), programs, combiners)
+    return SparseTiling(
+        blocking, *share_out(problem, blocking, programs, slot_cost), has_pdl(hardware), programs, combiners
+    )
 
 
 def lay_out(problem: SparseProblem, tiling: SparseTiling, workspace: Workspace) -> SplitResults:
