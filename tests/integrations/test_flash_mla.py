@@ -193,7 +193,8 @@ def test_the_kernels_compile(target):
     with absent_gpu(target) as launches:
         flash_mla_with_kvcache(**calls[0], tile_scheduler_metadata=META, enable_batch_invariant=True)
         flash_mla_sparse_fwd(**calls[1])
-    assert [launch.kernel.name for launch in launches] == ["join_kernel", "sparse_forward"] * 2
+    attention = "hopper_sparse" if target == "sm90" else "sparse_forward"
+    assert [launch.kernel.name for launch in launches] == ["join_kernel", attention] * 2
 
 
 @pytest.fixture
@@ -229,10 +230,13 @@ class TestBesideTheOriginal:
         assert_alike(flash_mla_sparse_fwd(**call), original.flash_mla_sparse_fwd(**call))
 
     @pytest.mark.parametrize("kv_format", fp8_pools.DIMS)
-    def test_sparse_decode_over_rows_that_rapt_wrote(self, original, kv_format):
+    @pytest.mark.parametrize("rapt_writes", [True, False])
+    def test_sparse_decode(self, original, kv_format, rapt_writes):
+        """FlashMLA writes no rows: the other pool is packed as it documents, without Rapt's code."""
         call, (rows, _) = decode("cuda", kv_format, heads=64, width=128, page_size=64)
-        pool = call["k_cache"][:, :, 0].view(torch.uint8)
-        rapt.dsv4.write_rows(rows, pool, torch.randperm(len(rows), device="cuda"), kv_format=kv_format)
+        if rapt_writes:
+            pool = call["k_cache"][:, :, 0].view(torch.uint8)
+            rapt.dsv4.write_rows(rows, pool, torch.randperm(len(rows), device="cuda"), kv_format=kv_format)
         theirs = original.flash_mla_with_kvcache(**call, tile_scheduler_metadata=original.get_mla_metadata()[0])
         assert_alike(flash_mla_with_kvcache(**call, tile_scheduler_metadata=META), theirs)
 

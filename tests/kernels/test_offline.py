@@ -99,7 +99,7 @@ SAMPLE = {
     "sm100 portable.whole_k": ["bf16 128 dense plain"],
     "sm90 hopper.whole_k": ["bf16 128 dense plain", "bf16 128 varlen plain", "bf16 128 varlen dropout"],
     "sm90 hopper.latent": ["bf16 576/512 prefill latent"],
-    "sm90 hopper.sparse": ["bf16 512 lists plain"],
+    "sm90 hopper.sparse": ["bf16 512 lists plain", "bf16 576/512 ragged-lists fp8-rows"],
     "sm120 portable.sparse": ["bf16 576/512 ragged-lists softcap"],
 }
 

@@ -133,10 +133,14 @@ def test_the_self_check_s_inputs_come_in_the_format(kv_format):
     assert 0 < (outputs[1] - outputs[0]).norm() < 0.1 * outputs[0].norm()
 
 
-def test_a_kernel_without_the_formats_is_passed_over():
-    report = rapt.explain(rapt.sparse_attention, **VALID, target="sm90")
-    assert (report.pipeline, report.backward_pipeline) == ("portable.sparse", None)
-    assert "FP8 kv_format" in report.rejected["hopper.sparse"]
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({}, None), ({"extra_kv": Q[0]}, "extra_kv in q's dtype"), ({"kv": POOL.new_zeros(5, 3, 584)}, "aligned")],
+)
+def test_which_pools_the_hopper_kernel_takes(changes, reason):
+    report = rapt.explain(rapt.sparse_attention, **VALID | changes, target="sm90")
+    assert (report.pipeline, report.backward_pipeline) == ("portable.sparse" if reason else "hopper.sparse", None)
+    assert reason is None or reason in report.rejected["hopper.sparse"]
 
 
 @pytest.mark.offline
@@ -156,7 +160,8 @@ def test_the_kernel_compiles_and_fits(target, kv_format, dtype, plain_extra):
     kv = q.new_empty((9, 64, ROW_BYTES[kv_format]), dtype=fp8_pools.BYTE)
     extra_kv, indices = q[0] if plain_extra else kv[:, :2], q.new_empty((256, 640), dtype=torch.int32)
     with absent_gpu(target) as launches:
-        rapt.sparse_attention(q, kv, indices, extra_kv=extra_kv, v_dim=512, kv_format=kv_format, invariant=True)
+        options = {"v_dim": 512, "kv_format": kv_format, "invariant": True, "pipeline": "portable"}
+        rapt.sparse_attention(q, kv, indices, extra_kv=extra_kv, **options)
     (launch,) = launches
     assert launch.shared_bytes <= TARGETS[target].shared_bytes
     if target == "sm90":

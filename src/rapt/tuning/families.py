@@ -14,6 +14,7 @@ from rapt.dispatch.example_inputs import make_operands, make_sparse_operands
 from rapt.dispatch.impl import Impl
 from rapt.dispatch.tables import DTYPES
 from rapt.ops import registries
+from rapt.problem.dsv4.formats import FORMATS
 from rapt.problem.sparse import SparseProblem
 from rapt.problem.spec import Addressing, Problem, Window
 
@@ -116,7 +117,7 @@ _SPARSE = Family(
     (
         Sample(PLAIN, (*_LISTS,), {}),
         Sample("softcap", (*_LISTS,), {"softcap": 30.0}),
-        Sample("fp8-rows", (*_LISTS,), {"kv_format": "dsv4", "dim": 512, "v_dim": 512}),
+        *(Sample("fp8-rows", (*_LISTS,), {"kv_format": name, "dim": form.dim}) for name, form in FORMATS.items()),
     ),
     make_sparse_operands,
 )

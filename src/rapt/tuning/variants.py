@@ -43,7 +43,7 @@ class Variant(NamedTuple):
 
 def problems(family: Family) -> Iterator[tuple[Point, Any]]:
     for dtype, (dim, v_dim), call, feature in product(family.dtypes, family.dims, family.calls, family.features):
-        if call in feature.calls:
+        if call in feature.calls and feature.fields.get("dim", dim) == dim:
             fields = {**family.dtypes[dtype], "dim": dim, "v_dim": v_dim, **family.calls[call], **feature.fields}
             dims = str(dim) if dim == v_dim else f"{dim}/{v_dim}"
             yield Point(dtype, dims, call, feature.name), family.base._replace(**fields)

@@ -204,6 +204,12 @@ def _as_floats(pairs):
     return _tensor(halves[..., 0]), _tensor(halves[..., 1])
 
 
+def _dequantised(words, scales):
+    codes = torch.from_numpy(numpy.ascontiguousarray(_array(words)))[..., None].view(torch.float8_e4m3fn)
+    pairs = (codes.float() * torch.tensor(_array(scales))[..., None]).half().view(torch.int32).numpy()
+    return _tensor(pairs[..., 0]), _tensor(pairs[..., 1])
+
+
 def _carry_if_above(values, limits):
     running.machine.current.carry = bool((_array(values) > _array(limits)).any())
 
@@ -218,8 +224,9 @@ _ASSEMBLY = {
     "mov.b32 $0, $1;": lambda value: value,
     "add.cc": _carry_if_above,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
-    "cvt.rn.f16x2": _paired,
-    "cvt.f32.f16": _as_floats,
+    "cvt.rn.f16x2.f32 $0, $2": _paired,
+    "cvt.f32.f16 $0": _as_floats,
+    "e4m3x2": _dequantised,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
     "vote.sync.all": lambda out, decay: out * decay,
     "cvt.sat": lambda x: _tensor(_saturated(_array(x))),

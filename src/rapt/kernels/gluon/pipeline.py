@@ -111,10 +111,10 @@ def make_load_pipeline(
 
 
 @gluon.jit
-def make_signal() -> Pipeline:
-    """A pipeline of one stage that holds nothing, and is never released."""
-    barrier = _barriers(1)
-    return Pipeline(barrier, barrier, gl.to_tensor(0))
+def make_signal(STAGES: gl.constexpr = 1) -> Pipeline:
+    """A pipeline that holds nothing, and is never released."""
+    barriers = _barriers(STAGES)
+    return Pipeline(barriers, barriers, gl.to_tensor(0))
 
 
 @gluon.jit

@@ -66,9 +66,17 @@ def columns_of(
     pipeline: Pipeline, count: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The INDEX-th run of COLUMNS columns of a buffer, which is a run of whole panels."""
+    return run_of_columns(pipeline, stage_of(pipeline, count), INDEX, COLUMNS)
+
+
+@gluon.jit
+def run_of_columns(
+    pipeline: Pipeline, stage: gl.tensor, INDEX: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """`columns_of` the buffer in a given stage."""
     RUNS: gl.constexpr = pipeline.buffers.shape[2] // COLUMNS
     SHAPE: gl.constexpr = _runs_shape(pipeline.buffers.shape, RUNS)
-    return reinterpret(pipeline.buffers, SHAPE, SWIZZLED).index(RUNS * stage_of(pipeline, count) + INDEX)
+    return reinterpret(pipeline.buffers, SHAPE, SWIZZLED).index(RUNS * stage + INDEX)
 
 
 @gluon.constexpr_function

@@ -15,7 +15,7 @@ from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_w
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, make_mla_pipelines
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, COPYING_THREADS, make_mla_pipelines
 from rapt.kernels.hopper.mla.epilogue import INVARIANT_FACTORS
 from rapt.kernels.hopper.mla.mainloop import MlaTraits, producer, pv_mainloop, qk_mainloop
 from rapt.problem.spec import Operands, Problem
@@ -24,8 +24,9 @@ from rapt.runtime.launch import launch_kernel
 
 @gluon.jit
 def hopper_mla(args: FwdParams, scoring: Scoring, cache: Cache, G: Geometry, S: MlaTraits) -> None:
+    COMMITS: gl.constexpr = 1 if S.IS_FP8 else COPYING_THREADS
     pipelines = make_mla_pipelines(
-        args.q.data.dtype.element_ty, S.DIM, S.IS_FP8, INVARIANT_FACTORS if G.INVARIANT else 1
+        args.q.data.dtype.element_ty, S.DIM, COMMITS, 1, INVARIANT_FACTORS if G.INVARIANT else 1, S.IS_FP8
     )
     pdl_wait(G)
     pdl_launch_dependents(G)

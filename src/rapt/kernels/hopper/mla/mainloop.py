@@ -11,8 +11,8 @@ from rapt.kernels.common.cache import Cache, head_scale
 from rapt.kernels.common.mask import end_key, first_key, inner_blocks
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.results import Rows, nan_if_overlong, tile_rows
-from rapt.kernels.common.softmax import softmax_end
 from rapt.kernels.common.tile_scheduler import NONE, Cursor, WorkTile, first_cursor, query_token, work_tile_at
+from rapt.kernels.gluon.pipeline import consumer_release
 from rapt.kernels.gluon.ptx import pinned, pinned_table, pinned_window
 from rapt.kernels.hopper.common.fp8 import half_dtype, narrow_queries, row_unit
 from rapt.kernels.hopper.common.mask import mask_scores
@@ -23,12 +23,20 @@ from rapt.kernels.hopper.mla.common.producer import (
     COPIED_ROW,
     PREFETCHED_ROW,
     WIDENED_ROW,
-    copy_parts,
-    copy_rows,
+    copy_keys,
+    copy_queries,
     prefetch_queries,
     widen_rows,
 )
-from rapt.kernels.hopper.mla.common.pv import STORED_ROW, SUMMED_ROW, store_half, store_partial_half, sum_blocks
+from rapt.kernels.hopper.mla.common.pv import (
+    STORED_ROW,
+    SUMMED_ROW,
+    add_block,
+    end_sums,
+    start_sums,
+    store_half,
+    store_partial_half,
+)
 from rapt.kernels.hopper.mla.common.softmax import SCORED_ROW, Destination
 from rapt.kernels.hopper.mla.epilogue import apply_other_factors, commit_each_factor
 from rapt.runtime.gluon_compat import thread_barrier
@@ -68,7 +76,7 @@ def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.const
     while cursor.index != NONE:
         tile = _tile_at(args, cursor, G)
         rows = _own_rows(tile, COPIED_ROW, G)
-        copy_parts(pipelines.queries, tile_id, _query_starts(args, tile, rows), rows.real)
+        copy_queries(pipelines, tile_id, _query_starts(args, tile, rows), rows.real)
         first, end = first_key(0, tile.sequence, window), end_key(tile.sequence.q_len - 1, tile.sequence, window)
         pages = page_table, tile.request, first, gl.minimum(end, tile.end_block * BLOCK_N)
         page, next_page = _pages(pages, tile.first_block, S), _pages(pages, tile.first_block + 1, S)
@@ -77,7 +85,7 @@ def producer(args: FwdParams, cache: Cache, pipelines: MlaPipelines, G: gl.const
             if S.IS_FP8:
                 widen_rows(pipelines.keys, count, starts, real, _rows(cache, next_page, block + 1, tile.head, S)[0])
             else:
-                copy_rows(pipelines.keys, count, starts, real)
+                copy_keys(pipelines, count, starts, real)
             page, next_page = next_page, _pages(pages, block + 2, S)
             count += 1
         cursor, tile_id = tile.next, tile_id + 1
@@ -118,7 +126,7 @@ def qk_mainloop(
         row = tile.row + gl.program_id(1) * BLOCK_M
         first_inner, end_inner = inner_blocks(row, BLOCK_M, tile.sequence, pinned_window(args), args.tree, G)
         k_scale = gl.to_tensor(head_scale(cache.k_scale, tile.head))
-        row_max, row_sum = softmax.start_rows(pipelines, tile_id)
+        row_max, row_sums = softmax.start_rows(pipelines, tile_id)
         if S.IS_FP8:
             gains = narrow_queries(pipelines.queries, tile_id, gl.to_tensor(0), k_scale, half_dtype(S.IS_BF16))
             gains = gl.convert_layout(gains, SCORED_ROW)
@@ -129,13 +137,14 @@ def qk_mainloop(
         else:
             own = scoring
         for block in range(tile.first_block, tile.end_block):
-            scores = softmax.score_block(pipelines, own, count, tile_id, block == tile.end_block - 1)
+            products = softmax.start_scores(pipelines, count)
+            scores = softmax.end_scores(pipelines, own, products, tile_id, block == tile.end_block - 1)
             if (block >= end_inner) | (G.WINDOWED and block < first_inner):
                 scores = mask_scores(scores, args, tile.sequence, row, (block * BLOCK_N,), G)
-            row_max, row_sum = softmax.commit_p(pipelines, own, count, scores, row_max, row_sum)
+            row_max, row_sums = softmax.commit_p(pipelines, own, count, scores, row_max, row_sums)
             count += 1
 
-        factors, lse = softmax_end(row_max, row_sum, own.unit)
+        factors, lse = softmax.end_rows(row_max, row_sums, own)
         factors, lse = nan_if_overlong(tile.sequence, factors * head_scale(cache.v_scale, tile.head), lse)
         rows = _own_rows(tile, SCORED_ROW, G)
         destination = Destination(args.results, tile.request, tile.sequence, rows, args.work.partials, tile.slot)
@@ -151,7 +160,12 @@ def pv_mainloop(args: FwdParams, pipelines: MlaPipelines, HALF: gl.constexpr, G:
     cursor, tile_id, count = first_cursor(args.work), 0, 0
     while cursor.index != NONE:
         tile = _tile_at(args, cursor, G)
-        out, count = sum_blocks(pipelines, tile_id, count, tile.first_block, tile.end_block, HALF)
+        out = start_sums()
+        for block in range(tile.first_block, tile.end_block):
+            out = add_block(pipelines, count, out, block + 1 < tile.end_block, HALF)
+            consumer_release(pipelines.halves[HALF], count)
+            count += 1
+        out = end_sums(pipelines, tile_id, out)
         if G.INVARIANT:
             rows = _own_rows(tile, SUMMED_ROW, G)
             out = apply_other_factors(out, pipelines.factors, tile_id, args.work.partials, tile.source, rows, HALF)

@@ -10,6 +10,8 @@ from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 
+_SLOT_COST = 1.5  # measured: the 128 KiB of fp32 sums are written to L2 and read back
+
 RULES = (
     *EVERY_HOPPER_KERNEL,
     MLA_DIMS,
@@ -24,7 +26,7 @@ RULES = (
 
 def _configure(problem: SparseProblem, hardware: Hardware) -> SparseTiling:
     blocking = BlockConfig(MLA_BLOCK_M, MLA_BLOCK_N, warps=4, stages=MLA_STAGES, registers=128)
-    return sparse_split.tile(problem, hardware, blocking)
+    return sparse_split.tile(problem, hardware, blocking, slot_cost=_SLOT_COST)
 
 
 def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, operands: SparseOperands) -> None:
@@ -33,5 +35,5 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
     sparse_split.launch(kernel.launch, problem, tiling, split, operands)
 
 
-_FEATURES = (Feature.INVARIANT, Feature.SOFTCAP)
+_FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.KEY_STATS, Feature.SOFTCAP)
 FORWARD = Impl("hopper.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)

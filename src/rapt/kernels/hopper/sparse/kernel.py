@@ -19,8 +19,10 @@ from rapt.kernels.common.sparse_scheduler import (
 from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, head_tiles
 from rapt.kernels.gluon.ptx import pinned
 from rapt.kernels.hopper.common.scoring import Scoring, plain_scoring
-from rapt.kernels.hopper.mla.common.pipelines import make_mla_pipelines
-from rapt.kernels.hopper.sparse.mainloop import producer, pv_mainloop, qk_mainloop
+from rapt.kernels.hopper.mla.common.pipelines import COPYING_THREADS, HIGH, LOW, make_mla_pipelines
+from rapt.kernels.hopper.sparse.arguments import with_own_arguments
+from rapt.kernels.hopper.sparse.mainloop import pv_mainloop, qk_mainloop
+from rapt.kernels.hopper.sparse.producer import producer
 from rapt.problem.sparse import SparseOperands, SparseProblem
 from rapt.runtime.launch import launch_kernel
 
@@ -29,20 +31,25 @@ _PROBES = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 @gluon.jit
 def hopper_sparse(args: SparseParams, shares: Shares, scoring: Scoring, G: SparseGeometry, DIM: gl.constexpr) -> None:
+    IS_FP8: gl.constexpr = args.pool.format is not None
+    COMMITS: gl.constexpr = 1 if IS_FP8 else COPYING_THREADS
+    pipelines = make_mla_pipelines(args.q.data.dtype.element_ty, DIM, COMMITS, COPYING_THREADS if IS_FP8 else 1)
     pdl_wait(G)
     pdl_launch_dependents(G)
     worker, first_head = [pinned(number) for number in worker_and_first_head(shares, G)]
     stretch = find_stretch(args.lists, shares, worker, gl.arange(0, 128, _PROBES), G)
-    pipelines = make_mla_pipelines(args.q.data.dtype.element_ty, DIM)
     gl.warp_specialize(
         [
-            (pv_mainloop, (args, shares, stretch, first_head, pipelines, 0, G)),
-            (pv_mainloop, (args, shares, stretch, first_head, pipelines, 1, G)),
-            (qk_mainloop, (args, shares, scoring, stretch, first_head, pipelines, G)),
-            (producer, (args, shares, stretch, first_head, pipelines, G)),
+            (with_own_arguments, (gl.constexpr(pv_mainloop), args, shares, (stretch, first_head, pipelines, LOW, G))),
+            (with_own_arguments, (gl.constexpr(pv_mainloop), args, shares, (stretch, first_head, pipelines, HIGH, G))),
+            (
+                with_own_arguments,
+                (gl.constexpr(qk_mainloop), args, shares, (scoring, stretch, first_head, pipelines, G)),
+            ),
+            (with_own_arguments, (gl.constexpr(producer), args, shares, (stretch, first_head, pipelines, G))),
         ],
         [4, 4, 4],
-        [168, 104, 72],
+        [168, 80, 96] if IS_FP8 else [168, 104, 72],
     )
 
 

@@ -5,8 +5,8 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.gluon.pipeline import PANEL, buffer, producer_acquire, producer_commit, producer_commit_cp_async
 from rapt.kernels.gluon.ptx import aligned_rows
-from rapt.kernels.gluon.smem_views import wide_strip
-from rapt.kernels.hopper.mla.common.pipelines import V_DIM
+from rapt.kernels.gluon.smem_views import columns_of, wide_strip
+from rapt.kernels.hopper.mla.common.pipelines import HALF_DIM, HIGH, LOW, V_DIM, MlaPipelines
 from rapt.runtime.gluon_compat import async_load, thread_barrier
 
 # Eight threads copy a cache line of one row.
@@ -22,20 +22,29 @@ PREFETCHED_ROW = gl.constexpr(gl.SliceLayout(1, _PREFETCHES.value))
 
 
 @gluon.jit
-def copy_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
-    """Copies a block of rows. Those that are not real are filled with zeros: a zero weight would not stop a NaN."""
-    copy_parts(parts, count, (starts, starts + V_DIM), real)
+def copy_columns(target: gl.shared_memory_descriptor, starts: gl.tensor, FIRST: gl.constexpr, real: gl.tensor) -> None:
+    """Rows that are not real are filled with zeros: a zero weight would not stop a NaN."""
+    columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
+    async_load(target, aligned_rows(starts) + columns[None, :] + FIRST, real[:, None])
 
 
 @gluon.jit
-def copy_parts(parts: gl.tuple, count: gl.tensor, starts: gl.tuple, real: gl.tensor) -> None:
-    """`copy_rows`, where each part has its own starts."""
-    producer_acquire(parts[0], count)
-    for chunk in gl.static_range(len(parts)):
-        target = buffer(parts[chunk], count)
-        columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, _LINES))
-        async_load(target, aligned_rows(starts[chunk]) + columns[None, :], real[:, None])
-    producer_commit_cp_async(parts[0], count)
+def copy_queries(pipelines: MlaPipelines, tile_id: gl.tensor, starts: gl.tuple, real: gl.tensor) -> None:
+    """`starts` are of the value's columns, and of the others."""
+    producer_acquire(pipelines.queries[0], tile_id)
+    for chunk in gl.static_range(len(pipelines.queries)):
+        copy_columns(buffer(pipelines.queries[chunk], tile_id), starts[chunk], 0, real)
+    producer_commit_cp_async(pipelines.queries[0], tile_id)
+
+
+@gluon.jit
+def copy_keys(pipelines: MlaPipelines, count: gl.tensor, starts: gl.tensor, real: gl.tensor) -> None:
+    for half in gl.static_range(HIGH, LOW - 1, -1):
+        producer_acquire(pipelines.halves[half], count)
+        copy_columns(columns_of(pipelines.keys[0], count, half, HALF_DIM), starts, half * HALF_DIM, real)
+        if half == HIGH and len(pipelines.keys) > 1:
+            copy_columns(buffer(pipelines.keys[1], count), starts, V_DIM, real)
+        producer_commit_cp_async(pipelines.halves[half], count)
 
 
 @gluon.jit
@@ -56,7 +65,7 @@ def prefetch_rows(starts: gl.tensor, DIM: gl.constexpr) -> None:
 
 @gluon.jit
 def widen_rows(parts: gl.tuple, count: gl.tensor, starts: gl.tensor, real: gl.tensor, following: gl.tensor) -> None:
-    """`copy_rows` from FP8. Shared memory has no room for those, so they wait in registers, and the next in L2."""
+    """A whole block from FP8. Shared memory has no room for those, so they wait in registers, and the next in L2."""
     PANELS: gl.constexpr = (V_DIM + PANEL * (len(parts) - 1)) // PANEL
     pointers = aligned_rows(starts) + gl.arange(0, PANEL, gl.SliceLayout(0, _BYTES))[None, :]
     panels: gl.tuple = ()

@@ -10,7 +10,7 @@ from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import aligned_rows
 from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
-from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, V_DIM, MlaPipelines
+from rapt.kernels.hopper.mla.common.pipelines import BLOCK_M, HALF_DIM, LOW, V_DIM, MlaPipelines
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 
@@ -24,53 +24,55 @@ def _runs_layout(run: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(registers, threads, [[16, 0], [32, 0]], [], [64, 256])
 
 
-_COLUMNS = gl.constexpr(V_DIM // 2)
 # In two instructions, since ptxas refuses one that needs more registers than a thread has at the kernel's entry.
-_SUMS = gl.constexpr(accumulator_layout(_COLUMNS.value // 2))
+_SUMS = gl.constexpr(accumulator_layout(HALF_DIM.value // 2))
 _RUNS = gl.constexpr(_runs_layout(8))
 SUMMED_ROW = gl.constexpr(gl.SliceLayout(1, _SUMS.value))
 STORED_ROW = gl.constexpr(gl.SliceLayout(1, _RUNS.value))
 
 
 @gluon.jit
-def sum_blocks(
-    pipelines: MlaPipelines,
-    tile_id: gl.tensor,
-    count: gl.tensor,
-    first_block: gl.tensor,
-    end_block: gl.tensor,
-    HALF: gl.constexpr,
-) -> gl.tuple:
-    """Half of a work tile's output, [BLOCK_M, 256], and the count of blocks after it."""
-    out = gl.zeros([BLOCK_M, _COLUMNS], gl.float32, _SUMS)
-    for _ in range(first_block, end_block):
-        consumer_wait(pipelines.keys[0], count)
-        consumer_wait(pipelines.p, count)
-        out = rescale(out, buffer(pipelines.row_scales, count).load(SUMMED_ROW))
-        values = columns_of(pipelines.keys[0], count, HALF, _COLUMNS)
-        out = own_mma_wait(0, deps=[warpgroup_mma(buffer(pipelines.p, count), values, out, is_async=True)])  # O += P V
-        thread_barrier()
-        consumer_release(pipelines.keys[0], count)
-        consumer_release(pipelines.p, count)
-        count += 1
+def start_sums() -> gl.tensor:
+    """Half of a work tile's output."""
+    return gl.zeros([BLOCK_M, HALF_DIM], gl.float32, _SUMS)
 
+
+@gluon.jit
+def add_block(
+    pipelines: MlaPipelines, count: gl.tensor, out: gl.tensor, lags: gl.tensor, HALF: gl.constexpr
+) -> gl.tensor:
+    """O += P V. If it `lags`, the low half waits for the next block's softmax. The caller releases the keys."""
+    consumer_wait(pipelines.halves[HALF], count)
+    consumer_wait(pipelines.p, count)
+    out = rescale(out, buffer(pipelines.row_scales, count).load(SUMMED_ROW))
+    if HALF == LOW and len(pipelines.scored) > 0:
+        consumer_wait(pipelines.scored[0], count + 1, lags)
+    values = columns_of(pipelines.keys[0], count, HALF, HALF_DIM)
+    out = own_mma_wait(0, deps=[warpgroup_mma(buffer(pipelines.p, count), values, out, is_async=True)])
+    thread_barrier()
+    consumer_release(pipelines.p, count)
+    return out
+
+
+@gluon.jit
+def end_sums(pipelines: MlaPipelines, tile_id: gl.tensor, out: gl.tensor) -> gl.tensor:
     consumer_wait(pipelines.factors, tile_id)
     out = out * statistic(pipelines.factors, tile_id, 0, BLOCK_M).load(SUMMED_ROW)[:, None]
     if pipelines.factors.buffers.shape[1] == BLOCK_M:  # or the caller reads the others
         thread_barrier()
         consumer_release(pipelines.factors, tile_id)
-    return out, count
+    return out
 
 
 @gluon.jit
 def store_half(starts: gl.tensor, real: gl.tensor, out: gl.tensor, HALF: gl.constexpr) -> None:
     """Stores half of O. No shared memory is left to stage it, so two rounds of shuffles give each thread 16 bytes."""
     out = gl.convert_layout(gl.convert_layout(out.to(starts.dtype.element_ty), _runs_layout(4)), _RUNS)
-    columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _RUNS))
+    columns = HALF * HALF_DIM + gl.arange(0, HALF_DIM, gl.SliceLayout(0, _RUNS))
     gl.store(aligned_rows(starts) + columns[None, :], out, real[:, None])
 
 
 @gluon.jit
 def store_partial_half(partials: Partials, slot: gl.tensor, rows: Rows, out: gl.tensor, HALF: gl.constexpr) -> None:
-    columns = HALF * _COLUMNS + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _SUMS))
+    columns = HALF * HALF_DIM + gl.arange(0, HALF_DIM, gl.SliceLayout(0, _SUMS))
     store_partial(partials, slot, rows, columns, out, V_DIM)
