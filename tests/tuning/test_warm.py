@@ -16,6 +16,7 @@ from rapt.bench.cases import dense
 from rapt.cli.app import run
 from rapt.dispatch import self_check
 from rapt.problem import hardware
+from rapt.problem.dsv4.formats import FORMATS
 from rapt.problem.hardware import TARGETS
 from rapt.runtime import releases
 from rapt.tuning.steps import USUAL, Model, Part
@@ -42,6 +43,11 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
 
     def offsets(length):
         return torch.tensor(range(0, (batch + 1) * length, length), dtype=torch.int32, device=device)
+
+    def pool(rows):
+        if model.kv_format is None:
+            return tensor(rows, shape.dim)
+        return tensor(rows, shape.page_size, FORMATS[model.kv_format].row_bytes, dtype=torch.uint8)
 
     for index in range(count):
         part, batch = parts[index % len(parts)], pick(1000)
@@ -70,14 +76,14 @@ def live(model, parts, device, count=200, most_rows=1 << 15):
                 q = tensor(tokens, heads, shape.dim)
                 rapt.paged_attention(q, *caches, *metadata, **own, **options, invariant=model.invariant)
             continue
-        training = model.backward and generator.random() < 0.5
+        training = model.backward and not model.kv_format and generator.random() < 0.5
         options |= {"dropout_p": shape.dropout_p * training, "deterministic": model.deterministic}
         if part is Part.SPARSE:
             q, indices = tensor(queries, heads, shape.dim).requires_grad_(training), tensor(queries, keys).int()
             own = {"offsets": offsets(keys)[:1].repeat(queries + 1)} if index % 2 else {}
-            own |= {"extra_kv": tensor(pick(99), shape.dim)} if index % 3 else {}
+            own |= {"extra_kv": pool(pick(99))} if index % 3 else {}
             lists = indices.flatten() if "offsets" in own else indices
-            out = rapt.sparse_attention(q, tensor(pick(4096), shape.dim), lists, **own, v_dim=shape.v_dim)
+            out = rapt.sparse_attention(q, pool(pick(4096)), lists, **own, v_dim=shape.v_dim, kv_format=model.kv_format)
         elif part is Part.DENSE:
             q = tensor(batch, queries, heads, shape.dim).requires_grad_(training)
             out = rapt.attention(q, *keys_and_values(batch, keys), **options)
@@ -98,6 +104,7 @@ MODELS = {
         USUAL,
     ),
     "sparse": ("sm90", Model(replace(dense(1, 1, 64, 1, 576), v_dim=512)), [Part.SPARSE]),
+    "fp8-rows": ("sm90", Model(dense(1, 1, 64, 1, 512), kv_format="dsv4"), [Part.SPARSE]),
     "fp8-latent": (
         "gfx942",
         Model(
@@ -178,6 +185,9 @@ def test_a_warmed_server_compiles_nothing_on_a_gpu(tmp_path, monkeypatch):
         ("--target cpu", "must be a GPU"),
         ("--pipeline torch", "no kernels to compile"),
         ("dense --fp8-cache", "--fp8-cache is for prefill"),
+        ("decode --kv-format dsv4", "--kv-format is for sparse calls"),
+        ("sparse --kv-format fp8", "dsv32"),
+        ("sparse --kv-format dsv4 --page-size 64 --dim 576", "must be 512"),
         ("decode --dropout 0.1", "--dropout is for dense"),
         ("append --window 0", "--window is for"),
         ("--deterministic --no-backward", "is for gradients"),

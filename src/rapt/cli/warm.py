@@ -12,6 +12,7 @@ import typer
 
 from rapt.cli.output import CommandError, bad_input_as_error, say
 from rapt.cli.shape_flags import ShapeFlags, with_shape_flags
+from rapt.problem.dsv4.formats import FORMATS
 from rapt.problem.hardware import INTERPRETER, Hardware, device_hardware
 from rapt.problem.spec import Addressing
 from rapt.runtime.releases import triton_release
@@ -24,6 +25,7 @@ MOST_DEFAULT_JOBS = 8
 _PAGED = (Part.PREFILL, Part.DECODE)
 _PARTS_WITH = {
     "fp8_cache": (*_PAGED, Part.APPEND),
+    "kv_format": (Part.SPARSE,),
     "page_size": (*_PAGED, Part.APPEND),
     "dropout": UNPAGED,
     "deterministic": (*UNPAGED, Part.SPARSE),
@@ -40,6 +42,9 @@ def warm(
     ] = None,
     sinks: Annotated[bool, typer.Option("--sinks", help="The calls have sinks.")] = False,
     lse: Annotated[bool, typer.Option("--lse", help="The calls return the LSE.")] = False,
+    kv_format: Annotated[
+        str | None, typer.Option(help=f"Sparse calls read pages of FP8 rows: {' or '.join(FORMATS)}.")
+    ] = None,
     backward: Annotated[bool, typer.Option(help="Compile the gradients of dense, varlen and sparse calls too.")] = True,
     jobs: Annotated[
         int | None, typer.Option(min=1, max=256, help=f"Processes. Default: one a core, up to {MOST_DEFAULT_JOBS}.")
@@ -47,12 +52,14 @@ def warm(
 ) -> None:
     """Compile all that a model's attention needs into Triton's cache. Needs no GPU."""
     parts = list(dict.fromkeys(parts or USUAL))
-    _check_flags_are_used(vars(flags) | {"sinks": sinks, "lse": lse, "backward": backward}, parts)
+    _check_flags_are_used(
+        vars(flags) | {"sinks": sinks, "lse": lse, "backward": backward, "kv_format": kv_format}, parts
+    )
     with bad_input_as_error():
         hardware = _hardware(flags)
         shape = replace(flags, dropout=None, deterministic=False).shape(Addressing.PAGED, "1")
         shape, pipeline = replace(shape, dropout_p=flags.dropout or 0.0), flags.pipeline
-        model = Model(shape, backward, lse, sinks, flags.deterministic, flags.invariant, pipeline)
+        model = Model(shape, backward, lse, sinks, flags.deterministic, flags.invariant, pipeline, kv_format)
         if pipeline is not None and pipeline.partition(".")[0] == "torch":
             raise ValueError(f"--pipeline is {pipeline!r}, which has no kernels to compile")
         start = time.perf_counter()
@@ -76,9 +83,10 @@ def warm(
 
 
 def _check_flags_are_used(given: Mapping[str, Any], parts: Collection[Part]) -> None:
-    for flag, users in _PARTS_WITH.items():
+    parts_with = _PARTS_WITH | ({"page_size": (Part.SPARSE,)} if given["kv_format"] else {})
+    for flag, users in parts_with.items():
         if given[flag] is not None and given[flag] is not False and not set(users) & set(parts):
-            kinds = f"{', '.join(users[:-1])} and {users[-1]}"
+            kinds = " and ".join(filter(None, (", ".join(users[:-1]), users[-1])))
             raise CommandError(f"--{flag.replace('_', '-')} is for {kinds} calls, and none was asked for")
     if given["deterministic"] and not given["backward"]:
         raise CommandError("--deterministic is for gradients, which --no-backward leaves out")

@@ -17,7 +17,10 @@ from rapt.kernels.hopper.forward import config as hopper
 from rapt.ops.differentiable import Differentiable
 from rapt.ops.sparse import SPARSE
 from rapt.ops.unpaged import ATTENTION
+from rapt.problem.arithmetic import ceil_div
+from rapt.problem.dsv4.formats import check_format
 from rapt.problem.hardware import device_hardware
+from rapt.problem.memory import VECTOR_BYTES
 from rapt.problem.options import Options
 from rapt.problem.spec import Addressing
 
@@ -52,6 +55,7 @@ class Model(NamedTuple):
     deterministic: bool = False
     invariant: bool = False
     pipeline: str | None = None
+    kv_format: str | None = None  # of a sparse call's pools, which then have the shape's page size
 
 
 class Step(NamedTuple):
@@ -74,7 +78,8 @@ def steps(model: Model, parts: Collection[Part]) -> Iterator[Step]:
     modes = (False, True) if model.backward else (False,)
     for part, dtype in product(parts, sinks):
         if part is Part.SPARSE:
-            for (queries, keys), training, ragged, extra in product(_SPARSE_SIZES, modes, (False, True), (False, True)):
+            kinds = product((False,) if model.kv_format else modes, (False, True), (False, True))
+            for (queries, keys), (training, ragged, extra) in product(_SPARSE_SIZES, kinds):
                 yield Step(part, 1, queries, keys, False, training, dtype, ragged=ragged, extra_kv=extra)
             continue
         if part in UNPAGED:
@@ -159,14 +164,21 @@ def _sparse(model: Model, step: Step) -> None:
     def empty(*shape: int, dtype: torch.dtype = model.shape.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=_META, requires_grad=step.training and dtype.is_floating_point)
 
+    def pool(rows: int) -> Tensor:
+        if model.kv_format is None:
+            return empty(rows, shape.dim)
+        sizes = ceil_div(rows, shape.page_size), shape.page_size, check_format(model.kv_format).row_bytes
+        padded_page = ceil_div(sizes[1] * sizes[2], VECTOR_BYTES) * VECTOR_BYTES
+        return torch.empty_strided(sizes, (padded_page, sizes[2], 1), dtype=torch.uint8, device=_META)
+
     shape, tokens = model.shape, step.queries
-    q, kv = empty(tokens, shape.heads, shape.dim), empty(_MOST_KEYS, shape.dim)
-    extra_kv = empty(tokens, shape.dim) if step.extra_kv else None
+    q, kv = empty(tokens, shape.heads, shape.dim), pool(_MOST_KEYS)
+    extra_kv = pool(tokens) if step.extra_kv else None
     indices = empty(*([tokens * step.keys] if step.ragged else [tokens, step.keys]), dtype=torch.int32)
     offsets = empty(tokens + 1, dtype=torch.int32) if step.ragged else None
     options: dict[str, Any] = {"softcap": shape.softcap, "deterministic": model.deterministic}
     options |= {"sinks": step.sinks and empty(shape.heads, dtype=step.sinks), "return_lse": model.return_lse}
-    arguments = SPARSE.arguments(q, kv, indices, offsets, extra_kv, shape.v_dim)
+    arguments = SPARSE.arguments(q, kv, indices, offsets, extra_kv, shape.v_dim, model.kv_format)
     _check_ahead(SPARSE, SPARSE.describe(arguments, Options(**options)).problem, model, step)
     with torch.set_grad_enabled(step.training):
         results = rapt.sparse_attention(**arguments._asdict(), **options, pipeline=model.pipeline)
@@ -186,8 +198,11 @@ def _differentiate(returned: Any, inputs: list[Tensor | None]) -> None:
 def _check_ahead(operation: Differentiable, problem: Any, model: Model, step: Step) -> None:
     """Launches what the self-check would, if this were the first call."""
     hardware = device_hardware(_META)
-    backward = operation.backward_problem(problem, Options(deterministic=model.deterministic))
-    for registry, own in [(operation.registry, problem), (operation.backward.registry, backward)][: 1 + step.training]:
+    passes = [(operation.registry, problem)]
+    if step.training:
+        backward = operation.backward_problem(problem, Options(deterministic=model.deterministic))
+        passes.append((operation.backward.registry, backward))
+    for registry, own in passes:
         selection = registry.select(own, hardware, model.pipeline)
         if registry.make_trial is not None and self_check.is_needed(selection.impl):
             trial = registry.make_trial(selection, hardware, _META)
