@@ -206,15 +206,16 @@ class Listed(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """The scratch of a call with `quantize`. See `kernels.passes.quantize`."""
+    """The scratch of a call with `quantize`, or `v` alone for FP8 inputs. See `kernels.passes.quantize`."""
 
-    q: Tensor  # int8 [batch, tokens, heads, width]
-    q_terms: Tensor  # [batch, tokens, heads, 2]: a row's scale, and its product with the keys' mean
-    k: Tensor  # int8 [kv_heads, blocks, block keys, width]
-    k_scales: Tensor  # [kv_heads, blocks, 4]
+    q: Tensor | None = None  # int8 [batch, tokens, heads, width]
+    q_terms: Tensor | None = None  # [batch, tokens, heads, 2]: a row's scale, and its product with the keys' mean
+    k: Tensor | None = None  # int8 [kv_heads, blocks, block keys, width]
+    k_scales: Tensor | None = None  # [kv_heads, blocks, 4]
+    k_means: Tensor | None = None  # rotated; [requests, kv_heads, width]
     v: Tensor | None = None  # e4m3 as uint8 [kv_heads, blocks, v_width, block keys]
     v_scales: Tensor | None = None  # [kv_heads, blocks]
-    v_means: Tensor | None = None  # [requests, kv_heads, v_width]
+    v_means: Tensor | None = None  # [requests, kv_heads, v_dim]
 
 
 class Operands(NamedTuple):

@@ -105,6 +105,7 @@ class Geometry(NamedTuple):
     WINDOWED: tl.constexpr  # the window has a left edge
     INVARIANT: tl.constexpr
     PDL: tl.constexpr
+    JOINS_CELLS: tl.constexpr = tl.constexpr(True)  # otherwise the entries of a block list are whole blocks
 
 
 def constants(record: type, *values: object) -> Any:

@@ -44,6 +44,18 @@ class Pipeline(NamedTuple):
     empty: gl.shared_memory_descriptor | gl.tensor  # mbarriers, or the first named barrier; 0 in a load pipeline
 
 
+@gluon.constexpr_function
+def tile_layout(bits: int, columns: int, axes: int = 2) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(columns * bits // 8, 128), bits, rank=axes)
+
+
+@gluon.jit
+def allocate_tiles(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], tile_layout(DTYPE.primitive_bitwidth, COLUMNS))
+
+
 @gluon.jit
 def _barriers(STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -75,7 +87,7 @@ def pipeline_init_wait(THREADS: gl.constexpr) -> None:
 @gluon.jit
 def make_pipeline(DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Pipeline:
     """A pipeline with mbarriers on both sides."""
-    return pipeline_of(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED))
+    return pipeline_of(allocate_tiles(DTYPE, STAGES, ROWS, COLUMNS))
 
 
 @gluon.jit
@@ -142,7 +154,7 @@ def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Pipeline:
     """A pipeline from one warp to two warpgroups, which release by named barrier. Earlier ones have STAGES_BEFORE."""
-    return _with_named_barriers(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
+    return _with_named_barriers(allocate_tiles(DTYPE, STAGES, ROWS, COLUMNS), STAGES_BEFORE)
 
 
 @gluon.jit
@@ -188,7 +200,8 @@ def producer_expect_tx(parts: gl.tuple, count: gl.tensor, wanted: gl.tensor = Tr
     """The mbarrier on which TMA copies that fill a whole buffer commit it. `parts` are as from `widened`."""
     barrier = parts[0].full.index(stage_of(parts[0], count))
     BESIDE: gl.constexpr = 0 if len(parts) == 1 else parts[1].buffers.shape[2]
-    BYTES: gl.constexpr = parts[0].buffers.shape[1] * (parts[0].buffers.shape[2] + BESIDE) * 2
+    ELEMENTS: gl.constexpr = parts[0].buffers.shape[1] * (parts[0].buffers.shape[2] + BESIDE)
+    BYTES: gl.constexpr = ELEMENTS * parts[0].buffers.dtype.primitive_bitwidth // 8
     mbarrier.expect(barrier, BYTES, pred=wanted)
     return barrier
 

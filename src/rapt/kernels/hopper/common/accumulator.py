@@ -12,8 +12,8 @@ SLACK = gl.constexpr(6)
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
 @gluon.constexpr_function

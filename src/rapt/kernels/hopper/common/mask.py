@@ -9,6 +9,7 @@ from rapt.kernels.common.params import FwdParams
 from rapt.kernels.gluon.pipeline import PANEL, Pipeline, consumer_wait
 from rapt.kernels.gluon.ptx import pinned_window
 from rapt.kernels.gluon.smem_views import strip
+from rapt.kernels.hopper.common.int8 import hidden_score
 from rapt.kernels.hopper.common.mask_bits import hide_bits, key_origin
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -23,7 +24,7 @@ def mask_scores(
     # Bits 1 and 2 of a column come from the lane. Without them it is an immediate, and takes no register.
     origin = key_origin(keys, column) + (column & 6)
     seen = in_window(token.to(gl.int32)[:, None], column & ~6, origin, sequence, pinned_window(args), G)
-    scores = gl.where(seen, scores, float("-inf"))
+    scores = gl.where(seen, scores, hidden_score(scores.dtype))
     if args.tree is not None:
         scores = _mask_tree(scores, args, sequence, row, keys[0], G)
     return scores

@@ -14,6 +14,7 @@ from rapt.kernels.common.arguments import MaybeNone, Opaque, Table, entry, opaqu
 from rapt.kernels.common.block_lists import CELL
 from rapt.kernels.common.functions import Indices, Lowered, at_indices, lowered
 from rapt.kernels.gluon.ptx import from_here, keep_loop_rolled, pinned, pinned_table
+from rapt.kernels.hopper.common.int8 import hidden_score
 from rapt.problem.functions.columns import early_first
 from rapt.problem.functions.expression import INPUT_NODES
 from rapt.problem.spec import Operands, Problem
@@ -55,7 +56,7 @@ def hide_bits(scores: gl.tensor, hidden: gl.tensor) -> gl.tensor:
     hidden = from_here(hidden)  # or LLVM would test the bits where they are found, and carry a predicate a score
     octets = scores.reshape([scores.shape[0], scores.shape[1] // 8, 8])
     bit = 1 << gl.arange(0, scores.shape[1] // 8, gl.SliceLayout(0, gl.SliceLayout(2, octets.type.layout)))
-    octets = gl.where((hidden[:, None, :] & bit[None, :][:, :, None]) == 0, octets, float("-inf"))
+    octets = gl.where((hidden[:, None, :] & bit[None, :][:, :, None]) == 0, octets, hidden_score(scores.dtype))
     return gl.convert_layout(octets.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 

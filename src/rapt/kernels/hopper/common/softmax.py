@@ -40,7 +40,7 @@ class RowSum(NamedTuple):
     rounding: gl.tensor  # what rounding added to the weights of blocks that saturate
 
 
-_BY_THREAD = gl.constexpr(
+BY_THREAD = gl.constexpr(
     gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
 )
 
@@ -64,20 +64,39 @@ def _saturation(row_sum: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _thread_sums(p: gl.tensor) -> gl.tensor:
+def thread_sums(p: gl.tensor) -> gl.tensor:
     sums = gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 1), 2)
-    return gl.convert_layout(sums, _BY_THREAD, assert_trivial=True)
+    return gl.convert_layout(sums, BY_THREAD, assert_trivial=True)
 
 
 @gluon.jit
 def thread_maxima(scores: gl.tensor) -> gl.tensor:
     maxima = gl.max(gl.max(scores.reshape([scores.shape[0], scores.shape[1] // 8, 4, 2]), 1), 2)
-    return gl.convert_layout(maxima, _BY_THREAD, assert_trivial=True)
+    return gl.convert_layout(maxima, BY_THREAD, assert_trivial=True)
+
+
+@gluon.jit
+def by_thread(of_rows: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(of_rows, gl.SliceLayout(1, BY_THREAD), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def by_row(of_rows: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(of_rows, gl.SliceLayout(1, SCORES), assert_trivial=True)
+
+
+@gluon.jit
+def over_scores(of_threads: gl.tensor, scores: gl.tensor) -> gl.tensor:
+    """[rows, 4] values, each repeated over the columns that its thread holds."""
+    cut = scores.reshape([scores.shape[0], scores.shape[1] // 8, 4, 2])
+    own = gl.convert_layout(of_threads, gl.SliceLayout(2, gl.SliceLayout(1, cut.type.layout)), assert_trivial=True)
+    repeated = gl.broadcast(gl.expand_dims(gl.expand_dims(own, 2), 1), cut)[0]
+    return gl.convert_layout(repeated.reshape(scores.shape), scores.type.layout, assert_trivial=True)
 
 
 @gluon.jit
 def zero_row_sum() -> RowSum:
-    return RowSum(gl.zeros([64, 4], gl.float32, _BY_THREAD), gl.zeros([64, 4], gl.float32, _BY_THREAD))
+    return RowSum(gl.zeros([64, 4], gl.float32, BY_THREAD), gl.zeros([64, 4], gl.float32, BY_THREAD))
 
 
 @gluon.jit
@@ -95,7 +114,7 @@ def compute_p(
     """P, `paired`, and its [rows, 4] sums: each thread adds its own columns."""
     no_block_max = gl.full(row_max.shape, float("-inf"), gl.float32, row_max.type.layout)
     p = gl.exp2(softmax_step(scores, no_block_max, row_max, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
-    sums = _thread_sums(p)
+    sums = thread_sums(p)
     if scoring.dropout.seed is not None:
         p = _drop(p, scoring.dropout, place, G)
     return paired(p, DTYPE), sums
@@ -131,7 +150,7 @@ def rescale_if_needed(
     """
     SCORES: gl.constexpr = scores.type.layout
     p, sums = block_p
-    ceiling = gl.full(sums.shape, _ceiling(DTYPE), gl.float32, _BY_THREAD)
+    ceiling = gl.full(sums.shape, _ceiling(DTYPE), gl.float32, BY_THREAD)
     if any_in_warp_above(sums, gl.minimum(_saturation(row_sum.exact, DTYPE), ceiling)):
         if any_in_warp_above(sums, ceiling):
             overflows = gl.convert_layout(gl.max(sums, 1) > _ceiling(DTYPE), row_max.type.layout, assert_trivial=True)
@@ -140,7 +159,7 @@ def rescale_if_needed(
             p, sums = compute_p(scores, row_max, scoring, place, DTYPE, G)
         limit = _saturation(gl.sum(row_sum.exact, 1)[:, None], DTYPE)
         if any_in_warp_above(sums, limit):
-            rounding = _thread_sums(as_floats(p, DTYPE, SCORES)) - sums
+            rounding = thread_sums(as_floats(p, DTYPE, SCORES)) - sums
             row_sum = RowSum(row_sum.exact, row_sum.rounding + gl.where(sums > limit, rounding, 0.0))
     return p, out, row_max, RowSum(row_sum.exact + sums, row_sum.rounding)
 
@@ -169,7 +188,7 @@ def _raise_row_max(
     """Raises `row_max` where it is below `block_max`, and rescales `out` and `row_sum`."""
     row_scale, row_max = softmax_step(scores, block_max, row_max, scoring.unit)[1:]
     out *= gl.convert_layout(row_scale, gl.SliceLayout(1, out.type.layout))[:, None]
-    row_scale = gl.convert_layout(row_scale, gl.SliceLayout(1, _BY_THREAD), assert_trivial=True)[:, None]
+    row_scale = by_thread(row_scale)
     return out, row_max, RowSum(row_sum.exact * row_scale, row_sum.rounding * row_scale)
 
 

@@ -1,5 +1,6 @@
 """The Hopper forward kernel's features, tiles and heuristics."""
 
+from functools import partial
 from typing import NamedTuple
 
 from rapt.dispatch.impl import Impl, Rule, Tiles
@@ -7,6 +8,7 @@ from rapt.dispatch.rules import is_decode, tma_kernel_rules
 from rapt.kernels.common.places import has_kv_offsets
 from rapt.kernels.common.tiling import Tiling, mean_keys, most_tiles
 from rapt.kernels.hopper.common.widths import key_width, value_slices
+from rapt.kernels.hopper.forward.eight_bit import config as eight_bit
 from rapt.kernels.passes import split_kv
 from rapt.kernels.passes.prefixes import config as prefixes
 from rapt.kernels.passes.work_lists import persistent_order
@@ -14,6 +16,7 @@ from rapt.problem.features import Feature
 from rapt.problem.functions.code import CELL
 from rapt.problem.hardware import Hardware
 from rapt.problem.spec import Operands, Problem
+from rapt.runtime.workspace import REGION_ALIGNMENT, Workspace, measure
 
 
 class Buffers(NamedTuple):
@@ -64,7 +67,7 @@ FEATURES = (
     *(Feature.ALIBI, Feature.BLOCK_MASK, Feature.MASK, Feature.MASK_MOD, Feature.SCORE_MOD),
     Feature.BIAS,
     Feature.DROPOUT,
-    Feature.FP8_CACHE,
+    *(Feature.FP8_CACHE, Feature.FP8_QUERIES, Feature.QUANTIZE),
     Feature.INVARIANT,
     Feature.MAX_LOGITS,
     Feature.PAGED,
@@ -75,6 +78,7 @@ FEATURES = (
 )
 RULES = (
     *tma_kernel_rules(widest=512),
+    *eight_bit.RULES,
     Rule(
         lambda problem, _: not problem.invariant or (max(problem.dim, problem.v_dim) <= 256 and not problem.has_bias),
         "takes invariant=True only up to head dim 256, and without a bias",
@@ -124,21 +128,25 @@ def _as_tiled(problem: Problem) -> Problem:
 
 
 def keys_of_a_block(problem: Problem) -> int:
+    if problem.is_eight_bit:
+        return eight_bit.keys_of_a_block(problem)
     return _BESIDE_FP8[key_width(problem)][0] if problem.has_fp8_cache else _KEYS[key_width(problem)]
 
 
-def listed_keys(tiling: Tiling) -> int:
+def listed_keys(problem: Problem, tiling: Tiling) -> int:
     """The keys of an entry in a block list."""
-    return min(tiling.keys, CELL)
+    return tiling.keys if eight_bit.reads_scratch(problem) else min(tiling.keys, CELL)
 
 
 def gathers(problem: Problem) -> bool:
     """Whether K and V come row by row. TMA cannot widen, and one warp could not ask for smaller boxes fast enough."""
-    return problem.has_fp8_cache or problem.page_size % 16 != 0
+    return (problem.has_fp8_cache and problem.page_size > 0) or problem.page_size % 16 != 0
 
 
 def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
     """Other ways to share out the same memory."""
+    if problem.is_eight_bit:
+        return [Buffers(*eight_bit.buffers(problem, BLOCK_M))]
     if problem.has_fp8_cache:
         return [_BESIDE_FP8[key_width(problem)][1]]
     queries, keys, values = stages = (_BUFFERS_BESIDE_BIAS if problem.has_bias else _BUFFERS)[key_width(problem)]
@@ -154,7 +162,7 @@ def _choices(problem: Problem, hardware: Hardware) -> list[Buffers]:
 def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
     """For few keys and more tiles than SMs. A cache's steps share one kernel, and a bias has its own buffers."""
     short = SHORT_SHAPES.get(key_width(problem))
-    if short is None or problem.has_bias or problem.invariant:
+    if short is None or problem.has_bias or problem.invariant or problem.is_eight_bit:
         return None
     is_served = short.packed if has_kv_offsets(problem) else not problem.has_device_lengths
     if not is_served or mean_keys(problem) > short.most_mean_keys:
@@ -170,17 +178,26 @@ def configure_buffers(problem: Problem, hardware: Hardware, buffers: Buffers) ->
     workers = max(hardware.processors // value_slices(problem), 1)
     tiling = Tiling(BLOCK_M, keys, workers, overhead=2, stream_costs=(14, 29), pdl=True)
     order = None if split_kv.needs_plan(problem, tiling) else persistent_order(problem, tiling)
-    return split_kv.FwdConfig(tiling, (*buffers, _BIAS_BUFFERS * problem.has_bias), order, listed_keys(tiling))
+    stages = (*buffers, _BIAS_BUFFERS * problem.has_bias)
+    return split_kv.FwdConfig(tiling, stages, order, listed_keys(problem, tiling))
 
 
 def configure(problem: Problem, hardware: Hardware) -> split_kv.FwdConfig:
     return configure_buffers(problem, hardware, _choices(problem, hardware)[0])
 
 
+def _lay_out(problem: Problem, config: split_kv.FwdConfig, workspace: Workspace) -> split_kv.Scratch:
+    """Heads that are tiled apart still share their 8-bit keys."""
+    scratch = split_kv.lay_out(_as_tiled(problem)._replace(quantize=None), config, workspace)
+    return scratch._replace(quantized=eight_bit.lay_out(problem, workspace))
+
+
 def _smaller_bytes(problem: Problem, config: split_kv.FwdConfig) -> int:
     """Whether heads with masks of their own are tiled apart depends on a call's size."""
     layouts = (problem, problem._replace(kv_heads=problem.heads)) if problem.masks_by_head else (_as_tiled(problem),)
-    return max(split_kv.smaller_bytes(own, config) for own in layouts)
+    lists = max(split_kv.smaller_bytes(own._replace(quantize=None), config) for own in layouts)
+    has_both = lists and eight_bit.reads_scratch(problem)
+    return lists + REGION_ALIGNMENT + measure(partial(eight_bit.lay_out, problem)) if has_both else lists
 
 
 def _launch(problem: Problem, config: split_kv.FwdConfig, scratch: split_kv.Scratch, operands: Operands) -> None:
@@ -196,7 +213,7 @@ FORWARD = Impl(
     RULES,
     PREFERENCES,
     configure,
-    lambda problem, *rest: split_kv.lay_out(_as_tiled(problem), *rest),
+    _lay_out,
     lambda problem, *rest: split_kv.schedule(_as_tiled(problem), *rest),
     _smaller_bytes,
     Tiles(_choices, configure_buffers),

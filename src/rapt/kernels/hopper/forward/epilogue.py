@@ -11,6 +11,7 @@ from rapt.kernels.common.results import (
     conclude,
     load_partial_lse,
     nan_if_overlong,
+    store_output,
     store_partial,
     store_partial_lse,
     tile_rows,
@@ -18,10 +19,12 @@ from rapt.kernels.common.results import (
 from rapt.kernels.common.softmax import LN_2, combine_weights
 from rapt.kernels.common.tile_scheduler import NONE, Partials, WorkTile
 from rapt.kernels.gluon.ptx import pinned, pinned_table
+from rapt.kernels.gluon.smem_views import columns_of
 from rapt.kernels.hopper.common.accumulator import add_earlier
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring
-from rapt.kernels.hopper.forward.params import first_value_column
+from rapt.kernels.hopper.forward.eight_bit.consumer import add_means
+from rapt.kernels.hopper.forward.params import Queries, first_value_column, staging_of
 from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
 
@@ -32,21 +35,25 @@ def epilogue(
     lse: gl.tensor,
     args: FwdParams,
     tile: WorkTile,
-    staging: gl.shared_memory_descriptor,
+    queries: Queries,
+    number: gl.tensor,
     WARPGROUP: gl.constexpr,
     G: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tensor:
-    """Leaves a final result in `staging`, or a partial one in its slot.
+    """Leaves a final result in the number-th staging buffer, or a partial one in its slot.
 
     Returns the spent accumulator: were the caller to keep the old one, it could not be scaled in place.
     """
+    staging = columns_of(staging_of(queries, S), number, 0, S.V_WIDTH)
     ROWS: gl.constexpr = out.shape[0]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     if args.work.items is not None:
         normaliser, lse = nan_if_overlong(tile.sequence, normaliser, lse)
     out = out * gl.convert_layout(normaliser, ROW)[:, None]
     lse = gl.convert_layout(lse, ROW)
+    if S.INT8_SCORES and S.FP8_WEIGHTS:
+        out = add_means(out, lse, queries.factors, number)
     rows = tile_rows(tile.row, gl.arange(0, ROWS, ROW) + WARPGROUP * ROWS, tile.head, tile.sequence, G)
     if G.INVARIANT:
         if tile.source != NONE:
@@ -60,12 +67,14 @@ def epilogue(
         lse_table = None if args.results.lse is None else pinned_table(args.results.lse)
         sinks = None if args.results.sinks is None else pinned_table(args.results.sinks)
         out = out * conclude(Results(args.results.out, lse_table, sinks), tile.request, tile.sequence, rows, lse)
-        staging.store(narrow(out, half_dtype(S.IS_BF16)).to(staging.dtype, bitcast=True))
-        forestall_fence()
+        if args.results.out.data.dtype.element_ty == gl.float32:
+            store_output(args.results, tile.request, tile.sequence, rows, _columns(out, S), out, S.V_DIM)
+        else:
+            staging.store(narrow(out, half_dtype(S.IS_BF16)).to(staging.dtype, bitcast=True))
+            forestall_fence()
     elif args.work.partials is not None:
         partials = _pinned_partials(args)
-        columns = first_value_column(S) + gl.arange(0, S.V_WIDTH, gl.SliceLayout(0, out.type.layout))
-        store_partial(partials, tile.slot, rows, columns, out, S.V_DIM)
+        store_partial(partials, tile.slot, rows, _columns(out, S), out, S.V_DIM)
         store_partial_lse(partials, tile.slot, rows, lse)
     return out
 
@@ -82,6 +91,11 @@ def store_max_logits(
     rows = tile_rows(tile.row, in_tile, tile.head, tile.sequence, G)
     stored = entry(pinned_table(args.max_logits), (tile.request, tile.sequence.q_start + rows.token, rows.head))
     gl.atomic_max(stored, logits, rows.real, "relaxed")
+
+
+@gluon.jit
+def _columns(out: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    return first_value_column(S) + gl.arange(0, S.V_WIDTH, gl.SliceLayout(0, out.type.layout))
 
 
 @gluon.jit

@@ -83,6 +83,7 @@ def find_hidden(
         first = gl.where(states[0] == PARTIAL, 0, COLUMNS)
         end = gl.where(states[len(states) - 1] == PARTIAL, G.BLOCK_N, G.BLOCK_N - COLUMNS)
         hidden = add_function(hidden, scoring.masks.function, of_rows, at, place.keys, first, end, 1)
+    OCTETS: gl.constexpr = max(G.BLOCK_N // len(states) // 8, 8)
     for cell in gl.static_range(len(states)):
-        hidden |= gl.where(states[cell] == HIDDEN, 255 << 8 * cell, 0)
+        hidden |= gl.where(states[cell] == HIDDEN, (2**OCTETS - 1) << 8 * cell, 0)
     return hidden

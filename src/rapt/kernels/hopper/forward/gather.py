@@ -62,7 +62,7 @@ def make_slots(G: gl.constexpr) -> Slots:
 def produce_slots(
     args: FwdParams, cache: Cache, scheduler: Pipeline, slots: Slots, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
     init_barriers(slots.rows, CONSUMERS=2)
     pipeline_init_wait(S.THREADS)
     opened, count = 0, 0  # work tiles and blocks
@@ -118,7 +118,7 @@ def gather_rows(
     while head != NONE:
         keep_loop_rolled()
         producer_acquire(parts[0], count, S.PRODUCER_WARPS)
-        slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _WIDE))
+        slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _NARROW if S.EIGHT_BIT else _WIDE))
         for part in gl.static_range(len(parts)):
             first = first_value_column(S) if IS_V else part * S.K_WIDTH
             _copy(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)

@@ -13,11 +13,15 @@ from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
-from rapt.kernels.gluon.pipeline import VECTOR, beside, make_pipeline, make_tma_pipeline, widened
+from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, widened
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
+from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
-from rapt.kernels.hopper.common.widths import padded_widths, value_slices
+from rapt.kernels.hopper.common.widths import has_fp8_weights, padded_widths, value_slices
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
+from rapt.kernels.hopper.forward.eight_bit import host as eight_bit
+from rapt.kernels.hopper.forward.eight_bit.config import reads_scratch
+from rapt.kernels.hopper.forward.eight_bit.params import SCALE_WORDS, TERM_WORDS, EightBitParams
 from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots, widen_rows
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
@@ -29,6 +33,7 @@ from rapt.kernels.hopper.forward.tile_scheduler import (
     make_scheduler_pipeline,
     post_work_tiles,
 )
+from rapt.problem.eight_bit import quantized_width
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
 
@@ -38,6 +43,7 @@ def hopper_forward(
     args: FwdParams,
     scoring: Scoring,
     cache: Cache,
+    eight: EightBitParams | None,
     k_source: tma.tensor_descriptor,
     v_source: tma.tensor_descriptor,
     bias_source: tma.tensor_descriptor | None,
@@ -47,12 +53,14 @@ def hopper_forward(
     """Attention over a work list. The partitions initialise the pipelines while the first work tile is being found."""
     DTYPE: gl.constexpr = args.q.data.dtype.element_ty
     upper, lower = _make_queries(DTYPE, S), _make_queries(DTYPE, S)
+    keys = widened(make_tma_pipeline(DTYPE, S.K_STAGES, G.BLOCK_N, S.K_WIDTH, 0), S.K_REST)
     pipelines = KvPipelines(
-        widened(make_tma_pipeline(DTYPE, S.K_STAGES, G.BLOCK_N, S.K_WIDTH, 0), S.K_REST),
-        make_tma_pipeline(DTYPE, S.V_STAGES, G.BLOCK_N, S.V_WIDTH, S.K_STAGES),
+        keys,
+        _make_values(DTYPE, G, S),
         make_tma_pipeline(DTYPE, S.BIAS_STAGES, WARPGROUP_M, 2 * G.BLOCK_N, S.K_STAGES + S.V_STAGES)
         if S.BIAS_STAGES
         else None,
+        _words_beside(keys[0], SCALE_WORDS) if S.INT8_SCORES else None,
     )
     scheduler = make_scheduler_pipeline()
     demand = make_demand(args)
@@ -65,11 +73,11 @@ def hopper_forward(
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
                 (widen_rows if S.IS_FP8 else gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
-                (widen_rows if S.IS_FP8 else gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
+                (widen_rows if S.IS_FP8 or S.EIGHT_BIT else gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
                 (produce_slots, (args, cache, scheduler, slots, G, S)),
                 (post_work_tiles, (args, cache, scheduler, demand, G, S)),
-                (load_q_store_o, (args, scheduler, upper, 0, G, S)),
-                (load_q_store_o, (args, scheduler, lower, 1, G, S)),
+                (load_q_store_o, (args, eight, scheduler, upper, 0, G, S)),
+                (load_q_store_o, (args, eight, scheduler, lower, 1, G, S)),
             ],
             [4, 2, 2, 1, 1, 1, 1],
             [216, 40, 40, 40, 40, 40, 40],
@@ -79,44 +87,76 @@ def hopper_forward(
             [
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
-                (produce_kv, (args, scheduler, demand, k_source, v_source, bias_source, pipelines, G, S)),
+                (produce_kv, (args, eight, scheduler, demand, k_source, v_source, bias_source, pipelines, G, S)),
                 (post_work_tiles, (args, cache, scheduler, demand, G, S)),
-                (load_q_store_o, (args, scheduler, upper, 0, G, S)),
-                (load_q_store_o, (args, scheduler, lower, 1, G, S)),
+                (load_q_store_o, (args, eight, scheduler, upper, 0, G, S)),
+                (load_q_store_o, (args, eight, scheduler, lower, 1, G, S)),
             ],
             [4, 1, 1, 1, 1],
-            [224, 56, 56, 56, 56],
+            [232, 40, 40, 40, 40] if S.FP8_WEIGHTS else [224, 56, 56, 56, 56],
         )
 
 
 @gluon.jit
 def _make_queries(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
     first = make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH)
-    factors = beside(first, gl.allocate_shared_memory(gl.float32, [S.Q_STAGES, WARPGROUP_M], VECTOR)) if S.IS_FP8 else 0
-    return Queries(widened(first, S.K_REST), factors)
+    factors = _words_beside(first, TERM_WORDS if S.EIGHT_BIT else WARPGROUP_M) if S.IS_FP8 or S.EIGHT_BIT else 0
+    HALF: gl.constexpr = half_dtype(S.IS_BF16)
+    output = beside(first, allocate_tiles(HALF, S.Q_STAGES, WARPGROUP_M, S.V_WIDTH)) if S.EIGHT_BIT else 0
+    return Queries(widened(first, S.K_REST), factors, output)
+
+
+@gluon.jit
+def _make_values(Q_DTYPE: gl.constexpr, G: gl.constexpr, S: gl.constexpr) -> Pipeline:
+    if S.FP8_WEIGHTS:
+        values = make_tma_pipeline(gl.float8e4nv, S.V_STAGES, S.V_WIDTH, G.BLOCK_N, S.K_STAGES)
+    else:
+        DTYPE: gl.constexpr = half_dtype(S.INT8_SCORES and S.IS_BF16) if S.EIGHT_BIT else Q_DTYPE
+        values = make_tma_pipeline(DTYPE, S.V_STAGES, G.BLOCK_N, S.V_WIDTH, S.K_STAGES)
+    return values
+
+
+@gluon.jit
+def _words_beside(pipeline: Pipeline, WORDS: gl.constexpr) -> Pipeline:
+    STAGES: gl.constexpr = pipeline.buffers.shape[0]
+    return beside(pipeline, gl.allocate_shared_memory(gl.float32, [STAGES, WORDS], VECTOR))
+
+
+X = 0
+
+
+def _traits(problem: Problem, buffers: tuple[int, ...], operands: Operands) -> FwdTraits:
+    dim = quantized_width(problem.dim) if problem.quantize else problem.dim
+    sizes = dim, problem.v_dim, *padded_widths(problem), problem.page_size, problem.kv_heads // operands.k.shape[2]
+    producers = (True, 2, 512) if gathers(problem) else (False, 1, 384)
+    dtypes = problem.has_fp8_cache and not problem.fp8_queries, operands.out.dtype == torch.bfloat16
+    modes = problem.is_eight_bit, problem.quantize is not None, has_fp8_weights(problem)
+    return constants(FwdTraits, *sizes, *buffers, *producers, *dtypes, *modes, X)
 
 
 def launch(
     problem: Problem, tiling: Tiling, buffers: tuple[int, ...], operands: Operands, work: Work, workers: int
 ) -> None:
-    box_rows = math.gcd(problem.page_size, listed_keys(tiling) if problem.skips_blocks else tiling.keys)
-    sizes = problem.dim, problem.v_dim, *padded_widths(problem), problem.page_size
-    sharing, is_gathered, is_fp8 = problem.kv_heads // operands.k.shape[2], gathers(problem), problem.has_fp8_cache
-    warps, threads, registers = (2, 512, 128) if is_gathered else (1, 384, 168)
-    if is_fp8:
-        operands = operands._replace(q=operands.q.view(torch.float16), out=operands.out.view(torch.float16))
+    traits, is_gathered, eight = _traits(problem, buffers, operands), gathers(problem), None
+    if problem.is_eight_bit:
+        q, sources, eight = eight_bit.prepare(problem, operands, tiling.keys)
+        operands = operands._replace(q=q, k_scale=None, v_scale=None)
+    else:
+        box_rows = math.gcd(problem.page_size, listed_keys(problem, tiling) if problem.skips_blocks else tiling.keys)
+        sources = tuple(None if is_gathered else descriptor(tensor, box_rows) for tensor in (operands.k, operands.v))
+        if problem.has_fp8_cache:
+            operands = operands._replace(q=operands.q.view(torch.float16), out=operands.out.view(torch.float16))
     launch_kernel(
         hopper_forward,
         (workers, value_slices(problem)),
         fwd_params(problem, operands, work),
         scoring_record(problem, operands),
         cache_record(operands) if is_gathered else None,
-        *(None if is_gathered else descriptor(tensor, box_rows) for tensor in (operands.k, operands.v)),
+        eight,
+        *sources,
         None if operands.bias is None else bias_descriptor(operands.bias, WARPGROUP_M.value),
-        geometry(problem, tiling),
-        constants(
-            FwdTraits, *sizes, sharing, *buffers, is_gathered, warps, threads, is_fp8, problem.dtype == torch.bfloat16
-        ),
+        geometry(problem, tiling)._replace(JOINS_CELLS=gl.constexpr(not reads_scratch(problem))),
+        traits,
         num_warps=4,
-        **launch_options(tiling.pdl, registers=registers),
+        **launch_options(tiling.pdl, registers=128 if is_gathered else 168),
     )

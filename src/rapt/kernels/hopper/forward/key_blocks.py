@@ -2,7 +2,7 @@
 
 Without block lists a *position* is a block. With them it is a position in the tile's list, whose entries are at most a
 cell wide. A wider block joins any two, so that a mask of small blocks wastes no keys. A tile's last block is filled up
-with a hidden cell past the end of the keys, which reads as zeros.
+with a hidden cell past the end of the keys, which reads as zeros. Blocks that `passes.quantize` stored are never joined.
 """
 
 from triton.experimental import gluon
@@ -14,9 +14,9 @@ from rapt.kernels.common.params import FwdParams
 
 
 @gluon.constexpr_function
-def cells_per_block(is_listed: bool, keys: int) -> int:
+def cells_per_block(joins: bool, keys: int) -> int:
     """The positions that a block takes."""
-    return max(keys // CELL.value, 1) if is_listed else 1
+    return max(keys // CELL.value, 1) if joins else 1
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def block_at(args: FwdParams, own: gl.tensor, position: gl.tensor, first: gl.ten
     entries: gl.tuple = (position,)
     if args.lists is not None:
         entries = (entry_at(args, own, position, first),)
-        if cells_per_block(True, G.BLOCK_N) == 2:
+        if cells_per_block(G.JOINS_CELLS, G.BLOCK_N) == 2:
             entries = entry_at(args, own, position - 1, first), entries[0]
     return entries
 

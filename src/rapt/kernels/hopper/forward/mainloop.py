@@ -9,6 +9,7 @@ from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.gluon.packed_pairs import as_operand
+from rapt.kernels.gluon.packed_quads import in_quads, quads_as_operand
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
     buffer,
@@ -21,13 +22,15 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
-from rapt.kernels.hopper.common import softmax
-from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.common import fp8_softmax, softmax
+from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.common.fp8 import cap_rows, row_unit
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.mask_bits import hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
+from rapt.kernels.hopper.forward.eight_bit import consumer as eight_bit
+from rapt.kernels.hopper.forward.eight_bit.params import SCORE_FACTOR, SCORE_OFFSET
 from rapt.kernels.hopper.forward.epilogue import epilogue, store_max_logits
 from rapt.kernels.hopper.forward.functions import (
     find_hidden,
@@ -67,19 +70,26 @@ def mainloop(
     """
     q_pipe, keys, values = queries.parts[0], pipelines.k[0], pipelines.v
     # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
-    OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH)
-    SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
-    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
-    HAS_ROW_UNITS: gl.constexpr = S.IS_FP8 and scoring.unit is not None
+    OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH, DTYPE.primitive_bitwidth)
+    SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N, keys.buffers.dtype.primitive_bitwidth)
+    ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
+    HAS_ROW_FACTORS: gl.constexpr = S.IS_FP8 or S.EIGHT_BIT
+    HAS_ROW_UNITS: gl.constexpr = HAS_ROW_FACTORS and scoring.unit is not None
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
-    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
+    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.FP8_WEIGHTS and not S.X & 2
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
-    PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN
+    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN) != (S.X & 1 == 1)
+    # A block's own product leaves no registers for anything else, so it is then added at once.
+    ADDS_EARLY: gl.constexpr = S.FP8_WEIGHTS and S.X & 4 == 4
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
-    row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
+    if S.FP8_WEIGHTS:
+        p = in_quads(gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES))
+    row_max = gl.zeros([WARPGROUP_M], gl.float32, ROW)
+    gain = row_max  # of FP8 weights
     row_sum = softmax.zero_row_sum()
     maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
@@ -107,35 +117,43 @@ def mainloop(
             fence_async_shared()
         if not PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
-        pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES)
+        if ADDS_EARLY:
+            pending_out, operand = _start_pv(p, values, count, out, has_pv, opened, S)
+        pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
         for part in gl.static_range(len(queries.parts)):
             q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
             if S.Q_STAGES == 1:
                 q = queries.parts[part].buffers.index(hidden_zero(position))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        consumer_wait(values, count - 1, has_pv)
-        if S.GATHERS:
-            fence_async_shared()
-        operand = as_operand(p, DTYPE, OUT)
-        pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)  # O += P V
+        if not ADDS_EARLY:
+            pending_out, operand = _start_pv(p, values, count, out, has_pv, opened, S)
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
+        if ADDS_EARLY:
+            out = _finish_pv(pending_out, operand, values, count, out, gain, has_pv, 1, S)
+            scheduling_fence(count)
 
         if scoring.masks.ANY:
             if is_masked:
                 hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         if scoring.score_mod is not None:
             early = start_score_mod(args, scoring, _place(scheduler, started, block, WARPGROUP), SCORES, G)
-        if S.IS_FP8:
-            factors = buffer(queries.factors, started - 1).load(gl.SliceLayout(1, SCORES))
+        if HAS_ROW_FACTORS:
+            factors = eight_bit.row_terms(queries.factors, started - 1, SCORE_FACTOR, ROW)
+        key_scales = eight_bit.load_key_scales(pipelines.scales, count) if S.INT8_SCORES else 1.0
+        value_scale = eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
         # What the softmax needs of `scoring`.
         rows = Scoring(
             row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
         )
 
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        scores = warpgroup_mma_wait(0 if ADDS_EARLY else 1, deps=[pending_scores])
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
-        scores = cap_rows(scores, scoring, factors) if S.IS_FP8 else cap(scores, scoring)
+        if S.INT8_SCORES and not PLAIN:
+            offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
+            scores = cap(eight_bit.true_products(scores, key_scales, factors, offsets), scoring)
+        else:
+            scores = cap_rows(scores, scoring, factors) if HAS_ROW_FACTORS else cap(scores, scoring)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count, has_qk)
             bias = columns_of(pipelines.bias, count, WARPGROUP, G.BLOCK_N).load(SCORES)
@@ -149,13 +167,15 @@ def mainloop(
                 scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
-        if opening | on_edge:
+        if on_edge if S.FP8_WEIGHTS else opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
-            if opening:
-                row_max = softmax.first_row_max(scores, rows)
+            if not S.FP8_WEIGHTS and opening:
+                row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
+        if S.FP8_WEIGHTS:
+            exponents = fp8_softmax.find_exponents(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
@@ -163,12 +183,23 @@ def mainloop(
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
+        if not S.FP8_WEIGHTS:
+            scores = eight_bit.descale_keys(scores, key_scales)
         if INTRA_WG_OVERLAP:
             block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not ADDS_EARLY):
             scheduling_fence(count)
 
-        out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+        if S.FP8_WEIGHTS and PINGPONG_SOFTMAX:
+            pingpong_wait(WARPGROUP)
+        if not ADDS_EARLY:
+            out = _finish_pv(pending_out, operand, values, count, out, gain, has_pv, 0, S)
+        if S.FP8_WEIGHTS:
+            p, sums = fp8_softmax.compute_p(scores, exponents)
+            if PINGPONG_SOFTMAX:
+                pingpong_arrive(WARPGROUP)
+            row_max, row_scale, gain = fp8_softmax.follow(exponents.block_max, row_max, opening)
+            out = rescale(out, softmax.by_row(row_scale, OUT))
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -178,12 +209,13 @@ def mainloop(
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, S)
-                    staging = columns_of(q_pipe, finished, 0, S.V_WIDTH)
-                    out = epilogue(out, normaliser, lse, args, tile, staging, WARPGROUP, G, S)
+                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, DTYPE, S)
+                    out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
                 row_sum = softmax.zero_row_sum()
+                if S.FP8_WEIGHTS:
+                    out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
             if WARPGROUP == 1:
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
@@ -208,9 +240,12 @@ def mainloop(
             thread_barrier()
         entries = block_at(args, own_list, position, first_position, G)
         opened, opening, has_pv = opening, closing, scored
-        if PINGPONG_SOFTMAX:
+        if PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
             pingpong_wait(WARPGROUP)
-        if scoring.dropout.seed is None:
+        if S.FP8_WEIGHTS:
+            row_sum = fp8_softmax.add_sums(row_sum, row_scale, sums, gain)
+            gain *= value_scale
+        elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
@@ -223,8 +258,50 @@ def mainloop(
             p, out, row_max, row_sum = softmax.rescale_and_compute_p(
                 scores, out, row_max, row_sum, scoring, place, DTYPE, G
             )
-        if PINGPONG_SOFTMAX:
+        if PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
             pingpong_arrive(WARPGROUP)
+
+
+@gluon.jit
+def _start_pv(
+    p: gl.tensor,
+    values: Pipeline,
+    count: gl.tensor,
+    out: gl.tensor,
+    has_pv: gl.tensor,
+    opened: gl.tensor,
+    S: gl.constexpr,
+) -> gl.tuple:
+    """O += P V for the block before the count-th. Returns the pending product, and the registers that it reads."""
+    OUT: gl.constexpr = out.type.layout
+    consumer_wait(values, count - 1, has_pv)
+    if S.GATHERS:
+        fence_async_shared()
+    if S.FP8_WEIGHTS:
+        v, zeros = buffer(values, count - 1).permute((1, 0)), gl.zeros(out.shape, gl.float32, OUT)
+        pending = warpgroup_mma(quads_as_operand(p, OUT), v, zeros, use_acc=False, is_async=True)
+        operand = p  # a wait takes no 8-bit tensor
+    else:
+        operand = as_operand(p, values.buffers.dtype, OUT)
+        pending = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
+    return pending, operand
+
+
+@gluon.jit
+def _finish_pv(
+    pending: gl.tensor,
+    operand: gl.tensor,
+    values: Pipeline,
+    count: gl.tensor,
+    out: gl.tensor,
+    gain: gl.tensor,
+    has_pv: gl.tensor,
+    LATER_PRODUCTS: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tensor:
+    product = warpgroup_mma_wait(LATER_PRODUCTS, deps=[pending, operand])[0]
+    consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+    return fma(product, softmax.by_row(gain, out.type.layout)[:, None], out) if S.FP8_WEIGHTS else product
 
 
 @gluon.jit
@@ -250,12 +327,13 @@ def _finalize(
     scheduler: Pipeline,
     queries: Queries,
     number: gl.tensor,
+    DTYPE: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
-    DTYPE: gl.constexpr = queries.parts[0].buffers.dtype
-    if S.IS_FP8 and scoring.unit is not None:
-        ROW: gl.constexpr = row_max.type.layout
-        unit = row_unit(scoring, buffer(queries.factors, number).load(ROW))
+    if S.FP8_WEIGHTS:
+        normaliser, lse = fp8_softmax.finalize(row_max, row_sum)
+    elif (S.IS_FP8 or S.EIGHT_BIT) and scoring.unit is not None:
+        unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, row_max.type.layout))
         normaliser, lse = softmax.finalize(
             row_max, row_sum, Scoring(unit, None, None, scoring.dropout, None, None, None), DTYPE
         )
@@ -263,6 +341,8 @@ def _finalize(
         normaliser, lse = softmax.finalize(row_max, row_sum, scoring, DTYPE)
     if S.IS_FP8:
         normaliser *= posted_scale(scheduler, number, 1)
+    if S.EIGHT_BIT:
+        normaliser, lse = eight_bit.restore_rows(normaliser, lse, scoring, queries.factors, number, S)
     return normaliser, lse
 
 
@@ -299,6 +379,6 @@ def _treat_edge(
     S: gl.constexpr,
 ) -> gl.tensor:
     # Without a planner, a sequence ends with its axis, and TMA fills in zeros past that.
-    if (args.work.items is not None or G.WINDOWED) and not S.GATHERS:
+    if (args.work.items is not None or G.WINDOWED) and not S.GATHERS and not S.FP8_WEIGHTS:
         clear_foreign_values(values, count, args, tile.sequence, block, G)
     return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block, G)

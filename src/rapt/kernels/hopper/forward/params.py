@@ -26,21 +26,32 @@ class FwdTraits(NamedTuple):
     GATHERS: gl.constexpr  # K and V come by `gather`, and not by TMA
     PRODUCER_WARPS: gl.constexpr  # of K, and of V
     THREADS: gl.constexpr
-    IS_FP8: gl.constexpr  # the cache; see `common.fp8`
+    IS_FP8: gl.constexpr  # the cache, under 16-bit queries; see `common.fp8`
     IS_BF16: gl.constexpr  # Q and O, which with an FP8 cache pass through buffers of fp16
+    EIGHT_BIT: gl.constexpr  # Q and K are; see `eight_bit`
+    INT8_SCORES: gl.constexpr
+    FP8_WEIGHTS: gl.constexpr  # and V, whose blocks are then [dim, keys]
+    X: gl.constexpr
 
 
 class Queries(NamedTuple):
     """A consumer's queries."""
 
     parts: tuple[Pipeline, ...]  # `widened`
-    factors: Pipeline | MaybeNone  # beside them, with an FP8 cache
+    factors: Pipeline | MaybeNone  # beside them, with an FP8 cache or 8-bit products
+    output: Pipeline | MaybeNone  # beside 8-bit queries; 16-bit ones lend the output their own buffer
 
 
 class KvPipelines(NamedTuple):
     k: tuple[Pipeline, ...]  # `widened`
     v: Pipeline
     bias: Pipeline | None  # each consumer's block beside the other's; or None
+    scales: Pipeline | MaybeNone  # beside INT8 keys
+
+
+@gluon.jit
+def staging_of(queries: Queries, S: gl.constexpr) -> Pipeline:
+    return queries.output if S.EIGHT_BIT else queries.parts[0]
 
 
 @gluon.jit

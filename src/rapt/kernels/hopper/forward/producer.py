@@ -27,9 +27,12 @@ from rapt.kernels.gluon.smem_scalars import word_of
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.gluon.tma import copy_box
 from rapt.kernels.hopper.common.mask_bits import key_origin
+from rapt.kernels.hopper.forward.eight_bit.params import EightBitParams
+from rapt.kernels.hopper.forward.eight_bit.producer import fill_bytes, fill_quantized_keys, scratch_block
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, entry_at, keys_of
 from rapt.kernels.hopper.forward.params import KvPipelines, first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, ask_for_more, posted_list, posted_tile
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 
 # The TMA boxes whose pages are looked up at a time.
@@ -40,11 +43,13 @@ class _Block(NamedTuple):
     outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in `staged_pages`
     head: gl.tensor
     rows: gl.tuple  # of each cell
+    in_scratch: gl.tuple  # its `scratch_block`, if it has one
 
 
 @gluon.jit
 def produce_kv(
     args: FwdParams,
+    eight: EightBitParams,
     scheduler: Pipeline,
     demand: Pipeline,
     k_source: tma.tensor_descriptor,
@@ -62,13 +67,13 @@ def produce_kv(
     pipeline_init_wait(S.THREADS)
     BOX: gl.constexpr = k_source.block_shape[2]
     BOXES: gl.constexpr = G.BLOCK_N // BOX
-    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
     # Two sets, since V still reads the last one when K starts on the next.
     staged_pages = gl.allocate_shared_memory(gl.int32, [2, _STAGED_PAGES], VECTOR)
-    last_outer = pinned(k_source.shape[0]) - 1
+    last_outer = pinned((v_source if S.INT8_SCORES else k_source).shape[0]) - 1
     number, count, lookups = 0, 0, 0
     step, steps, more = 0, 0, True
-    behind = _Block(0, 0, (0,) if CELLS == 1 else (0, 0))
+    behind = _Block(0, 0, (0,) if CELLS == 1 else (0, 0), (0,) if S.EIGHT_BIT else ())
     flushed = False
     while ~flushed:
         keep_loop_rolled()
@@ -88,23 +93,34 @@ def produce_kv(
             )
             if args.page_table is None:
                 rows = [tile.sequence.kv_start + key for key in keys]
-                ahead = _Block(gl.minimum(tile.request, last_outer), head, rows)
+                in_scratch = (scratch_block(eight.stored, tile, keys[0]),) if S.EIGHT_BIT else ()
+                ahead = _Block(gl.minimum(tile.request, last_outer), head, rows, in_scratch)
             else:
                 used = step % (_STAGED_PAGES // BOXES) * BOXES
                 if used == 0:
                     lookups += 1
                     _look_up(staged_pages.index(lookups & 1), args, tile, own_list, end, BOX, G, S.PAGE_SIZE)
-                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, head, keys)
+                ahead = _Block(((lookups & 1) + 1) * _STAGED_PAGES - used - BOXES, head, keys, ())
             step += 1
             if args.work.claims is not None:
                 ask_for_more(demand, steps, steps - step)
             if step == steps:
                 consumer_release(scheduler, number - 1)
-            _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
+            if S.INT8_SCORES:
+                at = (head, ahead.in_scratch[0], keys[0] & (BLOCK_KEYS - 1))
+                fill_quantized_keys(pipelines, count, k_source, eight.stored, at, S)
+            elif S.EIGHT_BIT:
+                fill_bytes(pipelines.k[0], count, k_source, (ahead.outer, head, ahead.rows[0]))
+            else:
+                _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
             if pipelines.bias is not None:
                 _fill_bias(pipelines.bias, count, bias_source, tile, keys, G)
         if count > 0:
-            _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
+            if S.FP8_WEIGHTS:
+                column = gl.to_tensor(first_value_column(S))
+                fill_bytes(pipelines.v, count - 1, v_source, (behind.head, behind.in_scratch[0], column))
+            else:
+                _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
         behind = ahead
         count += 1
 
@@ -121,7 +137,7 @@ def _look_up(
     PAGE_SIZE: gl.constexpr,
 ) -> None:
     """Stages the page of each box up to position `end`. An unneeded one gets -1, which TMA reads as zeros."""
-    SPAN: gl.constexpr = G.BLOCK_N // cells_per_block(args.lists is not None, G.BLOCK_N)
+    SPAN: gl.constexpr = G.BLOCK_N // cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
     key = end * SPAN + (gl.arange(0, _STAGED_PAGES, gl.BlockedLayout([1], [32], [1], [0])) - _STAGED_PAGES) * BOX
     window, used = pinned_window(args), key >= tile.first_block * SPAN
     if args.lists is not None:

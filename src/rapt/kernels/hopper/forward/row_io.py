@@ -20,7 +20,9 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled
 from rapt.kernels.gluon.row_copy import load_strip, query_pointers, store_strip, strip_pointers
 from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.hopper.common.fp8 import half_dtype, narrow_queries
-from rapt.kernels.hopper.forward.params import Queries, first_value_column
+from rapt.kernels.hopper.forward.eight_bit.params import EightBitParams
+from rapt.kernels.hopper.forward.eight_bit.queries import load_eight_bit_queries
+from rapt.kernels.hopper.forward.params import Queries, first_value_column, staging_of
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_scale, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -29,7 +31,13 @@ _STRIP_ROWS = gl.constexpr(8)
 
 @gluon.jit
 def load_q_store_o(
-    args: FwdParams, scheduler: Pipeline, queries: Queries, WARPGROUP: gl.constexpr, G: gl.constexpr, S: gl.constexpr
+    args: FwdParams,
+    eight: EightBitParams,
+    scheduler: Pipeline,
+    queries: Queries,
+    WARPGROUP: gl.constexpr,
+    G: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
     """Brings a consumer its queries, and takes away the output that it leaves in the same buffer."""
     init_barriers(queries.parts[0])
@@ -40,13 +48,16 @@ def load_q_store_o(
     while storing:
         if number >= S.Q_STAGES:
             done = posted_tile(scheduler, number - S.Q_STAGES)
-            _store_output(args.results.out, done, queries.parts[0], number, FIRST_ROW, G, S)
+            _store_output(args.results.out, done, staging_of(queries, S), number, FIRST_ROW, G, S)
             consumer_release(scheduler, number - S.Q_STAGES)
             storing = done.next != NONE
         if loading:
             consumer_wait(scheduler, number)
             tile = posted_tile(scheduler, number)
-            _load_queries(args, tile, queries.parts, number, FIRST_ROW, G, S)
+            if S.EIGHT_BIT:
+                load_eight_bit_queries(args, eight, tile, queries, number, FIRST_ROW, G, S)
+            else:
+                _load_queries(args, tile, queries.parts, number, FIRST_ROW, G, S)
             if S.IS_FP8:
                 _narrow(queries, number, _real_strips(tile, FIRST_ROW, G), posted_scale(scheduler, number, 0), S)
             fence_async_shared()
@@ -101,8 +112,9 @@ def _store_output(
 ) -> None:
     strips = gl.where(tile.slot == NONE, _real_strips(tile, FIRST_ROW, G), 0)
     producer_acquire(q_pipe, count)
-    for index in range(strips):
-        keep_loop_rolled()
-        thread_barrier()  # free within one warp, and keeps LLVM from unrolling the loop
-        target = strip_pointers(out, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
-        store_strip(target, q_pipe, count, index, first_value_column(S), S.V_WIDTH, S.V_DIM)
+    if out.data.dtype.element_ty != gl.float32:  # which the consumer stores by itself
+        for index in range(strips):
+            keep_loop_rolled()
+            thread_barrier()  # free within one warp, and keeps LLVM from unrolling the loop
+            target = strip_pointers(out, tile, FIRST_ROW + index * _STRIP_ROWS, _STRIP_ROWS, G)
+            store_strip(target, q_pipe, count, index, first_value_column(S), S.V_WIDTH, S.V_DIM)

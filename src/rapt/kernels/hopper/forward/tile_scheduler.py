@@ -104,7 +104,8 @@ def post_work_tiles(
         count += 1
         if args.work.claims is not None:
             if cursor.index != NONE:
-                if count_blocks(tile.first_block, tile.end_block, cells_per_block(True, G.BLOCK_N)) > _SHORT_STEPS:
+                CELLS: gl.constexpr = cells_per_block(G.JOINS_CELLS, G.BLOCK_N)
+                if count_blocks(tile.first_block, tile.end_block, CELLS) > _SHORT_STEPS:
                     consumer_wait(demand, long_tiles)
                     long_tiles += 1
                 claimed = gl.atomic_add(args.work.claims + gl.program_id(1), 1, sem="relaxed")
@@ -128,7 +129,7 @@ def _claimed_tile(dense: DenseList, cursor: Cursor, lists: BlockLists, window: R
 @gluon.jit
 def _in_list(tile: WorkTile, lists: BlockLists, G: gl.constexpr) -> gl.tuple:
     """The tile, in positions, and its list."""
-    CELLS: gl.constexpr = cells_per_block(True, G.BLOCK_N)
+    CELLS: gl.constexpr = cells_per_block(G.JOINS_CELLS, G.BLOCK_N)
     cells = CELLS * tile.first_block, CELLS * tile.end_block
     own, positions = own_positions(lists, tile.request, tile.sequence.q_start, tile.head, tile.row // G.BLOCK_M, cells)
     # An empty range's block still needs a position that is not negative.

@@ -1,8 +1,8 @@
-"""The one launch that turns 16-bit q, k and v into the operands of `quantize`. `Quantized` has their shapes.
+"""The pass that turns 16-bit q, k and v into the operands of `quantize`. `Quantized` has their shapes.
 
 - **Means.** Any vector may be taken from all of a request's keys, if its product with each query goes back into that
-  row's scores. So the mean of a few evenly spaced keys will do, which each program finds for itself with no pass
-  before this one. Values lose theirs only in the columns where it outweighs their deviation, and is nearer to the
+  row's scores. So the mean of a few evenly spaced keys will do, which a small kernel finds
+  first. Values lose theirs only in the columns where it outweighs their deviation, and is nearer to the
   first value than 0 is: a sink token's value is near 0, and would otherwise take on the mean's rounding error.
 - **Rotation.** Queries and keys are multiplied by a Hadamard matrix, which keeps their products and spreads an outlier
   channel over its neighbours. Its rows' signs are a bent function, so that a constant vector stays flat too.

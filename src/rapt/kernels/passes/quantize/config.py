@@ -27,10 +27,15 @@ def query_blocks(problem: Problem) -> tuple[int, int]:
     return _blocks(problem, problem.q_rows, problem.addressing is Addressing.VARLEN)
 
 
+def lay_out_transposed(problem: Problem, workspace: Workspace) -> Quantized:
+    shape = problem.kv_heads, key_blocks(problem)[0], quantized_width(problem.v_dim), BLOCK_KEYS
+    return Quantized(v=workspace.take("quantized_v", shape, torch.uint8))
+
+
 def lay_out(problem: Problem, workspace: Workspace) -> Quantized | None:
     if problem.quantize is None:
         return None
-    width, v_width = quantized_width(problem.dim), quantized_width(problem.v_dim)
+    width = quantized_width(problem.dim)
     rows = problem.batch if problem.addressing is Addressing.DENSE else 1, problem.q_rows, problem.heads
     blocks = problem.kv_heads, key_blocks(problem)[0]
     scores = Quantized(
@@ -38,11 +43,12 @@ def lay_out(problem: Problem, workspace: Workspace) -> Quantized | None:
         workspace.take("q_terms", (*rows, 2), torch.float32),
         workspace.take("quantized_k", (*blocks, BLOCK_KEYS, width), torch.int8),
         workspace.take("k_scales", (*blocks, 4), torch.float32),
+        workspace.take("k_means", (problem.batch, problem.kv_heads, width), torch.float32),
     )
     if problem.quantize == "qk":
         return scores
     return scores._replace(
-        v=workspace.take("quantized_v", (*blocks, v_width, BLOCK_KEYS), torch.uint8),
+        v=lay_out_transposed(problem, workspace).v,
         v_scales=workspace.take("v_scales", blocks, torch.float32),
-        v_means=workspace.take("v_means", (problem.batch, problem.kv_heads, v_width), torch.float32),
+        v_means=workspace.take("v_means", (problem.batch, problem.kv_heads, problem.v_dim), torch.float32),
     )

@@ -24,6 +24,7 @@ class QuantizedParams(NamedTuple):
     q_terms: View
     k: Pointer
     k_scales: Pointer
+    k_means: Pointer
     v: Pointer | MaybeNone
     v_scales: Pointer | MaybeNone
     v_means: Pointer | MaybeNone
@@ -51,8 +52,16 @@ def stored_block(
 
 
 @triton.jit
-def locate_v_mean(stored: QuantizedParams, request: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return stored.v_means + (request.to(tl.int64) * reveal(stored.kv_heads) + head) * WIDTH
+def locate_mean(
+    means: Pointer, stored: QuantizedParams, request: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return means + (request.to(tl.int64) * reveal(stored.kv_heads) + head) * WIDTH
+
+
+@triton.jit
+def key_at(place: tl.tensor) -> tl.tensor:
+    """The key of a block whose value is stored at a place."""
+    return (place & ~14) | ((place & 2) << 2) | ((place & 12) >> 1)
 
 
 @triton.jit

@@ -1,54 +1,18 @@
 """The forward kernel's 8-bit products: on what `kernels.passes.quantize` stored, or on the caller's FP8."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from rapt.kernels.common.arguments import Scalar, Table, entry, locate, table
+from rapt.kernels.common.arguments import locate
 from rapt.kernels.common.numbers import INTERPRETING, widen
 from rapt.kernels.common.results import Rows
 from rapt.kernels.common.softmax import Unit, fma, softmax_step
 from rapt.kernels.common.tile_scheduler import WorkTile
-from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, locate_v_mean, stored_block, to_e4m3
-from rapt.problem.spec import Operands
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, locate_mean, stored_block, to_e4m3
 
 # A block's largest weight is 2**8, the last power of two that e4m3 has.
 _HEADROOM = tl.constexpr(8.0)
 _LEAST_EXPONENT = tl.constexpr(-100.0)
-
-
-class Descales(NamedTuple):
-    """Of FP8 inputs. A table is [requests, kv_heads]."""
-
-    q: Table | tuple[Scalar]
-    k: Table | tuple[Scalar]
-    v: Table | tuple[Scalar]
-
-
-def descales(operands: Operands) -> Descales:
-    scales: tuple[Any, ...] = operands.q_scale, operands.k_scale, operands.v_scale
-    return Descales(*(table(scale) if isinstance(scale, Tensor) else (scale,) for scale in scales))
-
-
-@triton.jit
-def _descale(scale: Table | tl.tuple, tile: WorkTile) -> tl.tensor:
-    if len(scale) == 1:
-        value = scale[0]
-    else:  # an idle worker's tile has no request
-        value = tl.load(entry(scale, (tile.request, tile.head)), tile.sequence.q_len > 0, 0.0).to(tl.float32)
-    return value
-
-
-@triton.jit
-def score_descale(scales: Descales, tile: WorkTile) -> tl.tensor:
-    return _descale(scales.q, tile) * _descale(scales.k, tile)
-
-
-@triton.jit
-def value_descale(scales: Descales, tile: WorkTile) -> tl.tensor:
-    return _descale(scales.v, tile)
 
 
 @triton.jit
@@ -125,5 +89,6 @@ def value_mean(
     stored: QuantizedParams, tile: WorkTile, columns: tl.tensor, row_sum: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """What the normalised output lacks. A row that saw no key lacks nothing."""
-    mean = tl.load(locate_v_mean(stored, tile.request, tile.head, S.V_WIDTH) + columns, tile.sequence.kv_len > 0, 0.0)
+    is_stored = (columns < S.V_DIM) & (tile.sequence.kv_len > 0)
+    mean = tl.load(locate_mean(stored.v_means, stored, tile.request, tile.head, S.V_DIM) + columns, is_stored, 0.0)
     return tl.where(row_sum[:, None] == 0, 0.0, mean[None, :])

@@ -17,6 +17,7 @@ from rapt.kernels.common.arguments import (
 )
 from rapt.kernels.common.block_lists import block_at, own_positions
 from rapt.kernels.common.cache import Cache, cache_record, head_scale
+from rapt.kernels.common.descales import Descales, descales, score_descale, value_descale
 from rapt.kernels.common.mask import Sequence, end_key, first_key, inner_blocks, token_span
 from rapt.kernels.common.numbers import widen
 from rapt.kernels.common.params import FwdParams, fwd_params
@@ -39,16 +40,12 @@ from rapt.kernels.passes.quantize import kernel as quantize
 from rapt.kernels.passes.quantize.layout import QuantizedParams, quantized_params
 from rapt.kernels.portable.forward.config import Tuning
 from rapt.kernels.portable.forward.eight_bit import (
-    Descales,
-    descales,
     fp8_operand,
     fp8_softmax_step,
     fp8_weights,
     load_quantized_queries,
     load_quantized_values,
     quantized_products,
-    score_descale,
-    value_descale,
     value_mean,
 )
 from rapt.kernels.portable.scores import Pairs, Scoring, logits, operand_dtype, scoring_record, survivors

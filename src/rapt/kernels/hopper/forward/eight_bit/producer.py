@@ -1,0 +1,49 @@
+"""The producer's part: blocks of 8-bit keys and values, and their scales."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from rapt.kernels.common.arguments import reveal
+from rapt.kernels.common.tile_scheduler import NONE, WorkTile
+from rapt.kernels.gluon.byte_tiles import copy_byte_tile
+from rapt.kernels.gluon.pipeline import Pipeline, buffer, producer_acquire
+from rapt.kernels.hopper.forward.eight_bit.params import SCALE_WORDS, VALUE_SCALE
+from rapt.kernels.hopper.forward.params import KvPipelines
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block
+from rapt.runtime.gluon_compat import thread_barrier
+
+
+@gluon.jit
+def scratch_block(stored: QuantizedParams, tile: WorkTile, key: gl.tensor) -> gl.tensor:
+    """The block of its KV head that holds a key. NONE, which TMA reads as zeros, if the request has no such key."""
+    block = first_block(stored.blocks, tile.request, tile.sequence.kv_start) + (key.to(gl.uint32) // BLOCK_KEYS)
+    return gl.where(key < tile.sequence.kv_len, block.to(gl.int32), NONE)
+
+
+@gluon.jit
+def fill_quantized_keys(
+    pipelines: KvPipelines,
+    count: gl.tensor,
+    source: tma.tensor_descriptor,
+    stored: QuantizedParams,
+    at: gl.tuple,
+    S: gl.constexpr,
+) -> None:
+    """`at` is a KV head, a `scratch_block` and a row in it. The scales arrive while this waits for the buffer."""
+    index = at[0].to(gl.int64) * reveal(stored.blocks.per_head) + at[1]
+    word = gl.arange(0, SCALE_WORDS, gl.BlockedLayout([1], [32], [1], [0]))
+    pointers = stored.k_scales + index * 4 + (word & 3)
+    if S.FP8_WEIGHTS:
+        pointers = gl.where(word < VALUE_SCALE, pointers, stored.v_scales + index)
+    scales = gl.load(pointers, at[1] != NONE, 1.0)
+    producer_acquire(pipelines.k[0], count)
+    buffer(pipelines.scales, count).store(scales)
+    thread_barrier()
+    copy_byte_tile(pipelines.k[0], count, source, at)
+
+
+@gluon.jit
+def fill_bytes(pipeline: Pipeline, count: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
+    producer_acquire(pipeline, count)
+    copy_byte_tile(pipeline, count, source, at)
