@@ -20,12 +20,13 @@ _FENCES_PRODUCTS = gl.constexpr(not triton_is_before(3, 7))
 
 @gluon.jit
 def reinterpret(
-    memory: gl.shared_memory_descriptor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+    memory: gl.shared_memory_descriptor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, DTYPE: gl.constexpr = None
 ) -> gl.shared_memory_descriptor:
+    ELEMENT: gl.constexpr = memory.dtype if DTYPE is None else DTYPE
     if _PUBLIC_REINTERPRET:
-        result = memory.reinterpret(memory.dtype, SHAPE, LAYOUT)
+        result = memory.reinterpret(ELEMENT, SHAPE, LAYOUT)
     else:
-        result = memory._reinterpret(memory.dtype, SHAPE, LAYOUT)
+        result = memory._reinterpret(ELEMENT, SHAPE, LAYOUT)
     return result
 
 

@@ -37,7 +37,7 @@ def score_unit(factor: float) -> Unit:
 
 
 @triton.jit
-def _factor(exponent: tl.tensor, unit: Unit) -> tl.tensor:
+def unit_at(exponent: tl.tensor, unit: Unit) -> tl.tensor:
     return tl.where(tl.abs(exponent) < _COARSE, unit.exact, unit.coarse)
 
 
@@ -65,10 +65,10 @@ def softmax_step(
         )
         row_scale = tl.exp2((row_max - new_row_max) * LOG2_E)
     else:
-        block_max = block_max * _factor(block_max * unit.exact, unit)
+        block_max = block_max * unit_at(block_max * unit.exact, unit)
         new_row_max = tl.where(block_max > row_max + SLACK, block_max, row_max)
         origin = new_row_max + HEADROOM if HEADROOM else new_row_max
-        exponents = fma(scores, _factor(new_row_max, unit)[:, None], -origin[:, None])
+        exponents = fma(scores, unit_at(new_row_max, unit)[:, None], -origin[:, None])
         row_scale = tl.exp2(row_max - new_row_max)
     return exponents, row_scale, new_row_max
 

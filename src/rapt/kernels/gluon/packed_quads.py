@@ -1,4 +1,4 @@
-"""e4m3 values of an accumulator, four to a word: the form that a product takes from registers.
+"""Bytes from an accumulator, four to a word: the form that an e4m3 product takes from registers.
 
 A thread holds columns 2 b + c and 8 + 2 b + c of each 16, where the operand has 4 b to 4 b + 3. The columns are not
 moved: the other operand is stored in that order.
@@ -10,10 +10,13 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def in_quads(values: gl.tensor) -> gl.tensor:
-    """[rows, columns / 4] words of rounded values. LLVM would carry bytes round a loop one by one."""
+    """[rows, columns / 4] words of the values, rounded to unsigned bytes. LLVM would carry bytes one by one.
+
+    ptxas makes two instructions of this.
+    """
     ROUND: gl.constexpr = (
-        "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; "
-        "mov.b32 $0, {a, b}; }"
+        "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; "
+        "cvt.rni.s32.f32 d, $4; cvt.pack.sat.u8.s32.b32 c, d, c, 0; cvt.pack.sat.u8.s32.b32 $0, b, a, c; }"
     )
     ROWS: gl.constexpr = values.shape[0]
     COLUMNS: gl.constexpr = values.shape[1]

@@ -154,11 +154,11 @@ def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Pipeline:
     """A pipeline from one warp to two warpgroups, which release by named barrier. Earlier ones have STAGES_BEFORE."""
-    return _with_named_barriers(allocate_tiles(DTYPE, STAGES, ROWS, COLUMNS), STAGES_BEFORE)
+    return tma_pipeline_of(allocate_tiles(DTYPE, STAGES, ROWS, COLUMNS), STAGES_BEFORE)
 
 
 @gluon.jit
-def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Pipeline:
+def tma_pipeline_of(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl.constexpr) -> Pipeline:
     STAGES: gl.constexpr = buffers.shape[0]
     gl.static_assert(_TMA_EMPTY + STAGES_BEFORE + STAGES <= _PINGPONG)
     return Pipeline(buffers, _barriers(STAGES), gl.to_tensor(_TMA_EMPTY + STAGES_BEFORE))
@@ -167,7 +167,7 @@ def _with_named_barriers(buffers: gl.shared_memory_descriptor, STAGES_BEFORE: gl
 @gluon.jit
 def make_stats_pipeline(STAGES: gl.constexpr, WORDS: gl.constexpr, STAGES_BEFORE: gl.constexpr) -> Pipeline:
     """A pipeline like `make_tma_pipeline`'s, of fp32 numbers."""
-    return _with_named_barriers(gl.allocate_shared_memory(gl.float32, [STAGES, WORDS], VECTOR), STAGES_BEFORE)
+    return tma_pipeline_of(gl.allocate_shared_memory(gl.float32, [STAGES, WORDS], VECTOR), STAGES_BEFORE)
 
 
 @gluon.jit

@@ -41,6 +41,12 @@ def from_here(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def cleared(values: gl.tensor) -> gl.tensor:
+    """fp32 zeros in the same registers. In a branch, LLVM would turn plain ones into selects and copies."""
+    return gl.inline_asm_elementwise("mov.f32 $0, 0f00000000;", "=f,0", [values], gl.float32, False, 1)
+
+
+@gluon.jit
 def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
     """An opaque 0 to index a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
     return not_negative >> 31

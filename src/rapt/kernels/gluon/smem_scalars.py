@@ -1,4 +1,4 @@
-"""Pipelines of int32 scalars."""
+"""Pipelines of 32-bit scalars."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -25,7 +25,7 @@ def _cell(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.shared_mem
 
 @gluon.jit
 def word_of(words: gl.shared_memory_descriptor, index: gl.tensor) -> gl.tensor:
-    """A scalar from an int32 buffer, by its flat index."""
+    """A scalar from a buffer, by its flat index."""
     return _cell(words, index).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])).item()
 
 
@@ -36,5 +36,5 @@ def read_word(pipeline: Pipeline, count: gl.tensor, WORD: gl.constexpr) -> gl.te
 
 @gluon.jit
 def write_word(pipeline: Pipeline, count: gl.tensor, WORD: gl.constexpr, value: gl.tensor) -> None:
-    word = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    word = gl.full([1], value, pipeline.buffers.dtype, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     _cell(pipeline.buffers, stage_of(pipeline, count) * pipeline.buffers.shape[1] + WORD).store(word)

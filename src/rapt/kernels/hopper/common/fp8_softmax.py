@@ -1,60 +1,83 @@
-"""A warpgroup's online softmax for a P V in FP8.
+"""A warpgroup's online softmax for a P V in FP8. `row_max` is a natural logit.
 
-e4m3 spans 12 nats, and FP8 tensor cores keep about 14 bits of a sum. So a row's weights are relative to its maximum in
-their own block, and each block's product starts from 0 and is added to the output in fp32, times the row's *gain*.
-`row_max` is a natural logit.
+- **No exponentials.** The bits of an e4m3 number, its *code*, are 8 times its base-2 logarithm plus a constant, to
+  within a third of a code. So a weight is one multiply-add, rounded to a byte. It errs by 3.1%, where a rounded
+  exponential errs by 2.7%. The tensor cores add up these same weights for the divisor. An LSE that the caller asks
+  for comes from true exponentials.
+- **A scale for each row and block.** e4m3 spans 10 nats, so weights are relative to the row's maximum in their block.
+- **Sums in fp32.** FP8 tensor cores keep about 14 bits of a sum. So each block's product starts from 0, and is added
+  to the output times the row's *gain*.
 """
 
+import math
 from typing import NamedTuple
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fma, softmax_end
-from rapt.kernels.gluon.packed_quads import in_quads
 from rapt.kernels.hopper.common.int8 import BIAS, biased
-from rapt.kernels.hopper.common.softmax import RowSum, by_row, by_thread, over_scores, thread_maxima, thread_sums
+from rapt.kernels.hopper.common.softmax import BY_THREAD, by_row, by_thread, over_scores, thread_maxima, thread_sums
 
-# A block's largest weight is 2**8, the last power of two that e4m3 has.
+_CODES_PER_NAT = gl.constexpr(8 * math.log2(math.e))
+# A block's largest weight. Its code lies as far from its logarithm as the mean code does, so the others have no bias.
+_TOP_CODE, _TOP_WEIGHT = gl.constexpr(126.0), gl.constexpr(448.0)
+# A block at `row_max` has a gain of 2 to minus this power, which leaves large values room.
 _HEADROOM = gl.constexpr(8.0)
 # `row_max` may lag by this many nats, so that rescaling the output is rare.
 _SLACK = gl.constexpr(6.0)
-# Upper bound on score * factor, whose rounding error must not take a weight past 448. Such rows are one-hot anyway.
+# Upper bound on score * factor, whose rounding error must not reach the next code, NaN. Such rows are one-hot anyway.
 _LARGEST_TERM = gl.constexpr(2.0**20)
 
 
-class Exponents(NamedTuple):
-    """A weight's base-2 exponent is score * factor + offset. Both are [rows, 4], with an entry for each thread."""
+class RowSum(NamedTuple):
+    """[rows, 4], with an entry for each of the threads that share a row."""
 
-    factor: gl.tensor
-    offset: gl.tensor
-    block_max: gl.tensor
+    rounded: gl.tensor  # of the whole row's FP8 weights
+    exact: gl.tensor  # of the thread's own exponentials
 
 
 @gluon.jit
-def find_exponents(scores: gl.tensor, slopes: gl.tensor) -> Exponents:
-    """`slopes` turn a thread's scores into natural logits, and are positive. Integer scores are `biased` later."""
-    top = thread_maxima(scores)
+def zero_row_sum() -> RowSum:
+    return RowSum(gl.zeros([64, 4], gl.float32, BY_THREAD), gl.zeros([64, 4], gl.float32, BY_THREAD))
+
+
+@triton.jit
+def _max_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Rounding to a byte would lose a NaN, so the block's maximum carries it to the gain."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def _thread_maxima_or_nan(scores: gl.tensor) -> gl.tensor:
+    ROWS: gl.constexpr = scores.shape[0]
+    first, second = scores.reshape([ROWS, scores.shape[1] // 8, 4, 2]).split()
+    return gl.convert_layout(gl.reduce(_max_or_nan(first, second), 1, _max_or_nan), BY_THREAD, assert_trivial=True)
+
+
+@gluon.jit
+def find_codes(scores: gl.tensor, slopes: gl.tensor) -> gl.tuple:
+    """The weights' unrounded codes, and the rows' largest logits. Positive [rows, 4] `slopes` turn scores into those."""
     if scores.dtype == gl.int32:
-        top = biased(top)
+        top, scores = biased(thread_maxima(scores)), biased(scores)
         logit, limit = (top - BIAS) * slopes, _LARGEST_TERM / BIAS
         top = gl.maximum(top, 0.0)
     else:
+        top = _thread_maxima_or_nan(scores)
         logit, top = top * slopes, gl.maximum(top, NO_KEY_YET)
         limit = _LARGEST_TERM / gl.abs(top)
-    block_max = gl.maximum(gl.max(logit, 1), NO_KEY_YET)
-    factor = gl.minimum(slopes * LOG2_E, limit)
-    offset = fma(logit - block_max[:, None], gl.to_tensor(LOG2_E), fma(-top, factor, gl.to_tensor(_HEADROOM)))
-    return Exponents(factor, offset, by_row(block_max, scores.type.layout))
+    block_max = gl.reduce(_max_or_nan(logit, NO_KEY_YET), 1, _max_or_nan)
+    factor = gl.minimum(slopes * _CODES_PER_NAT, limit)
+    offset = fma(logit - block_max[:, None], gl.to_tensor(_CODES_PER_NAT), fma(-top, factor, gl.to_tensor(_TOP_CODE)))
+    SCORES: gl.constexpr = scores.type.layout
+    return fma(scores, over_scores(factor, scores), over_scores(offset, scores)), by_row(block_max, SCORES)
 
 
 @gluon.jit
-def compute_p(scores: gl.tensor, exponents: Exponents) -> gl.tuple:
-    """P, `in_quads`, and its [rows, 4] sums."""
-    if scores.dtype == gl.int32:
-        scores = biased(scores)
-    p = gl.exp2(fma(scores, over_scores(exponents.factor, scores), over_scores(exponents.offset, scores)))
-    return in_quads(p), thread_sums(p)
+def exact_sums(codes: gl.tensor) -> gl.tensor:
+    return thread_sums(gl.exp2(codes * 0.125)) * (_TOP_WEIGHT / 2.0 ** (_TOP_CODE / 8))
 
 
 @gluon.jit
@@ -66,12 +89,27 @@ def follow(block_max: gl.tensor, row_max: gl.tensor, opening: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def add_sums(row_sum: RowSum, row_scale: gl.tensor, sums: gl.tensor, gain: gl.tensor) -> RowSum:
-    return RowSum(fma(sums, by_thread(gain), row_sum.exact * by_thread(row_scale)), row_sum.rounding)
+def add_rounded(row_sum: RowSum, sums: gl.tensor, gain: gl.tensor) -> RowSum:
+    """`sums` is the product of P and 8 columns of ones."""
+    own = gl.convert_layout(sums.reshape([sums.shape[0], 4, 2]).split()[0], BY_THREAD, assert_trivial=True)
+    return RowSum(fma(own, by_thread(gain), row_sum.rounded), row_sum.exact)
 
 
 @gluon.jit
-def finalize(row_max: gl.tensor, row_sum: RowSum) -> gl.tuple:
+def add_exact(row_sum: RowSum, sums: gl.tensor, gain: gl.tensor) -> RowSum:
+    return RowSum(row_sum.rounded, fma(sums, by_thread(gain), row_sum.exact))
+
+
+@gluon.jit
+def rescale_sums(row_sum: RowSum, row_scale: gl.tensor) -> RowSum:
+    return RowSum(row_sum.rounded * by_thread(row_scale), row_sum.exact * by_thread(row_scale))
+
+
+@gluon.jit
+def finalize(row_max: gl.tensor, row_sum: RowSum, HAS_EXACT: gl.constexpr) -> gl.tuple:
     """The factor that turns the rows' sums into their output, and their LSE."""
-    total = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
-    return softmax_end(row_max, total, None)
+    rounded = gl.convert_layout(gl.sum(row_sum.rounded, 1) * 0.25, row_max.type.layout, assert_trivial=True)
+    total = rounded
+    if HAS_EXACT:
+        total = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
+    return softmax_end(row_max, rounded, None)[0], softmax_end(row_max, total * (2.0**_HEADROOM / _TOP_WEIGHT), None)[1]

@@ -6,6 +6,8 @@ from triton.experimental.gluon import language as gl
 # At 1.5 * 2**23, fp32's spacing is 1, and 256 products of INT8 numbers do not reach the next power of two.
 BIAS = gl.constexpr(12582912.0)
 _BIAS_BITS = gl.constexpr(0x4B400000)
+# Keeps the scores' factor from underflowing to 0, which would turn a hidden score into NaN.
+LEAST_FACTOR = gl.constexpr(1e-37)
 
 
 @gluon.constexpr_function

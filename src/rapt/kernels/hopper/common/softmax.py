@@ -17,10 +17,11 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.dropout import Dropout, column_codes, kept, row_codes
 from rapt.kernels.common.results import tile_rows
-from rapt.kernels.common.softmax import NO_KEY_YET, softmax_end, softmax_step
+from rapt.kernels.common.softmax import NO_KEY_YET, Unit, fma, softmax_end, softmax_step, unit_at
 from rapt.kernels.common.tile_scheduler import WorkTile
 from rapt.kernels.gluon.packed_pairs import as_floats, paired
 from rapt.kernels.gluon.ptx import any_in_warp_above, hidden_zero
+from rapt.kernels.hopper.common.int8 import BIAS, LEAST_FACTOR, biased
 from rapt.kernels.hopper.common.mask_bits import key_origin
 from rapt.kernels.hopper.common.scoring import Scoring
 
@@ -118,6 +119,22 @@ def compute_p(
     if scoring.dropout.seed is not None:
         p = _drop(p, scoring.dropout, place, G)
     return paired(p, DTYPE), sums
+
+
+@gluon.jit
+def compute_p_of_integers(
+    products: gl.tensor, key_scales: gl.tensor, row_max: gl.tensor, unit: Unit, DTYPE: gl.constexpr
+) -> gl.tuple:
+    """`compute_p` of INT8 products, whose [rows, 4] scales go into the same multiply-add.
+
+    Taking the bias off rounds by up to one unit of the products. Two are added, so that the error never makes a row
+    underflow: where it is large, it sets off the test for overflow.
+    """
+    factor = fma(by_thread(unit_at(row_max, unit)), key_scales, gl.to_tensor(LEAST_FACTOR))
+    offset = fma(factor, gl.to_tensor(2 - BIAS), -by_thread(row_max + _headroom(DTYPE)))
+    scores = biased(products)
+    p = gl.exp2(fma(scores, over_scores(factor, scores), over_scores(offset, scores)))
+    return paired(p, DTYPE), thread_sums(p)
 
 
 @gluon.jit

@@ -4,9 +4,12 @@ from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Problem
 
 
+WIDEN = False
+
+
 def has_fp8_weights(problem: Problem) -> bool:
     """Whether P V is taken in FP8. A block's product then needs registers beside the output's."""
-    return problem.quantize == "qkv" or (problem.fp8_queries and not problem.page_size)
+    return problem.quantize == "qkv" or (problem.fp8_queries and not (problem.page_size and WIDEN))
 
 
 def padded_widths(problem: Problem) -> tuple[int, int, int]:

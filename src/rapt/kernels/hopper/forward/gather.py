@@ -35,6 +35,7 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinne
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.gluon.smem_views import statistic, strip
 from rapt.kernels.hopper.common.mask_bits import key_origin
+from rapt.kernels.hopper.forward.eight_bit.transpose import IN_PIECES, load_transposed, store_transposed
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of
 from rapt.kernels.hopper.forward.params import first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import posted_list, posted_tile
@@ -140,7 +141,8 @@ def widen_rows(
     RUNS: gl.constexpr = G.BLOCK_N // ROWS
     PANELS: gl.constexpr = (S.V_WIDTH if IS_V else S.K_WIDTH + S.K_REST) // PANEL
     FIRST_PANELS: gl.constexpr = parts[0].buffers.shape[2] // PANEL
-    landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, ROWS, PANEL], ROW_MAJOR)
+    LANDED: gl.constexpr = IN_PIECES if S.FP8_WEIGHTS else ROW_MAJOR
+    landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, ROWS, PANEL], LANDED)
     init_barriers(parts[0])
     pipeline_init_wait(S.THREADS)
     count, head = 0, 0
@@ -155,12 +157,19 @@ def widen_rows(
             run, panel = run.to(gl.int32), panel.to(gl.int32)
             slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, _NARROW))
             async_copy.wait_group(RUNS * PANELS - 1)
-            rows = landing.index(piece).load(_NARROW)
+            if S.FP8_WEIGHTS:  # threads then read what others asked for
+                thread_barrier()
+                rows = load_transposed(landing, piece)
+                thread_barrier()
+            else:
+                rows = landing.index(piece).load(_NARROW)
             first = panel * PANEL + (first_value_column(S) if IS_V else 0)
             _copy(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
             async_copy.commit_group()
             if count > 0:
-                if (len(parts) == 1) | (panel < FIRST_PANELS):
+                if S.FP8_WEIGHTS:
+                    store_transposed(parts[0], count - 1, piece, rows)
+                elif (len(parts) == 1) | (panel < FIRST_PANELS):
                     strip(parts[0], count - 1, panel, run, ROWS).store(rows.to(gl.float16))
                 else:
                     strip(parts[len(parts) - 1], count - 1, 0, run, ROWS).store(rows.to(gl.float16))

@@ -13,7 +13,7 @@ from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
-from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, widened
+from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, tma_pipeline_of, widened
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
@@ -21,7 +21,9 @@ from rapt.kernels.hopper.common.widths import has_fp8_weights, padded_widths, va
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
 from rapt.kernels.hopper.forward.eight_bit import host as eight_bit
 from rapt.kernels.hopper.forward.eight_bit.config import reads_scratch
+from rapt.kernels.hopper.forward.eight_bit.consumer import make_ones
 from rapt.kernels.hopper.forward.eight_bit.params import SCALE_WORDS, TERM_WORDS, EightBitParams
+from rapt.kernels.hopper.forward.eight_bit.transpose import IN_PIECES
 from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots, widen_rows
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
@@ -61,6 +63,7 @@ def hopper_forward(
         if S.BIAS_STAGES
         else None,
         _words_beside(keys[0], SCALE_WORDS) if S.INT8_SCORES else None,
+        make_ones(G.BLOCK_N) if S.FP8_WEIGHTS else None,
     )
     scheduler = make_scheduler_pipeline()
     demand = make_demand(args)
@@ -93,7 +96,7 @@ def hopper_forward(
                 (load_q_store_o, (args, eight, scheduler, lower, 1, G, S)),
             ],
             [4, 1, 1, 1, 1],
-            [232, 40, 40, 40, 40] if S.FP8_WEIGHTS else [224, 56, 56, 56, 56],
+            [232, 40, 40, 40, 40] if S.EIGHT_BIT else [224, 56, 56, 56, 56],
         )
 
 
@@ -108,7 +111,10 @@ def _make_queries(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
 
 @gluon.jit
 def _make_values(Q_DTYPE: gl.constexpr, G: gl.constexpr, S: gl.constexpr) -> Pipeline:
-    if S.FP8_WEIGHTS:
+    if S.FP8_WEIGHTS and S.GATHERS:
+        buffers = gl.allocate_shared_memory(gl.float8e4nv, [S.V_STAGES, S.V_WIDTH, G.BLOCK_N], IN_PIECES)
+        values = tma_pipeline_of(buffers, S.K_STAGES)
+    elif S.FP8_WEIGHTS:
         values = make_tma_pipeline(gl.float8e4nv, S.V_STAGES, S.V_WIDTH, G.BLOCK_N, S.K_STAGES)
     else:
         DTYPE: gl.constexpr = half_dtype(S.INT8_SCORES and S.IS_BF16) if S.EIGHT_BIT else Q_DTYPE

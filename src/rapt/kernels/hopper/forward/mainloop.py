@@ -20,7 +20,7 @@ from rapt.kernels.gluon.pipeline import (
     pingpong_wait,
     pipeline_init_wait,
 )
-from rapt.kernels.gluon.ptx import hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.gluon.ptx import cleared, hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
 from rapt.kernels.hopper.common import fp8_softmax, softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
@@ -81,16 +81,18 @@ def mainloop(
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.FP8_WEIGHTS and not S.X & 2
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
-    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN) != (S.X & 1 == 1)
+    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN and not S.FP8_WEIGHTS) != (S.X & 1 == 1)
     # A block's own product leaves no registers for anything else, so it is then added at once.
     ADDS_EARLY: gl.constexpr = S.FP8_WEIGHTS and S.X & 4 == 4
+    SERIAL: gl.constexpr = S.FP8_WEIGHTS and (S.X & 8 == 8 or (S.GATHERS and S.V_WIDTH > 64))
+    EXACT_LSE: gl.constexpr = args.results.lse is not None
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
     if S.FP8_WEIGHTS:
         p = in_quads(gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES))
     row_max = gl.zeros([WARPGROUP_M], gl.float32, ROW)
-    gain = row_max  # of FP8 weights
-    row_sum = softmax.zero_row_sum()
+    gain, value_scale = row_max, 1.0  # of FP8 weights, and of the values that they are for
+    row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
     maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
@@ -112,25 +114,29 @@ def mainloop(
             is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+        if SERIAL:
+            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
+            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
+            scheduling_fence(count)
         consumer_wait(keys, count, has_qk)
         if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
             fence_async_shared()
         if not PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
         if ADDS_EARLY:
-            pending_out, operand = _start_pv(p, values, count, out, has_pv, opened, S)
+            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
         pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
         for part in gl.static_range(len(queries.parts)):
             q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
             if S.Q_STAGES == 1:
                 q = queries.parts[part].buffers.index(hidden_zero(position))
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        if not ADDS_EARLY:
-            pending_out, operand = _start_pv(p, values, count, out, has_pv, opened, S)
+        if not ADDS_EARLY and not SERIAL:
+            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
         if ADDS_EARLY:
-            out = _finish_pv(pending_out, operand, values, count, out, gain, has_pv, 1, S)
+            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 1, S)
             scheduling_fence(count)
 
         if scoring.masks.ANY:
@@ -141,13 +147,13 @@ def mainloop(
         if HAS_ROW_FACTORS:
             factors = eight_bit.row_terms(queries.factors, started - 1, SCORE_FACTOR, ROW)
         key_scales = eight_bit.load_key_scales(pipelines.scales, count) if S.INT8_SCORES else 1.0
-        value_scale = eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
+        next_value_scale = eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
         # What the softmax needs of `scoring`.
         rows = Scoring(
             row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
         )
 
-        scores = warpgroup_mma_wait(0 if ADDS_EARLY else 1, deps=[pending_scores])
+        scores = warpgroup_mma_wait(0 if ADDS_EARLY or SERIAL else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
         if S.INT8_SCORES and not PLAIN:
             offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
@@ -175,7 +181,9 @@ def mainloop(
             if not S.FP8_WEIGHTS and opening:
                 row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
         if S.FP8_WEIGHTS:
-            exponents = fp8_softmax.find_exponents(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
+            codes, block_max = fp8_softmax.find_codes(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
+            if EXACT_LSE:
+                sums = fp8_softmax.exact_sums(codes)
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
@@ -183,23 +191,17 @@ def mainloop(
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
-        if not S.FP8_WEIGHTS:
-            scores = eight_bit.descale_keys(scores, key_scales)
         if INTRA_WG_OVERLAP:
-            block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
-        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not ADDS_EARLY):
+            block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
+        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not ADDS_EARLY and not SERIAL):
             scheduling_fence(count)
 
-        if S.FP8_WEIGHTS and PINGPONG_SOFTMAX:
-            pingpong_wait(WARPGROUP)
-        if not ADDS_EARLY:
-            out = _finish_pv(pending_out, operand, values, count, out, gain, has_pv, 0, S)
+        if not ADDS_EARLY and not SERIAL:
+            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
         if S.FP8_WEIGHTS:
-            p, sums = fp8_softmax.compute_p(scores, exponents)
-            if PINGPONG_SOFTMAX:
-                pingpong_arrive(WARPGROUP)
-            row_max, row_scale, gain = fp8_softmax.follow(exponents.block_max, row_max, opening)
-            out = rescale(out, softmax.by_row(row_scale, OUT))
+            p, value_scale = in_quads(codes), next_value_scale
+            row_max, row_scale, gain = fp8_softmax.follow(block_max, row_max, opening)
+            out, row_sum = rescale(out, softmax.by_row(row_scale, OUT)), fp8_softmax.rescale_sums(row_sum, row_scale)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -209,13 +211,13 @@ def mainloop(
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, DTYPE, S)
+                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, EXACT_LSE, DTYPE, S)
                     out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
-                row_sum = softmax.zero_row_sum()
+                row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
                 if S.FP8_WEIGHTS:
-                    out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
+                    out = cleared(out)
             if WARPGROUP == 1:
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
@@ -240,68 +242,101 @@ def mainloop(
             thread_barrier()
         entries = block_at(args, own_list, position, first_position, G)
         opened, opening, has_pv = opening, closing, scored
-        if PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
+        if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
         if S.FP8_WEIGHTS:
-            row_sum = fp8_softmax.add_sums(row_sum, row_scale, sums, gain)
-            gain *= value_scale
+            if EXACT_LSE:
+                row_sum = fp8_softmax.add_exact(row_sum, sums, gain)
         elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
-                block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
-                scores, block_p, out, row_max, row_sum, rows, place, DTYPE, G
+                eight_bit.descale_keys(scores, key_scales), block_p, out, row_max, row_sum, rows, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
             p, out, row_max, row_sum = softmax.rescale_and_compute_p(
                 scores, out, row_max, row_sum, scoring, place, DTYPE, G
             )
-        if PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
+        if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
 
 @gluon.jit
 def _start_pv(
     p: gl.tensor,
-    values: Pipeline,
+    pipelines: KvPipelines,
     count: gl.tensor,
     out: gl.tensor,
     has_pv: gl.tensor,
     opened: gl.tensor,
     S: gl.constexpr,
 ) -> gl.tuple:
-    """O += P V for the block before the count-th. Returns the pending product, and the registers that it reads."""
+    """O += P V for the block before the count-th. Returns the pending products, and the registers that they read."""
     OUT: gl.constexpr = out.type.layout
+    values = pipelines.v
     consumer_wait(values, count - 1, has_pv)
     if S.GATHERS:
         fence_async_shared()
     if S.FP8_WEIGHTS:
-        v, zeros = buffer(values, count - 1).permute((1, 0)), gl.zeros(out.shape, gl.float32, OUT)
-        pending = warpgroup_mma(quads_as_operand(p, OUT), v, zeros, use_acc=False, is_async=True)
-        operand = p  # a wait takes no 8-bit tensor
+        pending = _multiply(p, buffer(values, count - 1), OUT), _multiply(p, pipelines.ones, _SUMS), p
     else:
         operand = as_operand(p, values.buffers.dtype, OUT)
-        pending = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)
-    return pending, operand
+        pending = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True), operand
+    return pending
+
+
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32]))
+
+
+@gluon.jit
+def _multiply(p: gl.tensor, transposed: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
+    COLUMNS: gl.constexpr = transposed.shape[0]
+    zeros = gl.zeros([WARPGROUP_M, COLUMNS], gl.float32, LAYOUT)
+    return warpgroup_mma(quads_as_operand(p, LAYOUT), transposed.permute((1, 0)), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _finish_pv(
-    pending: gl.tensor,
-    operand: gl.tensor,
+    pending: gl.tuple,
     values: Pipeline,
     count: gl.tensor,
     out: gl.tensor,
+    row_sum: gl.tuple,
     gain: gl.tensor,
+    value_scale: gl.tensor,
     has_pv: gl.tensor,
     LATER_PRODUCTS: gl.constexpr,
     S: gl.constexpr,
-) -> gl.tensor:
-    product = warpgroup_mma_wait(LATER_PRODUCTS, deps=[pending, operand])[0]
+) -> gl.tuple:
+    OUT: gl.constexpr = out.type.layout
+    products = warpgroup_mma_wait(LATER_PRODUCTS, deps=pending)
     consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
-    return fma(product, softmax.by_row(gain, out.type.layout)[:, None], out) if S.FP8_WEIGHTS else product
+    if S.FP8_WEIGHTS:
+        out = fma(products[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
+        row_sum = fp8_softmax.add_rounded(row_sum, products[1], gain)
+    else:
+        out = products[0]
+    return out, row_sum
+
+
+@gluon.jit
+def _compute_p(
+    scores: gl.tensor,
+    key_scales: gl.tensor,
+    row_max: gl.tensor,
+    rows: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    if scores.dtype == gl.int32:
+        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE)
+    else:
+        block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+    return block_p
 
 
 @gluon.jit
@@ -327,13 +362,15 @@ def _finalize(
     scheduler: Pipeline,
     queries: Queries,
     number: gl.tensor,
+    EXACT_LSE: gl.constexpr,
     DTYPE: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
+    ROW: gl.constexpr = row_max.type.layout
     if S.FP8_WEIGHTS:
-        normaliser, lse = fp8_softmax.finalize(row_max, row_sum)
+        normaliser, lse = fp8_softmax.finalize(row_max, row_sum, EXACT_LSE)
     elif (S.IS_FP8 or S.EIGHT_BIT) and scoring.unit is not None:
-        unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, row_max.type.layout))
+        unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, ROW))
         normaliser, lse = softmax.finalize(
             row_max, row_sum, Scoring(unit, None, None, scoring.dropout, None, None, None), DTYPE
         )

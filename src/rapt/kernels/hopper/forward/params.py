@@ -47,6 +47,7 @@ class KvPipelines(NamedTuple):
     v: Pipeline
     bias: Pipeline | None  # each consumer's block beside the other's; or None
     scales: Pipeline | MaybeNone  # beside INT8 keys
+    ones: gl.shared_memory_descriptor | MaybeNone  # [8, keys] in e4m3, whose product with P is its row sums
 
 
 @gluon.jit

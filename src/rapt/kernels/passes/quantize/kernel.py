@@ -1,4 +1,4 @@
-"""The quantising kernels. A program of the second takes one block of one head: of keys and values, or of queries."""
+"""The quantising kernels. A program of the second takes one block of one head: of queries, keys or values."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import constants, locate, reveal
+from rapt.kernels.common.arguments import View, constants, locate, reveal
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.passes.quantize.config import key_blocks, query_blocks
-from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block, key_at, locate_mean, stored_block, to_e4m3
-from rapt.kernels.passes.quantize.sources import Keys, Sources, key_counts, keys_of, load_keys, load_rows, owner_of, sources_record
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block, key_at, locate_mean, to_e4m3
+from rapt.kernels.passes.quantize.sources import KeyBlock, Keys, Sources, key_block, locate_keys, store_values, key_counts, keys_of, load_keys, load_rows, owner_of, sources_record
 from rapt.problem import eight_bit
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
@@ -33,7 +33,10 @@ class QuantizeTraits(NamedTuple):
 def quantize_means(sources: Sources, stored: QuantizedParams, S: QuantizeTraits) -> None:
     keys = keys_of(sources, tl.program_id(0) // reveal(stored.kv_heads), tl.program_id(0) % reveal(stored.kv_heads))
     sampled = _sampled_keys(sources, keys)
-    tl.store(_key_means(stored, keys, S), _rotated_mean(sources, keys, sampled, S))
+    counts = key_counts(sources, keys, sampled)
+    panels = _rotated_panels(sources.k, locate_keys(sources.k, keys, sampled), counts, S)
+    for panel in tl.static_range(len(panels)):
+        tl.store(_key_means(stored, keys, panel, S), tl.sum(panels[panel], 0) * (1 / _SAMPLED_KEYS))
     if stored.v is not None:
         tl.store(_value_means(stored, keys, S), _value_mean(sources, keys, sampled, S), tl.arange(0, S.V_WIDTH) < S.V_DIM)
 
@@ -42,17 +45,27 @@ def quantize_means(sources: Sources, stored: QuantizedParams, S: QuantizeTraits)
 def quantize(sources: Sources, stored: QuantizedParams, S: QuantizeTraits) -> None:
     # Heads vary fastest, so that neighbouring programs read neighbouring memory.
     program, kv_heads = tl.program_id(0), reveal(stored.kv_heads)
-    key_programs = reveal(stored.blocks.per_head) * kv_heads
-    if program < key_programs:
-        _quantize_keys(sources, stored, program // kv_heads, program % kv_heads, S)
+    heads, key_programs = kv_heads * reveal(sources.group), reveal(stored.blocks.per_head) * kv_heads
+    # Keys and values come last, so that L2 still has some when they are read.
+    of_queries = reveal(sources.q_blocks.per_head) * heads
+    if program < of_queries:
+        _quantize_queries(sources, stored, program // heads, program % heads, S)
     else:
-        heads = kv_heads * reveal(sources.group)
-        _quantize_queries(sources, stored, (program - key_programs) // heads, (program - key_programs) % heads, S)
+        is_of_keys = program - of_queries < key_programs
+        program -= of_queries + tl.where(is_of_keys, 0, key_programs)
+        request = owner_of(sources.batch.keys, reveal(sources.batch.requests), stored.blocks, program // kv_heads)
+        if request >= 0:
+            block = key_block(sources, stored, request, program // kv_heads, program % kv_heads)
+            if is_of_keys:
+                _quantize_keys(sources, stored, block, S)
+            elif stored.v is not None:
+                _quantize_values(sources, stored, block, S)
 
 
 @triton.jit
-def _key_means(stored: QuantizedParams, keys: Keys, S: tl.constexpr) -> tl.tensor:
-    return locate_mean(stored.k_means, stored, keys.request, keys.head, S.WIDTH) + tl.arange(0, S.WIDTH)
+def _key_means(stored: QuantizedParams, keys: Keys, PANEL: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    means = locate_mean(stored.k_means, stored, keys.request, keys.head, S.WIDTH)
+    return means + PANEL * S.ROTATED + tl.arange(0, S.ROTATED)
 
 
 @triton.jit
@@ -91,21 +104,22 @@ def _sampled_keys(sources: Sources, keys: Keys) -> tl.tensor:
 
 
 @triton.jit
-def _rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """16-bit rows as fp32 ones that are sqrt(SIZE) times as long. The matrix holds only signs, so nothing is lost."""
-    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    bits = (row & column) ^ (row & (row >> 3))
-    bits ^= bits >> 4
-    signs = 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1).to(tl.float32)  # the constant lists the parities of 0 to 15
-    if INTERPRETING:  # its bf16 arithmetic is wrong
-        x = x.to(tl.float32)
-    return tl.reshape(tl.dot(tl.reshape(x, (x.numel // SIZE, SIZE)), signs.to(x.dtype)), x.shape)
+def _parity(bits: tl.tensor) -> tl.tensor:
+    """Of up to three bits, in the first or the second octal digit. The constant lists the parities of 0 to 7."""
+    return (0x96 >> ((bits | bits >> 3) & 7)) & 1
 
 
 @triton.jit
-def _rotated_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    sample = load_keys(sources.k, keys, sampled, key_counts(sources, keys, sampled), S.DIM, S.WIDTH)
-    return tl.sum(_rotate(sample, S.ROTATED), 0) * (1 / _SAMPLED_KEYS)
+def _rotated_panels(tensor: View, starts: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """16-bit rows as fp32 panels of ROTATED columns, each sqrt(ROTATED) times as long. The matrix holds only signs."""
+    loaded: tl.tuple = ()
+    for panel in tl.static_range(S.WIDTH // S.ROTATED):
+        loaded += (load_rows(tensor, starts, wanted, S.DIM, S.ROTATED, panel * S.ROTATED),)
+    row, column = tl.arange(0, S.ROTATED)[:, None], tl.arange(0, S.ROTATED)[None, :]
+    flips = _parity(row & (row >> 3)) ^ _parity(row & column & 7) ^ _parity(row & column & 56)
+    DTYPE: tl.constexpr = tl.float32 if INTERPRETING else tensor.data.dtype.element_ty  # whose bf16 products are wrong
+    signs = tl.where(flips == 0, 1.0, -1.0).to(DTYPE)
+    return [tl.dot(x.to(DTYPE), signs) for x in loaded]
 
 
 @triton.jit
@@ -119,9 +133,18 @@ def _value_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexp
 
 
 @triton.jit
-def _largest(x: tl.tensor) -> tl.tensor:
-    """Each row's largest magnitude, with infinity for NaN, which a maximum would drop."""
-    return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)
+def _or_infinity(x: tl.tensor) -> tl.tensor:
+    """For NaN, which a maximum would drop."""
+    return tl.where(x == x, x, float("inf"))
+
+
+@triton.jit
+def _largest(panels: tl.tuple) -> tl.tensor:
+    """Each row's largest magnitude. The rotation has spread any NaN over its row of a panel."""
+    largest = _or_infinity(tl.max(tl.abs(panels[0]), 1))
+    for panel in tl.static_range(1, len(panels)):
+        largest = tl.maximum(largest, _or_infinity(tl.max(tl.abs(panels[panel]), 1)))
+    return largest
 
 
 @triton.jit
@@ -130,9 +153,15 @@ def _scale(largest: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_int8(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    # At 1.5 * 2**23, fp32's spacing is 1: the addition rounds, and leaves the integer in the low bits.
-    return (x * (1 / scale)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def _store_int8(starts: tl.tensor, panels: tl.tuple, scale: tl.tensor, wanted: tl.tensor) -> None:
+    """Columns are stored in the order in which threads hold them. Any will do that queries and keys share."""
+    ROWS: tl.constexpr = panels[0].shape[0]
+    COLUMNS: tl.constexpr = panels[0].shape[1]
+    for panel in tl.static_range(len(panels)):
+        # At 1.5 * 2**23, fp32's spacing is 1: the addition rounds, and leaves the integer in the low bits.
+        codes = (panels[panel] * (1 / scale)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        codes = tl.reshape(tl.permute(tl.reshape(codes, (ROWS, COLUMNS // 8, 4, 2)), (0, 2, 1, 3)), (ROWS, COLUMNS))
+        tl.store(starts[:, None] + panel * COLUMNS + tl.arange(0, COLUMNS)[None, :], codes, wanted[:, None])
 
 
 @triton.jit
@@ -145,61 +174,47 @@ def _quantize_queries(
         start = keys.sequence.q_start
         token = (index - first_block(sources.q_blocks, request, start)) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
         real = token < keys.sequence.q_len
-        mean = tl.load(_key_means(stored, keys, S))[None, :]
-        q = load_rows(sources.q, locate(sources.q, request, start + token, head), real, S.DIM, S.WIDTH)
-        q = _rotate(q, S.ROTATED) * (1 / S.ROTATED)
-        scale = _scale(_largest(q), 127)
-        codes = locate(stored.q, request, start + token, head)[:, None] + tl.arange(0, S.WIDTH)[None, :]
-        tl.store(codes, _to_int8(q, scale), real[:, None])
+        panels = _rotated_panels(sources.q, locate(sources.q, request, start + token, head), real, S)
+        offset = tl.zeros([BLOCK_KEYS], tl.float32)
+        for panel in tl.static_range(len(panels)):
+            offset += tl.sum(panels[panel] * tl.load(_key_means(stored, keys, panel, S))[None, :], 1)
+        scale = _scale(_largest(panels), 127)
+        _store_int8(locate(stored.q, request, start + token, head), panels, scale, real)
         terms = locate(stored.q_terms, request, start + token, head)
-        tl.store(terms, scale, real)
-        tl.store(terms + 1, tl.sum(q * mean, 1), real)
+        tl.store(terms, scale * (1 / S.ROTATED), real)
+        tl.store(terms + 1, offset * (1 / S.ROTATED), real)
 
 
 @triton.jit
-def _quantize_keys(
-    sources: Sources, stored: QuantizedParams, index: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> None:
-    request = owner_of(sources.batch.keys, reveal(sources.batch.requests), stored.blocks, index)
-    if request >= 0:
-        keys = keys_of(sources, request, head)
-        block = index - first_block(stored.blocks, request, keys.sequence.kv_start)
-        at, row = stored_block(stored, request, head, keys.sequence.kv_start, block), tl.arange(0, BLOCK_KEYS)
-        counts = key_counts(sources, keys, block * BLOCK_KEYS + row)
-        mean = tl.load(_key_means(stored, keys, S))[None, :]
-        k = load_keys(sources.k, keys, block * BLOCK_KEYS + row, counts, S.DIM, S.WIDTH)
-        k = tl.where(counts[:, None], _rotate(k, S.ROTATED) - mean, 0.0)
-        scales = _scale(tl.max(tl.max(tl.reshape(_largest(k), (BLOCK_KEYS // 8, 4, 2)), 2), 0), 127)
-        tl.store(stored.k_scales + at * 4 + tl.arange(0, 4), scales)
-        by_key = tl.reshape(tl.broadcast_to(scales[None, :, None], (BLOCK_KEYS // 8, 4, 2)), (BLOCK_KEYS,))
-        codes = stored.k + at * (BLOCK_KEYS * S.WIDTH) + row[:, None] * S.WIDTH + tl.arange(0, S.WIDTH)[None, :]
-        tl.store(codes, _to_int8(k, by_key))
-        if stored.v is not None:
-            _quantize_values(sources, stored, keys, block, at, S)
+def _quantize_keys(sources: Sources, stored: QuantizedParams, block: KeyBlock, S: tl.constexpr) -> None:
+    keys, row = block.keys, tl.arange(0, BLOCK_KEYS)
+    counts = key_counts(sources, keys, block.first + row)
+    rotated = _rotated_panels(sources.k, locate_keys(sources.k, keys, block.first + row), counts, S)
+    panels: tl.tuple = ()
+    for panel in tl.static_range(len(rotated)):
+        mean = tl.load(_key_means(stored, keys, panel, S))
+        panels += (rotated[panel] - counts.to(tl.float32)[:, None] * mean[None, :],)
+    scales = _scale(tl.max(tl.max(tl.reshape(_largest(panels), (BLOCK_KEYS // 8, 4, 2)), 2), 0), 127)
+    tl.store(stored.k_scales + block.index * 4 + tl.arange(0, 4), scales)
+    by_key = tl.reshape(tl.broadcast_to(scales[None, :, None], (BLOCK_KEYS // 8, 4, 2)), (BLOCK_KEYS,))
+    _store_int8(stored.k + block.index * (BLOCK_KEYS * S.WIDTH) + row * S.WIDTH, panels, by_key, row >= 0)
 
 
 @triton.jit
-def _quantize_values(
-    sources: Sources,
-    stored: QuantizedParams,
-    keys: Keys,
-    block: tl.tensor,
-    at: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    place, columns = tl.arange(0, BLOCK_KEYS), tl.arange(0, S.V_WIDTH)
-    mean = tl.load(_value_means(stored, keys, S), columns < S.V_DIM, 0.0)
-    key = block * BLOCK_KEYS + key_at(place)
+def _quantize_values(sources: Sources, stored: QuantizedParams, block: KeyBlock, S: tl.constexpr) -> None:
+    keys, key = block.keys, block.first + key_at(tl.arange(0, BLOCK_KEYS))
+    mean = tl.load(_value_means(stored, keys, S), tl.arange(0, S.V_WIDTH) < S.V_DIM, 0.0)
     counts = key_counts(sources, keys, key)
     v = load_keys(sources.v, keys, key, counts, S.V_DIM, S.V_WIDTH).to(tl.float32)
-    v = tl.where(counts[:, None], v - mean[None, :], 0.0)
-    scale = _scale(tl.max(_largest(v), 0), 448)
-    tl.store(stored.v_scales + at, scale)
-    codes = stored.v + at * (S.V_WIDTH * BLOCK_KEYS) + columns[None, :] * BLOCK_KEYS + place[:, None]
-    tl.store(codes, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
+    v -= counts.to(tl.float32)[:, None] * mean[None, :]
+    # The hardware's conversion keeps a NaN.
+    scale = _scale(tl.max(tl.abs(v) if S.NATIVE_FP8 else _or_infinity(tl.abs(v))), 448)
+    tl.store(stored.v_scales + block.index, scale)
+    store_values(stored, block, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
 
 
 WARPS = 8
+EXTRA = {}
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:
@@ -210,5 +225,5 @@ def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> Non
     arguments = sources_record(problem, operands), stored, traits
     options = {"num_warps": 4 if max(width, v_width) <= 64 else WARPS, "num_stages": 1}
     launch_kernel(quantize_means, (problem.batch * problem.kv_heads,), *arguments, **options)
-    programs = key_blocks(problem)[0] * problem.kv_heads + query_blocks(problem)[0] * problem.heads
-    launch_kernel(quantize, (programs,), *arguments, **options)
+    key_programs = key_blocks(problem)[0] * problem.kv_heads * (1 if stored.v is None else 2)
+    launch_kernel(quantize, (query_blocks(problem)[0] * problem.heads + key_programs,), *arguments, **options, **EXTRA)

@@ -1,4 +1,4 @@
-"""How the programs of the quantising kernels find their request, and read its rows."""
+"""How the programs of the quantising kernels find their request, and move its rows."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, Table, View,
 from rapt.kernels.common.lengths import Axis, Batch, batch_record, load_sequences, span
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.passes.quantize.config import query_blocks
-from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, Blocks, first_block
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, Blocks, QuantizedParams, first_block, stored_block
 from rapt.problem.spec import Operands, Problem
 
 _SEARCHED = tl.constexpr(256)  # requests at a time
@@ -34,6 +34,12 @@ class Keys(NamedTuple):
     sequence: Sequence
     first: tl.tensor
     end: tl.tensor
+
+
+class KeyBlock(NamedTuple):
+    keys: Keys
+    first: tl.tensor  # key
+    index: tl.tensor  # among the stored blocks of all KV heads
 
 
 def sources_record(problem: Problem, operands: Operands) -> Sources:
@@ -83,14 +89,39 @@ def key_counts(sources: Sources, keys: Keys, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(tensor: View, starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, WIDTH)[None, :]
+def key_block(
+    sources: Sources, stored: QuantizedParams, request: tl.tensor, index: tl.tensor, head: tl.tensor
+) -> KeyBlock:
+    """A KV head's index-th block, which is that request's."""
+    keys = keys_of(sources, request, head)
+    own = index - first_block(stored.blocks, request, keys.sequence.kv_start)
+    return KeyBlock(keys, own * BLOCK_KEYS, stored_block(stored, request, head, keys.sequence.kv_start, own))
+
+
+@triton.jit
+def load_rows(
+    tensor: View, starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr, FIRST: tl.constexpr = 0
+) -> tl.tensor:
+    columns = FIRST + tl.arange(0, WIDTH)[None, :]
     pointers = starts[:, None] + columns * tl.cast(tensor.strides[3], tl.int64)
     return tl.load(pointers, wanted[:, None] & (columns < DIM), 0.0)
+
+
+@triton.jit
+def locate_keys(tensor: View, keys: Keys, key: tl.tensor) -> tl.tensor:
+    return locate(tensor, keys.request, keys.sequence.kv_start + key, keys.head)
 
 
 @triton.jit
 def load_keys(
     tensor: View, keys: Keys, key: tl.tensor, counts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return load_rows(tensor, locate(tensor, keys.request, keys.sequence.kv_start + key, keys.head), counts, DIM, WIDTH)
+    return load_rows(tensor, locate_keys(tensor, keys, key), counts, DIM, WIDTH)
+
+
+@triton.jit
+def store_values(stored: QuantizedParams, block: KeyBlock, v: tl.tensor) -> None:
+    """Transposes [places, width] values."""
+    WIDTH: tl.constexpr = v.shape[1]
+    places = tl.arange(0, WIDTH)[None, :] * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)[:, None]
+    tl.store(stored.v + block.index * (WIDTH * BLOCK_KEYS) + places, v)

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.passes.quantize.config import key_blocks
-from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block, key_at, stored_block
-from rapt.kernels.passes.quantize.sources import Sources, key_counts, keys_of, load_keys, owner_of, sources_record
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, key_at
+from rapt.kernels.passes.quantize.sources import Sources, key_block, key_counts, load_keys, owner_of, sources_record, store_values
 from rapt.problem.eight_bit import quantized_width
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
@@ -17,13 +17,10 @@ def transpose_values(sources: Sources, stored: QuantizedParams, DIM: tl.constexp
     index, head = tl.program_id(0) // reveal(stored.kv_heads), tl.program_id(0) % reveal(stored.kv_heads)
     request = owner_of(sources.batch.keys, reveal(sources.batch.requests), stored.blocks, index)
     if request >= 0:
-        keys = keys_of(sources, request, head)
-        block = index - first_block(stored.blocks, request, keys.sequence.kv_start)
-        place = tl.arange(0, BLOCK_KEYS)
-        key = block * BLOCK_KEYS + key_at(place)
-        v = load_keys(sources.v, keys, key, key_counts(sources, keys, key), DIM, WIDTH)
-        start = stored.v + stored_block(stored, request, head, keys.sequence.kv_start, block) * (WIDTH * BLOCK_KEYS)
-        tl.store(start + tl.arange(0, WIDTH)[None, :] * BLOCK_KEYS + place[:, None], v)
+        block = key_block(sources, stored, request, index, head)
+        key = block.first + key_at(tl.arange(0, BLOCK_KEYS))
+        counts = key_counts(sources, block.keys, key)
+        store_values(stored, block, load_keys(sources.v, block.keys, key, counts, DIM, WIDTH))
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:

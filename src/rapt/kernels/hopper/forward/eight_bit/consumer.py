@@ -4,17 +4,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.softmax import LN_2, fma
-from rapt.kernels.gluon.pipeline import Pipeline
+from rapt.kernels.gluon.pipeline import Pipeline, tile_layout
 from rapt.kernels.gluon.smem_scalars import read_word
 from rapt.kernels.gluon.smem_views import statistic
-from rapt.kernels.hopper.common.int8 import BIAS, biased
+from rapt.kernels.hopper.common.int8 import BIAS, LEAST_FACTOR, biased
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.kernels.hopper.common.softmax import BY_THREAD, by_thread, over_scores
 from rapt.kernels.hopper.forward.eight_bit.params import FIRST_MEAN, OUTPUT_FACTOR, SCORE_OFFSET, VALUE_SCALE
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M
 
-# Keeps a slope from underflowing to 0, which would turn a hidden score into NaN.
-_LEAST_SLOPE = gl.constexpr(1e-37)
+
+@gluon.jit
+def make_ones(KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
+    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, KEYS], tile_layout(8, KEYS))
+    bits = gl.full([8, KEYS], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones.store(bits.to(gl.float8e4nv, bitcast=True))
+    return ones
 
 
 @gluon.jit
@@ -55,7 +60,7 @@ def slopes_of(scoring: Scoring, factors: gl.tensor, key_scales: gl.tensor, IS_RA
     if scoring.unit is not None:
         slopes *= scoring.unit.exact * LN_2
     if IS_RAW:
-        slopes = fma(slopes * key_scales, by_thread(factors), gl.to_tensor(_LEAST_SLOPE))
+        slopes = fma(slopes * key_scales, by_thread(factors), gl.to_tensor(LEAST_FACTOR))
     return slopes
 
 
@@ -64,10 +69,11 @@ def restore_rows(
     normaliser: gl.tensor, lse: gl.tensor, scoring: Scoring, terms: Pipeline, number: gl.tensor, S: gl.constexpr
 ) -> gl.tuple:
     """Gives the output the values' scale, or the LSE the keys' mean."""
+    ROW: gl.constexpr = lse.type.layout
     if not S.INT8_SCORES:
-        normaliser *= row_terms(terms, number, OUTPUT_FACTOR, lse.type.layout)
+        normaliser *= row_terms(terms, number, OUTPUT_FACTOR, ROW)
     elif scoring.unit is not None and scoring.tanh_scale is None:
-        lse = fma(row_terms(terms, number, SCORE_OFFSET, lse.type.layout), scoring.unit.exact * LN_2, lse)
+        lse = fma(row_terms(terms, number, SCORE_OFFSET, ROW), scoring.unit.exact * LN_2, lse)
     return normaliser, lse
 
 

@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.gluon.byte_tiles import copy_byte_tile
-from rapt.kernels.gluon.pipeline import Pipeline, buffer, producer_acquire
-from rapt.kernels.hopper.forward.eight_bit.params import SCALE_WORDS, VALUE_SCALE
+from rapt.kernels.gluon.pipeline import Pipeline, producer_acquire
+from rapt.kernels.gluon.smem_scalars import write_word
 from rapt.kernels.hopper.forward.params import KvPipelines
 from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block
 from rapt.runtime.gluon_compat import thread_barrier
@@ -32,13 +32,12 @@ def fill_quantized_keys(
 ) -> None:
     """`at` is a KV head, a `scratch_block` and a row in it. The scales arrive while this waits for the buffer."""
     index = at[0].to(gl.int64) * reveal(stored.blocks.per_head) + at[1]
-    word = gl.arange(0, SCALE_WORDS, gl.BlockedLayout([1], [32], [1], [0]))
-    pointers = stored.k_scales + index * 4 + (word & 3)
+    scales = [gl.load(stored.k_scales + index * 4 + word, at[1] != NONE, 1.0) for word in (0, 1, 2, 3)]
     if S.FP8_WEIGHTS:
-        pointers = gl.where(word < VALUE_SCALE, pointers, stored.v_scales + index)
-    scales = gl.load(pointers, at[1] != NONE, 1.0)
+        scales += (gl.load(stored.v_scales + index, at[1] != NONE, 1.0),)
     producer_acquire(pipelines.k[0], count)
-    buffer(pipelines.scales, count).store(scales)
+    for word in gl.static_range(len(scales)):
+        write_word(pipelines.scales, count, word, scales[word])
     thread_barrier()
     copy_byte_tile(pipelines.k[0], count, source, at)
 
