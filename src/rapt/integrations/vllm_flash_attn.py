@@ -16,7 +16,6 @@ from rapt.integrations._flash.arguments import (
     invariance,
     unpaged_options,
     with_positive_infinity,
-    written_to,
 )
 from rapt.integrations._flash.descales import Descales
 from rapt.integrations._flash.kvcache import Step, attend_cache
@@ -105,8 +104,7 @@ def flash_attn_varlen_func(
     if count("cp_world_size", cp_world_size, least=1) > 1:
         kv_lens = seqused_k if cu_seqlens_k is None else cu_seqlens_k.diff()
         options |= _interleaved_keys(options, cp_world_size, cp_rank, cp_tot_seqused_k, kv_lens)
-    if q.dtype != FP8:  # otherwise v_descale is yet to be applied
-        options["out"] = out
+    options["out"] = check_tensor("out", out, (torch.bfloat16,)) if out is not None and q.dtype == FP8 else out
 
     descales = Descales(q_descale, k_descale, v_descale)
     options["invariant"] = invariance(num_splits)
@@ -116,8 +114,7 @@ def flash_attn_varlen_func(
     else:
         step = Step.reading(q, k, v, seqused_k, block_table, cu_seqlens_q)._replace(qv=q_v, descales=descales)
         found, lse = attend_cache(step, options)
-    if out is None or q.dtype == FP8:
-        out = written_to("out", out, found)
+    out = found if out is None else out
     if lse is None:
         return out
     return out, heads_first(with_positive_infinity(lse) if fa_version == 2 else lse)

@@ -12,7 +12,9 @@ from emulator.machine import Mbarrier, Memory
 from rapt.kernels.common.softmax import fma
 
 running = SimpleNamespace(machine=None)
-_DTYPES = {"float16": tl.float16, "float32": tl.float32, "int32": tl.int32, "int64": tl.int64}
+_DTYPES = {name: getattr(tl, name) for name in ("float16", "float32", "int8", "int16", "int32", "int64")}
+_DTYPES["uint16"] = tl.bfloat16  # as the interpreter holds it
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 def to_tensor(value):
@@ -43,10 +45,14 @@ class Shared(Memory):
         return type(self)(self.cells, self.places[_int(index)])
 
     def permute(self, order):
-        return Shared(self.cells, self.places.transpose(order))
+        return type(self)(self.cells, self.places.transpose(order))
 
     def _reinterpret(self, dtype, shape, layout):
-        return self.reinterpreted([_int(size) for size in shape])
+        own = self
+        if dtype != self.dtype:  # a whole buffer
+            cells = self.cells.view(interpreter._get_np_dtype(dtype))
+            own = Shared(cells, numpy.arange(cells.size))
+        return own.reinterpreted([_int(size) for size in shape], _swizzle(layout))
 
     reinterpret = _reinterpret
 
@@ -57,10 +63,17 @@ class Shared(Memory):
         assert (values.dtype, list(_array(values).shape)) == (self.dtype, self.shape)
         self.write(_array(values))
 
+    def spoil(self):
+        self.write(0xFF if self.fp8 else 127 if self.dtype.is_int() else numpy.nan)
+
+
+def _swizzle(layout):
+    return getattr(getattr(layout, "value", layout), "swizzle_byte_width", 0)
+
 
 def _allocate_shared_memory(dtype, shape, layout):
     kind = type("SharedFp8", (Shared,), {"fp8": dtype}) if dtype.is_fp8() else Shared
-    return kind.allocate(interpreter._get_np_dtype(dtype), [_int(size) for size in shape])
+    return kind.allocate(interpreter._get_np_dtype(dtype), [_int(size) for size in shape], _swizzle(layout))
 
 
 def _warp_specialize(partitions, worker_warps, worker_registers):
@@ -100,7 +113,7 @@ def _wait(memory, phase, wanted=True):
 
 def async_load(target, pointers, mask):
     values = _array(tl.load(pointers, mask, 0.0))
-    target.write(0xFF if target.dtype.is_fp8() else numpy.nan)
+    target.spoil()
     running.machine.current.copies.append(lambda: target.write(values))
 
 
@@ -130,10 +143,11 @@ def _arrive_after_copies(memory, increment_count):
 
 class Descriptor:
     def __init__(self, host):
-        base = host.base
+        is_fp8 = host.base.dtype == torch.float8_e4m3fn
+        base = host.base.view(torch.uint8) if is_fp8 else host.base
         self.cells = torch.empty(0, dtype=base.dtype).set_(base.untyped_storage()).numpy()[base.storage_offset() :]
         self.shape, self.strides, self.block_shape = host.shape, host.strides, host.block_shape
-        self.dtype = _DTYPES[self.cells.dtype.name]
+        self.dtype = tl.float8e4nv if is_fp8 else _DTYPES[self.cells.dtype.name]
 
     def box(self, at):
         """The places of a box's elements, and which of them lie inside every axis."""
@@ -149,7 +163,7 @@ def tma_load(source, at, memory, target, pred=True):
     places, inside = source.box(at)
     values, barrier = numpy.where(inside, source.cells[places], 0), _barrier(memory)
     assert list(values.shape) == target.shape
-    target.write(numpy.nan)
+    target.spoil()
     running.machine.in_flight.append(lambda: (target.write(values), barrier.update(bytes=-values.nbytes)))
 
 
@@ -168,11 +182,14 @@ def _wait_for_stores(outstanding):
 class _Product:
     def __init__(self, a, b, sums):
         self.operands = [x.reading() if isinstance(x, Shared) else lambda x=x: _array(x) for x in (a, b)]
-        self.sums, self.result = sums, None
+        self.dtype, self.sums, self.result = a.dtype, sums, None
 
     def finish(self):
         a, b = (read().astype(numpy.float32) for read in self.operands)
-        self.result = _tensor(a @ b + _array(self.sums.result if isinstance(self.sums, _Product) else self.sums))
+        if self.dtype.is_fp8():
+            a, b = (_E4M3[numpy.nan_to_num(codes, nan=0xFF).astype(int)] for codes in (a, b))
+        sums = a @ b + _array(self.sums.result if isinstance(self.sums, _Product) else self.sums)
+        self.result = _tensor(sums.astype(numpy.int32) if self.dtype.is_int() else sums)
 
 
 def warpgroup_mma(a, b, sums, *, use_acc=True, is_async):
@@ -204,6 +221,18 @@ def _as_floats(pairs):
     return _tensor(halves[..., 0]), _tensor(halves[..., 1])
 
 
+def _in_quads(*values):
+    codes = numpy.nan_to_num(numpy.stack([_array(own) for own in values], -1)).round().clip(0, 255)
+    return _tensor(codes.astype(numpy.uint8).view(numpy.int32)[..., 0])
+
+
+def _sorted_bytes(pairs):
+    """Of two registers, which hold rows 2 b + c and 8 + 2 b + c, the first takes the low bytes."""
+    rows, columns = _array(pairs).shape
+    parts = numpy.ascontiguousarray(_array(pairs)).view(numpy.uint8).reshape(rows // 16, 2, 4, 2, columns, 2)
+    return _tensor(parts.transpose(0, 5, 2, 1, 4, 3).copy().view(numpy.int16).reshape(rows, columns))
+
+
 def _carry_if_above(values, limits):
     running.machine.current.carry = bool((_array(values) > _array(limits)).any())
 
@@ -219,6 +248,9 @@ _ASSEMBLY = {
     "add.cc": _carry_if_above,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
+    "cvt.pack.sat": _in_quads,
+    "prmt.b32": _sorted_bytes,
+    "0f00000000": lambda values: tl.zeros_like(values),
     "cvt.f32.f16": _as_floats,
     "tanh.approx": lambda x: _tensor(numpy.tanh(_array(x))),
     "vote.sync.all": lambda out, decay: out * decay,
@@ -244,6 +276,13 @@ def inline_asm_elementwise(assembly, constraints, operands, dtype, is_pure, pack
     return meaning(*operands)
 
 
+def _reduce(values, axis, combine):
+    """By halves, where the interpreter would go element by element."""
+    while values.shape[axis] > 1:
+        values = combine(*map(_tensor, numpy.split(_array(values), 2, axis)))
+    return _tensor(_array(values).squeeze(axis))
+
+
 def nothing(*arguments, **options):
     return None
 
@@ -262,6 +301,7 @@ class _Language:
     allocate_shared_memory = staticmethod(_allocate_shared_memory)
     warp_specialize = staticmethod(_warp_specialize)
     to_tensor = staticmethod(to_tensor)
+    reduce = staticmethod(_reduce)
     num_warps = staticmethod(lambda: running.machine.current.warps)
     arange = staticmethod(lambda start, end, layout: tl.arange(start, end))
     zeros = staticmethod(lambda shape, dtype, layout: tl.full(shape, 0, dtype))

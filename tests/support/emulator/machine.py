@@ -7,8 +7,6 @@ from collections import defaultdict
 
 import numpy
 
-PANEL = 64
-
 
 class Partition:
     def __init__(self, name, warps):
@@ -96,17 +94,17 @@ class Memory:
         self.cells, self.places = cells, places
 
     @classmethod
-    def allocate(cls, dtype, shape):
+    def allocate(cls, dtype, shape, swizzle):
         cells = numpy.full(math.prod(shape) * numpy.dtype(dtype).itemsize, 0xFF, numpy.uint8).view(dtype)
-        return cls(cells, numpy.arange(cells.size)).reinterpreted(shape)
+        return cls(cells, numpy.arange(cells.size)).reinterpreted(shape, swizzle)
 
-    def reinterpreted(self, shape):
-        """16-bit tiles lie in panels of 64 columns, one after the other. The swizzle within a panel is left out."""
+    def reinterpreted(self, shape, swizzle):
+        """Tiles lie in panels of `swizzle` bytes, one after the other. The swizzle within a panel is left out."""
         assert math.prod(shape) == self.places.size
         places = self.places.min() + numpy.arange(self.places.size)
-        if self.cells.itemsize == 2:
+        if panel := swizzle // self.cells.itemsize:
             *outer, rows, columns = shape
-            places = places.reshape(*outer, columns // PANEL, rows, PANEL).swapaxes(-3, -2)
+            places = places.reshape(*outer, columns // panel, rows, panel).swapaxes(-3, -2)
         return type(self)(self.cells, places.reshape(shape))
 
     @property

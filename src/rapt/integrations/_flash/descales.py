@@ -1,6 +1,6 @@
-"""FlashAttention-3's FP8 inputs. Rapt multiplies in bf16, which holds every FP8 value."""
+"""FlashAttention-3's FP8 inputs. Where the products are not FP8 they are bf16, which holds every FP8 value."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 class Descales(NamedTuple):
-    """Stored value * descale = true value. Rapt's own scales do not vary by sequence, so these go on q and out."""
+    """Stored value * descale = true value. A widened call's scales do not vary by sequence, so they go on q and out."""
 
     q: Tensor | None = None
     k: Tensor | None = None
@@ -32,14 +32,18 @@ class Descales(NamedTuple):
 
         return Descales(check("q_descale", self.q), check("k_descale", self.k), check("v_descale", self.v))
 
+    def as_options(self) -> dict[str, Tensor | None]:
+        return {"q_scale": self.q, "k_scale": self.k, "v_scale": self.v}
+
     def on_queries(self, q: Tensor, offsets: Tensor | None) -> Tensor:
         """`q` has been widened."""
         if self.q is not None and self.k is not None:
             return _scaled(q, self.q * self.k, offsets)
         return _scaled(q, self.k if self.q is None else self.q, offsets)
 
-    def on_output(self, out: Tensor, offsets: Tensor | None) -> Tensor:
-        return _scaled(out, self.v, offsets)
+    def on_output(self, out: Tensor, offsets: Tensor | None, options: dict[str, Any]) -> Tensor:
+        scaled = _scaled(out, self.v, offsets)
+        return scaled if scaled is out or options.get("out") is None else out.copy_(scaled)
 
 
 def _scaled(x: Tensor, factors: Tensor | None, offsets: Tensor | None) -> Tensor:

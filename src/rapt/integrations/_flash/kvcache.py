@@ -10,6 +10,7 @@ from rapt.integrations._flash.cache import Cache
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.pages import side_by_side
 from rapt.integrations._flash.rotary import Rotary, check_rotary
+from rapt.integrations._fp8 import has_fp8_products
 from rapt.integrations._overruns import with_overruns
 from rapt.integrations._scalars import count
 from rapt.ops.paged import forward_only
@@ -83,9 +84,13 @@ def _attend_cache(step: Step, options: dict[str, Any]) -> Result:
     ordered = options["causal"] or options["window"] != (None, None) or step.chunk > 0
     if rotary is not None and (tokens := _positions_taken(step, ordered)) is not None:
         ends = with_overruns(ends, rotary.lacks(positions, tokens) & (ends > 0))
+    # Rotated queries are no longer FP8, and with a chunk the sequences of the call are not those of the descales.
+    if rotary is None and not step.chunk and has_fp8_products(q, cache.k, cache.v, options):
+        options, descales = options | descales.as_options(), Descales()
+    else:
+        q = widened(q)
     read = read_from.reader(q, q_offsets, ends, step.chunk, options)
 
-    q = widened(q)
     if k is not None and v is not None:
         k, v = widened(k), widened(v)
         if rotary is not None:
@@ -94,7 +99,7 @@ def _attend_cache(step: Step, options: dict[str, Any]) -> Result:
     if qv is not None:
         q = torch.cat((qv, q) if values_lead else (q, qv), -1)
     out, lse = read(descales.on_queries(q, q_offsets))
-    return descales.on_output(out, q_offsets), lse
+    return descales.on_output(out, q_offsets, options), lse
 
 
 def _check_cache(step: Step, q: Tensor) -> Cache:

@@ -8,6 +8,7 @@ from torch import Tensor
 from rapt.integrations._flash.arguments import STORED_DTYPES, Result, check_qv, check_sequences, check_tokens
 from rapt.integrations._flash.descales import Descales, widened
 from rapt.integrations._flash.sequences import attend_sequences
+from rapt.integrations._fp8 import has_fp8_products
 from rapt.integrations._scalars import count
 from rapt.problem.call import check_heads, check_keys_and_values
 from rapt.problem.spec import Lengths
@@ -36,9 +37,12 @@ def attend_unpaged(
     if qv is not None:  # q.k + qv.v is one product, with the two side by side
         q, k = torch.cat((check_qv(qv, q, v), q), -1), torch.cat((v, k), -1)
         v = k[..., : v.shape[-1]]
+    # With a chunk, the sequences of the call are not those of the descales.
+    if not chunk and has_fp8_products(q, k, v, scaled := options | descales.as_options()):
+        return attend_sequences(q, k, v, lengths, chunk, scaled)
     q = descales.on_queries(widened(q), lengths.q_offsets)
     out, lse = attend_sequences(q, widened(k), widened(v), lengths, chunk, options)
-    return descales.on_output(out, lengths.q_offsets), lse
+    return descales.on_output(out, lengths.q_offsets, options), lse
 
 
 def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:

@@ -12,6 +12,7 @@ from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import copy_into, copy_to
 from rapt.integrations._flashinfer.settings import Scores, Shapes
 from rapt.integrations._flashinfer.state import RunnerState
+from rapt.integrations._fp8 import has_fp8_products, output_for
 from rapt.problem.hardware import is_capturing
 from rapt.problem.tensors import INDEX_DTYPES, check_shape, check_tensor, count_requests
 
@@ -71,7 +72,10 @@ class RaggedRunner(RunnerState):
         if is_capturing(self.device) and not (self._captured and self._captured[-1] is step):
             self._captured.append(step)
 
-        q, k, v = (x.to(step.shapes.out_dtype) for x in (q, k, v))
+        if has_fp8_products(q, k, v, {"invariant": step.scores.invariant, "sinks": sinks}):
+            out = output_for(q, v, out, step.shapes.out_dtype)
+        else:
+            q, k, v = (x.to(step.shapes.out_dtype) for x in (q, k, v))
         scores = step.scores._replace(scale=step.scores.scale * scales[0])
         options = scores.options(self._slopes.get(step.shapes.heads), step.mask_mod)
         options |= {"sinks": sinks, "out": out, "return_lse": lse.is_wanted}

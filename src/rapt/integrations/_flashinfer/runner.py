@@ -12,6 +12,7 @@ from rapt.integrations._flashinfer.lse import LseRequest
 from rapt.integrations._flashinfer.metadata import Checked, Csr, GraphBuffers, Requests
 from rapt.integrations._flashinfer.settings import PagedCache, Scores, Shapes
 from rapt.integrations._flashinfer.state import RunnerState
+from rapt.integrations._fp8 import has_fp8_products, output_for
 from rapt.integrations._refusals import refuse
 from rapt.integrations._scalars import count, number
 from rapt.problem.cache import Scale
@@ -114,9 +115,12 @@ class Runner(RunnerState):
         if window_left is not None:
             scores = scores._replace(window_left=count("window_left", window_left, least=-1))
 
-        layer = q.to(step.shapes.out_dtype), k_cache, v_cache
+        if has_fp8_products(q, k_cache, v_cache, {"invariant": scores.invariant}):
+            out = output_for(q, v_cache, out, step.shapes.out_dtype)
+        else:
+            q = q.to(step.shapes.out_dtype)
         arguments = {"sinks": sinks, "out": out, "return_lse": lse.is_wanted, **cache_scales}
-        result = self._attend(step._replace(scores=scores), layer, tokens_each, arguments)
+        result = self._attend(step._replace(scores=scores), (q, k_cache, v_cache), tokens_each, arguments)
         out, natural = (result, None) if isinstance(result, Tensor) else result
         if out_scale != 1:
             out *= out_scale

@@ -97,7 +97,7 @@ def check_shapes(
     q = _dtype("q_data_type", q_type)
     kv = q if kv_type is None else _dtype("kv_data_type", kv_type)
     out = q if out_type is None else _dtype("o_data_type", out_type)
-    # FP8 queries are widened to the output's dtype, which holds each of their values.
+    # FP8 queries may be widened to the output's dtype, which holds each of their values.
     if out not in COMPUTE_DTYPES or not {q, kv} <= {out, *FP8_CACHES}:
         raise UnsupportedError(
             f"q_data_type, kv_data_type and o_data_type are {q}, {kv} and {out}; the last must be fp16, bf16 or fp32, "

@@ -26,7 +26,7 @@ class RaptBackend(AttentionBackend):
         self.data_type = self.kv_cache_dtype = runner.kv_cache_dtype
         self.max_context_len = runner.model_config.context_len
 
-        self._layers, self._reader = layers, BatchReader(runner)
+        self._layers, self._reader, self._model = layers, BatchReader(runner), runner.model_config
         self.batch: Batch
         if not (runner.spec_algorithm.is_none() or runner.is_draft_worker or self._reader.has_trees):
             self.verify_mask = unread_mask(runner)
@@ -80,7 +80,8 @@ class RaptBackend(AttentionBackend):
             k = torch.cat([k, k_rope], -1)
         # A piecewise graph has a place for the result.
         out = getattr(forward_batch, "_attn_output", None)
-        out = q.new_empty(tokens, heads, layer.v_head_dim) if out is None else out.view(tokens, heads, layer.v_head_dim)
+        shape, dtype = (tokens, heads, layer.v_head_dim), self._model.dtype if q.itemsize == 1 else q.dtype
+        out = q.new_empty(shape, dtype=dtype) if out is None else out.view(shape)
         q, slots = q.reshape(tokens, heads, layer.qk_head_dim), forward_batch.out_cache_loc if save_kv_cache else None
         attention.run(self.forward_metadata, q, k, v, slots, sinks, out)
         return out.flatten(1)

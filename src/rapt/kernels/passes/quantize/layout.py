@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, View, opaque, reveal, view
-from rapt.kernels.common.numbers import fp8_bits
+from rapt.kernels.common.numbers import INTERPRETING, fp8_bits
 from rapt.kernels.passes.quantize.config import key_blocks
 from rapt.problem import eight_bit
 from rapt.problem.spec import Problem, Quantized
@@ -67,4 +67,8 @@ def key_at(place: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """As bytes, on targets without the type."""
-    return x.to(tl.float8e4nv) if NATIVE else fp8_bits(x, 3)
+    if NATIVE and INTERPRETING:  # whose own rounding is wrong
+        result = fp8_bits(x, 3).to(tl.float8e4nv, bitcast=True)
+    else:
+        result = x.to(tl.float8e4nv) if NATIVE else fp8_bits(x, 3)
+    return result
