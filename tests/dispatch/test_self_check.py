@@ -147,6 +147,15 @@ def test_the_emulated_kernels_pass(registry):
         )
 
 
+@pytest.mark.interpreter
+def test_weights_that_are_rounded_to_fp8_in_another_way_pass():
+    half = {"dtype": torch.float16, "kv_dtype": torch.float16}
+    problem = COMMON_CALL._replace(**half, heads=1, kv_heads=1, dim=64, v_dim=64, quantize="qkv")
+    with emulated_h100():
+        machine = hardware.device_hardware(cpu := torch.device("cpu"))
+        assert self_check.fault_in(FORWARD.make_trial(FORWARD.select(problem, machine, "hopper"), machine, cpu)) is None
+
+
 def test_the_backward_pipeline_has_a_check_of_its_own(h100):
     h100.faults["hopper.backward"] = lambda operands: operands.gradients.k[:, :64].zero_()
     call = small()

@@ -20,7 +20,13 @@ modes = pytest.mark.parametrize("mode", BOUNDS)
 
 
 @pytest.fixture
-def backend(general_backend):
+def backend(backend):
+    with interpreter.two_workers(backend):
+        yield backend
+
+
+@pytest.fixture
+def general_backend(general_backend):
     with interpreter.two_workers(general_backend):
         yield general_backend
 
@@ -68,6 +74,8 @@ def test_ragged_batches_are_rounded_and_close(backend, mode):
     ],
 )
 def test_dims_and_options_see_the_true_scores(backend, mode, geometry, options):
+    if backend.name == "hopper" and "scale" in options:  # it takes only a positive one
+        options = options | {"scale": -options["scale"]}
     sequences = calls.random_sequences([(30, 200), (9, 40)], backend.device, geometry)
     for _, k, _ in sequences:
         k += torch.randn_like(k[0])
@@ -148,12 +156,12 @@ def test_keys_far_under_a_sink_still_count(backend):
     check(backend, calls.dense([Sequence(q, k, v)]), 0.07, quantize="qkv")
 
 
-def test_a_sink_without_a_value_takes_no_error_from_the_others_mean(backend):
-    q, k, v = one(backend, 16, 256)
+def test_a_sink_without_a_value_takes_no_error_from_the_others_mean(general_backend):
+    q, k, v = one(general_backend, 16, 256)
     v[1:] += 5
     v[0] = 0
-    bias = torch.tensor([15.0] + [0] * 255, device=backend.device)
-    check(backend, calls.dense([Sequence(q, k, v)]), BOUNDS["qkv"], quantize="qkv", bias=bias)
+    bias = torch.tensor([15.0] + [0] * 255, device=q.device)
+    check(general_backend, calls.dense([Sequence(q, k, v)]), BOUNDS["qkv"], quantize="qkv", bias=bias)
 
 
 def test_values_that_share_a_mean_keep_their_differences(backend):
@@ -258,11 +266,11 @@ Q = torch.ones(1, 4, 2, 16, dtype=torch.float16)
         (Q, {"quantize": "qk", "return_max_logits": True}, rapt.UnsupportedError, "return_max_logits"),
         (Q.clone().requires_grad_(), {"quantize": "qk"}, rapt.UnsupportedError, "q requires grad.*quantize"),
         (Q, {"quantize": "qk", "sinks": torch.ones(2).requires_grad_()}, rapt.UnsupportedError, "sinks requires grad"),
-        (Q, {"quantize": "qk", "pipeline": "hopper"}, rapt.UnsupportedError, "takes no call with quantize"),
+        (Q, {"quantize": "qk", "pipeline": "hopper.whole_k"}, rapt.UnsupportedError, "takes no call with quantize"),
         (Q, {"k_scale": 2.0}, ValueError, "k_scale was given with q of dtype"),
         (Q.to(FP8), {"q_scale": 0.0}, ValueError, "q_scale is 0"),
         (Q.to(FP8), {"v_scale": torch.ones(3)}, ValueError, "v_scale has shape"),
-        (Q.to(FP8), {"pipeline": "hopper"}, rapt.UnsupportedError, "takes no FP8 queries"),
+        (Q.to(FP8), {"pipeline": "hopper.whole_k"}, rapt.UnsupportedError, "takes no FP8 queries"),
     ],
 )
 def test_refusals(q, options, kind, words):

@@ -284,12 +284,12 @@ OF_BOTH_FAMILIES = {
     "max-logits": lambda device, backend: max_logits(device, f"{backend}.forward"),
     "tree-in-a-window": tree_in_a_window,
     "learned": learned,
+    "eight-bit": eight_bit,
     "learned-bias": learned_bias,
 }
 PORTABLE_ONLY = {
     "padded-with-bias": padded_with_bias,
     "fp8": lambda *where: decode(*where, fp8=True),
-    "eight-bit": eight_bit,
     "append": append,
     "deepseek": deepseek,
     "top-k": long_top_k,

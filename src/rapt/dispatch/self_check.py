@@ -21,6 +21,8 @@ from rapt.runtime.replay.trace import active
 # In units of the dtype's epsilon. Right kernels differ by under 1 and 2; a lost block or row differs by hundreds.
 _MEAN_TOLERANCE = 4
 _PEAK_TOLERANCE = 8
+# Each kernel rounds FP8 weights in its own way, so right ones differ by 3%.
+_FP8_EPSILON = 2**-6
 
 
 class Trial(NamedTuple):
@@ -29,6 +31,7 @@ class Trial(NamedTuple):
     own: Callable[[], dict[str, Tensor]]
     portable: Callable[[], dict[str, Tensor]]
     dtype: torch.dtype
+    has_fp8_weights: bool = False
 
 
 MakeTrial = Callable[[Selection, Hardware, torch.device], Trial]
@@ -104,7 +107,7 @@ def fault_in(trial: Trial) -> str | None:
         raise
     except Exception as error:
         return f"it did not compile or launch ({root_cause(error)})"
-    epsilon = torch.finfo(trial.dtype).eps
+    epsilon = _FP8_EPSILON if trial.has_fp8_weights else torch.finfo(trial.dtype).eps
     for name, reference in expected.items():
         reference = reference.float()
         errors = results[name].float() - reference

@@ -66,7 +66,7 @@ def forward_trial(portable: Impl, selection: Selection, hardware: Hardware, devi
     config = config._replace(tiling=selection.config.tiling, tuning=selection.config.tuning)
     own = selection.impl._replace(configure=lambda *_: config)
     launch = partial(_attend, problem=problem, hardware=hardware, device=device)
-    return Trial(partial(launch, own), partial(launch, portable), selection.problem.dtype)
+    return Trial(partial(launch, own), partial(launch, portable), problem.dtype, problem.has_fp8_weights)
 
 
 def backward_trial(

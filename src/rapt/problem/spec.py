@@ -116,6 +116,11 @@ class Problem(NamedTuple):
         return self.quantize is not None or self.fp8_queries
 
     @property
+    def has_fp8_weights(self) -> bool:
+        """Whether P V is taken in FP8."""
+        return self.quantize == "qkv" or self.fp8_queries
+
+    @property
     def has_key_mask(self) -> bool:
         """Whether the mask tensor is the same for all queries and heads, as one that marks padding is."""
         return self.has_mask and self.mask_repeats[1] and self.mask_repeats[2]

@@ -71,7 +71,7 @@ def _attend_tile(problem: Problem, operands: Operands, tile: Tile) -> None:
         weighted = weighted * decay
         if quantizer is not None and problem.quantize == "qkv":
             weighted += weights.sum(-1, keepdim=True) * quantizer.v_mean[:, :, None]
-        if problem.quantize == "qkv" or problem.fp8_queries:
+        if problem.has_fp8_weights:
             weights = round_weights(weights)
         weighted += (weights.flatten(2, 3) @ v).view_as(weighted)
         peak = new_peak

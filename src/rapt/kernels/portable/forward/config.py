@@ -67,7 +67,7 @@ def _key_bytes(problem: Problem) -> int:
 
 def tile_of(problem: Problem, rows: int, keys: int, lookahead: int) -> Tile:
     # With FP8 weights, a block's output needs registers beside the running one.
-    is_crowded = (problem.quantize == "qkv" or problem.fp8_queries) and rows * _widths(problem)[1] > 64 * 128
+    is_crowded = problem.has_fp8_weights and rows * _widths(problem)[1] > 64 * 128
     return Tile(rows, keys, lookahead, 8 if rows == 128 or is_crowded or max(_widths(problem)) > 256 else 4)
 
 
