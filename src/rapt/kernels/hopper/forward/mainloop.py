@@ -104,7 +104,7 @@ def mainloop(
         # A consumer does not release a work tile: the warp that stores its output does, later.
         init_barriers(scheduler, CONSUMERS=3)
     pipeline_init_wait(S.THREADS)
-    if WARPGROUP == 1:
+    if WARPGROUP == 1 and not S.X & 16:
         pingpong_arrive(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
@@ -121,7 +121,7 @@ def mainloop(
         consumer_wait(keys, count, has_qk)
         if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
             fence_async_shared()
-        if not PINGPONG_SOFTMAX:
+        if not PINGPONG_SOFTMAX and not S.X & 16:
             pingpong_wait(WARPGROUP)
         if ADDS_EARLY:
             pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
@@ -133,7 +133,7 @@ def mainloop(
             pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
         if not ADDS_EARLY and not SERIAL:
             pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
-        if not PINGPONG_SOFTMAX:
+        if not PINGPONG_SOFTMAX and not S.X & 16:
             pingpong_arrive(WARPGROUP)
         if ADDS_EARLY:
             out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 1, S)
