@@ -184,12 +184,21 @@ def assert_eight_bit_case_is_right(backend, case):
     assert not own[~exact.any(-1)].any() and out.count_nonzero() == own.count_nonzero()
 
 
+def assert_eight_bit_cases_are_right(backend, mode, count, **limits):
+    storages = STORAGES if mode == "fp8-inputs" else [storage for storage in STORAGES if storage not in PAGED]
+    forms = any_form(storages, most_heads=3, **limits).map(lambda form: in_eight_bits(form, mode))
+    for_all(partial(assert_eight_bit_case_is_right, backend), cases(forms, longest=(66, 300)), count=count)
+
+
 @pytest.mark.parametrize("mode", ["qk", "qkv", "fp8-inputs"])
 def test_any_form_in_eight_bits(general_backend, mode):
-    storages = STORAGES if mode == "fp8-inputs" else [storage for storage in STORAGES if storage not in PAGED]
-    forms = any_form(storages, most_heads=3).map(lambda form: in_eight_bits(form, mode))
     count = case_count(20 if general_backend.name == "torch" else 2, share=1 / 100)
-    for_all(partial(assert_eight_bit_case_is_right, general_backend), cases(forms, longest=(66, 300)), count=count)
+    assert_eight_bit_cases_are_right(general_backend, mode, count)
+
+
+@pytest.mark.parametrize("mode", ["qk", "qkv", "fp8-inputs"])
+def test_any_form_in_eight_bits_on_hopper(hopper, mode):
+    assert_eight_bit_cases_are_right(hopper, mode, case_count(2, share=1 / 100), emulated=True)
 
 
 @pytest.mark.parametrize(("dim", "ragged"), [(512, True), (576, False)])
