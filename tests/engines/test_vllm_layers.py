@@ -129,6 +129,22 @@ def test_an_fp8_cache_with_the_layers_scales(config, name, dtype):
     assert_all_match(layer.step(requests), rounded, causal=True)
 
 
+def test_fp8_queries_are_taken_when_asked_for(config, monkeypatch):
+    geometry = GEOMETRY._replace(dtype=torch.bfloat16)
+    assert Layer(config, cache_dtype="fp8").module.query_quant is None
+    monkeypatch.setattr(config, "additional_config", {"rapt_fp8_queries": True})
+    assert Layer(config, cache_dtype="fp8_e5m2").module.query_quant is None
+    layer, requests, scales = Layer(config, geometry=geometry, cache_dtype="fp8"), sequences(MIXED, geometry), (4, 0.5, 2)
+    layer.module._q_scale, layer.module._k_scale, layer.module._v_scale = torch.tensor(scales)
+    for out, request in zip(layer.step(requests), requests, strict=True):
+        rounded = [(x / scale).to(calls.FP8).float() * scale for x, scale in zip(request, scales, strict=True)]
+        exact = oracle.attend(*rounded, causal=True)[0]
+        assert (out - exact).norm() < 0.03 * exact.norm()
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+    with pytest.raises(rapt.UnsupportedError, match="rapt_fp8_queries"):
+        Layer(config, cache_dtype="fp8")
+
+
 def test_causal_for_each_request_has_a_window_on_both_sides(config):
     flags, requests = torch.tensor([1, 0, 1, 0], dtype=torch.int32), sequences()
     outs = Layer(config, per_layer_sliding_window=8).step(requests, causal=flags)

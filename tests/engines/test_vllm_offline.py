@@ -34,6 +34,7 @@ RANKS = {
     "gpt-oss on 2": (32, 4, 64, {"sliding_window": 128, "sinks": torch.zeros(32, dtype=BF16)}),
     "BERT": (12, 12, 64, {"attn_type": "encoder_only"}),
     "Llama 3 8B in FP8": (32, 8, 128, {"kv_cache_dtype": "fp8"}),
+    "Llama 3 8B in FP8, queries too": (32, 8, 128, {"kv_cache_dtype": "fp8"}),
     "Llama 3 8B, invariant": (32, 8, 128, {}),
     "Qwen 3 235B on 8, with context parallelism": (8, 1, 128, {}),
 }
@@ -44,7 +45,7 @@ def started(heads, kv_heads, dim, options, has_images, ranks):
     impl.dcp_world_size = ranks
     shapes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": dim, "head_size_v": dim}
     images = {"use_mm_prefix": has_images, "mm_prefix_clamp_sliding_window": False}
-    layer = SimpleNamespace(impl=impl, has_sink="sinks" in options, _k_scale=one, _v_scale=one, **shapes, **images)
+    layer = SimpleNamespace(impl=impl, has_sink="sinks" in options, _q_scale=one, _k_scale=one, _v_scale=one, **shapes, **images)
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             dtype=BF16, max_model_len=16 * WIDTH, rswa_window=None, is_mm_prefix_lm=has_images
@@ -84,6 +85,7 @@ def serve(layer, builder, pick):
     step = common_metadata(*step_sizes(pick), causal=layer.impl.has_cache, mm_req_doc_ranges=ranges)
     heads = layer.num_heads, layer.num_kv_heads, layer.num_kv_heads
     q, k, v = torch.empty(step.num_actual_tokens, sum(heads), layer.head_size, dtype=BF16).split(heads, 1)
+    q = q.to(torch.float8_e4m3fn) if layer.impl.supports_quant_query_input else q
     cache = torch.empty(100, 16, heads[1], 2 * layer.head_size, dtype=builder.kv_cache_spec.dtype).transpose(1, 2)
     layer.impl.do_kv_cache_update(layer, k, v, cache, step.slot_mapping)
     layer.impl.forward(layer, q, k, v, cache, builder.build(0, step), torch.empty(q.shape, dtype=BF16))
@@ -106,6 +108,7 @@ def assert_compiled_ahead(start, serve, steps):
 @pytest.mark.parametrize("name", RANKS)
 def test_serving_launches_only_kernels_that_the_start_compiled(name, monkeypatch):
     monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", "invariant" in name)
+    monkeypatch.setattr("rapt.integrations.vllm.attention._wants_fp8_queries", lambda _: "queries" in name)
     ranks = 2 if "context" in name else 1
     group = SimpleNamespace(world_size=ranks, rank_in_group=0, all_gather=lambda q, dim: torch.cat([q] * ranks, dim))
     monkeypatch.setattr(context_parallel, "get_dcp_group", lambda: group)

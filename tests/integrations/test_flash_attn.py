@@ -9,7 +9,7 @@ import pytest
 import torch
 from calls import FP8, Geometry, Sequence
 from checks import assert_right, assert_same_bits
-from dropins import HOLDERS, recorded_calls, signature
+from dropins import HOLDERS, recorded_calls, signature, use_fp8_products
 
 import rapt
 from rapt.integrations import flash_attn as fa2
@@ -249,7 +249,8 @@ def test_qv_adds_its_product_with_the_values():
 
 
 @pytest.mark.parametrize("store", [calls.dense, calls.varlen])
-def test_fp8_inputs_have_descales_for_each_sequence_and_head(native, store):
+def test_fp8_inputs_have_descales_for_each_sequence_and_head(native, store, monkeypatch):
+    use_fp8_products(monkeypatch, False)
     lengths = [(5, 12)] * 3 if store is calls.dense else [(5, 12), (0, 4), (9, 3)]
     stored = [
         Sequence(*(x.to(FP8).bfloat16() for x in sequence)) for sequence in calls.random_sequences(lengths, native)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from calls import ints
 from checks import assert_same_bits
-from dropins import HOLDERS, on_meta, pipelines_of
+from dropins import HOLDERS, on_meta, pipelines_of, use_fp8_products
 from flash_steps import CASES, DIM, HEADS, INTERPRETED, KV_HEADS, PADS, RAGGED, SLOTS, Case, Step, in_version_2, placed
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -22,6 +22,7 @@ from rapt.integrations import flash_attn_3 as fa3
 )
 def test_version_3(name, where, monkeypatch):
     monkeypatch.setenv("RAPT_CHECK", "1")  # the tables that the drop-in makes are ones that a user could have made
+    use_fp8_products(monkeypatch, False)
     step = Step(CASES[name], where)
     out, lse, *partials = fa3.flash_attn_with_kvcache(**step.arguments)
     step.assert_right(out, lse)

@@ -49,6 +49,11 @@ def pipelines_of(fn, *args, **kwargs):
     return [explanation.pipeline for explanation in explanations]
 
 
+def use_fp8_products(monkeypatch, is_hopper):
+    """Whatever the device, makes the drop-ins multiply FP8 inputs as they are, or else widen them."""
+    monkeypatch.setattr("rapt.integrations._fp8._is_hopper", lambda _: is_hopper)
+
+
 def signature(fn):
     """As the peer's documentation would spell it, without spaces or annotations."""
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values()]

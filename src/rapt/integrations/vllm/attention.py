@@ -6,13 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import rapt
 from rapt.integrations.vllm.metadata import RaptMetadata
 from rapt.problem.errors import UnsupportedError
+from rapt.problem.tensors import FP8
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+def _wants_fp8_queries(cache_dtype: torch.dtype | None) -> bool:
+    """They cost accuracy, so the user must ask."""
+    config = get_current_vllm_config_or_none()
+    settings = config and config.additional_config
+    if not isinstance(settings, dict) or not settings.get("rapt_fp8_queries"):
+        return False
+    if envs.VLLM_BATCH_INVARIANT or config.parallel_config.decode_context_parallel_size > 1:
+        raise UnsupportedError("rapt_fp8_queries goes with neither batch invariance nor context parallelism")
+    return cache_dtype == FP8
 
 
 class RaptImpl(AttentionImpl):
@@ -49,6 +62,7 @@ class RaptImpl(AttentionImpl):
         shapes = num_heads, self.num_kv_heads, head_size, kv_cache_dtype
         self.kind = *shapes, self.logits_soft_cap, sliding_window, slopes
         self._options["invariant"] = bool(envs.VLLM_BATCH_INVARIANT)
+        self.supports_quant_query_input = self.has_cache and _wants_fp8_queries(self._fp8)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -104,8 +118,10 @@ class RaptImpl(AttentionImpl):
         if step.mm_prefix_range_tensor is not None and layer.use_mm_prefix:
             kind = kind, layer.mm_prefix_clamp_sliding_window
             options |= step.mm_prefix_range_tensor.options(self._left, layer.mm_prefix_clamp_sliding_window)
-        plan = step.plans.plan(layer, kind, options)
-        plan.run(q, *self._split(kv_cache), sinks=self.sinks, out=out, **self._scales(layer))
+        plan, scales = step.plans.plan(layer, kind, options), self._scales(layer)
+        if self.supports_quant_query_input:
+            scales["q_scale"] = layer._q_scale
+        plan.run(q, *self._split(kv_cache), sinks=self.sinks, out=out, **scales)
         return output
 
     def _over_new_keys(self, q: Tensor, key: Tensor, value: Tensor, step: RaptMetadata, **options: Any) -> Any:

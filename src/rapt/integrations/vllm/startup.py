@@ -17,6 +17,7 @@ from rapt.integrations._step_plans import StepPlans
 from rapt.integrations.vllm.multimodal import token_ranges
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.functions.code import CELL
+from rapt.problem.tensors import FP8
 
 _TOKENS, _PAGES = 64, 2
 SPARSE_TOKENS = 1, 2, 32
@@ -95,7 +96,7 @@ def compile_latent_ahead(builder: Any, layer_names: list[str]) -> None:
     examples = _Examples(builder, layer_names)
     layer, spec = examples.layers[0], examples.spec
     cache = examples.zeros(_PAGES, spec.block_size, spec.head_size, dtype=spec.dtype)
-    cache = cache.view(torch.float8_e4m3fn) if cache.itemsize == 1 else cache
+    cache = cache.view(FP8) if cache.itemsize == 1 else cache
     heads = layer.num_heads * examples.config.parallel_config.decode_context_parallel_size
 
     def decode(step: Any) -> None:
@@ -155,6 +156,7 @@ def _write(examples: _Examples, layer: Any) -> None:
 def _attend(examples: _Examples, layer: Any, step: Any) -> None:
     tokens = step.num_actual_tokens
     q, out = (examples.zeros(tokens, layer.num_heads, dim) for dim in (layer.head_size, layer.head_size_v))
+    q = q.to(FP8) if layer.impl.supports_quant_query_input else q
     cache = _cache(examples, layer) if layer.impl.has_cache else None
     # Past `forward`, which vLLM wraps for cross-attention and for shared caches.
     layer.impl.attend(layer, q, *_new_rows(examples, layer, tokens), cache, step, out)
