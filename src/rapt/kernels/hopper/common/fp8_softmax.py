@@ -58,10 +58,29 @@ def _thread_maxima_or_nan(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def find_codes(scores: gl.tensor, slopes: gl.tensor) -> gl.tuple:
+def _max_of_three(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.s32 $0, $1, $2; max.s32 $0, $0, $3;", "=&r,r,r,r", [a, b, c], gl.int32, True, 1)
+
+
+@gluon.jit
+def _chained_maxima(scores: gl.tensor) -> gl.tensor:
+    ROWS: gl.constexpr = scores.shape[0]
+    rest = scores.reshape([ROWS, scores.shape[1] // 8, 4, 2]).permute((0, 2, 1, 3)).reshape([ROWS, 4, scores.shape[1] // 16, 2, 2])
+    a, b = rest.split()
+    a, c = a.split()
+    b, d = b.split()
+    return gl.convert_layout(gl.max(gl.maximum(_max_of_three(a, b, c), d), 2), BY_THREAD, assert_trivial=True)
+
+
+@gluon.jit
+def find_codes(scores: gl.tensor, slopes: gl.tensor, X: gl.constexpr) -> gl.tuple:
     """The weights' unrounded codes, and the rows' largest logits. Positive [rows, 4] `slopes` turn scores into those."""
     if scores.dtype == gl.int32:
-        top, scores = biased(thread_maxima(scores)), biased(scores)
+        top = _chained_maxima(scores) if X & 256 else thread_maxima(scores)
+        if X & 2048:
+            top, scores = top.to(gl.float32, bitcast=True), scores.to(gl.float32, bitcast=True)
+        else:
+            top, scores = biased(top), biased(scores)
         logit, limit = (top - BIAS) * slopes, _LARGEST_TERM / BIAS
         top = gl.maximum(top, 0.0)
     else:

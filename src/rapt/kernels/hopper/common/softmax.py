@@ -123,7 +123,7 @@ def compute_p(
 
 @gluon.jit
 def compute_p_of_integers(
-    products: gl.tensor, key_scales: gl.tensor, row_max: gl.tensor, unit: Unit, DTYPE: gl.constexpr
+    products: gl.tensor, key_scales: gl.tensor, row_max: gl.tensor, unit: Unit, DTYPE: gl.constexpr, X: gl.constexpr
 ) -> gl.tuple:
     """`compute_p` of INT8 products, whose [rows, 4] scales go into the same multiply-add.
 
@@ -134,7 +134,22 @@ def compute_p_of_integers(
     offset = fma(factor, gl.to_tensor(2 - BIAS), -by_thread(row_max + _headroom(DTYPE)))
     scores = biased(products)
     p = gl.exp2(fma(scores, over_scores(factor, scores), over_scores(offset, scores)))
-    return paired(p, DTYPE), thread_sums(p)
+    pairs = paired(p, DTYPE)
+    return pairs, _sums_of_pairs(pairs, DTYPE) if X & 512 else thread_sums(p)
+
+
+@gluon.jit
+def _sums_of_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """`thread_sums` in half the instructions. Rounding to 16 bits four more times is lost in the scores' error."""
+    ADD: gl.constexpr = "add.rn.f16x2 $0, $1, $2;" if DTYPE == gl.float16 else "add.rn.bf16x2 $0, $1, $2;"
+    ROWS: gl.constexpr = pairs.shape[0]
+    sums = pairs.reshape([ROWS, pairs.shape[1] // 4, 4]).permute((0, 2, 1))
+    for _ in gl.static_range(5 if pairs.shape[1] == 128 else 4 if pairs.shape[1] == 64 else 3):
+        halves = sums.reshape([ROWS, 4, sums.shape[2] // 2, 2]).split()
+        sums = gl.inline_asm_elementwise(ADD, "=r,r,r", [halves[0], halves[1]], gl.int32, True, 1)
+    sums = gl.convert_layout(sums.reshape([ROWS, 4]), BY_THREAD, assert_trivial=True)
+    low, high = sums.to(gl.int16).to(DTYPE, bitcast=True), (sums >> 16).to(gl.int16).to(DTYPE, bitcast=True)
+    return low.to(gl.float32) + high.to(gl.float32)
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
-from rapt.kernels.gluon.pipeline import VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, tma_pipeline_of, widened
+from rapt.kernels.gluon.pipeline import pipeline_of, tile_layout, VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, tma_pipeline_of, widened
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
@@ -37,6 +37,7 @@ from rapt.kernels.hopper.forward.tile_scheduler import (
 )
 from rapt.problem.eight_bit import quantized_width
 from rapt.problem.spec import Operands, Problem
+from rapt.runtime.gluon_compat import reinterpret
 from rapt.runtime.launch import launch_kernel
 
 
@@ -102,6 +103,16 @@ def hopper_forward(
 
 @gluon.jit
 def _make_queries(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
+    if S.X & 4096:
+        staged = allocate_tiles(half_dtype(S.IS_BF16), 1, WARPGROUP_M, S.V_WIDTH)
+        own = pipeline_of(reinterpret(staged, [1, WARPGROUP_M, S.K_WIDTH], tile_layout(8, S.K_WIDTH), DTYPE))
+        return Queries((own,), _words_beside(own, 128), beside(own, staged))
+    else:
+        return _make_queries2(DTYPE, S)
+
+
+@gluon.jit
+def _make_queries2(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
     first = make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH)
     factors = _words_beside(first, TERM_WORDS if S.EIGHT_BIT else WARPGROUP_M) if S.IS_FP8 or S.EIGHT_BIT else 0
     HALF: gl.constexpr = half_dtype(S.IS_BF16)

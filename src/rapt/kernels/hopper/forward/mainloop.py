@@ -6,8 +6,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.common.block_lists import WHOLE
 from rapt.kernels.common.params import FwdParams
-from rapt.kernels.common.softmax import fma
+from rapt.kernels.common.softmax import fma, softmax_step
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
+from rapt.kernels.gluon.byte_tiles import byte_strip
 from rapt.kernels.gluon.packed_pairs import as_operand
 from rapt.kernels.gluon.packed_quads import in_quads, quads_as_operand
 from rapt.kernels.gluon.pipeline import (
@@ -72,19 +73,21 @@ def mainloop(
     # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
     DTYPE: gl.constexpr = values.buffers.dtype
     OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH, DTYPE.primitive_bitwidth)
-    SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N, keys.buffers.dtype.primitive_bitwidth)
+    SCORES: gl.constexpr = accumulator_layout(min(G.BLOCK_N, 128), keys.buffers.dtype.primitive_bitwidth)
     ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
     CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
     HAS_ROW_FACTORS: gl.constexpr = S.IS_FP8 or S.EIGHT_BIT
     HAS_ROW_UNITS: gl.constexpr = HAS_ROW_FACTORS and scoring.unit is not None
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
-    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.FP8_WEIGHTS and not S.X & 2
+    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.FP8_WEIGHTS and (not S.EIGHT_BIT or S.X & 2 == 2)
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
     PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN and not S.FP8_WEIGHTS) != (S.X & 1 == 1)
     # A block's own product leaves no registers for anything else, so it is then added at once.
-    ADDS_EARLY: gl.constexpr = S.FP8_WEIGHTS and S.X & 4 == 4
-    SERIAL: gl.constexpr = S.FP8_WEIGHTS and (S.X & 8 == 8 or (S.GATHERS and S.V_WIDTH > 64))
+    HALVES: gl.constexpr = S.X & 4 == 4
+    PP: gl.constexpr = S.X >> 4 & 7
+    SERIAL: gl.constexpr = G.BLOCK_N > 128 or (S.FP8_WEIGHTS and (S.X & 8 == 8 or (S.GATHERS and S.V_WIDTH > 64)))
+    MAX_FIRST: gl.constexpr = SERIAL and not S.FP8_WEIGHTS
     EXACT_LSE: gl.constexpr = args.results.lse is not None
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
@@ -104,8 +107,10 @@ def mainloop(
         # A consumer does not release a work tile: the warp that stores its output does, later.
         init_barriers(scheduler, CONSUMERS=3)
     pipeline_init_wait(S.THREADS)
-    if WARPGROUP == 1 and not S.X & 16:
+    if WARPGROUP == 1 and PP <= 1:
         pingpong_arrive(WARPGROUP)
+    if WARPGROUP == 1 and (PP == 2 or PP == 4):
+        pingpong_wait(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
         block = keys_of(args, entries, G)
@@ -114,30 +119,53 @@ def mainloop(
             is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+        _stamp(0, count, WARPGROUP, S)
         if SERIAL:
+            if PP == 1:
+                pingpong_wait(WARPGROUP)
+            if PP == 2 or PP == 4:
+                pingpong_arrive(WARPGROUP)
+            _stamp(1, count, WARPGROUP, S)
             pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
-            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
+            _stamp(2, count, WARPGROUP, S)
+            if HALVES:
+                pending = warpgroup_mma_wait(0, deps=pending)
+                consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+                consumer_wait(keys, count, has_qk)
+                if S.GATHERS:
+                    fence_async_shared()
+                if PP == 0:
+                    pingpong_wait(WARPGROUP)
+                first_half = _half_scores(queries, keys, started, count, position, 0, SCORES, S)
+                scheduling_fence(count)
+                out = fma(pending[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
+                row_sum = fp8_softmax.add_rounded(row_sum, pending[1], gain)
+            else:
+                out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
             scheduling_fence(count)
-        consumer_wait(keys, count, has_qk)
-        if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
-            fence_async_shared()
-        if not PINGPONG_SOFTMAX and not S.X & 16:
-            pingpong_wait(WARPGROUP)
-        if ADDS_EARLY:
+            _stamp(3, count, WARPGROUP, S)
+        if HALVES:
+            second_half = _half_scores(queries, keys, started, count, position, 1, SCORES, S, pending[0])
+        else:
+            consumer_wait(keys, count, has_qk)
+            if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
+                fence_async_shared()
+            if not PINGPONG_SOFTMAX and PP == 0:
+                pingpong_wait(WARPGROUP)
+            _stamp(4, count, WARPGROUP, S)
+            pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
+            for part in gl.static_range(len(queries.parts)):
+                q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
+                if S.Q_STAGES == 1:
+                    q = queries.parts[part].buffers.index(hidden_zero(position))
+                pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
+        if not SERIAL:
             pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
-        pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
-        for part in gl.static_range(len(queries.parts)):
-            q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
-            if S.Q_STAGES == 1:
-                q = queries.parts[part].buffers.index(hidden_zero(position))
-            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        if not ADDS_EARLY and not SERIAL:
-            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
-        if not PINGPONG_SOFTMAX and not S.X & 16:
+        if not PINGPONG_SOFTMAX and PP <= 1:
             pingpong_arrive(WARPGROUP)
-        if ADDS_EARLY:
-            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 1, S)
-            scheduling_fence(count)
+        if PP == 4:
+            pingpong_wait(WARPGROUP)
+        _stamp(5, count, WARPGROUP, S)
 
         if scoring.masks.ANY:
             if is_masked:
@@ -153,7 +181,21 @@ def mainloop(
             row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
         )
 
-        scores = warpgroup_mma_wait(0 if ADDS_EARLY or SERIAL else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
+        if HALVES:
+            if S.X & 2048:
+                first_half = warpgroup_mma_wait(1, deps=[first_half])
+                first_half = gl.inline_asm_elementwise("add.s32 $0, $1, 0x4B400000;", "=r,r", [first_half], gl.int32, False, 1)
+                scheduling_fence(count)
+                second_half = warpgroup_mma_wait(0, deps=[second_half]) + 0x4B400000
+            else:
+                first_half, second_half = warpgroup_mma_wait(0, deps=[first_half, second_half])
+            scores = gl.join(first_half, second_half).permute([0, 2, 1]).reshape([WARPGROUP_M, G.BLOCK_N])
+            scores = gl.convert_layout(scores, SCORES, True)
+        else:
+            scores = warpgroup_mma_wait(0 if SERIAL else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
+        _stamp(6, count, WARPGROUP, S)
+        if PP == 2:
+            pingpong_wait(WARPGROUP)
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
         if S.INT8_SCORES and not PLAIN:
             offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
@@ -173,35 +215,38 @@ def mainloop(
                 scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
-        if on_edge if S.FP8_WEIGHTS else opening | on_edge:
+        if on_edge if S.FP8_WEIGHTS or MAX_FIRST else opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
-            if not S.FP8_WEIGHTS and opening:
+            if not S.FP8_WEIGHTS and not MAX_FIRST and opening:
                 row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
         if S.FP8_WEIGHTS:
-            codes, block_max = fp8_softmax.find_codes(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
+            codes, block_max = fp8_softmax.find_codes(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN), S.X)
             if EXACT_LSE:
                 sums = fp8_softmax.exact_sums(codes)
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
+        _stamp(7, count, WARPGROUP, S)
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
         if INTRA_WG_OVERLAP:
-            block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
-        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not ADDS_EARLY and not SERIAL):
+            block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
+        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not SERIAL):
             scheduling_fence(count)
 
-        if not ADDS_EARLY and not SERIAL:
+        if not SERIAL:
             out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
+        _stamp(8, count, WARPGROUP, S)
         if S.FP8_WEIGHTS:
             p, value_scale = in_quads(codes), next_value_scale
             row_max, row_scale, gain = fp8_softmax.follow(block_max, row_max, opening)
             out, row_sum = rescale(out, softmax.by_row(row_scale, OUT)), fp8_softmax.rescale_sums(row_sum, row_scale)
+        _stamp(9, count, WARPGROUP, S)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -247,11 +292,17 @@ def mainloop(
         if S.FP8_WEIGHTS:
             if EXACT_LSE:
                 row_sum = fp8_softmax.add_exact(row_sum, sums, gain)
+        elif MAX_FIRST:
+            top = by_thread_max(eight_bit.descale_top(softmax.thread_maxima(scores), key_scales), SCORES)
+            row_scale, row_max = softmax_step(top[:, None], top, gl.where(opened, -1e30, row_max), rows.unit, 6)[1:]
+            out = rescale(out, softmax.by_row(gl.where(opened, 1.0, row_scale), OUT))
+            p, sums = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
+            row_sum = softmax.RowSum(fma(row_sum.exact, softmax.by_thread(row_scale), sums), row_sum.rounding)
         elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
-                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
+                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
                 eight_bit.descale_keys(scores, key_scales), block_p, out, row_max, row_sum, rows, place, DTYPE, G
             )
@@ -262,6 +313,8 @@ def mainloop(
             )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
+    if WARPGROUP == 0 and (PP == 2 or PP == 4):
+        pingpong_arrive(WARPGROUP)
 
 
 @gluon.jit
@@ -312,7 +365,54 @@ def _finish_pv(
     S: gl.constexpr,
 ) -> gl.tuple:
     OUT: gl.constexpr = out.type.layout
-    products = warpgroup_mma_wait(LATER_PRODUCTS, deps=pending)
+    if S.X & 128:
+        block_out = warpgroup_mma_wait(1, deps=[pending[0]])
+        consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+        out = fma(block_out, softmax.by_row(gain * value_scale, OUT)[:, None], out)
+        scheduling_fence(count)
+        return out, fp8_softmax.add_rounded(row_sum, warpgroup_mma_wait(0, deps=pending[1:])[0], gain)
+    else:
+        return _finish_all(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
+
+
+@gluon.jit
+def by_thread_max(x, SCORES: gl.constexpr):
+    return softmax.by_row(gl.max(x, 1), SCORES)
+
+
+@gluon.jit
+def _half_scores(queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None):
+    q = buffer(queries.parts[0], started - 1)
+    if S.Q_STAGES == 1:
+        q = queries.parts[0].buffers.index(hidden_zero(position))
+    k = byte_strip(keys, count, 0, HALF, 128).permute((1, 0))
+    zeros = gl.zeros([WARPGROUP_M, 128], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
+    if spent is not None:
+        zeros = gl.convert_layout(spent.to(zeros.dtype, bitcast=True), SCORES, True)
+    return warpgroup_mma(q, k, zeros, use_acc=False if spent is None else hidden_zero(count) != 0, is_async=True)
+
+
+@gluon.constexpr_function
+def _stamp_asm(at, index, base):
+    timer = f"mov.u32 t, %globaltimer_lo; @p st.global.u32 [a+{at + 60}], t;" if index == 0 else ""
+    return (
+        "{ .reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 5; mul.wide.u32 a, $1, 128; "
+        f"add.u64 a, a, {base << 16}; mov.u32 t, %clock; @p st.global.u32 [a+{at + 4 * index}], t; {timer} mov.u32 $0, 0; }}"
+    )
+
+
+
+
+@gluon.jit
+def _stamp(INDEX: gl.constexpr, count, WARPGROUP: gl.constexpr, S: gl.constexpr) -> None:
+    if S.X & 1024:
+        gl.inline_asm_elementwise(_stamp_asm(64 * WARPGROUP, INDEX, S.X >> 16), "=r,r", [count], gl.int32, False, 1)
+
+
+@gluon.jit
+def _finish_all(pending, values, count, out, row_sum, gain, value_scale, has_pv, S: gl.constexpr):
+    OUT: gl.constexpr = out.type.layout
+    products = warpgroup_mma_wait(0, deps=pending)
     consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
     if S.FP8_WEIGHTS:
         out = fma(products[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
@@ -331,9 +431,10 @@ def _compute_p(
     place: Place,
     DTYPE: gl.constexpr,
     G: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tuple:
     if scores.dtype == gl.int32:
-        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE)
+        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE, S.X)
     else:
         block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
     return block_p

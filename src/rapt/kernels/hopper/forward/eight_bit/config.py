@@ -20,18 +20,25 @@ _BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 3), (1
 _BUFFER_BYTES = 216 * KIB
 
 
+WIDE_PAGES = WIDE_QK = False
+
+
 def reads_scratch(problem: Problem) -> bool:
     return problem.is_eight_bit and not problem.page_size
 
 
 def keys_of_a_block(problem: Problem) -> int:
-    return 64 if padded_widths(problem)[2] > 128 else BLOCK_KEYS
+    if padded_widths(problem)[2] > 128:
+        return 64
+    return BLOCK_KEYS if (has_fp8_weights(problem) or WIDE_QK) and (WIDE_PAGES or not problem.page_size) else 128
 
 
 def buffers(problem: Problem, rows: int) -> tuple[int, int, int]:
     """The output leaves through a buffer beside that of the queries, and a paged V lands in one of its own."""
     (width, _, v_width), keys = padded_widths(problem), keys_of_a_block(problem)
     sizes = rows * (width + 2 * v_width), keys * width, keys * v_width * (1 if has_fp8_weights(problem) else 2)
+    if WIDE_QK and v_width == 128:
+        return 1, 2, 2
     room = _BUFFER_BYTES - (keys * v_width if problem.page_size else 0)
     return next(own for own in _BUFFERS if sum(count * size for count, size in zip(own, sizes, strict=True)) <= room)
 
