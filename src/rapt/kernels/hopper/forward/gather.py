@@ -35,7 +35,6 @@ from rapt.kernels.gluon.ptx import keep_loop_rolled, pinned, pinned_table, pinne
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.gluon.smem_views import statistic, strip
 from rapt.kernels.hopper.common.mask_bits import key_origin
-from rapt.kernels.hopper.forward.eight_bit.transpose import IN_PIECES, load_transposed, store_transposed
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of
 from rapt.kernels.hopper.forward.params import first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import posted_list, posted_tile
@@ -45,7 +44,7 @@ _STAGES = gl.constexpr(2)
 _PIECE_ROWS = gl.constexpr(64)
 # 16 bytes a thread, of a panel's 128 or 64.
 _WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
-_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
+NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
 
 
 class Slots(NamedTuple):
@@ -115,19 +114,19 @@ def gather_rows(
     init_barriers(parts[0], PRODUCERS=32 * S.PRODUCER_WARPS)
     pipeline_init_wait(S.THREADS)
     count = 0
-    head = _wait_for_slots(slots, count)
+    head = wait_for_slots(slots, count)
     while head != NONE:
         keep_loop_rolled()
         producer_acquire(parts[0], count, S.PRODUCER_WARPS)
-        slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _NARROW if S.EIGHT_BIT else _WIDE))
+        slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _WIDE))
         for part in gl.static_range(len(parts)):
             first = first_value_column(S) if IS_V else part * S.K_WIDTH
-            _copy(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+            copy_rows(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
         producer_commit_cp_async(parts[0], count)
         thread_barrier()
         consumer_release(slots.rows, count)
         count += 1
-        head = _wait_for_slots(slots, count)
+        head = wait_for_slots(slots, count)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -141,35 +140,27 @@ def widen_rows(
     RUNS: gl.constexpr = G.BLOCK_N // ROWS
     PANELS: gl.constexpr = (S.V_WIDTH if IS_V else S.K_WIDTH + S.K_REST) // PANEL
     FIRST_PANELS: gl.constexpr = parts[0].buffers.shape[2] // PANEL
-    LANDED: gl.constexpr = IN_PIECES if S.FP8_WEIGHTS else ROW_MAJOR
-    landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, ROWS, PANEL], LANDED)
+    landing = gl.allocate_shared_memory(cache.data.dtype.element_ty, [RUNS * PANELS, ROWS, PANEL], ROW_MAJOR)
     init_barriers(parts[0])
     pipeline_init_wait(S.THREADS)
     count, head = 0, 0
     while head != NONE:
         keep_loop_rolled()
-        head = _wait_for_slots(slots, count)
+        head = wait_for_slots(slots, count)
         if count > 0:
             producer_acquire(parts[0], count - 1, S.PRODUCER_WARPS)
         for piece in range(pinned(RUNS * PANELS)):
             keep_loop_rolled()
             run, panel = gl.cast(piece, gl.uint32) // PANELS, gl.cast(piece, gl.uint32) % PANELS
             run, panel = run.to(gl.int32), panel.to(gl.int32)
-            slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, _NARROW))
+            slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, NARROW))
             async_copy.wait_group(RUNS * PANELS - 1)
-            if S.FP8_WEIGHTS:  # threads then read what others asked for
-                thread_barrier()
-                rows = load_transposed(landing, piece)
-                thread_barrier()
-            else:
-                rows = landing.index(piece).load(_NARROW)
+            rows = landing.index(piece).load(NARROW)
             first = panel * PANEL + (first_value_column(S) if IS_V else 0)
-            _copy(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+            copy_rows(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
             async_copy.commit_group()
             if count > 0:
-                if S.FP8_WEIGHTS:
-                    store_transposed(parts[0], count - 1, piece, rows)
-                elif (len(parts) == 1) | (panel < FIRST_PANELS):
+                if (len(parts) == 1) | (panel < FIRST_PANELS):
                     strip(parts[0], count - 1, panel, run, ROWS).store(rows.to(gl.float16))
                 else:
                     strip(parts[len(parts) - 1], count - 1, 0, run, ROWS).store(rows.to(gl.float16))
@@ -182,13 +173,13 @@ def widen_rows(
 
 
 @gluon.jit
-def _wait_for_slots(slots: Slots, count: gl.tensor) -> gl.tensor:
+def wait_for_slots(slots: Slots, count: gl.tensor) -> gl.tensor:
     consumer_wait(slots.rows, count)
     return read_word(slots.head, count, 0)
 
 
 @gluon.jit
-def _copy(
+def copy_rows(
     target: gl.shared_memory_descriptor,
     cache: View,
     slot: gl.tensor,
@@ -199,7 +190,7 @@ def _copy(
 ) -> None:
     """Addresses are unsigned integers, which take one instruction a stride. Each one slows a consumer."""
     BYTES: gl.constexpr = target.dtype.primitive_bitwidth // 8
-    LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else _NARROW
+    LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else NARROW
     columns = first_column + gl.arange(0, target.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     addresses = (locate(cache, 0, 0, head) + columns).to(gl.int64)
     index = slot.to(gl.uint32)[:, None]

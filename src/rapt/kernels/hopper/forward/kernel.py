@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from rapt.kernels.common.arguments import Geometry, constants, geometry
+from rapt.kernels.common.arguments import Geometry, View, constants, geometry
 from rapt.kernels.common.cache import Cache, cache_record
 from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
@@ -23,8 +23,8 @@ from rapt.kernels.hopper.forward.eight_bit import host as eight_bit
 from rapt.kernels.hopper.forward.eight_bit.config import reads_scratch
 from rapt.kernels.hopper.forward.eight_bit.consumer import make_ones
 from rapt.kernels.hopper.forward.eight_bit.params import SCALE_WORDS, TERM_WORDS, EightBitParams
-from rapt.kernels.hopper.forward.eight_bit.transpose import IN_PIECES
-from rapt.kernels.hopper.forward.gather import gather_rows, make_slots, produce_slots, widen_rows
+from rapt.kernels.hopper.forward.eight_bit.gather import IN_PIECES, gather_keys, gather_values
+from rapt.kernels.hopper.forward.gather import Slots, gather_rows, make_slots, produce_slots, widen_rows
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
 from rapt.kernels.hopper.forward.producer import produce_kv
@@ -76,8 +76,8 @@ def hopper_forward(
             [
                 (mainloop, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
                 (mainloop, (args, scoring, scheduler, lower, pipelines, 1, G, S)),
-                (widen_rows if S.IS_FP8 else gather_rows, (slots, cache.k, pipelines.k, False, G, S)),
-                (widen_rows if S.IS_FP8 or S.EIGHT_BIT else gather_rows, (slots, cache.v, (pipelines.v,), True, G, S)),
+                (_gather, (slots, cache.k, pipelines.k, False, G, S)),
+                (_gather, (slots, cache.v, (pipelines.v,), True, G, S)),
                 (produce_slots, (args, cache, scheduler, slots, G, S)),
                 (post_work_tiles, (args, cache, scheduler, demand, G, S)),
                 (load_q_store_o, (args, eight, scheduler, upper, 0, G, S)),
@@ -99,6 +99,14 @@ def hopper_forward(
             [4, 1, 1, 1, 1],
             [232, 40, 40, 40, 40] if S.EIGHT_BIT else [224, 56, 56, 56, 56],
         )
+
+
+@gluon.jit
+def _gather(slots: Slots, cache: View, parts: gl.tuple, IS_V: gl.constexpr, G: gl.constexpr, S: gl.constexpr) -> None:
+    if S.EIGHT_BIT:
+        (gather_values if IS_V else gather_keys)(slots, cache, parts[0], G, S)
+    else:
+        (widen_rows if S.IS_FP8 else gather_rows)(slots, cache, parts, IS_V, G, S)
 
 
 @gluon.jit

@@ -396,7 +396,7 @@ def _half_scores(queries, keys, started, count, position, HALF: gl.constexpr, SC
 def _stamp_asm(at, index, base):
     timer = f"mov.u32 t, %globaltimer_lo; @p st.global.u32 [a+{at + 60}], t;" if index == 0 else ""
     return (
-        "{ .reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 5; mul.wide.u32 a, $1, 128; "
+        "{ .reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 5; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.and.u32 p, t, 0, p; mul.wide.u32 a, $1, 128; "
         f"add.u64 a, a, {base << 16}; mov.u32 t, %clock; @p st.global.u32 [a+{at + 4 * index}], t; {timer} mov.u32 $0, 0; }}"
     )
 

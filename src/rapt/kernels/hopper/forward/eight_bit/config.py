@@ -39,7 +39,7 @@ def buffers(problem: Problem, rows: int) -> tuple[int, int, int]:
     sizes = rows * (width + 2 * v_width), keys * width, keys * v_width * (1 if has_fp8_weights(problem) else 2)
     if WIDE_QK and v_width == 128:
         return 1, 2, 2
-    room = _BUFFER_BYTES - (keys * v_width if problem.page_size else 0)
+    room = _BUFFER_BYTES - (min(2 * keys * v_width, 32 * KIB) if problem.page_size else 0)
     return next(own for own in _BUFFERS if sum(count * size for count, size in zip(own, sizes, strict=True)) <= room)
 
 
