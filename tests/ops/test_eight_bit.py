@@ -115,7 +115,7 @@ def test_means_are_those_of_the_keys_that_a_key_mask_shows(backend):
     q, k, v = one(backend, 8, 4300)
     k[..., 3] += 100
     mask = torch.zeros(4300, dtype=torch.bool, device=backend.device)
-    mask[4224:4236] = True
+    mask[4096:4108] = True
     found = run(backend, calls.dense([Sequence(q, k, v + 20)]), quantize="qkv", mask=mask)
     alone = run(backend, calls.dense([Sequence(q, k[mask], v[mask] + 20)]), quantize="qkv")
     torch.testing.assert_close(found, alone, atol=0, rtol=1e-3)

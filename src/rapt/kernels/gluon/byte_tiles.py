@@ -40,8 +40,8 @@ def byte_strip(
 
 @gluon.jit
 def copy_byte_tile(pipeline: Pipeline, count: gl.tensor, source: tma.tensor_descriptor, at: gl.tuple) -> None:
-    """Fills and commits an acquired buffer. What lies outside the tensor arrives as zeros."""
+    """Fills and commits an acquired buffer from the place `at`. What lies outside the tensor arrives as zeros."""
     barrier = producer_expect_tx((pipeline,), count)
     for panel in gl.static_range(max(pipeline.buffers.shape[2] // BYTE_PANEL, 1)):
         target = byte_strip(pipeline, count, panel, 0, pipeline.buffers.shape[1], 4)
-        tma_load(source, (at[0], at[1], at[2], gl.to_tensor(panel * BYTE_PANEL)), barrier, target)
+        tma_load(source, (at[0], at[1], at[2], gl.to_tensor(at[3] + panel * BYTE_PANEL)), barrier, target)

@@ -24,7 +24,7 @@ from rapt.kernels.hopper.common.accumulator import add_earlier
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.kernels.hopper.forward.eight_bit.consumer import add_means
-from rapt.kernels.hopper.forward.params import Queries, first_value_column, staging_of
+from rapt.kernels.hopper.forward.params import Queries, first_value_column
 from rapt.runtime.gluon_compat import forestall_fence, thread_barrier
 
 
@@ -45,7 +45,7 @@ def epilogue(
 
     Returns the spent accumulator: were the caller to keep the old one, it could not be scaled in place.
     """
-    staging = columns_of(staging_of(queries, S), number, 0, S.V_WIDTH)
+    staging = columns_of(queries.parts[0], number, 0, S.V_WIDTH)
     ROWS: gl.constexpr = out.shape[0]
     ROW: gl.constexpr = gl.SliceLayout(1, out.type.layout)
     if args.work.items is not None:

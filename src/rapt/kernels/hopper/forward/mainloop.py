@@ -41,7 +41,7 @@ from rapt.kernels.hopper.forward.functions import (
     with_packed,
 )
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
-from rapt.kernels.hopper.forward.params import KvPipelines, Queries
+from rapt.kernels.hopper.forward.params import KvPipelines, Queries, narrow_count
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
     posted_inner_blocks,
@@ -155,9 +155,7 @@ def mainloop(
             _stamp(4, count, WARPGROUP, S)
             pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
             for part in gl.static_range(len(queries.parts)):
-                q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
-                if S.Q_STAGES == 1:
-                    q = queries.parts[part].buffers.index(hidden_zero(position))
+                q, k = _queries_of(queries, part, started, position, S), buffer(pipelines.k[part], count).permute((1, 0))
                 pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
         if not SERIAL:
             pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
@@ -318,6 +316,18 @@ def mainloop(
 
 
 @gluon.jit
+def _queries_of(
+    queries: Queries, PART: gl.constexpr, started: gl.tensor, position: gl.tensor, S: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    tiles = queries.narrow if S.EIGHT_BIT else queries.parts[PART]
+    if S.Q_STAGES == 1:
+        q = tiles.buffers.index(hidden_zero(position))
+    else:
+        q = buffer(tiles, narrow_count(queries, started - 1) if S.EIGHT_BIT else started - 1)
+    return q
+
+
+@gluon.jit
 def _start_pv(
     p: gl.tensor,
     pipelines: KvPipelines,
@@ -382,9 +392,7 @@ def by_thread_max(x, SCORES: gl.constexpr):
 
 @gluon.jit
 def _half_scores(queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None):
-    q = buffer(queries.parts[0], started - 1)
-    if S.Q_STAGES == 1:
-        q = queries.parts[0].buffers.index(hidden_zero(position))
+    q = _queries_of(queries, 0, started, position, S)
     k = byte_strip(keys, count, 0, HALF, 128).permute((1, 0))
     zeros = gl.zeros([WARPGROUP_M, 128], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
     if spent is not None:

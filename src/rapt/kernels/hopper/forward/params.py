@@ -39,7 +39,7 @@ class Queries(NamedTuple):
 
     parts: tuple[Pipeline, ...]  # `widened`
     factors: Pipeline | MaybeNone  # beside them, with an FP8 cache or 8-bit products
-    output: Pipeline | MaybeNone  # beside 8-bit queries; 16-bit ones lend the output their own buffer
+    narrow: Pipeline | MaybeNone  # the same memory as tiles of 8-bit queries; see `narrow_count`
 
 
 class KvPipelines(NamedTuple):
@@ -51,8 +51,9 @@ class KvPipelines(NamedTuple):
 
 
 @gluon.jit
-def staging_of(queries: Queries, S: gl.constexpr) -> Pipeline:
-    return queries.output if S.EIGHT_BIT else queries.parts[0]
+def narrow_count(queries: Queries, count: gl.tensor) -> gl.tensor:
+    """The count in `narrow` of the tile with which the count-th buffer starts."""
+    return count * (queries.narrow.buffers.shape[0] // queries.parts[0].buffers.shape[0])
 
 
 @gluon.jit

@@ -28,11 +28,10 @@ from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.gluon.tma import copy_box
 from rapt.kernels.hopper.common.mask_bits import key_origin
 from rapt.kernels.hopper.forward.eight_bit.params import EightBitParams
-from rapt.kernels.hopper.forward.eight_bit.producer import fill_bytes, fill_quantized_keys, scratch_block
+from rapt.kernels.hopper.forward.eight_bit.producer import fill_bytes, fill_quantized_keys, place_in_scratch
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, entry_at, keys_of
 from rapt.kernels.hopper.forward.params import KvPipelines, first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, ask_for_more, posted_list, posted_tile
-from rapt.kernels.passes.quantize.layout import BLOCK_KEYS
 from rapt.runtime.gluon_compat import thread_barrier, tma_load
 
 # The TMA boxes whose pages are looked up at a time.
@@ -43,7 +42,7 @@ class _Block(NamedTuple):
     outer: gl.tensor  # the batch entry; if paged, where the pages of its boxes start in `staged_pages`
     head: gl.tensor
     rows: gl.tuple  # of each cell
-    in_scratch: gl.tuple  # its `scratch_block`, if it has one
+    in_scratch: gl.tuple  # its `place_in_scratch`, if it has one
 
 
 @gluon.jit
@@ -73,7 +72,7 @@ def produce_kv(
     last_outer = pinned((v_source if S.INT8_SCORES else k_source).shape[0]) - 1
     number, count, lookups = 0, 0, 0
     step, steps, more = 0, 0, True
-    behind = _Block(0, 0, (0,) if CELLS == 1 else (0, 0), (0,) if S.EIGHT_BIT else ())
+    behind = _Block(0, 0, (0,) if CELLS == 1 else (0, 0), (0, 0) if S.EIGHT_BIT else ())
     flushed = False
     while ~flushed:
         keep_loop_rolled()
@@ -93,7 +92,7 @@ def produce_kv(
             )
             if args.page_table is None:
                 rows = [tile.sequence.kv_start + key for key in keys]
-                in_scratch = (scratch_block(eight.stored, tile, keys[0]),) if S.EIGHT_BIT else ()
+                in_scratch = place_in_scratch(eight.stored, tile, keys[0]) if S.EIGHT_BIT else ()
                 ahead = _Block(gl.minimum(tile.request, last_outer), head, rows, in_scratch)
             else:
                 used = step % (_STAGED_PAGES // BOXES) * BOXES
@@ -107,18 +106,18 @@ def produce_kv(
             if step == steps:
                 consumer_release(scheduler, number - 1)
             if S.INT8_SCORES:
-                at = (head, ahead.in_scratch[0], keys[0] & (BLOCK_KEYS - 1))
+                at = (head, ahead.in_scratch[0], ahead.in_scratch[1], 0)
                 fill_quantized_keys(pipelines, count, k_source, eight.stored, at, S)
             elif S.EIGHT_BIT:
-                fill_bytes(pipelines.k[0], count, k_source, (ahead.outer, head, ahead.rows[0]))
+                fill_bytes(pipelines.k[0], count, k_source, (ahead.outer, head, ahead.rows[0], 0))
             else:
                 _fill(pipelines.k, count, k_source, ahead, 0, staged_pages, G, S.PAGE_SIZE)
             if pipelines.bias is not None:
                 _fill_bias(pipelines.bias, count, bias_source, tile, keys, G)
         if count > 0:
             if S.FP8_WEIGHTS:
-                column = gl.to_tensor(first_value_column(S))
-                fill_bytes(pipelines.v, count - 1, v_source, (behind.head, behind.in_scratch[0], column))
+                at = (behind.head, behind.in_scratch[0], gl.to_tensor(first_value_column(S)), behind.in_scratch[1])
+                fill_bytes(pipelines.v, count - 1, v_source, at)
             else:
                 _fill((pipelines.v,), count - 1, v_source, behind, first_value_column(S), staged_pages, G, S.PAGE_SIZE)
         behind = ahead

@@ -22,7 +22,7 @@ from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.hopper.common.fp8 import half_dtype, narrow_queries
 from rapt.kernels.hopper.forward.eight_bit.params import EightBitParams
 from rapt.kernels.hopper.forward.eight_bit.queries import load_eight_bit_queries
-from rapt.kernels.hopper.forward.params import Queries, first_value_column, staging_of
+from rapt.kernels.hopper.forward.params import Queries, first_value_column
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M, posted_scale, posted_tile
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -48,7 +48,7 @@ def load_q_store_o(
     while storing:
         if number >= S.Q_STAGES:
             done = posted_tile(scheduler, number - S.Q_STAGES)
-            _store_output(args.results.out, done, staging_of(queries, S), number, FIRST_ROW, G, S)
+            _store_output(args.results.out, done, queries.parts[0], number, FIRST_ROW, G, S)
             consumer_release(scheduler, number - S.Q_STAGES)
             storing = done.next != NONE
         if loading:

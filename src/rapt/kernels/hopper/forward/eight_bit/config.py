@@ -16,7 +16,7 @@ RULES = (
     Rule(lambda problem, _: not (problem.is_eight_bit and problem.has_bias), "has no 8-bit products beside a bias"),
 )
 # Buffers of queries, keys and values, from the most wanted down.
-_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 3), (1, 3, 2), (1, 2, 2))
+_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 2), (1, 2, 2))
 _BUFFER_BYTES = 216 * KIB
 
 
@@ -28,16 +28,19 @@ def reads_scratch(problem: Problem) -> bool:
 
 
 def keys_of_a_block(problem: Problem) -> int:
-    if padded_widths(problem)[2] > 128:
+    width, _, v_width = padded_widths(problem)
+    if v_width > 128:
         return 64
+    if width > 128 or problem.has_masks or problem.has_score_mod or problem.has_alibi:
+        return 128
     return BLOCK_KEYS if (has_fp8_weights(problem) or WIDE_QK) and (WIDE_PAGES or not problem.page_size) else 128
 
 
 def buffers(problem: Problem, rows: int) -> tuple[int, int, int]:
     """The output leaves through a buffer beside that of the queries, and a paged V lands in one of its own."""
     (width, _, v_width), keys = padded_widths(problem), keys_of_a_block(problem)
-    sizes = rows * (width + 2 * v_width), keys * width, keys * v_width * (1 if has_fp8_weights(problem) else 2)
-    if WIDE_QK and v_width == 128:
+    sizes = rows * max(width, 2 * v_width), keys * width, keys * v_width * (1 if has_fp8_weights(problem) else 2)
+    if WIDE_QK and v_width == 128 and not has_fp8_weights(problem):
         return 1, 2, 2
     room = _BUFFER_BYTES - (min(2 * keys * v_width, 32 * KIB) if problem.page_size else 0)
     return next(own for own in _BUFFERS if sum(count * size for count, size in zip(own, sizes, strict=True)) <= room)

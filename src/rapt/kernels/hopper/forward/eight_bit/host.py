@@ -12,7 +12,6 @@ from rapt.kernels.hopper.forward.eight_bit.params import EightBitParams
 from rapt.kernels.passes.quantize import kernel as quantize
 from rapt.kernels.passes.quantize import transpose
 from rapt.kernels.passes.quantize.layout import quantized_params
-from rapt.problem.eight_bit import BLOCK_KEYS
 from rapt.problem.spec import Operands, Problem
 from rapt.problem.tensors import FP8
 
@@ -31,7 +30,7 @@ def prepare(tiled: Problem, operands: Operands, keys: int) -> Prepared:
         v_source = descriptor(operands.v, keys)
     else:
         scratch = scratch._replace(v=(values := scratch.v.view(FP8)))
-        v_source = byte_descriptor(values, v_width, BLOCK_KEYS)
+        v_source = byte_descriptor(values, v_width, keys)
     stored = quantized_params(problem, scratch)
     if scratch.q is None or scratch.k is None:
         transpose.launch(problem, operands, stored)

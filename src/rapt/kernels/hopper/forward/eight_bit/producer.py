@@ -15,10 +15,10 @@ from rapt.runtime.gluon_compat import thread_barrier
 
 
 @gluon.jit
-def scratch_block(stored: QuantizedParams, tile: WorkTile, key: gl.tensor) -> gl.tensor:
-    """The block of its KV head that holds a key. NONE, which TMA reads as zeros, if the request has no such key."""
+def place_in_scratch(stored: QuantizedParams, tile: WorkTile, key: gl.tensor) -> gl.tuple:
+    """A key's block among its KV head's, and its place there. TMA reads block NONE, of no such key, as zeros."""
     block = first_block(stored.blocks, tile.request, tile.sequence.kv_start) + (key.to(gl.uint32) // BLOCK_KEYS)
-    return gl.where(key < tile.sequence.kv_len, block.to(gl.int32), NONE)
+    return gl.where(key < tile.sequence.kv_len, block.to(gl.int32), NONE), key & (BLOCK_KEYS - 1)
 
 
 @gluon.jit
@@ -30,7 +30,7 @@ def fill_quantized_keys(
     at: gl.tuple,
     S: gl.constexpr,
 ) -> None:
-    """`at` is a KV head, a `scratch_block` and a row in it. The scales arrive while this waits for the buffer."""
+    """`at` starts with a KV head and a block. The scales arrive while this waits for the buffer."""
     index = at[0].to(gl.int64) * reveal(stored.blocks.per_head) + at[1]
     scales = [gl.load(stored.k_scales + index * 4 + word, at[1] != NONE, 1.0) for word in (0, 1, 2, 3)]
     if S.FP8_WEIGHTS:

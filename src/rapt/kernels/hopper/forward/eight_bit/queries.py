@@ -20,7 +20,7 @@ from rapt.kernels.hopper.forward.eight_bit.params import (
     SCORE_OFFSET,
     EightBitParams,
 )
-from rapt.kernels.hopper.forward.params import Queries, first_value_column
+from rapt.kernels.hopper.forward.params import Queries, first_value_column, narrow_count
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M
 from rapt.kernels.passes.quantize.layout import QuantizedParams, locate_mean
 from rapt.runtime.gluon_compat import async_load, thread_barrier
@@ -48,7 +48,7 @@ def load_eight_bit_queries(
     strips = gl.cdiv(gl.minimum(tile.sequence.q_len * G.GROUP - tile.row - FIRST_ROW, WARPGROUP_M), _ROWS)
     for index in range(strips):
         keep_loop_rolled()
-        _start_strip(args, tile, queries.parts[0], count, index, FIRST_ROW, G, S)
+        _start_strip(args, tile, queries.narrow, narrow_count(queries, count), index, FIRST_ROW, G, S)
     async_copy.commit_group()
     of_kv_head = WorkTile(tile.request, tile.head // S.SHARING, *tile[2:])
     if S.INT8_SCORES:
@@ -113,6 +113,6 @@ def _apply_descales(descales: Descales, tile: WorkTile, queries: Queries, count:
         thread_barrier()
         for index in range(pinned(WARPGROUP_M // _ROWS * max(S.K_WIDTH // BYTE_PANEL, 1))):
             keep_loop_rolled()
-            rows = byte_strip(queries.parts[0], count, 0, index, _ROWS)
+            rows = byte_strip(queries.narrow, narrow_count(queries, count), 0, index, _ROWS)
             bits = rows.load(_strip_layout(S.K_WIDTH)).to(gl.int8, bitcast=True)
             rows.store(gl.where(factor == 0, 0, bits ^ -128).to(gl.int8).to(rows.dtype, bitcast=True))
