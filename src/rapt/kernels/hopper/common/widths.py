@@ -4,19 +4,11 @@ from rapt.problem.arithmetic import ceil_div, next_power_of_2
 from rapt.problem.spec import Problem
 
 
-WIDEN = False
-
-
-def has_fp8_weights(problem: Problem) -> bool:
-    """Whether P V is taken in FP8. A block's product then needs registers beside the output's."""
-    return problem.quantize == "qkv" or (problem.fp8_queries and not (problem.page_size and WIDEN))
-
-
 def padded_widths(problem: Problem) -> tuple[int, int, int]:
     """What the Hopper forward kernel pads head dims to: the key's in two parts, and the value's, or a slice of it."""
-    if problem.is_eight_bit:
+    if problem.is_eight_bit:  # with FP8 weights, a block's product needs registers beside the output's
         width, v_width = (max(next_power_of_2(dim), 64) for dim in (problem.dim, problem.v_dim))
-        return width, 0, min(v_width, 128 if has_fp8_weights(problem) else 256)
+        return width, 0, min(v_width, 128 if problem.has_fp8_weights else 256)
     if 128 < problem.dim <= 192 and problem.v_dim <= 128:
         return 128, 64, 128
     width = max(next_power_of_2(max(problem.dim, min(problem.v_dim, 256))), 64)

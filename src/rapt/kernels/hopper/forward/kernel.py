@@ -17,7 +17,7 @@ from rapt.kernels.gluon.pipeline import pipeline_of, SWIZZLED, VECTOR, Pipeline,
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
-from rapt.kernels.hopper.common.widths import has_fp8_weights, padded_widths, value_slices
+from rapt.kernels.hopper.common.widths import padded_widths, value_slices
 from rapt.kernels.hopper.forward.config import gathers, listed_keys
 from rapt.kernels.hopper.forward.eight_bit import host as eight_bit
 from rapt.kernels.hopper.forward.eight_bit.config import reads_scratch
@@ -152,7 +152,7 @@ def _traits(problem: Problem, buffers: tuple[int, ...], operands: Operands) -> F
     sizes = dim, problem.v_dim, *padded_widths(problem), problem.page_size, problem.kv_heads // operands.k.shape[2]
     producers = (True, 2, 512) if gathers(problem) else (False, 1, 384)
     dtypes = problem.has_fp8_cache and not problem.fp8_queries, operands.out.dtype == torch.bfloat16
-    modes = problem.is_eight_bit, problem.quantize is not None, has_fp8_weights(problem)
+    modes = problem.is_eight_bit, problem.quantize is not None, problem.has_fp8_weights
     return constants(FwdTraits, *sizes, *buffers, *producers, *dtypes, *modes, X)
 
 

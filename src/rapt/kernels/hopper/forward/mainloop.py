@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.common.block_lists import WHOLE
 from rapt.kernels.common.params import FwdParams
-from rapt.kernels.common.softmax import fma, softmax_step
+from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
 from rapt.kernels.gluon.byte_tiles import byte_strip
 from rapt.kernels.gluon.packed_pairs import as_operand
@@ -23,7 +23,7 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import cleared, hidden_zero, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
-from rapt.kernels.hopper.common import fp8_softmax, softmax
+from rapt.kernels.hopper.common import eight_bit_softmax, softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.common.fp8 import cap_rows, row_unit
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
@@ -42,6 +42,7 @@ from rapt.kernels.hopper.forward.functions import (
 )
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries, narrow_count
+from rapt.kernels.hopper.forward.products import finish_pv, half_scores, start_pv, start_qk
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
     posted_inner_blocks,
@@ -70,8 +71,8 @@ def mainloop(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     q_pipe, keys, values = queries.parts[0], pipelines.k[0], pipelines.v
-    # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
     DTYPE: gl.constexpr = values.buffers.dtype
+    # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
     OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH, DTYPE.primitive_bitwidth)
     SCORES: gl.constexpr = accumulator_layout(min(G.BLOCK_N, 128), keys.buffers.dtype.primitive_bitwidth)
     ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
@@ -80,14 +81,14 @@ def mainloop(
     HAS_ROW_UNITS: gl.constexpr = HAS_ROW_FACTORS and scoring.unit is not None
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
-    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.FP8_WEIGHTS and (not S.EIGHT_BIT or S.X & 2 == 2)
+    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.EIGHT_BIT
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
-    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN and not S.FP8_WEIGHTS) != (S.X & 1 == 1)
-    # A block's own product leaves no registers for anything else, so it is then added at once.
+    PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN and not S.EIGHT_BIT
+    # P V ends before Q K^T starts, where the registers do not hold both.
+    IN_TURN: gl.constexpr = G.BLOCK_N > 128 or (S.FP8_WEIGHTS and not S.X & 8)
     HALVES: gl.constexpr = S.X & 4 == 4
-    PP: gl.constexpr = S.X >> 4 & 7
-    SERIAL: gl.constexpr = G.BLOCK_N > 128 or (S.FP8_WEIGHTS and (S.X & 8 == 8 or (S.GATHERS and S.V_WIDTH > 64)))
-    MAX_FIRST: gl.constexpr = SERIAL and not S.FP8_WEIGHTS
+    EARLY: gl.constexpr = IN_TURN and not S.X & 16
+    MAX_FIRST: gl.constexpr = S.EIGHT_BIT and not S.X & 2
     EXACT_LSE: gl.constexpr = args.results.lse is not None
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
@@ -95,7 +96,7 @@ def mainloop(
         p = in_quads(gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES))
     row_max = gl.zeros([WARPGROUP_M], gl.float32, ROW)
     gain, value_scale = row_max, 1.0  # of FP8 weights, and of the values that they are for
-    row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
+    row_sum = eight_bit_softmax.zero_row_sum() if MAX_FIRST else softmax.zero_row_sum()
     maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
@@ -107,10 +108,8 @@ def mainloop(
         # A consumer does not release a work tile: the warp that stores its output does, later.
         init_barriers(scheduler, CONSUMERS=3)
     pipeline_init_wait(S.THREADS)
-    if WARPGROUP == 1 and PP <= 1:
+    if WARPGROUP == 1:
         pingpong_arrive(WARPGROUP)
-    if WARPGROUP == 1 and (PP == 2 or PP == 4):
-        pingpong_wait(WARPGROUP)
     thread_barrier()
     while more | has_qk | has_pv:
         block = keys_of(args, entries, G)
@@ -120,49 +119,38 @@ def mainloop(
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
         _stamp(0, count, WARPGROUP, S)
-        if SERIAL:
-            if PP == 1:
+        if IN_TURN:
+            if EARLY:
                 pingpong_wait(WARPGROUP)
-            if PP == 2 or PP == 4:
-                pingpong_arrive(WARPGROUP)
             _stamp(1, count, WARPGROUP, S)
-            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
+            pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
             _stamp(2, count, WARPGROUP, S)
             if HALVES:
                 pending = warpgroup_mma_wait(0, deps=pending)
                 consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
-                consumer_wait(keys, count, has_qk)
-                if S.GATHERS:
-                    fence_async_shared()
-                if PP == 0:
-                    pingpong_wait(WARPGROUP)
-                first_half = _half_scores(queries, keys, started, count, position, 0, SCORES, S)
-                scheduling_fence(count)
-                out = fma(pending[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
-                row_sum = fp8_softmax.add_rounded(row_sum, pending[1], gain)
             else:
-                out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
-            scheduling_fence(count)
+                out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
+                scheduling_fence(count)
             _stamp(3, count, WARPGROUP, S)
-        if HALVES:
-            second_half = _half_scores(queries, keys, started, count, position, 1, SCORES, S, pending[0])
-        else:
-            consumer_wait(keys, count, has_qk)
-            if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
-                fence_async_shared()
-            if not PINGPONG_SOFTMAX and PP == 0:
-                pingpong_wait(WARPGROUP)
-            _stamp(4, count, WARPGROUP, S)
-            pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
-            for part in gl.static_range(len(queries.parts)):
-                q, k = _queries_of(queries, part, started, position, S), buffer(pipelines.k[part], count).permute((1, 0))
-                pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        if not SERIAL:
-            pending = _start_pv(p, pipelines, count, out, has_pv, opened, S)
-        if not PINGPONG_SOFTMAX and PP <= 1:
-            pingpong_arrive(WARPGROUP)
-        if PP == 4:
+        consumer_wait(keys, count, has_qk)
+        if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
+            fence_async_shared()
+        if not PINGPONG_SOFTMAX and not EARLY:
             pingpong_wait(WARPGROUP)
+        _stamp(4, count, WARPGROUP, S)
+        if HALVES:
+            first_half = half_scores(queries, keys, started, count, position, 0, SCORES, S)
+            scheduling_fence(count)
+            out = fma(pending[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
+            row_sum = eight_bit_softmax.add_rounded(row_sum, pending[1], gain)
+            scheduling_fence(count)
+            second_half = half_scores(queries, keys, started, count, position, 1, SCORES, S, pending[0])
+        else:
+            pending_scores = start_qk(queries, pipelines.k, started - 1, count, position, SCORES, S)
+        if not IN_TURN:
+            pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
+        if not PINGPONG_SOFTMAX:
+            pingpong_arrive(WARPGROUP)
         _stamp(5, count, WARPGROUP, S)
 
         if scoring.masks.ANY:
@@ -180,20 +168,12 @@ def mainloop(
         )
 
         if HALVES:
-            if S.X & 2048:
-                first_half = warpgroup_mma_wait(1, deps=[first_half])
-                first_half = gl.inline_asm_elementwise("add.s32 $0, $1, 0x4B400000;", "=r,r", [first_half], gl.int32, False, 1)
-                scheduling_fence(count)
-                second_half = warpgroup_mma_wait(0, deps=[second_half]) + 0x4B400000
-            else:
-                first_half, second_half = warpgroup_mma_wait(0, deps=[first_half, second_half])
+            first_half, second_half = warpgroup_mma_wait(0, deps=[first_half, second_half])
             scores = gl.join(first_half, second_half).permute([0, 2, 1]).reshape([WARPGROUP_M, G.BLOCK_N])
             scores = gl.convert_layout(scores, SCORES, True)
         else:
-            scores = warpgroup_mma_wait(0 if SERIAL else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
+            scores = warpgroup_mma_wait(0 if IN_TURN else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
         _stamp(6, count, WARPGROUP, S)
-        if PP == 2:
-            pingpong_wait(WARPGROUP)
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
         if S.INT8_SCORES and not PLAIN:
             offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
@@ -213,17 +193,19 @@ def mainloop(
                 scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
-        if on_edge if S.FP8_WEIGHTS or MAX_FIRST else opening | on_edge:
+        if on_edge if MAX_FIRST else opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
-            if not S.FP8_WEIGHTS and not MAX_FIRST and opening:
+            if not MAX_FIRST and opening:
                 row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
+        if MAX_FIRST:
+            found = eight_bit_softmax.find_maxima(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
         if S.FP8_WEIGHTS:
-            codes, block_max = fp8_softmax.find_codes(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN), S.X)
+            codes = eight_bit_softmax.find_codes(found)
             if EXACT_LSE:
-                sums = fp8_softmax.exact_sums(codes)
+                sums = eight_bit_softmax.exact_sums(codes)
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
@@ -233,17 +215,21 @@ def mainloop(
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
         if INTRA_WG_OVERLAP:
-            block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
-        if INTRA_WG_OVERLAP or (S.FP8_WEIGHTS and not SERIAL):
+            block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+        if INTRA_WG_OVERLAP or (MAX_FIRST and not IN_TURN):
             scheduling_fence(count)
 
-        if not SERIAL:
-            out, row_sum = _finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, 0, S)
+        if not IN_TURN:
+            out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
         _stamp(8, count, WARPGROUP, S)
-        if S.FP8_WEIGHTS:
-            p, value_scale = in_quads(codes), next_value_scale
-            row_max, row_scale, gain = fp8_softmax.follow(block_max, row_max, opening)
-            out, row_sum = rescale(out, softmax.by_row(row_scale, OUT)), fp8_softmax.rescale_sums(row_sum, row_scale)
+        if MAX_FIRST:
+            row_max, row_scale, gain = eight_bit_softmax.follow(found, row_max, opening)
+            if S.FP8_WEIGHTS:
+                p, value_scale = in_quads(codes), next_value_scale
+            else:
+                p, sums = eight_bit_softmax.compute_p(found, row_max, DTYPE)
+            out = rescale(out, softmax.by_row(row_scale, OUT))
+            row_sum = eight_bit_softmax.rescale_sums(row_sum, row_scale)
         _stamp(9, count, WARPGROUP, S)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
@@ -258,7 +244,7 @@ def mainloop(
                     out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
-                row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
+                row_sum = eight_bit_softmax.zero_row_sum() if MAX_FIRST else softmax.zero_row_sum()
                 if S.FP8_WEIGHTS:
                     out = cleared(out)
             if WARPGROUP == 1:
@@ -287,20 +273,14 @@ def mainloop(
         opened, opening, has_pv = opening, closing, scored
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
-        if S.FP8_WEIGHTS:
-            if EXACT_LSE:
-                row_sum = fp8_softmax.add_exact(row_sum, sums, gain)
-        elif MAX_FIRST:
-            top = by_thread_max(eight_bit.descale_top(softmax.thread_maxima(scores), key_scales), SCORES)
-            row_scale, row_max = softmax_step(top[:, None], top, gl.where(opened, -1e30, row_max), rows.unit, 6)[1:]
-            out = rescale(out, softmax.by_row(gl.where(opened, 1.0, row_scale), OUT))
-            p, sums = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
-            row_sum = softmax.RowSum(fma(row_sum.exact, softmax.by_thread(row_scale), sums), row_sum.rounding)
+        if MAX_FIRST:
+            if EXACT_LSE or not S.FP8_WEIGHTS:
+                row_sum = eight_bit_softmax.add_exact(row_sum, sums, gain if S.FP8_WEIGHTS else None)
         elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
-                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G, S)
+                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
                 eight_bit.descale_keys(scores, key_scales), block_p, out, row_max, row_sum, rows, place, DTYPE, G
             )
@@ -311,93 +291,6 @@ def mainloop(
             )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
-    if WARPGROUP == 0 and (PP == 2 or PP == 4):
-        pingpong_arrive(WARPGROUP)
-
-
-@gluon.jit
-def _queries_of(
-    queries: Queries, PART: gl.constexpr, started: gl.tensor, position: gl.tensor, S: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    tiles = queries.narrow if S.EIGHT_BIT else queries.parts[PART]
-    if S.Q_STAGES == 1:
-        q = tiles.buffers.index(hidden_zero(position))
-    else:
-        q = buffer(tiles, narrow_count(queries, started - 1) if S.EIGHT_BIT else started - 1)
-    return q
-
-
-@gluon.jit
-def _start_pv(
-    p: gl.tensor,
-    pipelines: KvPipelines,
-    count: gl.tensor,
-    out: gl.tensor,
-    has_pv: gl.tensor,
-    opened: gl.tensor,
-    S: gl.constexpr,
-) -> gl.tuple:
-    """O += P V for the block before the count-th. Returns the pending products, and the registers that they read."""
-    OUT: gl.constexpr = out.type.layout
-    values = pipelines.v
-    consumer_wait(values, count - 1, has_pv)
-    if S.GATHERS:
-        fence_async_shared()
-    if S.FP8_WEIGHTS:
-        pending = _multiply(p, buffer(values, count - 1), OUT), _multiply(p, pipelines.ones, _SUMS), p
-    else:
-        operand = as_operand(p, values.buffers.dtype, OUT)
-        pending = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True), operand
-    return pending
-
-
-_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 32]))
-
-
-@gluon.jit
-def _multiply(p: gl.tensor, transposed: gl.shared_memory_descriptor, LAYOUT: gl.constexpr) -> gl.tensor:
-    COLUMNS: gl.constexpr = transposed.shape[0]
-    zeros = gl.zeros([WARPGROUP_M, COLUMNS], gl.float32, LAYOUT)
-    return warpgroup_mma(quads_as_operand(p, LAYOUT), transposed.permute((1, 0)), zeros, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def _finish_pv(
-    pending: gl.tuple,
-    values: Pipeline,
-    count: gl.tensor,
-    out: gl.tensor,
-    row_sum: gl.tuple,
-    gain: gl.tensor,
-    value_scale: gl.tensor,
-    has_pv: gl.tensor,
-    LATER_PRODUCTS: gl.constexpr,
-    S: gl.constexpr,
-) -> gl.tuple:
-    OUT: gl.constexpr = out.type.layout
-    if S.X & 128:
-        block_out = warpgroup_mma_wait(1, deps=[pending[0]])
-        consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
-        out = fma(block_out, softmax.by_row(gain * value_scale, OUT)[:, None], out)
-        scheduling_fence(count)
-        return out, fp8_softmax.add_rounded(row_sum, warpgroup_mma_wait(0, deps=pending[1:])[0], gain)
-    else:
-        return _finish_all(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
-
-
-@gluon.jit
-def by_thread_max(x, SCORES: gl.constexpr):
-    return softmax.by_row(gl.max(x, 1), SCORES)
-
-
-@gluon.jit
-def _half_scores(queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None):
-    q = _queries_of(queries, 0, started, position, S)
-    k = byte_strip(keys, count, 0, HALF, 128).permute((1, 0))
-    zeros = gl.zeros([WARPGROUP_M, 128], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
-    if spent is not None:
-        zeros = gl.convert_layout(spent.to(zeros.dtype, bitcast=True), SCORES, True)
-    return warpgroup_mma(q, k, zeros, use_acc=False if spent is None else hidden_zero(count) != 0, is_async=True)
 
 
 @gluon.constexpr_function
@@ -418,19 +311,6 @@ def _stamp(INDEX: gl.constexpr, count, WARPGROUP: gl.constexpr, S: gl.constexpr)
 
 
 @gluon.jit
-def _finish_all(pending, values, count, out, row_sum, gain, value_scale, has_pv, S: gl.constexpr):
-    OUT: gl.constexpr = out.type.layout
-    products = warpgroup_mma_wait(0, deps=pending)
-    consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
-    if S.FP8_WEIGHTS:
-        out = fma(products[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
-        row_sum = fp8_softmax.add_rounded(row_sum, products[1], gain)
-    else:
-        out = products[0]
-    return out, row_sum
-
-
-@gluon.jit
 def _compute_p(
     scores: gl.tensor,
     key_scales: gl.tensor,
@@ -439,10 +319,9 @@ def _compute_p(
     place: Place,
     DTYPE: gl.constexpr,
     G: gl.constexpr,
-    S: gl.constexpr,
 ) -> gl.tuple:
     if scores.dtype == gl.int32:
-        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE, S.X)
+        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE)
     else:
         block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
     return block_p
@@ -476,8 +355,8 @@ def _finalize(
     S: gl.constexpr,
 ) -> gl.tuple:
     ROW: gl.constexpr = row_max.type.layout
-    if S.FP8_WEIGHTS:
-        normaliser, lse = fp8_softmax.finalize(row_max, row_sum, EXACT_LSE)
+    if S.EIGHT_BIT and not S.X & 2:
+        normaliser, lse = eight_bit_softmax.finalize(row_max, row_sum, EXACT_LSE, DTYPE)
     elif (S.IS_FP8 or S.EIGHT_BIT) and scoring.unit is not None:
         unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, ROW))
         normaliser, lse = softmax.finalize(

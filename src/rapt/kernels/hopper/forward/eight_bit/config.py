@@ -1,7 +1,9 @@
 """The rules, tiles and scratch of the 8-bit modes."""
 
+from operator import mul
+
 from rapt.dispatch.impl import Rule
-from rapt.kernels.hopper.common.widths import has_fp8_weights, padded_widths
+from rapt.kernels.hopper.common.widths import padded_widths
 from rapt.kernels.passes.quantize import config as quantize
 from rapt.problem.eight_bit import BLOCK_KEYS, MAX_QUANTIZED_DIM
 from rapt.problem.hardware import KIB
@@ -16,11 +18,12 @@ RULES = (
     Rule(lambda problem, _: not (problem.is_eight_bit and problem.has_bias), "has no 8-bit products beside a bias"),
 )
 # Buffers of queries, keys and values, from the most wanted down.
-_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 2), (1, 2, 2))
+_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 2))
+_FEWEST_BUFFERS = 1, 2, 2
 _BUFFER_BYTES = 216 * KIB
 
 
-WIDE_PAGES = WIDE_QK = False
+NARROW = False
 
 
 def reads_scratch(problem: Problem) -> bool:
@@ -28,22 +31,20 @@ def reads_scratch(problem: Problem) -> bool:
 
 
 def keys_of_a_block(problem: Problem) -> int:
+    """Each step has waits and bookkeeping that more keys share. Masks and functions need registers of their own."""
     width, _, v_width = padded_widths(problem)
     if v_width > 128:
         return 64
-    if width > 128 or problem.has_masks or problem.has_score_mod or problem.has_alibi:
-        return 128
-    return BLOCK_KEYS if (has_fp8_weights(problem) or WIDE_QK) and (WIDE_PAGES or not problem.page_size) else 128
+    has_more = problem.has_masks or problem.has_score_mod or problem.has_alibi or problem.tree_width
+    return 128 if width > 128 or has_more or NARROW else BLOCK_KEYS
 
 
 def buffers(problem: Problem, rows: int) -> tuple[int, int, int]:
-    """The output leaves through a buffer beside that of the queries, and a paged V lands in one of its own."""
+    """The output leaves through the queries' buffer, and a paged V lands in one of its own."""
     (width, _, v_width), keys = padded_widths(problem), keys_of_a_block(problem)
-    sizes = rows * max(width, 2 * v_width), keys * width, keys * v_width * (1 if has_fp8_weights(problem) else 2)
-    if WIDE_QK and v_width == 128 and not has_fp8_weights(problem):
-        return 1, 2, 2
+    sizes = rows * max(width, 2 * v_width), keys * width, keys * v_width * (1 if problem.has_fp8_weights else 2)
     room = _BUFFER_BYTES - (min(2 * keys * v_width, 32 * KIB) if problem.page_size else 0)
-    return next(own for own in _BUFFERS if sum(count * size for count, size in zip(own, sizes, strict=True)) <= room)
+    return next((own for own in _BUFFERS if sum(map(mul, own, sizes)) <= room), _FEWEST_BUFFERS)
 
 
 def lay_out(problem: Problem, workspace: Workspace) -> Quantized | None:

@@ -48,11 +48,6 @@ def descale_keys(products: gl.tensor, key_scales: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def descale_top(top, key_scales):
-    return (biased(top) - BIAS) * key_scales
-
-
-@gluon.jit
 def true_products(products: gl.tensor, key_scales: gl.tensor, factors: gl.tensor, offsets: gl.tensor) -> gl.tensor:
     """For a soft cap or a function, which cannot leave the keys' mean to the LSE."""
     return fma(descale_keys(products, key_scales), factors[:, None], offsets[:, None])
