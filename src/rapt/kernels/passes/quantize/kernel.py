@@ -213,8 +213,7 @@ def _quantize_values(sources: Sources, stored: QuantizedParams, block: KeyBlock,
     store_values(stored, block, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
 
 
-WARPS = 8
-EXTRA = {}
+WARPS = 16
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:
@@ -223,7 +222,7 @@ def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> Non
     rotated, native_fp8 = min(width, eight_bit.ROTATED_COLUMNS), stored.v is not None and stored.v.dtype != torch.uint8
     traits = constants(QuantizeTraits, problem.dim, problem.v_dim, width, v_width, rotated, native_fp8)
     arguments = sources_record(problem, operands), stored, traits
-    options = {"num_warps": 4 if max(width, v_width) <= 64 else WARPS, "num_stages": 1}
-    launch_kernel(quantize_means, (problem.batch * problem.kv_heads,), *arguments, **options)
+    launch_kernel(quantize_means, (problem.batch * problem.kv_heads,), *arguments, num_warps=8, num_stages=1)
     key_programs = key_blocks(problem)[0] * problem.kv_heads * (1 if stored.v is None else 2)
-    launch_kernel(quantize, (query_blocks(problem)[0] * problem.heads + key_programs,), *arguments, **options, **EXTRA)
+    programs = query_blocks(problem)[0] * problem.heads + key_programs
+    launch_kernel(quantize, (programs,), *arguments, num_warps=8 if max(width, v_width) <= 64 else WARPS, num_stages=1)
