@@ -134,7 +134,11 @@ def test_fp8_queries_are_taken_when_asked_for(config, monkeypatch):
     assert Layer(config, cache_dtype="fp8").module.query_quant is None
     monkeypatch.setattr(config, "additional_config", {"rapt_fp8_queries": True})
     assert Layer(config, cache_dtype="fp8_e5m2").module.query_quant is None
-    layer, requests, scales = Layer(config, geometry=geometry, cache_dtype="fp8"), sequences(MIXED, geometry), (4, 0.5, 2)
+    layer, requests, scales = (
+        Layer(config, geometry=geometry, cache_dtype="fp8"),
+        sequences(MIXED, geometry),
+        (4, 0.5, 2),
+    )
     layer.module._q_scale, layer.module._k_scale, layer.module._v_scale = torch.tensor(scales)
     for out, request in zip(layer.step(requests), requests, strict=True):
         rounded = [(x / scale).to(calls.FP8).float() * scale for x, scale in zip(request, scales, strict=True)]

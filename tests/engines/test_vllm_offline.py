@@ -45,7 +45,9 @@ def started(heads, kv_heads, dim, options, has_images, ranks):
     impl.dcp_world_size = ranks
     shapes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": dim, "head_size_v": dim}
     images = {"use_mm_prefix": has_images, "mm_prefix_clamp_sliding_window": False}
-    layer = SimpleNamespace(impl=impl, has_sink="sinks" in options, _q_scale=one, _k_scale=one, _v_scale=one, **shapes, **images)
+    layer = SimpleNamespace(
+        impl=impl, has_sink="sinks" in options, _q_scale=one, _k_scale=one, _v_scale=one, **shapes, **images
+    )
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             dtype=BF16, max_model_len=16 * WIDTH, rswa_window=None, is_mm_prefix_lm=has_images

@@ -47,6 +47,9 @@ SAMPLE = {
         "bf16 128 prefill pages-of-1",
         "bf16 128 dense functions",
         "bf16 128 varlen max-logits",
+        "bf16 128 dense quantize-qk",
+        "bf16 128 varlen quantize-qkv",
+        "bf16 128 dense fp8-queries",
     ],
     "sm80 portable.forward": [
         "bf16 128 dense plain",
@@ -137,7 +140,7 @@ def compile_and_check(variant, with_planner=False):
     compiled = [launch for launch in launches if launch.kernel]
     assert_fit(compiled, target)
     main = [launch for launch in compiled if re.search(r"tt\.dot|group_dot|gen5_mma", launch.kernel.asm["ttgir"])]
-    main = [launch for launch in main if launch.function != "quantize"]  # its product is a rotation
+    main = [launch for launch in main if "quantize" not in launch.function]  # their product is a rotation
     assert main and all(launch.module.startswith(f"rapt.kernels.{variant.impl.backend}.") for launch in main)
     if variant.impl.backend == "hopper":
         for launch in main:

@@ -16,7 +16,9 @@ def has_fp8_products(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -
         return False
     if torch.is_grad_enabled() and any([requires_grad(x) for x in (q, k, v, *options.values())]):
         return False
-    return all([0 < x.shape[-1] <= MAX_QUANTIZED_DIM and x.shape[-1] % 16 == 0 for x in (k, v)]) and _is_hopper(q.device)
+    return all([0 < x.shape[-1] <= MAX_QUANTIZED_DIM and x.shape[-1] % 16 == 0 for x in (k, v)]) and _is_hopper(
+        q.device
+    )
 
 
 @torch.compiler.assume_constant_result

@@ -253,6 +253,7 @@ _ASSEMBLY = {
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
     "add.rn.f16x2": lambda a, b: _tensor((_halves(a) + _halves(b)).view(numpy.int32)),
+    "rcp.approx": lambda values: 1 / values,
     "cvt.pack.sat": _in_quads,
     "prmt.b32": _sorted_bytes,
     "0f00000000": lambda values: tl.zeros_like(values),

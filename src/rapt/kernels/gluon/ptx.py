@@ -47,6 +47,12 @@ def cleared(values: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def reciprocal(values: gl.tensor) -> gl.tensor:
+    """In one instruction, with no care for subnormal numbers."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [values], gl.float32, True, 1)
+
+
+@gluon.jit
 def hidden_zero(not_negative: gl.tensor) -> gl.tensor:
     """An opaque 0 to index a fixed buffer. The compiler would keep all of its descriptors in registers, and spill."""
     return not_negative >> 31

@@ -1,6 +1,6 @@
 """A warpgroup's online softmax after an 8-bit Q K^T. `row_max` is a natural logit.
 
-It looks at each block's maxima first, and so need not keep the scores: the registers hold twice as many. For a P V in FP8:
+It looks at each block's maxima first, so it need not keep the scores, and a block can be wider. For a P V in FP8:
 
 - **No exponentials.** The bits of an e4m3 number, its *code*, are 8 times its base-2 logarithm plus a constant, to
   within a third of a code. So a weight is one multiply-add, rounded to a byte. It errs by 3.1%, where a rounded
@@ -21,8 +21,17 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fma, softmax_end
 from rapt.kernels.gluon.packed_pairs import paired
+from rapt.kernels.gluon.ptx import reciprocal
 from rapt.kernels.hopper.common.int8 import BIAS, biased
-from rapt.kernels.hopper.common.softmax import BY_THREAD, by_row, by_thread, headroom, over_scores, thread_maxima, thread_sums
+from rapt.kernels.hopper.common.softmax import (
+    BY_THREAD,
+    by_row,
+    by_thread,
+    headroom,
+    over_scores,
+    thread_maxima,
+    thread_sums,
+)
 
 _CODES_PER_NAT = gl.constexpr(8 * math.log2(math.e))
 # A block's largest weight. Its code lies as far from its logarithm as the mean code does, so the others have no bias.
@@ -82,7 +91,7 @@ def find_maxima(scores: gl.tensor, slopes: gl.tensor) -> Maxima:
     else:
         top = _thread_maxima_or_nan(scores)
         logit, top = top * slopes, gl.maximum(top, NO_KEY_YET)
-        limit = _LARGEST_TERM / gl.abs(top)
+        limit = reciprocal(gl.abs(top) * (1 / _LARGEST_TERM))
     block_max = gl.reduce(_max_or_nan(logit, NO_KEY_YET), 1, _max_or_nan)
     return Maxima(scores, slopes, limit, top, logit, by_row(block_max, SCORES))
 
@@ -91,7 +100,9 @@ def find_maxima(scores: gl.tensor, slopes: gl.tensor) -> Maxima:
 def _relative_to(found: Maxima, origin: gl.tensor, PER_NAT: gl.constexpr, AT_ORIGIN: gl.constexpr) -> gl.tensor:
     """(logit - origin) * PER_NAT + AT_ORIGIN, in one multiply-add for each score."""
     factor = gl.minimum(found.slopes * PER_NAT, found.limit)
-    offset = fma(found.logit - by_thread(origin), gl.to_tensor(PER_NAT), fma(-found.top, factor, gl.to_tensor(AT_ORIGIN)))
+    offset = fma(
+        found.logit - by_thread(origin), gl.to_tensor(PER_NAT), fma(-found.top, factor, gl.to_tensor(AT_ORIGIN))
+    )
     return fma(found.scores, over_scores(factor, found.scores), over_scores(offset, found.scores))
 
 

@@ -13,7 +13,18 @@ from rapt.kernels.common.params import FwdParams, fwd_params
 from rapt.kernels.common.pdl import launch_options, pdl_launch_dependents, pdl_wait
 from rapt.kernels.common.tile_scheduler import Work
 from rapt.kernels.common.tiling import Tiling
-from rapt.kernels.gluon.pipeline import pipeline_of, SWIZZLED, VECTOR, Pipeline, allocate_tiles, beside, make_pipeline, make_tma_pipeline, tma_pipeline_of, widened
+from rapt.kernels.gluon.pipeline import (
+    SWIZZLED,
+    VECTOR,
+    Pipeline,
+    allocate_tiles,
+    beside,
+    make_pipeline,
+    make_tma_pipeline,
+    pipeline_of,
+    tma_pipeline_of,
+    widened,
+)
 from rapt.kernels.gluon.tma import bias_descriptor, descriptor
 from rapt.kernels.hopper.common.fp8 import half_dtype
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
@@ -22,8 +33,8 @@ from rapt.kernels.hopper.forward.config import gathers, listed_keys
 from rapt.kernels.hopper.forward.eight_bit import host as eight_bit
 from rapt.kernels.hopper.forward.eight_bit.config import reads_scratch
 from rapt.kernels.hopper.forward.eight_bit.consumer import make_ones
-from rapt.kernels.hopper.forward.eight_bit.params import FIRST_MEAN, SCALE_WORDS, TERM_WORDS, EightBitParams
 from rapt.kernels.hopper.forward.eight_bit.gather import IN_PIECES, gather_keys, gather_values
+from rapt.kernels.hopper.forward.eight_bit.params import FIRST_MEAN, SCALE_WORDS, TERM_WORDS, EightBitParams
 from rapt.kernels.hopper.forward.gather import Slots, gather_rows, make_slots, produce_slots, widen_rows
 from rapt.kernels.hopper.forward.mainloop import mainloop
 from rapt.kernels.hopper.forward.params import FwdTraits, KvPipelines, Queries
@@ -117,7 +128,9 @@ def _make_queries(DTYPE: gl.constexpr, S: gl.constexpr) -> Queries:
         narrow = allocate_tiles(DTYPE, S.Q_STAGES * TILES, WARPGROUP_M, S.K_WIDTH)
         SHAPE: gl.constexpr = (S.Q_STAGES, WARPGROUP_M, gl.constexpr(TILES * S.K_WIDTH // 2))
         first = pipeline_of(reinterpret(narrow, SHAPE, SWIZZLED, half_dtype(S.IS_BF16)))
-        queries = Queries((first,), _words_beside(first, TERM_WORDS if S.FP8_WEIGHTS else FIRST_MEAN), beside(first, narrow))
+        queries = Queries(
+            (first,), _words_beside(first, TERM_WORDS if S.FP8_WEIGHTS else FIRST_MEAN), beside(first, narrow)
+        )
     else:
         first = make_pipeline(DTYPE, S.Q_STAGES, WARPGROUP_M, S.K_WIDTH)
         factors = _words_beside(first, WARPGROUP_M) if S.IS_FP8 else 0

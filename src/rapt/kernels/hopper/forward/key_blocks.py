@@ -2,7 +2,7 @@
 
 Without block lists a *position* is a block. With them it is a position in the tile's list, whose entries are at most a
 cell wide. A wider block joins any two, so that a mask of small blocks wastes no keys. A tile's last block is filled up
-with a hidden cell past the end of the keys, which reads as zeros. Blocks that `passes.quantize` stored are never joined.
+with a hidden cell past the end of the keys, which reads as zeros. Those of `passes.quantize` are never joined.
 """
 
 from triton.experimental import gluon

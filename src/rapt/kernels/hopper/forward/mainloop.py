@@ -2,18 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from rapt.kernels.common.block_lists import WHOLE
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
-from rapt.kernels.gluon.byte_tiles import byte_strip
-from rapt.kernels.gluon.packed_pairs import as_operand
-from rapt.kernels.gluon.packed_quads import in_quads, quads_as_operand
+from rapt.kernels.gluon.packed_quads import in_quads
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
-    buffer,
     consumer_release,
     consumer_wait,
     init_barriers,
@@ -21,7 +18,7 @@ from rapt.kernels.gluon.pipeline import (
     pingpong_wait,
     pipeline_init_wait,
 )
-from rapt.kernels.gluon.ptx import cleared, hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.gluon.ptx import cleared, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
 from rapt.kernels.hopper.common import eight_bit_softmax, softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
@@ -41,7 +38,7 @@ from rapt.kernels.hopper.forward.functions import (
     with_packed,
 )
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
-from rapt.kernels.hopper.forward.params import KvPipelines, Queries, narrow_count
+from rapt.kernels.hopper.forward.params import KvPipelines, Queries
 from rapt.kernels.hopper.forward.products import finish_pv, half_scores, start_pv, start_qk
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
@@ -161,7 +158,9 @@ def mainloop(
         if HAS_ROW_FACTORS:
             factors = eight_bit.row_terms(queries.factors, started - 1, SCORE_FACTOR, ROW)
         key_scales = eight_bit.load_key_scales(pipelines.scales, count) if S.INT8_SCORES else 1.0
-        next_value_scale = eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
+        next_value_scale = (
+            eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
+        )
         # What the softmax needs of `scoring`.
         rows = Scoring(
             row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
@@ -240,7 +239,9 @@ def mainloop(
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, EXACT_LSE, DTYPE, S)
+                    normaliser, lse = _finalize(
+                        last_row_max, row_sum, scoring, scheduler, queries, finished, EXACT_LSE, DTYPE, S
+                    )
                     out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
@@ -300,8 +301,6 @@ def _stamp_asm(at, index, base):
         "{ .reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 5; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.and.u32 p, t, 0, p; mul.wide.u32 a, $1, 128; "
         f"add.u64 a, a, {base << 16}; mov.u32 t, %clock; @p st.global.u32 [a+{at + 4 * index}], t; {timer} mov.u32 $0, 0; }}"
     )
-
-
 
 
 @gluon.jit

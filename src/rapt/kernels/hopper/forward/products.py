@@ -37,7 +37,9 @@ def start_qk(
 
 
 @gluon.jit
-def half_scores(queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None):
+def half_scores(
+    queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None
+):
     q = _queries_of(queries, 0, started - 1, position, S)
     k = byte_strip(keys, count, 0, HALF, 128).permute((1, 0))
     zeros = gl.zeros([WARPGROUP_M, 128], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)

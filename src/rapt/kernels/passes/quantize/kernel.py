@@ -10,7 +10,20 @@ from rapt.kernels.common.arguments import View, constants, locate, reveal
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.passes.quantize.config import key_blocks, query_blocks
 from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block, key_at, locate_mean, to_e4m3
-from rapt.kernels.passes.quantize.sources import KeyBlock, Keys, Sources, key_block, locate_keys, store_values, key_counts, keys_of, load_keys, load_rows, owner_of, sources_record
+from rapt.kernels.passes.quantize.sources import (
+    KeyBlock,
+    Keys,
+    Sources,
+    key_block,
+    key_counts,
+    keys_of,
+    load_keys,
+    load_rows,
+    locate_keys,
+    owner_of,
+    sources_record,
+    store_values,
+)
 from rapt.problem import eight_bit
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel
@@ -38,7 +51,9 @@ def quantize_means(sources: Sources, stored: QuantizedParams, S: QuantizeTraits)
     for panel in tl.static_range(len(panels)):
         tl.store(_key_means(stored, keys, panel, S), tl.sum(panels[panel], 0) * (1 / _SAMPLED_KEYS))
     if stored.v is not None:
-        tl.store(_value_means(stored, keys, S), _value_mean(sources, keys, sampled, S), tl.arange(0, S.V_WIDTH) < S.V_DIM)
+        tl.store(
+            _value_means(stored, keys, S), _value_mean(sources, keys, sampled, S), tl.arange(0, S.V_WIDTH) < S.V_DIM
+        )
 
 
 @triton.jit

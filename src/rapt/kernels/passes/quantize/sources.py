@@ -5,7 +5,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, Table, View, entry, locate, opaque, reveal, table, view, window_reach
+from rapt.kernels.common.arguments import (
+    MaybeNone,
+    Opaque,
+    Reach,
+    Table,
+    View,
+    entry,
+    locate,
+    opaque,
+    reveal,
+    table,
+    view,
+    window_reach,
+)
 from rapt.kernels.common.lengths import Axis, Batch, batch_record, load_sequences, span
 from rapt.kernels.common.mask import Sequence, end_key, first_key
 from rapt.kernels.passes.quantize.config import query_blocks

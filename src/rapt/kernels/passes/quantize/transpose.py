@@ -6,7 +6,15 @@ import triton.language as tl
 from rapt.kernels.common.arguments import reveal
 from rapt.kernels.passes.quantize.config import key_blocks
 from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, key_at
-from rapt.kernels.passes.quantize.sources import Sources, key_block, key_counts, load_keys, owner_of, sources_record, store_values
+from rapt.kernels.passes.quantize.sources import (
+    Sources,
+    key_block,
+    key_counts,
+    load_keys,
+    owner_of,
+    sources_record,
+    store_values,
+)
 from rapt.problem.eight_bit import quantized_width
 from rapt.problem.spec import Operands, Problem
 from rapt.runtime.launch import launch_kernel

@@ -9,7 +9,7 @@ from rapt.kernels.common.descales import Descales
 from rapt.kernels.passes.quantize.layout import QuantizedParams
 
 # Beside a consumer's queries: each row's factor of its scores; its product with the keys' mean or, with FP8 inputs,
-# the factor of its output; and up to 128 means of the values.
+# the factor of its output; and with FP8 weights, up to 128 means of the values.
 TERM_WORDS = gl.constexpr(256)
 SCORE_FACTOR, SCORE_OFFSET, OUTPUT_FACTOR = gl.constexpr(0), gl.constexpr(1), gl.constexpr(1)
 FIRST_MEAN = gl.constexpr(128)

@@ -106,7 +106,9 @@ def _apply_descales(descales: Descales, tile: WorkTile, queries: Queries, count:
     """The softmax needs a positive factor, so the queries take the sign of one that is not."""
     factor = gl.to_tensor(score_descale(descales, tile))
     ones = gl.full([WARPGROUP_M], 1.0, gl.float32, _VECTOR)
-    statistic(queries.factors, count, SCORE_FACTOR, WARPGROUP_M).store(ones * gl.where(factor == 0, 1.0, gl.abs(factor)))
+    statistic(queries.factors, count, SCORE_FACTOR, WARPGROUP_M).store(
+        ones * gl.where(factor == 0, 1.0, gl.abs(factor))
+    )
     statistic(queries.factors, count, OUTPUT_FACTOR, WARPGROUP_M).store(ones * value_descale(descales, tile))
     async_copy.wait_group(0)
     if factor <= 0:
