@@ -35,7 +35,7 @@ def keys_of_a_block(problem: Problem) -> int:
     width, _, v_width = padded_widths(problem)
     if v_width > 128:
         return 64
-    has_more = problem.has_masks or problem.has_score_mod or problem.has_alibi or problem.tree_width
+    has_more = problem.has_masks or problem.has_score_mod or problem.has_alibi or problem.softcap or problem.tree_width
     return 128 if width > 128 or has_more or NARROW else BLOCK_KEYS
 
 
