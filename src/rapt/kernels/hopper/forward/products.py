@@ -78,7 +78,7 @@ def start_pv(
         fence_async_shared()
     if S.FP8_WEIGHTS:
         SUMS: gl.constexpr = accumulator_layout(pipelines.ones.shape[0], 8)
-        pending = _multiply(p, buffer(values, count - 1), OUT), _multiply(p, pipelines.ones, SUMS), p
+        pending: gl.tuple = _multiply(p, buffer(values, count - 1), OUT), _multiply(p, pipelines.ones, SUMS), p
     else:
         operand = as_operand(p, values.buffers.dtype, OUT)
         pending = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True), operand
