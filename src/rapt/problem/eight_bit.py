@@ -16,7 +16,7 @@ from rapt.problem.tensors import FLOAT_DTYPES, FP8, broadcast, check_tensor
 MODES = ("qk", "qkv")
 MAX_QUANTIZED_DIM = 256
 # The format of `quantize`, which `kernels.passes.quantize` describes.
-BLOCK_KEYS = int(__import__("os").environ.get("BK", 256))
+BLOCK_KEYS = 256
 SAMPLED_KEYS = 64
 ROTATED_COLUMNS = 64
 LEAST_MAGNITUDE = 1e-30

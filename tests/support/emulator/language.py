@@ -221,10 +221,6 @@ def _as_floats(pairs):
     return _tensor(halves[..., 0]), _tensor(halves[..., 1])
 
 
-def _halves(pairs):
-    return numpy.ascontiguousarray(_array(pairs)).view(numpy.float16)
-
-
 def _in_quads(*values):
     codes = numpy.nan_to_num(numpy.stack([_array(own) for own in values], -1)).round().clip(0, 255)
     return _tensor(codes.astype(numpy.uint8).view(numpy.int32)[..., 0])
@@ -252,7 +248,6 @@ _ASSEMBLY = {
     "add.cc": _carry_if_above,
     "vote.sync.any": lambda: to_tensor(running.machine.current.carry),
     "cvt.rn.f16x2": _paired,
-    "add.rn.f16x2": lambda a, b: _tensor((_halves(a) + _halves(b)).view(numpy.int32)),
     "rcp.approx": lambda values: 1 / values,
     "cvt.pack.sat": _in_quads,
     "prmt.b32": _sorted_bytes,

@@ -47,7 +47,7 @@ BY_THREAD = gl.constexpr(
 
 
 @gluon.constexpr_function
-def headroom(dtype: gl.dtype) -> int:
+def _headroom(dtype: gl.dtype) -> int:
     """A score at `row_max` weighs 2 to minus this power: bf16 values fill fp32's range, and their sums must fit it."""
     return 0 if dtype == gl.float16 else 20
 
@@ -61,7 +61,7 @@ def _ceiling(dtype: gl.dtype) -> float:
 @gluon.jit
 def _saturation(row_sum: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The weight beside which a row's sum rounds away, given a lower bound on it. The top weight is another."""
-    return gl.maximum(row_sum, 2.0 ** -headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
+    return gl.maximum(row_sum, 2.0 ** -_headroom(DTYPE)) * 2.0 ** (DTYPE.fp_mantissa_width + 1)
 
 
 @gluon.jit
@@ -114,7 +114,7 @@ def compute_p(
 ) -> gl.tuple:
     """P, `paired`, and its [rows, 4] sums: each thread adds its own columns."""
     no_block_max = gl.full(row_max.shape, float("-inf"), gl.float32, row_max.type.layout)
-    p = gl.exp2(softmax_step(scores, no_block_max, row_max, scoring.unit, HEADROOM=headroom(DTYPE))[0])
+    p = gl.exp2(softmax_step(scores, no_block_max, row_max, scoring.unit, HEADROOM=_headroom(DTYPE))[0])
     sums = thread_sums(p)
     if scoring.dropout.seed is not None:
         p = _drop(p, scoring.dropout, place, G)
@@ -131,25 +131,10 @@ def compute_p_of_integers(
     underflow: where it is large, it sets off the test for overflow.
     """
     factor = fma(by_thread(unit_at(row_max, unit)), key_scales, gl.to_tensor(LEAST_FACTOR))
-    offset = fma(factor, gl.to_tensor(2 - BIAS), -by_thread(row_max + headroom(DTYPE)))
+    offset = fma(factor, gl.to_tensor(2 - BIAS), -by_thread(row_max + _headroom(DTYPE)))
     scores = biased(products)
     p = gl.exp2(fma(scores, over_scores(factor, scores), over_scores(offset, scores)))
-    pairs = paired(p, DTYPE)
-    return pairs, _sums_of_pairs(pairs, DTYPE)
-
-
-@gluon.jit
-def _sums_of_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`thread_sums` in half the instructions. Rounding to 16 bits four more times is lost in the scores' error."""
-    ADD: gl.constexpr = "add.rn.f16x2 $0, $1, $2;" if DTYPE == gl.float16 else "add.rn.bf16x2 $0, $1, $2;"
-    ROWS: gl.constexpr = pairs.shape[0]
-    sums = pairs.reshape([ROWS, pairs.shape[1] // 4, 4]).permute((0, 2, 1))
-    for _ in gl.static_range(5 if pairs.shape[1] == 128 else 4 if pairs.shape[1] == 64 else 3):
-        halves = sums.reshape([ROWS, 4, sums.shape[2] // 2, 2]).split()
-        sums = gl.inline_asm_elementwise(ADD, "=r,r,r", [halves[0], halves[1]], gl.int32, True, 1)
-    sums = gl.convert_layout(sums.reshape([ROWS, 4]), BY_THREAD, assert_trivial=True)
-    low, high = sums.to(gl.int16).to(DTYPE, bitcast=True), (sums >> 16).to(gl.int16).to(DTYPE, bitcast=True)
-    return low.to(gl.float32) + high.to(gl.float32)
+    return paired(p, DTYPE), thread_sums(p)
 
 
 @gluon.jit
@@ -230,7 +215,7 @@ def finalize(row_max: gl.tensor, row_sum: RowSum, scoring: Scoring, DTYPE: gl.co
     exact = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
     rounded = gl.convert_layout(gl.sum(row_sum.exact + row_sum.rounding, 1), row_max.type.layout, assert_trivial=True)
     normaliser = softmax_end(row_max, rounded, scoring.unit)[0]
-    lse = softmax_end(row_max, exact * 2.0 ** headroom(DTYPE), scoring.unit)[1]
+    lse = softmax_end(row_max, exact * 2.0 ** _headroom(DTYPE), scoring.unit)[1]
     if scoring.dropout.seed is not None:
         normaliser *= scoring.dropout.gain
     return normaliser, lse

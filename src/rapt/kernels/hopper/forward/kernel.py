@@ -157,16 +157,13 @@ def _words_beside(pipeline: Pipeline, WORDS: gl.constexpr) -> Pipeline:
     return beside(pipeline, gl.allocate_shared_memory(gl.float32, [STAGES, WORDS], VECTOR))
 
 
-X = 0
-
-
 def _traits(problem: Problem, buffers: tuple[int, ...], operands: Operands) -> FwdTraits:
     dim = quantized_width(problem.dim) if problem.quantize else problem.dim
     sizes = dim, problem.v_dim, *padded_widths(problem), problem.page_size, problem.kv_heads // operands.k.shape[2]
     producers = (True, 2, 512) if gathers(problem) else (False, 1, 384)
     dtypes = problem.has_fp8_cache and not problem.fp8_queries, operands.out.dtype == torch.bfloat16
     modes = problem.is_eight_bit, problem.quantize is not None, problem.has_fp8_weights
-    return constants(FwdTraits, *sizes, *buffers, *producers, *dtypes, *modes, X)
+    return constants(FwdTraits, *sizes, *buffers, *producers, *dtypes, *modes)
 
 
 def launch(

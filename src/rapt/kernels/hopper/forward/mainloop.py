@@ -20,7 +20,7 @@ from rapt.kernels.gluon.pipeline import (
 )
 from rapt.kernels.gluon.ptx import cleared, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
-from rapt.kernels.hopper.common import eight_bit_softmax, softmax
+from rapt.kernels.hopper.common import fp8_softmax, softmax
 from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.common.fp8 import cap_rows, row_unit
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
@@ -39,7 +39,7 @@ from rapt.kernels.hopper.forward.functions import (
 )
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries
-from rapt.kernels.hopper.forward.products import finish_pv, half_scores, start_pv, start_qk
+from rapt.kernels.hopper.forward.products import finish_halves, finish_pv, start_pv, start_qk, start_qk_in_halves
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
     posted_inner_blocks,
@@ -80,12 +80,9 @@ def mainloop(
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
     INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.EIGHT_BIT
     # The warpgroups ping-pong on what is scarcer: at this width the exponentials, and otherwise the tensor cores.
-    PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN and not S.EIGHT_BIT
-    # P V ends before Q K^T starts, where the registers do not hold both.
-    IN_TURN: gl.constexpr = G.BLOCK_N > 128 or (S.FP8_WEIGHTS and not S.X & 8)
-    HALVES: gl.constexpr = S.X & 4 == 4
-    EARLY: gl.constexpr = IN_TURN and not S.X & 16
-    MAX_FIRST: gl.constexpr = S.EIGHT_BIT and not S.X & 2
+    PINGPONG_SOFTMAX: gl.constexpr = S.V_WIDTH == 64 and PLAIN and not S.FP8_WEIGHTS
+    # With FP8 weights the registers hold one product at a time. P V comes first, and then Q K^T, if need be in halves.
+    HALVES: gl.constexpr = S.FP8_WEIGHTS and G.BLOCK_N == 2 * S.V_WIDTH and S.V_WIDTH == 128
     EXACT_LSE: gl.constexpr = args.results.lse is not None
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
@@ -93,7 +90,7 @@ def mainloop(
         p = in_quads(gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES))
     row_max = gl.zeros([WARPGROUP_M], gl.float32, ROW)
     gain, value_scale = row_max, 1.0  # of FP8 weights, and of the values that they are for
-    row_sum = eight_bit_softmax.zero_row_sum() if MAX_FIRST else softmax.zero_row_sum()
+    row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
     maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
@@ -115,40 +112,30 @@ def mainloop(
             is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
-        _stamp(0, count, WARPGROUP, S)
-        if IN_TURN:
-            if EARLY:
-                pingpong_wait(WARPGROUP)
-            _stamp(1, count, WARPGROUP, S)
+        if S.FP8_WEIGHTS:
+            pingpong_wait(WARPGROUP)
             pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
-            _stamp(2, count, WARPGROUP, S)
             if HALVES:
                 pending = warpgroup_mma_wait(0, deps=pending)
                 consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
             else:
                 out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
                 scheduling_fence(count)
-            _stamp(3, count, WARPGROUP, S)
         consumer_wait(keys, count, has_qk)
         if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
             fence_async_shared()
-        if not PINGPONG_SOFTMAX and not EARLY:
+        if not PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
             pingpong_wait(WARPGROUP)
-        _stamp(4, count, WARPGROUP, S)
         if HALVES:
-            first_half = half_scores(queries, keys, started, count, position, 0, SCORES, S)
-            scheduling_fence(count)
-            out = fma(pending[0], softmax.by_row(gain * value_scale, OUT)[:, None], out)
-            row_sum = eight_bit_softmax.add_rounded(row_sum, pending[1], gain)
-            scheduling_fence(count)
-            second_half = half_scores(queries, keys, started, count, position, 1, SCORES, S, pending[0])
+            halves, out, row_sum = start_qk_in_halves(
+                queries, keys, started - 1, count, position, pending, out, row_sum, gain, value_scale, SCORES, S
+            )
         else:
             pending_scores = start_qk(queries, pipelines.k, started - 1, count, position, SCORES, S)
-        if not IN_TURN:
+        if not S.FP8_WEIGHTS:
             pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
-        _stamp(5, count, WARPGROUP, S)
 
         if scoring.masks.ANY:
             if is_masked:
@@ -167,12 +154,9 @@ def mainloop(
         )
 
         if HALVES:
-            first_half, second_half = warpgroup_mma_wait(0, deps=[first_half, second_half])
-            scores = gl.join(first_half, second_half).permute([0, 2, 1]).reshape([WARPGROUP_M, G.BLOCK_N])
-            scores = gl.convert_layout(scores, SCORES, True)
+            scores = finish_halves(halves, SCORES)
         else:
-            scores = warpgroup_mma_wait(0 if IN_TURN else 2 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
-        _stamp(6, count, WARPGROUP, S)
+            scores = warpgroup_mma_wait(0 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
         if S.INT8_SCORES and not PLAIN:
             offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
@@ -192,44 +176,36 @@ def mainloop(
                 scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
-        if on_edge if MAX_FIRST else opening | on_edge:
+        if on_edge if S.FP8_WEIGHTS else opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
-            if not MAX_FIRST and opening:
+            if not S.FP8_WEIGHTS and opening:
                 row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
-        if MAX_FIRST:
-            found = eight_bit_softmax.find_maxima(scores, eight_bit.slopes_of(scoring, factors, key_scales, PLAIN))
         if S.FP8_WEIGHTS:
-            codes = eight_bit_softmax.find_codes(found)
+            slopes = eight_bit.slopes_of(scoring, factors, key_scales, PLAIN)
+            codes, block_max = fp8_softmax.find_codes(scores, slopes)
             if EXACT_LSE:
-                sums = eight_bit_softmax.exact_sums(codes)
+                sums = fp8_softmax.exact_sums(codes)
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
-        _stamp(7, count, WARPGROUP, S)
         thread_barrier()
         if pipelines.bias is not None:
             consumer_release(pipelines.bias, count, has_qk)
         place = _place(scheduler, started, block, WARPGROUP)
         if INTRA_WG_OVERLAP:
             block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
-        if INTRA_WG_OVERLAP or (MAX_FIRST and not IN_TURN):
             scheduling_fence(count)
 
-        if not IN_TURN:
+        if not S.FP8_WEIGHTS:
             out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
-        _stamp(8, count, WARPGROUP, S)
-        if MAX_FIRST:
-            row_max, row_scale, gain = eight_bit_softmax.follow(found, row_max, opening)
-            if S.FP8_WEIGHTS:
-                p, value_scale = in_quads(codes), next_value_scale
-            else:
-                p, sums = eight_bit_softmax.compute_p(found, row_max, DTYPE)
+        else:
+            row_max, row_scale, gain = fp8_softmax.follow(block_max, row_max, opening)
+            p, value_scale = in_quads(codes), next_value_scale
             out = rescale(out, softmax.by_row(row_scale, OUT))
-            row_sum = eight_bit_softmax.rescale_sums(row_sum, row_scale)
-        _stamp(9, count, WARPGROUP, S)
+            row_sum = fp8_softmax.rescale_sums(row_sum, row_scale)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -245,7 +221,7 @@ def mainloop(
                     out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
-                row_sum = eight_bit_softmax.zero_row_sum() if MAX_FIRST else softmax.zero_row_sum()
+                row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
                 if S.FP8_WEIGHTS:
                     out = cleared(out)
             if WARPGROUP == 1:
@@ -274,9 +250,9 @@ def mainloop(
         opened, opening, has_pv = opening, closing, scored
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
-        if MAX_FIRST:
-            if EXACT_LSE or not S.FP8_WEIGHTS:
-                row_sum = eight_bit_softmax.add_exact(row_sum, sums, gain if S.FP8_WEIGHTS else None)
+        if S.FP8_WEIGHTS:
+            if EXACT_LSE:
+                row_sum = fp8_softmax.add_exact(row_sum, sums, gain)
         elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
@@ -292,21 +268,6 @@ def mainloop(
             )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
-
-
-@gluon.constexpr_function
-def _stamp_asm(at, index, base):
-    timer = f"mov.u32 t, %globaltimer_lo; @p st.global.u32 [a+{at + 60}], t;" if index == 0 else ""
-    return (
-        "{ .reg .pred p; .reg .u32 t; .reg .u64 a; mov.u32 t, %ctaid.x; setp.eq.u32 p, t, 5; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.and.u32 p, t, 0, p; mul.wide.u32 a, $1, 128; "
-        f"add.u64 a, a, {base << 16}; mov.u32 t, %clock; @p st.global.u32 [a+{at + 4 * index}], t; {timer} mov.u32 $0, 0; }}"
-    )
-
-
-@gluon.jit
-def _stamp(INDEX: gl.constexpr, count, WARPGROUP: gl.constexpr, S: gl.constexpr) -> None:
-    if S.X & 1024:
-        gl.inline_asm_elementwise(_stamp_asm(64 * WARPGROUP, INDEX, S.X >> 16), "=r,r", [count], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -354,8 +315,8 @@ def _finalize(
     S: gl.constexpr,
 ) -> gl.tuple:
     ROW: gl.constexpr = row_max.type.layout
-    if S.EIGHT_BIT and not S.X & 2:
-        normaliser, lse = eight_bit_softmax.finalize(row_max, row_sum, EXACT_LSE, DTYPE)
+    if S.FP8_WEIGHTS:
+        normaliser, lse = fp8_softmax.finalize(row_max, row_sum, EXACT_LSE)
     elif (S.IS_FP8 or S.EIGHT_BIT) and scoring.unit is not None:
         unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, ROW))
         normaliser, lse = softmax.finalize(

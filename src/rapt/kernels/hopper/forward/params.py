@@ -31,7 +31,6 @@ class FwdTraits(NamedTuple):
     EIGHT_BIT: gl.constexpr  # Q and K are; see `eight_bit`
     INT8_SCORES: gl.constexpr
     FP8_WEIGHTS: gl.constexpr  # and V, whose blocks are then [dim, keys]
-    X: gl.constexpr
 
 
 class Queries(NamedTuple):

@@ -11,7 +11,7 @@ from rapt.kernels.gluon.packed_quads import quads_as_operand
 from rapt.kernels.gluon.pipeline import Pipeline, buffer, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import hidden_zero, scheduling_fence
 from rapt.kernels.hopper.common.accumulator import accumulator_layout
-from rapt.kernels.hopper.common.eight_bit_softmax import add_rounded
+from rapt.kernels.hopper.common.fp8_softmax import add_rounded
 from rapt.kernels.hopper.common.softmax import by_row
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries, narrow_count
 from rapt.kernels.hopper.forward.tile_scheduler import WARPGROUP_M
@@ -37,15 +37,41 @@ def start_qk(
 
 
 @gluon.jit
-def half_scores(
-    queries, keys, started, count, position, HALF: gl.constexpr, SCORES: gl.constexpr, S: gl.constexpr, spent=None
-):
-    q = _queries_of(queries, 0, started - 1, position, S)
-    k = byte_strip(keys, count, 0, HALF, 128).permute((1, 0))
-    zeros = gl.zeros([WARPGROUP_M, 128], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
-    if spent is not None:
-        zeros = gl.convert_layout(spent.to(zeros.dtype, bitcast=True), SCORES, True)
-    return warpgroup_mma(q, k, zeros, use_acc=False if spent is None else hidden_zero(count) != 0, is_async=True)
+def start_qk_in_halves(
+    queries: Queries,
+    keys: Pipeline,
+    number: gl.tensor,
+    count: gl.tensor,
+    position: gl.tensor,
+    products: gl.tuple,
+    out: gl.tensor,
+    row_sum: gl.tuple,
+    gain: gl.tensor,
+    value_scale: gl.tensor,
+    SCORES: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tuple:
+    """Adds the finished `products` of FP8 weights while the first half runs. The second takes their registers."""
+    OUT: gl.constexpr = out.type.layout
+    HALF: gl.constexpr = keys.buffers.shape[1] // 2
+    q, k = _queries_of(queries, 0, number, position, S), byte_strip(keys, count, 0, 0, HALF).permute((1, 0))
+    zeros = gl.zeros([WARPGROUP_M, HALF], gl.int32 if S.INT8_SCORES else gl.float32, SCORES)
+    first = warpgroup_mma(q, k, zeros, use_acc=False, is_async=True)
+    scheduling_fence(count)
+    out = fma(products[0], by_row(gain * value_scale, OUT)[:, None], out)
+    row_sum = add_rounded(row_sum, products[1], gain)
+    scheduling_fence(count)
+    q, k = _queries_of(queries, 0, number, position, S), byte_strip(keys, count, 0, 1, HALF).permute((1, 0))
+    # Told that they are not read, ptxas would pick other registers, and spill.
+    spent = gl.convert_layout(products[0].to(zeros.dtype, bitcast=True), SCORES, True)
+    return (first, warpgroup_mma(q, k, spent, use_acc=hidden_zero(count) != 0, is_async=True)), out, row_sum
+
+
+@gluon.jit
+def finish_halves(halves: gl.tuple, SCORES: gl.constexpr) -> gl.tensor:
+    first, second = warpgroup_mma_wait(0, deps=halves)
+    scores = gl.join(first, second).permute([0, 2, 1]).reshape([WARPGROUP_M, 2 * first.shape[1]])
+    return gl.convert_layout(scores, SCORES, True)
 
 
 @gluon.jit

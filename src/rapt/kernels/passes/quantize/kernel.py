@@ -228,9 +228,6 @@ def _quantize_values(sources: Sources, stored: QuantizedParams, block: KeyBlock,
     store_values(stored, block, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
 
 
-WARPS = 16
-
-
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:
     """The values are converted by the hardware unless `stored` has them as bytes."""
     width, v_width = eight_bit.quantized_width(problem.dim), eight_bit.quantized_width(problem.v_dim)
@@ -240,4 +237,4 @@ def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> Non
     launch_kernel(quantize_means, (problem.batch * problem.kv_heads,), *arguments, num_warps=8, num_stages=1)
     key_programs = key_blocks(problem)[0] * problem.kv_heads * (1 if stored.v is None else 2)
     programs = query_blocks(problem)[0] * problem.heads + key_programs
-    launch_kernel(quantize, (programs,), *arguments, num_warps=8 if max(width, v_width) <= 64 else WARPS, num_stages=1)
+    launch_kernel(quantize, (programs,), *arguments, num_warps=8 if max(width, v_width) <= 64 else 16, num_stages=1)

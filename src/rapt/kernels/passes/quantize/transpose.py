@@ -1,4 +1,4 @@
-"""The kernel that stores FP8 values as `quantize` would, for FP8 tensor cores. A program takes one block of one head."""
+"""The kernel that stores FP8 values as `quantize` would, for FP8 tensor cores. A program takes a block of a head."""
 
 import triton
 import triton.language as tl

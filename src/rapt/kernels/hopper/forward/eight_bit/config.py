@@ -18,12 +18,8 @@ RULES = (
     Rule(lambda problem, _: not (problem.is_eight_bit and problem.has_bias), "has no 8-bit products beside a bias"),
 )
 # Buffers of queries, keys and values, from the most wanted down.
-_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 2))
-_FEWEST_BUFFERS = 1, 2, 2
+_BUFFERS = ((3, 3, 4), (2, 3, 4), (2, 3, 3), (2, 3, 2), (2, 2, 2), (1, 3, 2), (1, 2, 2))
 _BUFFER_BYTES = 216 * KIB
-
-
-NARROW = False
 
 
 def reads_scratch(problem: Problem) -> bool:
@@ -31,20 +27,20 @@ def reads_scratch(problem: Problem) -> bool:
 
 
 def keys_of_a_block(problem: Problem) -> int:
-    """Each step has waits and bookkeeping that more keys share. Masks and functions need registers of their own."""
+    """More keys share a step's waits. That pays where the softmax is short, has the registers, and TMA feeds it."""
     width, _, v_width = padded_widths(problem)
     if v_width > 128:
         return 64
     has_more = problem.has_masks or problem.has_score_mod or problem.has_alibi or problem.softcap or problem.tree_width
-    return 128 if width > 128 or has_more or NARROW else BLOCK_KEYS
+    return BLOCK_KEYS if problem.has_fp8_weights and width <= 128 and not (has_more or problem.page_size) else 128
 
 
 def buffers(problem: Problem, rows: int) -> tuple[int, int, int]:
     """The output leaves through the queries' buffer, and a paged V lands in one of its own."""
     (width, _, v_width), keys = padded_widths(problem), keys_of_a_block(problem)
     sizes = rows * max(width, 2 * v_width), keys * width, keys * v_width * (1 if problem.has_fp8_weights else 2)
-    room = _BUFFER_BYTES - (min(2 * keys * v_width, 32 * KIB) if problem.page_size else 0)
-    return next((own for own in _BUFFERS if sum(map(mul, own, sizes)) <= room), _FEWEST_BUFFERS)
+    room = _BUFFER_BYTES - (2 * keys * v_width if problem.page_size else 0)
+    return next(own for own in _BUFFERS if sum(map(mul, own, sizes)) <= room)
 
 
 def lay_out(problem: Problem, workspace: Workspace) -> Quantized | None:

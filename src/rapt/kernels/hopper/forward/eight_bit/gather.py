@@ -66,8 +66,7 @@ def gather_values(slots: Slots, cache: View, values: Pipeline, G: gl.constexpr, 
     """Asks for a block's rows, and while they are on their way, transposes those of the block before it."""
     RUNS: gl.constexpr = G.BLOCK_N // PIECE
     PANELS: gl.constexpr = S.V_WIDTH // PIECE
-    STAGES: gl.constexpr = 1 if G.BLOCK_N * S.V_WIDTH > 16384 else 2
-    landing = gl.allocate_shared_memory(gl.float8e4nv, [STAGES * RUNS * PANELS, PIECE, PIECE], IN_PIECES)
+    landing = gl.allocate_shared_memory(gl.float8e4nv, [2 * RUNS * PANELS, PIECE, PIECE], IN_PIECES)
     init_barriers(values)
     pipeline_init_wait(S.THREADS)
     count, head = 0, 0
@@ -78,19 +77,19 @@ def gather_values(slots: Slots, cache: View, values: Pipeline, G: gl.constexpr, 
             keep_loop_rolled()
             slot = statistic(slots.rows, count, run, PIECE).load(gl.SliceLayout(1, NARROW))
             for panel in gl.static_range(PANELS):
-                target = landing.index(((count & (STAGES - 1)) * RUNS + run) * PANELS + panel)
+                target = landing.index(((count & 1) * RUNS + run) * PANELS + panel)
                 copy_rows(target, cache, slot, head, first_value_column(S) + panel * PIECE, S.V_DIM, S.PAGE_SIZE)
         async_copy.commit_group()
         thread_barrier()
         consumer_release(slots.rows, count)
-        landed = count - (STAGES - 1)
-        if (landed >= 0) & ((STAGES == 2) | (head != NONE)):
-            async_copy.wait_group(STAGES - 1)
+        landed = count - 1
+        if landed >= 0:
+            async_copy.wait_group(1)
             producer_acquire(values, landed, S.PRODUCER_WARPS)
             thread_barrier()  # threads read what others asked for
             for piece in range(pinned(RUNS * PANELS)):
                 keep_loop_rolled()
-                pairs = load_transposed(landing, (landed & (STAGES - 1)) * RUNS * PANELS + piece)
+                pairs = load_transposed(landing, (landed & 1) * RUNS * PANELS + piece)
                 store_transposed(values, landed, piece, pairs)
             thread_barrier()
             producer_commit(values, landed)

@@ -1,6 +1,6 @@
-"""A warpgroup's online softmax after an 8-bit Q K^T. `row_max` is a natural logit.
+"""A warpgroup's online softmax for a P V in FP8. `row_max` is a natural logit.
 
-It looks at each block's maxima first, so it need not keep the scores, and a block can be wider. For a P V in FP8:
+It looks at each block's maxima first, so it need not keep the scores, and a block can be wider.
 
 - **No exponentials.** The bits of an e4m3 number, its *code*, are 8 times its base-2 logarithm plus a constant, to
   within a third of a code. So a weight is one multiply-add, rounded to a byte. It errs by 3.1%, where a rounded
@@ -20,14 +20,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.softmax import LOG2_E, NO_KEY_YET, fma, softmax_end
-from rapt.kernels.gluon.packed_pairs import paired
 from rapt.kernels.gluon.ptx import reciprocal
 from rapt.kernels.hopper.common.int8 import BIAS, biased
 from rapt.kernels.hopper.common.softmax import (
     BY_THREAD,
     by_row,
     by_thread,
-    headroom,
     over_scores,
     thread_maxima,
     thread_sums,
@@ -42,17 +40,6 @@ _HEADROOM = gl.constexpr(8.0)
 _SLACK = gl.constexpr(6.0)
 # Upper bound on score * factor, whose rounding error must not reach the next code, NaN. Such rows are one-hot anyway.
 _LARGEST_TERM = gl.constexpr(2.0**20)
-
-
-class Maxima(NamedTuple):
-    """A block of scores. The middle fields are [rows, 4], for the threads that share a row."""
-
-    scores: gl.tensor  # fp32
-    slopes: gl.tensor
-    limit: gl.tensor  # upper bound on a factor of the scores
-    top: gl.tensor  # the thread's largest score, but finite
-    logit: gl.tensor  # of that score
-    block_max: gl.tensor  # the row's largest logit
 
 
 class RowSum(NamedTuple):
@@ -81,8 +68,8 @@ def _thread_maxima_or_nan(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def find_maxima(scores: gl.tensor, slopes: gl.tensor) -> Maxima:
-    """Positive [rows, 4] `slopes` turn scores into logits."""
+def find_codes(scores: gl.tensor, slopes: gl.tensor) -> gl.tuple:
+    """The weights' unrounded codes, and the rows' largest logits. Positive [rows, 4] `slopes` make scores logits."""
     SCORES: gl.constexpr = scores.type.layout
     if scores.dtype == gl.int32:
         top, scores = biased(thread_maxima(scores)), biased(scores)
@@ -93,49 +80,9 @@ def find_maxima(scores: gl.tensor, slopes: gl.tensor) -> Maxima:
         logit, top = top * slopes, gl.maximum(top, NO_KEY_YET)
         limit = reciprocal(gl.abs(top) * (1 / _LARGEST_TERM))
     block_max = gl.reduce(_max_or_nan(logit, NO_KEY_YET), 1, _max_or_nan)
-    return Maxima(scores, slopes, limit, top, logit, by_row(block_max, SCORES))
-
-
-@gluon.jit
-def _relative_to(found: Maxima, origin: gl.tensor, PER_NAT: gl.constexpr, AT_ORIGIN: gl.constexpr) -> gl.tensor:
-    """(logit - origin) * PER_NAT + AT_ORIGIN, in one multiply-add for each score."""
-    factor = gl.minimum(found.slopes * PER_NAT, found.limit)
-    offset = fma(
-        found.logit - by_thread(origin), gl.to_tensor(PER_NAT), fma(-found.top, factor, gl.to_tensor(AT_ORIGIN))
-    )
-    return fma(found.scores, over_scores(factor, found.scores), over_scores(offset, found.scores))
-
-
-@gluon.jit
-def find_codes(found: Maxima) -> gl.tensor:
-    """The FP8 weights' unrounded codes."""
-    return _relative_to(found, found.block_max, _CODES_PER_NAT, _TOP_CODE)
-
-
-@gluon.jit
-def compute_p(found: Maxima, row_max: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
-    """16-bit weights, `paired`, and their [rows, 4] sums."""
-    pairs = paired(gl.exp2(_relative_to(found, row_max, LOG2_E, -1.0 * headroom(DTYPE))), DTYPE)
-    return pairs, _sums_of_pairs(pairs, DTYPE)
-
-
-@gluon.constexpr_function
-def _halvings(count: int) -> int:
-    return count.bit_length() - 1
-
-
-@gluon.jit
-def _sums_of_pairs(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`thread_sums` in half the instructions. A few more roundings to 16 bits are lost in the scores' error."""
-    ADD: gl.constexpr = "add.rn.f16x2 $0, $1, $2;" if DTYPE == gl.float16 else "add.rn.bf16x2 $0, $1, $2;"
-    ROWS: gl.constexpr = pairs.shape[0]
-    sums = pairs.reshape([ROWS, pairs.shape[1] // 4, 4]).permute((0, 2, 1))
-    for _ in gl.static_range(_halvings(pairs.shape[1] // 4)):
-        halves = sums.reshape([ROWS, 4, sums.shape[2] // 2, 2]).split()
-        sums = gl.inline_asm_elementwise(ADD, "=r,r,r", [halves[0], halves[1]], gl.int32, True, 1)
-    sums = gl.convert_layout(sums.reshape([ROWS, 4]), BY_THREAD, assert_trivial=True)
-    low, high = sums.to(gl.int16).to(DTYPE, bitcast=True), (sums >> 16).to(gl.int16).to(DTYPE, bitcast=True)
-    return low.to(gl.float32) + high.to(gl.float32)
+    factor = gl.minimum(slopes * _CODES_PER_NAT, limit)
+    offset = fma(logit - block_max[:, None], gl.to_tensor(_CODES_PER_NAT), fma(-top, factor, gl.to_tensor(_TOP_CODE)))
+    return fma(scores, over_scores(factor, scores), over_scores(offset, scores)), by_row(block_max, SCORES)
 
 
 @gluon.jit
@@ -144,9 +91,8 @@ def exact_sums(codes: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def follow(found: Maxima, row_max: gl.tensor, opening: gl.tensor) -> gl.tuple:
+def follow(block_max: gl.tensor, row_max: gl.tensor, opening: gl.tensor) -> gl.tuple:
     """The new `row_max`, the factor that earlier sums then need, and the block's gain."""
-    block_max = found.block_max
     new_row_max = gl.where(opening | (block_max > row_max + _SLACK), block_max, row_max)
     row_scale = gl.where(opening, 1.0, gl.exp2((row_max - new_row_max) * LOG2_E))
     return new_row_max, row_scale, gl.exp2(fma(block_max - new_row_max, gl.to_tensor(LOG2_E), gl.to_tensor(-_HEADROOM)))
@@ -160,8 +106,8 @@ def add_rounded(row_sum: RowSum, sums: gl.tensor, gain: gl.tensor) -> RowSum:
 
 
 @gluon.jit
-def add_exact(row_sum: RowSum, sums: gl.tensor, gain: gl.tensor | None) -> RowSum:
-    return RowSum(row_sum.rounded, row_sum.exact + sums if gain is None else fma(sums, by_thread(gain), row_sum.exact))
+def add_exact(row_sum: RowSum, sums: gl.tensor, gain: gl.tensor) -> RowSum:
+    return RowSum(row_sum.rounded, fma(sums, by_thread(gain), row_sum.exact))
 
 
 @gluon.jit
@@ -170,12 +116,9 @@ def rescale_sums(row_sum: RowSum, row_scale: gl.tensor) -> RowSum:
 
 
 @gluon.jit
-def finalize(row_max: gl.tensor, row_sum: RowSum, HAS_EXACT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
+def finalize(row_max: gl.tensor, row_sum: RowSum, HAS_EXACT: gl.constexpr) -> gl.tuple:
     """The factor that turns the rows' sums into their output, and their LSE."""
     exact = gl.convert_layout(gl.sum(row_sum.exact, 1), row_max.type.layout, assert_trivial=True)
-    if DTYPE == gl.float8e4nv:
-        divisor = gl.convert_layout(gl.sum(row_sum.rounded, 1) * 0.25, row_max.type.layout, assert_trivial=True)
-        total = (exact if HAS_EXACT else divisor) * (2.0**_HEADROOM / _TOP_WEIGHT)
-    else:
-        divisor, total = exact, exact * 2.0 ** headroom(DTYPE)
+    divisor = gl.convert_layout(gl.sum(row_sum.rounded, 1) * 0.25, row_max.type.layout, assert_trivial=True)
+    total = (exact if HAS_EXACT else divisor) * (2.0**_HEADROOM / _TOP_WEIGHT)
     return softmax_end(row_max, divisor, None)[0], softmax_end(row_max, total, None)[1]
