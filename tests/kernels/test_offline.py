@@ -60,6 +60,7 @@ SAMPLE = {
     "sm86 portable.forward": [
         "bf16 128 dense plain",
         "bf16 256 prefill pages-of-48",
+        "bf16 256 dense quantize-qkv",
         "bf16 128 padded everything" + PLANNED,
         "fp32 256 varlen plain",
         "fp32 512 dense plain",

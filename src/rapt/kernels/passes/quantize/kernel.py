@@ -127,14 +127,29 @@ def _parity(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rotated_panels(tensor: View, starts: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """16-bit rows as fp32 panels of ROTATED columns, each sqrt(ROTATED) times as long. The matrix holds only signs."""
-    loaded: tl.tuple = ()
-    for panel in tl.static_range(S.WIDTH // S.ROTATED):
-        loaded += (load_rows(tensor, starts, wanted, S.DIM, S.ROTATED, panel * S.ROTATED),)
+    # Two panels are loaded at a time: four would not fit every GPU's shared memory.
+    AT_A_TIME: tl.constexpr = min(S.WIDTH // S.ROTATED, 2)
+    loaded = _load_panels(tensor, starts, wanted, 0, AT_A_TIME, S)
     row, column = tl.arange(0, S.ROTATED)[:, None], tl.arange(0, S.ROTATED)[None, :]
     flips = _parity(row & (row >> 3)) ^ _parity(row & column & 7) ^ _parity(row & column & 56)
     DTYPE: tl.constexpr = tl.float32 if INTERPRETING else tensor.data.dtype.element_ty  # whose bf16 products are wrong
     signs = tl.where(flips == 0, 1.0, -1.0).to(DTYPE)
-    return [tl.dot(x.to(DTYPE), signs) for x in loaded]
+    panels: tl.tuple = [tl.dot(x.to(DTYPE), signs) for x in loaded]
+    for first in tl.static_range(AT_A_TIME, S.WIDTH // S.ROTATED, AT_A_TIME):
+        loaded = _load_panels(tensor, starts, wanted, first, AT_A_TIME, S)
+        for panel in tl.static_range(AT_A_TIME):
+            panels += (tl.dot(loaded[panel].to(DTYPE), signs),)
+    return panels
+
+
+@triton.jit
+def _load_panels(
+    tensor: View, starts: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    loaded: tl.tuple = ()
+    for panel in tl.static_range(FIRST, FIRST + COUNT):
+        loaded += (load_rows(tensor, starts, wanted, S.DIM, S.ROTATED, panel * S.ROTATED),)
+    return loaded
 
 
 @triton.jit
@@ -218,14 +233,23 @@ def _quantize_keys(sources: Sources, stored: QuantizedParams, block: KeyBlock, S
 @triton.jit
 def _quantize_values(sources: Sources, stored: QuantizedParams, block: KeyBlock, S: tl.constexpr) -> None:
     keys, key = block.keys, block.first + key_at(tl.arange(0, BLOCK_KEYS))
-    mean = tl.load(_value_means(stored, keys, S), tl.arange(0, S.V_WIDTH) < S.V_DIM, 0.0)
-    counts = key_counts(sources, keys, key)
-    v = load_keys(sources.v, keys, key, counts, S.V_DIM, S.V_WIDTH).to(tl.float32)
-    v -= counts.to(tl.float32)[:, None] * mean[None, :]
-    # The hardware's conversion keeps a NaN.
-    scale = _scale(tl.max(tl.abs(v) if S.NATIVE_FP8 else _or_infinity(tl.abs(v))), 448)
+    counts, starts = key_counts(sources, keys, key), locate_keys(sources.v, keys, key)
+    means = locate_mean(stored.v_means, stored, keys.request, keys.head, S.V_DIM)
+    COLUMNS: tl.constexpr = min(S.V_WIDTH, 128)  # more would not fit every GPU's shared memory
+    panels: tl.tuple = ()
+    largest = 0.0
+    for first in tl.static_range(0, S.V_WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        mean = tl.load(means + columns, columns < S.V_DIM, 0.0)
+        v = load_rows(sources.v, starts, counts, S.V_DIM, COLUMNS, first).to(tl.float32)
+        v -= counts.to(tl.float32)[:, None] * mean[None, :]
+        # The hardware's conversion keeps a NaN.
+        largest = tl.maximum(largest, tl.max(tl.abs(v) if S.NATIVE_FP8 else _or_infinity(tl.abs(v))))
+        panels += (v,)
+    scale = _scale(largest, 448)
     tl.store(stored.v_scales + block.index, scale)
-    store_values(stored, block, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
+    for panel in tl.static_range(len(panels)):
+        store_values(stored, block, to_e4m3(panels[panel] * (1 / scale), S.NATIVE_FP8), S.V_WIDTH, panel * COLUMNS)
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:

@@ -28,7 +28,7 @@ def transpose_values(sources: Sources, stored: QuantizedParams, DIM: tl.constexp
         block = key_block(sources, stored, request, index, head)
         key = block.first + key_at(tl.arange(0, BLOCK_KEYS))
         counts = key_counts(sources, block.keys, key)
-        store_values(stored, block, load_keys(sources.v, block.keys, key, counts, DIM, WIDTH))
+        store_values(stored, block, load_keys(sources.v, block.keys, key, counts, DIM, WIDTH), WIDTH)
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:
