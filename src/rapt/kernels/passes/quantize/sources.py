@@ -137,5 +137,5 @@ def store_values(
     stored: QuantizedParams, block: KeyBlock, v: tl.tensor, WIDTH: tl.constexpr, FIRST: tl.constexpr = 0
 ) -> None:
     """Transposes [places, columns] values, which start at column FIRST."""
-    places = (FIRST + tl.arange(0, v.shape[1]))[None, :] * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)[:, None]
+    places = (tl.arange(0, v.shape[1]) + FIRST)[None, :] * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)[:, None]
     tl.store(stored.v + block.index * (WIDTH * BLOCK_KEYS) + places, v)
