@@ -44,7 +44,7 @@ _STAGES = gl.constexpr(2)
 _PIECE_ROWS = gl.constexpr(64)
 # 16 bytes a thread, of a panel's 128 or 64.
 _WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0]))
-_NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
+NARROW = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [2, 1], [1, 0]))
 
 
 class Slots(NamedTuple):
@@ -62,7 +62,7 @@ def make_slots(G: gl.constexpr) -> Slots:
 def produce_slots(
     args: FwdParams, cache: Cache, scheduler: Pipeline, slots: Slots, G: gl.constexpr, S: gl.constexpr
 ) -> None:
-    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
     init_barriers(slots.rows, CONSUMERS=2)
     pipeline_init_wait(S.THREADS)
     opened, count = 0, 0  # work tiles and blocks
@@ -114,19 +114,19 @@ def gather_rows(
     init_barriers(parts[0], PRODUCERS=32 * S.PRODUCER_WARPS)
     pipeline_init_wait(S.THREADS)
     count = 0
-    head = _wait_for_slots(slots, count)
+    head = wait_for_slots(slots, count)
     while head != NONE:
         keep_loop_rolled()
         producer_acquire(parts[0], count, S.PRODUCER_WARPS)
         slot = buffer(slots.rows, count).load(gl.SliceLayout(1, _WIDE))
         for part in gl.static_range(len(parts)):
             first = first_value_column(S) if IS_V else part * S.K_WIDTH
-            _copy(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+            copy_rows(buffer(parts[part], count), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
         producer_commit_cp_async(parts[0], count)
         thread_barrier()
         consumer_release(slots.rows, count)
         count += 1
-        head = _wait_for_slots(slots, count)
+        head = wait_for_slots(slots, count)
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -146,18 +146,18 @@ def widen_rows(
     count, head = 0, 0
     while head != NONE:
         keep_loop_rolled()
-        head = _wait_for_slots(slots, count)
+        head = wait_for_slots(slots, count)
         if count > 0:
             producer_acquire(parts[0], count - 1, S.PRODUCER_WARPS)
         for piece in range(pinned(RUNS * PANELS)):
             keep_loop_rolled()
             run, panel = gl.cast(piece, gl.uint32) // PANELS, gl.cast(piece, gl.uint32) % PANELS
             run, panel = run.to(gl.int32), panel.to(gl.int32)
-            slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, _NARROW))
+            slot = statistic(slots.rows, count, run, ROWS).load(gl.SliceLayout(1, NARROW))
             async_copy.wait_group(RUNS * PANELS - 1)
-            rows = landing.index(piece).load(_NARROW)
+            rows = landing.index(piece).load(NARROW)
             first = panel * PANEL + (first_value_column(S) if IS_V else 0)
-            _copy(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
+            copy_rows(landing.index(piece), cache, slot, head, first, S.V_DIM if IS_V else S.DIM, S.PAGE_SIZE)
             async_copy.commit_group()
             if count > 0:
                 if (len(parts) == 1) | (panel < FIRST_PANELS):
@@ -173,13 +173,13 @@ def widen_rows(
 
 
 @gluon.jit
-def _wait_for_slots(slots: Slots, count: gl.tensor) -> gl.tensor:
+def wait_for_slots(slots: Slots, count: gl.tensor) -> gl.tensor:
     consumer_wait(slots.rows, count)
     return read_word(slots.head, count, 0)
 
 
 @gluon.jit
-def _copy(
+def copy_rows(
     target: gl.shared_memory_descriptor,
     cache: View,
     slot: gl.tensor,
@@ -190,7 +190,7 @@ def _copy(
 ) -> None:
     """Addresses are unsigned integers, which take one instruction a stride. Each one slows a consumer."""
     BYTES: gl.constexpr = target.dtype.primitive_bitwidth // 8
-    LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else _NARROW
+    LAYOUT: gl.constexpr = _WIDE if BYTES == 2 else NARROW
     columns = first_column + gl.arange(0, target.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     addresses = (locate(cache, 0, 0, head) + columns).to(gl.int64)
     index = slot.to(gl.uint32)[:, None]

@@ -2,16 +2,15 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
 from rapt.kernels.common.block_lists import WHOLE
 from rapt.kernels.common.params import FwdParams
 from rapt.kernels.common.softmax import fma
 from rapt.kernels.common.tile_scheduler import NONE, WorkTile
-from rapt.kernels.gluon.packed_pairs import as_operand
+from rapt.kernels.gluon.packed_quads import in_quads
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
-    buffer,
     consumer_release,
     consumer_wait,
     init_barriers,
@@ -19,15 +18,17 @@ from rapt.kernels.gluon.pipeline import (
     pingpong_wait,
     pipeline_init_wait,
 )
-from rapt.kernels.gluon.ptx import hidden_zero, keep_loop_rolled, scheduling_fence
+from rapt.kernels.gluon.ptx import cleared, keep_loop_rolled, scheduling_fence
 from rapt.kernels.gluon.smem_views import columns_of
-from rapt.kernels.hopper.common import softmax
-from rapt.kernels.hopper.common.accumulator import accumulator_layout
+from rapt.kernels.hopper.common import fp8_softmax, softmax
+from rapt.kernels.hopper.common.accumulator import accumulator_layout, rescale
 from rapt.kernels.hopper.common.fp8 import cap_rows, row_unit
 from rapt.kernels.hopper.common.mask import clear_foreign_values, mask_scores
 from rapt.kernels.hopper.common.mask_bits import hide_bits, no_bits
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 from rapt.kernels.hopper.common.softmax import Place
+from rapt.kernels.hopper.forward.eight_bit import consumer as eight_bit
+from rapt.kernels.hopper.forward.eight_bit.params import SCORE_FACTOR, SCORE_OFFSET
 from rapt.kernels.hopper.forward.epilogue import epilogue, store_max_logits
 from rapt.kernels.hopper.forward.functions import (
     find_hidden,
@@ -38,6 +39,7 @@ from rapt.kernels.hopper.forward.functions import (
 )
 from rapt.kernels.hopper.forward.key_blocks import block_at, cells_per_block, count_blocks, keys_of, states_of
 from rapt.kernels.hopper.forward.params import KvPipelines, Queries
+from rapt.kernels.hopper.forward.products import finish_halves, finish_pv, start_pv, start_qk, start_qk_in_halves
 from rapt.kernels.hopper.forward.tile_scheduler import (
     WARPGROUP_M,
     posted_inner_blocks,
@@ -66,22 +68,32 @@ def mainloop(
     result: the first, which warms that cache while the data is on its way, and the last.
     """
     q_pipe, keys, values = queries.parts[0], pipelines.k[0], pipelines.v
-    # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
-    OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH)
-    SCORES: gl.constexpr = accumulator_layout(G.BLOCK_N)
     DTYPE: gl.constexpr = values.buffers.dtype
-    CELLS: gl.constexpr = cells_per_block(args.lists is not None, G.BLOCK_N)
-    HAS_ROW_UNITS: gl.constexpr = S.IS_FP8 and scoring.unit is not None
+    # With four warpgroups, ptxas refuses an instruction as wide as a thread's registers at the kernel's entry.
+    OUT: gl.constexpr = accumulator_layout(min(S.V_WIDTH, 128) if S.GATHERS else S.V_WIDTH, DTYPE.primitive_bitwidth)
+    SCORES: gl.constexpr = accumulator_layout(min(G.BLOCK_N, 128), keys.buffers.dtype.primitive_bitwidth)
+    ROW: gl.constexpr = gl.SliceLayout(1, SCORES)
+    CELLS: gl.constexpr = cells_per_block(args.lists is not None and G.JOINS_CELLS, G.BLOCK_N)
+    HAS_ROW_FACTORS: gl.constexpr = S.IS_FP8 or S.EIGHT_BIT
+    HAS_ROW_UNITS: gl.constexpr = HAS_ROW_FACTORS and scoring.unit is not None
     # Computing P while P V runs pays at this width. Only plain scores leave it the registers.
     PLAIN: gl.constexpr = scoring.factor is None and scoring.tanh_scale is None and scoring.dropout.seed is None
-    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN
+    INTRA_WG_OVERLAP: gl.constexpr = S.V_WIDTH == 128 and PLAIN and not S.EIGHT_BIT
     # The warpgroups ping-pong on what is scarcer: the special function unit at these widths, or the tensor cores.
     CAPPED: gl.constexpr = scoring.factor is None and scoring.tanh_scale is not None and scoring.dropout.seed is None
-    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN) or (S.V_WIDTH == 128 and CAPPED and not S.GATHERS)
+    PINGPONG_SOFTMAX: gl.constexpr = (S.V_WIDTH == 64 and PLAIN and not S.FP8_WEIGHTS) or (
+        S.V_WIDTH == 128 and CAPPED and not S.GATHERS and not S.EIGHT_BIT
+    )
+    # With FP8 weights the registers hold one product at a time. P V comes first, and then Q K^T, if need be in halves.
+    HALVES: gl.constexpr = S.FP8_WEIGHTS and G.BLOCK_N == 2 * S.V_WIDTH and S.V_WIDTH == 128
+    EXACT_LSE: gl.constexpr = args.results.lse is not None
     out = gl.zeros([WARPGROUP_M, S.V_WIDTH], gl.float32, OUT)
     p = softmax.zero_p(SCORES, WARPGROUP_M, G)
-    row_max = gl.zeros([WARPGROUP_M], gl.float32, gl.SliceLayout(1, SCORES))
-    row_sum = softmax.zero_row_sum()
+    if S.FP8_WEIGHTS:
+        p = in_quads(gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES))
+    row_max = gl.zeros([WARPGROUP_M], gl.float32, ROW)
+    gain, value_scale = row_max, 1.0  # of FP8 weights, and of the values that they are for
+    row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
     maxima = row_sum.exact  # for `max_logits`
     started, finished, count = 0, 0, 0  # work tiles, work tiles and blocks
     position, first_position, own_list, inner = 0, 0, 0, (0, 0)
@@ -103,22 +115,28 @@ def mainloop(
             is_masked = has_qk & (states[0] & states[CELLS - 1] != WHOLE)
             hidden = no_bits(WARPGROUP_M, G.BLOCK_N, SCORES)
             packed = load_packed(hidden, is_masked, args, scoring, _place(scheduler, started, block, WARPGROUP), G)
+        if S.FP8_WEIGHTS:
+            pingpong_wait(WARPGROUP)
+            pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
+            if HALVES:
+                pending = warpgroup_mma_wait(0, deps=pending)
+                consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+            else:
+                out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
+                scheduling_fence(count)
         consumer_wait(keys, count, has_qk)
         if S.GATHERS:  # the tensor cores would not otherwise be sure to see what threads copied
             fence_async_shared()
-        if not PINGPONG_SOFTMAX:
+        if not PINGPONG_SOFTMAX and not S.FP8_WEIGHTS:
             pingpong_wait(WARPGROUP)
-        pending_scores = gl.zeros([WARPGROUP_M, G.BLOCK_N], gl.float32, SCORES)
-        for part in gl.static_range(len(queries.parts)):
-            q, k = buffer(queries.parts[part], started - 1), buffer(pipelines.k[part], count).permute((1, 0))
-            if S.Q_STAGES == 1:
-                q = queries.parts[part].buffers.index(hidden_zero(position))
-            pending_scores = warpgroup_mma(q, k, pending_scores, use_acc=part > 0, is_async=True)  # S = Q K^T
-        consumer_wait(values, count - 1, has_pv)
-        if S.GATHERS:
-            fence_async_shared()
-        operand = as_operand(p, DTYPE, OUT)
-        pending_out = warpgroup_mma(operand, buffer(values, count - 1), out, use_acc=~opened, is_async=True)  # O += P V
+        if HALVES:
+            halves, out, row_sum = start_qk_in_halves(
+                queries, keys, started - 1, count, position, pending, out, row_sum, gain, value_scale, SCORES, S
+            )
+        else:
+            pending_scores = start_qk(queries, pipelines.k, started - 1, count, position, SCORES, S)
+        if not S.FP8_WEIGHTS:
+            pending = start_pv(p, pipelines, count, out, has_pv, opened, S)
         if not PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
 
@@ -127,16 +145,27 @@ def mainloop(
                 hidden = find_hidden(hidden, args, scoring, _place(scheduler, started, block, WARPGROUP), states, G)
         if scoring.score_mod is not None:
             early = start_score_mod(args, scoring, _place(scheduler, started, block, WARPGROUP), SCORES, G)
-        if S.IS_FP8:
-            factors = buffer(queries.factors, started - 1).load(gl.SliceLayout(1, SCORES))
+        if HAS_ROW_FACTORS:
+            factors = eight_bit.row_terms(queries.factors, started - 1, SCORE_FACTOR, ROW)
+        key_scales = eight_bit.load_key_scales(pipelines.scales, count) if S.INT8_SCORES else 1.0
+        next_value_scale = (
+            eight_bit.load_value_scale(pipelines.scales, count) if S.INT8_SCORES and S.FP8_WEIGHTS else 1.0
+        )
         # What the softmax needs of `scoring`.
         rows = Scoring(
             row_unit(scoring, factors) if HAS_ROW_UNITS else scoring.unit, None, None, scoring.dropout, None, None, None
         )
 
-        scores = warpgroup_mma_wait(1, deps=[pending_scores])
+        if HALVES:
+            scores = finish_halves(halves, SCORES)
+        else:
+            scores = warpgroup_mma_wait(0 if S.FP8_WEIGHTS else 1, deps=[pending_scores])
         consumer_release(keys, count, has_qk, S.PRODUCER_WARPS)
-        scores = cap_rows(scores, scoring, factors) if S.IS_FP8 else cap(scores, scoring)
+        if S.INT8_SCORES and not PLAIN:
+            offsets = eight_bit.row_terms(queries.factors, started - 1, SCORE_OFFSET, ROW)
+            scores = cap(eight_bit.true_products(scores, key_scales, factors, offsets), scoring)
+        else:
+            scores = cap_rows(scores, scoring, factors) if HAS_ROW_FACTORS else cap(scores, scoring)
         if pipelines.bias is not None:
             consumer_wait(pipelines.bias, count, has_qk)
             bias = columns_of(pipelines.bias, count, WARPGROUP, G.BLOCK_N).load(SCORES)
@@ -150,13 +179,18 @@ def mainloop(
                 scores = hide_bits(scores, with_packed(hidden, packed, block, G))
         last_row_max = row_max
         on_edge = has_qk & _is_on_edge(position, block, inner, args, G)
-        if opening | on_edge:
+        if on_edge if S.FP8_WEIGHTS else opening | on_edge:
             if on_edge:
                 scores = _treat_edge(
                     scores, args, posted_tile(scheduler, started - 1), block, values, count, WARPGROUP, G, S
                 )
-            if opening:
-                row_max = softmax.first_row_max(scores, rows)
+            if not S.FP8_WEIGHTS and opening:
+                row_max = softmax.first_row_max(eight_bit.descale_keys(scores, key_scales), rows)
+        if S.FP8_WEIGHTS:
+            slopes = eight_bit.slopes_of(scoring, factors, key_scales, PLAIN)
+            codes, block_max = fp8_softmax.find_codes(scores, slopes)
+            if EXACT_LSE:
+                sums = fp8_softmax.exact_sums(codes)
         if args.max_logits is not None:
             maxima = gl.maximum(gl.where(opening, float("-inf"), maxima), softmax.thread_maxima(scores))
         # Triton wants one barrier between two waits on a pipeline. Here it costs nothing: the product still runs.
@@ -168,8 +202,13 @@ def mainloop(
             block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
             scheduling_fence(count)
 
-        out, operand = warpgroup_mma_wait(0, deps=[pending_out, operand])
-        consumer_release(values, count - 1, has_pv, S.PRODUCER_WARPS)
+        if not S.FP8_WEIGHTS:
+            out, row_sum = finish_pv(pending, values, count, out, row_sum, gain, value_scale, has_pv, S)
+        else:
+            row_max, row_scale, gain = fp8_softmax.follow(block_max, row_max, opening)
+            p, value_scale = in_quads(codes), next_value_scale
+            out = rescale(out, softmax.by_row(row_scale, OUT))
+            row_sum = fp8_softmax.rescale_sums(row_sum, row_scale)
         count += gl.cast(has_qk, gl.int32)
         closing = position < first_position + CELLS
         position -= CELLS * gl.cast(~closing, gl.int32)
@@ -179,12 +218,15 @@ def mainloop(
             if opening:
                 if has_pv:
                     tile = posted_tile(scheduler, finished)
-                    normaliser, lse = _finalize(last_row_max, row_sum, scoring, scheduler, queries, finished, S)
-                    staging = columns_of(q_pipe, finished, 0, S.V_WIDTH)
-                    out = epilogue(out, normaliser, lse, args, tile, staging, WARPGROUP, G, S)
+                    normaliser, lse = _finalize(
+                        last_row_max, row_sum, scoring, scheduler, queries, finished, EXACT_LSE, DTYPE, S
+                    )
+                    out = epilogue(out, normaliser, lse, args, tile, queries, finished, WARPGROUP, G, S)
                     consumer_release(q_pipe, finished)
                     finished += 1
-                row_sum = softmax.zero_row_sum()
+                row_sum = fp8_softmax.zero_row_sum() if S.FP8_WEIGHTS else softmax.zero_row_sum()
+                if S.FP8_WEIGHTS:
+                    out = cleared(out)
             if WARPGROUP == 1:
                 if ~closing:
                     tile = posted_tile(scheduler, started - 1)
@@ -211,13 +253,16 @@ def mainloop(
         opened, opening, has_pv = opening, closing, scored
         if PINGPONG_SOFTMAX:
             pingpong_wait(WARPGROUP)
-        if scoring.dropout.seed is None:
+        if S.FP8_WEIGHTS:
+            if EXACT_LSE:
+                row_sum = fp8_softmax.add_exact(row_sum, sums, gain)
+        elif scoring.dropout.seed is None:
             if INTRA_WG_OVERLAP:
                 block_p = softmax.copied(block_p, position)
             else:
-                block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+                block_p = _compute_p(scores, key_scales, row_max, rows, place, DTYPE, G)
             p, out, row_max, row_sum = softmax.rescale_if_needed(
-                scores, block_p, out, row_max, row_sum, rows, place, DTYPE, G
+                eight_bit.descale_keys(scores, key_scales), block_p, out, row_max, row_sum, rows, place, DTYPE, G
             )
         else:
             # Its hashes leave no registers to keep the scores for a second try.
@@ -226,6 +271,23 @@ def mainloop(
             )
         if PINGPONG_SOFTMAX:
             pingpong_arrive(WARPGROUP)
+
+
+@gluon.jit
+def _compute_p(
+    scores: gl.tensor,
+    key_scales: gl.tensor,
+    row_max: gl.tensor,
+    rows: Scoring,
+    place: Place,
+    DTYPE: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    if scores.dtype == gl.int32:
+        block_p = softmax.compute_p_of_integers(scores, key_scales, row_max, rows.unit, DTYPE)
+    else:
+        block_p = softmax.compute_p(scores, row_max, rows, place, DTYPE, G)
+    return block_p
 
 
 @gluon.jit
@@ -251,12 +313,15 @@ def _finalize(
     scheduler: Pipeline,
     queries: Queries,
     number: gl.tensor,
+    EXACT_LSE: gl.constexpr,
+    DTYPE: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tuple:
-    DTYPE: gl.constexpr = queries.parts[0].buffers.dtype
-    if S.IS_FP8 and scoring.unit is not None:
-        ROW: gl.constexpr = row_max.type.layout
-        unit = row_unit(scoring, buffer(queries.factors, number).load(ROW))
+    ROW: gl.constexpr = row_max.type.layout
+    if S.FP8_WEIGHTS:
+        normaliser, lse = fp8_softmax.finalize(row_max, row_sum, EXACT_LSE)
+    elif (S.IS_FP8 or S.EIGHT_BIT) and scoring.unit is not None:
+        unit = row_unit(scoring, eight_bit.row_terms(queries.factors, number, SCORE_FACTOR, ROW))
         normaliser, lse = softmax.finalize(
             row_max, row_sum, Scoring(unit, None, None, scoring.dropout, None, None, None), DTYPE
         )
@@ -264,6 +329,8 @@ def _finalize(
         normaliser, lse = softmax.finalize(row_max, row_sum, scoring, DTYPE)
     if S.IS_FP8:
         normaliser *= posted_scale(scheduler, number, 1)
+    if S.EIGHT_BIT:
+        normaliser, lse = eight_bit.restore_rows(normaliser, lse, scoring, queries.factors, number, S)
     return normaliser, lse
 
 
@@ -300,6 +367,6 @@ def _treat_edge(
     S: gl.constexpr,
 ) -> gl.tensor:
     # In a dense list, a sequence ends with its axis, and TMA fills in zeros past that.
-    if (args.work.dense is None or G.WINDOWED) and not S.GATHERS:
+    if (args.work.dense is None or G.WINDOWED) and not S.GATHERS and not S.FP8_WEIGHTS:
         clear_foreign_values(values, count, args, tile.sequence, block, G)
     return mask_scores(scores, args, tile.sequence, tile.row + WARPGROUP * WARPGROUP_M, block, G)

@@ -1,4 +1,4 @@
-"""The quantising kernel. A program takes one block of one head: of keys and values, or of queries."""
+"""The quantising kernels. A program of the second takes one block of one head: of queries, keys or values."""
 
 from typing import NamedTuple
 
@@ -6,33 +6,23 @@ import torch
 import triton
 import triton.language as tl
 
-from rapt.kernels.common.arguments import (
-    MaybeNone,
-    Opaque,
-    Reach,
-    Table,
-    View,
-    constants,
-    entry,
-    locate,
-    opaque,
-    reveal,
-    table,
-    view,
-    window_reach,
-)
-from rapt.kernels.common.lengths import Axis, Batch, batch_record, load_sequences, span
-from rapt.kernels.common.mask import Sequence, end_key, first_key
+from rapt.kernels.common.arguments import View, constants, locate, reveal
 from rapt.kernels.common.numbers import INTERPRETING
 from rapt.kernels.passes.quantize.config import key_blocks, query_blocks
-from rapt.kernels.passes.quantize.layout import (
-    BLOCK_KEYS,
-    Blocks,
-    QuantizedParams,
-    first_block,
-    locate_v_mean,
-    stored_block,
-    to_e4m3,
+from rapt.kernels.passes.quantize.layout import BLOCK_KEYS, QuantizedParams, first_block, key_at, locate_mean, to_e4m3
+from rapt.kernels.passes.quantize.sources import (
+    KeyBlock,
+    Keys,
+    Sources,
+    key_block,
+    key_counts,
+    keys_of,
+    load_keys,
+    load_rows,
+    locate_keys,
+    owner_of,
+    sources_record,
+    store_values,
 )
 from rapt.problem import eight_bit
 from rapt.problem.spec import Operands, Problem
@@ -40,7 +30,6 @@ from rapt.runtime.launch import launch_kernel
 
 _SAMPLED_KEYS = tl.constexpr(eight_bit.SAMPLED_KEYS)
 _LEAST_MAGNITUDE = tl.constexpr(eight_bit.LEAST_MAGNITUDE)
-_SEARCHED = tl.constexpr(256)  # requests at a time
 _SCANNED = tl.constexpr(64)  # keys at a time, in each part of a key mask
 
 
@@ -53,83 +42,50 @@ class QuantizeTraits(NamedTuple):
     NATIVE_FP8: tl.constexpr
 
 
-class Sources(NamedTuple):
-    q: View
-    k: View
-    v: View
-    key_mask: Table | MaybeNone  # [requests, keys]
-    batch: Batch
-    window: Reach
-    q_blocks: Blocks
-    group: Opaque
-
-
-class Keys(NamedTuple):
-    """One KV head of a request, and the range of keys that its rows see."""
-
-    request: tl.tensor
-    head: tl.tensor
-    sequence: Sequence
-    first: tl.tensor
-    end: tl.tensor
+@triton.jit
+def quantize_means(sources: Sources, stored: QuantizedParams, S: QuantizeTraits) -> None:
+    keys = keys_of(sources, tl.program_id(0) // reveal(stored.kv_heads), tl.program_id(0) % reveal(stored.kv_heads))
+    sampled = _sampled_keys(sources, keys)
+    counts = key_counts(sources, keys, sampled)
+    panels = _rotated_panels(sources.k, locate_keys(sources.k, keys, sampled), counts, S)
+    for panel in tl.static_range(len(panels)):
+        tl.store(_key_means(stored, keys, panel, S), tl.sum(panels[panel], 0) * (1 / _SAMPLED_KEYS))
+    if stored.v is not None:
+        tl.store(
+            _value_means(stored, keys, S), _value_mean(sources, keys, sampled, S), tl.arange(0, S.V_WIDTH) < S.V_DIM
+        )
 
 
 @triton.jit
 def quantize(sources: Sources, stored: QuantizedParams, S: QuantizeTraits) -> None:
     # Heads vary fastest, so that neighbouring programs read neighbouring memory.
     program, kv_heads = tl.program_id(0), reveal(stored.kv_heads)
-    key_programs = reveal(stored.blocks.per_head) * kv_heads
-    if program < key_programs:
-        _quantize_keys(sources, stored, program // kv_heads, program % kv_heads, S)
+    heads, key_programs = kv_heads * reveal(sources.group), reveal(stored.blocks.per_head) * kv_heads
+    # Keys and values come last, so that L2 still has some when they are read.
+    of_queries = reveal(sources.q_blocks.per_head) * heads
+    if program < of_queries:
+        _quantize_queries(sources, stored, program // heads, program % heads, S)
     else:
-        heads = kv_heads * reveal(sources.group)
-        _quantize_queries(sources, stored, (program - key_programs) // heads, (program - key_programs) % heads, S)
+        is_of_keys = program - of_queries < key_programs
+        program -= of_queries + tl.where(is_of_keys, 0, key_programs)
+        request = owner_of(sources.batch.keys, reveal(sources.batch.requests), stored.blocks, program // kv_heads)
+        if request >= 0:
+            block = key_block(sources, stored, request, program // kv_heads, program % kv_heads)
+            if is_of_keys:
+                _quantize_keys(sources, stored, block, S)
+            elif stored.v is not None:
+                _quantize_values(sources, stored, block, S)
 
 
 @triton.jit
-def _owner(axis: Axis, requests: tl.tensor, blocks: Blocks, index: tl.tensor) -> tl.tensor:
-    """The request that has a block, or -1. Offsets need not be sorted, so all are looked at."""
-    if axis.offsets is None:
-        owner = index // reveal(blocks.step)
-    else:
-        owner = index * 0 - 1
-        for chunk in range(0, requests, _SEARCHED):
-            request = chunk + tl.arange(0, _SEARCHED)
-            start, length = span(axis, request, request < requests)
-            block = index - first_block(blocks, request, start)
-            owns = (block >= 0) & (block < tl.cdiv(length, BLOCK_KEYS))
-            owner = tl.maximum(owner, tl.max(tl.where(owns, request, -1), 0))
-    return owner
+def _key_means(stored: QuantizedParams, keys: Keys, PANEL: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    means = locate_mean(stored.k_means, stored, keys.request, keys.head, S.WIDTH)
+    return means + PANEL * S.ROTATED + tl.arange(0, S.ROTATED)
 
 
 @triton.jit
-def _keys_of(sources: Sources, request: tl.tensor, head: tl.tensor) -> Keys:
-    sequence = load_sequences(sources.batch, request)
-    first, end = first_key(0, sequence, sources.window), end_key(sequence.q_len - 1, sequence, sources.window)
-    return Keys(request, head, sequence, first, end)
-
-
-@triton.jit
-def _counts(sources: Sources, keys: Keys, key: tl.tensor) -> tl.tensor:
-    """Whether a key may affect means and scales."""
-    counts = (key >= keys.first) & (key < keys.end)
-    if sources.key_mask is not None:
-        counts = counts & (tl.load(entry(sources.key_mask, (keys.request, key)), counts, 0) != 0)
-    return counts
-
-
-@triton.jit
-def _load(tensor: View, starts: tl.tensor, wanted: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, WIDTH)[None, :]
-    pointers = starts[:, None] + columns * tl.cast(tensor.strides[3], tl.int64)
-    return tl.load(pointers, wanted[:, None] & (columns < DIM), 0.0)
-
-
-@triton.jit
-def _load_keys(
-    tensor: View, keys: Keys, key: tl.tensor, counts: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    return _load(tensor, locate(tensor, keys.request, keys.sequence.kv_start + key, keys.head), counts, DIM, WIDTH)
+def _value_means(stored: QuantizedParams, keys: Keys, S: tl.constexpr) -> tl.tensor:
+    return locate_mean(stored.v_means, stored, keys.request, keys.head, S.V_DIM) + tl.arange(0, S.V_WIDTH)
 
 
 @triton.jit
@@ -149,41 +105,57 @@ def _sampled_keys(sources: Sources, keys: Keys) -> tl.tensor:
         starts = keys.first + tl.arange(0, _SAMPLED_KEYS)[:, None] * length
         sums = tl.zeros([_SAMPLED_KEYS, _SCANNED], tl.int32)
         for at in range(0, length, _SCANNED):
-            sums += (_counts(sources, keys, starts + at + step) & (at + step < length)).to(tl.int32)
+            sums += (key_counts(sources, keys, starts + at + step) & (at + step < length)).to(tl.int32)
         by_part = tl.sum(sums, 1)[None, :]
         rank = _ranks(tl.sum(by_part))
         is_before = (tl.cumsum(by_part, 1) <= rank[:, None]).to(tl.int32)
         key, rank = keys.first + tl.sum(is_before, 1) * length, rank - tl.sum(is_before * by_part, 1)
         starts = key[:, None]
         for at in range(0, length, _SCANNED):
-            counts = _counts(sources, keys, starts + at + step).to(tl.int32)
+            counts = key_counts(sources, keys, starts + at + step).to(tl.int32)
             key += tl.sum((tl.cumsum(counts, 1) <= rank[:, None]).to(tl.int32), 1)
             rank -= tl.sum(counts, 1)
     return key
 
 
 @triton.jit
-def _rotate(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """16-bit rows as fp32 ones that are sqrt(SIZE) times as long. The matrix holds only signs, so nothing is lost."""
-    row, column = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
-    bits = (row & column) ^ (row & (row >> 3))
-    bits ^= bits >> 4
-    signs = 1.0 - 2.0 * ((0x6996 >> (bits & 15)) & 1).to(tl.float32)  # the constant lists the parities of 0 to 15
-    if INTERPRETING:  # its bf16 arithmetic is wrong
-        x = x.to(tl.float32)
-    return tl.reshape(tl.dot(tl.reshape(x, (x.numel // SIZE, SIZE)), signs.to(x.dtype)), x.shape)
+def _parity(bits: tl.tensor) -> tl.tensor:
+    """Of up to three bits, in the first or the second octal digit. The constant lists the parities of 0 to 7."""
+    return (0x96 >> ((bits | bits >> 3) & 7)) & 1
 
 
 @triton.jit
-def _rotated_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    sample = _load_keys(sources.k, keys, sampled, _counts(sources, keys, sampled), S.DIM, S.WIDTH)
-    return tl.sum(_rotate(sample, S.ROTATED), 0)[None, :] * (1 / _SAMPLED_KEYS)
+def _rotated_panels(tensor: View, starts: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """16-bit rows as fp32 panels of ROTATED columns, each sqrt(ROTATED) times as long. The matrix holds only signs."""
+    # Two panels are loaded at a time: four would not fit every GPU's shared memory.
+    AT_A_TIME: tl.constexpr = min(S.WIDTH // S.ROTATED, 2)
+    loaded = _load_panels(tensor, starts, wanted, 0, AT_A_TIME, S)
+    row, column = tl.arange(0, S.ROTATED)[:, None], tl.arange(0, S.ROTATED)[None, :]
+    flips = _parity(row & (row >> 3)) ^ _parity(row & column & 7) ^ _parity(row & column & 56)
+    DTYPE: tl.constexpr = tl.float32 if INTERPRETING else tensor.data.dtype.element_ty  # whose bf16 products are wrong
+    signs = tl.where(flips == 0, 1.0, -1.0).to(DTYPE)
+    panels: tl.tuple = [tl.dot(x.to(DTYPE), signs) for x in loaded]
+    for first in tl.static_range(AT_A_TIME, S.WIDTH // S.ROTATED, AT_A_TIME):
+        loaded = _load_panels(tensor, starts, wanted, first, AT_A_TIME, S)
+        for panel in tl.static_range(AT_A_TIME):
+            panels += (tl.dot(loaded[panel].to(DTYPE), signs),)
+    return panels
+
+
+@triton.jit
+def _load_panels(
+    tensor: View, starts: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    loaded: tl.tuple = ()
+    for panel in tl.static_range(FIRST, FIRST + COUNT):
+        loaded += (load_rows(tensor, starts, wanted, S.DIM, S.ROTATED, panel * S.ROTATED),)
+    return loaded
 
 
 @triton.jit
 def _value_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """0 in the columns that keep theirs."""
-    sample = _load_keys(sources.v, keys, sampled, _counts(sources, keys, sampled), S.V_DIM, S.V_WIDTH).to(tl.float32)
+    sample = load_keys(sources.v, keys, sampled, key_counts(sources, keys, sampled), S.V_DIM, S.V_WIDTH).to(tl.float32)
     mean = tl.sum(sample, 0) * (1 / _SAMPLED_KEYS)
     ratios = sample * (1 / tl.where(mean == 0, 1.0, mean))[None, :]  # the values' own squares could overflow
     of_first = tl.sum(tl.where(tl.arange(0, _SAMPLED_KEYS)[:, None] == 0, ratios, 0.0), 0)
@@ -191,9 +163,18 @@ def _value_mean(sources: Sources, keys: Keys, sampled: tl.tensor, S: tl.constexp
 
 
 @triton.jit
-def _largest(x: tl.tensor) -> tl.tensor:
-    """Each row's largest magnitude, with infinity for NaN, which a maximum would drop."""
-    return tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)
+def _or_infinity(x: tl.tensor) -> tl.tensor:
+    """For NaN, which a maximum would drop."""
+    return tl.where(x == x, x, float("inf"))
+
+
+@triton.jit
+def _largest(panels: tl.tuple) -> tl.tensor:
+    """Each row's largest magnitude. The rotation has spread any NaN over its row of a panel."""
+    largest = _or_infinity(tl.max(tl.abs(panels[0]), 1))
+    for panel in tl.static_range(1, len(panels)):
+        largest = tl.maximum(largest, _or_infinity(tl.max(tl.abs(panels[panel]), 1)))
+    return largest
 
 
 @triton.jit
@@ -202,100 +183,82 @@ def _scale(largest: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _to_int8(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    # At 1.5 * 2**23, fp32's spacing is 1: the addition rounds, and leaves the integer in the low bits.
-    return (x * (1 / scale)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+def _store_int8(starts: tl.tensor, panels: tl.tuple, scale: tl.tensor, wanted: tl.tensor) -> None:
+    """Columns are stored in the order in which threads hold them. Any will do that queries and keys share."""
+    ROWS: tl.constexpr = panels[0].shape[0]
+    COLUMNS: tl.constexpr = panels[0].shape[1]
+    for panel in tl.static_range(len(panels)):
+        # At 1.5 * 2**23, fp32's spacing is 1: the addition rounds, and leaves the integer in the low bits.
+        codes = (panels[panel] * (1 / scale)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        codes = tl.reshape(tl.permute(tl.reshape(codes, (ROWS, COLUMNS // 8, 4, 2)), (0, 2, 1, 3)), (ROWS, COLUMNS))
+        tl.store(starts[:, None] + panel * COLUMNS + tl.arange(0, COLUMNS)[None, :], codes, wanted[:, None])
 
 
 @triton.jit
 def _quantize_queries(
     sources: Sources, stored: QuantizedParams, index: tl.tensor, head: tl.tensor, S: tl.constexpr
 ) -> None:
-    request = _owner(sources.batch.queries, reveal(sources.batch.requests), sources.q_blocks, index)
+    request = owner_of(sources.batch.queries, reveal(sources.batch.requests), sources.q_blocks, index)
     if request >= 0:
-        keys = _keys_of(sources, request, head // reveal(sources.group))
+        keys = keys_of(sources, request, head // reveal(sources.group))
         start = keys.sequence.q_start
         token = (index - first_block(sources.q_blocks, request, start)) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
         real = token < keys.sequence.q_len
-        mean = _rotated_mean(sources, keys, _sampled_keys(sources, keys), S)
-        q = _load(sources.q, locate(sources.q, request, start + token, head), real, S.DIM, S.WIDTH)
-        q = _rotate(q, S.ROTATED) * (1 / S.ROTATED)
-        scale = _scale(_largest(q), 127)
-        codes = locate(stored.q, request, start + token, head)[:, None] + tl.arange(0, S.WIDTH)[None, :]
-        tl.store(codes, _to_int8(q, scale), real[:, None])
+        panels = _rotated_panels(sources.q, locate(sources.q, request, start + token, head), real, S)
+        offset = tl.zeros([BLOCK_KEYS], tl.float32)
+        for panel in tl.static_range(len(panels)):
+            offset += tl.sum(panels[panel] * tl.load(_key_means(stored, keys, panel, S))[None, :], 1)
+        scale = _scale(_largest(panels), 127)
+        _store_int8(locate(stored.q, request, start + token, head), panels, scale, real)
         terms = locate(stored.q_terms, request, start + token, head)
-        tl.store(terms, scale, real)
-        tl.store(terms + 1, tl.sum(q * mean, 1), real)
+        tl.store(terms, scale * (1 / S.ROTATED), real)
+        tl.store(terms + 1, offset * (1 / S.ROTATED), real)
 
 
 @triton.jit
-def _quantize_keys(
-    sources: Sources, stored: QuantizedParams, index: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> None:
-    request = _owner(sources.batch.keys, reveal(sources.batch.requests), stored.blocks, index)
-    if request >= 0:
-        keys = _keys_of(sources, request, head)
-        block = index - first_block(stored.blocks, request, keys.sequence.kv_start)
-        at, row = stored_block(stored, request, head, keys.sequence.kv_start, block), tl.arange(0, BLOCK_KEYS)
-        counts = _counts(sources, keys, block * BLOCK_KEYS + row)
-        sampled = _sampled_keys(sources, keys)
-        mean = _rotated_mean(sources, keys, sampled, S)
-        k = _load_keys(sources.k, keys, block * BLOCK_KEYS + row, counts, S.DIM, S.WIDTH)
-        k = tl.where(counts[:, None], _rotate(k, S.ROTATED) - mean, 0.0)
-        scales = _scale(tl.max(tl.max(tl.reshape(_largest(k), (BLOCK_KEYS // 8, 4, 2)), 2), 0), 127)
-        tl.store(stored.k_scales + at * 4 + tl.arange(0, 4), scales)
-        by_key = tl.reshape(tl.broadcast_to(scales[None, :, None], (BLOCK_KEYS // 8, 4, 2)), (BLOCK_KEYS,))
-        codes = stored.k + at * (BLOCK_KEYS * S.WIDTH) + row[:, None] * S.WIDTH + tl.arange(0, S.WIDTH)[None, :]
-        tl.store(codes, _to_int8(k, by_key))
-        if stored.v is not None:
-            _quantize_values(sources, stored, keys, _value_mean(sources, keys, sampled, S), block, at, S)
+def _quantize_keys(sources: Sources, stored: QuantizedParams, block: KeyBlock, S: tl.constexpr) -> None:
+    keys, row = block.keys, tl.arange(0, BLOCK_KEYS)
+    counts = key_counts(sources, keys, block.first + row)
+    rotated = _rotated_panels(sources.k, locate_keys(sources.k, keys, block.first + row), counts, S)
+    panels: tl.tuple = ()
+    for panel in tl.static_range(len(rotated)):
+        mean = tl.load(_key_means(stored, keys, panel, S))
+        panels += (rotated[panel] - counts.to(tl.float32)[:, None] * mean[None, :],)
+    scales = _scale(tl.max(tl.max(tl.reshape(_largest(panels), (BLOCK_KEYS // 8, 4, 2)), 2), 0), 127)
+    tl.store(stored.k_scales + block.index * 4 + tl.arange(0, 4), scales)
+    by_key = tl.reshape(tl.broadcast_to(scales[None, :, None], (BLOCK_KEYS // 8, 4, 2)), (BLOCK_KEYS,))
+    _store_int8(stored.k + block.index * (BLOCK_KEYS * S.WIDTH) + row * S.WIDTH, panels, by_key, row >= 0)
 
 
 @triton.jit
-def _quantize_values(
-    sources: Sources,
-    stored: QuantizedParams,
-    keys: Keys,
-    mean: tl.tensor,
-    block: tl.tensor,
-    at: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    place, columns = tl.arange(0, BLOCK_KEYS), tl.arange(0, S.V_WIDTH)
-    if block == 0:
-        tl.store(locate_v_mean(stored, keys.request, keys.head, S.V_WIDTH) + columns, mean)
-    key = block * BLOCK_KEYS + ((place & ~14) | ((place & 2) << 2) | ((place & 12) >> 1))
-    counts = _counts(sources, keys, key)
-    v = _load_keys(sources.v, keys, key, counts, S.V_DIM, S.V_WIDTH).to(tl.float32)
-    v = tl.where(counts[:, None], v - mean[None, :], 0.0)
-    scale = _scale(tl.max(_largest(v), 0), 448)
-    tl.store(stored.v_scales + at, scale)
-    codes = stored.v + at * (S.V_WIDTH * BLOCK_KEYS) + columns[None, :] * BLOCK_KEYS + place[:, None]
-    tl.store(codes, to_e4m3(v * (1 / scale), S.NATIVE_FP8))
+def _quantize_values(sources: Sources, stored: QuantizedParams, block: KeyBlock, S: tl.constexpr) -> None:
+    keys, key = block.keys, block.first + key_at(tl.arange(0, BLOCK_KEYS))
+    counts, starts = key_counts(sources, keys, key), locate_keys(sources.v, keys, key)
+    means = locate_mean(stored.v_means, stored, keys.request, keys.head, S.V_DIM)
+    COLUMNS: tl.constexpr = min(S.V_WIDTH, 128)  # more would not fit every GPU's shared memory
+    panels: tl.tuple = ()
+    largest = 0.0
+    for first in tl.static_range(0, S.V_WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        mean = tl.load(means + columns, columns < S.V_DIM, 0.0)
+        v = load_rows(sources.v, starts, counts, S.V_DIM, COLUMNS, first).to(tl.float32)
+        v -= counts.to(tl.float32)[:, None] * mean[None, :]
+        # The hardware's conversion keeps a NaN.
+        largest = tl.maximum(largest, tl.max(tl.abs(v) if S.NATIVE_FP8 else _or_infinity(tl.abs(v))))
+        panels += (v,)
+    scale = _scale(largest, 448)
+    tl.store(stored.v_scales + block.index, scale)
+    for panel in tl.static_range(len(panels)):
+        store_values(stored, block, to_e4m3(panels[panel] * (1 / scale), S.NATIVE_FP8), S.V_WIDTH, panel * COLUMNS)
 
 
 def launch(problem: Problem, operands: Operands, stored: QuantizedParams) -> None:
     """The values are converted by the hardware unless `stored` has them as bytes."""
     width, v_width = eight_bit.quantized_width(problem.dim), eight_bit.quantized_width(problem.v_dim)
-    q_blocks, native_fp8 = query_blocks(problem), stored.v is not None and stored.v.dtype != torch.uint8
-    key_mask = operands.mask[:, 0, 0] if operands.mask is not None and problem.has_key_mask else None
-    sources = Sources(
-        view(operands.q),
-        view(operands.k),
-        view(operands.v),
-        table(key_mask),
-        batch_record(problem, operands.lengths),
-        window_reach(problem),
-        Blocks(*map(opaque, q_blocks)),
-        opaque(problem.group),
-    )
-    rotated = min(width, eight_bit.ROTATED_COLUMNS)
-    launch_kernel(
-        quantize,
-        (key_blocks(problem)[0] * problem.kv_heads + q_blocks[0] * problem.heads,),
-        sources,
-        stored,
-        constants(QuantizeTraits, problem.dim, problem.v_dim, width, v_width, rotated, native_fp8),
-        num_warps=4 if max(width, v_width) <= 64 else 8,
-        num_stages=1,
-    )
+    rotated, native_fp8 = min(width, eight_bit.ROTATED_COLUMNS), stored.v is not None and stored.v.dtype != torch.uint8
+    traits = constants(QuantizeTraits, problem.dim, problem.v_dim, width, v_width, rotated, native_fp8)
+    arguments = sources_record(problem, operands), stored, traits
+    launch_kernel(quantize_means, (problem.batch * problem.kv_heads,), *arguments, num_warps=8, num_stages=1)
+    key_programs = key_blocks(problem)[0] * problem.kv_heads * (1 if stored.v is None else 2)
+    programs = query_blocks(problem)[0] * problem.heads + key_programs
+    launch_kernel(quantize, (programs,), *arguments, num_warps=8 if max(width, v_width) <= 64 else 16, num_stages=1)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, View, opaque, reveal, view
-from rapt.kernels.common.numbers import fp8_bits
+from rapt.kernels.common.numbers import INTERPRETING, fp8_bits
 from rapt.kernels.passes.quantize.config import key_blocks
 from rapt.problem import eight_bit
 from rapt.problem.spec import Problem, Quantized
@@ -24,6 +24,7 @@ class QuantizedParams(NamedTuple):
     q_terms: View
     k: Pointer
     k_scales: Pointer
+    k_means: Pointer
     v: Pointer | MaybeNone
     v_scales: Pointer | MaybeNone
     v_means: Pointer | MaybeNone
@@ -51,11 +52,23 @@ def stored_block(
 
 
 @triton.jit
-def locate_v_mean(stored: QuantizedParams, request: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return stored.v_means + (request.to(tl.int64) * reveal(stored.kv_heads) + head) * WIDTH
+def locate_mean(
+    means: Pointer, stored: QuantizedParams, request: tl.tensor, head: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    return means + (request.to(tl.int64) * reveal(stored.kv_heads) + head) * WIDTH
+
+
+@triton.jit
+def key_at(place: tl.tensor) -> tl.tensor:
+    """The key of a block whose value is stored at a place."""
+    return (place & ~14) | ((place & 2) << 2) | ((place & 12) >> 1)
 
 
 @triton.jit
 def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     """As bytes, on targets without the type."""
-    return x.to(tl.float8e4nv) if NATIVE else fp8_bits(x, 3)
+    if NATIVE and INTERPRETING:  # whose own rounding is wrong
+        result = fp8_bits(x, 3).to(tl.float8e4nv, bitcast=True)
+    else:
+        result = x.to(tl.float8e4nv) if NATIVE else fp8_bits(x, 3)
+    return result
