@@ -12,6 +12,7 @@ from rapt.runtime.releases import triton_is_before
 
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))

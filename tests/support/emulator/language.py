@@ -158,6 +158,11 @@ def tma_add(target, at, source):
     running.machine.current.stores.append(lambda: numpy.add.at(target.cells, places[inside], read()[inside]))
 
 
+def tma_store(target, at, source):
+    (places, inside), read = target.box(at), source.reading()
+    running.machine.current.stores.append(lambda: target.cells.put(places[inside], read()[inside]))
+
+
 def _wait_for_stores(outstanding):
     assert outstanding == 0
     running.machine.wait_for_latency()
@@ -210,6 +215,7 @@ def _carry_if_above(values, limits):
 
 def _assert_reached(counter, count):
     assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
+    return tl.load(counter)
 
 
 # By a part of the assembly that tells it from the others.
@@ -228,7 +234,7 @@ _ASSEMBLY = {
     "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
     "ld.acquire": _assert_reached,
     "prefetch.global": lambda pointers: tl.load(pointers),
-    **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),
+    **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "fence.proxy.async"), lambda *_: None),
 }
 
 

@@ -24,8 +24,8 @@ from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
 BWD_BLOCK_M = 64
-# The count of programs that have started, padded to 16 bytes.
-STARTED_WORDS = 4
+# Each kind of counter starts a cache line.
+_LINE_WORDS = 32
 
 
 class Passes(NamedTuple):
@@ -41,8 +41,12 @@ class HopperBwdConfig(NamedTuple):
     keys: int
     stages: tuple[int, int, int]
     shares: int
+    programs: int
+    width: int
     closing: int
     parameters: Any
+    x: int = 0
+    pdl: bool = True
 
 
 def has_logits(problem: Problem) -> bool:
@@ -108,7 +112,8 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 
 class Scratch(NamedTuple):
     stats: Tensor
-    zeroed: Tensor  # the sums of dQ, part by part, then for a fixed order a count of programs, and one for each tile
+    sums: Tensor  # of dQ, part by part
+    counters: Tensor  # the tickets, then those of `Progress`
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
     masks: masks.MaskScratch
     d_out: Tensor | None
@@ -145,15 +150,21 @@ def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBw
     if problem.has_bias:
         stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
     shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)
-    if problem.window.right is None and not problem.skips_blocks:
-        return HopperBwdConfig(keys, stages, shares, 1, parameters)
-    # A wave of programs is enough for the short ones to level out the long.
     lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    return HopperBwdConfig(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes), parameters)
+    width = min(8, lanes) if problem.deterministic else 1
+    # A wave of blocks is enough for the short ones to level out the long.
+    is_level = problem.window.right is None and not problem.skips_blocks
+    closing = min(max(1 if is_level else ceil_div(hardware.processors, places), width), lanes)
+    programs = min(key_places(problem, keys) * problem.kv_heads * shares, hardware.processors)
+    return HopperBwdConfig(keys, stages, shares, programs, width, closing + (lanes - closing) % width, parameters)
 
 
 def _tiles(problem: Problem) -> int:
     return problem.heads * query_places(problem, BWD_BLOCK_M)
+
+
+def _first_lane_word(problem: Problem) -> int:
+    return _LINE_WORDS + ceil_div(_tiles(problem), _LINE_WORDS) * _LINE_WORDS
 
 
 def is_ranked(problem: Problem) -> bool:
@@ -175,32 +186,35 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         lay_out_cleared(problem, workspace),
         passes.parameters.lay_out(problem, config.parameters, workspace),
     )
-    words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
-    words += STARTED_WORDS * problem.deterministic
-    zeroed = workspace.take("d_q", (words,), torch.float32)
+    sums = workspace.take("d_q", (_tiles(problem) * BWD_BLOCK_M * sum(key_part_widths(problem)),), torch.float32)
+    counters = workspace.take("counters", (_first_lane_word(problem) + problem.kv_entries * problem.kv_heads,), torch.int32)
     if config.shares == 1:
-        return Scratch(stats, zeroed, None, *others)
+        return Scratch(stats, sums, counters, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
+    return Scratch(stats, sums, counters, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
 
 
 def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
+    from rapt.kernels.common.arguments import opaque
     from rapt.kernels.hopper.backward import kernel, postprocess
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
 
     gradients = operands.gradients
     assert gradients is not None
-    stats, zeroed, shares, of_masks, cleared, parameters = scratch
+    stats, sums, counters, shares, of_masks, cleared, parameters = scratch
     sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
-    d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
-    counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
-    operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=zeroed)
+    d_q = [sums[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
+    total = key_places(problem, config.keys) // problem.kv_entries * config.shares * config.stages[2]
+    sizes = query_places(problem, BWD_BLOCK_M), problem.kv_entries, problem.kv_heads, total
+    progress = postprocess.Progress(counters[_LINE_WORDS:], counters[_first_lane_word(problem) :], *map(opaque, sizes))
+    operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=counters)
     passes.find_remainders(problem, operands, stats)
     listed, *by_tile = masks.launch(problem, of_masks, operands, *_walks(problem, config))
-    kernel.launch(problem, config, listed, stats, d_q, counters, by_tile[0].block_lists if by_tile else None, shares)
-    postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
+    turns = by_tile[0].block_lists if by_tile else None
+    kernel.launch(problem, config, listed, stats, d_q, counters, progress, turns, shares)
+    postprocess.convert_queries(problem, operands.lengths, d_q, progress, gradients.q, config.pdl)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)
         postprocess.add_shares(shares[1], gradients.v)

@@ -1,13 +1,13 @@
-"""The backward epilogue: where a program's dK and dV go, and their way there."""
+"""The backward epilogue: where a block's dK and dV go, and their way there."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.gluon.pipeline import Pipeline
-from rapt.kernels.gluon.smem_scalars import make_private_words, read_word, write_word
+from rapt.kernels.gluon.pipeline import Pipeline, consumer_release
 from rapt.kernels.hopper.backward.tile_scheduler import Block
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import thread_barrier
@@ -35,49 +35,46 @@ def destination_of(block: Block, top_key: gl.tensor) -> Destination:
 
 
 @gluon.jit
-def park(destination: Destination) -> Pipeline:
-    """Keeps a destination in shared memory, for a mainloop that needs every register."""
-    words = make_private_words(8)
-    for word in gl.static_range(len(destination)):
-        write_word(words, gl.to_tensor(0), word, destination[word])
-    return words
-
-
-@gluon.jit
-def parked(words: Pipeline) -> Destination:
-    return Destination(*[read_word(words, gl.to_tensor(0), word) for word in (0, 1, 2, 3, 4)])
-
-
-@gluon.jit
-def epilogue(
-    outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, to: Destination, S: gl.constexpr
-) -> None:
-    """Scales and stores dK and dV. `sums` are as a mainloop returns them, and `staging` has shared memory for each."""
+def take_sums(
+    outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, keys: Pipeline, count: gl.tensor
+) -> gl.tuple:
+    """Scales dK and dV, as a mainloop returns them, and releases K and V. `staging` has one of their buffers for each."""
     k_sums, v_sums = sums
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
-    thread_barrier()
+    d_k: gl.tuple = ()
     for part in gl.static_range(len(k_sums)):
-        scaled = k_sums[part] * outputs.scale
-        _store(outputs.d_k, outputs.share_rows, scaled, staging[0][part], to, part * S.K_WIDTH, S.DIM)
-    _store(outputs.d_v, outputs.share_rows, v_sums, staging[1], to, 0, S.V_DIM)
+        d_k += (_in_rows(outputs.d_k, k_sums[part] * outputs.scale, staging[0][part]),)
+    d_v = _in_rows(outputs.d_v, v_sums, staging[1])
+    fence_async_shared()
+    thread_barrier()
+    consumer_release(keys, count)
+    return d_k, d_v
+
+
+@gluon.jit
+def _in_rows(target: View, sums: gl.tensor, staging: gl.shared_memory_descriptor) -> gl.tensor:
+    if target.data.dtype.element_ty != gl.float32:
+        # Through shared memory, so that each thread stores 16 bytes at a time.
+        rounded = sums.to(staging.dtype)
+        thread_barrier()
+        staging.store(rounded)
+        thread_barrier()
+        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
+    return sums
+
+
+@gluon.jit
+def store_sums(outputs: Outputs, taken: gl.tuple, to: Destination, S: gl.constexpr) -> None:
+    for part in gl.static_range(len(taken[0])):
+        _store(outputs.d_k, outputs.share_rows, taken[0][part], to, part * S.K_WIDTH, S.DIM)
+    _store(outputs.d_v, outputs.share_rows, taken[1], to, 0, S.V_DIM)
 
 
 @gluon.jit
 def _store(
-    target: View,
-    share_rows: gl.tensor,
-    sums: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    to: Destination,
-    FIRST_COLUMN: gl.constexpr,
-    DIM: gl.constexpr,
+    target: View, share_rows: gl.tensor, sums: gl.tensor, to: Destination, FIRST_COLUMN: gl.constexpr, DIM: gl.constexpr
 ) -> None:
-    if target.data.dtype.element_ty != gl.float32:
-        # Through shared memory, so that each thread stores 16 bytes at a time.
-        staging.store(sums.to(staging.dtype))
-        thread_barrier()
-        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
     LAYOUT: gl.constexpr = sums.type.layout
     row = to.top_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
     starts = locate(target, to.request, row, to.kv_head)

@@ -1,7 +1,7 @@
-"""The Hopper backward kernel and its launcher. A program keeps BLOCK_N keys on chip, with their dK and dV.
+"""The Hopper backward kernel and its launcher. A program keeps a block of BLOCK_N keys on chip, with their dK and dV.
 
 Where that fills the GPU better, a GQA group's heads are split into *shares*, whose fp32 dK and dV are added in order.
-So only the additions to dQ can change order between runs, and `Semaphores` fix that if the bits must repeat.
+So only the additions to dQ can change order between runs, and `reducer` fixes that if the bits must repeat.
 """
 
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rapt.kernels.common.arguments import View, constants, opaque, view, window_reach
-from rapt.kernels.common.block_lists import block_lists
+from rapt.kernels.common.block_lists import BlockLists, block_lists
 from rapt.kernels.common.lengths import batch_record
 from rapt.kernels.common.pdl import launch_options
-from rapt.kernels.common.places import key_places, query_places
+from rapt.kernels.common.places import key_places
 from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.gluon.pipeline import (
     UNSWIZZLED,
@@ -32,13 +32,15 @@ from rapt.kernels.gluon.pipeline import (
     store_pipeline_of,
     widened,
 )
+from rapt.kernels.gluon.ptx import instruction
 from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor
-from rapt.kernels.hopper.backward.config import STARTED_WORDS, HopperBwdConfig, backward_widths, is_ranked, key_parts
-from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64
+from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, is_ranked, key_parts
+from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64, d_q_consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
-from rapt.kernels.hopper.backward.mainloop_d64 import d_q_mainloop
-from rapt.kernels.hopper.backward.producer import BwdPipelines, Semaphores, produce_stats, produce_tiles, reduce_add_d_q
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Grid, own_block
+from rapt.kernels.hopper.backward.postprocess import Progress
+from rapt.kernels.hopper.backward.producer import BwdPipelines, produce_stats, produce_tiles
+from rapt.kernels.hopper.backward.reducer import reduce_d_q
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Grid, make_block_pipeline
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.problem.arithmetic import ceil_div
 from rapt.problem.spec import Listed, Operands, Problem
@@ -64,6 +66,8 @@ class BwdTraits(NamedTuple):
     WINDOWED: gl.constexpr
     REMAINDERS: gl.constexpr  # `stats` has a third plane
     IS_RANKED: gl.constexpr
+    ORDERED: gl.constexpr  # the additions to dQ
+    X: gl.constexpr
 
 
 @gluon.jit(do_not_specialize=["share_rows"])
@@ -71,7 +75,10 @@ def hopper_backward(
     grid: Grid,
     scoring: Scoring,
     stats: Stats,
-    semaphores: Semaphores,
+    progress: Progress,
+    turns: BlockLists | None,
+    stored_k: View,
+    stored_v: View,
     d_k: View,
     d_v: View,
     share_rows: gl.tensor,
@@ -85,7 +92,9 @@ def hopper_backward(
     rest_sums: tma.tensor_descriptor | None,
     S: BwdTraits,
 ) -> None:
+    instruction("griddepcontrol.launch_dependents;")
     DTYPE: gl.constexpr = k.dtype
+    CONSUMERS: gl.constexpr = 3 if S.K_WIDTH == _NARROW else 1
     STATS: gl.constexpr = 4 if scoring.unit is None else 2
     BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
     staging = boxes_of(S.D_Q_STAGES, sums)
@@ -93,26 +102,26 @@ def hopper_backward(
     d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)
     pipelines = BwdPipelines(
-        widened(init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH)), S.K_REST),
+        widened(init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH), CONSUMERS=CONSUMERS), S.K_REST),
         init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)), BIAS_COLUMNS),
         init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
         d_q,
+        init_barriers(make_block_pipeline(), CONSUMERS=CONSUMERS + 1 + S.D_Q_STAGES),
     )
-    block = own_block(grid, semaphores.started, S.BLOCK_N, S.WINDOWED, S.IS_RANKED)
-    args = BwdParams(block, grid.window, Outputs(d_k, d_v, share_rows, scale))
+    args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale))
     if S.K_WIDTH == _NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
         gl.warp_specialize(
             [
                 (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 0, S)),
                 (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 1, S)),
-                (d_q_mainloop, (block, pipelines, d_scores_pipe)),
-                (produce_tiles, (block, pipelines, q, k, v, d_out, bias)),
-                (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
-                (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
-                (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
+                (d_q_consumer_d64, (grid, pipelines, d_scores_pipe)),
+                (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
+                (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 72, 24, 24, 24, 24],
@@ -121,10 +130,10 @@ def hopper_backward(
         gl.warp_specialize(
             [
                 (consumer, (args, scoring, pipelines, S)),
-                (produce_tiles, (block, pipelines, q, k, v, d_out, bias)),
-                (produce_stats, (block, pipelines.stats, stats, S.REMAINDERS)),
-                (reduce_add_d_q, (block, d_q, targets, semaphores, 0, S.BLOCK_N)),
-                (reduce_add_d_q, (block, d_q, targets, semaphores, 1, S.BLOCK_N)),
+                (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
+                (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
             ],
             [1, 1, 1, 1],
             [24, 24, 24, 24],
@@ -144,29 +153,32 @@ def launch(
     operands: Operands,
     stats: Tensor,
     sums: Sequence[Tensor],
-    counters: Tensor | None,
+    tickets: Tensor,
+    progress: Progress,
     turns: Listed | None,
     shares: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """Runs the kernel. `sums` (dQ, for each part of the key) and `counters` start at 0. Any `shares` take dK and dV."""
+    """Runs the kernel. `sums` take dQ, for each part of the key, and `tickets` start at 0. Any `shares` take dK and dV."""
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries
     lanes, places = problem.kv_heads * config.shares, key_places(problem, config.keys) // entries
-    counts = map(opaque, (entries * lanes, lanes, places, config.closing, config.shares, problem.group))
+    counts = map(opaque, (entries * lanes, lanes, places, config.width, config.closing, config.shares, problem.group))
     fields = *counts, block_lists(operands.block_lists)
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
     warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
-    of_tiles = None if counters is None else counters[STARTED_WORDS:]
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     launch_kernel(
         hopper_backward,
-        (entries * lanes * places,),
-        Grid(batch_record(problem, operands.lengths), window_reach(problem), *fields),
+        (config.programs,),
+        Grid(tickets, batch_record(problem, operands.lengths), window_reach(problem), *fields),
         scoring_record(problem, operands),
         stats_record(problem, operands, stats),
-        Semaphores(counters, of_tiles, opaque(query_places(problem, BLOCK_M.value)), block_lists(turns)),
+        progress,
+        block_lists(turns),
+        view(operands.k),
+        view(operands.v),
         view(d_k),
         view(d_v),
         gradients.k.numel() // problem.dim,
@@ -188,6 +200,8 @@ def launch(
             windowed,
             problem.may_offset_rows,
             is_ranked(problem),
+            problem.deterministic or bool(config.x & 256),
+            config.x,
         ),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),

@@ -16,7 +16,7 @@ from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 
 @gluon.jit
-def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr) -> gl.tuple:
+def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr, X: gl.constexpr) -> gl.tuple:
     keys, queries, d_q_store = pipelines.k[0], pipelines.q[0], pipelines.d_q[0]
     BLOCK_N: gl.constexpr = keys.buffers.shape[1]
     DTYPE: gl.constexpr = keys.buffers.dtype
@@ -24,12 +24,12 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     IN_REGISTERS: gl.constexpr = BLOCK_N == 128
     shared = gl.allocate_shared_memory(DTYPE, [1 if IN_REGISTERS else 2, BLOCK_N, BLOCK_M], SWIZZLED)
     d_k, d_v = no_sums(keys, BLOCK_N), no_sums(pipelines.v, BLOCK_N)
-    place, zero = opening_place(block), gl.to_tensor(0)
+    place, first = opening_place(block), block.first_step
 
-    offsets = softmax.load_offsets(pipelines.stats, zero, block.steps > 0, BLOCK_N)
-    deltas = softmax.load_deltas(pipelines.stats, zero, hidden_zero(place.head), BLOCK_N)
+    offsets = softmax.load_offsets(pipelines.stats, first, first < block.end_step, BLOCK_N)
+    deltas = softmax.load_deltas(pipelines.stats, first, hidden_zero(place.head), BLOCK_N)
     thread_barrier()
-    for step in range(block.steps):
+    for step in range(block.first_step, block.end_step):
         fixed = hidden_zero(place.head)
         q = receive(queries, step)
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
@@ -68,7 +68,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         consumer_release(pipelines.stats, step)
         producer_acquire(d_q_store, step)
         stage(d_q_store, step, own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q]))
-        offsets = softmax.load_offsets(pipelines.stats, step + 1, step + 1 < block.steps, BLOCK_N)
+        offsets = softmax.load_offsets(pipelines.stats, step + 1, step + 1 < block.end_step, BLOCK_N)
         deltas = softmax.load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
         place = next_place(block, place)
         producer_commit(d_q_store, step)

@@ -31,7 +31,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
 
     thread_barrier()
     # The fences keep ptxas from starting a phase early, for which there are no registers. Equal ones would be merged.
-    for step in range(block.steps):
+    for step in range(block.first_step, block.end_step):
         fixed = hidden_zero(place.head)
         q, q_rest = receive(queries[0], step), buffer(queries[1], step)
         k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)

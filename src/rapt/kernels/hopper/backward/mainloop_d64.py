@@ -11,7 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
     consumer_release,
-    consumer_wait,
     pingpong_arrive,
     pingpong_wait,
     producer_acquire,
@@ -53,10 +52,8 @@ def mainloop(
     # With K and V in registers, their products leave shared memory free for loads and stores.
     k, v = own_keys(keys, zero, WARPGROUP).load(HELD), own_keys(pipelines.v, zero, WARPGROUP).load(HELD)
 
-    if WARPGROUP == 1:
-        pingpong_arrive(WARPGROUP)
     thread_barrier()
-    for step in range(block.steps):
+    for step in range(block.first_step, block.end_step):
         q = receive(queries, step)
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
         offsets = softmax.load_offsets(pipelines.stats, step, True, WARPGROUP_N)
@@ -92,8 +89,7 @@ def mainloop(
 @gluon.jit
 def d_q_mainloop(block: Block, pipelines: BwdPipelines, d_scores_pipe: Pipeline) -> None:
     keys, d_q_store = pipelines.k[0], pipelines.d_q[0]
-    consumer_wait(keys, gl.to_tensor(0))
-    for step in range(block.steps):
+    for step in range(block.first_step, block.end_step):
         d_scores = receive(d_scores_pipe, step)
         fence_async_shared()  # here, since it would stall the writers, which have no time to spare
         # dQ = dS K

@@ -1,15 +1,20 @@
-"""The backward postprocess, in plain Triton: it turns the kernel's fp32 sums into gradients."""
+"""The backward postprocess, in plain Triton: it turns the kernel's fp32 sums into gradients.
+
+That of dQ runs beside the kernel, by programmatic dependent launch, on the processors that the kernel leaves it. It
+takes each head as that is finished, while the sums are still in L2.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Reach, View, locate, opaque, reveal, view, window_reach
+from rapt.kernels.common.arguments import Opaque, Pointer, Reach, View, locate, opaque, reveal, view, window_reach
 from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
 from rapt.kernels.common.mask import without_keyless_tail
-from rapt.kernels.common.places import query_places
+from rapt.kernels.common.places import has_q_offsets, query_places
 from rapt.kernels.common.tiles import tile_at
 from rapt.kernels.hopper.backward.config import BWD_BLOCK_M, key_parts
 from rapt.problem.arithmetic import ceil_div, next_power_of_2
@@ -18,6 +23,31 @@ from rapt.runtime.launch import launch_kernel
 
 _BLOCK_M = tl.constexpr(BWD_BLOCK_M)
 _SHARE_ROWS = tl.constexpr(16)
+
+
+class Progress(NamedTuple):
+    """How far the kernel has got with the sums of dQ. The counters start at 0."""
+
+    tiles: Pointer  # [heads, places], and 0 while a tile's sums are dirty
+    finished: Pointer  # [entries, kv_heads]: each of the warps that add counts each block that it is through with
+    places: Opaque  # query tiles of one head
+    entries: Opaque
+    kv_heads: Opaque
+    total: Opaque  # what `finished` comes to
+
+
+@triton.jit
+def finished_of(progress: Progress, request: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
+    return progress.finished + (tl.minimum(request, reveal(progress.entries) - 1) * reveal(progress.kv_heads) + kv_head)
+
+
+@triton.jit
+def wait_for_count(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Spins until a counter has reached `count`, and returns what it holds."""
+    SPIN: tl.constexpr = (
+        "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; }"
+    )
+    return tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, tl.cast(count, tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
@@ -40,6 +70,7 @@ def register_order(tile: tl.tensor) -> tl.tensor:
 def postprocess_dq(
     sums: tl.tensor,
     d_q: View,
+    progress: Progress,
     batch: Batch,
     window: Reach,
     counts: tl.tuple,
@@ -47,11 +78,17 @@ def postprocess_dq(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    heads, places = reveal(counts[0]), reveal(counts[1])
-    place, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    flat = tl.load(sums + (head * places + place).to(tl.int64) * (_BLOCK_M * WIDTH) + tl.arange(0, _BLOCK_M * WIDTH))
+    heads, run = reveal(counts[0]), reveal(counts[1])
+    head, place = tl.program_id(0) // run % heads, tl.program_id(0) // (run * heads) * run + tl.program_id(0) % run
     request, tile = tile_at(batch, batch.queries, place, _BLOCK_M)
     sequence, first = load_sequences(batch, request), tile * _BLOCK_M
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # so that whatever follows this launch follows the kernel too
+        tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    finished = finished_of(progress, request, head // (heads // reveal(progress.kv_heads)))
+    # The addresses depend on the wait, so that no load can move above it.
+    own = head * reveal(progress.places) + place + (wait_for_count(finished, reveal(progress.total)) >> 31)
+    flat = tl.load(sums + own.to(tl.int64) * (_BLOCK_M * WIDTH) + tl.arange(0, _BLOCK_M * WIDTH))
+    flat = tl.where(tl.load(progress.tiles + own) == 0, 0.0, flat)
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
     rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_BLOCK_M, WIDTH])
     # The zeros above a partial tile wrap round, to the last tokens that see no key.
@@ -62,13 +99,17 @@ def postprocess_dq(
     tl.store(pointers, rows, (token < sequence.q_len)[:, None] & (columns < DIM))
 
 
-def convert_queries(problem: Problem, lengths: Lengths, sums: Sequence[Tensor], d_q: Tensor) -> None:
-    places = query_places(problem, _BLOCK_M.value)
-    grid, counts = (places * problem.heads,), (opaque(problem.heads), opaque(places))
-    arguments = batch_record(problem, lengths), window_reach(problem), counts, problem.scale
+def convert_queries(
+    problem: Problem, lengths: Lengths, sums: Sequence[Tensor], progress: Progress, d_q: Tensor, pdl: bool = True
+) -> None:
+    """Must follow the kernel directly. A head's tiles go out in runs, in the order in which the kernel finishes them."""
+    places, entries = query_places(problem, _BLOCK_M.value), problem.kv_entries
+    run = 1 if has_q_offsets(problem) and entries > 1 else places // entries
+    grid, counts = (places * problem.heads,), (opaque(problem.heads), opaque(run))
+    arguments = progress, batch_record(problem, lengths), window_reach(problem), counts, problem.scale
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
-        options = {"num_warps": width // 32, "enable_fp_fusion": True}
+        options = {"num_warps": width // 32, "enable_fp_fusion": True, "launch_pdl": pdl}
         launch_kernel(postprocess_dq, grid, part, target, *arguments, len(columns), width, **options)
 
 

@@ -1,29 +1,40 @@
-"""The backward tile scheduler: a program takes a block of keys against the Q tiles in its window and its list."""
+"""The backward tile scheduler. A piece of work is a block of keys against the Q tiles in its window and its list.
+
+Programs are persistent. One warp of each claims the next block by a ticket, and posts it in shared memory.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rapt.kernels.common.arguments import MaybeNone, Opaque, Reach, reveal
+from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, reveal
 from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, list_of, order_word, own_positions
 from rapt.kernels.common.lengths import Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
+from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait, producer_acquire, producer_commit
+from rapt.kernels.gluon.ptx import pinned
+from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.hopper.backward.config import BWD_BLOCK_M
+from rapt.runtime.gluon_compat import thread_barrier
 
 BLOCK_M = gl.constexpr(BWD_BLOCK_M)
+_STAGES, _WORDS = gl.constexpr(2), gl.constexpr(32)
+_EXISTS_WORD, _LIST_WORD = gl.constexpr(16), gl.constexpr(17)
 
 
 class Grid(NamedTuple):
     """A *lane* is a KV head, or one share of its group; without offsets, of one request."""
 
+    tickets: Pointer  # the count of blocks claimed
     batch: Batch
     window: Reach
     lanes: Opaque  # of all requests
     request_lanes: Opaque
     places: Opaque  # key blocks of one lane
-    closing: Opaque  # the last lanes, which go out together, first blocks first
+    width: Opaque  # lanes that go out together, first blocks first
+    closing: Opaque  # likewise, at the end; what it leaves is a multiple of the width
     shares: Opaque  # of one group
     group: Opaque
     lists: BlockLists | MaybeNone
@@ -40,7 +51,8 @@ class Block(NamedTuple):
     first_token: gl.tensor  # that sees any key
     first_place: gl.tensor  # of the request's query tiles
     end_tile: gl.tensor  # or that tile's position in `entries`
-    steps: gl.tensor
+    first_step: gl.tensor  # a program counts its steps through all its blocks, as its pipelines do
+    end_step: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
     entries: gl.tuple  # a pointer to those of its block list, if it has one; a kernel cannot return None
 
@@ -69,74 +81,110 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, BLOCK_N: gl.constexpr
 
 
 @gluon.jit
-def own_block(
-    grid: Grid, started: gl.tensor | None, BLOCK_N: gl.constexpr, WINDOWED: gl.constexpr, IS_RANKED: gl.constexpr
-) -> Block:
-    """Lanes go out one by one, so that a lane's blocks meet the same rows in L2. Under a causal window the first blocks
-    take longest, so the closing lanes start those together, and leave short ones to level the end.
-
-    In a fixed order, programs wait for those of lower numbers. So they count off in `started`: CUDA does not promise to
-    start them by index.
+def _lane_and_place(grid: Grid, ticket: gl.tensor) -> gl.tuple:
+    """Lanes go out a few at a time, so that a lane's blocks meet the same rows in L2. Under a causal window the first
+    blocks take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
-    number = gl.program_id(0) if started is None else gl.atomic_add(started, 1, sem="relaxed")
-    places, single = reveal(grid.places), reveal(grid.lanes) - reveal(grid.closing)
-    first_lane = gl.minimum(number // places, single)
-    width = gl.where(first_lane < single, 1, reveal(grid.closing))
-    within = number - first_lane * places
+    places, width, closing = pinned(reveal(grid.places)), pinned(reveal(grid.width)), reveal(grid.closing)
+    first_lane = gl.minimum(ticket // (places * width) * width, reveal(grid.lanes) - closing)
+    width = gl.where(first_lane < reveal(grid.lanes) - closing, width, closing)
+    within, request_lanes = ticket - first_lane * places, pinned(reveal(grid.request_lanes))
     lane = first_lane + within % width
-    place = lane // reveal(grid.request_lanes) * places + within // width
-    lane %= reveal(grid.request_lanes)
-    request, block = tile_at(grid.batch, grid.batch.keys, place, BLOCK_N)
-    if IS_RANKED:
-        last = reveal(grid.lists.tiles) - 1
-        block = gl.load(
-            order_word(grid.lists, list_of(grid.lists, request, 0, lane // reveal(grid.shares), last - block))
-        )
-    sequence = load_sequences(grid.batch, request)
-    if WINDOWED:  # only then can it change anything, and under Triton 3.9 it costs registers
-        sequence = without_keyless_tail(sequence, grid.window)
-    first_tile, end_tile = _tiles(block * BLOCK_N, sequence, grid, BLOCK_N)
-    previous_end_tile = 0
-    if started is not None and grid.lists is None:
-        # Offsets that go backwards can leave a block without a program, and waiting for that one would hang.
-        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), BLOCK_N)
-        follows = (previous[0] == request) & (previous[1] == block - 1)
-        previous_end_tile = gl.where(follows, _tiles((block - 1) * BLOCK_N, sequence, grid, BLOCK_N)[1], 0)
-    shares, group = reveal(grid.shares), reveal(grid.group)
+    return lane % request_lanes, lane // request_lanes * places + within // width
+
+
+@gluon.jit
+def make_block_pipeline() -> Pipeline:
+    return make_word_pipeline(_STAGES, _WORDS)
+
+
+@gluon.jit
+def _post(blocks: Pipeline, count: gl.tensor, FIRST_WORD: gl.constexpr, words: gl.tuple) -> None:
+    for word in gl.static_range(len(words)):
+        write_word(blocks, count, FIRST_WORD + word, words[word])
+
+
+@gluon.jit
+def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, first_step: gl.tensor, S: gl.constexpr) -> None:
+    """Posts a program's count-th block, or that none is left.
+
+    In a fixed order, a block waits for those with lower tickets. Running programs hold these, so there is no deadlock
+    in whatever order CUDA starts programs, or however few at a time.
+    """
+    producer_acquire(blocks, count)
+    ticket = gl.atomic_add(grid.tickets, 1, sem="relaxed")
+    exists = ticket < reveal(grid.lanes) * reveal(grid.places)
+    write_word(blocks, count, _EXISTS_WORD, exists.to(gl.int32))
+    if exists:
+        _post_block(grid, blocks, count, ticket, first_step, S)
+    thread_barrier()
+    producer_commit(blocks, count)
+
+
+@gluon.jit
+def _post_block(
+    grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tensor, first_step: gl.tensor, S: gl.constexpr
+) -> None:
+    """Posts the fields of `Block`, each as soon as it is known, since the warp has few registers."""
+    lane, place = _lane_and_place(grid, ticket)
+    shares, group = pinned(reveal(grid.shares)), reveal(grid.group)
     kv_head, share = lane // shares, lane % shares
     # The first shares take a head more, if the group does not divide evenly.
     fewest, extra = group // shares, group % shares
     heads = fewest + (share < extra).to(gl.int32)
+    _post(blocks, count, 1, (kv_head, share, kv_head * group + share * fewest + gl.minimum(share, extra), heads))
+
+    request, block = tile_at(grid.batch, grid.batch.keys, place, S.BLOCK_N)
+    if S.IS_RANKED:
+        last = reveal(grid.lists.tiles) - 1
+        block = gl.load(order_word(grid.lists, list_of(grid.lists, request, 0, kv_head, last - block)))
+    write_word(blocks, count, 0, request)
+    follows = False
+    if S.ORDERED and grid.lists is None:
+        # Offsets that go backwards can leave a block without a ticket, and waiting for that one would hang.
+        previous = tile_at(grid.batch, grid.batch.keys, gl.maximum(place - 1, 0), S.BLOCK_N)
+        follows = (previous[0] == request) & (previous[1] == block - 1)
+    sequence = load_sequences(grid.batch, request)
+    if S.WINDOWED:  # only then can it change anything
+        sequence = without_keyless_tail(sequence, grid.window)
+    first_places = first_token(0, sequence, grid.window), first_place(grid.batch.queries, request, BLOCK_M)
+    _post(blocks, count, 5, (block * S.BLOCK_N, sequence.q_start, sequence.q_len, sequence.kv_start, sequence.kv_len))
+    _post(blocks, count, 10, first_places)
+
+    previous_end_tile = gl.where(follows, _tiles((block - 1) * S.BLOCK_N, sequence, grid, S.BLOCK_N)[1], 0)
+    tiles = _tiles(block * S.BLOCK_N, sequence, grid, S.BLOCK_N)
+    if grid.lists is not None:
+        own, tiles = own_positions(grid.lists, request, sequence.kv_start, kv_head, block, tiles)
+        write_word(blocks, count, _LIST_WORD, own)
+    _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
+
+
+@gluon.jit
+def has_block(blocks: Pipeline, count: gl.tensor) -> gl.tensor:
+    """Waits until the count-th block is posted, or that none is left."""
+    consumer_wait(blocks, count)
+    return read_word(blocks, count, _EXISTS_WORD) != 0
+
+
+@gluon.jit
+def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
+    """Unused fields are free, so rereading saves registers."""
+    words = [read_word(blocks, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)]
     entries: gl.tuple = ()
     if grid.lists is not None:
-        own, positions = own_positions(grid.lists, request, sequence.kv_start, kv_head, block, (first_tile, end_tile))
-        first_tile, end_tile = positions
-        entries = (entries_of(grid.lists, own),)
-    return Block(
-        request,
-        kv_head,
-        share,
-        kv_head * group + share * fewest + gl.minimum(share, extra),
-        heads,
-        block * BLOCK_N,
-        sequence,
-        first_token(0, sequence, grid.window),
-        first_place(grid.batch.queries, request, BLOCK_M),
-        end_tile,
-        (end_tile - first_tile) * heads,
-        previous_end_tile,
-        entries,
-    )
+        entries = (entries_of(grid.lists, read_word(blocks, count, _LIST_WORD)),)
+    return Block(*words[:6], Sequence(*words[6:10]), *words[10:], entries)
 
 
 @gluon.jit
 def step_at(block: Block, step: gl.tensor) -> gl.tuple:
     """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
-    tiles_done = step // block.heads
+    done = (step - block.first_step).to(gl.uint32)
+    tiles_done = (done // block.heads.to(gl.uint32)).to(gl.int32)
     tile = block.end_tile - 1 - tiles_done
     if len(block.entries) > 0:
         tile = block_of(gl.load(block.entries[0] + tile))
-    return tile, block.first_head + step - tiles_done * block.heads
+    return tile, block.first_head + done.to(gl.int32) - tiles_done * block.heads
 
 
 @gluon.jit

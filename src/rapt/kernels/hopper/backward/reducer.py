@@ -1,0 +1,129 @@
+"""The warps that add each step's share of dQ to the fp32 sums in L2. Each stage of the pipeline has one.
+
+The sums start dirty: the first share of a Q tile is stored, and the others wait for that.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from rapt.kernels.common.arguments import MaybeNone, Pointer, reveal
+from rapt.kernels.common.block_lists import BlockLists
+from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
+from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
+from rapt.kernels.hopper.backward.postprocess import Progress, finished_of, wait_for_count
+from rapt.kernels.hopper.backward.producer import BwdPipelines
+from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, has_block, posted_block, step_at, turn_at
+from rapt.runtime.gluon_compat import thread_barrier, tma_add, tma_store
+
+# What a tile's counter holds if the order is free. In a fixed order, it is the rank of the block whose turn it is.
+_CLAIMED, _STORED = gl.constexpr(1), gl.constexpr(2)
+
+
+@gluon.jit
+def reduce_d_q(
+    grid: Grid,
+    pipelines: BwdPipelines,
+    sums: gl.tuple,
+    progress: Progress,
+    turns: BlockLists | None,
+    STAGE: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    if STAGE < S.D_Q_STAGES:
+        count = 0
+        while has_block(pipelines.blocks, count):
+            block = posted_block(grid, pipelines.blocks, count)
+            first = block.first_step + ((block.first_step + STAGE) & (S.D_Q_STAGES - 1))
+            for step in range(first, block.end_step, S.D_Q_STAGES):
+                keep_loop_rolled()
+                block = posted_block(grid, pipelines.blocks, count)
+                tile, head = step_at(block, step)
+                place = head * reveal(progress.places) + block.first_place + tile
+                if S.X & 3:
+                    consumer_wait(pipelines.d_q[0], step)
+                    consumer_release(pipelines.d_q[0], step)
+                elif S.X & 128:
+                    consumer_wait(pipelines.d_q[0], step)
+                    _send(pipelines.d_q, step, sums, place, gl.to_tensor(False))
+                elif S.X & 256:
+                    must_wait = turn_at(block, turns, tile, S.BLOCK_N)[1]
+                    if must_wait:
+                        _wait_for_sums(progress.tiles + place, _STORED)
+                    consumer_wait(pipelines.d_q[0], step)
+                    _send(pipelines.d_q, step, sums, place, ~must_wait)
+                    if ~must_wait:
+                        _wait_until_sent()
+                        gl.atomic_max(progress.tiles + place, _STORED, sem="release", scope="gpu")
+                elif S.ORDERED:
+                    _add_in_turn(pipelines.d_q, step, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N), S.X)
+                else:
+                    _add_at_once(pipelines.d_q, step, sums, progress.tiles, place)
+            block = posted_block(grid, pipelines.blocks, count)
+            _wait_until_sent()
+            gl.atomic_add(finished_of(progress, block.request, block.kv_head), 1, sem="release", scope="gpu")
+            consumer_release(pipelines.blocks, count)
+            count += 1
+
+
+@gluon.jit
+def _add_in_turn(
+    parts: gl.tuple, step: gl.tensor, sums: gl.tuple, counters: gl.tensor, place: gl.tensor, turn: gl.tuple, X: gl.constexpr
+) -> None:
+    rank, must_wait = turn
+    if must_wait:
+        _wait_for_sums(counters + place, rank)
+    consumer_wait(parts[0], step)
+    _send(parts, step, sums, place, ~must_wait)
+    if X & 512:
+        instruction("cp.async.bulk.wait_group 0;")
+        thread_barrier()
+        gl.atomic_max(counters + place, rank + 1, sem="relaxed", scope="gpu")
+    else:
+        _wait_until_sent()
+        gl.atomic_max(counters + place, rank + 1, sem="release", scope="gpu")
+
+
+@gluon.jit
+def _add_at_once(parts: gl.tuple, step: gl.tensor, sums: gl.tuple, counters: gl.tensor, place: gl.tensor) -> None:
+    """A warp claims a tile only with its share at hand, so nothing can keep it from storing that."""
+    state = wait_for_count(counters + place, 0)
+    instruction("fence.proxy.async.global;")
+    consumer_wait(parts[0], step)
+    if state != _STORED:
+        state = gl.atomic_max(counters + place, _CLAIMED, sem="relaxed", scope="gpu")
+        if state != 0:
+            _wait_for_sums(counters + place, _STORED)
+    _send(parts, step, sums, place, state == 0)
+    if state == 0:
+        _wait_until_sent()
+        gl.atomic_max(counters + place, _STORED, sem="release", scope="gpu")
+
+
+@gluon.jit
+def _send(parts: gl.tuple, step: gl.tensor, sums: gl.tuple, place: gl.tensor, is_first: gl.tensor) -> None:
+    fence_async_shared()  # here, since it would stall the writers
+    for part in gl.static_range(len(parts)):
+        at = place * sums[part].block_shape[0], gl.to_tensor(0), gl.to_tensor(0)
+        if is_first:
+            tma_store(sums[part], at, buffer(parts[part], step))
+        else:
+            tma_add(sums[part], at, buffer(parts[part], step))
+    tma.store_wait(0)
+    consumer_release(parts[0], step)
+
+
+@gluon.jit
+def _wait_until_sent() -> None:
+    """Until this warp's shares are in the sums, so that a release makes them visible."""
+    instruction("cp.async.bulk.wait_group 0; fence.proxy.async.global;")
+    thread_barrier()
+
+
+@gluon.jit
+def _wait_for_sums(counter: gl.tensor, count: gl.tensor) -> None:
+    wait_for_count(counter, count)
+    instruction("fence.proxy.async.global;")
+    thread_barrier()
