@@ -1,6 +1,7 @@
 """What Gluon adds to Triton's language, in terms of the machine."""
 
 import re
+import threading
 from types import SimpleNamespace
 
 import numpy
@@ -213,8 +214,15 @@ def _carry_if_above(values, limits):
     running.machine.current.carry = bool((_array(values) > _array(limits)).any())
 
 
-def _assert_reached(counter, count):
-    assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
+def _wait_for_count(counter, count):
+    """Programs run one after the other, so only another partition of this one can still raise the counter."""
+
+    def is_reached():
+        return _int(tl.load(counter)) >= _int(count)
+
+    if threading.current_thread() is not threading.main_thread():
+        running.machine.wait(is_reached, "a counter")
+    assert is_reached(), "a kernel waits for more than the one before it has counted"
     return tl.load(counter)
 
 
@@ -232,7 +240,7 @@ _ASSEMBLY = {
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
     "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
     "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
-    "ld.acquire": _assert_reached,
+    "ld.acquire": _wait_for_count,
     "prefetch.global": lambda pointers: tl.load(pointers),
     **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "fence.proxy.async"), lambda *_: None),
 }

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_release, consumer_wait, pingpong_arrive
 from rapt.kernels.gluon.ptx import hidden_zero
-from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128_256, mainloop_d192
+from rapt.kernels.hopper.backward import mainloop_x, mainloop_d64, mainloop_d128_256, mainloop_d192
 from rapt.kernels.hopper.backward.epilogue import Outputs, destination_of, store_sums, take_sums
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.producer import BwdPipelines
@@ -20,6 +20,7 @@ from rapt.runtime.gluon_compat import thread_barrier
 class BwdParams(NamedTuple):
     grid: Grid
     outputs: Outputs
+    raw: gl.tensor
 
 
 @gluon.jit
@@ -50,8 +51,10 @@ def consumer(args: BwdParams, scoring: Scoring, pipelines: BwdPipelines, S: gl.c
         _wait_for_keys(pipelines, count)
         if S.K_REST > 0:
             sums = mainloop_d192.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
+        elif S.X & (2 | 4 | 8 | 16 | 32 | 2048 | 4096 | 8192):
+            sums = mainloop_x.mainloop(block, sight, scoring, pipelines, args.raw, S.WINDOWED, S.X)
         else:
-            sums = mainloop_d128_256.mainloop(block, sight, scoring, pipelines, S.WINDOWED, S.X)
+            sums = mainloop_d128_256.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
         fixed = hidden_zero(count)
         staging = [part.buffers.index(fixed) for part in pipelines.k], pipelines.v.buffers.index(fixed)
         _finish(args, pipelines, take_sums(args.outputs, sums, staging, scoring, pipelines.k[0], count), count, 0, S)

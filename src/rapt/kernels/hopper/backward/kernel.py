@@ -77,6 +77,7 @@ def hopper_backward(
     stats: Stats,
     progress: Progress,
     turns: BlockLists | None,
+    raw: gl.tensor,
     stored_k: View,
     stored_v: View,
     d_k: View,
@@ -110,7 +111,7 @@ def hopper_backward(
         d_q,
         init_barriers(make_block_pipeline(), CONSUMERS=CONSUMERS + 1 + S.D_Q_STAGES),
     )
-    args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale))
+    args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale), raw)
     if S.K_WIDTH == _NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
         gl.warp_specialize(
@@ -177,6 +178,7 @@ def launch(
         stats_record(problem, operands, stats),
         progress,
         block_lists(turns),
+        sums[0],
         view(operands.k),
         view(operands.v),
         view(d_k),

@@ -16,7 +16,7 @@ from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
 
 @gluon.jit
-def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr, X: gl.constexpr) -> gl.tuple:
+def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelines, WINDOWED: gl.constexpr) -> gl.tuple:
     keys, queries, d_q_store = pipelines.k[0], pipelines.q[0], pipelines.d_q[0]
     BLOCK_N: gl.constexpr = keys.buffers.shape[1]
     DTYPE: gl.constexpr = keys.buffers.dtype

@@ -63,21 +63,20 @@ def produce_tiles(
     S: gl.constexpr,
 ) -> None:
     """Claims blocks, and loads their tiles. The first Q and dO come before K and V, whose buffers are free last."""
-    count, step = 0, 0
-    started = gl.inline_asm_elementwise("mov.u32 $0, %clock; // nanosleep", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
-    claim_block(grid, pipelines.blocks, count, step, S)
+    count = 0
+    started = gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
+    claim_block(grid, pipelines.blocks, count, S)
     while has_block(pipelines.blocks, count):
         block = posted_block(grid, pipelines.blocks, count)
-        for own in range(step, gl.maximum(block.end_step, step + 1)):
+        for step in range(block.first_step, gl.maximum(block.end_step, block.first_step + 1)):
             keep_loop_rolled()
             block = posted_block(grid, pipelines.blocks, count)
-            if own < block.end_step:
-                _load_step(block, own, pipelines, q, d_out, bias)
-            if own == block.first_step:
+            if step < block.end_step:
+                _load_step(block, step, pipelines, q, d_out, bias)
+            if step == block.first_step:
                 _load_keys(block, count, pipelines, k, v)
-        step = block.end_step
         count += 1
-        claim_block(grid, pipelines.blocks, count, step, S)
+        claim_block(grid, pipelines.blocks, count, S)
     if S.X & 1024:
         gl.atomic_max(grid.tickets + 1, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1) - started)
 

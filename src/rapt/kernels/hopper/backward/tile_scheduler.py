@@ -105,7 +105,7 @@ def _post(blocks: Pipeline, count: gl.tensor, FIRST_WORD: gl.constexpr, words: g
 
 
 @gluon.jit
-def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, first_step: gl.tensor, S: gl.constexpr) -> None:
+def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr) -> None:
     """Posts a program's count-th block, or that none is left.
 
     In a fixed order, a block waits for those with lower tickets. Running programs hold these, so there is no deadlock
@@ -116,14 +116,14 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, first_step: gl.t
     exists = ticket < reveal(grid.lanes) * reveal(grid.places)
     write_word(blocks, count, _EXISTS_WORD, exists.to(gl.int32))
     if exists:
-        _post_block(grid, blocks, count, ticket, first_step, S)
+        _post_block(grid, blocks, count, ticket, S)
     thread_barrier()
     producer_commit(blocks, count)
 
 
 @gluon.jit
 def _post_block(
-    grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tensor, first_step: gl.tensor, S: gl.constexpr
+    grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tensor, S: gl.constexpr
 ) -> None:
     """Posts the fields of `Block`, each as soon as it is known, since the warp has few registers."""
     lane, place = _lane_and_place(grid, ticket)
@@ -156,6 +156,7 @@ def _post_block(
     if grid.lists is not None:
         own, tiles = own_positions(grid.lists, request, sequence.kv_start, kv_head, block, tiles)
         write_word(blocks, count, _LIST_WORD, own)
+    first_step = gl.where(count > 0, posted_block(grid, blocks, count - 1).end_step, 0)
     _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
 
 
