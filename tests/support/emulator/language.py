@@ -240,9 +240,9 @@ _ASSEMBLY = {
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
     "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
     "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
-    "ld.acquire": _wait_for_count,
+    "poll:": _wait_for_count,
     "prefetch.global": lambda pointers: tl.load(pointers),
-    **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "fence.proxy.async"), lambda *_: None),
+    **dict.fromkeys(("nounroll", "nap: nanosleep", "griddepcontrol", "bulk.wait_group"), lambda *_: None),
 }
 
 

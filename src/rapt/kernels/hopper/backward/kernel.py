@@ -21,6 +21,7 @@ from rapt.kernels.common.places import key_places
 from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.gluon.pipeline import (
     UNSWIZZLED,
+    VECTOR,
     beside,
     boxes_of,
     init_barriers,
@@ -95,19 +96,23 @@ def hopper_backward(
 ) -> None:
     instruction("griddepcontrol.launch_dependents;")
     DTYPE: gl.constexpr = k.dtype
-    CONSUMERS: gl.constexpr = 3 if S.K_WIDTH == _NARROW else 1
+    PP: gl.constexpr = (S.X >> 20) & 1
+    HALVES: gl.constexpr = (S.X >> 22) & 1
+    CONSUMERS: gl.constexpr = 3 if S.K_WIDTH == _NARROW else 1 + PP
     STATS: gl.constexpr = 4 if scoring.unit is None else 2
     BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
     staging = boxes_of(S.D_Q_STAGES, sums)
-    d_q_store = init_barriers(pipeline_of(staging) if S.K_WIDTH == _NARROW else store_pipeline_of(staging))
+    d_q_store = init_barriers(pipeline_of(staging) if CONSUMERS > 1 else store_pipeline_of(staging), PRODUCERS=1 + HALVES)
     d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)
+    statistics = init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES))
     pipelines = BwdPipelines(
         widened(init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH), CONSUMERS=CONSUMERS), S.K_REST),
         init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)), BIAS_COLUMNS),
-        init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES)),
+        statistics,
+        beside(statistics, gl.allocate_shared_memory(gl.int32, [2, 1], VECTOR)),
         d_q,
         init_barriers(make_block_pipeline(), CONSUMERS=CONSUMERS + 1 + S.D_Q_STAGES),
     )
@@ -126,6 +131,20 @@ def hopper_backward(
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 72, 24, 24, 24, 24],
+        )
+    elif PP:
+        d_scores_pipe = init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, BLOCK_M), PRODUCERS=2, CONSUMERS=1 + HALVES)
+        gl.warp_specialize(
+            [
+                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 0, S)),
+                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 1, S)),
+                (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
+                (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
+                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
+            ],
+            [4, 1, 1, 1, 1],
+            [240, 24, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -168,7 +187,7 @@ def launch(
     fields = *counts, block_lists(operands.block_lists)
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
-    warps, registers = (4, 128) if widths[0] == _NARROW.value else (8, 168)
+    warps, registers = (4, 128) if widths[0] == _NARROW.value else (4 if config.x >> 20 & 1 else 8, 168)
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     launch_kernel(
         hopper_backward,

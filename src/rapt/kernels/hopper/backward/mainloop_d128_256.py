@@ -10,7 +10,7 @@ from rapt.kernels.hopper.backward import softmax
 from rapt.kernels.hopper.backward.mma import left_side, no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, next_place, opening_place
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, listed_place, next_place, opening_place
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
@@ -28,6 +28,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
 
     offsets = softmax.load_offsets(pipelines.stats, first, first < block.end_step, BLOCK_N)
     deltas = softmax.load_deltas(pipelines.stats, first, hidden_zero(place.head), BLOCK_N)
+    place = listed_place(block, place, pipelines.entries, first)
     thread_barrier()
     for step in range(block.first_step, block.end_step):
         fixed = hidden_zero(place.head)
@@ -70,7 +71,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         stage(d_q_store, step, own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q]))
         offsets = softmax.load_offsets(pipelines.stats, step + 1, step + 1 < block.end_step, BLOCK_N)
         deltas = softmax.load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
-        place = next_place(block, place)
+        place = listed_place(block, next_place(block, place), pipelines.entries, step + 1)
         producer_commit(d_q_store, step)
         if IN_REGISTERS:
             d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])

@@ -22,7 +22,7 @@ from rapt.kernels.hopper.backward import softmax
 from rapt.kernels.hopper.backward.mma import accumulator, left_side, no_sums, product, receive, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, next_place, opening_place
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, listed_place, next_place, opening_place
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import own_mma_wait, thread_barrier
 
@@ -57,6 +57,7 @@ def mainloop(
         q = receive(queries, step)
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
         offsets = softmax.load_offsets(pipelines.stats, step, True, WARPGROUP_N)
+        place = listed_place(block, place, pipelines.entries, step)
         deltas = softmax.load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
         d_out = receive(pipelines.d_out[0], step)
         pending_d_p = softmax.start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T

@@ -45,7 +45,8 @@ def finished_of(progress: Progress, request: tl.tensor, kv_head: tl.tensor) -> t
 def wait_for_count(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Spins until a counter has reached `count`, and returns what it holds."""
     SPIN: tl.constexpr = (
-        "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; }"
+        "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p nanosleep.u32 40; "
+        "@p bra poll; }"
     )
     return tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, tl.cast(count, tl.int32)], tl.int32, False, 1)
 

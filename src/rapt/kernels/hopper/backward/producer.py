@@ -17,6 +17,7 @@ from rapt.kernels.gluon.pipeline import (
     producer_expect_tx,
 )
 from rapt.kernels.gluon.ptx import keep_loop_rolled
+from rapt.kernels.gluon.smem_scalars import write_word
 from rapt.kernels.gluon.smem_views import statistic
 from rapt.kernels.gluon.tma import bounded_box, copy_box
 from rapt.kernels.hopper.backward.postprocess import top_row
@@ -42,6 +43,7 @@ class BwdPipelines(NamedTuple):
     q: tuple[Pipeline, ...]
     d_out: tuple[Pipeline, ...]  # and beside it any bias, [tokens, keys]
     stats: Pipeline  # a tile's base-2 LSEs and deltas, negated; with logits, natural LSEs, then remainders
+    entries: Pipeline  # beside those, its entry in any block list
     d_q: tuple[Pipeline, ...]
     blocks: Pipeline  # of `tile_scheduler`
 
@@ -65,6 +67,11 @@ def produce_tiles(
     """Claims blocks, and loads their tiles. The first Q and dO come before K and V, whose buffers are free last."""
     count = 0
     started = gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
+    began = gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
+    if S.X & 1024:
+        if gl.program_id(0) == 0:
+            gl.store(grid.tickets + 1, started)
+            gl.store(grid.tickets + 2, began)
     claim_block(grid, pipelines.blocks, count, S)
     while has_block(pipelines.blocks, count):
         block = posted_block(grid, pipelines.blocks, count)
@@ -78,7 +85,10 @@ def produce_tiles(
         count += 1
         claim_block(grid, pipelines.blocks, count, S)
     if S.X & 1024:
-        gl.atomic_max(grid.tickets + 1, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1) - started)
+        if gl.program_id(0) == 0:
+            gl.store(grid.tickets + 3, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1))
+            gl.store(grid.tickets + 4, gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1))
+            gl.store(grid.tickets + 5, posted_block(grid, pipelines.blocks, count - 1).end_step)
 
 
 @gluon.jit
@@ -103,8 +113,8 @@ def _load_step(
 ) -> None:
     """Loads Q and dO. It skips rows past a request's end or without keys, since 0 * NaN is NaN."""
     sequence = block.sequence
-    tile, head = step_at(block, step)
-    first, end = gl.maximum(tile * BLOCK_M, block.first_token), gl.minimum((tile + 1) * BLOCK_M, sequence.q_len)
+    token, head, _ = step_at(block, step)
+    first, end = gl.maximum(token, block.first_token), gl.minimum(token + BLOCK_M, sequence.q_len)
     box = bounded_box(q, block.request, head, sequence.q_start + first, end - first)
     producer_acquire(pipelines.q[0], step)
     _fill(pipelines.q, step, q, box)
@@ -113,7 +123,7 @@ def _load_step(
     copy_box(pipelines.d_out[:1], step, barrier, d_out, 0, box)
     if bias is not None:
         outer = gl.minimum(block.request, bias.shape[0] - 1), gl.minimum(head, bias.shape[1] - 1)
-        at = outer[0], outer[1], top_row(tile * BLOCK_M, sequence.q_len, BLOCK_M)
+        at = outer[0], outer[1], top_row(token, sequence.q_len, BLOCK_M)
         key = top_row(block.key, sequence.kv_len, pipelines.v.buffers.shape[1])
         copy_box(pipelines.d_out[1:], step, barrier, bias, 0, at, key)
 
@@ -128,7 +138,7 @@ def produce_stats(grid: Grid, pipelines: BwdPipelines, stats: Stats, k: View, v:
             _prefetch_keys(block, k, v, S)
         for step in range(block.first_step, block.end_step):
             keep_loop_rolled()
-            _load_stats(posted_block(grid, pipelines.blocks, count), step, pipelines.stats, stats, S.REMAINDERS)
+            _load_stats(posted_block(grid, pipelines.blocks, count), step, pipelines, stats, S.REMAINDERS)
         thread_barrier()
         consumer_release(pipelines.blocks, count)
         count += 1
@@ -152,13 +162,13 @@ def _prefetch(rows: gl.tensor, DIM: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _load_stats(block: Block, step: gl.tensor, pipeline: Pipeline, stats: Stats, REMAINDERS: gl.constexpr) -> None:
+def _load_stats(block: Block, step: gl.tensor, pipelines: BwdPipelines, stats: Stats, REMAINDERS: gl.constexpr) -> None:
     """Loads LSEs and deltas. A row that is not the tile's own gets an infinite LSE, and so a P of 0."""
-    tile, head = step_at(block, step)
+    pipeline, place = pipelines.stats, step_at(block, step)
     lanes = gl.arange(0, BLOCK_M, gl.BlockedLayout([1], [32], [1], [0]))
-    token = top_row(tile * BLOCK_M, block.sequence.q_len, BLOCK_M) + lanes
-    lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, head)
-    real = token >= gl.maximum(tile * BLOCK_M, block.first_token)
+    token = top_row(place.token, block.sequence.q_len, BLOCK_M) + lanes
+    lse_at, delta_at = locate_stats(stats, block.request, block.sequence.q_start + token, place.head)
+    real = token >= gl.maximum(place.token, block.first_token)
     lse, delta = gl.load(lse_at, real, float("inf")), gl.load(delta_at, real, 0.0)
     producer_acquire(pipeline, step)
     if pipeline.buffers.shape[1] == 2 * BLOCK_M:
@@ -169,5 +179,7 @@ def _load_stats(block: Block, step: gl.tensor, pipeline: Pipeline, stats: Stats,
         remainder = gl.load(delta_at + plane, real, 0.0) if REMAINDERS else gl.where(real, 0.0, 0.0)
         statistic(pipeline, step, 2, BLOCK_M).store(remainder * -LOG2_E)
     statistic(pipeline, step, 1, BLOCK_M).store(-delta)
+    if len(block.entries) > 0:
+        write_word(pipelines.entries, step, 0, place.entry)
     thread_barrier()
     producer_commit(pipeline, step)

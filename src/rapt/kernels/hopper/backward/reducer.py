@@ -13,9 +13,9 @@ from rapt.kernels.common.arguments import MaybeNone, Pointer, reveal
 from rapt.kernels.common.block_lists import BlockLists
 from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
 from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
-from rapt.kernels.hopper.backward.postprocess import Progress, finished_of, wait_for_count
+from rapt.kernels.hopper.backward.postprocess import Progress, finished_of
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, has_block, posted_block, step_at, turn_at
+from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, has_block, posted_block, step_at, tile_of, turn_at
 from rapt.runtime.gluon_compat import thread_barrier, tma_add, tma_store
 
 # What a tile's counter holds if the order is free. In a fixed order, it is the rank of the block whose turn it is.
@@ -40,7 +40,8 @@ def reduce_d_q(
             for step in range(first, block.end_step, S.D_Q_STAGES):
                 keep_loop_rolled()
                 block = posted_block(grid, pipelines.blocks, count)
-                tile, head = step_at(block, step)
+                at = step_at(block, step)
+                tile, head = tile_of(at), at.head
                 place = head * reveal(progress.places) + block.first_place + tile
                 if S.X & 3:
                     consumer_wait(pipelines.d_q[0], step)
@@ -89,8 +90,7 @@ def _add_in_turn(
 @gluon.jit
 def _add_at_once(parts: gl.tuple, step: gl.tensor, sums: gl.tuple, counters: gl.tensor, place: gl.tensor) -> None:
     """A warp claims a tile only with its share at hand, so nothing can keep it from storing that."""
-    state = wait_for_count(counters + place, 0)
-    instruction("fence.proxy.async.global;")
+    state = _poll(counters + place, 0)
     consumer_wait(parts[0], step)
     if state != _STORED:
         state = gl.atomic_max(counters + place, _CLAIMED, sem="relaxed", scope="gpu")
@@ -124,6 +124,18 @@ def _wait_until_sent() -> None:
 
 @gluon.jit
 def _wait_for_sums(counter: gl.tensor, count: gl.tensor) -> None:
-    wait_for_count(counter, count)
-    instruction("fence.proxy.async.global;")
+    _poll(counter, count)
     thread_barrier()
+
+
+@gluon.jit
+def _poll(counter: gl.tensor, count: gl.tensor) -> gl.tensor:
+    """Spins until a counter has reached `count`, and returns what it holds.
+
+    The load is relaxed: what follows is done by TMA in L2, and an acquire would only empty L1 of a function's tensors.
+    """
+    SPIN: gl.constexpr = (
+        "{ .reg .pred p; poll: ld.relaxed.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra poll; } "
+        "fence.proxy.async.global;"
+    )
+    return gl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, gl.cast(count, gl.int32)], gl.int32, False, 1)

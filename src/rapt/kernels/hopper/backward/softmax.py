@@ -18,7 +18,7 @@ from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, token_of
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place
 from rapt.kernels.hopper.common.mask_bits import add_function, hide_bits, load_bytes, no_bits, within_octet
 from rapt.kernels.hopper.common.scoring import Scoring, cap
 
@@ -88,7 +88,7 @@ def _with_last_bit(values: gl.tensor, bit: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_hidden(
-    scoring: Scoring, block: Block, sight: Sight, place: gl.tuple, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
+    scoring: Scoring, block: Block, sight: Sight, place: Place, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
 ) -> gl.tuple:
     """The masks' bits for KEYS of a block's keys, and whether there are any; or nothing, without masks."""
     found: gl.tuple = ()
@@ -132,7 +132,7 @@ def seen_scores(
 ) -> gl.tensor:
     """The scores after soft cap and masks."""
     scores = cap(products, scoring)
-    token = token_of(block, place)
+    token = place.token
     top_token = top_row(token, block.sequence.q_len, BLOCK_M)
     if (token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
         top_key = sight.top_key + hidden_zero(place.head)
@@ -147,7 +147,7 @@ def seen_scores(
 def _indices(
     block: Block, sight: Sight, place: Place, column: gl.tensor, KEYS: gl.constexpr, LAYOUT: gl.constexpr
 ) -> Indices:
-    token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + column
+    token = top_row(place.token, block.sequence.q_len, BLOCK_M) + column
     # What follows from the keys alone would otherwise be kept in registers for the whole loop.
     key = sight.top_key + hidden_zero(place.head) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     return Indices(block.request, place.head, token, key[:, None], diagonal(0, block.sequence, sight.window))
@@ -217,7 +217,7 @@ def compute_p(
         SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
         slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, slopes], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
-        token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + gl.arange(
+        token = top_row(place.token, block.sequence.q_len, BLOCK_M) + gl.arange(
             0, BLOCK_M, gl.SliceLayout(0, LAYOUT)
         )
         tokens = row_codes(scoring.dropout, block.request, place.head, token)

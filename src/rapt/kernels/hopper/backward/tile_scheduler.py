@@ -62,14 +62,7 @@ class Place(NamedTuple):
 
     token: gl.tensor
     head: gl.tensor
-
-
-class ListedPlace(NamedTuple):
-    """Likewise, with a block list. The entry is left as it was loaded, so that the load has a step to arrive."""
-
-    position: gl.tensor
-    head: gl.tensor
-    entry: gl.tensor
+    entry: gl.tensor  # of the block list, if there is one
 
 
 @gluon.jit
@@ -178,45 +171,44 @@ def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
 
 
 @gluon.jit
-def step_at(block: Block, step: gl.tensor) -> gl.tuple:
-    """A step's query tile and head. From the last tile down, so that all blocks of a lane meet the same rows in L2."""
+def step_at(block: Block, step: gl.tensor) -> Place:
+    """From the last tile down, so that all blocks of a lane meet the same rows in L2."""
     done = (step - block.first_step).to(gl.uint32)
     tiles_done = (done // block.heads.to(gl.uint32)).to(gl.int32)
-    tile = block.end_tile - 1 - tiles_done
-    if len(block.entries) > 0:
-        tile = block_of(gl.load(block.entries[0] + tile))
-    return tile, block.first_head + done.to(gl.int32) - tiles_done * block.heads
-
-
-@gluon.jit
-def opening_place(block: Block) -> gl.tuple:
+    position, head = block.end_tile - 1 - tiles_done, block.first_head + done.to(gl.int32) - tiles_done * block.heads
     if len(block.entries) == 0:
-        return Place((block.end_tile - 1) * BLOCK_M, block.first_head)
+        return Place(position * BLOCK_M, head, position)
     else:
-        return _listed_place(block, block.end_tile - 1, block.first_head)
+        entry = gl.load(block.entries[0] + position)
+        return Place(block_of(entry) * BLOCK_M, head, entry)
 
 
 @gluon.jit
-def next_place(block: Block, place: gl.tuple) -> gl.tuple:
+def tile_of(place: Place) -> gl.tensor:
+    return (place.token.to(gl.uint32) // BLOCK_M).to(gl.int32)
+
+
+@gluon.jit
+def opening_place(block: Block) -> Place:
+    """With a block list, this and `next_place` are right only after `listed_place`."""
+    return Place((block.end_tile - 1) * BLOCK_M, block.first_head, block.end_tile)
+
+
+@gluon.jit
+def next_place(block: Block, place: Place) -> Place:
     """The order of `step_at`, without its division."""
     last_head = place.head == block.first_head + block.heads - 1
-    if len(block.entries) == 0:
-        token = gl.where(last_head, place.token - BLOCK_M, place.token)
-        return Place(token, gl.where(last_head, block.first_head, place.head + 1))
-    else:
-        head = gl.where(last_head, block.first_head, place.head + 1)
-        return _listed_place(block, place.position - last_head.to(gl.int32), head)
+    token = gl.where(last_head, place.token - BLOCK_M, place.token)
+    return Place(token, gl.where(last_head, block.first_head, place.head + 1), place.entry)
 
 
 @gluon.jit
-def _listed_place(block: Block, position: gl.tensor, head: gl.tensor) -> ListedPlace:
-    """Position -1, after the last step, is still a word of the list."""
-    return ListedPlace(position, head, gl.load(block.entries[0] + position))
-
-
-@gluon.jit
-def token_of(block: Block, place: gl.tuple) -> gl.tensor:
-    return place.token if len(block.entries) == 0 else block_of(place.entry) * BLOCK_M
+def listed_place(block: Block, place: Place, entries: Pipeline, step: gl.tensor) -> Place:
+    """Takes a step's entry from shared memory, once its statistics are there. A load would stall the mainloop."""
+    if len(block.entries) > 0:
+        entry = read_word(entries, step, 0)
+        place = Place(block_of(entry) * BLOCK_M, place.head, entry)
+    return place
 
 
 @gluon.jit
