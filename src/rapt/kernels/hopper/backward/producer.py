@@ -72,8 +72,7 @@ def produce_tiles(
         if gl.program_id(0) == 0:
             gl.store(grid.tickets + 1, started)
             gl.store(grid.tickets + 2, began)
-    claim_block(grid, pipelines.blocks, count, S)
-    while has_block(pipelines.blocks, count):
+    while claim_block(grid, pipelines.blocks, count, S):
         block = posted_block(grid, pipelines.blocks, count)
         for step in range(block.first_step, gl.maximum(block.end_step, block.first_step + 1)):
             keep_loop_rolled()
@@ -83,7 +82,6 @@ def produce_tiles(
             if step == block.first_step:
                 _load_keys(block, count, pipelines, k, v)
         count += 1
-        claim_block(grid, pipelines.blocks, count, S)
     if S.X & 1024:
         if gl.program_id(0) == 0:
             gl.store(grid.tickets + 3, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1))

@@ -74,16 +74,23 @@ def _tiles(key: gl.tensor, sequence: Sequence, grid: Grid, BLOCK_N: gl.constexpr
 
 
 @gluon.jit
+def _divide(dividend: gl.tensor, divisor: gl.tensor) -> gl.tuple:
+    """Quotient and remainder. Unsigned division takes fewer registers."""
+    quotient = (dividend.to(gl.uint32) // divisor.to(gl.uint32)).to(gl.int32)
+    return quotient, dividend - quotient * divisor
+
+
+@gluon.jit
 def _lane_and_place(grid: Grid, ticket: gl.tensor) -> gl.tuple:
     """Lanes go out a few at a time, so that a lane's blocks meet the same rows in L2. Under a causal window the first
     blocks take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
     places, width, closing = pinned(reveal(grid.places)), pinned(reveal(grid.width)), reveal(grid.closing)
-    first_lane = gl.minimum(ticket // (places * width) * width, reveal(grid.lanes) - closing)
+    first_lane = gl.minimum(_divide(ticket, places * width)[0] * width, reveal(grid.lanes) - closing)
     width = gl.where(first_lane < reveal(grid.lanes) - closing, width, closing)
-    within, request_lanes = ticket - first_lane * places, pinned(reveal(grid.request_lanes))
-    lane = first_lane + within % width
-    return lane % request_lanes, lane // request_lanes * places + within // width
+    place, lane = _divide(ticket - first_lane * places, width)
+    entry, lane = _divide(first_lane + lane, pinned(reveal(grid.request_lanes)))
+    return lane, entry * places + place
 
 
 @gluon.jit
@@ -98,8 +105,8 @@ def _post(blocks: Pipeline, count: gl.tensor, FIRST_WORD: gl.constexpr, words: g
 
 
 @gluon.jit
-def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr) -> None:
-    """Posts a program's count-th block, or that none is left.
+def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """Posts a program's count-th block, or that none is left. Returns whether there was one.
 
     In a fixed order, a block waits for those with lower tickets. Running programs hold these, so there is no deadlock
     in whatever order CUDA starts programs, or however few at a time.
@@ -112,6 +119,7 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr)
         _post_block(grid, blocks, count, ticket, S)
     thread_barrier()
     producer_commit(blocks, count)
+    return exists
 
 
 @gluon.jit
@@ -121,9 +129,9 @@ def _post_block(
     """Posts the fields of `Block`, each as soon as it is known, since the warp has few registers."""
     lane, place = _lane_and_place(grid, ticket)
     shares, group = pinned(reveal(grid.shares)), reveal(grid.group)
-    kv_head, share = lane // shares, lane % shares
+    kv_head, share = _divide(lane, shares)
     # The first shares take a head more, if the group does not divide evenly.
-    fewest, extra = group // shares, group % shares
+    fewest, extra = _divide(group, shares)
     heads = fewest + (share < extra).to(gl.int32)
     _post(blocks, count, 1, (kv_head, share, kv_head * group + share * fewest + gl.minimum(share, extra), heads))
 
@@ -173,9 +181,8 @@ def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
 @gluon.jit
 def step_at(block: Block, step: gl.tensor) -> Place:
     """From the last tile down, so that all blocks of a lane meet the same rows in L2."""
-    done = (step - block.first_step).to(gl.uint32)
-    tiles_done = (done // block.heads.to(gl.uint32)).to(gl.int32)
-    position, head = block.end_tile - 1 - tiles_done, block.first_head + done.to(gl.int32) - tiles_done * block.heads
+    tiles_done, heads_done = _divide(step - block.first_step, block.heads)
+    position, head = block.end_tile - 1 - tiles_done, block.first_head + heads_done
     if len(block.entries) == 0:
         return Place(position * BLOCK_M, head, position)
     else:
