@@ -20,14 +20,21 @@ _FENCES_PRODUCTS = gl.constexpr(not triton_is_before(3, 7))
 
 
 @gluon.jit
+def reinterpret_as(
+    memory: gl.shared_memory_descriptor, DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    if _PUBLIC_REINTERPRET:
+        result = memory.reinterpret(DTYPE, SHAPE, LAYOUT)
+    else:
+        result = memory._reinterpret(DTYPE, SHAPE, LAYOUT)
+    return result
+
+
+@gluon.jit
 def reinterpret(
     memory: gl.shared_memory_descriptor, SHAPE: gl.constexpr, LAYOUT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    if _PUBLIC_REINTERPRET:
-        result = memory.reinterpret(memory.dtype, SHAPE, LAYOUT)
-    else:
-        result = memory._reinterpret(memory.dtype, SHAPE, LAYOUT)
-    return result
+    return reinterpret_as(memory, memory.dtype, SHAPE, LAYOUT)
 
 
 @builtin

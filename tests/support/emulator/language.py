@@ -47,7 +47,12 @@ class Shared(Memory):
         return Shared(self.cells, self.places.transpose(order))
 
     def _reinterpret(self, dtype, shape, layout):
-        return self.reinterpreted([_int(size) for size in shape])
+        memory = self
+        if dtype != self.dtype:
+            cells = self.cells.view(interpreter._get_np_dtype(dtype))
+            assert self.places.size == self.cells.size
+            memory = Shared(cells, numpy.arange(cells.size))
+        return memory.reinterpreted([_int(size) for size in shape])
 
     reinterpret = _reinterpret
 

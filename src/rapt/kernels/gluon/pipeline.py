@@ -27,6 +27,7 @@ VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 class NamedBarrier(IntEnum):
     """The first of each run. Of the 16, Triton takes two, and one for each worker partition of several warps."""
 
+    KEYS_EMPTY = 5  # one each for K and V, in a backward kernel
     TMA_EMPTY = 7  # one for each stage of the TMA pipelines
     PINGPONG = 14  # one for each consumer warpgroup
     STORE_FULL = 14  # one for each of a store pipeline's two stages, in a kernel with no ping-pong
@@ -35,6 +36,7 @@ class NamedBarrier(IntEnum):
 
 # A kernel can read no global but a constexpr.
 _TMA_EMPTY, _PINGPONG = gl.constexpr(NamedBarrier.TMA_EMPTY.value), gl.constexpr(NamedBarrier.PINGPONG.value)
+_KEYS_EMPTY = gl.constexpr(NamedBarrier.KEYS_EMPTY.value)
 _STORE_FULL, _INIT = gl.constexpr(NamedBarrier.STORE_FULL.value), gl.constexpr(NamedBarrier.INIT.value)
 
 
@@ -130,19 +132,17 @@ def store_pipeline_of(buffers: gl.shared_memory_descriptor) -> Pipeline:
 
 
 @gluon.jit
-def boxes_of(STAGES: gl.constexpr, target: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    SLABS: gl.constexpr = target.block_shape[0]
-    ROWS: gl.constexpr = target.block_shape[1]
-    COLUMNS: gl.constexpr = target.block_shape[2]
-    return gl.allocate_shared_memory(gl.float32, [STAGES, SLABS, ROWS, COLUMNS], UNSWIZZLED)
-
-
-@gluon.jit
 def make_tma_pipeline(
     DTYPE: gl.constexpr, STAGES: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES_BEFORE: gl.constexpr
 ) -> Pipeline:
     """A pipeline from one warp to two warpgroups, which release by named barrier. Earlier ones have STAGES_BEFORE."""
     return _with_named_barriers(gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, COLUMNS], SWIZZLED), STAGES_BEFORE)
+
+
+@gluon.jit
+def make_keys_pipeline(DTYPE: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, INDEX: gl.constexpr) -> Pipeline:
+    """One of two more pipelines like `make_tma_pipeline`'s, of one stage."""
+    return make_tma_pipeline(DTYPE, 1, ROWS, COLUMNS, _KEYS_EMPTY + INDEX - _TMA_EMPTY)
 
 
 @gluon.jit

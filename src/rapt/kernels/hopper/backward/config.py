@@ -147,8 +147,6 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
 
 def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
-    if HopperBwdConfig.__new__.__defaults__[0] >> 20 & 1:
-        stages = (2, 2, 2)
     if problem.has_bias:
         stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
     shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)

@@ -1,16 +1,34 @@
-"""The backward epilogue: where a block's dK and dV go, and their way there."""
+"""The backward epilogue: where a block's dK and dV go, and their way there.
+
+The consumers leave them in a store pipeline and go on to the next block, while the warps of `reducer` write them out.
+Only a share's fp32 sums, for which there is no room, go straight from the registers.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.gluon.pipeline import Pipeline, consumer_release
+from rapt.kernels.gluon.pipeline import (
+    PANEL,
+    SWIZZLED,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
+from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
+from rapt.kernels.gluon.smem_views import strip
+from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.tile_scheduler import Block
 from rapt.kernels.hopper.common.scoring import Scoring
-from rapt.runtime.gluon_compat import thread_barrier
+from rapt.runtime.gluon_compat import reinterpret, thread_barrier, tma_store
+
+_COPIED_ROWS = gl.constexpr(8)
 
 
 class Outputs(NamedTuple):
@@ -20,64 +38,100 @@ class Outputs(NamedTuple):
     scale: gl.tensor
 
 
-class Destination(NamedTuple):
-    request: gl.tensor
-    kv_head: gl.tensor
-    share: gl.tensor
-    top_row: gl.tensor  # in the tensor
-    first_real_row: gl.tensor
-
-
 @gluon.jit
-def destination_of(block: Block, top_key: gl.tensor) -> Destination:
-    start = block.sequence.kv_start
-    return Destination(block.request, block.kv_head, block.share, start + top_key, start + block.key)
-
-
-@gluon.jit
-def take_sums(
-    outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, keys: Pipeline, count: gl.tensor
-) -> gl.tuple:
-    """Scales dK and dV, as a mainloop returns them, and releases K and V. `staging` has one of their buffers for each."""
+def scaled(outputs: Outputs, sums: gl.tuple, scoring: Scoring) -> gl.tuple:
+    """dK, in parts, and dV, from what a mainloop returns."""
     k_sums, v_sums = sums
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
-    d_k: gl.tuple = ()
-    for part in gl.static_range(len(k_sums)):
-        d_k += (_in_rows(outputs.d_k, k_sums[part] * outputs.scale, staging[0][part]),)
-    d_v = _in_rows(outputs.d_v, v_sums, staging[1])
-    fence_async_shared()
-    thread_barrier()
-    consumer_release(keys, count)
-    return d_k, d_v
+    return [part * outputs.scale for part in k_sums], v_sums
 
 
 @gluon.jit
-def _in_rows(target: View, sums: gl.tensor, staging: gl.shared_memory_descriptor) -> gl.tensor:
-    if target.data.dtype.element_ty != gl.float32:
-        # Through shared memory, so that each thread stores 16 bytes at a time.
-        rounded = sums.to(staging.dtype)
+def stage_gradient(stores: gl.tuple, count: gl.tensor, parts: gl.tuple, WARPGROUP: gl.constexpr) -> None:
+    """A partition of one warpgroup has only the WARPGROUP-th run of the keys."""
+    producer_acquire(stores[0], count)
+    for part in gl.static_range(len(parts)):
+        _stage_part(stores[part], count, parts[part], WARPGROUP)
+    if gl.num_warps() == 4:
         thread_barrier()
-        staging.store(rounded)
-        thread_barrier()
-        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
-    return sums
+    producer_commit(stores[0], count)
 
 
 @gluon.jit
-def store_sums(outputs: Outputs, taken: gl.tuple, to: Destination, S: gl.constexpr) -> None:
-    for part in gl.static_range(len(taken[0])):
-        _store(outputs.d_k, outputs.share_rows, taken[0][part], to, part * S.K_WIDTH, S.DIM)
-    _store(outputs.d_v, outputs.share_rows, taken[1], to, 0, S.V_DIM)
+def _stage_part(store: Pipeline, count: gl.tensor, values: gl.tensor, WARPGROUP: gl.constexpr) -> None:
+    TILES: gl.constexpr = store.buffers.numel // values.numel
+    tiles = reinterpret(store.buffers, (gl.constexpr(TILES), values.shape[0], values.shape[1]), SWIZZLED)
+    own = tiles.index(stage_of(store, count) * (TILES // store.buffers.shape[0]) + WARPGROUP)
+    own.store(values.to(own.dtype))
+
+
+@gluon.jit
+def send_gradient(
+    stores: gl.tuple, count: gl.tensor, block: Block, boxes: tma.tensor_descriptor, target: View, DIM: gl.constexpr
+) -> None:
+    """Writes out what `stage_gradient` left. The parts of dK lie in their pipelines' panels, in order."""
+    KEYS: gl.constexpr = boxes.block_shape[2]
+    row, keys = block.sequence.kv_start + block.key, block.sequence.kv_len - block.key
+    consumer_wait(stores[0], count)
+    if keys >= KEYS:
+        fence_async_shared()
+        request = gl.minimum(block.request, boxes.shape[0] - 1)
+        for column in gl.static_range(0, DIM, PANEL):
+            at = request, block.kv_head, row, gl.to_tensor(column)
+            tma_store(boxes, at, _rows_of(stores, count, column, 0, KEYS, KEYS, 4))
+        tma.store_wait(0)
+    else:
+        # A partial block lies at the bottom of its buffer, and TMA cannot leave out the top of a box that it stores.
+        for run in range((KEYS - gl.maximum(keys, 0)) // _COPIED_ROWS, KEYS // _COPIED_ROWS):
+            keep_loop_rolled()
+            LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [1, 1], [1, 0])
+            key = keys - KEYS + run * _COPIED_ROWS + gl.arange(0, _COPIED_ROWS, gl.SliceLayout(1, LAYOUT))
+            starts = aligned_rows(locate(target, block.request, row + key, block.kv_head))
+            for column in gl.static_range(0, DIM, PANEL):
+                values = _rows_of(stores, count, column, run, _COPIED_ROWS, KEYS, 2).load(LAYOUT)
+                columns = column + gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
+                gl.store(starts + columns, values, (key >= 0)[:, None] & (columns < DIM))
+        thread_barrier()
+    consumer_release(stores[0], count)
+
+
+@gluon.jit
+def _rows_of(
+    stores: gl.tuple,
+    count: gl.tensor,
+    COLUMN: gl.constexpr,
+    run: gl.tensor,
+    ROWS: gl.constexpr,
+    KEYS: gl.constexpr,
+    AXES: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    WIDTH: gl.constexpr = stores[0].buffers.shape[2]
+    return strip(stores[COLUMN // WIDTH], count, 0, COLUMN % WIDTH // PANEL * (KEYS // ROWS) + run, ROWS, AXES)
+
+
+@gluon.jit
+def store_shares(outputs: Outputs, gradients: gl.tuple, block: Block, ROW: gl.constexpr, S: gl.constexpr) -> None:
+    """Stores dK and dV of a block's keys from ROW on."""
+    top_key = top_row(block.key, block.sequence.kv_len, S.BLOCK_N) + ROW
+    for part in gl.static_range(len(gradients[0])):
+        _store(outputs.d_k, outputs.share_rows, gradients[0][part], block, top_key, part * S.K_WIDTH, S.DIM)
+    _store(outputs.d_v, outputs.share_rows, gradients[1], block, top_key, 0, S.V_DIM)
 
 
 @gluon.jit
 def _store(
-    target: View, share_rows: gl.tensor, sums: gl.tensor, to: Destination, FIRST_COLUMN: gl.constexpr, DIM: gl.constexpr
+    target: View,
+    share_rows: gl.tensor,
+    sums: gl.tensor,
+    block: Block,
+    top_key: gl.tensor,
+    FIRST_COLUMN: gl.constexpr,
+    DIM: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = sums.type.layout
-    row = to.top_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
-    starts = locate(target, to.request, row, to.kv_head)
-    starts = gl.multiple_of(starts + to.share.to(gl.int64) * share_rows * DIM, 16)
+    key = top_key + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
+    starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
+    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_rows * DIM, 16)
     columns = FIRST_COLUMN + gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (row >= to.first_real_row)[:, None] & (columns < DIM)[None, :])
+    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])

@@ -20,12 +20,12 @@ from rapt.kernels.common.pdl import launch_options
 from rapt.kernels.common.places import key_places
 from rapt.kernels.common.stats import Stats, stats_record
 from rapt.kernels.gluon.pipeline import (
+    SWIZZLED,
     UNSWIZZLED,
     VECTOR,
     beside,
-    boxes_of,
     init_barriers,
-    make_load_pipeline,
+    make_keys_pipeline,
     make_pipeline,
     make_stats_pipeline,
     make_tma_pipeline,
@@ -34,13 +34,13 @@ from rapt.kernels.gluon.pipeline import (
     widened,
 )
 from rapt.kernels.gluon.ptx import instruction
-from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor
+from rapt.kernels.gluon.tma import bias_descriptor, bounded_descriptor, descriptor
 from rapt.kernels.hopper.backward.config import HopperBwdConfig, backward_widths, is_ranked, key_parts
 from rapt.kernels.hopper.backward.consumer import BwdParams, consumer, consumer_d64, d_q_consumer_d64
 from rapt.kernels.hopper.backward.epilogue import Outputs
 from rapt.kernels.hopper.backward.postprocess import Progress
 from rapt.kernels.hopper.backward.producer import BwdPipelines, produce_stats, produce_tiles
-from rapt.kernels.hopper.backward.reducer import reduce_d_q
+from rapt.kernels.hopper.backward.reducer import reducer
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Grid, make_block_pipeline
 from rapt.kernels.hopper.common.scoring import Scoring, scoring_record
 from rapt.problem.arithmetic import ceil_div
@@ -49,7 +49,7 @@ from rapt.runtime.launch import launch_kernel
 
 # The sums are added as rows of the widest TMA box.
 _SUM_COLUMNS = 256
-_NARROW = gl.constexpr(64)
+_NARROW = 64
 
 
 class BwdTraits(NamedTuple):
@@ -68,6 +68,8 @@ class BwdTraits(NamedTuple):
     REMAINDERS: gl.constexpr  # `stats` has a third plane
     IS_RANKED: gl.constexpr
     ORDERED: gl.constexpr  # the additions to dQ
+    SHARED: gl.constexpr  # a group's heads are split into shares
+    IS_NARROW: gl.constexpr  # see `mainloop_d64`
     X: gl.constexpr
 
 
@@ -78,7 +80,6 @@ def hopper_backward(
     stats: Stats,
     progress: Progress,
     turns: BlockLists | None,
-    raw: gl.tensor,
     stored_k: View,
     stored_v: View,
     d_k: View,
@@ -92,32 +93,43 @@ def hopper_backward(
     bias: tma.tensor_descriptor | None,
     sums: tma.tensor_descriptor,
     rest_sums: tma.tensor_descriptor | None,
+    d_k_boxes: tma.tensor_descriptor | None,
+    d_v_boxes: tma.tensor_descriptor | None,
     S: BwdTraits,
 ) -> None:
     instruction("griddepcontrol.launch_dependents;")
     DTYPE: gl.constexpr = k.dtype
-    PP: gl.constexpr = (S.X >> 20) & 1
-    HALVES: gl.constexpr = (S.X >> 22) & 1
-    CONSUMERS: gl.constexpr = 3 if S.K_WIDTH == _NARROW else 1 + PP
     STATS: gl.constexpr = 4 if scoring.unit is None else 2
     BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
-    staging = boxes_of(S.D_Q_STAGES, sums)
-    d_q_store = init_barriers(pipeline_of(staging) if CONSUMERS > 1 else store_pipeline_of(staging), PRODUCERS=1 + HALVES)
-    d_q = (d_q_store,) if rest_sums is None else (d_q_store, beside(d_q_store, boxes_of(S.D_Q_STAGES, rest_sums)))
-    targets = (sums,) if rest_sums is None else (sums, rest_sums)
+    staging = gl.allocate_shared_memory(DTYPE, [S.D_Q_STAGES, 2 * BLOCK_M, S.K_WIDTH], SWIZZLED)
+    if S.IS_NARROW:
+        keys = init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, S.K_WIDTH), CONSUMERS=3)
+        values = init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH), CONSUMERS=2)
+        d_q = (init_barriers(pipeline_of(staging)),)
+        d_kv = d_q
+        if not S.SHARED:
+            d_kv = (init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, S.K_WIDTH), PRODUCERS=2),)
+    else:
+        keys = init_barriers(make_keys_pipeline(DTYPE, S.BLOCK_N, S.K_WIDTH, 0))
+        values = init_barriers(make_keys_pipeline(DTYPE, S.BLOCK_N, S.V_WIDTH, 1))
+        d_q = widened(init_barriers(store_pipeline_of(staging)), S.K_REST)
+        d_kv = d_q
     statistics = init_barriers(make_stats_pipeline(2, STATS * BLOCK_M, S.Q_STAGES + S.D_OUT_STAGES))
     pipelines = BwdPipelines(
-        widened(init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.K_WIDTH), CONSUMERS=CONSUMERS), S.K_REST),
-        init_barriers(make_load_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH)),
+        widened(keys, S.K_REST),
+        values,
         widened(init_barriers(make_tma_pipeline(DTYPE, S.Q_STAGES, BLOCK_M, S.K_WIDTH, 0)), S.K_REST),
         widened(init_barriers(make_tma_pipeline(DTYPE, S.D_OUT_STAGES, BLOCK_M, S.V_WIDTH, S.Q_STAGES)), BIAS_COLUMNS),
         statistics,
         beside(statistics, gl.allocate_shared_memory(gl.int32, [2, 1], VECTOR)),
         d_q,
-        init_barriers(make_block_pipeline(), CONSUMERS=CONSUMERS + 1 + S.D_Q_STAGES),
+        d_kv,
+        init_barriers(make_block_pipeline(), CONSUMERS=(3 if S.IS_NARROW else 1) + 1 + S.D_Q_STAGES),
     )
-    args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale), raw)
-    if S.K_WIDTH == _NARROW:
+    outputs = Outputs(d_k, d_v, share_rows, scale)
+    args = BwdParams(grid, outputs)
+    targets = (sums,) if rest_sums is None else (sums, rest_sums)
+    if S.IS_NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
         gl.warp_specialize(
             [
@@ -126,25 +138,11 @@ def hopper_backward(
                 (d_q_consumer_d64, (grid, pipelines, d_scores_pipe)),
                 (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
                 (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 0, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 1, S)),
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 72, 24, 24, 24, 24],
-        )
-    elif PP:
-        d_scores_pipe = init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, BLOCK_M), PRODUCERS=2, CONSUMERS=1 + HALVES)
-        gl.warp_specialize(
-            [
-                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 0, S)),
-                (consumer_d64, (args, scoring, pipelines, d_scores_pipe, 1, S)),
-                (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
-                (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
-            ],
-            [4, 1, 1, 1, 1],
-            [240, 24, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
@@ -152,8 +150,8 @@ def hopper_backward(
                 (consumer, (args, scoring, pipelines, S)),
                 (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
                 (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 0, S)),
-                (reduce_d_q, (grid, pipelines, targets, progress, turns, 1, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 0, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 1, S)),
             ],
             [1, 1, 1, 1],
             [24, 24, 24, 24],
@@ -187,7 +185,8 @@ def launch(
     fields = *counts, block_lists(operands.block_lists)
     d_k, d_v = (gradients.k, gradients.v) if shares is None else (part[0] for part in shares)
     widths, windowed = backward_widths(problem), problem.window.left is not None
-    warps, registers = (4, 128) if widths[0] == _NARROW.value else (4 if config.x >> 20 & 1 else 8, 168)
+    is_narrow = widths[0] == _NARROW
+    warps, registers = (4, 128) if is_narrow else (8, 168)
     first_sums, *rest_sums = map(_sums_descriptor, sums, key_parts(problem))
     launch_kernel(
         hopper_backward,
@@ -197,7 +196,6 @@ def launch(
         stats_record(problem, operands, stats),
         progress,
         block_lists(turns),
-        sums[0],
         view(operands.k),
         view(operands.v),
         view(d_k),
@@ -211,6 +209,7 @@ def launch(
         None if operands.bias is None else bias_descriptor(operands.bias, BLOCK_M.value),
         first_sums,
         rest_sums[0] if rest_sums else None,
+        *(descriptor(gradient, config.keys) if shares is None else None for gradient in (d_k, d_v)),
         constants(
             BwdTraits,
             config.keys,
@@ -221,7 +220,9 @@ def launch(
             windowed,
             problem.may_offset_rows,
             is_ranked(problem),
-            problem.deterministic or bool(config.x & 256),
+            problem.deterministic,
+            shares is not None,
+            is_narrow,
             config.x,
         ),
         num_warps=warps,

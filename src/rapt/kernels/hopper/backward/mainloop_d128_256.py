@@ -31,7 +31,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     place = listed_place(block, place, pipelines.entries, first)
     thread_barrier()
     for step in range(block.first_step, block.end_step):
-        fixed = hidden_zero(place.head)
+        fixed, store, is_last = hidden_zero(place.head), step + block.lead, step + 1 == block.end_step
         q = receive(queries, step)
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
         d_out = receive(pipelines.d_out[0], step)
@@ -67,12 +67,15 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
             d_k = own_mma_wait(1, deps=[pending_d_k])
             consumer_release(queries, step)
         consumer_release(pipelines.stats, step)
-        producer_acquire(d_q_store, step)
-        stage(d_q_store, step, own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q]))
-        offsets = softmax.load_offsets(pipelines.stats, step + 1, step + 1 < block.end_step, BLOCK_N)
+        consumer_release(pipelines.v, step, is_last)
+        producer_acquire(d_q_store, store)
+        d_q = own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
+        consumer_release(keys, step, is_last)
+        stage(d_q_store, store, d_q)
+        offsets = softmax.load_offsets(pipelines.stats, step + 1, ~is_last, BLOCK_N)
         deltas = softmax.load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
         place = listed_place(block, next_place(block, place), pipelines.entries, step + 1)
-        producer_commit(d_q_store, step)
+        producer_commit(d_q_store, store)
         if IN_REGISTERS:
             d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
             consumer_release(queries, step)

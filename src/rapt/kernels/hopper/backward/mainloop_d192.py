@@ -32,7 +32,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     thread_barrier()
     # The fences keep ptxas from starting a phase early, for which there are no registers. Equal ones would be merged.
     for step in range(block.first_step, block.end_step):
-        fixed = hidden_zero(place.head)
+        fixed, store, is_last = hidden_zero(place.head), step + block.lead, step + 1 == block.end_step
         q, q_rest = receive(queries[0], step), buffer(queries[1], step)
         k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)
         # S^T = K Q^T
@@ -51,6 +51,7 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         scheduling_fence(place.head)
         d_p = own_mma_wait(0, deps=[pending_d_p])
         consumer_release(pipelines.d_out[0], step)
+        consumer_release(pipelines.v, step, is_last)
         if DTYPE == gl.float16:
             p |= fixed  # or ptxas copies them before the product, and spills
         d_scores = (as_floats(p, DTYPE, SCORES) * d_p).to(DTYPE)
@@ -61,14 +62,15 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         operand, rest_operand = left_side(d_scores, d_k), left_side(d_scores, d_k_rest)
         pending_d_q = product(left, k)  # dQ = dS K
         pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
-        producer_acquire(d_q_store[0], step)
-        stage(d_q_store[0], step, own_mma_wait(1, deps=[pending_d_q]))
+        producer_acquire(d_q_store[0], store)
+        stage(d_q_store[0], store, own_mma_wait(1, deps=[pending_d_q]))
         scheduling_fence(place.token)
         pending_d_q_rest = product(left, k_rest)  # dQ = dS K
         pending_d_k_rest = warpgroup_mma(rest_operand, q_rest, d_k_rest, is_async=True)  # dK += dS^T Q
-        stage(d_q_store[1], step, own_mma_wait(1, deps=[pending_d_q_rest]))
+        stage(d_q_store[1], store, own_mma_wait(1, deps=[pending_d_q_rest]))
+        consumer_release(keys[0], step, is_last)
         place = next_place(block, place)
-        producer_commit(d_q_store[0], step)
+        producer_commit(d_q_store[0], store)
         d_k, d_k_rest, operand = own_mma_wait(0, deps=[pending_d_k, pending_d_k_rest, operand])
         consumer_release(queries[0], step)
     return (d_k, d_k_rest), d_v

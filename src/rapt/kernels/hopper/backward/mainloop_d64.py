@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from rapt.kernels.gluon.pipeline import (
     Pipeline,
+    buffer,
     consumer_release,
     pingpong_arrive,
     pingpong_wait,
@@ -30,13 +31,14 @@ WARPGROUP_N = gl.constexpr(64)
 
 
 @gluon.jit
-def own_keys(pipeline: Pipeline, count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+def _own_keys(pipeline: Pipeline, count: gl.tensor, WARPGROUP: gl.constexpr) -> gl.shared_memory_descriptor:
     return strip(pipeline, count, 0, WARPGROUP, WARPGROUP_N)
 
 
 @gluon.jit
 def mainloop(
     block: Block,
+    count: gl.tensor,
     sight: Sight,
     scoring: Scoring,
     pipelines: BwdPipelines,
@@ -48,11 +50,13 @@ def mainloop(
     DTYPE: gl.constexpr = keys.buffers.dtype
     HELD: gl.constexpr = gl.DotOperandLayout(0, accumulator(WARPGROUP_N, BLOCK_M, gl.num_warps()), 2)
     d_k, d_v = no_sums(keys, WARPGROUP_N), no_sums(pipelines.v, WARPGROUP_N)
-    place, zero = opening_place(block), gl.to_tensor(0)
+    place = opening_place(block)
     # With K and V in registers, their products leave shared memory free for loads and stores.
-    k, v = own_keys(keys, zero, WARPGROUP).load(HELD), own_keys(pipelines.v, zero, WARPGROUP).load(HELD)
-
+    k, v = _own_keys(keys, count, WARPGROUP).load(HELD), _own_keys(pipelines.v, count, WARPGROUP).load(HELD)
     thread_barrier()
+    consumer_release(keys, count)
+    consumer_release(pipelines.v, count)
+
     for step in range(block.first_step, block.end_step):
         q = receive(queries, step)
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
@@ -77,7 +81,7 @@ def mainloop(
         operand = left_side(d_scores, d_k)
         pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
         producer_acquire(d_scores_pipe, step)
-        own_keys(d_scores_pipe, step, WARPGROUP).store(d_scores)
+        _own_keys(d_scores_pipe, step, WARPGROUP).store(d_scores)
         thread_barrier()
         producer_commit(d_scores_pipe, step)
         place = next_place(block, place)
@@ -88,13 +92,13 @@ def mainloop(
 
 
 @gluon.jit
-def d_q_mainloop(block: Block, pipelines: BwdPipelines, d_scores_pipe: Pipeline) -> None:
+def d_q_mainloop(block: Block, count: gl.tensor, pipelines: BwdPipelines, d_scores_pipe: Pipeline) -> None:
     keys, d_q_store = pipelines.k[0], pipelines.d_q[0]
     for step in range(block.first_step, block.end_step):
         d_scores = receive(d_scores_pipe, step)
         fence_async_shared()  # here, since it would stall the writers, which have no time to spare
         # dQ = dS K
-        pending_d_q = product(d_scores.permute((1, 0)), keys.buffers.index(hidden_zero(block.first_head + step)))
+        pending_d_q = product(d_scores.permute((1, 0)), buffer(keys, count + hidden_zero(block.first_head + step)))
         producer_acquire(d_q_store, step)
         stage(d_q_store, step, own_mma_wait(0, deps=[pending_d_q]))
         thread_barrier()

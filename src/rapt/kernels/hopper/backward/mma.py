@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from rapt.kernels.gluon.pipeline import Pipeline, buffer, consumer_wait
+from rapt.kernels.gluon.pipeline import UNSWIZZLED, Pipeline, buffer, consumer_wait, stage_of
 from rapt.kernels.hopper.backward.postprocess import register_order
-from rapt.runtime.gluon_compat import thread_barrier
+from rapt.runtime.gluon_compat import reinterpret_as, thread_barrier
 
 
 @gluon.constexpr_function
@@ -56,6 +56,18 @@ def share(target: gl.shared_memory_descriptor, values: gl.tensor) -> gl.shared_m
 
 
 @gluon.jit
+def d_q_box(store: Pipeline, count: gl.tensor) -> gl.shared_memory_descriptor:
+    """A buffer of twice a tile's rows in 16 bits, as that tile in fp32: rows of 16 columns of a warp's tokens."""
+    SHAPE: gl.constexpr = _d_q_shape(store.buffers.shape)
+    return reinterpret_as(store.buffers, gl.float32, SHAPE, UNSWIZZLED).index(stage_of(store, count))
+
+
+@gluon.constexpr_function
+def _d_q_shape(shape: list[int]) -> list[int]:
+    return [shape[0], shape[1] // 32, shape[2] // 16, 256]
+
+
+@gluon.jit
 def stage(d_q_store: Pipeline, count: gl.tensor, d_q: gl.tensor) -> None:
-    staging = buffer(d_q_store, count)
+    staging = d_q_box(d_q_store, count)
     staging.store(register_order(d_q).reshape(staging.shape))

@@ -39,12 +39,13 @@ class BwdPipelines(NamedTuple):
     """The kernel's pipelines. The tuples are as from `widened`."""
 
     k: tuple[Pipeline, ...]
-    v: Pipeline  # released with K
+    v: Pipeline
     q: tuple[Pipeline, ...]
     d_out: tuple[Pipeline, ...]  # and beside it any bias, [tokens, keys]
     stats: Pipeline  # a tile's base-2 LSEs and deltas, negated; with logits, natural LSEs, then remainders
     entries: Pipeline  # beside those, its entry in any block list
     d_q: tuple[Pipeline, ...]
+    d_kv: tuple[Pipeline, ...]  # that of dQ, unless another warpgroup fills that
     blocks: Pipeline  # of `tile_scheduler`
 
 
@@ -95,9 +96,10 @@ def _load_keys(
 ) -> None:
     sequence = block.sequence
     box = bounded_box(k, block.request, block.kv_head, sequence.kv_start + block.key, sequence.kv_len - block.key)
+    producer_acquire(pipelines.v, count)
+    _fill((pipelines.v,), count, v, box)
     producer_acquire(pipelines.k[0], count)
     _fill(pipelines.k, count, k, box)
-    _fill((pipelines.v,), count, v, box)
 
 
 @gluon.jit

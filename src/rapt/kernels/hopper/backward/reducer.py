@@ -3,19 +3,19 @@
 The sums start dirty: the first share of a Q tile is stored, and the others wait for that.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from rapt.kernels.common.arguments import MaybeNone, Pointer, reveal
+from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.block_lists import BlockLists
-from rapt.kernels.gluon.pipeline import buffer, consumer_release, consumer_wait
+from rapt.kernels.gluon.pipeline import consumer_release, consumer_wait, stage_of
 from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
+from rapt.kernels.hopper.backward.epilogue import Outputs, send_gradient
+from rapt.kernels.hopper.backward.mma import d_q_box
 from rapt.kernels.hopper.backward.postprocess import Progress, finished_of
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, has_block, posted_block, step_at, tile_of, turn_at
+from rapt.kernels.hopper.backward.tile_scheduler import Grid, first_gradient_store, has_block, posted_block, step_at, tile_of, turn_at
 from rapt.runtime.gluon_compat import thread_barrier, tma_add, tma_store
 
 # What a tile's counter holds if the order is free. In a fixed order, it is the rank of the block whose turn it is.
@@ -23,12 +23,15 @@ _CLAIMED, _STORED = gl.constexpr(1), gl.constexpr(2)
 
 
 @gluon.jit
-def reduce_d_q(
+def reducer(
     grid: Grid,
     pipelines: BwdPipelines,
     sums: gl.tuple,
     progress: Progress,
     turns: BlockLists | None,
+    outputs: Outputs,
+    d_k: tma.tensor_descriptor | None,
+    d_v: tma.tensor_descriptor | None,
     STAGE: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
@@ -43,25 +46,23 @@ def reduce_d_q(
                 at = step_at(block, step)
                 tile, head = tile_of(at), at.head
                 place = head * reveal(progress.places) + block.first_place + tile
-                if S.X & 3:
-                    consumer_wait(pipelines.d_q[0], step)
-                    consumer_release(pipelines.d_q[0], step)
-                elif S.X & 128:
-                    consumer_wait(pipelines.d_q[0], step)
-                    _send(pipelines.d_q, step, sums, place, gl.to_tensor(False))
-                elif S.X & 256:
-                    must_wait = turn_at(block, turns, tile, S.BLOCK_N)[1]
-                    if must_wait:
-                        _wait_for_sums(progress.tiles + place, _STORED)
-                    consumer_wait(pipelines.d_q[0], step)
-                    _send(pipelines.d_q, step, sums, place, ~must_wait)
-                    if ~must_wait:
-                        _wait_until_sent()
-                        gl.atomic_max(progress.tiles + place, _STORED, sem="release", scope="gpu")
+                store = step + block.lead
+                if S.X & 128:
+                    consumer_wait(pipelines.d_q[0], store)
+                    _send(pipelines.d_q, store, sums, place, gl.to_tensor(False))
                 elif S.ORDERED:
-                    _add_in_turn(pipelines.d_q, step, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N), S.X)
+                    _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N), S.X)
                 else:
-                    _add_at_once(pipelines.d_q, step, sums, progress.tiles, place)
+                    _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
+            if not S.SHARED:
+                block = posted_block(grid, pipelines.blocks, count)
+                store = first_gradient_store(block, count, S)
+                if stage_of(pipelines.d_kv[0], store) == STAGE:
+                    send_gradient(pipelines.d_kv, store, block, d_v, outputs.d_v, S.V_DIM)
+                block = posted_block(grid, pipelines.blocks, count)
+                store = first_gradient_store(block, count, S) + 1
+                if stage_of(pipelines.d_kv[0], store) == STAGE:
+                    send_gradient(pipelines.d_kv, store, block, d_k, outputs.d_k, S.DIM)
             block = posted_block(grid, pipelines.blocks, count)
             _wait_until_sent()
             gl.atomic_add(finished_of(progress, block.request, block.kv_head), 1, sem="release", scope="gpu")
@@ -108,9 +109,9 @@ def _send(parts: gl.tuple, step: gl.tensor, sums: gl.tuple, place: gl.tensor, is
     for part in gl.static_range(len(parts)):
         at = place * sums[part].block_shape[0], gl.to_tensor(0), gl.to_tensor(0)
         if is_first:
-            tma_store(sums[part], at, buffer(parts[part], step))
+            tma_store(sums[part], at, d_q_box(parts[part], step))
         else:
-            tma_add(sums[part], at, buffer(parts[part], step))
+            tma_add(sums[part], at, d_q_box(parts[part], step))
     tma.store_wait(0)
     consumer_release(parts[0], step)
 

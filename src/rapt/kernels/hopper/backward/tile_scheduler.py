@@ -21,7 +21,7 @@ from rapt.runtime.gluon_compat import thread_barrier
 
 BLOCK_M = gl.constexpr(BWD_BLOCK_M)
 _STAGES, _WORDS = gl.constexpr(2), gl.constexpr(32)
-_EXISTS_WORD, _LIST_WORD = gl.constexpr(16), gl.constexpr(17)
+_EXISTS_WORD, _LIST_WORD = gl.constexpr(17), gl.constexpr(18)
 
 
 class Grid(NamedTuple):
@@ -54,6 +54,7 @@ class Block(NamedTuple):
     first_step: gl.tensor  # a program counts its steps through all its blocks, as its pipelines do
     end_step: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
+    lead: gl.tensor  # of dQ's pipeline over the steps, by the dK and dV that have passed through it
     entries: gl.tuple  # a pointer to those of its block list, if it has one; a kernel cannot return None
 
 
@@ -159,6 +160,7 @@ def _post_block(
         write_word(blocks, count, _LIST_WORD, own)
     first_step = gl.where(count > 0, posted_block(grid, blocks, count - 1).end_step, 0)
     _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
+    write_word(blocks, count, 16, count * (0 if S.SHARED or S.IS_NARROW else 2))
 
 
 @gluon.jit
@@ -171,11 +173,17 @@ def has_block(blocks: Pipeline, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
     """Unused fields are free, so rereading saves registers."""
-    words = [read_word(blocks, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)]
+    words = [read_word(blocks, count, word) for word in (0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16)]
     entries: gl.tuple = ()
     if grid.lists is not None:
         entries = (entries_of(grid.lists, read_word(blocks, count, _LIST_WORD)),)
     return Block(*words[:6], Sequence(*words[6:10]), *words[10:], entries)
+
+
+@gluon.jit
+def first_gradient_store(block: Block, count: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """The count of the block's dV in its pipeline. dK comes next."""
+    return 2 * count if S.IS_NARROW else block.end_step + block.lead
 
 
 @gluon.jit
