@@ -7,10 +7,10 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_release, consumer_wait, pingpong_arrive
 from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128_256, mainloop_d192
-from rapt.kernels.hopper.backward.epilogue import Outputs, scaled, stage_gradient, store_shares
+from rapt.kernels.hopper.backward.epilogue import Outputs, scaled, stage_gradient, store_gradients
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
-from rapt.kernels.hopper.backward.tile_scheduler import Grid, first_gradient_store, has_block, posted_block
+from rapt.kernels.hopper.backward.tile_scheduler import Grid, first_gradient_store, has_block, is_staged, posted_block
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -36,12 +36,12 @@ def _finish(
     S: gl.constexpr,
 ) -> None:
     block = posted_block(args.grid, pipelines.blocks, count)
-    if S.SHARED:
-        store_shares(args.outputs, gradients, block, WARPGROUP * gradients[1].shape[0], S)
-    else:
-        first = first_gradient_store(block, count, S)
+    if not S.SHARED and is_staged(block, S):
+        first = first_gradient_store(block, S)
         stage_gradient(pipelines.d_kv, first, (gradients[1],), WARPGROUP)
         stage_gradient(pipelines.d_kv, first + 1, gradients[0], WARPGROUP)
+    else:
+        store_gradients(args.outputs, gradients, block, WARPGROUP * gradients[1].shape[0], S)
     thread_barrier()
     consumer_release(pipelines.blocks, count)
 

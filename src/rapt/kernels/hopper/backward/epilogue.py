@@ -1,7 +1,8 @@
 """The backward epilogue: where a block's dK and dV go, and their way there.
 
 The consumers leave them in a store pipeline and go on to the next block, while the warps of `reducer` write them out.
-Only a share's fp32 sums, for which there is no room, go straight from the registers.
+Two kinds go straight from the registers: a share's fp32 sums, for which there is no room, and a partial block, which
+lies at the bottom of its buffer, while TMA cannot leave out the top of a box that it stores.
 """
 
 from typing import NamedTuple
@@ -21,14 +22,12 @@ from rapt.kernels.gluon.pipeline import (
     producer_commit,
     stage_of,
 )
-from rapt.kernels.gluon.ptx import aligned_rows, keep_loop_rolled
+from rapt.kernels.gluon.ptx import aligned_rows
 from rapt.kernels.gluon.smem_views import strip
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.tile_scheduler import Block
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import reinterpret, thread_barrier, tma_store
-
-_COPIED_ROWS = gl.constexpr(8)
 
 
 class Outputs(NamedTuple):
@@ -68,50 +67,22 @@ def _stage_part(store: Pipeline, count: gl.tensor, values: gl.tensor, WARPGROUP:
 
 @gluon.jit
 def send_gradient(
-    stores: gl.tuple, count: gl.tensor, block: Block, boxes: tma.tensor_descriptor, target: View, DIM: gl.constexpr
+    stores: gl.tuple, count: gl.tensor, block: Block, target: tma.tensor_descriptor, DIM: gl.constexpr
 ) -> None:
-    """Writes out what `stage_gradient` left. The parts of dK lie in their pipelines' panels, in order."""
-    KEYS: gl.constexpr = boxes.block_shape[2]
-    row, keys = block.sequence.kv_start + block.key, block.sequence.kv_len - block.key
+    """Writes out what `stage_gradient` left."""
+    WIDTH: gl.constexpr = stores[0].buffers.shape[2]
+    at = gl.minimum(block.request, target.shape[0] - 1), block.kv_head, block.sequence.kv_start + block.key
     consumer_wait(stores[0], count)
-    if keys >= KEYS:
-        fence_async_shared()
-        request = gl.minimum(block.request, boxes.shape[0] - 1)
-        for column in gl.static_range(0, DIM, PANEL):
-            at = request, block.kv_head, row, gl.to_tensor(column)
-            tma_store(boxes, at, _rows_of(stores, count, column, 0, KEYS, KEYS, 4))
-        tma.store_wait(0)
-    else:
-        # A partial block lies at the bottom of its buffer, and TMA cannot leave out the top of a box that it stores.
-        for run in range((KEYS - gl.maximum(keys, 0)) // _COPIED_ROWS, KEYS // _COPIED_ROWS):
-            keep_loop_rolled()
-            LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [1, 1], [1, 0])
-            key = keys - KEYS + run * _COPIED_ROWS + gl.arange(0, _COPIED_ROWS, gl.SliceLayout(1, LAYOUT))
-            starts = aligned_rows(locate(target, block.request, row + key, block.kv_head))
-            for column in gl.static_range(0, DIM, PANEL):
-                values = _rows_of(stores, count, column, run, _COPIED_ROWS, KEYS, 2).load(LAYOUT)
-                columns = column + gl.arange(0, PANEL, gl.SliceLayout(0, LAYOUT))[None, :]
-                gl.store(starts + columns, values, (key >= 0)[:, None] & (columns < DIM))
-        thread_barrier()
+    fence_async_shared()
+    for column in gl.static_range(0, DIM, PANEL):
+        panel = strip(stores[column // WIDTH], count, 0, column % WIDTH // PANEL, target.block_shape[2], 4)
+        tma_store(target, at + (gl.to_tensor(column),), panel)  # noqa: RUF005
+    tma.store_wait(0)
     consumer_release(stores[0], count)
 
 
 @gluon.jit
-def _rows_of(
-    stores: gl.tuple,
-    count: gl.tensor,
-    COLUMN: gl.constexpr,
-    run: gl.tensor,
-    ROWS: gl.constexpr,
-    KEYS: gl.constexpr,
-    AXES: gl.constexpr,
-) -> gl.shared_memory_descriptor:
-    WIDTH: gl.constexpr = stores[0].buffers.shape[2]
-    return strip(stores[COLUMN // WIDTH], count, 0, COLUMN % WIDTH // PANEL * (KEYS // ROWS) + run, ROWS, AXES)
-
-
-@gluon.jit
-def store_shares(outputs: Outputs, gradients: gl.tuple, block: Block, ROW: gl.constexpr, S: gl.constexpr) -> None:
+def store_gradients(outputs: Outputs, gradients: gl.tuple, block: Block, ROW: gl.constexpr, S: gl.constexpr) -> None:
     """Stores dK and dV of a block's keys from ROW on."""
     top_key = top_row(block.key, block.sequence.kv_len, S.BLOCK_N) + ROW
     for part in gl.static_range(len(gradients[0])):
@@ -132,6 +103,8 @@ def _store(
     LAYOUT: gl.constexpr = sums.type.layout
     key = top_key + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
     starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
-    starts = gl.multiple_of(starts + block.share.to(gl.int64) * share_rows * DIM, 16)
+    if sums.dtype == target.data.dtype.element_ty:
+        starts += block.share.to(gl.int64) * share_rows * DIM
+    starts = aligned_rows(starts)
     columns = FIRST_COLUMN + gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])
+    gl.store(starts + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])

@@ -126,8 +126,7 @@ def hopper_backward(
         d_kv,
         init_barriers(make_block_pipeline(), CONSUMERS=(3 if S.IS_NARROW else 1) + 1 + S.D_Q_STAGES),
     )
-    outputs = Outputs(d_k, d_v, share_rows, scale)
-    args = BwdParams(grid, outputs)
+    args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)
     if S.IS_NARROW:
         d_scores_pipe = init_barriers(make_pipeline(DTYPE, 3, S.BLOCK_N, BLOCK_M), PRODUCERS=2)
@@ -138,8 +137,8 @@ def hopper_backward(
                 (d_q_consumer_d64, (grid, pipelines, d_scores_pipe)),
                 (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
                 (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
-                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 0, S)),
-                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 1, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, d_k_boxes, d_v_boxes, 0, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, d_k_boxes, d_v_boxes, 1, S)),
             ],
             [4, 4, 1, 1, 1, 1],
             [208, 72, 24, 24, 24, 24],
@@ -150,8 +149,8 @@ def hopper_backward(
                 (consumer, (args, scoring, pipelines, S)),
                 (produce_tiles, (grid, pipelines, q, k, v, d_out, bias, S)),
                 (produce_stats, (grid, pipelines, stats, stored_k, stored_v, S)),
-                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 0, S)),
-                (reducer, (grid, pipelines, targets, progress, turns, outputs, d_k_boxes, d_v_boxes, 1, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, d_k_boxes, d_v_boxes, 0, S)),
+                (reducer, (grid, pipelines, targets, progress, turns, d_k_boxes, d_v_boxes, 1, S)),
             ],
             [1, 1, 1, 1],
             [24, 24, 24, 24],

@@ -11,11 +11,11 @@ from rapt.kernels.common.arguments import reveal
 from rapt.kernels.common.block_lists import BlockLists
 from rapt.kernels.gluon.pipeline import consumer_release, consumer_wait, stage_of
 from rapt.kernels.gluon.ptx import instruction, keep_loop_rolled
-from rapt.kernels.hopper.backward.epilogue import Outputs, send_gradient
+from rapt.kernels.hopper.backward.epilogue import send_gradient
 from rapt.kernels.hopper.backward.mma import d_q_box
 from rapt.kernels.hopper.backward.postprocess import Progress, finished_of
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import Grid, first_gradient_store, has_block, posted_block, step_at, tile_of, turn_at
+from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, first_gradient_store, has_block, is_staged, posted_block, step_at, tile_of, turn_at
 from rapt.runtime.gluon_compat import thread_barrier, tma_add, tma_store
 
 # What a tile's counter holds if the order is free. In a fixed order, it is the rank of the block whose turn it is.
@@ -29,7 +29,6 @@ def reducer(
     sums: gl.tuple,
     progress: Progress,
     turns: BlockLists | None,
-    outputs: Outputs,
     d_k: tma.tensor_descriptor | None,
     d_v: tma.tensor_descriptor | None,
     STAGE: gl.constexpr,
@@ -46,7 +45,7 @@ def reducer(
                 at = step_at(block, step)
                 tile, head = tile_of(at), at.head
                 place = head * reveal(progress.places) + block.first_place + tile
-                store = step + block.lead
+                store = step if S.IS_NARROW else step + block.lead
                 if S.X & 128:
                     consumer_wait(pipelines.d_q[0], store)
                     _send(pipelines.d_q, store, sums, place, gl.to_tensor(False))
@@ -55,19 +54,28 @@ def reducer(
                 else:
                     _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
             if not S.SHARED:
-                block = posted_block(grid, pipelines.blocks, count)
-                store = first_gradient_store(block, count, S)
-                if stage_of(pipelines.d_kv[0], store) == STAGE:
-                    send_gradient(pipelines.d_kv, store, block, d_v, outputs.d_v, S.V_DIM)
-                block = posted_block(grid, pipelines.blocks, count)
-                store = first_gradient_store(block, count, S) + 1
-                if stage_of(pipelines.d_kv[0], store) == STAGE:
-                    send_gradient(pipelines.d_kv, store, block, d_k, outputs.d_k, S.DIM)
+                _send_gradient(posted_block(grid, pipelines.blocks, count), pipelines.d_kv, 0, d_v, S.V_DIM, STAGE, S)
+                _send_gradient(posted_block(grid, pipelines.blocks, count), pipelines.d_kv, 1, d_k, S.DIM, STAGE, S)
             block = posted_block(grid, pipelines.blocks, count)
             _wait_until_sent()
             gl.atomic_add(finished_of(progress, block.request, block.kv_head), 1, sem="release", scope="gpu")
             consumer_release(pipelines.blocks, count)
             count += 1
+
+
+@gluon.jit
+def _send_gradient(
+    block: Block,
+    stores: gl.tuple,
+    INDEX: gl.constexpr,
+    target: tma.tensor_descriptor,
+    DIM: gl.constexpr,
+    STAGE: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    count = first_gradient_store(block, S) + INDEX
+    if is_staged(block, S) & (stage_of(stores[0], count) == STAGE):
+        send_gradient(stores, count, block, target, DIM)
 
 
 @gluon.jit

@@ -54,7 +54,7 @@ class Block(NamedTuple):
     first_step: gl.tensor  # a program counts its steps through all its blocks, as its pipelines do
     end_step: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
-    lead: gl.tensor  # of dQ's pipeline over the steps, by the dK and dV that have passed through it
+    lead: gl.tensor  # the dKs and dVs staged so far; if they share dQ's pipeline, its count is so far ahead of the steps
     entries: gl.tuple  # a pointer to those of its block list, if it has one; a kernel cannot return None
 
 
@@ -160,7 +160,8 @@ def _post_block(
         write_word(blocks, count, _LIST_WORD, own)
     first_step = gl.where(count > 0, posted_block(grid, blocks, count - 1).end_step, 0)
     _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
-    write_word(blocks, count, 16, count * (0 if S.SHARED or S.IS_NARROW else 2))
+    before = posted_block(grid, blocks, count - 1)
+    write_word(blocks, count, 16, gl.where(count > 0, before.lead + gl.where(is_staged(before, S), 2, 0), 0))
 
 
 @gluon.jit
@@ -181,9 +182,15 @@ def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
 
 
 @gluon.jit
-def first_gradient_store(block: Block, count: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    """The count of the block's dV in its pipeline. dK comes next."""
-    return 2 * count if S.IS_NARROW else block.end_step + block.lead
+def is_staged(block: Block, S: gl.constexpr) -> gl.tensor:
+    """Whether the block's dK and dV pass through a store pipeline. See `epilogue`."""
+    return False if S.SHARED else block.key + S.BLOCK_N <= block.sequence.kv_len
+
+
+@gluon.jit
+def first_gradient_store(block: Block, S: gl.constexpr) -> gl.tensor:
+    """The count of the block's dV in that pipeline. dK comes next."""
+    return block.lead if S.IS_NARROW else block.end_step + block.lead
 
 
 @gluon.jit
