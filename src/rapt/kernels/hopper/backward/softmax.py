@@ -88,24 +88,35 @@ def _with_last_bit(values: gl.tensor, bit: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_hidden(
-    scoring: Scoring, block: Block, sight: Sight, place: Place, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
+    scoring: Scoring,
+    block: Block,
+    sight: Sight,
+    place: Place,
+    offsets: gl.tensor,
+    stats: Pipeline,
+    step: gl.tensor,
+    KEYS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
 ) -> gl.tuple:
-    """The masks' bits for KEYS of a block's keys, and whether there are any; or nothing, without masks."""
+    """The masks' bits for KEYS of a block's keys and whether there are any, or nothing without masks; and `offsets`.
+
+    Evaluating a mask takes the registers of the offsets, which are then loaded again.
+    """
     found: gl.tuple = ()
     if scoring.masks.ANY:
         hidden = no_bits(KEYS, BLOCK_M, accumulator(KEYS, BLOCK_M, gl.num_warps()))
         OCTET: gl.constexpr = hidden.type.layout
-        at = _indices(block, sight, place, 0, KEYS, OCTET)
         if len(block.entries) == 0:
-            found = _add_bits(hidden, scoring, at), gl.to_tensor(True)
+            found = _add_bits(hidden, scoring, _indices(block, sight, place, 0, KEYS, OCTET)), gl.to_tensor(True)
         else:
             if has_partial_half(place.entry):
-                hidden = _add_bits(hidden, scoring, at)
+                hidden = _add_bits(hidden, scoring, _indices(block, sight, place, 0, KEYS, OCTET))
+                offsets = statistic(stats, step, 0, BLOCK_M).load(offsets.type.layout)
             elif ~is_whole(place.entry):
-                half = (at.key - block.key >= BLOCK_N // 2).to(gl.int32)
-                hidden += gl.where(state_of(place.entry, half) == HIDDEN, 255, 0)
+                key = _indices(block, sight, place, 0, KEYS, OCTET).key
+                hidden += gl.where(state_of(place.entry, (key - block.key >= BLOCK_N // 2).to(gl.int32)) == HIDDEN, 255, 0)
             found = hidden, ~is_whole(place.entry)
-    return found
+    return found, offsets
 
 
 @gluon.jit

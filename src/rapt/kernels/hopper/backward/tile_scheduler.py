@@ -10,11 +10,11 @@ from triton.experimental.gluon import language as gl
 
 from rapt.kernels.common.arguments import MaybeNone, Opaque, Pointer, Reach, reveal
 from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, list_of, order_word, own_positions
-from rapt.kernels.common.lengths import Batch, load_sequences
+from rapt.kernels.common.lengths import Axis, Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait, producer_acquire, producer_commit
-from rapt.kernels.gluon.ptx import pinned
+from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.hopper.backward.config import BWD_BLOCK_M
 from rapt.runtime.gluon_compat import thread_barrier
@@ -86,11 +86,11 @@ def _lane_and_place(grid: Grid, ticket: gl.tensor) -> gl.tuple:
     """Lanes go out a few at a time, so that a lane's blocks meet the same rows in L2. Under a causal window the first
     blocks take longest, so the closing lanes start those together, and leave short ones to level the end.
     """
-    places, width, closing = pinned(reveal(grid.places)), pinned(reveal(grid.width)), reveal(grid.closing)
+    places, width, closing = reveal(grid.places), reveal(grid.width), reveal(grid.closing)
     first_lane = gl.minimum(_divide(ticket, places * width)[0] * width, reveal(grid.lanes) - closing)
     width = gl.where(first_lane < reveal(grid.lanes) - closing, width, closing)
     place, lane = _divide(ticket - first_lane * places, width)
-    entry, lane = _divide(first_lane + lane, pinned(reveal(grid.request_lanes)))
+    entry, lane = _divide(first_lane + lane, reveal(grid.request_lanes))
     return lane, entry * places + place
 
 
@@ -117,7 +117,13 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr)
     exists = ticket < reveal(grid.lanes) * reveal(grid.places)
     write_word(blocks, count, _EXISTS_WORD, exists.to(gl.int32))
     if exists:
-        _post_block(grid, blocks, count, ticket, S)
+        # Arithmetic on bare arguments is hoisted to the kernel's entry, and spills.
+        zero = hidden_zero(count)
+        _post_block(Grid(grid.tickets, Batch(
+            grid.batch.requests + zero,
+            Axis(grid.batch.queries.offsets, grid.batch.queries.lens, grid.batch.queries.step + zero, grid.batch.queries.longest + zero),
+            Axis(grid.batch.keys.offsets, grid.batch.keys.lens, grid.batch.keys.step + zero, grid.batch.keys.longest + zero),
+        ), Reach(*[field + zero for field in grid.window]), *[size + zero for size in grid[3:10]], grid.lists), blocks, count, ticket, S)
     thread_barrier()
     producer_commit(blocks, count)
     return exists
@@ -129,7 +135,7 @@ def _post_block(
 ) -> None:
     """Posts the fields of `Block`, each as soon as it is known, since the warp has few registers."""
     lane, place = _lane_and_place(grid, ticket)
-    shares, group = pinned(reveal(grid.shares)), reveal(grid.group)
+    shares, group = reveal(grid.shares), reveal(grid.group)
     kv_head, share = _divide(lane, shares)
     # The first shares take a head more, if the group does not divide evenly.
     fewest, extra = _divide(group, shares)
