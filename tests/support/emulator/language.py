@@ -43,6 +43,9 @@ class Shared(Memory):
         assert 0 <= _int(index) < len(self.places), f"index {_int(index)} into shared memory of shape {self.shape}"
         return type(self)(self.cells, self.places[_int(index)])
 
+    def slice(self, start, length, dim=0):
+        return Shared(self.cells, self.places.take(range(_int(start), _int(start) + _int(length)), _int(dim)))
+
     def permute(self, order):
         return Shared(self.cells, self.places.transpose(order))
 
@@ -190,6 +193,10 @@ def warpgroup_mma(a, b, sums, *, use_acc=True, is_async):
     assert is_async
     running.machine.current.products.append(_Product(a, b, sums if _int(use_acc) else 0.0))
     return running.machine.current.products[-1]
+
+
+def warpgroup_mma_init(sums):
+    return sums
 
 
 def warpgroup_mma_wait(outstanding, deps):

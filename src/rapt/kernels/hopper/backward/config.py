@@ -45,7 +45,7 @@ class HopperBwdConfig(NamedTuple):
     width: int
     closing: int
     parameters: Any
-    x: int = 0
+    x: int = int(__import__("os").environ.get("BWD_X", "0"), 0)
     pdl: bool = True
 
 

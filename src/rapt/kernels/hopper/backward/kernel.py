@@ -103,7 +103,7 @@ def hopper_backward(
     BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
     staging = gl.allocate_shared_memory(DTYPE, [S.D_Q_STAGES, 2 * BLOCK_M, S.K_WIDTH], SWIZZLED)
     if S.IS_NARROW:
-        keys = init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, S.K_WIDTH), CONSUMERS=3)
+        keys = init_barriers(make_pipeline(DTYPE, 2 if bias is None else 1, S.BLOCK_N, S.K_WIDTH), CONSUMERS=3)
         values = init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH), CONSUMERS=2)
         d_q = (init_barriers(pipeline_of(staging)),)
         d_kv = d_q

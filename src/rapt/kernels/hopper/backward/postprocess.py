@@ -42,13 +42,14 @@ def finished_of(progress: Progress, request: tl.tensor, kv_head: tl.tensor) -> t
 
 
 @triton.jit
-def wait_for_count(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Spins until a counter has reached `count`, and returns what it holds."""
+def _wait_for_count(counter: tl.tensor, count: tl.tensor) -> None:
+    """One thread polls, and seldom: thousands may wait, and the kernel's own traffic shares their slice of L2."""
     SPIN: tl.constexpr = (
-        "{ .reg .pred p; poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p nanosleep.u32 40; "
-        "@p bra poll; }"
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.ne.u32 p, $0, 0; @p bra done; poll: ld.acquire.gpu.global.s32 $0, [$1]; "
+        "setp.lt.s32 p, $0, $2; @p nanosleep.u32 1000; @p bra poll; done: }"
     )
-    return tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, tl.cast(count, tl.int32)], tl.int32, False, 1)
+    tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, count], tl.int32, False, 1)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -86,8 +87,8 @@ def postprocess_dq(
     if tl.program_id(0) == tl.num_programs(0) - 1:  # so that whatever follows this launch follows the kernel too
         tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
     finished = finished_of(progress, request, head // (heads // reveal(progress.kv_heads)))
-    # The addresses depend on the wait, so that no load can move above it.
-    own = head * reveal(progress.places) + place + (wait_for_count(finished, reveal(progress.total)) >> 31)
+    _wait_for_count(finished, reveal(progress.total))
+    own = head * reveal(progress.places) + place
     flat = tl.load(sums + own.to(tl.int64) * (_BLOCK_M * WIDTH) + tl.arange(0, _BLOCK_M * WIDTH))
     flat = tl.where(tl.load(progress.tiles + own) == 0, 0.0, flat)
     flat = (flat * scale).to(d_q.data.dtype.element_ty)

@@ -50,7 +50,7 @@ def reducer(
                     consumer_wait(pipelines.d_q[0], store)
                     _send(pipelines.d_q, store, sums, place, gl.to_tensor(False))
                 elif S.ORDERED:
-                    _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N), S.X)
+                    _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N))
                 else:
                     _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
             if not S.SHARED:
@@ -80,20 +80,15 @@ def _send_gradient(
 
 @gluon.jit
 def _add_in_turn(
-    parts: gl.tuple, step: gl.tensor, sums: gl.tuple, counters: gl.tensor, place: gl.tensor, turn: gl.tuple, X: gl.constexpr
+    parts: gl.tuple, step: gl.tensor, sums: gl.tuple, counters: gl.tensor, place: gl.tensor, turn: gl.tuple
 ) -> None:
     rank, must_wait = turn
     if must_wait:
         _wait_for_sums(counters + place, rank)
     consumer_wait(parts[0], step)
     _send(parts, step, sums, place, ~must_wait)
-    if X & 512:
-        instruction("cp.async.bulk.wait_group 0;")
-        thread_barrier()
-        gl.atomic_max(counters + place, rank + 1, sem="relaxed", scope="gpu")
-    else:
-        _wait_until_sent()
-        gl.atomic_max(counters + place, rank + 1, sem="release", scope="gpu")
+    _wait_until_sent()
+    gl.atomic_max(counters + place, rank + 1, sem="release", scope="gpu")
 
 
 @gluon.jit
