@@ -114,7 +114,8 @@ def find_hidden(
                 offsets = statistic(stats, step, 0, BLOCK_M).load(offsets.type.layout)
             elif ~is_whole(place.entry):
                 key = _indices(block, sight, place, 0, KEYS, OCTET).key
-                hidden += gl.where(state_of(place.entry, (key - block.key >= BLOCK_N // 2).to(gl.int32)) == HIDDEN, 255, 0)
+                half = (key - block.key >= BLOCK_N // 2).to(gl.int32)
+                hidden += gl.where(state_of(place.entry, half) == HIDDEN, 255, 0)
             found = hidden, ~is_whole(place.entry)
     return found, offsets
 

@@ -21,6 +21,7 @@ from rapt.runtime.gluon_compat import thread_barrier
 
 BLOCK_M = gl.constexpr(BWD_BLOCK_M)
 _STAGES, _WORDS = gl.constexpr(2), gl.constexpr(32)
+# The words before these are the fields of `Block`.
 _EXISTS_WORD, _LIST_WORD = gl.constexpr(17), gl.constexpr(18)
 
 
@@ -54,7 +55,7 @@ class Block(NamedTuple):
     first_step: gl.tensor  # a program counts its steps through all its blocks, as its pipelines do
     end_step: gl.tensor
     previous_end_tile: gl.tensor  # of the block before this one, which visits every earlier tile that this one does
-    lead: gl.tensor  # the dKs and dVs staged so far; if they share dQ's pipeline, its count is so far ahead of the steps
+    lead: gl.tensor  # dKs and dVs staged so far, by which a pipeline that they share with dQ is ahead of the steps
     entries: gl.tuple  # a pointer to those of its block list, if it has one; a kernel cannot return None
 
 
@@ -117,13 +118,13 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr)
     exists = ticket < reveal(grid.lanes) * reveal(grid.places)
     write_word(blocks, count, _EXISTS_WORD, exists.to(gl.int32))
     if exists:
-        # Arithmetic on bare arguments is hoisted to the kernel's entry, and spills.
-        zero = hidden_zero(count)
-        _post_block(Grid(grid.tickets, Batch(
-            grid.batch.requests + zero,
-            Axis(grid.batch.queries.offsets, grid.batch.queries.lens, grid.batch.queries.step + zero, grid.batch.queries.longest + zero),
-            Axis(grid.batch.keys.offsets, grid.batch.keys.lens, grid.batch.keys.step + zero, grid.batch.keys.longest + zero),
-        ), Reach(*[field + zero for field in grid.window]), *[size + zero for size in grid[3:10]], grid.lists), blocks, count, ticket, S)
+        # Arithmetic on bare arguments would be hoisted to the kernel's entry, and spill.
+        zero, queries, keys = hidden_zero(count), grid.batch.queries, grid.batch.keys
+        queries = Axis(queries.offsets, queries.lens, queries.step + zero, queries.longest + zero)
+        keys = Axis(keys.offsets, keys.lens, keys.step + zero, keys.longest + zero)
+        window, sizes = Reach(*[bound + zero for bound in grid.window]), [size + zero for size in grid[3:10]]
+        batch = Batch(grid.batch.requests + zero, queries, keys)
+        _post_block(Grid(grid.tickets, batch, window, *sizes, grid.lists), blocks, count, ticket, S)
     thread_barrier()
     producer_commit(blocks, count)
     return exists
@@ -164,9 +165,9 @@ def _post_block(
     if grid.lists is not None:
         own, tiles = own_positions(grid.lists, request, sequence.kv_start, kv_head, block, tiles)
         write_word(blocks, count, _LIST_WORD, own)
-    first_step = gl.where(count > 0, posted_block(grid, blocks, count - 1).end_step, 0)
-    _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
     before = posted_block(grid, blocks, count - 1)
+    first_step = gl.where(count > 0, before.end_step, 0)
+    _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
     write_word(blocks, count, 16, gl.where(count > 0, before.lead + gl.where(is_staged(before, S), 2, 0), 0))
 
 
