@@ -11,6 +11,7 @@ from calls import Geometry
 
 import rapt
 from rapt.kernels.hopper.backward import config as hopper_backward
+from replays import forget_replays
 
 
 def among_nan(call):
@@ -63,6 +64,34 @@ def test_gradients_of_a_group_in_uneven_shares(hopper, monkeypatch, dim, v_dim):
     monkeypatch.setattr(hopper_backward, "_steps", lambda problem, hardware, keys, shares: abs(shares - 2))
     sequences = calls.random_sequences([(61, 67)], hopper.device, Geometry(6, 2, dim, v_dim))
     gradients.check(hopper, calls.dense(sequences), deterministic=True)
+
+
+def on_programs(monkeypatch, programs):
+    monkeypatch.setattr(hopper_backward, "_programs", lambda *_: programs)
+
+
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_one_program_takes_whole_partial_and_stepless_blocks_in_turn(hopper, monkeypatch, dim, v_dim):
+    """The window leaves blocks that no query sees, and the short keys leave a query tile that no block visits."""
+    on_programs(monkeypatch, 1)
+    lengths = [(3, 256), (70, 5), (0, 128), (70, 130), *[(700, 900), (1000, 300)] * hopper.on_gpu]
+    sequences = calls.random_sequences(lengths, hopper.device, Geometry(1, 1, dim, v_dim))
+    gradients.check(hopper, calls.varlen(sequences), window=(90, 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_fixed_order_gives_the_same_bits_however_many_programs_run(monkeypatch):
+    """Of 1,000 programs, most start only when the others have ended."""
+    q, k, v, out_grad = torch.randn(4, 3, 2100, 12, 128, dtype=torch.bfloat16, device="cuda")
+    found = []
+    for programs in 1, 7, 1000:
+        on_programs(monkeypatch, programs)
+        forget_replays()
+        leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+        out = rapt.attention(*leaves, causal=True, deterministic=True, pipeline="hopper")
+        found.append(torch.stack(torch.autograd.grad(out, leaves, out_grad)))
+    assert found[0].isfinite().all() and torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 
 
 def test_gradients_of_single_and_closing_lanes(hopper):

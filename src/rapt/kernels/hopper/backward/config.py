@@ -145,6 +145,10 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
 
 
+def _programs(problem: Problem, hardware: Hardware, blocks: int) -> int:
+    return min(blocks, hardware.processors)
+
+
 def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
     if problem.has_bias:
@@ -155,7 +159,7 @@ def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBw
     # A wave of blocks is enough for the short ones to level out the long.
     is_level = problem.window.right is None and not problem.skips_blocks
     closing = min(max(1 if is_level else ceil_div(hardware.processors, places), width), lanes)
-    programs = min(key_places(problem, keys) * problem.kv_heads * shares, hardware.processors)
+    programs = _programs(problem, hardware, key_places(problem, keys) * problem.kv_heads * shares)
     return HopperBwdConfig(keys, stages, shares, programs, width, closing + (lanes - closing) % width, parameters)
 
 

@@ -42,8 +42,7 @@ def _finish(
         stage_gradient(pipelines.d_kv, first + 1, gradients[0], WARPGROUP)
     else:
         store_gradients(args.outputs, gradients, block, WARPGROUP * gradients[1].shape[0], S)
-    thread_barrier()
-    consumer_release(pipelines.blocks, count)
+    thread_barrier()  # or ptxas takes the warps for divergent, and keeps each scalar in all threads' registers
 
 
 @gluon.jit
@@ -100,5 +99,4 @@ def d_q_consumer_d64(grid: Grid, pipelines: BwdPipelines, d_scores_pipe: Pipelin
         mainloop_d64.d_q_mainloop(posted_block(grid, pipelines.blocks, count), count, pipelines, d_scores_pipe)
         thread_barrier()
         consumer_release(pipelines.k[0], count)
-        consumer_release(pipelines.blocks, count)
         count += 1

@@ -49,6 +49,7 @@ def scaled(outputs: Outputs, sums: gl.tuple, scoring: Scoring) -> gl.tuple:
 @gluon.jit
 def stage_gradient(stores: gl.tuple, count: gl.tensor, parts: gl.tuple, WARPGROUP: gl.constexpr) -> None:
     """A partition of one warpgroup has only the WARPGROUP-th run of the keys."""
+    thread_barrier()  # Triton would add it
     producer_acquire(stores[0], count)
     for part in gl.static_range(len(parts)):
         _stage_part(stores[part], count, parts[part], WARPGROUP)

@@ -124,7 +124,7 @@ def hopper_backward(
         beside(statistics, gl.allocate_shared_memory(gl.int32, [2, 1], VECTOR)),
         d_q,
         d_kv,
-        init_barriers(make_block_pipeline(), CONSUMERS=(3 if S.IS_NARROW else 1) + 1 + S.D_Q_STAGES),
+        make_block_pipeline(S.D_Q_STAGES),
     )
     args = BwdParams(grid, Outputs(d_k, d_v, share_rows, scale))
     targets = (sums,) if rest_sums is None else (sums, rest_sums)

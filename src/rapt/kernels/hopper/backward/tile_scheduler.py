@@ -13,14 +13,14 @@ from rapt.kernels.common.block_lists import BlockLists, block_of, entries_of, li
 from rapt.kernels.common.lengths import Axis, Batch, load_sequences
 from rapt.kernels.common.mask import Sequence, end_token, first_token, without_keyless_tail
 from rapt.kernels.common.tiles import first_place, tile_at
-from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait, producer_acquire, producer_commit
+from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait, init_barriers, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.gluon.smem_scalars import make_word_pipeline, read_word, write_word
 from rapt.kernels.hopper.backward.config import BWD_BLOCK_M
 from rapt.runtime.gluon_compat import thread_barrier
 
 BLOCK_M = gl.constexpr(BWD_BLOCK_M)
-_STAGES, _WORDS = gl.constexpr(2), gl.constexpr(32)
+_STAGES, _WORDS = gl.constexpr(4), gl.constexpr(32)
 # The words before these are the fields of `Block`.
 _EXISTS_WORD, _LIST_WORD = gl.constexpr(17), gl.constexpr(18)
 
@@ -96,8 +96,11 @@ def _lane_and_place(grid: Grid, ticket: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def make_block_pipeline() -> Pipeline:
-    return make_word_pipeline(_STAGES, _WORDS)
+def make_block_pipeline(REDUCERS: gl.constexpr) -> Pipeline:
+    """The warps of the statistics and of the sums release a block. The warpgroups need not: the poster also loads K
+    and V, whose buffers keep it fewer blocks ahead of them than there are stages.
+    """
+    return init_barriers(make_word_pipeline(_STAGES, _WORDS), CONSUMERS=1 + REDUCERS)
 
 
 @gluon.jit
