@@ -218,7 +218,7 @@ def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: 
     listed, *by_tile = masks.launch(problem, of_masks, operands, *_walks(problem, config))
     turns = by_tile[0].block_lists if by_tile else None
     kernel.launch(problem, config, listed, stats, d_q, counters, progress, turns, shares)
-    postprocess.convert_queries(problem, operands.lengths, d_q, progress, gradients.q, config.pdl)
+    postprocess.convert_queries(problem, operands.lengths, d_q, progress, gradients.q)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)
         postprocess.add_shares(shares[1], gradients.v)

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_release, consumer_wait, pingpong_arrive
-from rapt.kernels.hopper.backward import mainloop_y, mainloop_d64, mainloop_d128_256, mainloop_d192
+from rapt.kernels.hopper.backward import mainloop_y, mainloop_d64, mainloop_d128, mainloop_d192, mainloop_d256
 from rapt.kernels.hopper.backward.epilogue import Outputs, scaled, stage_gradient, store_gradients
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
@@ -61,8 +61,10 @@ def consumer(args: BwdParams, scoring: Scoring, pipelines: BwdPipelines, S: gl.c
             sums = mainloop_y.rotated(block, sight, scoring, pipelines, args.grid.tickets, S.WINDOWED, S.X)
         elif S.X & 512:
             sums = mainloop_y.mainloop(block, sight, scoring, pipelines, args.grid.tickets, S.WINDOWED, S.X)
+        elif S.BLOCK_N == 128:
+            sums = mainloop_d128.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
         else:
-            sums = mainloop_d128_256.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
+            sums = mainloop_d256.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
         _finish(args, pipelines, scaled(args.outputs, sums, scoring), count, 0, S)
         count += 1
 

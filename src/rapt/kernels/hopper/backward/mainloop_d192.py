@@ -45,8 +45,8 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         pending_d_v = warpgroup_mma(operand, d_out, d_v, is_async=True)  # dV += P^T dO
 
         scheduling_fence(step)
-        deltas = load_deltas(pipelines.stats, step, fixed, BLOCK_N)
-        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
+        deltas = load_deltas(pipelines.stats, step, BLOCK_N)
+        pending_d_p = start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, fixed, scoring)  # dP^T = V dO^T
         d_v, operand = own_mma_wait(1, deps=[pending_d_v, operand])
         scheduling_fence(place.head)
         d_p = own_mma_wait(0, deps=[pending_d_p])

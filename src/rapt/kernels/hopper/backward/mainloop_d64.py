@@ -62,9 +62,9 @@ def mainloop(
         pending_scores = product(k, q.permute((1, 0)))  # S^T = K Q^T
         offsets = softmax.load_offsets(pipelines.stats, step, True, WARPGROUP_N)
         place = listed_place(block, place, pipelines.entries, step)
-        deltas = softmax.load_deltas(pipelines.stats, step, hidden_zero(place.head), WARPGROUP_N)
+        deltas = softmax.load_deltas(pipelines.stats, step, WARPGROUP_N)
         d_out = receive(pipelines.d_out[0], step)
-        pending_d_p = softmax.start_d_p(v, d_out, deltas, scoring)  # dP^T = V dO^T
+        pending_d_p = softmax.start_d_p(v, d_out, deltas, hidden_zero(place.head), scoring)  # dP^T = V dO^T
         hidden, offsets = softmax.find_hidden(scoring, block, sight, place, offsets, pipelines.stats, step, WARPGROUP_N, 2 * WARPGROUP_N)
 
         pingpong_wait(WARPGROUP)

@@ -102,7 +102,7 @@ def postprocess_dq(
 
 
 def convert_queries(
-    problem: Problem, lengths: Lengths, sums: Sequence[Tensor], progress: Progress, d_q: Tensor, pdl: bool = True
+    problem: Problem, lengths: Lengths, sums: Sequence[Tensor], progress: Progress, d_q: Tensor
 ) -> None:
     """Must follow the kernel directly. A head's tiles go out in runs, in the order in which the kernel finishes them."""
     places, entries = query_places(problem, _BLOCK_M.value), problem.kv_entries
@@ -111,7 +111,7 @@ def convert_queries(
     arguments = progress, batch_record(problem, lengths), window_reach(problem), counts, problem.scale
     for part, columns in zip(sums, key_parts(problem), strict=True):
         target, width = view(d_q[..., columns.start :]), part.shape[1]
-        options = {"num_warps": width // 32, "enable_fp_fusion": True, "launch_pdl": pdl}
+        options = {"num_warps": width // 32, "enable_fp_fusion": True, "launch_pdl": True}
         launch_kernel(postprocess_dq, grid, part, target, *arguments, len(columns), width, **options)
 
 

@@ -49,22 +49,25 @@ def load_offsets(stats: Pipeline, step: gl.tensor, exists: gl.tensor, BLOCK_N: g
 
 
 @gluon.jit
-def load_deltas(stats: Pipeline, step: gl.tensor, fixed: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
-    """A step's negated deltas, as the initial accumulator of dP."""
-    LAYOUT: gl.constexpr = accumulator(BLOCK_N, BLOCK_M, gl.num_warps())
-    deltas = statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
-    # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
-    zeros = (gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT)) & fixed).to(gl.float32, bitcast=True)
-    return deltas[None, :] + zeros[:, None]
+def load_deltas(stats: Pipeline, step: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """A step's negated deltas."""
+    return statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, accumulator(BLOCK_N, BLOCK_M, gl.num_warps())))
 
 
 @gluon.jit
 def start_d_p(
-    v: gl.shared_memory_descriptor | gl.tensor, d_out: gl.shared_memory_descriptor, deltas: gl.tensor, scoring: Scoring
+    v: gl.shared_memory_descriptor | gl.tensor,
+    d_out: gl.shared_memory_descriptor,
+    deltas: gl.tensor,
+    fixed: gl.tensor,
+    scoring: Scoring,
 ) -> Any:
     """Issues dP^T = V dO^T, less the deltas unless dropout has to come between."""
     if scoring.dropout.seed is None:
-        return warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
+        rows = gl.arange(0, v.shape[0], gl.SliceLayout(1, accumulator(v.shape[0], BLOCK_M, gl.num_warps())))
+        # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
+        zeros = (rows & fixed).to(gl.float32, bitcast=True)
+        return warpgroup_mma(v, d_out.permute((1, 0)), deltas[None, :] + zeros[:, None], is_async=True)
     else:
         return product(v, d_out.permute((1, 0)))
 
@@ -214,6 +217,8 @@ def compute_p(
         logits = scaled
         if scoring.score_mod is not None:
             column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+            # The lane's bits seem to change, or each of its columns would be kept in a register.
+            column = (column & 6 | hidden_zero(place.head)) + (column & ~6)
             indices = _indices(block, sight, place, column, scores.shape[0], LAYOUT)
             logits = modified(scaled, scoring.score_mod, indices)
         remainders = statistic(pipelines.stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))

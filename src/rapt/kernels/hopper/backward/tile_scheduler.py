@@ -20,7 +20,7 @@ from rapt.kernels.hopper.backward.config import BWD_BLOCK_M
 from rapt.runtime.gluon_compat import thread_barrier
 
 BLOCK_M = gl.constexpr(BWD_BLOCK_M)
-_STAGES, _WORDS = gl.constexpr(4), gl.constexpr(32)
+_STAGES, _WORDS = gl.constexpr(3), gl.constexpr(32)
 # The words before these are the fields of `Block`.
 _EXISTS_WORD, _LIST_WORD = gl.constexpr(17), gl.constexpr(18)
 

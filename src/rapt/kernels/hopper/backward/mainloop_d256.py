@@ -1,4 +1,6 @@
-"""Head dims 128 and 256, whose dK and dV take half of the registers: products overlap within a step."""
+"""Head dim 256, with blocks of 64 keys. The warpgroups share the columns, so each needs the other's scores, and takes
+them from shared memory.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from rapt.kernels.gluon.pipeline import SWIZZLED, consumer_release, producer_acquire, producer_commit
 from rapt.kernels.gluon.ptx import hidden_zero
 from rapt.kernels.hopper.backward import softmax
-from rapt.kernels.hopper.backward.mma import left_side, no_sums, product, receive, share, stage
+from rapt.kernels.hopper.backward.mma import no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight
 from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, listed_place, next_place, opening_place
@@ -20,14 +22,12 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
     keys, queries, d_q_store = pipelines.k[0], pipelines.q[0], pipelines.d_q[0]
     BLOCK_N: gl.constexpr = keys.buffers.shape[1]
     DTYPE: gl.constexpr = keys.buffers.dtype
-    # Where the warpgroups share the columns, each needs the other's scores, and takes them from shared memory.
-    IN_REGISTERS: gl.constexpr = BLOCK_N == 128
-    shared = gl.allocate_shared_memory(DTYPE, [1 if IN_REGISTERS else 2, BLOCK_N, BLOCK_M], SWIZZLED)
+    shared = gl.allocate_shared_memory(DTYPE, [2, BLOCK_N, BLOCK_M], SWIZZLED)
     d_k, d_v = no_sums(keys, BLOCK_N), no_sums(pipelines.v, BLOCK_N)
     place, first = opening_place(block), block.first_step
 
     offsets = softmax.load_offsets(pipelines.stats, first, first < block.end_step, BLOCK_N)
-    deltas = softmax.load_deltas(pipelines.stats, first, hidden_zero(place.head), BLOCK_N)
+    deltas = softmax.load_deltas(pipelines.stats, first, BLOCK_N)
     place = listed_place(block, place, pipelines.entries, first)
     thread_barrier()
     for step in range(block.first_step, block.end_step):
@@ -35,48 +35,33 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         q = receive(queries, step)
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
         d_out = receive(pipelines.d_out[0], step)
-        pending_d_p = softmax.start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, scoring)  # dP^T = V dO^T
+        pending_d_p = softmax.start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, fixed, scoring)
         hidden, offsets = softmax.find_hidden(scoring, block, sight, place, offsets, pipelines.stats, step, BLOCK_N, BLOCK_N)
 
         scores = own_mma_wait(1, deps=[pending_scores])
         scores = softmax.seen_scores(scores, hidden, scoring, block, sight, place, WINDOWED)
         p, slopes = softmax.compute_p(scores, offsets, scoring, block, sight, place, pipelines, step)
-        if IN_REGISTERS:
-            p = left_side(p.to(DTYPE), d_v)
-            pending_d_v = warpgroup_mma(p, d_out, d_v, is_async=True)  # dV += P^T dO
-        else:
-            left = share(shared.index(fixed + 1), p.to(DTYPE))
-            pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)  # dV += P^T dO
+        left = share(shared.index(fixed + 1), p.to(DTYPE))
+        pending_d_v = warpgroup_mma(left, d_out, d_v, is_async=True)  # dV += P^T dO
 
         d_p = own_mma_wait(1, deps=[pending_d_p])
         d_scores = softmax.compute_d_scores(d_p, slopes, scoring, pipelines.stats, step).to(DTYPE)
         left = share(shared.index(fixed), d_scores)
-        k = keys.buffers.index(fixed)
-        if IN_REGISTERS:
-            pending_d_q = product(left.permute((1, 0)), k)  # dQ = dS K
-            d_v, p = own_mma_wait(1, deps=[pending_d_v, p])
-            operand = left_side(d_scores, d_k)
-            pending_d_k = warpgroup_mma(operand, q, d_k, is_async=True)  # dK += dS^T Q
-            consumer_release(pipelines.d_out[0], step)
-        else:
-            # There is room for one tile of Q only, so its last use comes first.
-            pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)  # dK += dS^T Q
-            d_v = own_mma_wait(1, deps=[pending_d_v])
-            consumer_release(pipelines.d_out[0], step)
-            pending_d_q = product(left.permute((1, 0)), k)  # dQ = dS K
-            d_k = own_mma_wait(1, deps=[pending_d_k])
-            consumer_release(queries, step)
+        # There is room for one tile of Q only, so its last use comes first.
+        pending_d_k = warpgroup_mma(left, q, d_k, is_async=True)  # dK += dS^T Q
+        d_v = own_mma_wait(1, deps=[pending_d_v])
+        consumer_release(pipelines.d_out[0], step)
+        pending_d_q = product(left.permute((1, 0)), keys.buffers.index(fixed))  # dQ = dS K
+        d_k = own_mma_wait(1, deps=[pending_d_k])
+        consumer_release(queries, step)
         consumer_release(pipelines.stats, step)
         consumer_release(pipelines.v, step, is_last)
         producer_acquire(d_q_store, store)
-        d_q = own_mma_wait(1 if IN_REGISTERS else 0, deps=[pending_d_q])
+        d_q = own_mma_wait(0, deps=[pending_d_q])
         consumer_release(keys, step, is_last)
         stage(d_q_store, store, d_q)
         offsets = softmax.load_offsets(pipelines.stats, step + 1, ~is_last, BLOCK_N)
-        deltas = softmax.load_deltas(pipelines.stats, step + 1, fixed, BLOCK_N)
+        deltas = softmax.load_deltas(pipelines.stats, step + 1, BLOCK_N)
         place = listed_place(block, next_place(block, place), pipelines.entries, step + 1)
         producer_commit(d_q_store, store)
-        if IN_REGISTERS:
-            d_k, operand = own_mma_wait(0, deps=[pending_d_k, operand])
-            consumer_release(queries, step)
     return (d_k,), d_v
