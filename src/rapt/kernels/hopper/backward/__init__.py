@@ -3,8 +3,8 @@
 | Warps | Module | Role |
 |---|---|---|
 | 2 x 4 | `consumer`, `mainloop_*` | The five products. A mainloop returns dK, in parts, and dV, unscaled. |
-| 2 x 1 | `producer` | One loads Q and dO by TMA, and one the LSEs and deltas. |
-| 2 x 1 | `producer` | Add dQ by TMA. `postprocess` rounds the sums afterwards. |
+| 2 x 1 | `producer` | One claims blocks and loads tiles by TMA, and one loads the LSEs and deltas. |
+| 2 x 1 | `reducer` | Add dQ and store dK and dV, by TMA. `postprocess` rounds dQ's sums, beside the kernel. |
 
 Scores are transposed, keys by tokens, so dK and dV stay in registers. What registers those leave decides how much of a
 step can overlap, so head dims differ in the order of the same five products.
