@@ -45,8 +45,7 @@ class HopperBwdConfig(NamedTuple):
     width: int
     closing: int
     parameters: Any
-    x: int = int(__import__("os").environ.get("BWD_X", "0"), 0)
-    pdl: bool = True
+    x: int = int(__import__("os").environ.get("BWD_X", "0x1126a00"), 0)
 
 
 def has_logits(problem: Problem) -> bool:
@@ -81,8 +80,13 @@ _BLOCKS = {
     (256, 0, 256): (64, (1, 1, 1)),
 }
 _STAGES_BESIDE_BIAS = {(128, 0, 128): (3, 2, 1), (256, 0, 128): (2, 1, 1)}
-# What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
+# What a block costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
+# What one processor takes to round a Q tile's sums.
+_ROUNDING_STEPS = 0.3
+# In a fixed order, a block trails the one before it in its lane. With this many lanes going out together, that one has
+# started some steps earlier, and the rows in flight still fit L2.
+_ORDERED_WIDTH = 8
 
 FEATURES = (
     *(Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW),
@@ -120,22 +124,32 @@ class Scratch(NamedTuple):
     parameters: Any
 
 
-def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
-    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
-    programs = key_places(problem, keys) * problem.kv_heads * shares
+def _block_tiles(problem: Problem, keys: int) -> float:
+    """The most Q tiles that a block of a request of the mean length visits."""
+    within_reach = (reach(problem.window.left) + reach(problem.window.right) + keys) / BWD_BLOCK_M
+    return min(query_places(problem, BWD_BLOCK_M) / problem.batch, within_reach)
+
+
+def _is_ramp(problem: Problem, keys: int) -> bool:
+    """Whether later blocks visit ever fewer."""
     all_tiles = query_places(problem, BWD_BLOCK_M) / problem.batch
-    tiles = min(all_tiles, (reach(problem.window.left) + reach(problem.window.right) + keys) / BWD_BLOCK_M)
+    return problem.window.right is not None and 2 * _block_tiles(problem, keys) > all_tiles
+
+
+def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
+    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` blocks."""
+    blocks = key_places(problem, keys) * problem.kv_heads * shares
+    tiles, is_ramp = _block_tiles(problem, keys), _is_ramp(problem, keys)
     overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
-    is_ramp = problem.window.right is not None and 2 * tiles > all_tiles
     mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
     if not (is_ramp or problem.ragged_q or problem.ragged_kv):
-        return ceil_div(programs, hardware.processors) * mean
-    # Unequal programs run in no waves, but some of the longest is left over at the end.
+        return ceil_div(blocks, hardware.processors) * mean
+    # Unequal blocks run in no waves, but some of the longest is left over at the end.
     longest = tiles * ceil_div(problem.group, shares) + overhead
     # They also fall out of step, so the rows of all the heads in flight must stay in L2. Those of two heads each do.
     overlapping = key_places(problem, keys) / problem.batch < hardware.processors
     misses = 0.05 * min(max(problem.group / shares - 2, 0), 4) if is_ramp and overlapping else 0
-    return (max(longest, programs * mean / hardware.processors) + longest / 8) * (1 + misses)
+    return (max(longest, blocks * mean / hardware.processors) + longest / 8) * (1 + misses)
 
 
 @untraced
@@ -145,8 +159,20 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
 
 
-def _programs(problem: Problem, hardware: Hardware, blocks: int) -> int:
-    return min(blocks, hardware.processors)
+@untraced
+def _programs(problem: Problem, hardware: Hardware, keys: int, shares: int, closing: int) -> int:
+    """One a processor, less those that `postprocess` needs to keep up with the lanes that are finished early."""
+    blocks, processors = key_places(problem, keys) * problem.kv_heads * shares, hardware.processors
+    if blocks <= processors or problem.ragged_q or problem.ragged_kv:
+        return min(blocks, processors)
+    rounding = _ROUNDING_STEPS * _tiles(problem) * (1 - closing / _lanes(problem, shares))
+    programs = processors - int(rounding / (_steps(problem, hardware, keys, shares) + (rounding + 1) / processors))
+    # That is not worth another wave of equal blocks.
+    return programs if _is_ramp(problem, keys) else max(programs, ceil_div(blocks, ceil_div(blocks, processors)))
+
+
+def _lanes(problem: Problem, shares: int) -> int:
+    return problem.kv_entries * problem.kv_heads * shares
 
 
 def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBwdConfig:
@@ -154,13 +180,14 @@ def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBw
     if problem.has_bias:
         stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
     shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)
-    lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    width = min(8, lanes) if problem.deterministic else 1
+    lanes, places = _lanes(problem, shares), max(key_places(problem, keys) // problem.batch, 1)
+    width = min(_ORDERED_WIDTH, lanes) if problem.deterministic else 1
     # A wave of blocks is enough for the short ones to level out the long.
     is_level = problem.window.right is None and not problem.skips_blocks
     closing = min(max(1 if is_level else ceil_div(hardware.processors, places), width), lanes)
-    programs = _programs(problem, hardware, key_places(problem, keys) * problem.kv_heads * shares)
-    return HopperBwdConfig(keys, stages, shares, programs, width, closing + (lanes - closing) % width, parameters)
+    closing += (lanes - closing) % width
+    programs = _programs(problem, hardware, keys, shares, closing)
+    return HopperBwdConfig(keys, stages, shares, programs, width, closing, parameters)
 
 
 def _tiles(problem: Problem) -> int:
@@ -191,7 +218,7 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         passes.parameters.lay_out(problem, config.parameters, workspace),
     )
     sums = workspace.take("d_q", (_tiles(problem) * BWD_BLOCK_M * sum(key_part_widths(problem)),), torch.float32)
-    counters = workspace.take("counters", (_first_lane_word(problem) + problem.kv_entries * problem.kv_heads,), torch.int32)
+    counters = workspace.take("counters", (_first_lane_word(problem) + _lanes(problem, 1),), torch.int32)
     if config.shares == 1:
         return Scratch(stats, sums, counters, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads

@@ -57,10 +57,8 @@ def consumer(args: BwdParams, scoring: Scoring, pipelines: BwdPipelines, S: gl.c
         consumer_release(pipelines.k[0], count, block.first_step == block.end_step)
         if S.K_REST > 0:
             sums = mainloop_d192.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
-        elif S.X & (1 << 21):
-            sums = mainloop_y.rotated(block, sight, scoring, pipelines, args.grid.tickets, S.WINDOWED, S.X)
         elif S.X & 512:
-            sums = mainloop_y.mainloop(block, sight, scoring, pipelines, args.grid.tickets, S.WINDOWED, S.X)
+            sums = mainloop_y.mainloop(block, sight, scoring, pipelines, S.WINDOWED, S.X)
         elif S.BLOCK_N == 128:
             sums = mainloop_d128.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
         else:

@@ -97,7 +97,7 @@ def hopper_backward(
     d_v_boxes: tma.tensor_descriptor | None,
     S: BwdTraits,
 ) -> None:
-    instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    instruction("griddepcontrol.launch_dependents;")
     DTYPE: gl.constexpr = k.dtype
     STATS: gl.constexpr = 4 if scoring.unit is None else 2
     BIAS_COLUMNS: gl.constexpr = 0 if bias is None else S.BLOCK_N
@@ -225,5 +225,5 @@ def launch(
             config.x,
         ),
         num_warps=warps,
-        **launch_options(pdl=config.pdl, registers=registers),
+        **launch_options(pdl=False, registers=registers),
     )

@@ -46,7 +46,7 @@ def _wait_for_count(counter: tl.tensor, count: tl.tensor) -> None:
     """One thread polls, and seldom: thousands may wait, and the kernel's own traffic shares their slice of L2."""
     SPIN: tl.constexpr = (
         "{ .reg .pred p; mov.u32 $0, %tid.x; setp.ne.u32 p, $0, 0; @p bra done; poll: ld.acquire.gpu.global.s32 $0, [$1]; "
-        "setp.lt.s32 p, $0, $2; @p nanosleep.u32 1000; @p bra poll; done: }"
+        "setp.lt.s32 p, $0, $2; @p nanosleep.u32 500; @p bra poll; done: }"
     )
     tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, count], tl.int32, False, 1)
     tl.debug_barrier()

@@ -134,8 +134,7 @@ def produce_stats(grid: Grid, pipelines: BwdPipelines, stats: Stats, k: View, v:
     count = 0
     while has_block(pipelines.blocks, count):
         block = posted_block(grid, pipelines.blocks, count)
-        if not S.X & 64:
-            _prefetch_keys(block, k, v, S)
+        _prefetch_keys(block, k, v, S)
         for step in range(block.first_step, block.end_step):
             keep_loop_rolled()
             _load_stats(posted_block(grid, pipelines.blocks, count), step, pipelines, stats, S.REMAINDERS)

@@ -46,10 +46,7 @@ def reducer(
                 tile, head = tile_of(at), at.head
                 place = head * reveal(progress.places) + block.first_place + tile
                 store = step if S.IS_NARROW else step + block.lead
-                if S.X & 128:
-                    consumer_wait(pipelines.d_q[0], store)
-                    _send(pipelines.d_q, store, sums, place, gl.to_tensor(False))
-                elif S.ORDERED:
+                if S.ORDERED:
                     _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N))
                 else:
                     _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
