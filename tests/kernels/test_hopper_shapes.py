@@ -8,10 +8,10 @@ import gradients
 import pytest
 import torch
 from calls import Geometry
+from replays import forget_replays
 
 import rapt
 from rapt.kernels.hopper.backward import config as hopper_backward
-from replays import forget_replays
 
 
 def among_nan(call):

@@ -1,7 +1,7 @@
 """The backward kernels compile for each supported GPU and fit it. `test_offline.py` says how cases are chosen."""
 
 import pytest
-from test_offline import check_named, names_of
+from test_offline import check_named, compile_and_check, find, names_of
 
 pytestmark = [pytest.mark.offline, pytest.mark.training]
 
@@ -32,3 +32,11 @@ SAMPLE = {
 @pytest.mark.parametrize("name", names_of(SAMPLE))
 def test_hard_variants_compile_and_fit(name):
     check_named(name)
+
+
+@pytest.mark.parametrize("point", ["dense plain", "varlen window+softcap", "dense dropout"])
+def test_hopper_products_overlap(point):
+    """Short of registers, ptxas may wait after each of a product's instructions, with nothing spilled."""
+    (launch,) = compile_and_check(find(f"sm90 hopper.backward bf16 128 {point}"))
+    sass = launch.cuobjdump("-sass")
+    assert 0 < sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA") / 2

@@ -34,7 +34,10 @@ _NAMES = {
     "thread_barrier": language.nothing,
     "fence_async_shared": language.nothing,
     "own_mma_wait": language.warpgroup_mma_wait,
-    **{name: getattr(language, name) for name in ("gl", "mbarrier", "async_copy", "async_load", "tma_store", "warpgroup_mma_init")},
+    **{
+        name: getattr(language, name)
+        for name in ("gl", "mbarrier", "async_copy", "async_load", "tma_store", "warpgroup_mma_init")
+    },
     **{name: getattr(language, name) for name in ("tma", "tma_load", "tma_add", "warpgroup_mma", "warpgroup_mma_wait")},
 }
 

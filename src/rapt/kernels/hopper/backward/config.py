@@ -223,7 +223,9 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         return Scratch(stats, sums, counters, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(stats, sums, counters, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
+    return Scratch(
+        stats, sums, counters, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others
+    )
 
 
 def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:

@@ -1,4 +1,4 @@
-"""The Hopper backward kernel and its launcher. A program keeps a block of BLOCK_N keys on chip, with their dK and dV.
+"""The Hopper backward kernel and its launcher. A program keeps BLOCK_N keys at a time on chip, with dK and dV.
 
 Where that fills the GPU better, a GQA group's heads are split into *shares*, whose fp32 dK and dV are added in order.
 So only the additions to dQ can change order between runs, and `reducer` fixes that if the bits must repeat.
@@ -68,7 +68,7 @@ class BwdTraits(NamedTuple):
     REMAINDERS: gl.constexpr  # `stats` has a third plane
     IS_RANKED: gl.constexpr
     ORDERED: gl.constexpr  # the additions to dQ
-    SHARED: gl.constexpr  # a group's heads are split into shares
+    HAS_SHARES: gl.constexpr  # a group's heads are split into shares
     IS_NARROW: gl.constexpr  # see `mainloop_d64`
     X: gl.constexpr
 
@@ -107,7 +107,7 @@ def hopper_backward(
         values = init_barriers(make_pipeline(DTYPE, 1, S.BLOCK_N, S.V_WIDTH), CONSUMERS=2)
         d_q = (init_barriers(pipeline_of(staging)),)
         d_kv = d_q
-        if not S.SHARED:
+        if not S.HAS_SHARES:
             d_kv = (init_barriers(make_pipeline(DTYPE, 2, S.BLOCK_N, S.K_WIDTH), PRODUCERS=2),)
     else:
         keys = init_barriers(make_keys_pipeline(DTYPE, S.BLOCK_N, S.K_WIDTH, 0))
@@ -175,7 +175,7 @@ def launch(
     turns: Listed | None,
     shares: tuple[Tensor, Tensor] | None,
 ) -> None:
-    """Runs the kernel. `sums` take dQ, for each part of the key, and `tickets` start at 0. Any `shares` take dK and dV."""
+    """Runs the kernel. `sums` take dQ, by parts of the key, and any `shares` dK and dV. `tickets` start at 0."""
     gradients = operands.gradients
     assert gradients is not None
     entries = problem.kv_entries

@@ -36,7 +36,9 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
         pending_scores = product(keys.buffers.index(fixed), q.permute((1, 0)))  # S^T = K Q^T
         d_out = receive(pipelines.d_out[0], step)
         pending_d_p = softmax.start_d_p(pipelines.v.buffers.index(fixed), d_out, deltas, fixed, scoring)
-        hidden, offsets = softmax.find_hidden(scoring, block, sight, place, offsets, pipelines.stats, step, BLOCK_N, BLOCK_N)
+        hidden, offsets = softmax.find_hidden(
+            scoring, block, sight, place, offsets, pipelines.stats, step, BLOCK_N, BLOCK_N
+        )
 
         scores = own_mma_wait(1, deps=[pending_scores])
         scores = softmax.seen_scores(scores, hidden, scoring, block, sight, place, WINDOWED)

@@ -65,7 +65,9 @@ def mainloop(
         deltas = softmax.load_deltas(pipelines.stats, step, WARPGROUP_N)
         d_out = receive(pipelines.d_out[0], step)
         pending_d_p = softmax.start_d_p(v, d_out, deltas, hidden_zero(place.head), scoring)  # dP^T = V dO^T
-        hidden, offsets = softmax.find_hidden(scoring, block, sight, place, offsets, pipelines.stats, step, WARPGROUP_N, 2 * WARPGROUP_N)
+        hidden, offsets = softmax.find_hidden(
+            scoring, block, sight, place, offsets, pipelines.stats, step, WARPGROUP_N, 2 * WARPGROUP_N
+        )
 
         pingpong_wait(WARPGROUP)
         scores = own_mma_wait(1, deps=[pending_scores])

@@ -45,8 +45,8 @@ def finished_of(progress: Progress, request: tl.tensor, kv_head: tl.tensor) -> t
 def _wait_for_count(counter: tl.tensor, count: tl.tensor) -> None:
     """One thread polls, and seldom: thousands may wait, and the kernel's own traffic shares their slice of L2."""
     SPIN: tl.constexpr = (
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.ne.u32 p, $0, 0; @p bra done; poll: ld.acquire.gpu.global.s32 $0, [$1]; "
-        "setp.lt.s32 p, $0, $2; @p nanosleep.u32 500; @p bra poll; done: }"
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.ne.u32 p, $0, 0; @p bra done; "
+        "poll: ld.acquire.gpu.global.s32 $0, [$1]; setp.lt.s32 p, $0, $2; @p nanosleep.u32 500; @p bra poll; done: }"
     )
     tl.inline_asm_elementwise(SPIN, "=&r,l,r", [counter, count], tl.int32, False, 1)
     tl.debug_barrier()
@@ -104,7 +104,7 @@ def postprocess_dq(
 def convert_queries(
     problem: Problem, lengths: Lengths, sums: Sequence[Tensor], progress: Progress, d_q: Tensor
 ) -> None:
-    """Must follow the kernel directly. A head's tiles go out in runs, in the order in which the kernel finishes them."""
+    """Must follow the kernel directly. Tiles go out in runs of a head, in the order in which that finishes them."""
     places, entries = query_places(problem, _BLOCK_M.value), problem.kv_entries
     run = 1 if has_q_offsets(problem) and entries > 1 else places // entries
     grid, counts = (places * problem.heads,), (opaque(problem.heads), opaque(run))

@@ -86,7 +86,10 @@ def produce_tiles(
     if S.X & 1024:
         if gl.program_id(0) == 0:
             gl.store(grid.tickets + 3, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1))
-            gl.store(grid.tickets + 4, gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1))
+            gl.store(
+                grid.tickets + 4,
+                gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1),
+            )
             gl.store(grid.tickets + 5, posted_block(grid, pipelines.blocks, count - 1).end_step)
 
 
@@ -130,7 +133,7 @@ def _load_step(
 
 @gluon.jit
 def produce_stats(grid: Grid, pipelines: BwdPipelines, stats: Stats, k: View, v: View, S: gl.constexpr) -> None:
-    """Loads each step's statistics. It also fetches K and V into L2 while the block before still holds their buffers."""
+    """Loads each step's statistics, and fetches K and V into L2 while the block before still holds their buffers."""
     count = 0
     while has_block(pipelines.blocks, count):
         block = posted_block(grid, pipelines.blocks, count)
@@ -148,7 +151,9 @@ def _prefetch_keys(block: Block, k: View, v: View, S: gl.constexpr) -> None:
     end = gl.minimum(block.key + S.BLOCK_N, block.sequence.kv_len)
     for first in range(block.key, end, 32):
         keep_loop_rolled()
-        row = block.sequence.kv_start + gl.minimum(first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), end - 1)
+        row = block.sequence.kv_start + gl.minimum(
+            first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), end - 1
+        )
         _prefetch(locate(k, block.request, row, block.kv_head), S.DIM)
         _prefetch(locate(v, block.request, row, block.kv_head), S.V_DIM)
 

@@ -1,4 +1,4 @@
-"""The warps that add each step's share of dQ to the fp32 sums in L2. Each stage of the pipeline has one.
+"""The warps that add each step's share of dQ to the fp32 sums in L2, and store dK and dV. Each stage has one.
 
 The sums start dirty: the first share of a Q tile is stored, and the others wait for that.
 """
@@ -15,7 +15,17 @@ from rapt.kernels.hopper.backward.epilogue import send_gradient
 from rapt.kernels.hopper.backward.mma import d_q_box
 from rapt.kernels.hopper.backward.postprocess import Progress, finished_of
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import Block, Grid, first_gradient_store, has_block, is_staged, posted_block, step_at, tile_of, turn_at
+from rapt.kernels.hopper.backward.tile_scheduler import (
+    Block,
+    Grid,
+    first_gradient_store,
+    has_block,
+    is_staged,
+    posted_block,
+    step_at,
+    tile_of,
+    turn_at,
+)
 from rapt.runtime.gluon_compat import thread_barrier, tma_add, tma_store
 
 # What a tile's counter holds if the order is free. In a fixed order, it is the rank of the block whose turn it is.
@@ -47,10 +57,11 @@ def reducer(
                 place = head * reveal(progress.places) + block.first_place + tile
                 store = step if S.IS_NARROW else step + block.lead
                 if S.ORDERED:
-                    _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn_at(block, turns, tile, S.BLOCK_N))
+                    turn = turn_at(block, turns, tile, S.BLOCK_N)
+                    _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn)
                 else:
                     _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
-            if not S.SHARED:
+            if not S.HAS_SHARES:
                 _send_gradient(posted_block(grid, pipelines.blocks, count), pipelines.d_kv, 0, d_v, S.V_DIM, STAGE, S)
                 _send_gradient(posted_block(grid, pipelines.blocks, count), pipelines.d_kv, 1, d_k, S.DIM, STAGE, S)
             block = posted_block(grid, pipelines.blocks, count)

@@ -263,9 +263,7 @@ def with_slopes(
         SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
         slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, slopes], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
-        token = top_row(place.token, block.sequence.q_len, BLOCK_M) + gl.arange(
-            0, BLOCK_M, gl.SliceLayout(0, LAYOUT)
-        )
+        token = top_row(place.token, block.sequence.q_len, BLOCK_M) + gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
         tokens = row_codes(scoring.dropout, block.request, place.head, token)
         key = sight.top_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
         keep = kept(scoring.dropout, tokens[None, :], column_codes(scoring.dropout, block.request, key)[:, None])

@@ -134,9 +134,7 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr)
 
 
 @gluon.jit
-def _post_block(
-    grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tensor, S: gl.constexpr
-) -> None:
+def _post_block(grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tensor, S: gl.constexpr) -> None:
     """Posts the fields of `Block`, each as soon as it is known, since the warp has few registers."""
     lane, place = _lane_and_place(grid, ticket)
     shares, group = reveal(grid.shares), reveal(grid.group)
@@ -194,7 +192,7 @@ def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
 @gluon.jit
 def is_staged(block: Block, S: gl.constexpr) -> gl.tensor:
     """Whether the block's dK and dV pass through a store pipeline. See `epilogue`."""
-    return False if S.SHARED else block.key + S.BLOCK_N <= block.sequence.kv_len
+    return False if S.HAS_SHARES else block.key + S.BLOCK_N <= block.sequence.kv_len
 
 
 @gluon.jit
