@@ -10,7 +10,7 @@ from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128, mainloop_d
 from rapt.kernels.hopper.backward.epilogue import Outputs, scaled, stage_gradient, store_gradients
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
-from rapt.kernels.hopper.backward.tile_scheduler import Grid, first_gradient_store, has_block, is_staged, posted_block
+from rapt.kernels.hopper.backward.tile_scheduler import Grid, gradient_store, has_block, is_staged, posted_block
 from rapt.kernels.hopper.common.scoring import Scoring
 from rapt.runtime.gluon_compat import thread_barrier
 
@@ -37,9 +37,8 @@ def _finish(
 ) -> None:
     block = posted_block(args.grid, pipelines.blocks, count)
     if not S.HAS_SHARES and is_staged(block, S):
-        first = first_gradient_store(block, S)
-        stage_gradient(pipelines.d_kv, first, (gradients[1],), WARPGROUP)
-        stage_gradient(pipelines.d_kv, first + 1, gradients[0], WARPGROUP)
+        stage_gradient(pipelines.d_kv, gradient_store(block, 0, S), (gradients[1],), WARPGROUP)
+        stage_gradient(pipelines.d_kv, gradient_store(block, 1, S), gradients[0], WARPGROUP)
     else:
         store_gradients(args.outputs, gradients, block, WARPGROUP * gradients[1].shape[0], S)
     thread_barrier()  # or ptxas takes the warps for divergent, and keeps each scalar in all threads' registers

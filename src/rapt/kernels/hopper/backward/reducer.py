@@ -18,7 +18,7 @@ from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.tile_scheduler import (
     Block,
     Grid,
-    first_gradient_store,
+    gradient_store,
     has_block,
     is_staged,
     posted_block,
@@ -81,7 +81,7 @@ def _send_gradient(
     STAGE: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    count = first_gradient_store(block, S) + INDEX
+    count = gradient_store(block, INDEX, S)
     if is_staged(block, S) & (stage_of(stores[0], count) == STAGE):
         send_gradient(stores, count, block, target, DIM)
 
