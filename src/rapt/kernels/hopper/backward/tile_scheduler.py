@@ -127,7 +127,8 @@ def claim_block(grid: Grid, blocks: Pipeline, count: gl.tensor, S: gl.constexpr)
         keys = Axis(keys.offsets, keys.lens, keys.step + zero, keys.longest + zero)
         window, sizes = Reach(*[bound + zero for bound in grid.window]), [size + zero for size in grid[3:10]]
         batch = Batch(grid.batch.requests + zero, queries, keys)
-        _post_block(Grid(grid.tickets, batch, window, *sizes, grid.lists), blocks, count, ticket, S)
+        own = Grid(grid.tickets, batch, window, *sizes, grid.lists)  # type: ignore[call-arg]
+        _post_block(own, blocks, count, ticket, S)
     thread_barrier()
     producer_commit(blocks, count)
     return exists
@@ -186,7 +187,7 @@ def posted_block(grid: Grid, blocks: Pipeline, count: gl.tensor) -> Block:
     entries: gl.tuple = ()
     if grid.lists is not None:
         entries = (entries_of(grid.lists, read_word(blocks, count, _LIST_WORD)),)
-    return Block(*words[:6], Sequence(*words[6:10]), *words[10:], entries)
+    return Block(*words[:6], Sequence(*words[6:10]), *words[10:], entries)  # type: ignore[call-arg]
 
 
 @gluon.jit
