@@ -10,5 +10,6 @@ Scores are transposed, keys by tokens, so dK and dV stay in registers. What regi
 step can overlap, so head dims differ in the order of the same five products.
 
 A product with both operands in shared memory takes all its bandwidth, and loads and stores wait. So such products run
-over arithmetic, and loads and stores go under those that take an operand from registers.
+over arithmetic, and loads and stores go under those that take an operand from registers. A warp is held up while it
+issues a product, so most of that overlap is with the other warpgroup's.
 """

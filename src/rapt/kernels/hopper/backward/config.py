@@ -45,7 +45,6 @@ class HopperBwdConfig(NamedTuple):
     width: int
     closing: int
     parameters: Any
-    x: int = int(__import__("os").environ.get("BWD_X", "0x1126a00"), 0)
 
 
 def has_logits(problem: Problem) -> bool:
@@ -116,8 +115,7 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 
 class Scratch(NamedTuple):
     stats: Tensor
-    sums: Tensor  # of dQ, part by part
-    counters: Tensor  # the tickets, then those of `Progress`
+    words: Tensor  # the tickets, the counters of `Progress`, and then the sums of dQ, part by part
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
     masks: masks.MaskScratch
     d_out: Tensor | None
@@ -194,8 +192,10 @@ def _tiles(problem: Problem) -> int:
     return problem.heads * query_places(problem, BWD_BLOCK_M)
 
 
-def _first_lane_word(problem: Problem) -> int:
-    return _LINE_WORDS + ceil_div(_tiles(problem), _LINE_WORDS) * _LINE_WORDS
+def _counter_edges(problem: Problem) -> list[int]:
+    """Where the tickets end, the counters of the tiles, and those of the lanes."""
+    counts = 1, _tiles(problem), _lanes(problem, 1)
+    return list(accumulate(ceil_div(count, _LINE_WORDS) * _LINE_WORDS for count in counts))
 
 
 def is_ranked(problem: Problem) -> bool:
@@ -217,15 +217,13 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         lay_out_cleared(problem, workspace),
         passes.parameters.lay_out(problem, config.parameters, workspace),
     )
-    sums = workspace.take("d_q", (_tiles(problem) * BWD_BLOCK_M * sum(key_part_widths(problem)),), torch.float32)
-    counters = workspace.take("counters", (_first_lane_word(problem) + _lanes(problem, 1),), torch.int32)
+    sums = _tiles(problem) * BWD_BLOCK_M * sum(key_part_widths(problem))
+    words = workspace.take("d_q", (_counter_edges(problem)[-1] + sums,), torch.float32)
     if config.shares == 1:
-        return Scratch(stats, sums, counters, None, *others)
+        return Scratch(stats, words, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(
-        stats, sums, counters, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others
-    )
+    return Scratch(stats, words, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
 
 
 def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
@@ -235,14 +233,20 @@ def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: 
 
     gradients = operands.gradients
     assert gradients is not None
-    stats, sums, counters, shares, of_masks, cleared, parameters = scratch
+    stats, words, shares, of_masks, cleared, parameters = scratch
+    first_tile, first_lane, first_sum = _counter_edges(problem)
+    counters, sums = words[:first_sum].view(torch.int32), words[first_sum:]
+    # With one buffer for dQ, each step would wait for the news that its tile's first share is stored.
+    needs_zeros = config.stages[2] == 1 and not problem.deterministic
     sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
     d_q = [sums[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
     total = key_places(problem, config.keys) // problem.kv_entries * config.shares * config.stages[2]
     sizes = query_places(problem, BWD_BLOCK_M), problem.kv_entries, problem.kv_heads, total
-    progress = postprocess.Progress(counters[_LINE_WORDS:], counters[_first_lane_word(problem) :], *map(opaque, sizes))
-    operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=counters)
+    of_tiles = None if needs_zeros else counters[first_tile:]
+    progress = postprocess.Progress(of_tiles, counters[first_lane:], *map(opaque, sizes))
+    zeroed = words if needs_zeros else words[:first_sum]
+    operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=zeroed)
     passes.find_remainders(problem, operands, stats)
     listed, *by_tile = masks.launch(problem, of_masks, operands, *_walks(problem, config))
     turns = by_tile[0].block_lists if by_tile else None

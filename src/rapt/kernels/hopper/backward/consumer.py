@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_release, consumer_wait, pingpong_arrive
-from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128, mainloop_d192, mainloop_d256, mainloop_y
+from rapt.kernels.hopper.backward import mainloop_d64, mainloop_d128, mainloop_d192, mainloop_d256
 from rapt.kernels.hopper.backward.epilogue import Outputs, scaled, stage_gradient, store_gradients
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, sight_of
@@ -56,8 +56,6 @@ def consumer(args: BwdParams, scoring: Scoring, pipelines: BwdPipelines, S: gl.c
         consumer_release(pipelines.k[0], count, block.first_step == block.end_step)
         if S.K_REST > 0:
             sums = mainloop_d192.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
-        elif S.BLOCK_N == 128 and S.X & 512:
-            sums = mainloop_y.mainloop(block, sight, scoring, pipelines, S.WINDOWED, S.X)
         elif S.BLOCK_N == 128:
             sums = mainloop_d128.mainloop(block, sight, scoring, pipelines, S.WINDOWED)
         else:

@@ -70,7 +70,6 @@ class BwdTraits(NamedTuple):
     ORDERED: gl.constexpr  # the additions to dQ
     HAS_SHARES: gl.constexpr  # a group's heads are split into shares
     IS_NARROW: gl.constexpr  # see `mainloop_d64`
-    X: gl.constexpr
 
 
 @gluon.jit(do_not_specialize=["share_rows"])
@@ -222,7 +221,6 @@ def launch(
             problem.deterministic,
             shares is not None,
             is_narrow,
-            config.x,
         ),
         num_warps=warps,
         **launch_options(pdl=False, registers=registers),

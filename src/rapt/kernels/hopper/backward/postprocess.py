@@ -11,7 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rapt.kernels.common.arguments import Opaque, Pointer, Reach, View, locate, opaque, reveal, view, window_reach
+from rapt.kernels.common.arguments import (
+    MaybeNone,
+    Opaque,
+    Pointer,
+    Reach,
+    View,
+    locate,
+    opaque,
+    reveal,
+    view,
+    window_reach,
+)
 from rapt.kernels.common.lengths import Batch, batch_record, load_sequences
 from rapt.kernels.common.mask import without_keyless_tail
 from rapt.kernels.common.places import has_q_offsets, query_places
@@ -28,7 +39,7 @@ _SHARE_ROWS = tl.constexpr(16)
 class Progress(NamedTuple):
     """How far the kernel has got with the sums of dQ. The counters start at 0."""
 
-    tiles: Pointer  # [heads, places], and 0 while a tile's sums are dirty
+    tiles: Pointer | MaybeNone  # [heads, places], and 0 while a tile's sums are dirty; None if the sums start at 0
     finished: Pointer  # [entries, kv_heads]: each of the warps that add counts each block that it is through with
     places: Opaque  # query tiles of one head
     entries: Opaque
@@ -90,7 +101,8 @@ def postprocess_dq(
     _wait_for_count(finished, reveal(progress.total))
     own = head * reveal(progress.places) + place
     flat = tl.load(sums + own.to(tl.int64) * (_BLOCK_M * WIDTH) + tl.arange(0, _BLOCK_M * WIDTH))
-    flat = tl.where(tl.load(progress.tiles + own) == 0, 0.0, flat)
+    if progress.tiles is not None:
+        flat = tl.where(tl.load(progress.tiles + own) == 0, 0.0, flat)
     flat = (flat * scale).to(d_q.data.dtype.element_ty)
     rows = flat.reshape([4, WIDTH // 8, 8, 4, 2, 2]).permute([0, 4, 2, 1, 3, 5]).reshape([_BLOCK_M, WIDTH])
     # The zeros above a partial tile wrap round, to the last tokens that see no key.

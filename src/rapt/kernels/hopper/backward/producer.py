@@ -67,12 +67,6 @@ def produce_tiles(
 ) -> None:
     """Claims blocks, and loads their tiles. The first Q and dO come before K and V, whose buffers are free last."""
     count = 0
-    started = gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
-    began = gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1) if S.X & 1024 else 0
-    if S.X & 1024:
-        if gl.program_id(0) == 0:
-            gl.store(grid.tickets + 1, started)
-            gl.store(grid.tickets + 2, began)
     while claim_block(grid, pipelines.blocks, count, S):
         block = posted_block(grid, pipelines.blocks, count)
         for step in range(block.first_step, gl.maximum(block.end_step, block.first_step + 1)):
@@ -83,14 +77,6 @@ def produce_tiles(
             if step == block.first_step:
                 _load_keys(block, count, pipelines, k, v)
         count += 1
-    if S.X & 1024:
-        if gl.program_id(0) == 0:
-            gl.store(grid.tickets + 3, gl.inline_asm_elementwise("mov.u32 $0, %clock;", "=r", [], gl.int32, False, 1))
-            gl.store(
-                grid.tickets + 4,
-                gl.inline_asm_elementwise("mov.u32 $0, %globaltimer_lo;", "=r", [], gl.int32, False, 1),
-            )
-            gl.store(grid.tickets + 5, posted_block(grid, pipelines.blocks, count - 1).end_step)
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """The warps that add each step's share of dQ to the fp32 sums in L2, and store dK and dV. Each stage has one.
 
-The sums start dirty: the first share of a Q tile is stored, and the others wait for that.
+Where the sums start dirty, the first share of a Q tile is stored, and the others wait for that.
 """
 
 from triton.experimental import gluon
@@ -59,6 +59,9 @@ def reducer(
                 if S.ORDERED:
                     turn = turn_at(block, turns, tile, S.BLOCK_N)
                     _add_in_turn(pipelines.d_q, store, sums, progress.tiles, place, turn)
+                elif progress.tiles is None:
+                    consumer_wait(pipelines.d_q[0], store)
+                    _send(pipelines.d_q, store, sums, place, gl.to_tensor(False))
                 else:
                     _add_at_once(pipelines.d_q, store, sums, progress.tiles, place)
             if not S.HAS_SHARES:

@@ -184,9 +184,18 @@ def _mask(
 
 
 @gluon.jit
-def weights(exponents: gl.tensor) -> gl.tensor:
+def _weights(exponents: gl.tensor) -> gl.tensor:
     """At most 1: rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE."""
     return gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [gl.exp2(exponents)], gl.float32, True, 1)
+
+
+@gluon.jit
+def _score_indices(scores: gl.tensor, block: Block, sight: Sight, place: Place) -> Indices:
+    LAYOUT: gl.constexpr = scores.type.layout
+    column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+    # The lane's bits seem to change, or each of its columns would be kept in a register.
+    column = (column & 6 | hidden_zero(place.head)) + (column & ~6)
+    return _indices(block, sight, place, column, scores.shape[0], LAYOUT)
 
 
 @gluon.jit
@@ -201,34 +210,14 @@ def compute_p(
     step: gl.tensor,
     WARPGROUP: gl.constexpr = 0,
 ) -> gl.tuple:
-    exponents, scaled = find_exponents(scores, offsets, scoring, block, sight, place, pipelines, step, WARPGROUP)
-    return with_slopes(weights(exponents), scores, scaled, scoring, block, sight, place)
+    """P as it met V, and each weight's slope against its product.
 
-
-@gluon.jit
-def _score_indices(scores: gl.tensor, block: Block, sight: Sight, place: Place) -> Indices:
+    A slope is negated where its weight was dropped. A score function's have either sign, so their last bit says that.
+    """
     LAYOUT: gl.constexpr = scores.type.layout
-    column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
-    # The lane's bits seem to change, or each of its columns would be kept in a register.
-    column = (column & 6 | hidden_zero(place.head)) + (column & ~6)
-    return _indices(block, sight, place, column, scores.shape[0], LAYOUT)
-
-
-@gluon.jit
-def find_exponents(
-    scores: gl.tensor,
-    offsets: gl.tensor,
-    scoring: Scoring,
-    block: Block,
-    sight: Sight,
-    place: Place,
-    pipelines: BwdPipelines,
-    step: gl.tensor,
-    WARPGROUP: gl.constexpr = 0,
-) -> gl.tuple:
-    """The base-2 logarithms of the weights, and the scores as any score function takes them."""
     if scoring.unit is not None:
-        exponents, scaled = fma(scores, scoring.unit.exact, offsets[None, :]), scores
+        p = _weights(fma(scores, scoring.unit.exact, offsets[None, :]))
+        slopes = p
     else:
         if len(pipelines.d_out) == 1:
             scaled = scores * scoring.factor
@@ -236,24 +225,12 @@ def find_exponents(
             scaled = fma(scores, scoring.factor, _load_bias(pipelines.d_out[1], step, scores, WARPGROUP))
         logits = scaled
         if scoring.score_mod is not None:
-            logits = modified(scaled, scoring.score_mod, _score_indices(scores, block, sight, place))
-        remainders = statistic(pipelines.stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, scores.type.layout))
-        exponents = fma(logits + offsets[None, :], gl.cast(LOG2_E, gl.float32), remainders[None, :])
-    return exponents, scaled
-
-
-@gluon.jit
-def with_slopes(
-    p: gl.tensor, scores: gl.tensor, scaled: gl.tensor, scoring: Scoring, block: Block, sight: Sight, place: Place
-) -> gl.tuple:
-    """P as it met V, and each weight's slope against its product.
-
-    A slope is negated where its weight was dropped. A score function's have either sign, so their last bit says that.
-    """
-    LAYOUT: gl.constexpr = scores.type.layout
-    slopes = p
+            indices = _score_indices(scores, block, sight, place)
+            logits = modified(scaled, scoring.score_mod, indices)
+        remainders = statistic(pipelines.stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
+        p = _weights(fma(logits + offsets[None, :], gl.cast(LOG2_E, gl.float32), remainders[None, :]))
+        slopes = p
     if scoring.score_mod is not None:
-        indices = _score_indices(scores, block, sight, place)
         # The function may make anything of a hidden score, and of the zeros above a partial block of keys.
         p = gl.where(scores > gl.where(indices.key >= block.key, float("-inf"), float("inf")), p, 0.0)
         slopes = score_gradient(p, scaled, scoring.derivative, indices, False)

@@ -170,7 +170,7 @@ def _post_block(grid: Grid, blocks: Pipeline, count: gl.tensor, ticket: gl.tenso
     before = posted_block(grid, blocks, count - 1)
     first_step = gl.where(count > 0, before.end_step, 0)
     _post(blocks, count, 12, (tiles[1], first_step, first_step + (tiles[1] - tiles[0]) * heads, previous_end_tile))
-    write_word(blocks, count, 16, gl.where(count > 0, before.lead + gl.where(is_staged(before, S), 0 if S.X & (1 << 28) else 2, 0), 0))
+    write_word(blocks, count, 16, gl.where(count > 0, before.lead + gl.where(is_staged(before, S), 2, 0), 0))
 
 
 @gluon.jit
@@ -199,12 +199,7 @@ def is_staged(block: Block, S: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def gradient_store(block: Block, INDEX: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """The count in that pipeline of the block's dV, or with an INDEX of 1 of its dK."""
-    if S.IS_NARROW:
-        return block.lead + INDEX
-    elif S.X & (1 << 28):
-        return block.end_step + INDEX * S.D_Q_STAGES
-    else:
-        return block.end_step + block.lead + INDEX
+    return (0 if S.IS_NARROW else block.end_step) + block.lead + INDEX
 
 
 @gluon.jit
