@@ -13,7 +13,7 @@ from rapt.kernels.common.functions import Indices, early_steps, modified, score_
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
-from rapt.kernels.gluon.ptx import hidden_zero
+from rapt.kernels.gluon.ptx import from_here, hidden_zero
 from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
@@ -77,6 +77,8 @@ def compute_d_scores(
     d_p: gl.tensor, slopes: gl.tensor, scoring: Scoring, stats: Pipeline, step: gl.tensor
 ) -> gl.tensor:
     if scoring.dropout.seed is not None:
+        # Or the signs are tested before the wait for dP, and packed into bits to last through it.
+        slopes = from_here(slopes.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
         is_kept = slopes > 0 if scoring.score_mod is None else slopes.to(gl.int32, bitcast=True) & 1 == 1
         d_p = gl.where(is_kept, d_p * scoring.dropout.gain, 0.0)
         d_p += statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
