@@ -1,6 +1,7 @@
 """What Gluon adds to Triton's language, in terms of the machine."""
 
 import re
+import threading
 from types import SimpleNamespace
 
 import numpy
@@ -44,12 +45,16 @@ class Shared(Memory):
         assert 0 <= _int(index) < len(self.places), f"index {_int(index)} into shared memory of shape {self.shape}"
         return type(self)(self.cells, self.places[_int(index)])
 
+    def slice(self, start, length, dim=0):
+        return type(self)(self.cells, self.places.take(range(_int(start), _int(start) + _int(length)), _int(dim)))
+
     def permute(self, order):
         return type(self)(self.cells, self.places.transpose(order))
 
     def _reinterpret(self, dtype, shape, layout):
         own = self
-        if dtype != self.dtype:  # a whole buffer
+        if dtype != self.dtype:
+            assert self.places.size == self.cells.size
             cells = self.cells.view(interpreter._get_np_dtype(dtype))
             own = Shared(cells, numpy.arange(cells.size))
         return own.reinterpreted([_int(size) for size in shape], _swizzle(layout))
@@ -172,6 +177,11 @@ def tma_add(target, at, source):
     running.machine.current.stores.append(lambda: numpy.add.at(target.cells, places[inside], read()[inside]))
 
 
+def tma_store(target, at, source):
+    (places, inside), read = target.box(at), source.reading()
+    running.machine.current.stores.append(lambda: target.cells.put(places[inside], read()[inside]))
+
+
 def _wait_for_stores(outstanding):
     assert outstanding == 0
     running.machine.wait_for_latency()
@@ -196,6 +206,10 @@ def warpgroup_mma(a, b, sums, *, use_acc=True, is_async):
     assert is_async
     running.machine.current.products.append(_Product(a, b, sums if _int(use_acc) else 0.0))
     return running.machine.current.products[-1]
+
+
+def warpgroup_mma_init(sums):
+    return sums
 
 
 def warpgroup_mma_wait(outstanding, deps):
@@ -243,8 +257,16 @@ def _carry_if_above(values, limits):
     running.machine.current.carry = bool((_array(values) > _array(limits)).any())
 
 
-def _assert_reached(counter, count):
-    assert _int(tl.load(counter)) >= _int(count), "a program waits for a later one"
+def _wait_for_count(counter, count):
+    """Programs run one after the other, so only another partition of this one can still raise the counter."""
+
+    def is_reached():
+        return _int(tl.load(counter)) >= _int(count)
+
+    if threading.current_thread() is not threading.main_thread():
+        running.machine.wait(is_reached, "a counter")
+    assert is_reached(), "a kernel waits for more than the one before it has counted"
+    return tl.load(counter)
 
 
 # By a part of the assembly that tells it from the others.
@@ -267,9 +289,9 @@ _ASSEMBLY = {
     "fma.rn.sat": lambda ratio, weights: _tensor(_saturated(1 - _array(ratio) ** 2)) * weights,
     "mul.rn.f32 t": lambda out, share, earlier, earlier_share: fma(out, share, earlier * earlier_share),
     "ld.global.u8": lambda pointers, stored: tl.load(pointers, stored, 0).to(tl.int32),
-    "ld.acquire": _assert_reached,
+    "poll:": _wait_for_count,
     "prefetch.global": lambda pointers, wanted=None: tl.load(pointers, wanted),
-    **dict.fromkeys(("nounroll", "nanosleep", "griddepcontrol", "cp.async.bulk.wait_group"), lambda *_: None),
+    **dict.fromkeys(("nounroll", "nap: nanosleep", "griddepcontrol", "bulk.wait_group"), lambda *_: None),
 }
 
 

@@ -24,8 +24,8 @@ from rapt.runtime.workspace import Workspace
 
 # The query tokens of a step of the Hopper backward kernel.
 BWD_BLOCK_M = 64
-# The count of programs that have started, padded to 16 bytes.
-STARTED_WORDS = 4
+# Each kind of counter starts a cache line.
+_LINE_WORDS = 32
 
 
 class Passes(NamedTuple):
@@ -41,6 +41,8 @@ class HopperBwdConfig(NamedTuple):
     keys: int
     stages: tuple[int, int, int]
     shares: int
+    programs: int
+    width: int
     closing: int
     parameters: Any
 
@@ -77,8 +79,13 @@ _BLOCKS = {
     (256, 0, 256): (64, (1, 1, 1)),
 }
 _STAGES_BESIDE_BIAS = {(128, 0, 128): (3, 2, 1), (256, 0, 128): (2, 1, 1)}
-# What a program costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
+# What a block costs beyond its steps: to start and end, and to have an fp32 dK and dV of its own written and added.
 _START_STEPS, _SHARE_STEPS = 2.5, 4.5
+# What one processor takes to round a Q tile's sums.
+_ROUNDING_STEPS = 0.3
+# In a fixed order, a block trails the one before it in its lane. With this many lanes going out together, that one has
+# started some steps earlier, and the rows in flight still fit L2.
+_ORDERED_WIDTH = 8
 
 FEATURES = (
     *(Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW),
@@ -108,29 +115,39 @@ PREFERENCES = (Rule(_pads_moderately, "would fill its scratch with padding, as t
 
 class Scratch(NamedTuple):
     stats: Tensor
-    zeroed: Tensor  # the sums of dQ, part by part, then for a fixed order a count of programs, and one for each tile
+    words: Tensor  # the tickets, the counters of `Progress`, and then the sums of dQ, part by part
     shares: tuple[Tensor, Tensor] | None  # of dK and of dV
     masks: masks.MaskScratch
     d_out: Tensor | None
     parameters: Any
 
 
-def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
-    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` programs."""
-    programs = key_places(problem, keys) * problem.kv_heads * shares
+def _block_tiles(problem: Problem, keys: int) -> float:
+    """The most Q tiles that a block of a request of the mean length visits."""
+    within_reach = (reach(problem.window.left) + reach(problem.window.right) + keys) / BWD_BLOCK_M
+    return min(query_places(problem, BWD_BLOCK_M) / problem.batch, within_reach)
+
+
+def _is_ramp(problem: Problem, keys: int) -> bool:
+    """Whether later blocks visit ever fewer."""
     all_tiles = query_places(problem, BWD_BLOCK_M) / problem.batch
-    tiles = min(all_tiles, (reach(problem.window.left) + reach(problem.window.right) + keys) / BWD_BLOCK_M)
+    return problem.window.right is not None and 2 * _block_tiles(problem, keys) > all_tiles
+
+
+def _steps(problem: Problem, hardware: Hardware, keys: int, shares: int) -> float:
+    """About how long the call takes, in a program's steps, if each group's heads are split among `shares` blocks."""
+    blocks = key_places(problem, keys) * problem.kv_heads * shares
+    tiles, is_ramp = _block_tiles(problem, keys), _is_ramp(problem, keys)
     overhead = _START_STEPS + _SHARE_STEPS * (shares > 1)
-    is_ramp = problem.window.right is not None and 2 * tiles > all_tiles
     mean = tiles * problem.group / shares / (1 + is_ramp) + overhead
     if not (is_ramp or problem.ragged_q or problem.ragged_kv):
-        return ceil_div(programs, hardware.processors) * mean
-    # Unequal programs run in no waves, but some of the longest is left over at the end.
+        return ceil_div(blocks, hardware.processors) * mean
+    # Unequal blocks run in no waves, but some of the longest is left over at the end.
     longest = tiles * ceil_div(problem.group, shares) + overhead
     # They also fall out of step, so the rows of all the heads in flight must stay in L2. Those of two heads each do.
     overlapping = key_places(problem, keys) / problem.batch < hardware.processors
     misses = 0.05 * min(max(problem.group / shares - 2, 0), 4) if is_ramp and overlapping else 0
-    return (max(longest, programs * mean / hardware.processors) + longest / 8) * (1 + misses)
+    return (max(longest, blocks * mean / hardware.processors) + longest / 8) * (1 + misses)
 
 
 @untraced
@@ -140,20 +157,45 @@ def _shares(problem: Problem, hardware: Hardware, keys: int) -> int:
     return next(shares for shares, own in steps.items() if own <= 1.06 * min(steps.values()))
 
 
+@untraced
+def _programs(problem: Problem, hardware: Hardware, keys: int, shares: int, closing: int) -> int:
+    """One a processor, less those that `postprocess` needs to keep up with the lanes that are finished early."""
+    blocks, processors = key_places(problem, keys) * problem.kv_heads * shares, hardware.processors
+    if blocks <= processors or problem.ragged_q or problem.ragged_kv:
+        return min(blocks, processors)
+    rounding = _ROUNDING_STEPS * _tiles(problem) * (1 - closing / _lanes(problem, shares))
+    programs = processors - int(rounding / (_steps(problem, hardware, keys, shares) + (rounding + 1) / processors))
+    # That is not worth another wave of equal blocks.
+    return programs if _is_ramp(problem, keys) else max(programs, ceil_div(blocks, ceil_div(blocks, processors)))
+
+
+def _lanes(problem: Problem, shares: int) -> int:
+    return problem.kv_entries * problem.kv_heads * shares
+
+
 def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBwdConfig:
     keys, stages = _BLOCKS[backward_widths(problem)]
     if problem.has_bias:
         stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
     shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)
-    if problem.window.right is None and not problem.skips_blocks:
-        return HopperBwdConfig(keys, stages, shares, 1, parameters)
-    # A wave of programs is enough for the short ones to level out the long.
-    lanes, places = problem.kv_entries * problem.kv_heads * shares, max(key_places(problem, keys) // problem.batch, 1)
-    return HopperBwdConfig(keys, stages, shares, min(ceil_div(hardware.processors, places), lanes), parameters)
+    lanes, places = _lanes(problem, shares), max(key_places(problem, keys) // problem.batch, 1)
+    width = min(_ORDERED_WIDTH, lanes) if problem.deterministic else 1
+    # A wave of blocks is enough for the short ones to level out the long.
+    is_level = problem.window.right is None and not problem.skips_blocks
+    closing = min(max(1 if is_level else ceil_div(hardware.processors, places), width), lanes)
+    closing += (lanes - closing) % width
+    programs = _programs(problem, hardware, keys, shares, closing)
+    return HopperBwdConfig(keys, stages, shares, programs, width, closing, parameters)
 
 
 def _tiles(problem: Problem) -> int:
     return problem.heads * query_places(problem, BWD_BLOCK_M)
+
+
+def _counter_edges(problem: Problem) -> list[int]:
+    """Where the tickets end, the counters of the tiles, and those of the lanes."""
+    counts = 1, _tiles(problem), _lanes(problem, 1)
+    return list(accumulate(ceil_div(count, _LINE_WORDS) * _LINE_WORDS for count in counts))
 
 
 def is_ranked(problem: Problem) -> bool:
@@ -175,32 +217,41 @@ def _lay_out(passes: Passes, problem: Problem, config: HopperBwdConfig, workspac
         lay_out_cleared(problem, workspace),
         passes.parameters.lay_out(problem, config.parameters, workspace),
     )
-    words = _tiles(problem) * (BWD_BLOCK_M * sum(key_part_widths(problem)) + problem.deterministic)
-    words += STARTED_WORDS * problem.deterministic
-    zeroed = workspace.take("d_q", (words,), torch.float32)
+    sums = _tiles(problem) * BWD_BLOCK_M * sum(key_part_widths(problem))
+    words = workspace.take("d_q", (_counter_edges(problem)[-1] + sums,), torch.float32)
     if config.shares == 1:
-        return Scratch(stats, zeroed, None, *others)
+        return Scratch(stats, words, None, *others)
     rows = config.shares, problem.kv_entries, problem.kv_rows, problem.kv_heads
     d_k = workspace.take("d_k_shares", (*rows, problem.dim), torch.float32)
-    return Scratch(stats, zeroed, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
+    return Scratch(stats, words, (d_k, workspace.take("d_v_shares", (*rows, problem.v_dim), torch.float32)), *others)
 
 
 def _launch(passes: Passes, problem: Problem, config: HopperBwdConfig, scratch: Scratch, operands: Operands) -> None:
+    from rapt.kernels.common.arguments import opaque
     from rapt.kernels.hopper.backward import kernel, postprocess
     from rapt.kernels.passes import backward_padding, backward_preprocess, backward_sinks
 
     gradients = operands.gradients
     assert gradients is not None
-    stats, zeroed, shares, of_masks, cleared, parameters = scratch
+    stats, words, shares, of_masks, cleared, parameters = scratch
+    first_tile, first_lane, first_sum = _counter_edges(problem)
+    counters, sums = words[:first_sum].view(torch.int32), words[first_sum:]
+    # With one buffer for dQ, each step would wait for the news that its tile's first share is stored.
+    needs_zeros = config.stages[2] == 1 and not problem.deterministic
     sum_rows = _tiles(problem) * BWD_BLOCK_M
     edges = list(accumulate(key_part_widths(problem), initial=0))
-    d_q = [zeroed[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
-    counters = zeroed[sum_rows * edges[-1] :].view(torch.int32) if problem.deterministic else None
+    d_q = [sums[sum_rows * start : sum_rows * end].view(sum_rows, end - start) for start, end in pairwise(edges)]
+    total = key_places(problem, config.keys) // problem.kv_entries * config.shares * config.stages[2]
+    sizes = query_places(problem, BWD_BLOCK_M), problem.kv_entries, problem.kv_heads, total
+    of_tiles = None if needs_zeros else counters[first_tile:]
+    progress = postprocess.Progress(of_tiles, counters[first_lane:], *map(opaque, sizes))
+    zeroed = words if needs_zeros else words[:first_sum]
     operands = backward_preprocess.launch(problem, operands, stats, cleared, clear=zeroed)
     passes.find_remainders(problem, operands, stats)
     listed, *by_tile = masks.launch(problem, of_masks, operands, *_walks(problem, config))
-    kernel.launch(problem, config, listed, stats, d_q, counters, by_tile[0].block_lists if by_tile else None, shares)
-    postprocess.convert_queries(problem, operands.lengths, d_q, gradients.q)
+    turns = by_tile[0].block_lists if by_tile else None
+    kernel.launch(problem, config, listed, stats, d_q, counters, progress, turns, shares)
+    postprocess.convert_queries(problem, operands.lengths, d_q, progress, gradients.q)
     if shares is not None:
         postprocess.add_shares(shares[0], gradients.k)
         postprocess.add_shares(shares[1], gradients.v)

@@ -1,16 +1,33 @@
-"""The backward epilogue: where a program's dK and dV go, and their way there."""
+"""The backward epilogue: where a block's dK and dV go, and their way there.
+
+The consumers leave them in a store pipeline and go on to the next block, while the warps of `reducer` write them out.
+Two kinds go straight from the registers: a share's fp32 sums, for which there is no room, and a partial block, which
+lies at the bottom of its buffer, while TMA cannot leave out the top of a box that it stores.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from rapt.kernels.common.arguments import View, locate
-from rapt.kernels.gluon.pipeline import Pipeline
-from rapt.kernels.gluon.smem_scalars import make_private_words, read_word, write_word
+from rapt.kernels.gluon.pipeline import (
+    PANEL,
+    SWIZZLED,
+    Pipeline,
+    consumer_release,
+    consumer_wait,
+    producer_acquire,
+    producer_commit,
+    stage_of,
+)
+from rapt.kernels.gluon.ptx import aligned_rows
+from rapt.kernels.gluon.smem_views import strip
+from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.tile_scheduler import Block
 from rapt.kernels.hopper.common.scoring import Scoring
-from rapt.runtime.gluon_compat import thread_barrier
+from rapt.runtime.gluon_compat import reinterpret, thread_barrier, tma_store
 
 
 class Outputs(NamedTuple):
@@ -20,47 +37,58 @@ class Outputs(NamedTuple):
     scale: gl.tensor
 
 
-class Destination(NamedTuple):
-    request: gl.tensor
-    kv_head: gl.tensor
-    share: gl.tensor
-    top_row: gl.tensor  # in the tensor
-    first_real_row: gl.tensor
-
-
 @gluon.jit
-def destination_of(block: Block, top_key: gl.tensor) -> Destination:
-    start = block.sequence.kv_start
-    return Destination(block.request, block.kv_head, block.share, start + top_key, start + block.key)
-
-
-@gluon.jit
-def park(destination: Destination) -> Pipeline:
-    """Keeps a destination in shared memory, for a mainloop that needs every register."""
-    words = make_private_words(8)
-    for word in gl.static_range(len(destination)):
-        write_word(words, gl.to_tensor(0), word, destination[word])
-    return words
-
-
-@gluon.jit
-def parked(words: Pipeline) -> Destination:
-    return Destination(*[read_word(words, gl.to_tensor(0), word) for word in (0, 1, 2, 3, 4)])
-
-
-@gluon.jit
-def epilogue(
-    outputs: Outputs, sums: gl.tuple, staging: gl.tuple, scoring: Scoring, to: Destination, S: gl.constexpr
-) -> None:
-    """Scales and stores dK and dV. `sums` are as a mainloop returns them, and `staging` has shared memory for each."""
+def scaled(outputs: Outputs, sums: gl.tuple, scoring: Scoring) -> gl.tuple:
+    """dK, in parts, and dV, from what a mainloop returns."""
     k_sums, v_sums = sums
     if scoring.dropout.seed is not None:
         v_sums = v_sums * scoring.dropout.gain
-    thread_barrier()
-    for part in gl.static_range(len(k_sums)):
-        scaled = k_sums[part] * outputs.scale
-        _store(outputs.d_k, outputs.share_rows, scaled, staging[0][part], to, part * S.K_WIDTH, S.DIM)
-    _store(outputs.d_v, outputs.share_rows, v_sums, staging[1], to, 0, S.V_DIM)
+    return [part * outputs.scale for part in k_sums], v_sums
+
+
+@gluon.jit
+def stage_gradient(stores: gl.tuple, count: gl.tensor, parts: gl.tuple, WARPGROUP: gl.constexpr) -> None:
+    """A partition of one warpgroup has only the WARPGROUP-th run of the keys."""
+    thread_barrier()  # Triton would add it
+    producer_acquire(stores[0], count)
+    for part in gl.static_range(len(parts)):
+        _stage_part(stores[part], count, parts[part], WARPGROUP)
+    if gl.num_warps() == 4:
+        thread_barrier()
+    producer_commit(stores[0], count)
+
+
+@gluon.jit
+def _stage_part(store: Pipeline, count: gl.tensor, values: gl.tensor, WARPGROUP: gl.constexpr) -> None:
+    TILES: gl.constexpr = store.buffers.numel // values.numel
+    tiles = reinterpret(store.buffers, (gl.constexpr(TILES), values.shape[0], values.shape[1]), SWIZZLED)
+    own = tiles.index(stage_of(store, count) * (TILES // store.buffers.shape[0]) + WARPGROUP)
+    own.store(values.to(own.dtype))
+
+
+@gluon.jit
+def send_gradient(
+    stores: gl.tuple, count: gl.tensor, block: Block, target: tma.tensor_descriptor, DIM: gl.constexpr
+) -> None:
+    """Writes out what `stage_gradient` left."""
+    WIDTH: gl.constexpr = stores[0].buffers.shape[2]
+    at = gl.minimum(block.request, target.shape[0] - 1), block.kv_head, block.sequence.kv_start + block.key
+    consumer_wait(stores[0], count)
+    fence_async_shared()
+    for column in gl.static_range(0, DIM, PANEL):
+        panel = strip(stores[column // WIDTH], count, 0, column % WIDTH // PANEL, target.block_shape[2], 4)
+        tma_store(target, at + (gl.to_tensor(column),), panel)  # noqa: RUF005
+    tma.store_wait(0)
+    consumer_release(stores[0], count)
+
+
+@gluon.jit
+def store_gradients(outputs: Outputs, gradients: gl.tuple, block: Block, ROW: gl.constexpr, S: gl.constexpr) -> None:
+    """Stores dK and dV of a block's keys from ROW on."""
+    top_key = top_row(block.key, block.sequence.kv_len, S.BLOCK_N) + ROW
+    for part in gl.static_range(len(gradients[0])):
+        _store(outputs.d_k, outputs.share_rows, gradients[0][part], block, top_key, part * S.K_WIDTH, S.DIM)
+    _store(outputs.d_v, outputs.share_rows, gradients[1], block, top_key, 0, S.V_DIM)
 
 
 @gluon.jit
@@ -68,19 +96,16 @@ def _store(
     target: View,
     share_rows: gl.tensor,
     sums: gl.tensor,
-    staging: gl.shared_memory_descriptor,
-    to: Destination,
+    block: Block,
+    top_key: gl.tensor,
     FIRST_COLUMN: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
-    if target.data.dtype.element_ty != gl.float32:
-        # Through shared memory, so that each thread stores 16 bytes at a time.
-        staging.store(sums.to(staging.dtype))
-        thread_barrier()
-        sums = staging.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
     LAYOUT: gl.constexpr = sums.type.layout
-    row = to.top_row + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
-    starts = locate(target, to.request, row, to.kv_head)
-    starts = gl.multiple_of(starts + to.share.to(gl.int64) * share_rows * DIM, 16)
+    key = top_key + gl.arange(0, sums.shape[0], gl.SliceLayout(1, LAYOUT))
+    starts = locate(target, block.request, block.sequence.kv_start + key, block.kv_head)
+    if sums.dtype == target.data.dtype.element_ty:
+        starts += block.share.to(gl.int64) * share_rows * DIM
+    starts = aligned_rows(starts)
     columns = FIRST_COLUMN + gl.arange(0, sums.shape[1], gl.SliceLayout(0, LAYOUT))
-    gl.store(starts[:, None] + columns[None, :], sums, (row >= to.first_real_row)[:, None] & (columns < DIM)[None, :])
+    gl.store(starts + columns[None, :], sums, (key >= block.key)[:, None] & (columns < DIM)[None, :])

@@ -13,12 +13,12 @@ from rapt.kernels.common.functions import Indices, early_steps, modified, score_
 from rapt.kernels.common.mask import Sequence, diagonal, end_token, first_token
 from rapt.kernels.common.softmax import LOG2_E, fma
 from rapt.kernels.gluon.pipeline import Pipeline, consumer_wait
-from rapt.kernels.gluon.ptx import hidden_zero
+from rapt.kernels.gluon.ptx import from_here, hidden_zero
 from rapt.kernels.gluon.smem_views import columns_of, statistic
 from rapt.kernels.hopper.backward.mma import accumulator, product
 from rapt.kernels.hopper.backward.postprocess import top_row
 from rapt.kernels.hopper.backward.producer import BwdPipelines
-from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place, token_of
+from rapt.kernels.hopper.backward.tile_scheduler import BLOCK_M, Block, Place
 from rapt.kernels.hopper.common.dropout import where_kept
 from rapt.kernels.hopper.common.mask_bits import add_function, hide_bits, load_bytes, no_bits, within_octet
 from rapt.kernels.hopper.common.scoring import Scoring, cap
@@ -50,22 +50,25 @@ def load_offsets(stats: Pipeline, step: gl.tensor, exists: gl.tensor, BLOCK_N: g
 
 
 @gluon.jit
-def load_deltas(stats: Pipeline, step: gl.tensor, fixed: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
-    """A step's negated deltas, as the initial accumulator of dP."""
-    LAYOUT: gl.constexpr = accumulator(BLOCK_N, BLOCK_M, gl.num_warps())
-    deltas = statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
-    # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
-    zeros = (gl.arange(0, BLOCK_N, gl.SliceLayout(1, LAYOUT)) & fixed).to(gl.float32, bitcast=True)
-    return deltas[None, :] + zeros[:, None]
+def load_deltas(stats: Pipeline, step: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """A step's negated deltas."""
+    return statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, accumulator(BLOCK_N, BLOCK_M, gl.num_warps())))
 
 
 @gluon.jit
 def start_d_p(
-    v: gl.shared_memory_descriptor | gl.tensor, d_out: gl.shared_memory_descriptor, deltas: gl.tensor, scoring: Scoring
+    v: gl.shared_memory_descriptor | gl.tensor,
+    d_out: gl.shared_memory_descriptor,
+    deltas: gl.tensor,
+    fixed: gl.tensor,
+    scoring: Scoring,
 ) -> Any:
     """Issues dP^T = V dO^T, less the deltas unless dropout has to come between."""
     if scoring.dropout.seed is None:
-        return warpgroup_mma(v, d_out.permute((1, 0)), deltas, is_async=True)
+        rows = gl.arange(0, v.shape[0], gl.SliceLayout(1, accumulator(v.shape[0], BLOCK_M, gl.num_warps())))
+        # Zeros that seem to differ by row: ptxas serialises every product if it has to copy one register into two.
+        zeros = (rows & fixed).to(gl.float32, bitcast=True)
+        return warpgroup_mma(v, d_out.permute((1, 0)), deltas[None, :] + zeros[:, None], is_async=True)
     else:
         return product(v, d_out.permute((1, 0)))
 
@@ -75,6 +78,8 @@ def compute_d_scores(
     d_p: gl.tensor, slopes: gl.tensor, scoring: Scoring, stats: Pipeline, step: gl.tensor
 ) -> gl.tensor:
     if scoring.dropout.seed is not None:
+        # Or the signs are tested before the wait for dP, and packed into bits to last through it.
+        slopes = from_here(slopes.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
         is_kept = slopes > 0 if scoring.score_mod is None else slopes.to(gl.int32, bitcast=True) & 1 == 1
         deltas = statistic(stats, step, 1, BLOCK_M).load(gl.SliceLayout(0, d_p.type.layout))[None, :]
         d_p = gl.where(is_kept, fma(d_p, scoring.dropout.gain, deltas), deltas)
@@ -89,24 +94,36 @@ def _with_last_bit(values: gl.tensor, bit: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def find_hidden(
-    scoring: Scoring, block: Block, sight: Sight, place: gl.tuple, KEYS: gl.constexpr, BLOCK_N: gl.constexpr
+    scoring: Scoring,
+    block: Block,
+    sight: Sight,
+    place: Place,
+    offsets: gl.tensor,
+    stats: Pipeline,
+    step: gl.tensor,
+    KEYS: gl.constexpr,
+    BLOCK_N: gl.constexpr,
 ) -> gl.tuple:
-    """The masks' bits for KEYS of a block's keys, and whether there are any; or nothing, without masks."""
+    """The masks' bits for KEYS of a block's keys and whether there are any, or nothing without masks; and `offsets`.
+
+    Evaluating a mask takes the registers of the offsets, which are then loaded again.
+    """
     found: gl.tuple = ()
     if scoring.masks.ANY:
         hidden = no_bits(KEYS, BLOCK_M, accumulator(KEYS, BLOCK_M, gl.num_warps()))
         OCTET: gl.constexpr = hidden.type.layout
-        at = _indices(block, sight, place, 0, KEYS, OCTET)
         if len(block.entries) == 0:
-            found = _add_bits(hidden, scoring, at), gl.to_tensor(True)
+            found = _add_bits(hidden, scoring, _indices(block, sight, place, 0, KEYS, OCTET)), gl.to_tensor(True)
         else:
             if has_partial_half(place.entry):
-                hidden = _add_bits(hidden, scoring, at)
+                hidden = _add_bits(hidden, scoring, _indices(block, sight, place, 0, KEYS, OCTET))
+                offsets = statistic(stats, step, 0, BLOCK_M).load(offsets.type.layout)
             elif ~is_whole(place.entry):
-                half = (at.key - block.key >= BLOCK_N // 2).to(gl.int32)
+                key = _indices(block, sight, place, 0, KEYS, OCTET).key
+                half = (key - block.key >= BLOCK_N // 2).to(gl.int32)
                 hidden += gl.where(state_of(place.entry, half) == HIDDEN, 255, 0)
             found = hidden, ~is_whole(place.entry)
-    return found
+    return found, offsets
 
 
 @gluon.jit
@@ -133,7 +150,7 @@ def seen_scores(
 ) -> gl.tensor:
     """The scores after soft cap and masks."""
     scores = cap(products, scoring)
-    token = token_of(block, place)
+    token = place.token
     top_token = top_row(token, block.sequence.q_len, BLOCK_M)
     if (token < sight.inner_first) | (WINDOWED and top_token + BLOCK_M > sight.inner_end):
         top_key = sight.top_key + hidden_zero(place.head)
@@ -148,7 +165,7 @@ def seen_scores(
 def _indices(
     block: Block, sight: Sight, place: Place, column: gl.tensor, KEYS: gl.constexpr, LAYOUT: gl.constexpr
 ) -> Indices:
-    token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + column
+    token = top_row(place.token, block.sequence.q_len, BLOCK_M) + column
     # What follows from the keys alone would otherwise be kept in registers for the whole loop.
     key = sight.top_key + hidden_zero(place.head) + gl.arange(0, KEYS, gl.SliceLayout(1, LAYOUT))
     return Indices(block.request, place.head, token, key[:, None], diagonal(0, block.sequence, sight.window))
@@ -173,6 +190,15 @@ def _mask(
 def _weights(exponents: gl.tensor) -> gl.tensor:
     """At most 1: rounding in huge scores, and the zeros above a partial block of keys, can exceed the LSE."""
     return gl.inline_asm_elementwise("cvt.sat.f32.f32 $0, $1;", "=f,f", [gl.exp2(exponents)], gl.float32, True, 1)
+
+
+@gluon.jit
+def _score_indices(scores: gl.tensor, block: Block, sight: Sight, place: Place) -> Indices:
+    LAYOUT: gl.constexpr = scores.type.layout
+    column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
+    # The lane's bits seem to change, or each of its columns would be kept in a register.
+    column = (column & 6 | hidden_zero(place.head)) + (column & ~6)
+    return _indices(block, sight, place, column, scores.shape[0], LAYOUT)
 
 
 @gluon.jit
@@ -202,8 +228,7 @@ def compute_p(
             scaled = fma(scores, scoring.factor, _load_bias(pipelines.d_out[1], step, scores, WARPGROUP))
         logits = scaled
         if scoring.score_mod is not None:
-            column = gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))[None, :]
-            indices = _indices(block, sight, place, column, scores.shape[0], LAYOUT)
+            indices = _score_indices(scores, block, sight, place)
             logits = modified(scaled, scoring.score_mod, indices)
         remainders = statistic(pipelines.stats, step, 2, BLOCK_M).load(gl.SliceLayout(0, LAYOUT))
         p = _weights(fma(logits + offsets[None, :], gl.cast(LOG2_E, gl.float32), remainders[None, :]))
@@ -218,9 +243,7 @@ def compute_p(
         SLOPE: gl.constexpr = "{ .reg .f32 t; neg.f32 t, $1; fma.rn.sat.f32 t, t, $1, 1.0; mul.rn.f32 $0, t, $2; }"
         slopes = gl.inline_asm_elementwise(SLOPE, "=f,f,f", [scores, slopes], gl.float32, False, 1)
     if scoring.dropout.seed is not None:
-        token = top_row(token_of(block, place), block.sequence.q_len, BLOCK_M) + gl.arange(
-            0, BLOCK_M, gl.SliceLayout(0, LAYOUT)
-        )
+        token = top_row(place.token, block.sequence.q_len, BLOCK_M) + gl.arange(0, BLOCK_M, gl.SliceLayout(0, LAYOUT))
         tokens = row_codes(scoring.dropout, block.request, place.head, token)
         key = sight.top_key + gl.arange(0, scores.shape[0], gl.SliceLayout(1, LAYOUT))
         bits = tokens[None, :] * column_codes(scoring.dropout, block.request, key)[:, None]
