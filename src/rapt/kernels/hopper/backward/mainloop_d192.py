@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from rapt.kernels.gluon.packed_pairs import as_floats, paired, unpaired
 from rapt.kernels.gluon.pipeline import SWIZZLED, buffer, consumer_release, producer_acquire, producer_commit
-from rapt.kernels.gluon.ptx import hidden_zero, scheduling_fence
+from rapt.kernels.gluon.ptx import hidden_zero, pinned, scheduling_fence
 from rapt.kernels.hopper.backward.mma import accumulator, left_side, no_sums, product, receive, share, stage
 from rapt.kernels.hopper.backward.producer import BwdPipelines
 from rapt.kernels.hopper.backward.softmax import Sight, compute_p, load_deltas, load_offsets, seen_scores, start_d_p
@@ -56,6 +56,10 @@ def mainloop(block: Block, sight: Sight, scoring: Scoring, pipelines: BwdPipelin
             p |= fixed  # or ptxas copies them before the product, and spills
         d_scores = (as_floats(p, DTYPE, SCORES) * d_p).to(DTYPE)
         consumer_release(pipelines.stats, step)
+        # Afresh, or newer ptxas computes these descriptors a phase early, and spills them.
+        again = pinned(step)
+        q, q_rest, fixed = buffer(queries[0], again), buffer(queries[1], again), hidden_zero(again)
+        k, k_rest = keys[0].buffers.index(fixed), keys[1].buffers.index(fixed)
         left = share(shared.index(fixed), d_scores).permute((1, 0))
 
         # Each part of dQ is staged under that part of dK.
