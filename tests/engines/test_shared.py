@@ -32,7 +32,7 @@ def test_lengths_that_a_step_computes_are_scheduled_once(monkeypatch):
         lens.fill_(length)
         for layer in layers:
             oracle.assert_matches(plans.plan(layer, "kind", {}).run(q, k, v), None, q, k[0, :length], v[0, :length])
-    assert answers and not any(answers)
+    assert sum(answers) == 2  # by each plan's first run, and never by a layer after it
 
 
 @pytest.mark.gpu

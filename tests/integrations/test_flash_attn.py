@@ -1,6 +1,7 @@
 """The FlashAttention 2 and 3 drop-ins that take no cache."""
 
 import math
+from unittest import mock
 
 import calls
 import gradients
@@ -157,10 +158,10 @@ def test_alibi_and_dropout_are_passed_on():
 @pytest.mark.parametrize("module", [fa2, fa3])
 def test_deterministic_reaches_the_backward_pass(module):
     x = torch.randn(1, 8, 1, 64).half()
-    with recorded_calls() as seen:
-        module.flash_attn_func(x, x, x, deterministic=True)
-    expected = [rapt.explain(rapt.attention, x, x, x, deterministic=flag, target="sm90") for flag in (True, False)]
-    assert seen[0] == expected[0] != expected[1]
+    for flag in (True, False):
+        with mock.patch.object(rapt, "attention", wraps=rapt.attention) as attention:
+            module.flash_attn_func(x, x, x, deterministic=flag)
+        assert bool(attention.call_args.kwargs["deterministic"]) is flag
 
 
 def test_varlen_reads_pages_through_a_block_table(native):

@@ -43,3 +43,13 @@ def test_huge_scores_that_rise_from_block_to_block(hopper, mode):
     call = calls.varlen([Sequence(q, k, v)], gap=0)
     out = call.fn(**call.arguments, quantize=mode, causal=True, return_lse=True, pipeline=hopper.name)[0]
     torch.testing.assert_close(out, v[7].expand_as(out), atol=0.01, rtol=0.07 if mode == "qkv" else 0)
+
+
+@pytest.mark.parametrize("mode", ["qk", "qkv"])
+def test_a_row_without_keys_ignores_a_nan_query(hopper, mode):
+    q, k, v = calls.random_sequences([(8, 4)], hopper.device, Geometry(2, 1, 128))[0]
+    q[[0, 7]] = torch.nan
+    call = calls.varlen([Sequence(q, k, v)], gap=0)
+    out, lse = call.fn(**call.arguments, quantize=mode, causal=True, return_lse=True, pipeline=hopper.name)
+    assert not out[:4].any() and lse[:4].isneginf().all()
+    assert out[4:7].isfinite().all() and out[7].isnan().all()

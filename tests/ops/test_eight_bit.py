@@ -147,13 +147,14 @@ def test_outlier_channels(backend):
 
 
 def test_keys_far_under_a_sink_still_count(backend):
-    """The sink has no value, so the output is made only of weights of e**-15."""
-    q, k, v = one(backend, 16, 1024, PAIR._replace(dtype=torch.bfloat16))
+    """The sink has no value, so the output is made only of weights of e**-15. Those of its own block round to 0."""
+    keys, block = 16384 if backend.on_gpu else 1024, 256 if backend.name == "hopper" else 128
+    q, k, v = one(backend, 16, keys, PAIR._replace(dtype=torch.bfloat16))
     q /= 4
     q[..., 0], k[..., 0], k[0], v[0] = 8, 0, 0, 0
     k[0, :, 0] = 15
-    v += 0.5
-    check(backend, calls.dense([Sequence(q, k, v)]), 0.07, quantize="qkv")
+    v[1:] += 0.5
+    check(backend, calls.dense([Sequence(q, k, v)]), 0.04 + block / keys, quantize="qkv")
 
 
 def test_a_sink_without_a_value_takes_no_error_from_the_others_mean(general_backend):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from typing import get_type_hints
+from unittest import mock
 
 import calls
 import pytest
@@ -139,11 +140,13 @@ def test_bad_arguments():
 
 
 def test_the_command_passes_on_dropout_and_determinism(capsys):
-    def backward_bytes(*flags):
-        assert run(["explain", "--target", "sm90", *flags]) == 0
-        return int(re.search(r"backward workspace +(\d+)", capsys.readouterr().out)[1])
+    def options(*flags):
+        with mock.patch.object(rapt, "explain", wraps=rapt.explain) as explain:
+            assert run(["explain", "--target", "sm90", *flags]) == 0
+        return explain.call_args.kwargs
 
-    assert backward_bytes("--deterministic") > backward_bytes() == backward_bytes("--dropout", "0.1")
+    assert options("--deterministic") == options() | {"deterministic": True} != options()
+    assert options("--dropout", "0.1")["dropout_p"] == 0.1
     for flags, cause in (("--dropout 1.5", "below 1"), ("paged --deterministic", "for dense and varlen calls")):
         assert run(["explain", *flags.split()]) == 2
         assert cause in capsys.readouterr().err

@@ -102,6 +102,17 @@ class TestBounds:
         sizes = [dense_bytes(batch, queries) for batch in (1, 2, 5, 17, 64) for queries in (1, 16, 100, 512)]
         assert 0 < max(sizes) <= dense_bytes(64, 512, with_lengths=True)
 
+    @pytest.mark.parametrize("rows", [400, 640, 2048])
+    def test_that_of_a_sparse_call_with_offsets_covers_all_smaller_ones(self, target, pipeline, rows):
+        def sparse_bytes(tokens):
+            q, kv = (torch.empty(*n, 512, dtype=torch.bfloat16, device="meta") for n in ((tokens, 64), (4096,)))
+            indices, offsets = (torch.empty(n, dtype=torch.int32, device="meta") for n in (tokens * rows, tokens + 1))
+            options = {"offsets": offsets, "target": target, "pipeline": pipeline}
+            return rapt.explain(rapt.sparse_attention, q, kv, indices, **options).workspace_bytes
+
+        sizes = list(map(sparse_bytes, range(1, 200)))
+        assert sizes[0] > 0 and sizes == sorted(sizes)
+
     @pytest.mark.parametrize("queries", [1, 300])
     def test_that_of_a_dense_batch_covers_all_smaller_batches(self, target, pipeline, queries):
         sizes = []

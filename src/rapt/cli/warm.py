@@ -90,6 +90,8 @@ def _check_flags_are_used(given: Mapping[str, Any], parts: Collection[Part]) -> 
             raise CommandError(f"--{flag.replace('_', '-')} is for {kinds} calls, and none was asked for")
     if given["deterministic"] and not given["backward"]:
         raise CommandError("--deterministic is for gradients, which --no-backward leaves out")
+    if given["deterministic"] and given["kv_format"] and set(parts) == {Part.SPARSE}:
+        raise CommandError("--deterministic is for gradients, which FP8 rows do not have")
 
 
 def _hardware(flags: ShapeFlags) -> Hardware:

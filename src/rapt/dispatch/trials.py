@@ -24,15 +24,17 @@ def _small(problem: Problem) -> Problem:
     page_size = problem.page_size if problem.page_size <= 256 else 256
     queries, keys = _QUERIES if problem.ragged_q or not page_size else 1, _KEYS + -_KEYS % max(page_size, 1)
     keys += -keys % 8 * problem.has_bias  # so that its rows are aligned
+    is_packed = problem.addressing is Addressing.VARLEN and not problem.padded_kv
+    left = 4200 if is_packed and (problem.window.left or 0) > 600 else 600  # a long request sees enough to count as one
     return problem._replace(
         batch=_REQUESTS,
         heads=2 * min(problem.group, 128),
         kv_heads=2,
         q_rows=queries if problem.addressing is Addressing.DENSE else _REQUESTS * queries,
-        kv_rows=_PACKED_SHARES * keys if problem.addressing is Addressing.VARLEN and not problem.padded_kv else keys,
+        kv_rows=_PACKED_SHARES * keys if is_packed else keys,
         page_size=page_size,
         scale=2 * problem.dim**-0.5,  # flat weights would hide a bad rescaling
-        window=Window(None if problem.window.left is None else 600, 0),
+        window=Window(None if problem.window.left is None else left, 0),
         softcap=problem.softcap and 30.0,
         dropout_p=problem.dropout_p and 0.1,
         tree_width=problem.tree_width and queries,

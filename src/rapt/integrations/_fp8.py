@@ -11,7 +11,7 @@ from rapt.problem.tensors import FP8, requires_grad
 
 
 def has_fp8_products(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
-    """Only the Hopper kernel is known to gain by them."""
+    """Only on Hopper are they known to gain. Decode gains nothing, but rounds as the same call's prefill does."""
     if not q.dtype == k.dtype == v.dtype == FP8 or options.get("invariant") or options.get("dropout_p"):
         return False
     if torch.is_grad_enabled() and any([requires_grad(x) for x in (q, k, v, *options.values())]):

@@ -85,18 +85,24 @@ def _whole_number_a_token(problem: SparseProblem, blocking: BlockConfig, workers
     return problem.tokens * ceil_div(blocks, each) if is_as_quick else None
 
 
-def share_out(problem: SparseProblem, blocking: BlockConfig, programs: int, slot_cost: float) -> tuple[int, int]:
+def most_workers(problem: SparseProblem, blocking: BlockConfig, programs: int) -> int:
+    """Of this call, and of any smaller one."""
+    line, tiles = problem.entries + TOKEN_COST * problem.tokens, head_tiles(problem, blocking) * blocking.slices
+    return max(min(programs // tiles, ceil_div(line, LEAST_SHARE)), 1)
+
+
+def share_out(problem: SparseProblem, blocking: BlockConfig, programs: int, slot_cost: int) -> tuple[int, int]:
     """The workers that this many resident programs make up, and what splitting costs them, or 0 if they never split.
 
-    `slot_cost` is the rows' worth of time that each program's partial result adds to the call.
+    `slot_cost` is the time, in half rows, that each program's partial result adds to the call.
     """
     line, tiles = problem.entries + TOKEN_COST * problem.tokens, head_tiles(problem, blocking) * blocking.slices
-    workers = max(min(programs // tiles, ceil_div(line, LEAST_SHARE)), 1)
+    workers = most_workers(problem, blocking, programs)
     if workers == 1 or problem.invariant or problem.key_stats:
         return workers, 0
     even = _whole_number_a_token(problem, blocking, workers)
     splitting = even or workers
-    slots_cost = int(splitting * tiles * slot_cost)
+    slots_cost = splitting * tiles * slot_cost // 2
     cost = SPLIT_COST + slots_cost
     if problem.ragged:  # the lists may be far shorter than their storage, so the kernel decides
         return (splitting, cost) if problem.longest > cost else (workers, 0)

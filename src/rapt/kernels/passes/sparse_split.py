@@ -1,21 +1,22 @@
 """What the kernel families' sparse pipelines share: the workers, their scratch, and the merge of split tokens."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from rapt.kernels.common.sparse_tiling import SparseTiling, SplitResults, share_out
+from rapt.kernels.common.sparse_tiling import SPLIT_COST, SparseTiling, SplitResults, most_workers, share_out
 from rapt.kernels.common.tiling import BlockConfig
 from rapt.kernels.passes.split_kv import has_pdl
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
-from rapt.runtime.workspace import Workspace
+from rapt.runtime.workspace import Workspace, measure
 
 _COMBINERS_PER_PROCESSOR = 4
 
 
 def tile(
-    problem: SparseProblem, hardware: Hardware, blocking: BlockConfig, resident: int = 1, slot_cost: float = 0
+    problem: SparseProblem, hardware: Hardware, blocking: BlockConfig, resident: int = 1, slot_cost: int = 0
 ) -> SparseTiling:
     """`resident` is the number of programs that a processor holds at once. For `slot_cost`, see `share_out`."""
     programs = hardware.processors * resident
@@ -32,6 +33,14 @@ def lay_out(problem: SparseProblem, tiling: SparseTiling, workspace: Workspace) 
         workspace.take("partial_out", (slots, problem.heads, problem.v_dim), torch.float32),
         workspace.take("partial_lse", (slots, problem.heads), torch.float32),
     )
+
+
+def smaller_bytes(problem: SparseProblem, tiling: SparseTiling) -> int:
+    """A call with fewer tokens may split them where this one does not, or among more workers."""
+    if not problem.ragged or problem.invariant or problem.key_stats or problem.longest <= SPLIT_COST:
+        return 0
+    workers = most_workers(problem, tiling.blocking, tiling.most_workers)
+    return measure(partial(lay_out, problem, tiling._replace(workers=workers, split_cost=SPLIT_COST)))
 
 
 def launch(

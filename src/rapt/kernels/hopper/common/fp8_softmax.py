@@ -71,12 +71,13 @@ def _thread_maxima_or_nan(scores: gl.tensor) -> gl.tensor:
 def find_codes(scores: gl.tensor, slopes: gl.tensor) -> gl.tuple:
     """The weights' unrounded codes, and the rows' largest logits. Positive [rows, 4] `slopes` make scores logits."""
     SCORES: gl.constexpr = scores.type.layout
+    top = biased(thread_maxima(scores)) if scores.dtype == gl.int32 else _thread_maxima_or_nan(scores)
+    slopes = gl.where(top == float("-inf"), 1.0, slopes)  # a NaN query's must not reach a row without keys
     if scores.dtype == gl.int32:
-        top, scores = biased(thread_maxima(scores)), biased(scores)
+        scores = biased(scores)
         logit, limit = (top - BIAS) * slopes, gl.to_tensor(_LARGEST_TERM / BIAS)
         top = gl.maximum(top, 0.0)
     else:
-        top = _thread_maxima_or_nan(scores)
         logit, top = top * slopes, gl.maximum(top, NO_KEY_YET)
         limit = reciprocal(gl.abs(top) * (1 / _LARGEST_TERM))
     block_max = gl.reduce(_max_or_nan(logit, NO_KEY_YET), 1, _max_or_nan)

@@ -10,7 +10,7 @@ from rapt.problem.features import Feature
 from rapt.problem.hardware import Hardware
 from rapt.problem.sparse import SparseOperands, SparseProblem
 
-_SLOT_COST = 1.5  # measured: the 128 KiB of fp32 sums are written to L2 and read back
+_SLOT_COST = 3  # measured: the 128 KiB of fp32 sums are written to L2 and read back
 
 RULES = (
     *EVERY_HOPPER_KERNEL,
@@ -36,4 +36,13 @@ def _launch(problem: SparseProblem, tiling: SparseTiling, split: SplitResults, o
 
 
 _FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.KEY_STATS, Feature.SOFTCAP)
-FORWARD = Impl("hopper.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)
+FORWARD = Impl(
+    "hopper.sparse",
+    _launch,
+    _FEATURES,
+    RULES,
+    (),
+    _configure,
+    sparse_split.lay_out,
+    smaller_bytes=sparse_split.smaller_bytes,
+)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from rapt.dispatch import self_check
 from rapt.dispatch.impl import Impl, Rule, Tiles
 from rapt.dispatch.rules import NOT_DECODE, tma_kernel_rules
 from rapt.kernels.common.places import has_q_offsets, place_count
@@ -85,7 +86,8 @@ def _launch(problem: Problem, config: WholeKConfig, scratch: None, operands: Ope
     from rapt.kernels.hopper.forward import kernel as forward
     from rapt.kernels.hopper.whole_k import kernel
 
-    if not (config.tuning.crowded and heuristics.may_have_long_requests(problem)):
+    is_pair = config.tuning.crowded and heuristics.may_have_long_requests(problem)
+    if not is_pair or hopper.FORWARD.name in self_check.failures:
         kernel.launch(problem, config.tiling, config.tuning, operands, None)
         return
     forward_is_first, workers = heuristics.long_requests_go_first(problem), config.tiling.workers

@@ -76,7 +76,16 @@ def _launch_backward(
 
 
 _FEATURES = (Feature.FP8_ROWS, Feature.INVARIANT, Feature.KEY_STATS, Feature.MIXED_ROWS, Feature.SOFTCAP)
-FORWARD = Impl("portable.sparse", _launch, _FEATURES, RULES, (), _configure, sparse_split.lay_out)
+FORWARD = Impl(
+    "portable.sparse",
+    _launch,
+    _FEATURES,
+    RULES,
+    (),
+    _configure,
+    sparse_split.lay_out,
+    smaller_bytes=sparse_split.smaller_bytes,
+)
 BACKWARD = Impl(
     "portable.sparse_backward",
     _launch_backward,

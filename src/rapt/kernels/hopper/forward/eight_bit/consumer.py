@@ -73,7 +73,8 @@ def restore_rows(
     if not S.INT8_SCORES:
         normaliser *= row_terms(terms, number, OUTPUT_FACTOR, ROW)
     elif scoring.unit is not None and scoring.tanh_scale is None:
-        lse = fma(row_terms(terms, number, SCORE_OFFSET, ROW), scoring.unit.exact * LN_2, lse)
+        restored = fma(row_terms(terms, number, SCORE_OFFSET, ROW), scoring.unit.exact * LN_2, lse)
+        lse = gl.where(lse == float("-inf"), lse, restored)
     return normaliser, lse
 
 
