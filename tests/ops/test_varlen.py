@@ -1,6 +1,7 @@
 """`rapt.varlen_attention`: packed sequences, and the rows between and around them."""
 
 import math
+from types import SimpleNamespace
 
 import calls
 import pytest
@@ -46,12 +47,30 @@ def test_empty_tensors(general_backend):
         check(general_backend, calls.varlen(calls.random_sequences(lengths, general_backend.device)), causal=True)
 
 
-def test_batch_of_no_sequences(general_backend):
-    call = calls.varlen(calls.random_sequences([(3, 3)], general_backend.device))
-    nothing = calls.ints([0], general_backend.device)
-    out, lse = run(general_backend, call.replace(q_offsets=nothing, kv_offsets=nothing), causal=True)
+def assert_no_sequences_give_zeros(backend, **options):
+    call, nothing = calls.varlen(calls.random_sequences([(3, 3)], backend.device)), calls.ints([0], backend.device)
+    out, lse = run(backend, call.replace(q_offsets=nothing, kv_offsets=nothing, **options), causal=True)
     assert_rows_are(out, [0] * 3)
     assert_rows_are(lse, [-math.inf] * 3)
+
+
+@pytest.mark.parametrize("quantize", [None, "qkv"])
+def test_batch_of_no_sequences(general_backend, quantize):
+    assert_no_sequences_give_zeros(general_backend, quantize=quantize)
+
+
+@pytest.mark.parametrize("quantize", [None, "qkv"])
+def test_batch_of_no_sequences_on_an_h100(hopper, quantize):
+    """By the default pipeline. Hopper's whole-K kernel would have no program to clear the padding."""
+    x, nothing = torch.ones(3, 4, 64, dtype=torch.float16, device=hopper.device), calls.ints([0], hopper.device)
+    options = {"out": x.clone(), "quantize": quantize, "return_lse": True}
+    out, lse = rapt.varlen_attention(x, x, x, nothing, nothing, **options)
+    assert not out.any() and lse.isneginf().all()
+
+
+def test_batch_of_no_sequences_with_whole_k(kernel_device):
+    backend = SimpleNamespace(name="portable.whole_k", device=kernel_device)
+    assert_no_sequences_give_zeros(backend)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

@@ -104,7 +104,9 @@ def eight_bit(device, pipeline):
         else:
             good |= {"quantize": "qkv", "mask": torch.arange(170, device=device) > 2 if "layout" in good else None}
         results += [call.fn(**arguments) for arguments in (*with_bad_metadata(good), good)][-1:]
-    return results
+    good = calls.varlen(sequences).arguments | {"pipeline": pipeline}
+    good |= {name: good[name].to(calls.FP8) for name in "qkv"}
+    return results + [rapt.varlen_attention(**arguments) for arguments in (*with_bad_metadata(good), good)][-1:]
 
 
 def varlen(device, pipeline):

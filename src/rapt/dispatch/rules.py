@@ -45,6 +45,7 @@ def tma_kernel_rules(widest: int) -> tuple[Rule, ...]:
             "not {problem.dim} and {problem.v_dim}",
         ),
         POSITIVE_SCALE,
+        Rule(lambda problem, _: problem.batch > 0, "needs at least one request"),
         KEYS_ALIGNED,
         QUERIES_ALIGNED,
     )

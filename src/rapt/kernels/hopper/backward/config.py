@@ -95,7 +95,7 @@ FEATURES = (
 RULES = (
     *tma_kernel_rules(widest=256),
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
-    Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
+    Rule(lambda problem, _: problem.tokens > 0, "needs at least one query"),
     Rule(lambda problem, _: problem.bias_aligned, "needs a bias of q's dtype, with a contiguous row for each query"),
     # The last block ends with the last key, and a TMA box must start on 16 bytes.
     Rule(

@@ -54,7 +54,7 @@ RULES = (
     *tma_kernel_rules(widest=TILE_WIDTH),
     Rule(lambda problem, _: max(problem.dim, problem.v_dim) > TILE_WIDTH // 2, "needs a head dim above 256"),
     Rule(lambda problem, _: problem.grads_aligned, "needs gradients with contiguous rows aligned to 16 bytes"),
-    Rule(lambda problem, _: problem.tokens > 0 and problem.batch > 0, "needs at least one request and one query"),
+    Rule(lambda problem, _: problem.tokens > 0, "needs at least one query"),
 )
 
 

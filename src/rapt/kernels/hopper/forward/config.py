@@ -175,7 +175,8 @@ def short_shape(problem: Problem, hardware: Hardware) -> ShortShape | None:
 
 def _has_few_tokens(problem: Problem) -> bool:
     is_plain = problem.page_size > 0 and not (problem.invariant or problem.has_fp8_cache or problem.has_masks)
-    return is_plain and key_width(problem) in _FOR_FEW_TOKENS and problem.q_rows <= _FEW_TOKENS
+    is_short = problem.q_rows <= _FEW_TOKENS and not is_decode(problem)
+    return is_plain and is_short and key_width(problem) in _FOR_FEW_TOKENS
 
 
 def long_shape(problem: Problem, workers: int) -> tuple[Tiling, tuple[int, ...]]:
