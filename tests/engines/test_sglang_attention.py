@@ -106,6 +106,17 @@ def test_fp8_caches(name):
     serve(runner, requests, layers)
 
 
+def test_fp8_queries_take_fp8_products():
+    runner, requests, layers = engine(PLAIN, kv_cache_dtype="fp8_e4m3", dtype="bfloat16")
+    runner.attn_backend.init_forward_metadata(step := requests.step("EXTEND", {3: 31, 1: 6}))
+    inputs = [(q.to(torch.float8_e4m3fn), k, v) for q, k, v in layers.draw(37)]
+    widened = layers.forward(step, [(q.bfloat16(), k, v) for q, k, v in inputs])
+    runner.attn_backend.init_forward_metadata(step)
+    for found, expected in zip(layers.forward(step, inputs), widened, strict=True):
+        assert found.dtype == torch.bfloat16
+        assert 0.004 < (found - expected).norm() / expected.norm() < 0.035
+
+
 def test_an_encoder_sees_both_ways():
     def unmask(layer):
         layer.attn_type = AttentionType.ENCODER_ONLY

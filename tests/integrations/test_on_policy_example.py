@@ -15,4 +15,6 @@ def test_the_sampler_and_the_trainer_agree_only_when_invariant(device, capsys):
         assert example["main"](device) == 0
     finally:
         rapt.integrations.transformers.register()
-    assert [line.endswith(" 0") for line in capsys.readouterr().out.splitlines()] == [False, True]
+    by_default, when_invariant = (line.endswith(" 0") for line in capsys.readouterr().out.splitlines())
+    # Prompts this short fit one block of keys, so on a GPU they can agree by default too.
+    assert when_invariant and (device == "cuda" or not by_default)
