@@ -125,6 +125,23 @@ def test_a_row_of_a_captured_tensor_unpacks():
     torch.testing.assert_close(attend(score_mod=lambda s, b, h, i, j: _unpacked(s, i, j, lambda x: x)), expected)
 
 
+def test_reductions_over_a_row_of_a_captured_tensor():
+    picks, rotary = torch.randint(LENGTH, (LENGTH, 5)), torch.randn(2, LENGTH, 64).div(4).requires_grad_()
+    index = torch.arange(LENGTH)
+
+    def picked(b, h, i, j):
+        return (picks[i] == j.unsqueeze(-1)).any(dim=-1) | (picks[j] > 3).where(picks[j] < 20, picks[i] > 9).all()
+
+    def scored(s, b, h, i, j):
+        return s + torch.dot(rotary[0, i], rotary[1, j]) + (picks[i] < j).sum(-1) / 4
+
+    mask = (picks[:, None] == index[:, None]).any(-1) | torch.where(picks < 20, picks > 3, picks[:, None] > 9).all(-1)
+    bias = rotary[0] @ rotary[1].T + (picks[:, None] < index[:, None]).sum(-1) / 4
+    found, expected = attend(mask_mod=picked, score_mod=scored), attend(mask=mask, bias=bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), rotary) for x in (found, expected)))
+
+
 def test_pytorchs_ways_to_combine_masks():
     mask_mod = and_masks(noop_mask, or_masks(lambda b, h, i, j: j == i, lambda b, h, i, j: j < i))
     assert torch.equal(attend(mask_mod=mask_mod), attend(causal=True))
@@ -170,6 +187,11 @@ def test_nothing_that_a_function_captures_goes_stale(native_backend):
         ({"score_mod": lambda s, b, h, i, j: s - s.max(-1)}, rapt.UnsupportedError, "reduction"),
         ({"score_mod": lambda s, b, h, i, j: s + TABLE}, rapt.UnsupportedError, r"shape \[3, 4, 5\]"),
         ({"score_mod": lambda s, b, h, i, j: TABLE[h] * 2}, rapt.UnsupportedError, "index on every axis"),
+        ({"score_mod": lambda s, b, h, i, j: TABLE[h, i] * 2}, rapt.UnsupportedError, "reduce the last"),
+        ({"score_mod": lambda s, b, h, i, j: TABLE[h].sum()}, rapt.UnsupportedError, "index on every axis"),
+        ({"score_mod": lambda s, b, h, i, j: torch.ones(3, 65)[h].sum()}, rapt.UnsupportedError, r"\[3, 65\]"),
+        ({"score_mod": lambda s, b, h, i, j: TABLE[h, i].sum(0, True)}, rapt.UnsupportedError, "its one axis"),
+        ({"score_mod": lambda s, b, h, i, j: TABLE[h, i].dot(TABLE[h, :, j])}, ValueError, r"rows of \[4, 5\]"),
         ({"score_mod": lambda s, b, h, i, j: TABLE[h, i, s]}, rapt.UnsupportedError, "other than an integer"),
         ({"score_mod": lambda s, b, h, i, j: TABLE[b, h, i, j]}, ValueError, "too many indices"),
         ({"score_mod": lambda s, b, h, i, j: TABLE.to("meta")[b, h, i]}, ValueError, "of score_mod is on device meta"),

@@ -37,6 +37,8 @@ _CASTS = {"bool": torch.bool, "byte": torch.uint8, "char": torch.int8, "short": 
 _CASTS |= {name: getattr(torch, name) for name in ("long", "half", "bfloat16", "float", "double")}
 _PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _NARROW = (torch.uint8, torch.int8, torch.int16)
+_REDUCTIONS = {"any": "logical_or", "all": "logical_and", "sum": "add"}
+_LONGEST_ROW = 64
 _FILLS = {"zeros": 0, "ones": 1, "full": None}
 # Refused, since a difference of timestamps would lose all its digits.
 _IN_FLOAT32 = "but functions compute in float32; use integers, or capture a float32 tensor"
@@ -45,6 +47,9 @@ _TO_TENSOR = "q_index, kv_index, batch, head or a value made from them"
 
 class _Traced:
     device: torch.device | None
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return _call("where", condition, self, other)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,9 +79,6 @@ class Value(_Traced):
             raise AttributeError(name)
         return partial(_call, name, self)
 
-    def where(self, condition: Any, other: Any) -> Any:
-        return _call("where", condition, self, other)
-
     def __bool__(self) -> NoReturn:
         raise UnsupportedError(
             f"it branches on {_TO_TENSOR}; use torch.where, &, | and ~ in place of if, and, or and not, "
@@ -90,22 +92,6 @@ class Value(_Traced):
         )
 
     __int__ = __float__ = item = __index__
-
-
-def _define_operators() -> None:
-    def forward(name: str) -> Callable[..., Any]:
-        return lambda *operands: _call(name, *operands)
-
-    def reflected(name: str) -> Callable[..., Any]:
-        return lambda own, other: _call(name, other, own)
-
-    for name in (*_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
-        setattr(Value, f"__{name}__", forward(name))
-    for name in _BINARY:
-        setattr(Value, f"__r{name}__", reflected(name))
-
-
-_define_operators()
 
 
 class Slice(_Traced):
@@ -148,7 +134,19 @@ class Slice(_Traced):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        _refuse_whole(self.tensor)
+        if name not in OPERATORS and name not in _CASTS and name not in (*_REDUCTIONS, "dot", "to"):
+            _refuse_whole(self.tensor)
+        return partial(_call, name, self)
+
+
+class Row(_Traced):
+    """Passes for a tensor of one axis. It is unrolled, so that back ends see no reduction."""
+
+    def __init__(self, elements: list[Value]) -> None:
+        self.elements, self.device = elements, elements[0].device
+
+    __getattr__ = Value.__getattr__
+    __bool__ = Value.__bool__
 
 
 def _refuse_whole(tensor: Tensor) -> NoReturn:
@@ -157,8 +155,21 @@ def _refuse_whole(tensor: Tensor) -> NoReturn:
     )
 
 
-for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert"):
-    setattr(Slice, f"__{_name}__", lambda own, *_: _refuse_whole(own.tensor))
+def _define_operators(kind: type) -> None:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda *operands: _call(name, *operands)
+
+    def reflected(name: str) -> Callable[..., Any]:
+        return lambda own, other: _call(name, other, own)
+
+    for name in (*_BINARY, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
+        setattr(kind, f"__{name}__", forward(name))
+    for name in _BINARY:
+        setattr(kind, f"__r{name}__", reflected(name))
+
+
+for _kind in (Value, Slice, Row):
+    _define_operators(_kind)
 
 
 def _as_tuple(index: Any) -> tuple[Any, ...]:
@@ -175,6 +186,8 @@ def _operand(value: Any, device: torch.device | None) -> Any:
         return value.node
     if isinstance(value, Slice):
         _refuse_whole(value.tensor)
+    if isinstance(value, Row):
+        raise UnsupportedError("it computes with several elements of a tensor; index every axis, or reduce the last")
     if isinstance(value, Tensor):
         if value.numel() != 1:
             _refuse_whole(value)
@@ -215,9 +228,37 @@ def _target(name: str, given: tuple[Any, ...]) -> torch.dtype | None:
     return None
 
 
-def _call(name: str, *args: Any, **kwargs: Any) -> Value:
+def _elements(value: Any, device: torch.device | None) -> list[Any]:
+    if isinstance(value, Tensor) and value.ndim == 1:
+        value = Slice(value, (None,), device)
+    if not isinstance(value, Slice):
+        return value.elements if isinstance(value, Row) else [value]
+    if value.indices.count(None) > 1 or not 0 < value.tensor.shape[value.indices.index(None)] <= _LONGEST_ROW:
+        _refuse_whole(value.tensor)
+    return [*value]
+
+
+def _call_on_rows(name: str, *args: Any, **kwargs: Any) -> Any:
+    rows = [_elements(x, _device_among(args)) for x in args]
+    if name == "dot":
+        return _call("sum", _call("mul", *args))
+    if name in _REDUCTIONS:
+        if kwargs.keys() - {"dim"} or (*args[1:], *kwargs.values()) not in ((), (0,), (-1,)):
+            raise UnsupportedError(f"it gives {name} an option other than its one axis")
+        dtype = torch.bool if name != "sum" else torch.float32 if rows[0][0].dtype.is_floating_point else torch.int64
+        return reduce(partial(_call, _REDUCTIONS[name]), [_call("to", x, dtype) for x in rows[0]])
+    if len(lengths := {len(row) for row in rows} | {1}) > 2:
+        raise ValueError(f"it combines rows of {sorted(lengths)[1:]} elements")
+    return Row([_call(name, *[row[place % len(row)] for row in rows], **kwargs) for place in range(max(lengths))])
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     if "input" in kwargs and not args:
         args = (kwargs.pop("input"),)
+    if name != "unsqueeze" and any(isinstance(x, Row | Slice) for x in args):
+        return _call_on_rows(name, *args, **kwargs)
+    if name == "unsqueeze" and isinstance(args[0], Value):
+        return Row([args[0]])
     given = (*args, *kwargs.values())
     device = _device_among(given)
     if name in _CASTS or name in ("to", "type", "type_as"):
