@@ -239,9 +239,9 @@ def _elements(value: Any, device: torch.device | None) -> list[Any]:
 
 
 def _call_on_rows(name: str, *args: Any, **kwargs: Any) -> Any:
-    rows = [_elements(x, _device_among(args)) for x in args]
     if name == "dot":
         return _call("sum", _call("mul", *args))
+    rows = [_elements(x, _device_among(args)) for x in args]
     if name in _REDUCTIONS:
         if kwargs.keys() - {"dim"} or (*args[1:], *kwargs.values()) not in ((), (0,), (-1,)):
             raise UnsupportedError(f"it gives {name} an option other than its one axis")
@@ -255,10 +255,11 @@ def _call_on_rows(name: str, *args: Any, **kwargs: Any) -> Any:
 def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     if "input" in kwargs and not args:
         args = (kwargs.pop("input"),)
-    if name != "unsqueeze" and any(isinstance(x, Row | Slice) for x in args):
+    if name == "unsqueeze":
+        if isinstance(args[0], Value):
+            return Row([args[0]])
+    elif any(isinstance(x, Row | Slice) for x in args):
         return _call_on_rows(name, *args, **kwargs)
-    if name == "unsqueeze" and isinstance(args[0], Value):
-        return Row([args[0]])
     given = (*args, *kwargs.values())
     device = _device_among(given)
     if name in _CASTS or name in ("to", "type", "type_as"):
