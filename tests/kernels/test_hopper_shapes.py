@@ -102,6 +102,18 @@ def test_gradients_of_single_and_closing_lanes(hopper):
     gradients.check(hopper, calls.dense(sequences), causal=True, deterministic=True)
 
 
+def test_gradients_of_a_packed_batch_whose_last_lanes_close(hopper, monkeypatch):
+    configs, real = [], hopper_backward.HopperBwdConfig
+    monkeypatch.setattr(hopper_backward, "HopperBwdConfig", lambda *own: configs.append(real(*own)) or configs[-1])
+    forget_replays()
+    lengths, heads = ([3000, 70, 1500, 900] * 4, 8) if hopper.on_gpu else ([130, 9] * 3, 3)
+    sequences = calls.random_sequences(
+        [(n if hopper.on_gpu else 9, n) for n in lengths], hopper.device, Geometry(heads, heads)
+    )
+    gradients.check(hopper, calls.varlen(sequences), causal=True)
+    assert 1 < configs[-1].closing < heads
+
+
 @pytest.mark.parametrize(
     ("dim", "shape", "options"),
     [(128, (1, 1), {}), (64, (2, 4), {"causal": True, "softcap": 5.0}), (256, (1, 4), {"window": (150, 9)})],

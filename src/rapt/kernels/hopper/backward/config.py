@@ -86,6 +86,9 @@ _ROUNDING_STEPS = 0.3
 # In a fixed order, a block trails the one before it in its lane. With this many lanes going out together, that one has
 # started some steps earlier, and the rows in flight still fit L2.
 _ORDERED_WIDTH = 8
+# A packed lane's longest blocks may come anywhere in it, so the closing lanes hold a wave of blocks for each request.
+# With more waves than this, the blocks of a lane would start too far apart to meet the same rows in L2.
+_MOST_CLOSING_WAVES = 4
 
 FEATURES = (
     *(Feature.DETERMINISTIC, Feature.DROPOUT, Feature.SOFTCAP, Feature.WINDOW),
@@ -177,7 +180,8 @@ def _configure(passes: Passes, problem: Problem, hardware: Hardware) -> HopperBw
     if problem.has_bias:
         stages = _STAGES_BESIDE_BIAS.get(backward_widths(problem), stages)
     shares, parameters = _shares(problem, hardware, keys), passes.parameters.configure(problem, hardware)
-    lanes, places = _lanes(problem, shares), max(key_places(problem, keys) // problem.batch, 1)
+    parts = min(problem.batch, _MOST_CLOSING_WAVES) if problem.has_kv_offsets else problem.batch
+    lanes, places = _lanes(problem, shares), max(key_places(problem, keys) // parts, 1)
     width = min(_ORDERED_WIDTH, lanes) if problem.deterministic else 1
     # A wave of blocks is enough for the short ones to level out the long.
     is_level = problem.window.right is None and not problem.skips_blocks
