@@ -167,6 +167,12 @@ def test_triton_adds_no_stall_to_the_main_loops(case):
     assert written and len(re.findall(r"bar\.sync\s+0, 256", past_the_start)) == written
 
 
+@pytest.mark.offline
+def test_the_plain_forward_kernel_hardly_spills():
+    (launch,) = [launch for launch in compile_case("hopper-128") if launch.function == "hopper_forward"]
+    assert launch.spilled_bytes <= 32
+
+
 @pytest.mark.interpreter
 def test_the_interpreter_plans_and_attends():
     call = calls.varlen(calls.random_sequences([(3, 20), (1, 5)], "cpu", Geometry(1, 1, 16)))

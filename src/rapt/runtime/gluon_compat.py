@@ -17,6 +17,8 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 _FENCES_PRODUCTS = gl.constexpr(not triton_is_before(3, 7))
+# From 3.9 on, ptxas 13 assembles Hopper's code, and spills where ptxas 12 has registers to spare.
+SPILLS_SOONER = gl.constexpr(not triton_is_before(3, 9))
 
 
 @gluon.jit

@@ -51,7 +51,7 @@ from rapt.kernels.hopper.forward.tile_scheduler import (
 )
 from rapt.problem.eight_bit import quantized_width
 from rapt.problem.spec import Operands, Problem
-from rapt.runtime.gluon_compat import reinterpret
+from rapt.runtime.gluon_compat import SPILLS_SOONER, reinterpret
 from rapt.runtime.launch import launch_kernel
 
 
@@ -106,6 +106,8 @@ def hopper_forward(
             [216, 40, 40, 40, 40, 40, 40],
         )
     else:
+        # Elsewhere the producers would lose more by giving up registers than the consumers gain.
+        CROWDED: gl.constexpr = S.EIGHT_BIT or (SPILLS_SOONER and S.V_WIDTH == 128 and not S.BIAS_STAGES)
         gl.warp_specialize(
             [
                 (consume, (args, scoring, scheduler, upper, pipelines, 0, G, S)),
@@ -116,7 +118,7 @@ def hopper_forward(
                 (load_q_store_o, (args, eight, scheduler, lower, 1, G, S)),
             ],
             [4, 1, 1, 1, 1],
-            [232, 40, 40, 40, 40] if S.EIGHT_BIT else [224, 56, 56, 56, 56],
+            [232, 40, 40, 40, 40] if CROWDED else [224, 56, 56, 56, 56],
         )
     outlast_the_other(args.work.long, G)
 
