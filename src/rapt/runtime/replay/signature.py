@@ -38,17 +38,16 @@ def read(arguments, options):
 
 def read(arguments: tuple[Any, ...], options: dict[str, Any]) -> Reading | None:
     """None for an unusual call, such as one with a tensor subclass or with an empty tensor, which has no address."""
-    # Types count, since 1 equals True and only one of them is a flag.
-    types = (*map(type, arguments), *options, *map(type, options.values()))
+    names = (len(arguments), *options)
     try:
-        for reader in _readers.get(types, ()):
+        for reader in _readers.get(names, ()):
             if (reading := reader(arguments, options)) is not False:
                 return reading
         if (written := _Writer().reader(arguments, options)) is None:
             return None
         if sum(map(len, _readers.values())) >= _MOST_READERS:
             _readers.clear()
-        _readers.setdefault(types, []).append(written)
+        _readers.setdefault(names, []).append(written)
         return written(arguments, options)
     except RuntimeError:  # a sparse or nested tensor, or a wrapper of torch.func's
         return None
@@ -65,7 +64,7 @@ def form_and_numbers(signature: Signature) -> tuple[tuple[Any, ...], tuple[Any, 
 
 
 class _Writer:
-    """Writes the reader of one arrangement of types. That gives False if a nested one differs."""
+    """Writes the reader of one arrangement of types. That gives False for any other."""
 
     def __init__(self) -> None:
         self._names: dict[str, Any] = {
@@ -101,9 +100,15 @@ class _Writer:
     def _unpack(self, source: str, values: Any, is_nested: bool = False) -> bool:
         names = [f"a{len(self._lines)}_{position}" for position in range(len(values))]
         if is_nested:
-            self._names[f"{source}_types"] = [*map(type, values)]
-            self._lines.append(f"if [*map(type, {source})] != {source}_types: return False")
+            self._lines.append(f"if len({source}) != {len(values)}: return False")
         self._lines.append(f"[{', '.join(names)}] = {source}")
+        # Types count, since 1 equals True and only one of them is a flag.
+        self._names |= {f"{name}_type": type(value) for name, value in zip(names, values, strict=True)}
+        unlike = [
+            f"{name} is not None" if value is None else f"type({name}) is not {name}_type"
+            for name, value in zip(names, values, strict=True)
+        ]
+        self._lines.append(f"if {' or '.join(unlike) or False}: return False")
         return all(map(self._add, names, values))
 
     def _add(self, name: str, value: Any) -> bool:
