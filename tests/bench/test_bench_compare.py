@@ -1,6 +1,7 @@
 """`rapt bench --compare`: what counts as a regression, and which files are accepted."""
 
 import json
+import lzma
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,8 +56,10 @@ def test_between_cards_a_peer_that_only_one_run_had_is_left_out(tmp_path):
     assert regressions(tmp_path, then, with_peers("cpu", **{"fi-fa3": 80.0, "flash-attn-3": 40.0})) == ["dense/a"]
 
 
-def test_the_releases_results_compare_with_todays_cases():
-    stored = read_record(Path(__file__).parents[2] / "docs" / "performance" / "h100.json")
+def test_the_releases_results_compare_with_todays_cases(tmp_path):
+    path = tmp_path / "0.1.0.json"
+    path.write_bytes(lzma.decompress((Path(__file__).parent / "stored" / "bench_1.json.xz").read_bytes()))
+    stored = read_record(path)
     ours = {key: figures for key, figures in stored.figures.items() if key.entry == "rapt"}
     results = [
         Result(all_cases()[key.case], Measure(key.measure), [Entry("rapt", False, time_us=2 * figures.cost)], 1, 1)

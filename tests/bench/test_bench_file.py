@@ -15,14 +15,14 @@ from rapt.bench.runner import run_case
 from rapt.cli import bench as bench_command
 from rapt.cli.app import run
 
-RELEASED = Path(__file__).parents[2] / "docs" / "performance" / "h100.json"
+PUBLISHED = Path(__file__).parents[2] / "docs" / "performance" / "h100.json"
 CASES = ["dense/1k-full", "dense/1k-causal", "dense/4k-full"]
 COMMAND = ["bench", *CASES, "--no-peers", "--json", "run.json", "--compare", "run.json"]
 
 
 @pytest.fixture
 def before_case(tmp_path, monkeypatch):
-    """What happens as each case starts, by its name. The folder has the release's results as run.json."""
+    """What happens as each case starts, by its name. The folder has the published results as run.json."""
     events = {}
 
     def run_small(case, settings):
@@ -30,7 +30,7 @@ def before_case(tmp_path, monkeypatch):
         return run_case(replace(case, shape=SMALL), settings)
 
     monkeypatch.chdir(tmp_path)
-    shutil.copyfile(RELEASED, "run.json")
+    shutil.copyfile(PUBLISHED, "run.json")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr("rapt.bench.timing.synchronize", lambda: None)
     monkeypatch.setattr("gc.collect", lambda: 0)
@@ -52,7 +52,7 @@ def cases_in(name):
 
 
 def is_untouched():
-    return Path("run.json").read_bytes() == RELEASED.read_bytes()
+    return Path("run.json").read_bytes() == PUBLISHED.read_bytes()
 
 
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (torch.AcceleratorError("a fault"), 2)])

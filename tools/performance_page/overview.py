@@ -23,7 +23,8 @@ WORK = {
         "Decode on a growing cache": "host/decode-growing*",
     },
     "masks": {
-        "Block masks and mask functions": "masks/blocks* masks/documents masks/documents-function",
+        "Block masks and mask functions": "masks/blocks128 masks/documents masks/documents-function",
+        "Blocks of 64": "masks/blocks64",
         "Block masks, backward": "masks-backward/*",
         "ALiBi": "masks/alibi-*",
         "Mask and bias tensors": "masks/padding masks/*-tensor masks/bias-*",
@@ -33,7 +34,8 @@ WORK = {
         "Dense forward": "dense/*",
         "Dense backward": "backward/*",
         "Deterministic backward": "deterministic-both/*",
-        "Packed forward": "varlen/*",
+        "Packed forward": "varlen/* sweep/long-tail*",
+        "Packed backward": "sweep-backward/long-tail*",
         "Small calls": "underfilled/*",
         "Window, soft cap": "features/window-* features/softcap",
         "Paged prefill": "paged/prefill-*",
@@ -45,6 +47,7 @@ WORK = {
         "Sparse attention": "dsv4-sparse/*",
         "Indexer": "dsv4-scores/* dsv4-top-k/*",
         "A layer decoding one request": "dsv4-layer/*-1x*",
+        "A layer's training step": "dsv4-training/*",
     },
 }
 

@@ -32,8 +32,8 @@ def sparse_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention in which each token has its own list of rows, shared by all its heads. A row is both key and value.
 
-    Time follows the listed rows, not the size of kv. Rows that no list names are never read. The output and the LSE are
-    differentiable, once, in q, kv, extra_kv and sinks, unless the call has a kv_format.
+    Time follows the lists' lengths, any -1 included, and not the size of kv. Rows that no list names are never read.
+    The output and the LSE are differentiable, once, in q, kv, extra_kv and sinks, unless the call has a kv_format.
 
     Args:
         q: Queries, [tokens, heads, dim]; fp16, bf16 or fp32, with any strides.
