@@ -14,7 +14,7 @@ from tools.performance_page.runs import Runs, grouped, peers_present
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE, APPENDIX = "performance.md", "performance/appendix.md"
 # The pages say so if a run is older than this. Move it when a change to the kernels could move the figures.
-KERNELS_CHANGED = "2027-01-02T08:20:00+00:00"
+KERNELS_CHANGED = "2027-01-02T09:46:00+00:00"
 
 _DIRECTIVE = re.compile(r"^@(\w+)(.*)$", re.MULTILINE)
 _GENERAL = tables.times, tables.eager, tables.planning, tables.sustained  # between them, they show every measure
